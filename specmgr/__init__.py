@@ -1,0 +1,6 @@
+"""Tune IREE models, and keep their tuning specs linked, valid and alive.
+
+The public Python interface is `specmgr.api`. Every other module is internal.
+"""
+
+__version__ = "0.1.0"

@@ -1,0 +1,3 @@
+from specmgr.cli import main
+
+main()

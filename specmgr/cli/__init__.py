@@ -1,0 +1,56 @@
+"""The command line: options in, printing out, and no logic.
+
+Commands import the rest of specmgr when they run, so that `--help` answers at once.
+"""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from specmgr import __version__
+from specmgr.cli import spec_commands
+from specmgr.errors import SpecmgrError
+
+app = typer.Typer(
+    name="specmgr",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in spec_commands.COMMANDS:
+    app.command()(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"specmgr {__version__} (IREE {version('iree-base-compiler')})")
+        raise typer.Exit
+
+
+@app.callback()
+def _specmgr(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Tune IREE models, and keep their tuning specs linked, valid and alive."""
+
+
+def main() -> None:
+    # What follows `--` belongs to the compiler, and would otherwise be taken for more file names.
+    arguments = sys.argv[1:]
+    split = arguments.index("--") if "--" in arguments else len(arguments)
+    own, compiler_flags = arguments[:split], tuple(arguments[split + 1 :])
+    try:
+        app(own, prog_name="specmgr", obj=compiler_flags)
+    except Exception as error:
+        if "--verbose" in own:
+            raise
+        known = isinstance(error, SpecmgrError)
+        message = str(error) if known else f"internal error: {error!r}; --verbose shows the traceback"
+        print(message if ": error: " in message.partition("\n")[0] else f"error: {message}", file=sys.stderr)
+        sys.exit(error.exit_code if isinstance(error, SpecmgrError) else 1)

@@ -1,0 +1,5 @@
+"""The commands that manage specs."""
+
+from collections.abc import Callable
+
+COMMANDS: tuple[Callable[..., None], ...] = ()

@@ -1,0 +1,63 @@
+"""Errors and diagnostics that are shown to users as they are, with no traceback."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+Severity = Literal["error", "warning", "remark", "note"]
+
+
+@dataclass(frozen=True)
+class Diagnostic:
+    """A message about a place in a file. A line of 0 means the file as a whole."""
+
+    severity: Severity
+    message: str
+    file: str = ""
+    line: int = 0
+    column: int = 0
+
+    def __str__(self) -> str:
+        place = f"{self.file}:{self.line}:{self.column}" if self.line else self.file
+        return f"{place}{': ' if place else ''}{self.severity}: {self.message}"
+
+
+class SpecmgrError(Exception):
+    """A run failed. The message says what is wrong, where, and what to do."""
+
+    exit_code = 1
+
+
+class InputError(SpecmgrError):
+    """The input or the options cannot be used."""
+
+    exit_code = 2
+
+
+class DeviceError(SpecmgrError):
+    """A device is absent, or refused a call."""
+
+
+class CompileError(SpecmgrError):
+    """IREE's compiler rejected its input."""
+
+    def __init__(self, diagnostics: Sequence[Diagnostic]) -> None:
+        self.diagnostics = tuple(diagnostics)
+        errors = [d for d in self.diagnostics if d.severity == "error"]
+        self.first = errors[0] if errors else Diagnostic("error", "the compiler failed with no diagnostic")
+        super().__init__(str(self.first))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.diagnostics,), self.__dict__
+
+
+class WorkerError(SpecmgrError):
+    """A child process ended without answering."""
+
+
+class WorkerCrashedError(WorkerError):
+    """A child process died, or was killed for using too much memory."""
+
+
+class WorkerTimeoutError(WorkerError):
+    """A child process was killed for taking too long."""

@@ -1,0 +1,1 @@
+"""Read, emit, link, check and upgrade tuning specs."""

@@ -1,0 +1,130 @@
+"""A target's compiler flags, and its chip's limits as the compiler states them."""
+
+import difflib
+import re
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from iree.compiler import ir
+from iree.compiler.dialects import iree_gpu
+
+from specmgr.compiler import Compiler, find_ops
+from specmgr.errors import CompileError, InputError
+
+Backend = Literal["hip", "cuda", "cpu"]
+
+_NVIDIA_NAME = re.compile(r"sm_.*|rtx.*|[ahb]\d00|pascal|volta|turing|ampere|ada")
+
+# Only for suggestions: the compiler decides which names it knows.
+_COMMON_NAMES = (
+    "auto cpu gfx908 gfx90a gfx942 gfx950 gfx1030 gfx1100 gfx1101 gfx1150 gfx1151 gfx1200 gfx1201 gfx1250 "
+    "mi100 mi210 mi250x mi300a mi300x mi308x mi325x mi350x mi355x rx7900xtx rx9070xt w7900 "
+    "sm_70 sm_75 sm_80 sm_86 sm_89 sm_120 a100 rtx3090 rtx4090"
+)
+
+
+@dataclass(frozen=True)
+class Target:
+    backend: Backend
+    name: str
+    """`cpu`, or a chip or product name as IREE spells it."""
+
+    @classmethod
+    def parse(cls, name: str) -> "Target":
+        """Read a target name other than `auto`. `read_chip` finds out whether IREE knows it."""
+        name = name.strip().lower()
+        if name == "cpu":
+            return cls("cpu", name)
+        return cls("cuda" if _NVIDIA_NAME.fullmatch(name) else "hip", name)
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        if self.backend == "hip":
+            return ("--iree-hal-target-device=hip", f"--iree-rocm-target={self.name}")
+        if self.backend == "cuda":
+            return ("--iree-hal-target-device=cuda", f"--iree-cuda-target={self.name}")
+        return (
+            "--iree-hal-target-device=local",
+            "--iree-hal-local-target-device-backends=llvm-cpu",
+            "--iree-llvmcpu-target-cpu=host",
+        )
+
+    def flags_with(self, extra: tuple[str, ...]) -> tuple[str, ...]:
+        """Return the target's flags and then the user's, which replace ours of the same name."""
+        given = {flag.partition("=")[0] for flag in extra}
+        return (*(flag for flag in self.flags if flag.partition("=")[0] not in given), *extra)
+
+
+@dataclass(frozen=True)
+class Mma:
+    """A matrix instruction."""
+
+    name: str
+    attribute: str
+    m: int
+    n: int
+    k: int
+    types: tuple[str, str, str]
+    """The element types of the two operands and the accumulator."""
+
+
+@dataclass(frozen=True)
+class Chip:
+    """What a config has to fit. A CPU has no subgroups, shared memory or matrix instructions."""
+
+    backend: Backend
+    arch: str
+    subgroup_sizes: tuple[int, ...] = ()
+    max_threads: int = 0
+    shared_memory_bytes: int = 0
+    mmas: tuple[Mma, ...] = ()
+    vector_bytes: int = 16
+    compute_units: int = 0
+    """0 where neither the target's name nor a device has said."""
+
+
+def read_chip(compiler: Compiler, target: Target) -> Chip:
+    """Ask a compiler that has the target's flags what the chip can do."""
+    module = compiler.parse("module {}")
+    try:
+        compiler.run(module, stop="executable-sources")
+    except CompileError:
+        raise _unknown(target) from None
+    device = find_ops(module, "util.global")[0].attributes["initial_value"]
+    # The bindings have no accessors for HAL attributes.
+    found = re.search(r"#hal\.executable\.target<.*>(?=\]>)", str(device))
+    text = found[0] if found else ""
+    if target.backend == "cpu":
+        arch, width = re.search(r'\bcpu = "([^"]*)"', text), re.search(r"native_vector_size = (\d+)", text)
+        return Chip("cpu", arch[1] if arch else "generic", vector_bytes=int(width[1]) if width else 16)
+    if "#iree_gpu.target<" not in text:
+        raise _unknown(target)
+    with compiler.context:
+        info = iree_gpu.TargetInfo.get_gpu_target_info(ir.Attribute.parse(text))
+        return Chip(
+            backend=target.backend,
+            arch=info.arch,
+            subgroup_sizes=tuple(info.subgroup_size_choices),
+            max_threads=info.max_thread_count_per_workgroup,
+            shared_memory_bytes=info.max_workgroup_memory_bytes,
+            mmas=tuple(dict.fromkeys(map(_read_mma, info.mma_intrinsics))),
+            compute_units=info.workgroup_count,
+        )
+
+
+def _read_mma(intrinsic: Any) -> Mma:
+    virtual = isinstance(intrinsic, iree_gpu.VirtualMMAIntrinsic)
+    attribute = (iree_gpu.VirtualMMAAttr if virtual else iree_gpu.MMAAttr).get(intrinsic)
+    lhs, rhs, accumulator = map(str, attribute.abc_element_types)
+    m, n, k = attribute.mnk_shape
+    return Mma(str(intrinsic), str(attribute), m, n, k, (lhs, rhs, accumulator))
+
+
+def _unknown(target: Target) -> InputError:
+    if target.backend == "cuda" and re.fullmatch(r"sm_(90|10\d)a?|[hb]\d00", target.name):
+        advice = "use sm_80, whose code runs on this GPU"
+    elif nearest := difflib.get_close_matches(target.name, _COMMON_NAMES.split(), n=1, cutoff=0.5):
+        advice = f"did you mean '{nearest[0]}'?"
+    else:
+        advice = "use auto, cpu, or a chip such as gfx942, mi300x or sm_80"
+    return InputError(f"IREE does not know the target '{target.name}'; {advice}")
