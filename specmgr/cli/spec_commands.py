@@ -2,4 +2,8 @@
 
 from collections.abc import Callable
 
-COMMANDS: tuple[Callable[..., None], ...] = ()
+from specmgr.cli.check import check
+from specmgr.cli.link import link
+from specmgr.cli.materialize import materialize
+
+COMMANDS: tuple[Callable[..., None], ...] = (link, materialize, check)

@@ -1,0 +1,165 @@
+"""Find the ways in which specs would fail silently, alone and on a model."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from specmgr.compiler import Compiler, symbol_name
+from specmgr.devices import resolve_target
+from specmgr.errors import CompileError, InputError, WorkerError
+from specmgr.files import Source, StrPath
+from specmgr.materialize import checked_flags, dispatch_sources
+from specmgr.model import open_model, start_compiler
+from specmgr.specs.lint import lint, shadowed
+from specmgr.specs.matches import ModelMatches
+from specmgr.specs.pattern import pattern_of
+from specmgr.specs.read import open_specs, read_header, read_spec
+from specmgr.specs.spec import Finding, Rule, SpecError
+from specmgr.specs.trace import Choice, configure, configure_with, dispatch_functions, survey
+from specmgr.target import Chip
+from specmgr.worker import Worker
+
+
+@dataclass(frozen=True)
+class RuleMatches:
+    file: str
+    name: str
+    matches: tuple[str, ...] | None
+    """The dispatches that the rule applies to once the specs are linked, or None with no model."""
+
+
+@dataclass(frozen=True)
+class CheckResult:
+    findings: tuple[Finding, ...]
+    rules: tuple[RuleMatches, ...]
+    target: str | None
+    """None if neither the caller nor the specs named one, so that no chip's limits were checked."""
+
+    def passed(self, *, strict: bool = False) -> bool:
+        return not any(strict or found.severity == "error" for found in self.findings)
+
+
+def check(
+    specs: Sequence[StrPath],
+    *,
+    model: StrPath | None = None,
+    target: str | None = None,
+    compiler_flags: Sequence[str] = (),
+) -> CheckResult:
+    """Check specs as they would be linked, in this order. With a model, also match them and compile it.
+
+    With no `target`, it is the one in the specs' headers if they agree, or else `auto` if there is a model.
+    """
+    sources, flags = open_specs(specs), checked_flags(compiler_flags)
+    model_source = None if model is None else open_model(model)
+    target = target or stated_target(sources) or (None if model is None else "auto")
+    if target is None:
+        with Worker(Compiler) as worker:
+            return worker.call(inspect, sources, None, None, None)[0]
+    chosen = resolve_target(target)
+    worker, chip = start_compiler(chosen, flags)
+    with worker:
+        result, choices = worker.call(inspect, sources, model_source, chip, chosen.name)
+        if model_source is None or choices is None:
+            return result
+        loaded = [source for source in sources if any(rule.file == source.name for rule in result.rules)]
+        failures = compile_findings(worker, model_source, loaded, choices)
+    return CheckResult((*result.findings, *failures), result.rules, result.target)
+
+
+def stated_target(sources: Sequence[Source]) -> str | None:
+    """Return the target that the specs' headers name, if they name exactly one."""
+    targets = {read_header(source).get("target", "").lower() for source in sources} - {""}
+    return targets.pop() if len(targets) == 1 else None
+
+
+def inspect(
+    compiler: Compiler, sources: Sequence[Source], model: Source | None, chip: Chip | None, target: str | None
+) -> tuple[CheckResult, list[Choice] | None]:
+    """Find all that needs no code generation. The choices are None if no model could be configured."""
+    specs, findings = [], []
+    for source in sources:
+        try:
+            specs.append(read_spec(compiler, source))
+        except SpecError as error:
+            findings.append(error.finding)
+    with compiler.context:
+        patterns = {rule: pattern_of(rule) for spec in specs for rule in spec.rules}
+        names = (target, chip.arch) if target and chip else ()
+        findings += (found for spec in specs for found in lint(spec, patterns, chip, names))
+        findings += shadowed(specs, patterns)
+    applied: dict[Rule | None, list[str]] = defaultdict(list)
+    choices = None
+    if model is not None:
+        module = dispatch_sources(compiler, model)
+        try:
+            outcome = configure_with(compiler, copy := module.clone(), specs)
+            copy.erase()
+            matches = survey(compiler, module, specs)
+        except CompileError as error:
+            findings.append(_failure(model, None, str(error)))
+        else:
+            choices = [choice for choice, _ in outcome]
+            for choice, rule in outcome:
+                applied[rule].append(choice.dispatch)
+            findings += ModelMatches(module, specs, patterns, outcome, matches).findings(findings)
+    order = {source.name: index for index, source in reversed(list(enumerate(sources)))}
+    findings.sort(key=lambda found: (order.get(found.file, len(sources)), found.line))
+    rules = tuple(
+        RuleMatches(spec.file, rule.name, None if choices is None else tuple(applied[rule]))
+        for spec in specs
+        for rule in spec.rules
+    )
+    return CheckResult(tuple(findings), rules, target), choices
+
+
+def compile_findings(
+    worker: Worker[Compiler], model: Source, sources: Sequence[Source], choices: Sequence[Choice]
+) -> list[Finding]:
+    """Compile the model with the specs and, if that fails, find the rules at fault."""
+    failure = _compile_failure(worker, model, sources, None)
+    if failure is None:
+        return []
+    suspects = [choice for choice in choices if choice.chosen_by == "rule"]
+    failures = [(choice, _compile_failure(worker, model, sources, choice.dispatch)) for choice in suspects]
+    if findings := [_failure(model, choice, reason) for choice, reason in failures if reason]:
+        return findings
+    if baseline := _compile_failure(worker, model, (), None):
+        raise InputError(f"{model.name} does not compile even with no spec: {baseline}")
+    return [_failure(model, None, failure)]
+
+
+def _failure(model: Source, choice: Choice | None, reason: str) -> Finding:
+    reason = reason.strip().partition("\n")[0]
+    if choice is None or choice.spec is None:
+        return Finding(
+            "compile-error", "error", model.name, 0, None, f"does not compile with these specs: {reason}"
+        )
+    message = f"{choice.dispatch} does not compile with the config of @{choice.rule}: {reason}"
+    return Finding("compile-error", "error", choice.spec, choice.spec_line, choice.rule, message)
+
+
+def _compile_failure(
+    worker: Worker[Compiler], model: Source, sources: Sequence[Source], dispatch: str | None
+) -> str | None:
+    try:
+        worker.call(_compile, model, sources, dispatch)
+    except CompileError as error:
+        return error.first.message
+    except WorkerError as error:
+        return f"the compiler crashed: {error}"
+    return None
+
+
+def _compile(compiler: Compiler, model: Source, sources: Sequence[Source], dispatch: str | None) -> None:
+    """Compile the whole model, or only the executable that holds one dispatch."""
+    module = dispatch_sources(compiler, model)
+    for op in reversed(list(module.regions[0].blocks[0])) if dispatch else ():
+        is_device = op.operation.name == "util.global" and str(op.attributes["type"]) == "!hal.device"
+        if any(symbol_name(function) == dispatch for function in dispatch_functions(op)):
+            if "sym_visibility" in op.attributes:  # Nothing calls it now, and IREE drops a private one.
+                del op.attributes["sym_visibility"]
+        elif not is_device:
+            op.operation.erase()
+    configure(compiler, module, sources)
+    compiler.run(module, "executable-configurations", "hal" if dispatch else "end")

@@ -1,0 +1,43 @@
+"""`specmgr check`."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from specmgr.cli.options import JsonOption, VerboseOption
+from specmgr.cli.spec_options import SpecsArgument, StatedTargetOption, counted, tell
+
+
+def check(
+    ctx: typer.Context,
+    specs: SpecsArgument,
+    model: Annotated[
+        Path | None,
+        typer.Option("--model", metavar="MODEL", help="Also match the rules on it, and compile it."),
+    ] = None,
+    target: StatedTargetOption = None,
+    strict: Annotated[bool, typer.Option("--strict", help="Fail on warnings too.")] = False,
+    as_json: JsonOption = False,
+    verbose: VerboseOption = False,
+) -> None:
+    """Find the ways in which specs would fail silently."""
+    from specmgr.check import check
+    from specmgr.specs.text import printable
+
+    result = check(specs, model=model, target=target, compiler_flags=ctx.obj)
+    tell(*result.findings)
+    if as_json:
+        print(json.dumps(asdict(result), indent=2))
+    else:
+        for rule in result.rules:
+            if rule.matches is not None:
+                print(printable(f"{rule.file}: @{rule.name}: {', '.join(rule.matches) or 'no dispatch'}"))
+        errors = sum(found.severity == "error" for found in result.findings)
+        where = f"for {result.target}" if result.target else "with no --target, so against no chip's limits"
+        counts = f"{counted(errors, 'error')}, {counted(len(result.findings) - errors, 'warning')}"
+        print(f"checked {counted(len(result.rules), 'rule')} {where}: {counts}")
+    if not result.passed(strict=strict):
+        raise typer.Exit(1)

@@ -1,0 +1,45 @@
+"""`specmgr materialize`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from specmgr.cli.options import ModelArgument, TargetOption, VerboseOption
+from specmgr.cli.spec_options import OutputOption, tell, write_output
+from specmgr.errors import InputError
+from specmgr.files import check_output
+
+
+def materialize(
+    ctx: typer.Context,
+    model: ModelArgument,
+    specs: Annotated[
+        list[Path], typer.Option("--spec", metavar="SPEC", help="A spec. Repeat it; the first match wins.")
+    ],
+    target: TargetOption = "auto",
+    emit: Annotated[
+        Literal["configured", "embedded", "vmfb"],
+        typer.Option(help="The configured IR, the model with the spec embedded, or the compiled module."),
+    ] = "configured",
+    output: OutputOption = None,
+    iree_remarks: Annotated[
+        bool, typer.Option("--iree-remarks", help="Also show IREE's 'Applied transform...' remark.")
+    ] = False,
+    verbose: VerboseOption = False,
+) -> None:
+    """Apply specs to a model, and say who chose each dispatch's config."""
+    from specmgr.materialize import materialize
+
+    if output:
+        check_output(output, [model, *specs])
+    elif emit == "vmfb" and sys.stdout.isatty():
+        raise InputError("a vmfb is binary; name a file with -o")
+    result = materialize(
+        model, specs, target=target, emit=emit, iree_remarks=iree_remarks, compiler_flags=ctx.obj
+    )
+    if target.lower() == "auto":
+        tell(f"target: {result.target}")
+    tell(*result.findings, *result.diagnostics, *(choice.remark for choice in result.choices))
+    write_output(output, result.output)

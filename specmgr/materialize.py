@@ -1,0 +1,95 @@
+"""Apply specs to a model with IREE's own pipeline, and say who chose each dispatch's config."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+from specmgr.compiler import Compiler
+from specmgr.devices import resolve_target
+from specmgr.errors import Diagnostic, InputError
+from specmgr.files import Source, StrPath
+from specmgr.model import open_model, parse_model, start_compiler
+from specmgr.specs.linker import Linker, link_findings
+from specmgr.specs.read import open_specs, read_spec
+from specmgr.specs.spec import Finding
+from specmgr.specs.trace import Choice, configure_with, embedded_specs
+
+Emit = Literal["configured", "embedded", "vmfb"]
+
+_REMARK_FLAG = "--iree-codegen-test-notify-transform-strategy-application"
+_SPEC_FLAGS = ("iree-codegen-tuning-spec-path", "iree-codegen-transform-dialect-library")
+
+
+@dataclass(frozen=True)
+class MaterializeResult:
+    output: bytes
+    """MLIR text in UTF-8, or a vmfb."""
+    target: str
+    choices: tuple[Choice, ...]
+    findings: tuple[Finding, ...]
+    """Warnings about the specs."""
+    diagnostics: tuple[Diagnostic, ...]
+    """What IREE said while it configured the dispatches."""
+
+
+def materialize(
+    model: StrPath,
+    specs: Sequence[StrPath],
+    *,
+    target: str = "auto",
+    emit: Emit = "configured",
+    iree_remarks: bool = False,
+    compiler_flags: Sequence[str] = (),
+) -> MaterializeResult:
+    """Link the specs and apply them to the model.
+
+    `emit` picks the output: the IR once its dispatches are configured, the model as it was with the spec
+    embedded, or the compiled module. `iree_remarks` asks IREE for its own remark on each dispatch.
+    """
+    if emit not in get_args(Emit):
+        raise InputError(f"cannot emit '{emit}'; choose from {', '.join(get_args(Emit))}")
+    flags = checked_flags(compiler_flags)
+    if iree_remarks and _REMARK_FLAG not in flags:
+        flags += (_REMARK_FLAG,)
+    model_source, sources, chosen = open_model(model), open_specs(specs), resolve_target(target)
+    worker, _ = start_compiler(chosen, flags)
+    with worker:
+        return worker.call(_materialize, model_source, sources, emit, chosen.name)
+
+
+def checked_flags(flags: Sequence[str]) -> tuple[str, ...]:
+    """Refuse the flags with which IREE would silently use another spec in place of ours."""
+    for flag in flags:
+        if (name := flag.partition("=")[0]).lstrip("-") in _SPEC_FLAGS:
+            raise InputError(
+                f"{name} would replace the other specs; give its file to specmgr as a spec instead"
+            )
+    return tuple(flags)
+
+
+def dispatch_sources(compiler: Compiler, model: Source) -> Any:
+    """Parse a model and split it into dispatches, none of which the compiler has configured yet."""
+    module = parse_model(compiler, model)
+    compiler.run(module, stop="executable-sources")
+    return module
+
+
+def _materialize(
+    compiler: Compiler, model: Source, sources: Sequence[Source], emit: Emit, target: str
+) -> MaterializeResult:
+    specs = [read_spec(compiler, source) for source in sources]
+    module = dispatch_sources(compiler, model)
+    choices = tuple(choice for choice, _ in configure_with(compiler, module, specs))
+    diagnostics = tuple(
+        sorted(compiler.diagnostics, key=lambda found: (found.file, found.line, found.column))
+    )
+    if emit == "vmfb":
+        compiler.run(module, start="executable-configurations")
+        output = compiler.vmfb(module)
+    else:
+        if emit == "embedded":
+            module = parse_model(compiler, model)
+            linked = Linker([*specs, *embedded_specs(compiler, module)])
+            compiler.embed_spec(module, compiler.parse(linked.text()))
+        output = module.get_asm(binary=True)
+    return MaterializeResult(output, target, choices, tuple(link_findings(specs)), diagnostics)
