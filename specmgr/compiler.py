@@ -51,13 +51,17 @@ class Compiler:
             self._check(invocation.parse_source(buffer))
             return invocation.export_module()
 
-    def run(self, module: Any, start: Phase = "start", stop: Phase = "end") -> None:
-        """Take the module, in place, from the end of one phase to the end of another."""
+    def run(self, module: Any, start: Phase = "start", stop: Phase = "end", verify: bool = True) -> None:
+        """Take the module, in place, from the end of one phase to the end of another.
+
+        Verifying the IR after each pass takes a quarter of the time.
+        """
         with self._invocation(module) as invocation:
-            # These two have no Python wrapper, and textual pipelines cannot see the target back ends.
+            # These have no Python wrapper, and textual pipelines cannot see the target back ends.
             handle = ctypes.c_void_p(invocation._inv_p)
             ctypes_dl._dylib.ireeCompilerInvocationSetCompileFromPhase(handle, start.encode())
             ctypes_dl._dylib.ireeCompilerInvocationSetCompileToPhase(handle, stop.encode())
+            ctypes_dl._dylib.ireeCompilerInvocationSetVerifyIR(handle, verify)
             self._check(invocation.execute())
 
     def run_passes(self, module: Any, pipeline: str) -> None:
@@ -134,6 +138,12 @@ def find_ops(root: Any, *names: str) -> list[Any]:
 
     root.operation.walk(visit, ir.WalkOrder.PRE_ORDER)
     return found
+
+
+def symbol_reference(context: Any, *path: str) -> str:
+    """Spell a nested symbol for use in IR text, quoted where it has to be."""
+    with context:
+        return str(ir.SymbolRefAttr.get(list(path)))
 
 
 def symbol_name(op: Any) -> str:

@@ -38,6 +38,10 @@ class DeviceError(SpecmgrError):
     """A device is absent, or refused a call."""
 
 
+class LostError(SpecmgrError):
+    """A device or a machine has gone, through no fault of the work that it was given."""
+
+
 class CompileError(SpecmgrError):
     """IREE's compiler rejected its input."""
 

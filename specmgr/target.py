@@ -37,6 +37,12 @@ class Target:
             return cls("cpu", name)
         return cls("cuda" if _NVIDIA_NAME.fullmatch(name) else "hip", name)
 
+    @classmethod
+    def for_device(cls, backend: Backend, arch: str) -> "Target":
+        if backend == "cuda" and re.fullmatch(r"sm_(9\d|1[01]\d)", arch):
+            return cls("cuda", "sm_80")  # IREE has no target for these chips, and they run this one's PTX.
+        return cls(backend, "cpu" if backend == "cpu" else arch)
+
     @property
     def flags(self) -> tuple[str, ...]:
         if self.backend == "hip":
@@ -60,12 +66,12 @@ class Mma:
     """A matrix instruction."""
 
     name: str
-    attribute: str
     m: int
     n: int
     k: int
     types: tuple[str, str, str]
     """The element types of the two operands and the accumulator."""
+    batch: int = 1
 
 
 @dataclass(frozen=True)
@@ -78,6 +84,10 @@ class Chip:
     max_threads: int = 0
     shared_memory_bytes: int = 0
     mmas: tuple[Mma, ...] = ()
+    registers: int = 0
+    """How many 32-bit registers one thread can have."""
+    direct_loads: bool = False
+    """Whether it can load 16 bytes for each lane straight into shared memory."""
     vector_bytes: int = 16
     compute_units: int = 0
     """0 where neither the target's name nor a device has said."""
@@ -101,6 +111,7 @@ def read_chip(compiler: Compiler, target: Target) -> Chip:
         raise _unknown(target)
     with compiler.context:
         info = iree_gpu.TargetInfo.get_gpu_target_info(ir.Attribute.parse(text))
+        register_bits = re.search(r"vgpr_space_bits = (\d+)", text)
         return Chip(
             backend=target.backend,
             arch=info.arch,
@@ -108,6 +119,8 @@ def read_chip(compiler: Compiler, target: Target) -> Chip:
             max_threads=info.max_thread_count_per_workgroup,
             shared_memory_bytes=info.max_workgroup_memory_bytes,
             mmas=tuple(dict.fromkeys(map(_read_mma, info.mma_intrinsics))),
+            registers=int(register_bits[1]) // 32 if register_bits else 256,
+            direct_loads=bool(re.search(r"dma_sizes = \[[^\]]*\b128\b", text)),
             compute_units=info.workgroup_count,
         )
 
@@ -117,7 +130,10 @@ def _read_mma(intrinsic: Any) -> Mma:
     attribute = (iree_gpu.VirtualMMAAttr if virtual else iree_gpu.MMAAttr).get(intrinsic)
     lhs, rhs, accumulator = map(str, attribute.abc_element_types)
     m, n, k = attribute.mnk_shape
-    return Mma(str(intrinsic), str(attribute), m, n, k, (lhs, rhs, accumulator))
+    # For an instruction that multiplies several blocks at once, `mnk_shape` gives batch, M and N.
+    blocks = re.search(r"x(\d+)x\d+B_", str(intrinsic))
+    batch, m, n, k = (m, n, k, int(blocks[1])) if blocks else (1, m, n, k)
+    return Mma(str(intrinsic), m, n, k, (lhs, rhs, accumulator), batch)
 
 
 def _unknown(target: Target) -> InputError:

@@ -78,6 +78,11 @@ class Worker(Generic[_State]):
         child = self._child
         return child.memory_bytes() if child else 0
 
+    def pause(self, paused: bool) -> None:
+        """Stop the child where it is, or let it go on. Time limits stand still meanwhile."""
+        if child := self._child:
+            child.pause(paused)
+
     def kill(self) -> None:
         """End the child now. The next call starts another."""
         child, self._child = self._child, None
@@ -119,6 +124,7 @@ class _Child:
                 process_group=0,  # Ctrl-C goes to the driver alone, which decides what to finish.
             )
         self._log_start = 0
+        self._clock = _clock_from(0.0)
 
     def send(self, message: object) -> None:
         self.waiting = True
@@ -128,9 +134,9 @@ class _Child:
             self._connection.send(message)
 
     def receive(self, timeout_s: float | None, memory_limit_bytes: int | None) -> Any:
-        started = time.monotonic()
+        started = self._clock()
         while not self._connection.poll(_POLL_S if timeout_s is None else min(_POLL_S, timeout_s)):
-            if timeout_s is not None and time.monotonic() - started >= timeout_s:
+            if timeout_s is not None and self._clock() - started >= timeout_s:
                 raise WorkerTimeoutError(f"no answer after {timeout_s:g} s")
             if memory_limit_bytes is not None and self.memory_bytes() > memory_limit_bytes:
                 raise WorkerCrashedError(f"stopped for using over {memory_limit_bytes >> 20} MiB of memory")
@@ -149,11 +155,19 @@ class _Child:
         except psutil.NoSuchProcess:
             return 0
 
+    def pause(self, paused: bool) -> None:
+        self._signal(signal.SIGSTOP if paused else signal.SIGCONT)
+        now = self._clock()
+        self._clock = (lambda: now) if paused else _clock_from(now)
+
     def kill(self) -> None:
+        self._signal(signal.SIGKILL)
+        self._process.wait()
+
+    def _signal(self, number: signal.Signals) -> None:
         if self._process.returncode is None:
             with contextlib.suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.wait()
+                os.killpg(self._process.pid, number)
 
     def _cause_of_death(self) -> str:
         code = self._process.wait()
@@ -165,6 +179,11 @@ class _Child:
 
     def __del__(self) -> None:
         self._log.close()
+
+
+def _clock_from(reading: float) -> Callable[[], float]:
+    origin = time.monotonic() - reading
+    return lambda: time.monotonic() - origin
 
 
 def serve(descriptor: str, lifeline: str) -> NoReturn:

@@ -1,7 +1,79 @@
-"""The devices that run candidates, and which of them this machine has."""
+"""The devices that run candidates, and which of them this machine has.
 
-from specmgr.target import Target
+A back end's module loads its vendor's libraries, so it is imported only inside a worker.
+"""
+
+import contextlib
+import importlib
+from collections.abc import Sequence
+
+from specmgr.devices.base import Device
+from specmgr.errors import DeviceError, InputError, WorkerError
+from specmgr.records import DeviceInfo
+from specmgr.target import Backend, Target
+from specmgr.worker import Worker
+
+_PROBE_TIMEOUT_S = 120.0
+_VENDORS = {"hip": "AMD", "cuda": "NVIDIA"}
+
+
+def open_device(backend: Backend, ordinal: int, flushes: bool) -> Device:
+    if backend == "hip":
+        from specmgr.devices.hip import HipDevice
+
+        return HipDevice(ordinal, flushes)
+    if backend == "cuda":
+        from specmgr.devices.cuda import CudaDevice
+
+        return CudaDevice(ordinal)
+    from specmgr.devices.cpu import CpuDevice
+
+    return CpuDevice()
+
+
+def find_devices(name: str) -> tuple[Target, list[DeviceInfo]]:
+    """Return the target that a name, or `auto`, means here, and the visible devices of its kind."""
+    if name.strip().lower() != "auto":
+        target = Target.parse(name)
+        try:
+            return target, _probe([target.backend])[1]
+        except DeviceError as error:
+            if target.backend == "cpu":
+                raise
+            raise InputError(
+                f"the target {target.name} needs an {_VENDORS[target.backend]} GPU, but {error}. "
+                "With no GPU, `specmgr tune --compile-only` still builds candidates and reports on them."
+            ) from error
+    backend, devices = _probe(["hip", "cuda", "cpu"])
+    return Target.for_device(backend, devices[0].arch), devices
 
 
 def resolve_target(name: str) -> Target:
-    return Target.parse("cpu" if name.lower() == "auto" else name)
+    """Like `find_devices`, but a named target needs no device."""
+    return find_devices(name)[0] if name.strip().lower() == "auto" else Target.parse(name)
+
+
+def _probe(backends: Sequence[Backend]) -> tuple[Backend, list[DeviceInfo]]:
+    with Worker(list[Backend], backends) as worker:
+        try:
+            return worker.call(_first_with_devices, timeout_s=_PROBE_TIMEOUT_S)
+        except WorkerError as error:
+            raise DeviceError(f"looking for devices failed: {error}") from error
+
+
+def _first_with_devices(backends: list[Backend]) -> tuple[Backend, list[DeviceInfo]]:
+    for backend in backends[:-1]:
+        with contextlib.suppress(DeviceError):
+            return backend, _list_devices(backend)
+    return backends[-1], _list_devices(backends[-1])
+
+
+def _list_devices(backend: Backend) -> list[DeviceInfo]:
+    try:
+        module = importlib.import_module(f"specmgr.devices.{backend}")
+    except ImportError as error:
+        raise DeviceError(f"the Python package '{error.name}' is not available on this platform") from error
+    devices: list[DeviceInfo] = module.list_devices()
+    if not devices:
+        raise DeviceError("none is visible")
+    return devices

@@ -1,0 +1,193 @@
+"""Whole models in IREE's runtime, on any of the three devices."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import iree.runtime as rt
+import numpy as np
+
+from specmgr import elements, verify
+from specmgr.devices.base import Bytes, Run
+from specmgr.errors import DeviceError, InputError
+from specmgr.inputs import Call, Input, Parameter
+from specmgr.target import Backend
+
+_HAL_FLOATS = {
+    "f16": "FLOAT_16",
+    "f32": "FLOAT_32",
+    "f64": "FLOAT_64",
+    "bf16": "BFLOAT_16",
+    "f8E4M3FN": "FLOAT_8_E4M3_FN",
+    "f8E4M3FNUZ": "FLOAT_8_E4M3_FNUZ",
+    "f8E5M2": "FLOAT_8_E5M2",
+    "f8E5M2FNUZ": "FLOAT_8_E5M2_FNUZ",
+    "f8E8M0FNU": "FLOAT_8_E8M0_FNU",
+    "complex<f32>": "COMPLEX_64",
+    "complex<f64>": "COMPLEX_128",
+}
+
+# An argmax or a comparison can flip on a rounding error in the floats before it.
+_FLIPPED_INTEGERS = 0.02
+
+
+@contextlib.contextmanager
+def runtime_errors() -> Iterator[None]:
+    """IREE's runtime raises a built-in exception for each kind of status."""
+    try:
+        yield
+    except (RuntimeError, ValueError, IndexError) as error:
+        raise DeviceError(" ".join(str(error).split())[:600]) from error
+
+
+@dataclass(frozen=True)
+class Output:
+    element: str
+    data: Bytes
+
+    def is_mostly_finite(self) -> bool:
+        return not self.data.size or verify.is_mostly_finite(self.data, self.element)
+
+    def mismatch(self, expected: "Output", tolerance: float) -> str | None:
+        if self.data.size != expected.data.size:
+            return f"there are {self.data.size} bytes, not {expected.data.size}"
+        if tolerance and self.data.size and not elements.is_float(self.element):
+            kind = elements.dtype(self.element)
+            if np.mean(self.data.view(kind) != expected.data.view(kind)) <= _FLIPPED_INTEGERS:
+                return None
+        return verify.mismatch(self.data, expected.data, self.element, tolerance)
+
+
+class Runtime:
+    def __init__(self, backend: Backend, ordinal: int) -> None:
+        with runtime_errors():
+            driver = rt.get_driver("local-task" if backend == "cpu" else backend)
+            self._device = driver.create_device(driver.query_available_devices()[ordinal])
+        self._instance = rt.VmInstance()
+        self._modules: list[Any] = []
+
+    def provide_parameters(self, parameters: Sequence[Parameter], files: Sequence[tuple[str, str]]) -> None:
+        """Whatever no file holds is synthetic."""
+        indexes = {scope: rt.ParameterIndex() for scope in {p.scope for p in parameters} | dict(files).keys()}
+        for scope, path in files:
+            try:
+                indexes[scope].load(path)
+            except (RuntimeError, ValueError) as error:
+                raise InputError(f"cannot read the parameters in {path}: {error}") from error
+        present = {(scope, key) for scope, index in indexes.items() for key, _ in index.items()}
+        missing = [parameter for parameter in parameters if (parameter.scope, parameter.key) not in present]
+        for parameter, data in zip(missing, _synthetic_weights(missing), strict=True):
+            indexes[parameter.scope].add_buffer(parameter.key, data)
+        providers = [index.create_provider(scope=scope) for scope, index in indexes.items()]
+        self._modules = [
+            rt.create_io_parameters_module(self._instance, *providers),
+            rt.create_hal_module(self._instance, self._device),
+        ]
+
+    def load(self, vmfb: bytes) -> Any:
+        with runtime_errors():
+            module = rt.VmModule.copy_buffer(self._instance, vmfb)
+            return module, rt.VmContext(self._instance, [*self._modules, module])
+
+    def bind(self, model: Any, call: Call) -> Run:
+        """Upload the inputs once, and give a function that calls the model and waits for it."""
+        module, context = model
+        function, arguments = module.lookup_function(call.function), self._arguments(call)
+
+        def run() -> None:
+            with runtime_errors():
+                context.invoke(function, arguments, rt.VmVariantList(1))
+
+        return run
+
+    def outputs(self, model: Any, call: Call) -> list[Output]:
+        module, context = model
+        results = rt.VmVariantList(1)
+        with runtime_errors():
+            context.invoke(module.lookup_function(call.function), self._arguments(call), results)
+            return [self._download(results.get_variant(index)) for index in range(len(results))]
+
+    def _arguments(self, call: Call) -> Any:
+        arguments = rt.VmVariantList(len(call.inputs))
+        for seed, given in enumerate(call.inputs):
+            if given.shape is not None:
+                arguments.push_ref(self._upload(given, given.shape, seed))
+            elif given.element.startswith("!") or given.data is None:
+                raise DeviceError(f"@{call.function} takes a {given.element}, which specmgr cannot make")
+            elif elements.is_float(given.element):
+                arguments.push_float(float(given.data))
+            else:
+                arguments.push_int(int(given.data))
+        return arguments
+
+    def _upload(self, given: Input, shape: tuple[int, ...], seed: int) -> Any:
+        data = given.data
+        if data is None:
+            data = _repeated(
+                verify.random_values(given.element, verify.PATTERN_LENGTH, seed, indices=True),
+                given.element,
+                shape,
+            )
+        name = _HAL_FLOATS.get(
+            given.element, "BOOL_8" if given.element == "i1" else f"INT_{elements.bits(given.element)}"
+        )
+        with runtime_errors():
+            buffer = self._device.allocator.allocate_buffer_copy(
+                rt.MemoryType.DEVICE_LOCAL,
+                rt.BufferUsage.DEFAULT,
+                self._device,
+                np.ravel(data).view(np.uint8),
+            )
+            return rt.HalBufferView(buffer, list(shape), getattr(rt.HalElementType, name))
+
+    def _download(self, result: Any) -> Output:
+        if not isinstance(result, rt.VmRef):
+            return Output("f64", np.array([result or 0], np.float64).view(np.uint8))
+        view = result.deref(rt.HalBufferView, optional=True)
+        if view is None or not view.byte_length:
+            return Output("i8", np.zeros(0, np.uint8))
+        kind = int(view.element_type)
+        floats = (
+            element for element, name in _HAL_FLOATS.items() if int(getattr(rt.HalElementType, name)) == kind
+        )
+        raw = rt.HalBufferView(view.get_buffer(), [view.byte_length], rt.HalElementType.UINT_8)
+        return Output(next(floats, f"i{kind & 0xFF}"), np.array(rt.DeviceArray(self._device, raw).to_host()))
+
+
+def _repeated(pattern: Any, element: str, shape: tuple[int, ...]) -> Bytes:
+    return np.resize(pattern.view(np.uint8), elements.size_bytes(element, math.prod(shape)))
+
+
+def _synthetic_weights(parameters: Sequence[Parameter]) -> Iterator[Bytes]:
+    """Matrices are scaled to keep activations in range. Vectors are positive, as a variance must be.
+
+    Weights of one type and scale are windows onto one array, so a huge model needs little host memory.
+    """
+
+    def kind(parameter: Parameter) -> tuple[str, int]:
+        fan_in = (
+            math.prod(parameter.shape) // max(min(parameter.shape[0], parameter.shape[-1]), 1)
+            if parameter.shape
+            else 1
+        )
+        return parameter.element, fan_in.bit_length() // 2 if sum(
+            size > 1 for size in parameter.shape
+        ) > 1 else 0
+
+    def size(parameter: Parameter) -> int:
+        return elements.size_bytes(parameter.element, math.prod(parameter.shape))
+
+    pools: dict[tuple[str, int], Bytes] = {}
+    for number, parameter in enumerate(parameters):
+        element, halvings = key = kind(parameter)
+        if key not in pools:
+            values = verify.random_values(
+                element, verify.PATTERN_LENGTH, len(pools), indices=True, positive=not halvings
+            )
+            if elements.is_float(element) and elements.bits(element) > 8:
+                values = (values * 0.5**halvings).astype(values.dtype)
+            longest = max(size(other) for other in parameters if kind(other) == key)
+            pools[key] = np.resize(values.view(np.uint8), longest + 64 * len(parameters))
+        yield pools[key][64 * number :][: size(parameter)]

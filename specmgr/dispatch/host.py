@@ -1,0 +1,174 @@
+"""Read a model's host code: its entry points, their arguments, and the dispatches that they launch."""
+
+import difflib
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from iree.compiler import ir
+
+from specmgr.compiler import find_ops, symbol_name
+from specmgr.dispatch.interpreter import Interpreter, Shape, operand_group, shape_and_element
+from specmgr.errors import InputError
+from specmgr.inputs import Argument, Call, Parameter
+
+_STRING = r'("(?:[^"\\]|\\.)*")'
+_PARAMETER = re.compile(rf"#\w+\.parameter\.named<(?:{_STRING}::)?{_STRING}")
+
+
+@dataclass(frozen=True)
+class Site:
+    """One place that launches a dispatch. A value is None where it depends on data."""
+
+    executable: str
+    export: str
+    calls: int
+    workload: tuple[int | None, ...]
+    constants: tuple[int | None, ...]
+
+
+@dataclass(frozen=True)
+class _BufferView:
+    position: int
+    shape: Shape | None
+
+
+class Host(Interpreter):
+    """Follows the calls, loops and branches of a module at the phase `executable-sources`."""
+
+    def __init__(self, module: Any) -> None:
+        super().__init__()
+        self.sites: list[Site] = []
+        self.imports: dict[int, Any] = {}
+        self._functions = _functions(module)
+        self._stack: list[str] = []
+        self._calls = 1
+
+    def call(self, call: Call) -> "Host":
+        values = [
+            _BufferView(position, given.shape)
+            if given.shape is not None
+            else (int(given.data) if given.data is not None and given.data.dtype.kind in "iu" else None)
+            for position, given in enumerate(call.inputs)
+        ]
+        self.enter(call.function, values)
+        return self
+
+    def enter(self, name: str, arguments: Sequence[Any]) -> Sequence[Any]:
+        if name in self._stack:
+            return []
+        self._stack.append(name)
+        results = self.run_region(self._functions[name].regions[0], arguments)
+        self._stack.pop()
+        return results
+
+    def run_region(self, region: Any, arguments: Sequence[Any] = ()) -> Sequence[Any]:
+        ends = [self.run(block, () if index else arguments) for index, block in enumerate(region.blocks)]
+        return ends[0] if len(ends) == 1 else []
+
+    def visit(self, op: Any, operands: list[Any]) -> Sequence[Any]:
+        name = op.name
+        if name == "util.call":
+            return self.enter(op.attributes["callee"].value, operands)
+        if name == "stream.cmd.dispatch":
+            path = op.attributes["entry_points"][0].value
+            workload, constants = (tuple(map(self.known.get, operand_group(op, group))) for group in (0, 1))
+            self.sites.append(Site(path[0], path[-1], self._calls, workload, constants))
+        elif name == "hal.buffer_view.dim" and isinstance(operands[0], _BufferView) and operands[0].shape:
+            return operands[0].shape[op.attributes["index"].value :]
+        elif name == "stream.tensor.import" and isinstance(operands[0], _BufferView):
+            self.imports[operands[0].position] = op.attributes["result_encoding"].value
+        elif name == "scf.for" and None not in operands[:3]:
+            outer = self._calls
+            self._calls *= len(range(*operands[:3]))
+            self.run_region(op.regions[0], [operands[0], *operands[3:]])
+            self._calls = outer
+        elif name == "scf.if" and operands[0] is not None:
+            return self.run_region(op.regions[0 if operands[0] else 1])
+        elif len(op.regions):  # Where the trip count or the branch is unknown, each region counts once.
+            for region in op.regions:
+                self.run_region(region)
+        elif not name.startswith(("stream.", "hal.")):
+            return super().visit(op, operands)
+        return []
+
+
+def entry_points(module: Any) -> list[str]:
+    """The public functions, without the asynchronous twins that torch models have."""
+    public = [
+        name
+        for name, function in _functions(module).items()
+        if len(function.regions[0].blocks) and _visibility(function) == "public"
+    ]
+    return [
+        name for name in public if not (name.endswith("$async") and name.removesuffix("$async") in public)
+    ]
+
+
+def select_functions(module: Any, function: str | None, needs_one: bool) -> list[str]:
+    names = entry_points(module)
+    listed = ", ".join(names) or "none"
+    if function is None:
+        if needs_one and len(names) != 1:
+            raise InputError(f"choose one of the model's public functions with --function: {listed}")
+        return names
+    if (function := function.removeprefix("@")) not in names:
+        nearest = difflib.get_close_matches(function, names, n=1)
+        advice = f"did you mean '{nearest[0]}'?" if nearest else f"it has: {listed}"
+        raise InputError(f"the model has no public function '{function}'; {advice}")
+    return [function]
+
+
+def signature(module: Any, function: str) -> list[Argument]:
+    kinds = [str(value.type) for value in _functions(module)[function].regions[0].blocks[0].arguments]
+    host = Host(module)
+    host.enter(
+        function, [_BufferView(i, None) if k == "!hal.buffer_view" else None for i, k in enumerate(kinds)]
+    )
+
+    def argument(position: int, kind: str) -> Argument:
+        if kind != "!hal.buffer_view":
+            return Argument(kind, None)
+        if position not in host.imports:
+            return Argument("f32", (1,), used=False)
+        shape, element = shape_and_element(host.imports[position])
+        return Argument(element, tuple(-1 if size is None else size for size in shape))
+
+    return [argument(position, kind) for position, kind in enumerate(kinds)]
+
+
+def initializer_sites(module: Any) -> list[Site]:
+    host = Host(module)
+    for initializer in find_ops(module, "util.initializer"):
+        host.run_region(initializer.regions[0])
+    return host.sites
+
+
+def parameters(module: Any) -> tuple[Parameter, ...]:
+    """List the weights of a module at the phase `abi`. Later phases forget their types."""
+    found = []
+    for op in find_ops(module, "util.global", "flow.tensor.constant", "stream.tensor.constant"):
+        key = "initial_value" if op.name == "util.global" else "value"
+        # Inline weights have a class of their own, so this never prints them.
+        if key in op.attributes and type(value := op.attributes[key]) is ir.Attribute:
+            if named := _PARAMETER.match(str(value)):
+                scope, name = (
+                    ir.Attribute.parse(text or '""', module.context).value for text in named.groups()
+                )
+                shape, element = shape_and_element(value.type)
+                found.append(Parameter(scope, name, element, tuple(size or 0 for size in shape)))
+    return tuple(dict.fromkeys(found))
+
+
+def _functions(module: Any) -> dict[str, Any]:
+    ops = (view.operation for view in module.regions[0].blocks[0].operations)
+    return {symbol_name(op): op for op in ops if op.name == "util.func"}
+
+
+def _visibility(function: Any) -> str:
+    return (
+        str(function.attributes["sym_visibility"].value)
+        if "sym_visibility" in function.attributes
+        else "public"
+    )

@@ -1,0 +1,131 @@
+"""What lives in a device's worker: the device, the timer, and the buffers of recent dispatches.
+
+Running a kernel and preparing to are separate calls, so that only the running has a tight time limit.
+"""
+
+import contextlib
+import functools
+import statistics
+from collections.abc import Sequence
+
+from specmgr.bench import Timer, Timing, interleave
+from specmgr.devices import open_device
+from specmgr.devices.base import Run
+from specmgr.errors import DeviceError
+from specmgr.evaluate import rocprof
+from specmgr.evaluate.workload import Workload, memory_needed
+from specmgr.records import Artifact, DeviceInfo, Dispatch
+from specmgr.target import Backend
+
+Key = tuple[str, int]
+"""A dispatch's name, and the index of one of its launches."""
+
+_MEMORY_SHARE = 0.25
+_GLANCE_SAMPLES = 3
+_CLOSER_LOOK_SHARE = 0.1
+_MOST_CLOSER_SAMPLES = 20
+_CLEAR_LOSS = 1.15
+_TRUSTED_FIRST_LAUNCH_US = 2000
+
+
+class Rig:
+    def __init__(self, backend: Backend, ordinal: int, timing: Timing) -> None:
+        self._device = open_device(backend, ordinal, flushes=timing.flush != "none")
+        self._timer = Timer(self._device, timing)
+        self._ordinal = ordinal
+        self._timing = timing
+        self._workloads: dict[Key, Workload] = {}
+        self._loaded = contextlib.ExitStack()
+        self._artifacts: Sequence[Artifact] = ()
+        self._runs: list[Run] = []
+
+    def info(self) -> DeviceInfo:
+        return self._device.info
+
+    def holds(self, key: Key) -> bool:
+        return key in self._workloads
+
+    def allocate(self, dispatch: Dispatch, index: int) -> None:
+        """Make the buffers for a launch, in place of those used longest ago if memory is short."""
+        room = _MEMORY_SHARE * self._device.info.memory_bytes - memory_needed(dispatch.launches[index])
+        while self._workloads and sum(memory_needed(w.launch) for w in self._workloads.values()) > room:
+            self.discard(next(iter(self._workloads)))
+        try:
+            workload = Workload(self._device, dispatch, index)
+        except DeviceError:  # Other programs hold memory too.
+            while self._workloads:
+                self.discard(next(iter(self._workloads)))
+            workload = Workload(self._device, dispatch, index)
+        self._workloads[dispatch.name, index] = workload
+        workload.fill_inputs()
+
+    def discard(self, key: Key) -> None:
+        self._loaded.close()
+        self._workloads.pop(key).close()
+
+    def load(self, key: Key, artifacts: Sequence[Artifact]) -> None:
+        self._loaded.close()
+        workload = self._workloads[key] = self._workloads.pop(key)
+        self._artifacts = artifacts
+        self._runs = [self._loaded.enter_context(workload.load(artifact)) for artifact in artifacts]
+        workload.reset_outputs()
+
+    def launch(self) -> float:
+        """Launch each loaded kernel once, and return how long the slowest took."""
+        return max(self._timer.sample(run, 1)[0] for run in self._runs)
+
+    def expect(self) -> None:
+        self._current().expect(self._runs[0])
+
+    def mismatch(self) -> str | None:
+        return self._current().mismatch()
+
+    def time(self, first_us: float, best_us: float) -> list[float]:
+        """Time in stages: a few launches are enough to drop a clear loser."""
+        self._timer.pause()
+        [run] = self._runs
+        if self._timing.timer == "rocprof":
+            return self._profile(self._artifacts[0])
+        if self._timing.timer == "legacy":
+            return self._timer.legacy(run)
+        if first_us > max(3 * best_us, _TRUSTED_FIRST_LAUNCH_US):
+            return [first_us]
+        samples = self._timer.sample(run, _GLANCE_SAMPLES)
+        if min(samples) > _CLEAR_LOSS * best_us:
+            return samples
+        more = int(_CLOSER_LOOK_SHARE * self._timing.rep_ms * 1000 / statistics.median(samples))
+        return samples + self._timer.sample(run, min(max(more, 2), _MOST_CLOSER_SAMPLES))
+
+    def measure(self) -> list[float]:
+        """Time the first loaded kernel in full."""
+        self._timer.pause()
+        if self._timing.timer == "rocprof":
+            return self._profile(self._artifacts[0])
+        return self._timer.measure(self._runs[0])
+
+    def race(self, rounds: int) -> list[list[list[float]]]:
+        self._timer.pause()
+        if self._timing.timer == "rocprof":
+            return interleave([functools.partial(self._profile, a) for a in self._artifacts], rounds)
+        return self._timer.race(self._runs, rounds)
+
+    def bank_conflicts(self) -> list[float | None]:
+        if self._timing.timer != "rocprof":
+            return [None] * len(self._artifacts)
+        return [rocprof.bank_conflicts(self._job(artifact)) for artifact in self._artifacts]
+
+    def close(self) -> None:
+        while self._workloads:
+            self.discard(next(iter(self._workloads)))
+        self._timer.close()
+        self._device.close()
+
+    def _current(self) -> Workload:
+        return next(reversed(self._workloads.values()))
+
+    def _job(self, artifact: Artifact) -> rocprof.Job:
+        return rocprof.Job(self._ordinal, self._timing, self._current().dispatch, artifact)
+
+    def _profile(self, artifact: Artifact) -> list[float]:
+        time_us = rocprof.kernel_time_us(self._job(artifact))
+        return [] if time_us is None else [time_us]

@@ -1,0 +1,225 @@
+"""The frozen, picklable records that pass between modules and processes."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+Kind = Literal["contraction", "convolution", "attention", "reduction", "elementwise", "other"]
+Status = Literal[
+    "ok",
+    "compiled",
+    "duplicate",
+    "spills",
+    "compile_error",
+    "compile_timeout",
+    "wrong_result",
+    "crash",
+    "run_timeout",
+]
+Knobs = Mapping[str, int | str | tuple[int, ...]]
+"""A point of a search space. Tile sizes have one entry for each loop of the root op."""
+
+
+@dataclass(frozen=True)
+class Operand:
+    type: str
+    element: str
+    loops: tuple[tuple[int, ...], ...]
+    """For each dimension of the tensor, the loops that index it."""
+
+
+@dataclass(frozen=True)
+class Op:
+    """A compute op, as a spec sees it."""
+
+    name: str
+    sizes: tuple[int, ...] = ()
+    """Each loop's trip count. For a dynamic loop it is the count at the sizes being tuned."""
+    dynamic: tuple[bool, ...] = ()
+    reductions: tuple[int, ...] = ()
+    operands: tuple[Operand, ...] = ()
+    """Inputs, then outputs."""
+    maps: str = ""
+    attributes: str = ""
+    """The attributes that tell this op from others of its name and types, as an MLIR dictionary."""
+    body: tuple[str, ...] = ()
+    """The names of the ops inside it."""
+    kind: Kind = "other"
+    roles: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    """The loops that play each part in this kind of op, such as `m`, `n` and `k`."""
+    as_matmul: "Op | None" = None
+    """For a convolution, the implicit GEMM that IREE would turn it into."""
+
+    @property
+    def parallel(self) -> tuple[int, ...]:
+        return tuple(loop for loop in range(len(self.sizes)) if loop not in self.reductions)
+
+    def extent(self, role: str) -> int:
+        return math.prod(self.sizes[loop] for loop in self.roles[role])
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A part of a binding that a dispatch reads or writes."""
+
+    binding: int
+    offset: int
+    size_bytes: int
+    element: str
+    read: bool
+    written: bool
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What one call passes to a dispatch."""
+
+    workload: tuple[int, ...]
+    constants: tuple[int, ...]
+    tensors: tuple[Tensor, ...]
+    binding_count: int
+
+    @property
+    def binding_bytes(self) -> tuple[int, ...]:
+        return tuple(
+            max((t.offset + t.size_bytes for t in self.tensors if t.binding == binding), default=0)
+            for binding in range(self.binding_count)
+        )
+
+
+@dataclass(frozen=True)
+class Annotation:
+    op: int
+    """An index into the dispatch's ops."""
+    name: str
+    value: str
+
+
+@dataclass(frozen=True)
+class Config:
+    """What a rule attaches: `compilation_info` on the root op, and whatever else its pipeline reads."""
+
+    compilation_info: str
+    annotations: tuple[Annotation, ...] = ()
+    knobs: Knobs = field(default_factory=dict, compare=False)
+
+    @property
+    def text(self) -> str:
+        return "\n".join(
+            [self.compilation_info, *(f"op {a.op}: {a.name} = {a.value}" for a in self.annotations)]
+        )
+
+
+DEFAULT = Config("")
+"""No rule at all: whatever the compiler chooses."""
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    name: str
+    calls: int
+    """How often one run of the model launches it."""
+    module: bytes = field(repr=False)
+    """Its executable alone, as bytecode at the phase `executable-sources`."""
+    fingerprint: str
+    """Equal for the same computation at the same sizes, whatever its names and buffer offsets."""
+    ops: tuple[Op, ...]
+    root: int | None
+    default: Config
+    """What the compiler chooses, spelled out."""
+    launches: tuple[Launch, ...]
+    """The launch to tune, then launches at other dynamic sizes, which winners are checked at."""
+    indexed: bool = False
+    """Whether it uses its integer inputs as indices."""
+    obstacle: str | None = None
+    """Why it cannot be tuned."""
+
+    @property
+    def op(self) -> Op:
+        return Op("") if self.root is None else self.ops[self.root]
+
+    @property
+    def kind(self) -> Kind:
+        return self.op.kind
+
+
+@dataclass(frozen=True)
+class Matcher:
+    """Transform ops that succeed only for the right `%op`."""
+
+    checks: str
+    whole_dispatch: bool = False
+    """Whether they walk the op's function, and bind its compute ops to `%op0`, `%op1` and so on."""
+
+
+@dataclass(frozen=True)
+class Rule:
+    name: str
+    matcher: Matcher
+    config: Config
+    root: int
+    comment: str = ""
+
+
+@dataclass(frozen=True)
+class Candidate:
+    dispatch: Dispatch
+    config: Config
+    spec: str | None = field(default=None, repr=False)
+    """The spec that applies the config. The default has none."""
+
+
+@dataclass(frozen=True)
+class Resources:
+    registers: int | None = None
+    spill_bytes: int | None = None
+    shared_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """An entry point of compiled code, and the geometry to launch it with."""
+
+    entry: str
+    grid: tuple[int, ...] = (1, 1, 1)
+    block: tuple[int, ...] = (1, 1, 1)
+    dynamic_shared_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Artifact:
+    """A compiled candidate: a code object for a GPU, or a vmfb for the CPU."""
+
+    code: bytes = field(repr=False)
+    digest: str
+    kernels: tuple[Kernel, ...]
+    """One for each of the dispatch's launches."""
+    resources: Resources = Resources()
+
+
+@dataclass(frozen=True)
+class Trial:
+    dispatch: str
+    config: Config
+    status: Status
+    median_us: float | None = None
+    samples: int = 0
+    resources: Resources = Resources()
+    message: str = ""
+    compile_s: float = 0.0
+    device: str = ""
+    """Which of the run's devices ran it."""
+    limit_s: float | None = None
+    """The time limit that it ran into."""
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    product: str
+    arch: str
+    memory_bytes: int
+    compute_units: int
+    l2_bytes: int = 0
+    last_level_cache_bytes: int = 0
+    warnings: tuple[str, ...] = ()

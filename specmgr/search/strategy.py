@@ -1,0 +1,65 @@
+"""What a search strategy is, and the bookkeeping that all of them share."""
+
+import abc
+import itertools
+import random
+from collections.abc import Hashable, Iterator
+
+import numpy as np
+
+from specmgr.records import Config, Knobs, Trial
+from specmgr.spaces.space import Space, key
+
+
+class Strategy(abc.ABC):
+    """It is told of every trial of its dispatch, also of stored ones that it never asked for."""
+
+    name: str
+    """The search that is really carried out."""
+    stops_early = False
+    """Whether to stop asking it once it has found nothing better for a while."""
+
+    def __init__(self, space: Space, seed: int) -> None:
+        self.space = space
+        self.random = random.Random(seed)
+        self.trials: list[Trial] = []
+        self._tried: set[Hashable] = set()
+        self._awaited: set[Hashable] = set()
+
+    def ask(self, count: int) -> list[Config]:
+        """Return up to `count` new configs. None at all means: wait for results, or, with none due, done."""
+        configs: list[Config] = []
+        for knobs in itertools.islice(filter(self.is_new, self.propose(count)), count):
+            self._tried.add(key(knobs))
+            self._awaited.add(key(knobs))
+            configs.append(self.space.config(knobs))
+        return configs
+
+    def tell(self, trial: Trial) -> None:
+        self._tried.add(key(trial.config.knobs))
+        self._awaited.discard(key(trial.config.knobs))
+        self.trials.append(trial)
+
+    def hint(self, knobs: Knobs) -> None:  # noqa: B027 (most strategies take no hints)
+        """These knobs won on a similar dispatch."""
+
+    @abc.abstractmethod
+    def propose(self, count: int) -> Iterator[Knobs]:
+        """Yield points to try next, the best first. Those that are not new are passed over."""
+
+    def is_new(self, knobs: Knobs) -> bool:
+        return key(knobs) not in self._tried
+
+    @property
+    def awaiting(self) -> bool:
+        return bool(self._awaited)
+
+    def by_estimate(self) -> list[Knobs]:
+        tilings = self.space.tilings
+        return [tilings[index] for index in np.argsort(self.space.estimate(tilings).cost, kind="stable")]
+
+    def ranking(self) -> list[tuple[Knobs, Knobs]]:
+        """The knobs and the tiling of each trial in the space that was timed, the fastest first."""
+        timed = sorted((t for t in self.trials if t.median_us is not None), key=lambda t: t.median_us or 0)
+        found = ((trial.config.knobs, self.space.tiling_of(trial.config.knobs)) for trial in timed)
+        return [(knobs, tiling) for knobs, tiling in found if tiling is not None]

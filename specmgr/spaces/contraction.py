@@ -1,0 +1,34 @@
+"""Matmuls, batch matmuls and matvecs, in any layout."""
+
+import functools
+
+from specmgr.records import Dispatch, Matcher, Op
+from specmgr.spaces import matching, matmul, reduction, streaming
+from specmgr.spaces.space import Space
+from specmgr.target import Chip
+
+_SKINNY = 8
+_FEW_TILINGS = 24
+
+
+def matcher(op: Op) -> Matcher:
+    results = {role: op.roles[role] for role in ("batch", "m", "n", "k")}
+    return matching.structured(op, "contraction", {"lhs": 0, "rhs": 1, "output": 2}, results)
+
+
+def space(dispatch: Dispatch, chip: Chip) -> Space:
+    op = dispatch.op
+    tilings = list(matmul.mma_tilings(op, chip, distributed=True))
+    if not tilings and op.roles["m"] and op.roles["n"]:
+        tilings += matmul.thread_tilings(op, chip)
+    # With few rows or columns there is little to reuse, and splitting K is what fills the chip.
+    if min(op.extent("m"), op.extent("n")) <= _SKINNY:
+        tilings += reduction.split_tilings(op, chip)
+    if len(tilings) < _FEW_TILINGS:
+        tilings += streaming.tilings(op, chip)
+    return Space(
+        tilings,
+        config=functools.partial(matmul.config, op, chip),
+        estimate=functools.partial(matmul.estimate, op, chip),
+        fine=functools.partial(matmul.fine_knobs, op, chip),
+    )

@@ -1,0 +1,81 @@
+"""A coarse model of a GPU, which ranks configs before any has run.
+
+Its constants are round figures that hold for recent chips of both vendors to within a small factor.
+The search corrects the rest from measurements.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from specmgr.spaces.space import Column, Estimate
+from specmgr.target import Chip
+
+GLOBAL_BYTES_PER_CYCLE = 32
+SHARED_BYTES_PER_CYCLE = 128
+CACHE_LINE_BYTES = 128
+BASE_REGISTERS = 24
+
+_LATENCY_CYCLES = 600
+_USUAL_COMPUTE_UNITS = 128
+_THREADS_PER_UNIT = 2048
+_WORKGROUPS_PER_UNIT = 32
+_SIMDS_PER_UNIT = 4
+_WORKGROUP_START_CYCLES = 100
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What each config asks of the chip."""
+
+    workgroups: Column
+    threads: Column
+    registers: Column
+    shared_bytes: Column
+    steps: Column
+    """How often a workgroup waits for memory."""
+    busy_cycles: Column
+    """How long one workgroup would keep a compute unit busy, if it never waited."""
+
+
+def register_file(chip: Chip) -> int:
+    """The 32-bit registers of one compute unit."""
+    return max(65536, chip.registers * chip.subgroup_sizes[0] * _SIMDS_PER_UNIT)
+
+
+def register_limit(chip: Chip, threads: int) -> int:
+    return min(chip.registers, register_file(chip) // threads)
+
+
+def estimate(chip: Chip, demand: Demand, **traits: Column) -> Estimate:
+    units = chip.compute_units or _USUAL_COMPUTE_UNITS
+    limit = np.minimum(chip.registers, register_file(chip) / demand.threads)
+    room = np.minimum.reduce(
+        [
+            register_file(chip) / (np.minimum(demand.registers, limit) * demand.threads),
+            chip.shared_memory_bytes / np.maximum(demand.shared_bytes, 1),
+            np.minimum(_THREADS_PER_UNIT / demand.threads, _WORKGROUPS_PER_UNIT),
+        ]
+    )
+    per_unit = np.ceil(demand.workgroups / units)
+    resident = np.clip(np.floor(room), 1, per_unit)
+    subgroups = resident * np.ceil(demand.threads / chip.subgroup_sizes[0])
+    busy = (
+        per_unit * (demand.busy_cycles + _WORKGROUP_START_CYCLES) / np.minimum(subgroups / _SIMDS_PER_UNIT, 1)
+    )
+    waiting = np.ceil(per_unit / resident) * demand.steps * _LATENCY_CYCLES
+    pressure = demand.registers / limit
+    return Estimate(
+        cost=(busy + waiting) * np.maximum(pressure, 1) ** 2,
+        traits={
+            "threads": demand.threads,
+            "register_pressure": pressure,
+            "shared_bytes": demand.shared_bytes + 1,
+            "resident_subgroups": subgroups,
+            "workgroups_per_unit": demand.workgroups / units,
+            "last_wave_use": demand.workgroups / (units * resident * np.ceil(per_unit / resident)),
+            "busy_cycles": busy,
+            "waiting_cycles": waiting,
+            **traits,
+        },
+    )

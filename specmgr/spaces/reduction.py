@@ -1,0 +1,125 @@
+"""Softmaxes, norms, and sums of rows or columns."""
+
+import functools
+import itertools
+from collections.abc import Iterator
+
+from specmgr.records import Annotation, Config, Dispatch, Knobs, Op
+from specmgr.spaces import streaming
+from specmgr.spaces.configs import gpu_config, gpu_lowering, read_knobs, tiles
+from specmgr.spaces.space import Space
+from specmgr.spaces.tiles import divides, is_power_of_two, powers_of_two, spread
+from specmgr.target import Chip
+
+_VECTORS = (1, 2, 3, 4, 6, 8, 12, 16)
+_SUBGROUPS = (1, 2, 3, 4, 6, 8, 12, 16, 32)
+_MOST_PER_THREAD = 64
+_TINY_ROW = 64
+
+
+def space(dispatch: Dispatch, chip: Chip) -> Space:
+    op = dispatch.op
+    tilings: list[Knobs] = []
+    default = read_knobs(dispatch.default.compilation_info)
+    # A lone reduction suits both pipelines. Whether ops that are fused with one can be distributed along
+    # with it is a long analysis, and the pipeline that IREE chose gives away its result.
+    alone = all(other is op or other.name == "linalg.fill" for other in dispatch.ops)
+    splits = "partial_reduction" in default
+    if splits or (alone and len(op.operands) == 2):
+        tilings += split_tilings(op, chip, rows=not _followers(dispatch) or _same_loops(dispatch))
+    along_rows = any(set(dim) & set(op.reductions) for dim in op.operands[0].loops[-1:])
+    if not splits or (alone and (not along_rows or op.sizes[op.reductions[-1]] <= _TINY_ROW)):
+        tilings += streaming.tilings(op, chip)
+    return Space(
+        tilings, functools.partial(_config, dispatch), functools.partial(streaming.estimate, op, chip)
+    )
+
+
+def split_tilings(op: Op, chip: Chip, rows: bool = True) -> Iterator[Knobs]:
+    """Threads share a row, and either loop over it or hold it whole. 2-D tiles take several rows at once."""
+    last = op.reductions[-1]
+    length = op.sizes[last]
+    outer = [loop for loop in op.parallel if op.sizes[loop] > 1 and not op.dynamic[loop]][-1:] if rows else []
+    for subgroup_size, vector, subgroups in itertools.product(chip.subgroup_sizes, _VECTORS, _SUBGROUPS):
+        # Rows that are too short for a subgroup always get tiny configs, with only some of its lanes.
+        lanes = (
+            min(subgroup_size, length // vector & -(length // vector))
+            if not op.dynamic[last]
+            else subgroup_size
+        )
+        if (
+            not lanes
+            or subgroups * subgroup_size > chip.max_threads
+            or (lanes < subgroup_size and subgroups > 1)
+        ):
+            continue
+        stride = vector * lanes * subgroups
+        # The whole row in one step makes a persistent reduction.
+        for step in dict.fromkeys([stride, 2 * stride, 4 * stride, length]):
+            each = step // stride * vector
+            masked = op.dynamic[last] and is_power_of_two(step) and step <= max(2 * length, subgroup_size)
+            if step % stride or each > _MOST_PER_THREAD or not (divides(op, last, step) or masked):
+                continue
+            for height, stacked in _heights(op, outer, _MOST_PER_THREAD // each, subgroups * subgroup_size):
+                yield {
+                    "pipeline": "VectorDistribute",
+                    "threads": subgroups * stacked * subgroup_size,
+                    "subgroup_size": subgroup_size,
+                    "workgroup": spread(op, dict.fromkeys(outer, height * stacked), parallel=1),
+                    "partial_reduction": spread(op, {last: step}, reduction=1),
+                    "thread": spread(op, {last: vector}, reduction=1),
+                    "lane_basis": spread(op, {last: lanes}, parallel=1, reduction=1),
+                    "subgroup_basis": spread(op, {**dict.fromkeys(outer, stacked), last: subgroups}, 1, 1),
+                }
+
+
+def _heights(op: Op, outer: list[int], most: int, threads: int) -> Iterator[tuple[int, int]]:
+    """Rows for each subgroup, and subgroups that are stacked to take more rows."""
+    for height, stacked in itertools.product(
+        powers_of_two(1, min(most, 8)), powers_of_two(1, max(256 // threads, 1))
+    ):
+        if height * stacked == 1 or (outer and divides(op, outer[0], height * stacked)):
+            yield height, stacked
+
+
+def _followers(dispatch: Dispatch) -> list[Annotation]:
+    """The other ops that IREE gives a config, such as the maximum and the division of a softmax."""
+    return [annotation for annotation in dispatch.default.annotations if annotation.name == "lowering_config"]
+
+
+def _same_loops(dispatch: Dispatch) -> bool:
+    return all(dispatch.ops[follower.op].sizes == dispatch.op.sizes for follower in _followers(dispatch))
+
+
+def _config(dispatch: Dispatch, knobs: Knobs) -> Config:
+    if "partial_reduction" not in knobs:
+        return gpu_config(knobs)
+    followers = tuple(
+        Annotation(follower.op, follower.name, gpu_lowering(_follow(dispatch, knobs, follower)))
+        for follower in _followers(dispatch)
+    )
+    return gpu_config(knobs, annotations=followers)
+
+
+def _follow(dispatch: Dispatch, knobs: Knobs, follower: Annotation) -> Knobs:
+    """Give an op the root's layout, along the loop that IREE's own config distributes."""
+    usual = read_knobs(follower.value)
+    level = "serial" if "serial" in usual else "partial_reduction"
+    names = {
+        level: "partial_reduction",
+        "thread": "thread",
+        "lane_basis": "lane_basis",
+        "subgroup_basis": "subgroup_basis",
+    }
+    if dispatch.ops[follower.op].sizes == dispatch.op.sizes:
+        return {name: knobs[source] for name, source in names.items()}
+    steps = tiles(usual, level)
+    loop, last = steps.index(max(steps)), dispatch.op.reductions[-1]
+    if dispatch.ops[follower.op].sizes[loop] != dispatch.op.sizes[last]:
+        return usual
+    return {
+        name: tuple(
+            tiles(knobs, source)[last] if i == loop else size for i, size in enumerate(tiles(usual, name))
+        )
+        for name, source in names.items()
+    }

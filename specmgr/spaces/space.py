@@ -1,0 +1,90 @@
+"""A search space: tilings, each of which can be varied by fine knobs."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from specmgr.records import Config, Knobs
+from specmgr.target import Chip
+
+Column = NDArray[np.float64]
+Choices = Mapping[str, Sequence[int | str | tuple[int, ...]]]
+"""For each fine knob, its values other than the one that the tiling has."""
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """What can be said of configs without compiling them, one entry for each."""
+
+    cost: Column
+    """In arbitrary units. It only has to rank."""
+    traits: Mapping[str, Column]
+    """The quantities behind the cost. Unlike knobs, they mean the same for every shape."""
+
+
+@dataclass(frozen=True)
+class Space:
+    tilings: Sequence[Knobs]
+    config: Callable[[Knobs], Config]
+    estimate: Callable[[Sequence[Knobs]], Estimate]
+    fine: Callable[[Knobs], Choices] = lambda tiling: {}
+    default: Knobs | None = None
+    """The knobs of the compiler's own choice, which is always a candidate too."""
+
+    @functools.cached_property
+    def size(self) -> int:
+        return 1 + sum(map(self.variant_count, self.tilings))
+
+    def variant_count(self, tiling: Knobs) -> int:
+        return math.prod(len(values) + 1 for values in self.fine(tiling).values())
+
+    def variants(self, tiling: Knobs) -> Iterator[Knobs]:
+        """Every setting of the fine knobs, the tiling's own first."""
+        settings = [[{}, *({name: value} for value in values)] for name, values in self.fine(tiling).items()]
+        for changes in itertools.product(*settings):
+            yield {**tiling, **{name: value for change in changes for name, value in change.items()}}
+
+    def tiling_of(self, knobs: Knobs) -> Knobs | None:
+        """Return the tiling that these knobs are a variant of, or None if they are not in this space."""
+        for tiling in self._by_tiles.get(_tiles_key(knobs), ()):
+            fine = self.fine(tiling)
+            names = knobs.keys() | tiling.keys()
+            if all(knobs.get(n) == tiling.get(n) or knobs.get(n) in fine.get(n, ()) for n in names):
+                return tiling
+        return None
+
+    @functools.cached_property
+    def _by_tiles(self) -> Mapping[Hashable, list[Knobs]]:
+        found: dict[Hashable, list[Knobs]] = {}
+        for tiling in self.tilings:
+            found.setdefault(_tiles_key(tiling), []).append(tiling)
+        return found
+
+
+def key(knobs: Knobs) -> Hashable:
+    return frozenset(knobs.items())
+
+
+def workgroup_tile(knobs: Knobs) -> Hashable:
+    return knobs.get("workgroup") or knobs.get("distribution")
+
+
+def function_knobs(chip: Chip, flush_denormals: bool) -> Choices:
+    """The fine knobs that any GPU kernel has. Only AMD's back end reads them."""
+    if chip.backend != "hip":
+        return {}
+    return {"waves_per_eu": (1, 2, 4, 8), **({"flush_denormals": (1,)} if flush_denormals else {})}
+
+
+def _tiles_key(knobs: Knobs) -> Hashable:
+    return (
+        workgroup_tile(knobs),
+        knobs.get("reduction"),
+        knobs.get("vector_common_parallel"),
+        knobs.get("threads"),
+    )

@@ -1,0 +1,109 @@
+"""GPU tilings in which each thread owns a few results and reads its inputs straight from memory."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from specmgr import elements
+from specmgr.records import Knobs, Op
+from specmgr.spaces import occupancy
+from specmgr.spaces.space import Column, Estimate
+from specmgr.spaces.tiles import Table, divides, fits, powers_of_two, spread
+from specmgr.target import Chip
+
+LARGEST_BLOCK = 8192
+
+_VECTORS = (1, 2, 4, 8, 16)
+_ODD_COUNTS = (3, 6, 12, 24, 48, 96, 192, 384, 768)
+
+
+def tilings(op: Op, chip: Chip) -> Iterator[Knobs]:
+    """Blocks along the innermost parallel loop, and 2-D blocks with one more."""
+    loops = [loop for loop in op.parallel if op.sizes[loop] > 1 or op.dynamic[loop]] or list(op.parallel)
+    if not loops:
+        yield from _with_reduction_steps(op, chip, {}, {}, 1)
+        return
+    # In a transposition, an input is contiguous along another loop than the result is.
+    contiguous = [loop for operand in reversed(op.operands) for dim in operand.loops[-1:] for loop in dim]
+    inner = next((loop for loop in contiguous if loop in loops), loops[-1])
+    others = [
+        loop for loop in dict.fromkeys([*contiguous, *reversed(loops)]) if loop in loops and loop != inner
+    ]
+    counts = [*powers_of_two(1, chip.max_threads), *_ODD_COUNTS]
+    along = [
+        (vector, count)
+        for vector, count in itertools.product(_VECTORS, counts)
+        if fits(op, inner, vector * count) and (vector == 1 or divides(op, inner, vector))
+    ]
+    across: list[tuple[dict[int, int], dict[int, int], int]] = [({}, {}, 1)]
+    for loop, each, count in itertools.product(others[:2], (1, 2, 4), powers_of_two(1, 256)):
+        if each * count > 1 and fits(op, loop, each * count) and divides(op, loop, each):
+            across.append(({loop: each * count}, {loop: each}, count))
+    widest = max(count for _, count in along) * max(count for _, _, count in across)
+    for (vector, count), (block, each_across, rows) in itertools.product(along, across):
+        threads, size = count * rows, vector * count * max(block.values(), default=1)
+        coalesced = vector * count >= min(16, op.sizes[inner] // 2)
+        if (
+            min(32, widest) <= threads <= chip.max_threads
+            and size <= min(LARGEST_BLOCK, 32 * threads)
+            and coalesced
+        ):
+            workgroup, thread = {inner: vector * count, **block}, {inner: vector, **each_across}
+            yield from _with_reduction_steps(op, chip, workgroup, thread, threads)
+
+
+def estimate(op: Op, chip: Chip, points: Sequence[Knobs]) -> Estimate:
+    """This also covers reductions that are split among threads."""
+    table = Table(op, points)
+    threads = table.number("threads", 1)
+    step = table.product("reduction", op.reductions) * table.product("partial_reduction", op.reductions)
+    steps = table.count("reduction", op.reductions) * table.count("partial_reduction", op.reductions)
+    block = table.product("workgroup", op.parallel)
+    each = np.maximum(block * step / threads, 1)
+    sizes = np.maximum.reduce([table.tiles(name) for name in ("workgroup", "reduction", "partial_reduction")])
+    vectors = np.maximum(table.tiles("thread"), table.tiles("reduction"))
+    busy: Column = np.zeros(len(points))
+    for operand in op.operands:
+        loops = sorted({loop for dim in operand.loops for loop in dim})
+        if not loops or not operand.loops[-1]:
+            continue
+        width, inner = elements.bits(operand.element) / 8, operand.loops[-1][-1]
+        moved = np.maximum(sizes[:, loops], 1).prod(axis=1) * width
+        wasted = np.maximum(occupancy.CACHE_LINE_BYTES / (np.maximum(sizes[:, inner], 1) * width), 1) ** 0.5
+        narrow = 1 + 1 / np.clip(vectors[:, inner] * width, 1, 16)
+        busy += moved * wasted * narrow * (steps if set(loops) & set(op.reductions) else 1)
+    split = table.has("partial_reduction")
+    demand = occupancy.Demand(
+        workgroups=table.count("workgroup", op.parallel),
+        threads=threads,
+        registers=occupancy.BASE_REGISTERS + each * max(len(op.operands) - 1, 1),
+        shared_bytes=np.zeros(len(points)),
+        steps=steps + split * np.log2(threads) / 8,
+        busy_cycles=busy / occupancy.GLOBAL_BYTES_PER_CYCLE + split * threads / 8,
+    )
+    vector = np.maximum(vectors, 1).max(axis=1, initial=1)
+    return occupancy.estimate(chip, demand, block=block, step=step, each=each, vector=vector)
+
+
+def _with_reduction_steps(
+    op: Op, chip: Chip, workgroup: dict[int, int], thread: dict[int, int], threads: int
+) -> Iterator[Knobs]:
+    steps: list[Knobs] = [{}]
+    if op.reductions:
+        last = op.reductions[-1]
+        sizes = [
+            n
+            for n in (1, 2, 3, 4, 8, 16)
+            if divides(op, last, n) and n * max(thread.values(), default=1) <= 64
+        ]
+        steps = [{"reduction": spread(op, {last: size}, reduction=1)} for size in sizes]
+    for subgroup_size, step in itertools.product(chip.subgroup_sizes, steps):
+        yield {
+            "pipeline": "TileAndFuse",
+            "threads": -(-threads // subgroup_size) * subgroup_size,
+            "subgroup_size": subgroup_size,
+            "workgroup": spread(op, workgroup, parallel=1),
+            "thread": spread(op, thread, parallel=1),
+            **step,
+        }

@@ -1,0 +1,97 @@
+"""Write rules as a tuning spec, laid out for people to read."""
+
+import re
+import textwrap
+from collections.abc import Sequence
+
+from specmgr.records import Rule
+
+_OP = "!transform.any_op"
+_PARAM = "!transform.any_param"
+_READ_OP = f"(%op: {_OP} {{transform.readonly}})"
+
+
+def symbol(name: str) -> str:
+    """Make a dispatch's name, which comes from the user's model, safe as a symbol."""
+    return re.sub(r"\W+", "_", name, flags=re.ASCII)
+
+
+def emit_spec(rules: Sequence[Rule], header: Sequence[str] = ()) -> str:
+    """The spec is in IREE's default-entrypoint form. Its rules leave ops that have a config alone."""
+    actions = {_action_name(rule): _action(rule) for rule in rules}
+    pairs = ",\n".join(f"    @match_{symbol(rule.name)} -> @{_action_name(rule)}" for rule in rules)
+    entry = _sequence(
+        f"@__kernel_config(%function: {_OP} {{transform.consumed}}) -> {_OP}\n"
+        "    attributes {iree_codegen.tuning_spec_entrypoint}",
+        [
+            f"%result = transform.foreach_match in %function\n{pairs}\n  : ({_OP}) -> {_OP}",
+            f"transform.yield %result : {_OP}",
+        ],
+    )
+    body = "\n\n".join([*actions.values(), *map(_rule, rules), entry])
+    attributes = "iree_codegen.tuning_spec_with_default_entrypoint, transform.with_named_sequence"
+    return "\n".join(
+        [*map(_comment, header), f"module @specmgr attributes {{{attributes}}} {{", _indent(body), "}\n"]
+    )
+
+
+def _rule(rule: Rule) -> str:
+    name, annotations = symbol(rule.name), rule.config.annotations
+    body = [f"transform.iree.match.has_no_lowering_config %op : {_OP}"]
+    helper = ""
+    if rule.matcher.whole_dispatch:
+        # Only match ops may stand in a matcher itself, but it can include anything.
+        others = [f"%op{index}" for index in dict.fromkeys(a.op for a in annotations if a.op != rule.root)]
+        types = ", ".join([_OP] * len(others))
+        ending = f"transform.yield {', '.join(others)} : {types}" if others else "transform.yield"
+        helper = "\n\n" + _sequence(f"@is_{name}{_READ_OP} -> ({types})", [rule.matcher.checks, ending])
+        results = f"{', '.join(others)} = " if others else ""
+        body.append(f"{results}transform.include @is_{name} failures(propagate) (%op) : ({_OP}) -> ({types})")
+    else:
+        body.append(rule.matcher.checks)
+    info = re.sub(
+        r"(?<=info<)(?=lowering_config)|(?<=,) (?=translation_info)", "\n  ", rule.config.compilation_info
+    )
+    body.append(f"%config = transform.param.constant {info} -> {_PARAM}")
+    yielded = ["%op", "%config"]
+    for index, annotation in enumerate(annotations):
+        body.append(f"%extra{index} = transform.param.constant {annotation.value} -> {_PARAM}")
+        yielded += ["%op" if annotation.op == rule.root else f"%op{annotation.op}", f"%extra{index}"]
+    types = ", ".join([_OP, _PARAM] * (len(annotations) + 1))
+    body.append(f"transform.yield {', '.join(yielded)} : {types}")
+    comment = f"{_comment(rule.comment)}\n" if rule.comment else ""
+    return comment + _sequence(f"@match_{name}{_READ_OP}\n    -> ({types})", body) + helper
+
+
+def _attribute_names(rule: Rule) -> list[str]:
+    return ["compilation_info", *(annotation.name for annotation in rule.config.annotations)]
+
+
+def _action_name(rule: Rule) -> str:
+    return "_and_".join(
+        ["apply_config", *(name.removesuffix("_config") for name in _attribute_names(rule)[1:])]
+    )
+
+
+def _action(rule: Rule) -> str:
+    names = _attribute_names(rule)
+    arguments = ",\n    ".join(
+        f"%op{i}: {_OP} {{transform.readonly}}, %value{i}: {_PARAM} {{transform.readonly}}"
+        for i in range(len(names))
+    )
+    body = [
+        f'transform.annotate %op{i} "{name}" = %value{i} : {_OP}, {_PARAM}' for i, name in enumerate(names)
+    ]
+    return _sequence(f"@{_action_name(rule)}(\n    {arguments})", [*body, "transform.yield"])
+
+
+def _sequence(signature: str, body: Sequence[str]) -> str:
+    return "\n".join([f"transform.named_sequence {signature} {{", *map(_indent, body), "}"])
+
+
+def _indent(text: str) -> str:
+    return textwrap.indent(text, "  ")
+
+
+def _comment(text: str) -> str:
+    return f"// {' '.join(text.split())}"

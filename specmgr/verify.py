@@ -1,0 +1,100 @@
+"""Inputs to check a kernel with, and the comparison of its outputs."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from specmgr import elements
+from specmgr.records import Dispatch
+
+POISON = 0xFF
+"""In every byte of an output before a launch. As any float it is a NaN, or far out of range."""
+
+PATTERN_LENGTH = 131_071
+"""Inputs repeat after this many elements. It is prime, so no stride or tile lands on the same values."""
+
+# Relative to an element's size plus the tensor's typical size. This allows for sums in another order.
+_TOLERANCES = {
+    "f64": 1e-11,
+    "complex<f64>": 1e-11,
+    "f32": 2e-4,
+    "complex<f32>": 2e-4,
+    "f16": 1e-2,
+    "bf16": 4e-2,
+}
+_NARROW_FLOAT_TOLERANCE = 0.15
+_NARROW_SUM_FACTOR = 4
+
+
+def random_values(
+    element: str, count: int, seed: int, *, indices: bool, positive: bool = False
+) -> NDArray[Any]:
+    """Integers that may be indices are 0 or 1, which every table and mask accepts. Others are never 0."""
+    generator = np.random.default_rng(seed)
+    values: NDArray[Any]
+    if elements.is_float(element):
+        values = generator.uniform(0.25 if positive or element == "f8E8M0FNU" else -1.0, 1.0, count)
+    elif element == "i1" or (indices and elements.bits(element) > 8):
+        values = generator.integers(0, 2, count)
+    elif elements.bits(element) < 8:
+        values = generator.integers(0, 256, count)
+    else:
+        values = generator.integers(1, 8, count) * (1 if positive else generator.choice([-1, 1], count))
+    return values.astype(elements.dtype(element))
+
+
+def tolerance(dispatches: Iterable[Dispatch]) -> float:
+    """That of the narrowest float that is computed. It is 0 where there are only integers."""
+    found = [0.0]
+    for op in (op for dispatch in dispatches for op in dispatch.ops if op.operands):
+        # Attention rounds its probabilities to the type of its values.
+        element = op.operands[2 if op.kind == "attention" else -1].element
+        if elements.is_float(element):
+            narrow_sum = op.reductions and op.kind != "attention" and elements.bits(element) < 32
+            found.append(
+                _TOLERANCES.get(element, _NARROW_FLOAT_TOLERANCE) * (_NARROW_SUM_FACTOR if narrow_sum else 1)
+            )
+    return max(found)
+
+
+def is_mostly_finite(data: NDArray[np.uint8], element: str) -> bool:
+    values = data.view(elements.dtype(element))[::17]
+    return not elements.is_float(element) or bool(np.isfinite(_widen(values)).mean() > 0.9)
+
+
+def mismatch(
+    actual: NDArray[np.uint8], expected: NDArray[np.uint8], element: str, allowed: float, start: int = 0
+) -> str | None:
+    """Describe how two stretches of a tensor, which begin at element `start`, differ by more than is allowed."""
+    kind = elements.dtype(element)
+    words = np.dtype(f"u{min(kind.itemsize, 8)}")
+    unequal = actual.view(words) != expected.view(words)
+    if not unequal.any():
+        return None
+    places = np.flatnonzero(unequal) // (kind.itemsize // words.itemsize)
+    got, wanted = _widen(actual.view(kind)[places]), _widen(expected.view(kind)[places])
+    with np.errstate(all="ignore"):
+        if elements.is_float(element):
+            sample = np.abs(_widen(expected.view(kind)[:: max(expected.size // 4099, 1) | 1]))
+            finite = sample[np.isfinite(sample)]
+            # The median, since a mask's huge values would swamp a mean. A sparse tensor has only its mean.
+            typical = (np.median(finite) * 1.5 or finite.mean()) if finite.size else 0.0
+            close = np.abs(got - wanted) <= allowed * (np.abs(wanted) + typical)
+            wrong = ~((close & np.isfinite(wanted)) | (np.isnan(got) & np.isnan(wanted)))
+        else:
+            # A float that is rounded to a narrow integer can fall on either side.
+            wrong = np.abs(got - wanted) > (1 if allowed and element in ("i8", "ui8") else 0)
+            wrong |= not allowed
+    if not wrong.any():
+        return None
+    first = int(wrong.argmax())
+    share = wrong.sum() * kind.itemsize / expected.size
+    return f"element {start + places[first]} is {got[first]:.6g}, not {wanted[first]:.6g} ({share:.2%} of those near it differ)"
+
+
+def _widen(values: NDArray[Any]) -> NDArray[Any]:
+    if values.dtype.kind == "c":
+        return values
+    return values.astype(np.float64 if values.itemsize == 8 or values.dtype.kind in "iu" else np.float32)
