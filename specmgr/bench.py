@@ -48,7 +48,10 @@ class Timing:
 
 
 def interleave(turns: Sequence[Callable[[], list[float]]], rounds: int) -> list[list[list[float]]]:
-    """Return each contestant's samples from each round. The order turns about, since going first has a cost."""
+    """Return each contestant's samples from each round.
+
+    The order turns about, since going first has a cost.
+    """
     samples: list[list[list[float]]] = [[] for _ in turns]
     for number in range(rounds):
         for index in range(len(turns))[:: -1 if number % 2 else 1]:

@@ -6,7 +6,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-_FLOATS = {
+_FLOAT_TYPES = {
     "f64": np.float64,
     "f32": np.float32,
     "f16": np.float16,
@@ -19,6 +19,7 @@ _FLOATS = {
     "complex<f32>": np.complex64,
     "complex<f64>": np.complex128,
 }
+_FLOATS: dict[str, np.dtype[Any]] = {name: np.dtype(kind) for name, kind in _FLOAT_TYPES.items()}
 
 
 def is_float(element: str) -> bool:
@@ -28,7 +29,7 @@ def is_float(element: str) -> bool:
 def bits(element: str) -> int:
     """The width in memory. Booleans take a byte each, while other narrow types are packed."""
     if element in _FLOATS:
-        return np.dtype(_FLOATS[element]).itemsize * 8
+        return _FLOATS[element].itemsize * 8
     width = re.search(r"\d+", element)
     return 64 if width is None else 8 if element == "i1" else int(width[0])
 
@@ -40,7 +41,7 @@ def size_bytes(element: str, count: int) -> int:
 def dtype(element: str) -> np.dtype[Any]:
     """Packed types, which NumPy lacks, are handled as bytes."""
     if element in _FLOATS:
-        return np.dtype(_FLOATS[element])
+        return _FLOATS[element]
     if bits(element) not in (8, 16, 32, 64):
         return np.dtype(np.uint8)
     return np.dtype(f"{'u' if element.startswith('u') else ''}int{bits(element)}")

@@ -42,7 +42,9 @@ class Source:
             raise InputError(f"cannot read {self.name}: {error.strerror}") from error
 
 
-def check_output(output: StrPath, inputs: Iterable[StrPath]) -> None:
+def check_output(
+    output: StrPath, inputs: Iterable[StrPath], advice: str = "choose another name with -o"
+) -> None:
     """Refuse, before any work is done, an output that is an input or that cannot be written."""
     path = Path(output)
     if path.is_dir():
@@ -50,7 +52,7 @@ def check_output(output: StrPath, inputs: Iterable[StrPath]) -> None:
     if not path.parent.is_dir():
         raise InputError(f"cannot write {path}: there is no folder {path.parent}")
     if path.is_file() and any(Path(other).exists() and path.samefile(other) for other in inputs):
-        raise InputError(f"the output {path} is also an input; choose another name with -o")
+        raise InputError(f"the output {path} is also an input; {advice}")
 
 
 def write_atomically(path: StrPath, content: str | bytes) -> None:

@@ -85,7 +85,7 @@ def missing_inputs(function: str, arguments: Sequence[Argument], given: int) -> 
         return None
     named = ", ".join(f"{i} ({arguments[i]})" for i in needy)
     example = " ".join(f"--input {a}".replace("?", "N") for a in arguments[: needy[-1] + 1])
-    return f"@{function} has dynamic sizes in argument {named}; give the sizes to tune at, in place of N: `{example}`"
+    return f"@{function} has dynamic sizes in argument {named}; give sizes in place of each N: `{example}`"
 
 
 def at_other_sizes(call: Call, arguments: Sequence[Argument]) -> list[Call]:

@@ -129,7 +129,10 @@ class Dispatch:
     default: Config
     """What the compiler chooses, spelled out."""
     launches: tuple[Launch, ...]
-    """The launch to tune, then launches at other dynamic sizes, which winners are checked at."""
+    """The launch to tune, then launches at other dynamic sizes, which winners are checked at.
+
+    There is none where the sizes depend on the model's data.
+    """
     indexed: bool = False
     """Whether it uses its integer inputs as indices."""
     obstacle: str | None = None
@@ -138,6 +141,10 @@ class Dispatch:
     @property
     def op(self) -> Op:
         return Op("") if self.root is None else self.ops[self.root]
+
+    @property
+    def workload(self) -> tuple[int, ...]:
+        return self.launches[0].workload if self.launches else ()
 
     @property
     def kind(self) -> Kind:

@@ -11,6 +11,8 @@ import numpy as np
 Verdict = Literal["faster", "same", "slower"]
 
 CONFIDENCE = 0.99
+KERNEL_MARGIN = 0.01
+MODEL_MARGIN = 0.02
 
 
 @dataclass(frozen=True)

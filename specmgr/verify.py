@@ -91,7 +91,8 @@ def mismatch(
         return None
     first = int(wrong.argmax())
     share = wrong.sum() * kind.itemsize / expected.size
-    return f"element {start + places[first]} is {got[first]:.6g}, not {wanted[first]:.6g} ({share:.2%} of those near it differ)"
+    values = f"is {got[first]:.6g}, not {wanted[first]:.6g}"
+    return f"element {start + places[first]} {values} ({share:.2%} of those near it differ)"
 
 
 def _widen(values: NDArray[Any]) -> NDArray[Any]:

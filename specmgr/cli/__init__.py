@@ -10,6 +10,8 @@ import typer
 
 from specmgr import __version__
 from specmgr.cli import spec_commands
+from specmgr.cli.bench import bench
+from specmgr.cli.tune import tune
 from specmgr.errors import SpecmgrError
 
 app = typer.Typer(
@@ -19,6 +21,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.command()(tune)
+app.command()(bench)
 for command in spec_commands.COMMANDS:
     app.command()(command)
 

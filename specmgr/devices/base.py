@@ -1,5 +1,6 @@
 """The protocol that every device follows."""
 
+import ctypes
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
@@ -11,6 +12,14 @@ from specmgr.records import DeviceInfo, Kernel, Launch
 
 Bytes = NDArray[np.uint8]
 Run = Callable[[], None]
+
+PIECE_BYTES = 4 << 20
+"""The most that is ever copied to or from a device at once, so that host memory stays flat."""
+
+
+def host_bytes(address: int, size: int) -> Bytes:
+    """View host memory, without copying it."""
+    return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
 
 
 class Device(Protocol):
@@ -54,7 +63,3 @@ class Device(Protocol):
 
     def close(self) -> None:
         """Release what the device holds for itself."""
-
-
-PIECE_BYTES = 4 << 20
-"""The most that is ever copied to or from a device at once, so that host memory stays flat."""

@@ -13,7 +13,7 @@ import iree.runtime as rt
 import numpy as np
 import psutil
 
-from specmgr.devices.base import Bytes, Run
+from specmgr.devices.base import Bytes, Run, host_bytes
 from specmgr.devices.runtime import runtime_errors
 from specmgr.records import DeviceInfo, Kernel, Launch
 
@@ -59,7 +59,7 @@ class CpuDevice:
         self.copy(address, data.ctypes.data, data.size)
 
     def read(self, address: int, size: int, slot: int) -> Bytes:
-        return np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8)
+        return host_bytes(address, size)
 
     @contextlib.contextmanager
     def load(self, code: bytes, kernel: Kernel, launch: Launch, buffers: Sequence[int]) -> Iterator[Run]:

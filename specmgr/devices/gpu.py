@@ -4,9 +4,7 @@ import ctypes
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from specmgr.devices.base import PIECE_BYTES, Bytes
+from specmgr.devices.base import PIECE_BYTES, Bytes, host_bytes
 from specmgr.errors import DeviceError
 
 FLUSH_KERNEL = "specmgr_flush_instructions"
@@ -35,5 +33,4 @@ def call(function: Any, *arguments: Any) -> Any:
 
 def staging_slots(address: int) -> Bytes:
     """View pinned host memory as the two slots that reads arrive in."""
-    memory = (ctypes.c_uint8 * (2 * PIECE_BYTES)).from_address(address)
-    return np.frombuffer(memory, np.uint8).reshape(2, PIECE_BYTES)
+    return host_bytes(address, 2 * PIECE_BYTES).reshape(2, PIECE_BYTES)

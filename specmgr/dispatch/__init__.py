@@ -160,8 +160,6 @@ def _read_dispatch(compiler: Compiler, code: bytes, sites: list[Site], other_sit
     obstacle = None
     if "translation_info" in function.attributes or any("compilation_info" in op.attributes for op in found):
         obstacle = "the model gives its config"
-    elif not launches:
-        obstacle = "its sizes depend on the model's data"
     return dataclasses.replace(
         bare,
         fingerprint=ops.fingerprint(function, values),

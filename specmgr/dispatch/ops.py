@@ -49,7 +49,7 @@ def root_index(ops: Sequence[Op]) -> int | None:
     """The op that IREE configures a dispatch by: the last that is more than elementwise, else the last."""
     candidates = [index for index, op in enumerate(ops) if op.name not in _NEVER_ROOTS]
     heavy = [index for index in candidates if ops[index].kind != "elementwise"]
-    return (heavy or candidates or [None])[-1]
+    return max(heavy or candidates, default=None)
 
 
 def describe(op: Any, values: Interpreter) -> Op:

@@ -24,7 +24,7 @@ def build(compiler: Compiler, candidate: Candidate, backend: Backend, arch: str,
     """
     dispatch = candidate.dispatch
     module = configure(compiler, dispatch.module, candidate.spec, verify)
-    function = launched_function(module, dispatch.name, dispatch.launches[0].workload)
+    function = launched_function(module, dispatch.name, dispatch.workload)
     if candidate.spec is not None and not carries(function, candidate.config):
         raise CompileError([Diagnostic("error", "its rule did not take effect")])
     if backend == "cpu":

@@ -49,7 +49,10 @@ class LocalBuilder:
         self._worker.call(warm_up, self._settings.backend, self._settings.arch)
 
     def build(self, candidate: Candidate, final: bool) -> tuple[Artifact | Failure, float]:
-        """Also return the seconds that it took. What is `final` is verified after every pass, with more time."""
+        """Also return the seconds that it took.
+
+        What is `final` is verified after every pass, with more time.
+        """
         settings = self._settings
         limit_s = settings.timeout_s * (4 if final else 1)
         started = time.monotonic()

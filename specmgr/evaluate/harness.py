@@ -34,7 +34,8 @@ util.func public @{ENTRY}({", ".join(arguments)}) attributes {{iree.abi.stub}} {
   %device, %queue = hal.device.resolve on({module.attributes["stream.affinity.default"]}) : !hal.device, i64
   %x, %y, %z = hal.executable.calculate_workgroups device(%device : !hal.device) target({export})
       {f"workload([{', '.join(workload)}])" if workload else ""} : index, index, index
-  %executable = hal.executable.lookup device(%device : !hal.device) executable({executable}) : !hal.executable
+  %executable = hal.executable.lookup device(%device : !hal.device)
+      executable({executable}) : !hal.executable
   %function = hal.executable.lookup.function target(%executable : !hal.executable) function({export}) : i64
   %commands = hal.command_buffer.create device(%device : !hal.device)
       mode("OneShot|AllowInlineExecution") categories(Dispatch) affinity(%queue) : !hal.command_buffer

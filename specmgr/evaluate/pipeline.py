@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from typing import Self
 
+from specmgr.evaluate import whole_model
 from specmgr.evaluate.builder import Failure
 from specmgr.evaluate.compiling import Compilers
 from specmgr.evaluate.ledger import Job, Ledger
+from specmgr.evaluate.runner import Entry, Race
 from specmgr.evaluate.running import Devices
 from specmgr.evaluate.stations import Builder, Runner
-from specmgr.records import Artifact, Candidate, Trial
+from specmgr.records import Artifact, Candidate, Dispatch, Trial
 
 _LARGEST_BATCH = 32
 
@@ -21,8 +23,8 @@ class Pipeline:
     ) -> None:
         self._ledger = Ledger()
         self.warnings = self._ledger.warnings
-        self.devices = Devices(runners, builders, self._ledger, on_cpu)
-        deliver = self.devices.backlog.put if runners else self._ledger.end
+        self._devices = Devices(runners, builders, self._ledger, on_cpu)
+        deliver = self._devices.backlog.put if runners else self._ledger.end
         self._compilers = Compilers(builders, self._ledger, max_spill_bytes, deliver)
 
     def __enter__(self) -> Self:
@@ -30,15 +32,19 @@ class Pipeline:
 
     def __exit__(self, *_: object) -> None:
         self._ledger.cancel()
-        self.devices.close()
+        self._devices.close()
         self._compilers.close()
 
     @property
+    def builder_count(self) -> int:
+        return len(self._compilers.builders)
+
+    @property
     def batch_size(self) -> int:
-        return min(max(len(self._compilers.builders) // 2, 2), _LARGEST_BATCH)
+        return min(max(self.builder_count // 2, 2), _LARGEST_BATCH)
 
     def has_room(self) -> bool:
-        return len(self._ledger.open) <= len(self._compilers.builders) + len(self.devices)
+        return len(self._ledger.open) <= self.builder_count + len(self._devices)
 
     def submit(self, candidate: Candidate) -> None:
         self._submit(Job(candidate))
@@ -56,6 +62,25 @@ class Pipeline:
         jobs = [self._submit(Job(candidate, build_only=True)) for candidate in candidates]
         self._ledger.wait_until_idle()
         return [job.built or Failure("compile_error", "it was cancelled") for job in jobs]
+
+    def race(self, dispatch: Dispatch, built: Sequence[Artifact | Failure], drift: bool = False) -> Race:
+        """Race what `build` has made of a dispatch, the default first, on one device."""
+        default = built[0]
+        if isinstance(default, Failure):
+            return Race((Entry(failure=default),) * len(built))
+        artifacts = [artifact for artifact in built[1:] if isinstance(artifact, Artifact)]
+        race = self._devices.on_one(lambda runner: runner.race(dispatch, default, artifacts, drift))
+        ran = iter(race.entries)
+        return Race(
+            tuple(Entry(failure=b) if isinstance(b, Failure) else next(ran) for b in built), race.drift
+        )
+
+    def prepare_models(self) -> None:
+        """Start what `race_models` will need, without waiting for it."""
+        self._devices.on_one(lambda runner: runner.prepare_models())
+
+    def race_models(self, job: whole_model.Job) -> whole_model.Outcome:
+        return self._devices.on_one(lambda runner: runner.race_models(job))
 
     def _submit(self, job: Job) -> Job:
         self._ledger.open.add(job)

@@ -174,7 +174,10 @@ class LocalRunner:
         return self._limit_s + 2 * math.sqrt(turns) * asked_s + timing.pause_us / 1e6
 
     def _recover(self, error: DeviceError | WorkerError) -> Failure:
-        """A fault leaves a GPU's context unusable. Only if the device then comes back is the kernel to blame."""
+        """A fault leaves a GPU's context unusable.
+
+        Only if the device then comes back is the kernel to blame.
+        """
         self._rig.kill()
         self.start()
         if isinstance(error, WorkerTimeoutError):

@@ -82,7 +82,7 @@ class Devices:
         job = None
         try:
             with post.lock:
-                post.runner.start()
+                self._ledger.warnings += post.runner.start().warnings
             while job := self.backlog.take(suits):
                 if post not in self._posts:
                     raise LostError("it was retired")

@@ -1,12 +1,16 @@
 """The two kinds of station in a pipeline, on this machine or another. Either may raise `LostError`."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Literal, Protocol
 
 from specmgr.evaluate import whole_model
-from specmgr.evaluate.builder import Failure
-from specmgr.evaluate.runner import Race
+from specmgr.evaluate.builder import BuildSettings, Failure
+from specmgr.evaluate.runner import Race, RunSettings
 from specmgr.records import Artifact, Candidate, DeviceInfo, Dispatch
+from specmgr.target import Target
+
+DeviceChoice = Sequence[int] | Literal["all"] | None
+"""None means the first GPU of a machine, and every GPU of a cluster."""
 
 
 class Builder(Protocol):
@@ -44,5 +48,18 @@ class Runner(Protocol):
     def prepare_models(self) -> None: ...
 
     def race_models(self, job: whole_model.Job) -> whole_model.Outcome: ...
+
+    def close(self) -> None: ...
+
+
+class Site(Protocol):
+    """Where stations come from: this machine, or a cluster."""
+
+    def choose_devices(self, target: str, devices: DeviceChoice) -> tuple[Target, DeviceInfo]:
+        """Resolve a target's name, and pick devices for `runners` that are all one product."""
+
+    def builders(self, settings: BuildSettings, jobs: int | None) -> list[Builder]: ...
+
+    def runners(self, settings: RunSettings) -> list[Runner]: ...
 
     def close(self) -> None: ...

@@ -70,7 +70,8 @@ class ModelRig:
             return ("the model returns nothing, so only its dispatches' outputs were compared",)
         if not all(output.is_mostly_finite() for output in outputs):
             return (
-                "the untuned model's outputs are not finite, which weakens their comparison; give real --input and --parameters",
+                "the untuned model's outputs are not finite, which weakens their comparison; "
+                "give real --input and --parameters",
             )
         return ()
 

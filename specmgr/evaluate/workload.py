@@ -65,7 +65,10 @@ class Workload:
         self._device.synchronize()
 
     def expect(self, default: Run) -> None:
-        """Keep what the default has just computed. NaNs would hide faults, so try for inputs that give none."""
+        """Keep what the default has just computed.
+
+        NaNs would hide faults, so try for inputs that give none.
+        """
         firsts = (next(self._pieces(self._address(tensor), tensor.size_bytes)) for tensor in self._outputs)
         finite = (
             verify.is_mostly_finite(self._device.read(*piece, 0), t.element)

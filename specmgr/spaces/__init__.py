@@ -47,5 +47,8 @@ def build_space(dispatch: Dispatch, chip: Chip, flush_denormals: bool = False) -
 
 
 def op_matcher(op: Op) -> Matcher | None:
-    """A matcher for this op wherever it stands, for the kinds that have one. See `matching.whole_dispatch`."""
+    """A matcher for this op wherever it stands, for the kinds that have one.
+
+    See `matching.whole_dispatch`.
+    """
     return _OP_MATCHERS[op.kind](op) if op.kind in _OP_MATCHERS else None

@@ -46,7 +46,6 @@ def whole_dispatch(dispatch: Dispatch) -> Matcher:
         _split("%root", ["%is_root"]),
     ]
     for handle, op in zip(handles, dispatch.ops, strict=True):
-        lines.append(f"transform.iree.match.has_no_lowering_config {handle} : {_OP}")
         if op.name == "linalg.fill":
             lines.append(_named(handle, op.name))
             continue

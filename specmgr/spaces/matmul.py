@@ -11,7 +11,7 @@ from specmgr import elements
 from specmgr.records import Config, Knobs, Op
 from specmgr.spaces import occupancy
 from specmgr.spaces.configs import gpu_config, gpu_lowering, tiles
-from specmgr.spaces.space import Choices, Estimate
+from specmgr.spaces.space import Choices, Column, Estimate
 from specmgr.spaces.tiles import Table, divides, fits, is_power_of_two, spread
 from specmgr.target import Chip, Mma
 
@@ -106,7 +106,7 @@ def mma_tilings(op: Op, chip: Chip, distributed: bool, **fixed: int) -> Iterator
             if not allowed:
                 continue
             workgroup = spread(op, batch | m.workgroup | n.workgroup, parallel=1)
-            common = {
+            common: Knobs = {
                 "threads": threads,
                 "subgroup_size": subgroup_size,
                 "mma_kind": mma.name,
@@ -214,7 +214,7 @@ def estimate(op: Op, chip: Chip, points: Sequence[Knobs]) -> Estimate:
     k = table.product("reduction", op.roles["k"]) * np.where(distributed, 1, unit_k)
     k *= table.product("partial_reduction", op.roles["k"])
 
-    def each(role: str, tile: occupancy.Column, unit: occupancy.Column) -> occupancy.Column:
+    def each(role: str, tile: Column, unit: Column) -> Column:
         loops = op.roles[role]
         fused = np.where(matrix, table.product("subgroup", loops) * unit, table.product("thread", loops))
         return np.where(distributed, tile / table.product("subgroup_basis", loops), fused)
@@ -226,7 +226,7 @@ def estimate(op: Op, chip: Chip, points: Sequence[Knobs]) -> Estimate:
     read_bytes = threads / lanes * (each_m * lhs + each_n * rhs) * k
     promoted = table.has("promote_operands") > 0
 
-    def row_use(operand: int, width: float, tile: occupancy.Column) -> occupancy.Column:
+    def row_use(operand: int, width: float, tile: Column) -> Column:
         innermost = op.operands[operand].loops[-1] if op.operands[operand].loops else ()
         row = k if set(innermost) & set(op.reductions) else tile
         return np.sqrt(np.minimum(row * width / occupancy.CACHE_LINE_BYTES, 1))

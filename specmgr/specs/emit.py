@@ -5,6 +5,7 @@ import textwrap
 from collections.abc import Sequence
 
 from specmgr.records import Rule
+from specmgr.specs.guard import DISPATCH_GUARD_NAME, OP_GUARD, dispatch_guard
 
 _OP = "!transform.any_op"
 _PARAM = "!transform.any_param"
@@ -17,7 +18,7 @@ def symbol(name: str) -> str:
 
 
 def emit_spec(rules: Sequence[Rule], header: Sequence[str] = ()) -> str:
-    """The spec is in IREE's default-entrypoint form. Its rules leave ops that have a config alone."""
+    """The spec is in IREE's default-entrypoint form. Its rules leave dispatches that have a config alone."""
     actions = {_action_name(rule): _action(rule) for rule in rules}
     pairs = ",\n".join(f"    @match_{symbol(rule.name)} -> @{_action_name(rule)}" for rule in rules)
     entry = _sequence(
@@ -28,7 +29,7 @@ def emit_spec(rules: Sequence[Rule], header: Sequence[str] = ()) -> str:
             f"transform.yield %result : {_OP}",
         ],
     )
-    body = "\n\n".join([*actions.values(), *map(_rule, rules), entry])
+    body = "\n\n".join([dispatch_guard(), *actions.values(), *map(_rule, rules), entry])
     attributes = "iree_codegen.tuning_spec_with_default_entrypoint, transform.with_named_sequence"
     return "\n".join(
         [*map(_comment, header), f"module @specmgr attributes {{{attributes}}} {{", _indent(body), "}\n"]
@@ -37,7 +38,7 @@ def emit_spec(rules: Sequence[Rule], header: Sequence[str] = ()) -> str:
 
 def _rule(rule: Rule) -> str:
     name, annotations = symbol(rule.name), rule.config.annotations
-    body = [f"transform.iree.match.has_no_lowering_config %op : {_OP}"]
+    body = [f"{OP_GUARD} %op : {_OP}"]
     helper = ""
     if rule.matcher.whole_dispatch:
         # Only match ops may stand in a matcher itself, but it can include anything.
@@ -49,6 +50,7 @@ def _rule(rule: Rule) -> str:
         body.append(f"{results}transform.include @is_{name} failures(propagate) (%op) : ({_OP}) -> ({types})")
     else:
         body.append(rule.matcher.checks)
+    body.append(f"transform.include @{DISPATCH_GUARD_NAME} failures(propagate) (%op) : ({_OP}) -> ()")
     info = re.sub(
         r"(?<=info<)(?=lowering_config)|(?<=,) (?=translation_info)", "\n  ", rule.config.compilation_info
     )

@@ -1,0 +1,104 @@
+"""`specmgr bench`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from specmgr.cli import options as shared
+from specmgr.cli import run_options as run
+
+if TYPE_CHECKING:
+    from specmgr.benchmark import BenchResult, Measurement
+
+
+def bench(
+    ctx: typer.Context,
+    model: shared.ModelArgument,
+    specs: Annotated[
+        list[Path] | None, typer.Option("--spec", metavar="SPEC", help="A contestant. May be repeated.")
+    ] = None,
+    target: shared.TargetOption = "auto",
+    dispatches: Annotated[bool, typer.Option("--dispatches", help="Time each dispatch by itself.")] = False,
+    function: shared.FunctionOption = None,
+    inputs: shared.InputOption = None,
+    parameters: shared.ParametersOption = None,
+    device: Annotated[int, typer.Option("--device", metavar="N", help="Which GPU to use.")] = 0,
+    jobs: run.JobsOption = None,
+    timer: run.TimerOption = "do-bench",
+    warmup: run.WarmupOption = 25,
+    rep: run.RepOption = 100,
+    flush: run.FlushOption = "llc",
+    sleep_us: run.SleepOption = None,
+    compile_timeout: run.CompileTimeoutOption = "30s",
+    run_timeout: run.RunTimeoutOption = None,
+    as_json: shared.JsonOption = False,
+    verbose: shared.VerboseOption = False,
+) -> None:
+    """Time a model, and race it against itself with each spec. Flags after -- go to the compiler."""
+    from specmgr.bench import Timing
+    from specmgr.benchmark import bench
+    from specmgr.cli.printing import print_json, warn
+    from specmgr.tuning.options import ModelOptions
+
+    options = ModelOptions(
+        target=target,
+        function=function,
+        inputs=inputs or (),
+        parameters=parameters or (),
+        compiler_flags=ctx.obj,
+        timing=Timing(timer, warmup, rep, flush, sleep_us),
+        devices=(device,),
+        jobs=jobs,
+        compile_timeout_s=run.seconds("--compile-timeout", compile_timeout),
+        run_timeout_s=run.optional_seconds("--run-timeout", run_timeout),
+    )
+    result = bench(model, specs or (), options, dispatches=dispatches)
+    warn([*result.warnings, *(f"{found.name}: {found.problem}" for found in result.results if found.problem)])
+    if as_json:
+        print_json(result)
+    else:
+        _print_results(result, dispatches, profiled=timer == "rocprof")
+    if result.failed:
+        raise typer.Exit(1)
+
+
+def _print_results(result: "BenchResult", dispatches: bool, profiled: bool) -> None:
+    from specmgr.cli.printing import duration, print_table, short_names
+
+    names = short_names([found.dispatch for found in result.results if found.dispatch])
+
+    def row(found: "Measurement") -> dict[str, str]:
+        cells = {}
+        if dispatches:
+            cells["dispatch"] = f"  {found.spec}" if found.spec else names[found.dispatch or ""]
+            cells["calls"] = "" if found.spec else str(found.calls)
+            cells["share"] = "-" if found.share is None else f"{found.share:.1%}"
+        else:
+            cells["model"] = found.name
+        cells["median"] = "not measured" if found.median_us is None else duration(found.median_us)
+        if dispatches:
+            cells["rate"] = _rate(found)
+        else:
+            cells["20% to 80%"] = f"{duration(found.p20_us)} to {duration(found.p80_us)}"
+        if profiled:
+            cells["bank conflicts"] = (
+                "not measured" if found.bank_conflicts is None else f"{found.bank_conflicts:g}"
+            )
+        if any(other.spec for other in result.results):
+            low, high = found.interval or (0, 0)
+            cells["speedup"] = (
+                f"{found.speedup:.2f}x ({low:.2f}-{high:.2f}) {found.verdict}" if found.speedup else ""
+            )
+        return cells
+
+    rows = [row(found) for found in result.results]
+    if rows:
+        print_table(list(rows[0]), (list(cells.values()) for cells in rows))
+    print(f"\nTarget: {result.target}, on {result.device}")
+
+
+def _rate(found: "Measurement") -> str:
+    if found.tflops is not None:
+        return f"{found.tflops:.3g} TFLOP/s"
+    return "-" if found.gb_per_s is None else f"{found.gb_per_s:,.1f} GB/s"

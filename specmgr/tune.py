@@ -1,0 +1,184 @@
+"""From a model to a verified, faster spec."""
+
+import dataclasses
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from pathlib import Path
+
+from specmgr.compiler import COMPILER_VERSION
+from specmgr.dispatch import Selection
+from specmgr.files import Source, StrPath, write_atomically
+from specmgr.model import open_model
+from specmgr.search import preload
+from specmgr.specs.read import open_specs
+from specmgr.store import Store, default_path
+from specmgr.tuning import handover, outcomes
+from specmgr.tuning.budget import Budget
+from specmgr.tuning.campaign import Campaign
+from specmgr.tuning.finals import hold_finals
+from specmgr.tuning.history import History
+from specmgr.tuning.incumbents import Incumbent, find_incumbents
+from specmgr.tuning.model_build import ModelBuild, build_model
+from specmgr.tuning.options import Options
+from specmgr.tuning.plan import Plan, make_plan
+from specmgr.tuning.proof import Proof, Prover
+from specmgr.tuning.result import DispatchResult, ModelResult, Phase, Progress, SearchResult, TuneResult
+from specmgr.tuning.workshop import Workshop, open_workshop
+
+
+def tune(
+    model: StrPath,
+    options: Options | None = None,
+    *,
+    on_progress: Callable[[Progress], None] = lambda progress: None,
+    stop: threading.Event | None = None,
+) -> TuneResult:
+    """Tune a model, and write the spec if it is right and no slower.
+
+    Setting `stop` ends the search early. What it has found by then is still raced, proved and written.
+    """
+    options = options or Options()
+    started = time.monotonic()
+    source, specs = open_model(model), open_specs(options.specs) if options.specs else []
+    output = handover.output_path(source, options)
+    on_progress(Progress("reading", 0.0))
+    if not options.dry_run:
+        threading.Thread(target=preload, args=(options.search,), daemon=True).start()
+    runs = not (options.dry_run or options.compile_only)
+    selection = Selection(options.function, tuple(options.inputs), assume_sizes=not runs)
+    with open_workshop(
+        source,
+        options,
+        selection,
+        compiles=not options.dry_run,
+        runs=runs,
+        max_spill_bytes=options.max_spill_bytes,
+    ) as shop:
+        run = _Run(source, specs, output, options, shop, started, on_progress, stop or threading.Event())
+        if options.dry_run:
+            return run.result()
+        with Store(Path(options.db or default_path())) as store:
+            history = History(store, source.name, run.setup(), shop.program.dispatches, options)
+            result = dataclasses.replace(run.tune(history), run=history.run)
+            store.end_run(history.run, dataclasses.asdict(result))
+            return result
+
+
+class _Run:
+    def __init__(
+        self,
+        source: Source,
+        specs: Sequence[Source],
+        output: Path,
+        options: Options,
+        shop: Workshop,
+        started: float,
+        on_progress: Callable[[Progress], None],
+        stop: threading.Event,
+    ) -> None:
+        self._source, self._specs, self._output = source, specs, output
+        self._options, self._shop, self._started = options, shop, started
+        self._on_progress, self._stop = on_progress, stop
+        dispatches = shop.program.dispatches
+        self._plan: Plan = make_plan(dispatches, shop.chip, options.only, options.flush_denormals)
+        shop.check_memory([member for group in self._plan.groups for member in group.runnable])
+        self._incumbents: Mapping[str, Incumbent] = (
+            shop.compiler.call(find_incumbents, dispatches, specs) if specs else {}
+        )
+        self._dispatches: Mapping[str, DispatchResult] = outcomes.planned(dispatches, self._plan)
+        self._search = SearchResult(options.search, options.search)
+
+    def setup(self) -> dict[str, object]:
+        shop = self._shop
+        return {
+            "compiler": COMPILER_VERSION,
+            "target": shop.target.name,
+            "arch": shop.chip.arch,
+            "flags": sorted(shop.flags),
+            "device": shop.device.product if shop.device else None,
+            "timing": dataclasses.asdict(self._options.timing) if shop.device else None,
+        }
+
+    def tune(self, history: History) -> TuneResult:
+        shop, pipeline = self._shop, self._shop.pipeline
+        budget = Budget(self._options, self._started, shop)
+        baseline = self._build_baseline() if shop.device and self._plan.groups else None
+        campaign = Campaign(self._plan.groups, history, self._options)
+        for hunt in campaign.hunts:
+            if old := self._incumbents.get(hunt.group.lead.name):
+                hunt.strategy.hint(old.candidate.config.knobs)
+
+        def goes_on() -> bool:
+            self._tell("searching", campaign)
+            return not self._stop.is_set() and budget.allows_search(campaign, baseline)
+
+        campaign.run(pipeline, goes_on)
+        pipeline.cancel()
+        campaign.take(pipeline.completed(0))
+        self._search = outcomes.search_result(self._options.search, campaign.hunts)
+        if baseline is None:
+            self._dispatches = outcomes.searched(self._dispatches, campaign.hunts)
+            return self.result()
+
+        self._tell("racing", campaign)
+        pipeline.prepare_models()
+        most = 1 if self._stop.is_set() else budget.finalist_count(campaign, baseline)
+        finals = hold_finals(pipeline, campaign.hunts, self._incumbents, budget.spread, most)
+        history.record([trial for final in finals.values() for trial in final.failures])
+
+        self._tell("proving", campaign)
+        proof = Prover(shop, baseline.result(), list(finals.values()), self._specs, self._incumbents).prove()
+        searched = outcomes.searched(self._dispatches, campaign.hunts)
+        self._dispatches = outcomes.decided(searched, campaign.hunts, finals, proof, self._incumbents)
+        return self.result(proof)
+
+    def result(self, proof: Proof | None = None) -> TuneResult:
+        """Write the spec, if there is one."""
+        shop, interrupted = self._shop, self._stop.is_set()
+        warnings = [*shop.program.warnings, *shop.pipeline.warnings, *(proof.warnings if proof else ())]
+        path = None
+        if proof and proof.spec:
+            path = handover.beside_if_partial(self._output, self._options, interrupted)
+            write_atomically(path, proof.spec)
+            if path != self._output:
+                warnings.append(
+                    f"this run covered only a part of the model, so {self._output} was left as it is"
+                )
+        return TuneResult(
+            spec=str(path) if path else None,
+            command=handover.compile_command(self._source, path, shop.target, shop.flags) if path else None,
+            target=shop.target.name,
+            device=shop.device.product if shop.device else None,
+            elapsed_s=time.monotonic() - self._started,
+            search=self._search,
+            model=proof.model if proof else ModelResult(),
+            dispatches=tuple(self._dispatches.values()),
+            warnings=tuple(dict.fromkeys(warnings)),
+            interrupted=interrupted,
+        )
+
+    def _build_baseline(self) -> Future[ModelBuild]:
+        """Compile the untuned model while the search runs, unless that would disturb its timings."""
+        shop, future = self._shop, Future[ModelBuild]()
+
+        def build() -> None:
+            try:
+                future.set_result(build_model(shop.compiler, shop.program.lowered))
+            except BaseException as error:
+                future.set_exception(error)
+
+        threading.Thread(target=build, daemon=True).start()
+        if shop.target.backend == "cpu":
+            future.result()
+        return future
+
+    def _tell(self, phase: Phase, campaign: Campaign) -> None:
+        timed = [(hunt.default_us, hunt.standing.best_us) for hunt in campaign.hunts]
+        before, after = (sum(pair[side] or 0 for pair in timed if all(pair)) for side in (0, 1))
+        device = self._shop.device.product if self._shop.device else None
+        elapsed_s = time.monotonic() - self._started
+        self._on_progress(
+            Progress(phase, elapsed_s, campaign.ended, before / after if after else None, device)
+        )

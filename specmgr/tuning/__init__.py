@@ -1,0 +1,1 @@
+"""The steps of `tune`, one to a file."""

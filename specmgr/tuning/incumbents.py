@@ -1,0 +1,52 @@
+"""The rules of the specs that a run starts from. These functions run in a compiler's worker."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from specmgr.compiler import Compiler, symbol_name
+from specmgr.dispatch.executables import launched_function
+from specmgr.dispatch.ops import applied_config
+from specmgr.files import Source
+from specmgr.records import DEFAULT, Candidate, Dispatch
+from specmgr.spaces.configs import read_knobs
+from specmgr.specs import trace
+from specmgr.specs.linker import link_sources
+
+RuleName = tuple[str, str]
+"""A spec's file, and a rule in it."""
+
+
+@dataclass(frozen=True)
+class Incumbent:
+    rule: RuleName
+    candidate: Candidate
+
+
+def find_incumbents(
+    compiler: Compiler, dispatches: Sequence[Dispatch], specs: Sequence[Source]
+) -> Mapping[str, Incumbent]:
+    """For each dispatch that one of the specs configures, say which rule does so, and how."""
+    linked = link_sources(compiler, specs).text
+    found = {}
+    for dispatch in dispatches:
+        if not dispatch.ops:
+            continue
+        module = compiler.parse(Source("<lowered>", dispatch.module))
+        choices = {choice.dispatch: choice for choice in trace.configure(compiler, module, specs)}
+        function = launched_function(module, dispatch.name, dispatch.workload)
+        choice, config = choices[symbol_name(function)], applied_config(function)
+        if choice.chosen_by == "rule" and config != DEFAULT:
+            config = replace(config, knobs=read_knobs(config.compilation_info))
+            found[dispatch.name] = Incumbent(
+                (choice.spec or "", choice.rule or ""), Candidate(dispatch, config, linked)
+            )
+    return found
+
+
+def link_after(
+    compiler: Compiler, new: str | None, specs: Sequence[Source], leave_out: Collection[RuleName]
+) -> str | None:
+    """Link the new rules ahead of the old ones. None means that no rule is left."""
+    sources = [*([Source("<tuned>", new.encode())] if new else []), *specs]
+    linked = link_sources(compiler, sources, leave_out)
+    return linked.text if linked.rules else None

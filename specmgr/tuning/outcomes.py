@@ -1,0 +1,111 @@
+"""Sum up what became of each dispatch."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+
+from specmgr.records import DEFAULT, Dispatch
+from specmgr.tuning.finals import Final
+from specmgr.tuning.hunt import Hunt
+from specmgr.tuning.incumbents import Incumbent
+from specmgr.tuning.plan import Group, Plan
+from specmgr.tuning.proof import Proof
+from specmgr.tuning.result import DispatchResult, SearchResult
+
+
+def planned(dispatches: Sequence[Dispatch], plan: Plan) -> dict[str, DispatchResult]:
+    """The results before anything has been compiled."""
+    sizes = {member.name: group.space.size for group in plan.groups for member in group.members}
+    return {
+        d.name: DispatchResult(
+            d.name,
+            d.kind,
+            d.calls,
+            "not_run" if d.name in sizes else "skipped",
+            plan.skipped.get(d.name),
+            sizes.get(d.name),
+        )
+        for d in dispatches
+    }
+
+
+def searched(results: Mapping[str, DispatchResult], hunts: Sequence[Hunt]) -> dict[str, DispatchResult]:
+    updated = dict(results)
+    for hunt in hunts:
+        for name, trials in hunt.trials.items():
+            resources = [trial.resources for trial in trials.values()]
+            default = trials.get(DEFAULT)
+            updated[name] = dataclasses.replace(
+                results[name],
+                outcome="skipped" if hunt.failure else "not_run",
+                reason=hunt.failure,
+                baseline_us=default.median_us if default else None,
+                reused=hunt.reused[name],
+                trials=dict(Counter(trial.status for trial in trials.values())),
+                registers=_span(found.registers for found in resources),
+                spill_bytes=_span(found.spill_bytes for found in resources),
+            )
+    return updated
+
+
+def decided(
+    results: Mapping[str, DispatchResult],
+    hunts: Sequence[Hunt],
+    finals: Mapping[Group, Final],
+    proof: Proof,
+    incumbents: Mapping[str, Incumbent],
+) -> dict[str, DispatchResult]:
+    updated = dict(results)
+    for hunt in (hunt for hunt in hunts if not hunt.failure):
+        for name in hunt.trials:
+            if final := finals.get(hunt.group):
+                updated[name] = _raced(results[name], final, proof, incumbents.get(name))
+            elif hunt.time_us(DEFAULT) and hunt.standing.ended > 1:
+                updated[name] = _kept(results[name], "nothing beat the default")
+            else:
+                reason = next(
+                    (t.message for t in hunt.trials[name].values() if t.message), "no candidate was timed"
+                )
+                updated[name] = dataclasses.replace(results[name], reason=reason)
+    return updated
+
+
+def search_result(requested: str, hunts: Sequence[Hunt]) -> SearchResult:
+    names = sorted({hunt.strategy.name for hunt in hunts}, key=lambda name: name != requested)
+    return SearchResult(requested, "+".join(names) or requested)
+
+
+def _raced(result: DispatchResult, final: Final, proof: Proof, old: Incumbent | None) -> DispatchResult:
+    name = result.name
+    if failure := final.default.failure:
+        return dataclasses.replace(
+            result,
+            outcome="skipped",
+            reason=f"its default config ends in {failure.status}: {failure.message}",
+        )
+    result = dataclasses.replace(result, baseline_us=final.default.times_us.get(name))
+    if final.winner and final not in proof.rejected and proof.spec:
+        config = final.winner.configs[final.group.lead.name]
+        return dataclasses.replace(
+            result, outcome="improved", best_us=final.winner.times_us.get(name), config=config.text
+        )
+    if old and final.incumbent and proof.spec and not final.incumbent_is_beaten:
+        faster = final.incumbent.against(final.default).verdict == "faster"
+        return dataclasses.replace(
+            result,
+            outcome="improved" if faster else "kept_default",
+            reason=f"nothing clearly beat the rule @{old.rule[1]} of {old.rule[0]}, which stays",
+            best_us=final.incumbent.times_us.get(name),
+            config=old.candidate.config.text,
+        )
+    failed = "".join(f"; a finalist ended in {t.status}: {t.message}" for t in final.failures[:1])
+    return _kept(result, proof.rejected.get(final, f"nothing clearly beat the default{failed}"))
+
+
+def _kept(result: DispatchResult, reason: str) -> DispatchResult:
+    return dataclasses.replace(result, outcome="kept_default", reason=reason, best_us=result.baseline_us)
+
+
+def _span(values: Iterable[int | None]) -> tuple[int, int] | None:
+    known = [value for value in values if value is not None]
+    return (min(known), max(known)) if known else None

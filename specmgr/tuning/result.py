@@ -1,0 +1,72 @@
+"""What `tune` returns. `dataclasses.asdict` of it is what `--json` prints."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from specmgr.records import Kind, Status
+
+Phase = Literal["reading", "searching", "racing", "proving"]
+
+
+@dataclass(frozen=True)
+class ModelResult:
+    baseline_us: float | None = None
+    tuned_us: float | None = None
+    speedup: float | None = None
+    verdict: Literal["faster", "same", "slower", "not_run"] = "not_run"
+
+
+@dataclass(frozen=True)
+class SearchResult:
+    requested: str
+    effective: str
+    """It names both where a search fell back to another for only some dispatches."""
+
+
+@dataclass(frozen=True)
+class DispatchResult:
+    name: str
+    kind: Kind
+    calls: int
+    outcome: Literal["improved", "kept_default", "skipped", "not_run"]
+    reason: str | None = None
+    space_size: int | None = None
+    baseline_us: float | None = None
+    best_us: float | None = None
+    config: str | None = None
+    """The config that the spec gives it."""
+    reused: int = 0
+    trials: Mapping[Status, int] = field(default_factory=dict)
+    """The reused ones included."""
+    registers: tuple[int, int] | None = None
+    """The fewest and the most among its candidates."""
+    spill_bytes: tuple[int, int] | None = None
+
+
+@dataclass(frozen=True)
+class TuneResult:
+    spec: str | None
+    """The file that was written."""
+    command: str | None
+    """The `iree-compile` command that applies it."""
+    target: str
+    device: str | None
+    elapsed_s: float
+    search: SearchResult
+    model: ModelResult
+    dispatches: tuple[DispatchResult, ...]
+    warnings: tuple[str, ...] = ()
+    interrupted: bool = False
+    run: int | None = None
+    """Its number in the results store."""
+
+
+@dataclass(frozen=True)
+class Progress:
+    phase: Phase
+    elapsed_s: float
+    trials: int = 0
+    speedup: float | None = None
+    """Of the dispatches that are being tuned, as far as the search can tell."""
+    device: str | None = None
