@@ -151,8 +151,8 @@ def parameters(module: Any) -> tuple[Parameter, ...]:
     for op in find_ops(module, "util.global", "flow.tensor.constant", "stream.tensor.constant"):
         key = "initial_value" if op.name == "util.global" else "value"
         # Inline weights have a class of their own, so this never prints them.
-        value = op.attributes[key] if key in op.attributes else None  # noqa: SIM401 (it has no `get`)
-        if type(value) is ir.Attribute and (named := _PARAMETER.match(str(value))):
+        value: Any = op.attributes[key] if key in op.attributes else None  # noqa: SIM401 (it has no `get`)
+        if value.__class__.__name__ == "Attribute" and (named := _PARAMETER.match(str(value))):
             scope, name = (ir.Attribute.parse(text or '""', module.context).value for text in named.groups())
             shape, element = shape_and_element(value.type)
             found.append(Parameter(scope, name, element, tuple(size or 0 for size in shape)))

@@ -104,8 +104,8 @@ class Guided(Strategy):
         ]
 
     def _expected(self, rows: Rows) -> NDArray[np.float64]:
-        slowdowns: NDArray[np.float64] = rows[:, 0].astype(float) - self._features.tilings[:, 0].min()
-        return _TRUST_IN_ESTIMATE * slowdowns.clip(max=_WORST_ESTIMATE_LOG2)
+        slowdowns = rows[:, 0] - self._features.tilings[:, 0].min()
+        return np.asarray(_TRUST_IN_ESTIMATE * slowdowns.clip(max=_WORST_ESTIMATE_LOG2), np.float64)
 
     def _scores(self, forest: list[ExtraTreeRegressor], rows: Rows) -> NDArray[np.float64]:
         """Lower is better. Where the trees disagree there may be more to find."""
