@@ -7,19 +7,17 @@ it or in ../kernels. The compiler's default counts as one of the trials.
 import argparse
 import dataclasses
 import statistics
-import tempfile
 from pathlib import Path
 from typing import get_args
 
-from specmgr.dispatch import Selection, read_program
+from common import read
+
 from specmgr.evaluate.replay import Replay
-from specmgr.model import open_model, start_compiler
 from specmgr.records import DEFAULT, Candidate, Dispatch
 from specmgr.search import Search, create_strategy
 from specmgr.spaces import build_space
 from specmgr.spaces.configs import read_knobs
 from specmgr.spaces.space import Space, key
-from specmgr.target import Target
 
 
 def recorded_space(path: Path, replay: Replay) -> tuple[Dispatch, Space]:
@@ -28,9 +26,7 @@ def recorded_space(path: Path, replay: Replay) -> tuple[Dispatch, Space]:
     kernel = next((p for p in (path.parent / name, path.parent / "../kernels" / name) if p.exists()), None)
     if kernel is None:
         raise SystemExit(f"there is no {name} beside {path} or in ../kernels")
-    worker, chip = start_compiler(Target.parse(replay.target))
-    with worker, tempfile.TemporaryDirectory() as folder:
-        program = worker.call(read_program, open_model(kernel), chip, Selection(), Path(folder, "model"))
+    program, chip = read(kernel, replay.target)
     dispatch = max(program.dispatches, key=lambda d: (bool(d.op.reductions), d.calls))
     configs = {}
     for config in replay.configs:

@@ -56,12 +56,11 @@ class Compiler:
 
         Verifying the IR after each pass takes a quarter of the time.
         """
-        with self._invocation(module) as invocation:
+        with self._invocation(module, verify) as invocation:
             # These have no Python wrapper, and textual pipelines cannot see the target back ends.
             handle = ctypes.c_void_p(invocation._inv_p)
             ctypes_dl._dylib.ireeCompilerInvocationSetCompileFromPhase(handle, start.encode())
             ctypes_dl._dylib.ireeCompilerInvocationSetCompileToPhase(handle, stop.encode())
-            ctypes_dl._dylib.ireeCompilerInvocationSetVerifyIR(handle, verify)
             self._check(invocation.execute())
 
     def run_passes(self, module: Any, pipeline: str) -> None:
@@ -87,9 +86,10 @@ class Compiler:
             return bytes(output.map_memory())
 
     @contextlib.contextmanager
-    def _invocation(self, module: Any = None) -> Iterator[Any]:
+    def _invocation(self, module: Any = None, verify: bool = True) -> Iterator[Any]:
         self.diagnostics = []
         with self.context.attach_diagnostic_handler(self._collect), self._session.invocation() as invocation:
+            ctypes_dl._dylib.ireeCompilerInvocationSetVerifyIR(ctypes.c_void_p(invocation._inv_p), verify)
             if module is not None:
                 try:
                     invocation.import_module(module)

@@ -11,7 +11,7 @@ from specmgr.compiler import COMPILER_VERSION
 from specmgr.dispatch import Selection
 from specmgr.files import Source, StrPath, write_atomically
 from specmgr.model import open_model
-from specmgr.search import preload
+from specmgr.search import guided
 from specmgr.specs.read import open_specs
 from specmgr.store import Store, default_path
 from specmgr.tuning import handover, outcomes
@@ -44,8 +44,8 @@ def tune(
     source, specs = open_model(model), open_specs(options.specs) if options.specs else []
     output = handover.output_path(source, options)
     on_progress(Progress("reading", 0.0))
-    if not options.dry_run:
-        threading.Thread(target=preload, args=(options.search,), daemon=True).start()
+    if options.search == "guided" and not (options.dry_run or options.compile_only):
+        guided.preload()
     runs = not (options.dry_run or options.compile_only)
     selection = Selection(options.function, tuple(options.inputs), assume_sizes=not runs)
     with open_workshop(
@@ -60,7 +60,7 @@ def tune(
         if options.dry_run:
             return run.result()
         with Store(Path(options.db or default_path())) as store:
-            history = History(store, source.name, run.setup(), shop.program.dispatches, options)
+            history = History(store, source.name, run.setup(), shop.program.dispatches, options, started)
             result = dataclasses.replace(run.tune(history), run=history.run)
             store.end_run(history.run, dataclasses.asdict(result))
             return result

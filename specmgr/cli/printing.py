@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import re
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -55,6 +56,5 @@ def duration(time_us: float | None) -> str:
 
 def short_names(names: Sequence[str]) -> dict[str, str]:
     """Drop the function's name from the front of each dispatch's, where the rest tells them apart."""
-    short = {name: name.rpartition("_dispatch_")[2] or name for name in names if name[:1] != "_"}
-    short |= {name: name for name in names if name not in short}
+    short = {name: re.sub(r"^[^_].*?_dispatch_(?=\d)", "", name) for name in names}
     return short if len(set(short.values())) == len(short) else {name: name for name in names}

@@ -47,9 +47,9 @@ def list_devices() -> list[DeviceInfo]:
 
 def _describe(ordinal: int) -> DeviceInfo:
     properties = call(hip.hipGetDeviceProperties, ordinal)
-    arch = properties.gcnArchName.decode().partition(":")[0]
+    arch = properties.gcnArchName.partition(":")[0]
     return DeviceInfo(
-        product=properties.name.decode(),
+        product=properties.name,
         arch=arch,
         memory_bytes=properties.totalGlobalMem,
         compute_units=properties.multiProcessorCount,
@@ -75,9 +75,7 @@ class HipDevice:
 
     def _prepare_flush(self, owned: contextlib.ExitStack, properties: Any) -> None:
         try:
-            code, kernel = icache.build(
-                properties.gcnArchName.decode(), self.info.compute_units, properties.warpSize
-            )
+            code, kernel = icache.build(properties.gcnArchName, self.info.compute_units, properties.warpSize)
             flush = owned.enter_context(self.load(code, kernel, Launch((), (), (), 0), ()))
             flush()
             self.synchronize()

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ import iree.runtime as rt
 import numpy as np
 
 from specmgr import elements, verify
-from specmgr.devices.base import Bytes, Run
+from specmgr.devices.base import PIECE_BYTES, Bytes, Run
 from specmgr.errors import DeviceError, InputError
 from specmgr.inputs import Call, Input, Parameter
 from specmgr.target import Backend
@@ -44,20 +44,30 @@ def runtime_errors() -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Output:
+    """A result. A tensor stays on the device."""
+
     element: str
-    data: Bytes
+    size_bytes: int
+    read: Callable[[int, int, int], Bytes]
+    """Takes an offset, a size of at most `PIECE_BYTES`, and a slot, as `Device.read` does."""
 
     def is_mostly_finite(self) -> bool:
-        return not self.data.size or verify.is_mostly_finite(self.data, self.element)
+        size = min(self.size_bytes, PIECE_BYTES)
+        return not size or verify.is_mostly_finite(self.read(0, size, 0), self.element)
 
     def mismatch(self, expected: "Output", tolerance: float) -> str | None:
-        if self.data.size != expected.data.size:
-            return f"there are {self.data.size} bytes, not {expected.data.size}"
-        if tolerance and self.data.size and not elements.is_float(self.element):
-            kind = elements.dtype(self.element)
-            if np.mean(self.data.view(kind) != expected.data.view(kind)) <= _FLIPPED_INTEGERS:
-                return None
-        return verify.mismatch(self.data, expected.data, self.element, tolerance)
+        if self.size_bytes != expected.size_bytes:
+            return f"there are {self.size_bytes} bytes, not {expected.size_bytes}"
+        kind = elements.dtype(self.element)
+        for offset in range(0, self.size_bytes, PIECE_BYTES):
+            size = min(PIECE_BYTES, self.size_bytes - offset)
+            actual, wanted = self.read(offset, size, 0), expected.read(offset, size, 1)
+            may_flip = tolerance and not elements.is_float(self.element)
+            if may_flip and np.mean(actual.view(kind) != wanted.view(kind)) <= _FLIPPED_INTEGERS:
+                continue
+            if found := verify.mismatch(actual, wanted, self.element, tolerance, offset // kind.itemsize):
+                return found
+        return None
 
 
 class Runtime:
@@ -65,6 +75,7 @@ class Runtime:
         with runtime_errors():
             driver = rt.get_driver("local-task" if backend == "cpu" else backend)
             self._device = driver.create_device(driver.query_available_devices()[ordinal])
+            self._slots = [self._staging(), self._staging()]
         self._instance = rt.VmInstance()
         self._modules: list[Any] = []
 
@@ -107,7 +118,7 @@ class Runtime:
         results = rt.VmVariantList(1)
         with runtime_errors():
             context.invoke(module.lookup_function(call.function), self._arguments(call), results)
-            return [self._download(results.get_variant(index)) for index in range(len(results))]
+            return [self._output(results.get_variant(index)) for index in range(len(results))]
 
     def _arguments(self, call: Call) -> Any:
         arguments = rt.VmVariantList(len(call.inputs))
@@ -123,41 +134,53 @@ class Runtime:
         return arguments
 
     def _upload(self, given: Input, shape: tuple[int, ...], seed: int) -> Any:
-        data = given.data
+        """Random values go up once, and are repeated on the device."""
+        data, size = given.data, elements.size_bytes(given.element, math.prod(shape))
         if data is None:
-            data = _repeated(
-                verify.random_values(given.element, verify.PATTERN_LENGTH, seed, indices=True),
-                given.element,
-                shape,
-            )
-        name = _HAL_FLOATS.get(
-            given.element, "BOOL_8" if given.element == "i1" else f"INT_{elements.bits(given.element)}"
-        )
+            data = verify.random_values(given.element, verify.PATTERN_LENGTH, seed, indices=True)
+        raw = np.ravel(data).view(np.uint8)[:size]
+        integer = "BOOL_8" if given.element == "i1" else f"INT_{elements.bits(given.element)}"
+        allocator, placement = self._device.allocator, (rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT)
         with runtime_errors():
-            buffer = self._device.allocator.allocate_buffer_copy(
-                rt.MemoryType.DEVICE_LOCAL,
-                rt.BufferUsage.DEFAULT,
-                self._device,
-                np.ravel(data).view(np.uint8),
-            )
-            return rt.HalBufferView(buffer, list(shape), getattr(rt.HalElementType, name))
+            buffer = pattern = allocator.allocate_buffer_copy(*placement, self._device, raw)
+            if raw.size < size:
+                buffer = allocator.allocate_buffer(*placement, size)
+                starts = range(0, size, raw.size)
+                self._copy(pattern, buffer, [(0, start, min(raw.size, size - start)) for start in starts])
+            kind = getattr(rt.HalElementType, _HAL_FLOATS.get(given.element, integer))
+            return rt.HalBufferView(buffer, list(shape), kind)
 
-    def _download(self, result: Any) -> Output:
+    def _output(self, result: Any) -> Output:
         if not isinstance(result, rt.VmRef):
-            return Output("f64", np.array([result or 0], np.float64).view(np.uint8))
+            return Output("f64", 8, lambda *_: np.array([result or 0], np.float64).view(np.uint8))
         view = result.deref(rt.HalBufferView, optional=True)
-        if view is None or not view.byte_length:
-            return Output("i8", np.zeros(0, np.uint8))
-        kind = int(view.element_type)
+        kind = 8 if view is None else int(view.element_type)
         floats = (
             element for element, name in _HAL_FLOATS.items() if int(getattr(rt.HalElementType, name)) == kind
         )
-        raw = rt.HalBufferView(view.get_buffer(), [view.byte_length], rt.HalElementType.UINT_8)
-        return Output(next(floats, f"i{kind & 0xFF}"), np.array(rt.DeviceArray(self._device, raw).to_host()))
 
+        def read(offset: int, size: int, slot: int) -> Bytes:
+            staging, mapped = self._slots[slot]
+            with runtime_errors():
+                self._copy(view.get_buffer(), staging, [(offset, 0, size)])
+            return np.asarray(mapped[:size])
 
-def _repeated(pattern: Any, element: str, shape: tuple[int, ...]) -> Bytes:
-    return np.resize(pattern.view(np.uint8), elements.size_bytes(element, math.prod(shape)))
+        return Output(next(floats, f"i{kind & 0xFF}"), 0 if view is None else view.byte_length, read)
+
+    def _staging(self) -> tuple[Any, Bytes]:
+        visible = rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE
+        usage = rt.BufferUsage.TRANSFER | rt.BufferUsage.MAPPING
+        buffer = self._device.allocator.allocate_buffer(visible, usage, PIECE_BYTES)
+        return buffer, buffer.map().asarray([PIECE_BYTES], np.dtype(np.uint8))
+
+    def _copy(self, source: Any, target: Any, ranges: Sequence[tuple[int, int, int]]) -> None:
+        commands = rt.HalCommandBuffer(self._device)
+        for source_offset, target_offset, size in ranges:
+            commands.copy(source, target, source_offset, target_offset, size)
+        commands.end()
+        done = self._device.create_semaphore(0)
+        self._device.queue_execute(commands, [], [(done, 1)])
+        done.wait(1)
 
 
 def _synthetic_weights(parameters: Sequence[Parameter]) -> Iterator[Bytes]:

@@ -47,9 +47,7 @@ def as_model(compiler: Compiler, dump: Any, name: str, chip: Chip) -> Any:
     path = [symbol_name(op) for op in (variant.parent, variant, export)]
     operands = [*(f"%c{i}" for i in range(len(constants))), *(f"%b{i}" for i in range(len(types)))]
     results, result_types = ", ".join(f"%r{i}" for i in outputs), ", ".join(types[i] for i in outputs)
-    for op in (function, *compute_ops(function)):
-        for key in {"translation_info", *CONFIG_ATTRIBUTES} & set(op.attributes):
-            del op.attributes[key]
+    strip_config(function)
     return compiler.parse(f"""
 {variant.parent.get_asm(use_local_scope=True)}
 util.func public @main({", ".join(f"%b{i}: {kind}" for i, kind in enumerate(types))}) -> ({result_types}) {{
@@ -58,6 +56,12 @@ util.func public @main({", ".join(f"%b{i}: {kind}" for i, kind in enumerate(type
       : ({", ".join(["i32"] * len(constants) + types)}) -> ({", ".join(f"%b{i}" for i in outputs)})
   util.return {results} : {result_types}
 }}""")
+
+
+def strip_config(function: Any) -> None:
+    for op in (function, *compute_ops(function)):
+        for key in {"translation_info", *CONFIG_ATTRIBUTES} & set(op.attributes):
+            del op.attributes[key]
 
 
 def _constants(function: Any) -> list[int]:

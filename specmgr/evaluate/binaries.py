@@ -1,12 +1,19 @@
 """Finish GPU code, and read how many registers it uses and how much it spills."""
 
+import functools
 import io
+import os
 import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
 
 import msgpack
 from elftools.elf.elffile import ELFFile
 
-from specmgr.errors import CompileError, Diagnostic
+from specmgr.errors import CompileError, Diagnostic, InputError
 from specmgr.records import Kernel, Resources
 
 
@@ -20,26 +27,28 @@ def amdgpu_resources(code: bytes, kernel: Kernel) -> Resources:
 
 
 def assemble_ptx(ptx: bytes, arch: str, kernel: Kernel) -> tuple[bytes, Resources]:
-    """The driver would do this as it loads the code, one kernel at a time, in the process that times them."""
-    from cuda.bindings import nvjitlink
+    """The driver would do this as it loads the code, one kernel at a time, in the process that times them.
 
-    options = [f"-arch={arch}", "-no-cache", "-verbose", "-Xptxas=-v"]
-    linker = nvjitlink.create(len(options), options)
-    try:
-        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, ptx, len(ptx), kernel.entry)
-        nvjitlink.complete(linker)
-        cubin = bytearray(nvjitlink.get_linked_cubin_size(linker))
-        nvjitlink.get_linked_cubin(linker, cubin)
-        log = bytearray(nvjitlink.get_info_log_size(linker))
-        nvjitlink.get_info_log(linker, log)
-    except nvjitlink.nvJitLinkError as error:
-        log = bytearray(nvjitlink.get_error_log_size(linker))
-        nvjitlink.get_error_log(linker, log)
-        raise CompileError(
-            [Diagnostic("error", f"ptxas: {log.decode().strip(chr(0)).strip() or error}")]
-        ) from None
-    finally:
-        nvjitlink.destroy(linker)
-    usage = re.search(rf"'{re.escape(kernel.entry)}':\n.*used (\d+) registers.* (\d+) stack", log.decode())
-    registers, stack = map(int, usage.groups()) if usage else (None, None)
-    return bytes(cubin), Resources(registers, stack, kernel.dynamic_shared_bytes)
+    nvJitLink would save a process, but it makes relocatable code, which runs up to 5% off the driver's.
+    """
+    with tempfile.TemporaryDirectory(prefix="specmgr-") as folder:
+        source, cubin = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
+        source.write_bytes(ptx)
+        command = [find_ptxas(), f"-arch={arch}", "-v", str(source), "-o", str(cubin)]
+        done = subprocess.run(command, capture_output=True, text=True)
+        if done.returncode:
+            raise CompileError([Diagnostic("error", " ".join(done.stderr.replace(folder, "").split()))])
+        pattern = rf"properties for {kernel.entry}\n\s*(\d+) bytes stack.*\n.*Used (\d+) registers"
+        usage = re.search(pattern, done.stderr)
+        stack, registers = map(int, usage.groups()) if usage else (None, None)
+        return cubin.read_bytes(), Resources(registers, stack, kernel.dynamic_shared_bytes)
+
+
+@functools.cache
+def find_ptxas() -> str:
+    """The one from the nvidia-cuda-nvcc package, or else the CUDA toolkit's."""
+    folders = [*(str(Path(site, "nvidia/cu13/bin")) for site in sys.path), *os.get_exec_path()]
+    found = shutil.which("ptxas", path=os.pathsep.join(folders))
+    if found is None:
+        raise InputError("a CUDA target needs ptxas; install the Python package nvidia-cuda-nvcc")
+    return found

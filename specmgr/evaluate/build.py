@@ -46,13 +46,11 @@ def build(compiler: Compiler, candidate: Candidate, backend: Backend, arch: str,
     return Artifact(cubin, digest, kernels, resources)
 
 
-def warm_up(compiler: Compiler, backend: Backend, arch: str) -> None:
+def warm_up(compiler: Compiler, backend: Backend) -> None:
     """Load what the first candidate would otherwise wait for, while the driver reads the model."""
     compiler.run(compiler.parse("module {}"), stop="executable-sources")
     if backend == "cuda":
-        binaries.assemble_ptx(
-            b".version 7.6\n.target sm_60\n.address_size 64\n.visible .entry k() { ret; }", arch, Kernel("k")
-        )
+        binaries.find_ptxas()
 
 
 def _binary(module: Any) -> bytes:

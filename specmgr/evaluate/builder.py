@@ -46,7 +46,7 @@ class LocalBuilder:
         self._settled_bytes = 0
 
     def start(self) -> None:
-        self._worker.call(warm_up, self._settings.backend, self._settings.arch)
+        self._worker.call(warm_up, self._settings.backend)
 
     def build(self, candidate: Candidate, final: bool) -> tuple[Artifact | Failure, float]:
         """Also return the seconds that it took.

@@ -54,8 +54,23 @@ class ModelRig:
 
         self._runtime = Runtime(backend, ordinal)
         self._models: list[object] = []
+        self._baseline: Job | None = None
 
     def load_baseline(self, job: Job) -> tuple[str, ...]:
+        """Forget the contestants, and return what weakens the comparison with the baseline."""
+        del self._models[1:]
+        if job != self._baseline:
+            self._load(job)
+            self._baseline = job
+        outputs = [output for call in job.calls for output in self._expected[call]]
+        if not outputs:
+            return ("the model returns nothing, so only its dispatches' outputs were compared",)
+        if not all(output.is_mostly_finite() for output in outputs):
+            advice = "give real --input and --parameters"
+            return (f"the untuned model's outputs are not finite, which weakens their comparison; {advice}",)
+        return ()
+
+    def _load(self, job: Job) -> None:
         runtime = self._runtime
         self._tolerance = min(job.tolerance * _ERROR_GROWTH, max(job.tolerance, _MOST_TOLERANCE))
         self._calls = job.calls
@@ -65,15 +80,6 @@ class ModelRig:
         for call in job.other_calls:
             with contextlib.suppress(DeviceError):  # The model need not take these sizes.
                 self._expected[call] = runtime.outputs(self._models[0], call)
-        outputs = [output for call in job.calls for output in self._expected[call]]
-        if not outputs:
-            return ("the model returns nothing, so only its dispatches' outputs were compared",)
-        if not all(output.is_mostly_finite() for output in outputs):
-            return (
-                "the untuned model's outputs are not finite, which weakens their comparison; "
-                "give real --input and --parameters",
-            )
-        return ()
 
     def add(self, module: bytes) -> str | None:
         self._models.append(self._runtime.load(module))
@@ -116,7 +122,7 @@ def run(worker: Worker[ModelRig], job: Job, timing: Timing) -> Outcome:
     faults: list[str | None] = []
     started = time.monotonic()
     try:
-        alone = dataclasses.replace(job, modules=job.modules[:1])
+        alone = dataclasses.replace(job, modules=job.modules[:1], timed=False)
         warnings = worker.call(ModelRig.load_baseline, alone, timeout_s=_BASELINE_TIMEOUT_S)
         faults.append(None)
         limit_s = 60 + 10 * (time.monotonic() - started)

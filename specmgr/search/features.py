@@ -30,7 +30,7 @@ class Features:
         self._words = sorted((name, v) for name, found in values.items() for v in found if isinstance(v, str))
         self._numbers = [name for name, found in values.items() if isinstance(next(iter(found)), int)]
         rows = self._all_columns(space.tilings)
-        self._varying = (rows.std(axis=0) > 1e-4) | (np.arange(rows.shape[1]) == 0)
+        self._varying = (np.ptp(rows, axis=0) > 1e-4) | (np.arange(rows.shape[1]) == 0)
         self.tilings: Rows = rows[:, self._varying]
 
         offered: dict[Setting, NDArray[np.bool_]] = {}
@@ -48,7 +48,7 @@ class Features:
 
     def nearest(self, knobs: Knobs) -> NDArray[np.intp]:
         """The tilings' indices, by how much they are like these knobs."""
-        gaps = np.abs(self.tilings - self.rows([knobs]))[:, 1:] / self.tilings.std(axis=0)[1:]
+        gaps = np.abs(self.tilings - self.rows([knobs]))[:, 1:] / self.tilings[:, 1:].std(axis=0, dtype=float)
         return np.argsort(gaps.sum(axis=1), kind="stable")
 
     def _all_columns(self, points: Sequence[Knobs]) -> Rows:

@@ -1,11 +1,13 @@
 """The default search: a forest learns where the analytic estimate is wrong, and picks each batch."""
 
 import collections
+import importlib
+import threading
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from sklearn.tree import ExtraTreeRegressor
 
 from specmgr.records import DEFAULT, Knobs, Trial
 from specmgr.search.features import Features, Rows, Setting
@@ -25,6 +27,11 @@ _MOST_HINTS = 4
 
 _Point = tuple[int, frozenset[Setting]]
 """A tiling's index, and its fine settings."""
+
+
+def preload() -> None:
+    """scikit-learn takes a second or two to import, so that starts early and is not waited for."""
+    threading.Thread(target=importlib.import_module, args=("sklearn.tree",), daemon=True).start()
 
 
 class Guided(Strategy):
@@ -92,7 +99,9 @@ class Guided(Strategy):
                 return
             yield knobs
 
-    def _fit(self) -> list[ExtraTreeRegressor]:
+    def _fit(self) -> list[Any]:
+        from sklearn.tree import ExtraTreeRegressor
+
         rows, times_us = np.array(self._rows), np.array(self._times_us)
         slowdowns = np.log2(np.minimum(times_us / times_us.min(), _WORST_SLOWDOWN))
         errors = slowdowns - self._expected(rows)
@@ -107,7 +116,7 @@ class Guided(Strategy):
         slowdowns = rows[:, 0] - self._features.tilings[:, 0].min()
         return np.asarray(_TRUST_IN_ESTIMATE * slowdowns.clip(max=_WORST_ESTIMATE_LOG2), np.float64)
 
-    def _scores(self, forest: list[ExtraTreeRegressor], rows: Rows) -> NDArray[np.float64]:
+    def _scores(self, forest: list[Any], rows: Rows) -> NDArray[np.float64]:
         """Lower is better. Where the trees disagree there may be more to find."""
         rows = np.ascontiguousarray(rows, np.float32)
         guesses = np.array([tree.predict(rows, check_input=False) for tree in forest])
@@ -116,7 +125,7 @@ class Guided(Strategy):
         )
         return scores
 
-    def _variations(self, forest: list[ExtraTreeRegressor], leaders: list[_Point]) -> Iterator[Knobs]:
+    def _variations(self, forest: list[Any], leaders: list[_Point]) -> Iterator[Knobs]:
         """The leaders with one fine knob changed. The forest knows nothing of a setting until it is tried."""
         changes = [
             (setting, (index, frozenset(s for s in settings if s[0] != setting[0]) | ({setting} - settings)))

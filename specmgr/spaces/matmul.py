@@ -178,7 +178,7 @@ def fine_knobs(op: Op, chip: Chip, tiling: Knobs) -> Choices:
         return {}
     fused, padded = tiling["pipeline"] == "TileAndFuse", "padding" in tiling
     choices: dict[str, Sequence[int | str | tuple[int, ...]]] = {"unpadded_banks": (1,)}
-    if len(op.sizes) - len(op.reductions) == 2:  # IREE transposes only a grid of two loops.
+    if _transposes(op, tiling):
         choices["reorder"] = (1,)
     if not padded:
         choices["promote_operands"] = ((0,), (1,))
@@ -344,6 +344,14 @@ def _distributes(op: Op, mma: Mma, m: _Side, n: _Side, k: int, threads: int) -> 
         ):
             return False
     return True
+
+
+def _transposes(op: Op, tiling: Knobs) -> bool:
+    """IREE transposes only a grid of two loops, and under TileAndFuse only one that is wider than high."""
+    if len(op.sizes) - len(op.reductions) != 2:
+        return False
+    rows, columns = (op.sizes[loop] / tiles(tiling, "workgroup")[loop] for loop in op.parallel)
+    return tiling["pipeline"] == "VectorDistribute" or rows < columns
 
 
 def _transposition(chip: Chip) -> str:

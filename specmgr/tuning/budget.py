@@ -53,7 +53,9 @@ class Budget:
     def _ending_s(self, campaign: Campaign, baseline: Future[ModelBuild], most: int) -> float:
         timing, shop = self._options.timing, self._shop
         fields = [
-            (hunt, count) for hunt in campaign.hunts if (count := len(finalists(hunt, self.spread, most)))
+            (hunt, count)
+            for hunt in campaign.hunts
+            if (count := len(finalists(hunt, campaign.hunts, self.spread, most)))
         ]
         if not fields:
             return 0.0

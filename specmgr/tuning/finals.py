@@ -14,6 +14,7 @@ from specmgr.tuning.incumbents import Incumbent
 from specmgr.tuning.plan import Group
 
 _MOST_HEATS = 3
+_MINOR_SHARE = 0.08
 
 
 @dataclass(frozen=True)
@@ -51,8 +52,10 @@ class Final:
         )
 
 
-def finalists(hunt: Hunt, spread: float, most: int) -> list[Config]:
-    """The leaders that are within `spread` of the best, which is about as well as the search can tell them apart."""
+def finalists(hunt: Hunt, everyone: Sequence[Hunt], spread: float, most: int) -> list[Config]:
+    """The leaders that are within `spread` of the best. A group that hardly matters sends only one."""
+    if (hunt.standing.best_us or 0) < _MINOR_SHARE * sum(other.standing.best_us or 0 for other in everyone):
+        most = 1
     leaders = hunt.leaders()
     default_us = hunt.time_us(DEFAULT) or 0
     close = (
@@ -70,7 +73,9 @@ def hold_finals(
     finals: dict[Group, Final] = {}
     remaining = [hunt for hunt in hunts if not hunt.failure]
     for _ in range(_MOST_HEATS):
-        fields = {hunt: _field(hunt.group, finalists(hunt, spread, most), incumbents) for hunt in remaining}
+        fields = {
+            hunt: _field(hunt.group, finalists(hunt, hunts, spread, most), incumbents) for hunt in remaining
+        }
         fields = {hunt: rows for hunt, rows in fields.items() if len(rows) > 1}
         built = iter(
             pipeline.build([candidate for rows in fields.values() for row in rows for candidate in row])

@@ -27,11 +27,12 @@ class History:
         setup: Mapping[str, Any],
         dispatches: Sequence[Dispatch],
         options: Options,
+        started: float,
     ) -> None:
         """`setup` holds everything but the dispatch and the config that can change a result."""
         self._store = store
         self._options = options
-        self._started = time.monotonic()
+        self._started = started
         self._keys = {d.name: (digest(setup, d.fingerprint), digest(setup, family(d))) for d in dispatches}
         listed = [
             {

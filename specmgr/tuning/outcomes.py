@@ -64,7 +64,8 @@ def decided(
                 updated[name] = _kept(results[name], "nothing beat the default")
             else:
                 reason = next(
-                    (t.message for t in hunt.trials[name].values() if t.message), "no candidate was timed"
+                    (t.message for t in hunt.trials[name].values() if t.message),
+                    "the run ended before its turn",
                 )
                 updated[name] = dataclasses.replace(results[name], reason=reason)
     return updated

@@ -3,6 +3,7 @@
 import datetime
 import statistics
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from specmgr import __version__, stats
@@ -87,7 +88,12 @@ class Prover:
         ]
         baseline = self._baseline
         limit_s = 120 + 20 * baseline.elapsed_s
-        built = build_model(shop.compiler, shop.program.lowered, spec, expected, not baseline.fault, limit_s)
+        with ThreadPoolExecutor(1) as meanwhile:
+            if baseline.vmfb:  # Loading the untuned model takes about as long as compiling the tuned one.
+                meanwhile.submit(shop.pipeline.race_models, shop.model_job([baseline.vmfb], timed=False))
+            built = build_model(
+                shop.compiler, shop.program.lowered, spec, expected, not baseline.fault, limit_s
+            )
         if built.vmfb is None or baseline.vmfb is None:
             return built.fault, None
         job = shop.model_job([baseline.vmfb, built.vmfb], timed)

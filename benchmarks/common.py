@@ -1,0 +1,80 @@
+"""What the benchmarks share."""
+
+import contextlib
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import psutil
+
+from specmgr.dispatch import Program, Selection, read_program
+from specmgr.model import open_model, start_compiler
+from specmgr.records import Annotation, Config, Dispatch, Rule
+from specmgr.spaces import op_matcher
+from specmgr.spaces.matching import whole_dispatch
+from specmgr.specs.emit import emit_spec
+from specmgr.target import Chip, Target
+
+KERNELS = Path(__file__).parent / "kernels"
+SPACES = Path(__file__).parent / "spaces"
+SPECMGR = (sys.executable, "-m", "specmgr")
+
+
+@contextlib.contextmanager
+def scratch() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as folder:
+        yield Path(folder)
+
+
+def read(model: Path, target: str) -> tuple[Program, Chip]:
+    worker, chip = start_compiler(Target.parse(target))
+    with worker, scratch() as folder:
+        selection = Selection(assume_sizes=True)
+        return worker.call(read_program, open_model(model), chip, selection, folder / "model"), chip
+
+
+def spec_for(dispatch: Dispatch, config: Config) -> str:
+    matcher = op_matcher(dispatch.op) or whole_dispatch(dispatch)
+    return emit_spec([Rule("rule", matcher, config, dispatch.root or 0)])
+
+
+def best_known() -> dict[str, dict]:
+    return {entry["kernel"]: entry for entry in json.loads((KERNELS / "best_known.json").read_text())}
+
+
+def write_best_known_spec(kernel: str, path: Path) -> Path:
+    entry = best_known()[kernel]
+    [dispatch] = read(KERNELS / f"{kernel}.mlir", entry["target"])[0].dispatches
+    extra = [Annotation(dispatch.root or 0, k, entry[k]) for k in ("decomposition_config",) if k in entry]
+    path.write_text(spec_for(dispatch, Config(entry["compilation_info"], tuple(extra))))
+    return path
+
+
+def matmul(m: int, n: int, k: int) -> str:
+    lhs, rhs, out = f"tensor<{m}x{k}xf16>", f"tensor<{k}x{n}xf16>", f"tensor<{m}x{n}xf32>"
+    return f"""func.func @main(%a: {lhs}, %b: {rhs}) -> {out} {{
+  %zeros = arith.constant dense<0.0> : {out}
+  %c = linalg.matmul ins(%a, %b : {lhs}, {rhs}) outs(%zeros : {out}) -> {out}
+  return %c : {out}
+}}"""
+
+
+def run_watching_memory(arguments: Sequence[object]) -> tuple[dict, int]:
+    """Run specmgr, and return its JSON and the peak of the resident memory of all of its processes."""
+    with tempfile.TemporaryFile() as output:
+        process = psutil.Popen(
+            [*SPECMGR, *map(str, arguments), "--json"], stdout=output, stderr=subprocess.DEVNULL
+        )
+        peak = 0
+        while process.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                # A child that has just been forked would count its parent's memory again.
+                family = [process, *process.children()]
+                peak = max(peak, sum(member.memory_info().rss for member in family))
+            time.sleep(0.1)
+        output.seek(0)
+        return json.load(output), peak

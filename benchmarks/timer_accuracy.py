@@ -1,0 +1,80 @@
+"""Compare specmgr's CUDA timer, and its HIP timer forwarded to CUDA, with Triton's do_bench on the same kernels.
+
+Needs an NVIDIA GPU, the CUDA toolkit's headers, PyTorch and Triton.
+"""
+
+import os
+import shutil
+import statistics
+import subprocess
+from pathlib import Path
+
+import torch
+from common import matmul, read, scratch
+from triton.testing import do_bench
+
+from specmgr.bench import Timer, Timing
+from specmgr.devices import open_device
+from specmgr.evaluate.builder import BuildSettings, LocalBuilder
+from specmgr.evaluate.workload import Workload
+from specmgr.records import DEFAULT, Candidate
+from specmgr.target import Target
+
+SHAPES = [(512, 512, 256), (1024, 1024, 512), (2048, 2048, 1024), (4096, 2048, 2048), (4096, 4096, 4608)]
+REPEATS = 3
+
+
+def build_forwarder(root: Path) -> None:
+    toolkit = Path(os.environ.get("CUDA_HOME") or Path(shutil.which("nvcc") or "").resolve().parent.parent)
+    source = Path(__file__).parent.parent / "tests/doubles/hip_on_cuda.c"
+    (root / "lib").mkdir()
+    paths = [f"-I{toolkit}/include", f"-L{toolkit}/lib64/stubs"]
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", source, *paths, "-lcuda", "-o", root / "lib/libamdhip64.so"], check=True
+    )
+    os.environ["ROCM_PATH"] = str(root)
+
+
+def main() -> None:
+    with scratch() as folder:
+        build_forwarder(folder)
+        devices = {backend: open_device(backend, 0, flushes=False) for backend in ("cuda", "hip")}
+        timers = {backend: Timer(device, Timing()) for backend, device in devices.items()}
+        builder = LocalBuilder(
+            BuildSettings("cuda", Target.parse("sm_80").flags, devices["cuda"].info.arch, 60)
+        )
+        stream = torch.cuda.ExternalStream(int(devices["cuda"]._stream))
+        print("triton us  cuda/triton  hip/triton  spread of cuda  spread of hip")
+        for shape in SHAPES:
+            (folder / "kernel.mlir").write_text(matmul(*shape))
+            [dispatch] = read(folder / "kernel.mlir", "sm_80")[0].dispatches
+            artifact, _ = builder.build(Candidate(dispatch, DEFAULT), final=True)
+            workload = Workload(devices["cuda"], dispatch)
+            workload.fill_inputs()
+            workload.reset_outputs()
+            times: dict[str, list[float]] = {"triton": [], "cuda": [], "hip": []}
+            same = (artifact.code, artifact.kernels[0], workload.launch, workload._buffers)
+            with (
+                devices["cuda"].load(*same) as cuda,
+                devices["hip"].load(*same) as hip,
+                torch.cuda.stream(stream),
+            ):
+                cuda(), hip()
+                for _ in range(REPEATS):
+                    times["triton"].append(1000 * do_bench(cuda, return_mode="median"))
+                    times["cuda"].append(statistics.median(timers["cuda"].do_bench(cuda)))
+                    times["hip"].append(statistics.median(timers["hip"].do_bench(hip)))
+            workload.close()
+            triton, *ours = (statistics.median(found) for found in times.values())
+            spreads = [max(times[name]) / min(times[name]) - 1 for name in ("cuda", "hip")]
+            print(
+                f"{triton:9.1f} {ours[0] / triton:12.4f} {ours[1] / triton:11.4f} {spreads[0]:15.2%} {spreads[1]:14.2%}"
+            )
+        builder.close()
+    print(
+        f"On {devices['cuda'].info.product}. A spread is the largest of {REPEATS} repeats over the smallest."
+    )
+
+
+if __name__ == "__main__":
+    main()

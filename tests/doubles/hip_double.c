@@ -1,0 +1,267 @@
+// A libamdhip64.so with no GPU behind it, for hip-python and for IREE's HIP driver.
+//
+// Its clock is simulated. A kernel takes 10 us plus 1 us for each 256 threads, and writes 16 bytes to its last
+// buffer. Everything else is set through the environment:
+//
+//   DOUBLE_LOG      a file that gets a line for each call
+//   DOUBLE_DEVICES  "arch,product,slowness;..." HIP_VISIBLE_DEVICES picks among them
+//   DOUBLE_MEMORY   each device's bytes
+//   DOUBLE_US       every kernel's time, in place of the formula
+//   DOUBLE_CALLS    "call,n,action;..." the nth such call fails, or sleeps for `action` milliseconds
+//   DOUBLE_KERNELS  "threads,fault;..." for workgroups of that size, or with a minus sign of any other:
+//                   fault, segv, hang, wrong, overrun, and, under IREE's driver only, model-wrong and model-slow
+//   DOUBLE_LOSE     "device,launches,file" the device is gone for good after that many, and the file says so
+//   DOUBLE_BROKEN   a device on which every launch fails
+#define _GNU_SOURCE
+#include <elf.h>
+#include <fcntl.h>
+#include <signal.h>
+#include <stdarg.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "hip_properties.h"
+
+enum { OK = 0, INVALID = 1, OUT_OF_MEMORY = 2, NO_DEVICE = 100, LAUNCH_FAILURE = 719 };
+enum { FLUSH_US = 50, MOST_BLOCKS = 4096 };
+
+typedef struct { char arch[64], product[64]; double slowness; int physical; } Device;
+typedef struct { char *code; size_t size; } Module;
+typedef struct { char name[256]; int buffers, constants; } Function;
+
+static Device devices[16];
+static int device_count = -1, current, under_iree, faulted;
+static double clock_us;
+static struct { char *start; size_t size; } blocks[MOST_BLOCKS];
+
+static const char *setting(const char *name, const char *otherwise) { return getenv(name) ?: otherwise; }
+static const char *next_entry(const char *list) { return (list = strchr(list, ';')) ? list + 1 : ""; }
+
+static void note(const char *format, ...) {
+  static int file;
+  if (!getenv("DOUBLE_LOG")) return;
+  if (!file) file = open(getenv("DOUBLE_LOG"), O_WRONLY | O_APPEND | O_CREAT, 0644);
+  char line[1024];
+  int length = sprintf(line, "%d %d ", getpid(), devices[current].physical);
+  va_list arguments;
+  va_start(arguments, format);
+  length += vsnprintf(line + length, sizeof line - length - 1, format, arguments);
+  va_end(arguments);
+  line[length++] = '\n';
+  if (write(file, line, length) < 0) abort();
+}
+
+static void find_devices(void) {
+  if (device_count >= 0) return;
+  Device all[16];
+  int count = 0;
+  for (const char *entry = setting("DOUBLE_DEVICES", "gfx942,Double,1"); *entry; entry = next_entry(entry), count++) {
+    sscanf(entry, "%63[^,],%63[^,],%lf", all[count].arch, all[count].product, &all[count].slowness);
+    all[count].physical = count;
+  }
+  device_count = 0;
+  char *visible = getenv("HIP_VISIBLE_DEVICES");
+  if (!visible) memcpy(devices, all, (device_count = count) * sizeof *all);
+  for (; visible && *visible; visible += *visible == ',') devices[device_count++] = all[strtol(visible, &visible, 10)];
+}
+
+static int is_lost(int launching) {
+  static int launches;
+  int device, after;
+  char file[512];
+  if (sscanf(setting("DOUBLE_LOSE", ""), "%d,%d,%511s", &device, &after, file) < 3) return 0;
+  if (device != devices[current].physical) return 0;
+  if (launching && ++launches > after) close(creat(file, 0644));
+  return !access(file, F_OK);
+}
+
+static int injected(const char *call, int count) {
+  for (const char *entry = setting("DOUBLE_CALLS", ""); *entry; entry = next_entry(entry)) {
+    char name[64], action[16];
+    int nth;
+    sscanf(entry, "%63[^,],%d,%15[^;]", name, &nth, action);
+    if (strcmp(name, call) || nth != count) continue;
+    if (!strcmp(action, "fail")) return INVALID;
+    usleep(1000 * atoi(action));
+    clock_us += 1000.0 * atoi(action);
+  }
+  return OK;
+}
+
+#define ENTER                                                                 \
+  static int count;                                                           \
+  find_devices();                                                             \
+  int status = faulted || is_lost(0) ? LAUNCH_FAILURE : injected(__func__, ++count); \
+  if (status) return status
+
+static int has_fault(unsigned threads, const char *fault) {
+  for (const char *entry = setting("DOUBLE_KERNELS", ""); *entry; entry = next_entry(entry)) {
+    char name[16];
+    int size;
+    sscanf(entry, "%d,%15[^;]", &size, name);
+    if (!strcmp(name, fault) && (size < 0 ? (int)threads != -size : (int)threads == size)) return 1;
+  }
+  return 0;
+}
+
+static int block_of(const char *address) {
+  for (int i = 0; i < MOST_BLOCKS; i++)
+    if (address >= blocks[i].start && address < blocks[i].start + blocks[i].size) return i;
+  abort();
+}
+
+int hipGetDeviceCount(int *out) { find_devices(); *out = device_count; return device_count ? OK : NO_DEVICE; }
+int hipSetDevice(int device) { current = device; ENTER; return OK; }
+int hipGetDevicePropertiesR0600(char *out, int device) {
+  char arch[96];
+  find_devices();
+  sprintf(arch, "%s:sramecc+:xnack-", devices[device].arch);
+  write_properties(out, devices[device].product, arch, atoll(setting("DOUBLE_MEMORY", "68719476736")), 64, 304, 4 << 20);
+  return OK;
+}
+
+int hipMalloc(void **out, size_t size) {
+  ENTER;
+  if (size > (size_t)atoll(setting("DOUBLE_MEMORY", "68719476736"))) return OUT_OF_MEMORY;
+  int i = 0;
+  while (!__sync_bool_compare_and_swap(&blocks[i].size, 0, size ?: 1)) i++;
+  *out = blocks[i].start = calloc(1, size ?: 1);
+  note("create buffer %zu", size);
+  return OK;
+}
+int hipFree(void *address) {
+  if (!address) return OK;
+  int i = block_of(address);
+  blocks[i].start = NULL;
+  blocks[i].size = 0;
+  free(address);
+  note("destroy buffer");
+  return OK;
+}
+int hipHostMalloc(void **out, size_t size, unsigned flags) { return hipMalloc(out, size); }
+int hipHostFree(void *address) { return hipFree(address); }
+
+int hipMemsetAsync(void *address, int byte, size_t size, void *stream) {
+  ENTER;
+  int flush = byte == 0 && size >= 1 << 21;
+  if (flush) clock_us += FLUSH_US; else memset(address, byte, size);
+  note("%s %zu", flush ? "flush" : "fill", size);
+  return OK;
+}
+static int copy(const char *kind, void *to, const void *from, size_t size) {
+  memmove(to, from, size);
+  note("%s %zu", kind, size);
+  return OK;
+}
+int hipMemcpyDtoDAsync(void *to, void *from, size_t size, void *stream) { ENTER; return copy("copy", to, from, size); }
+int hipMemcpyHtoDAsync(void *to, void *from, size_t size, void *stream) { ENTER; return copy("upload", to, from, size); }
+int hipMemcpyDtoHAsync(void *to, void *from, size_t size, void *stream) { ENTER; return copy("download", to, from, size); }
+
+int hipStreamCreateWithFlags(void **out, unsigned flags) { ENTER; *out = malloc(1); note("create stream"); return OK; }
+int hipStreamDestroy(void *stream) { free(stream); note("destroy stream"); return OK; }
+int hipStreamSynchronize(void *stream) { ENTER; note("synchronize"); return OK; }
+int hipEventCreate(double **out) { ENTER; *out = calloc(1, sizeof **out); note("create event"); return OK; }
+int hipEventDestroy(double *event) { free(event); note("destroy event"); return OK; }
+int hipEventRecord(double *event, void *stream) { ENTER; *event = clock_us; note("record"); return OK; }
+int hipEventElapsedTime(float *out, double *start, double *end) { ENTER; *out = (*end - *start) / 1000; return OK; }
+
+int hipModuleLoadData(Module **out, const Elf64_Ehdr *image) {
+  ENTER;
+  if (memcmp(image->e_ident, ELFMAG, SELFMAG) || image->e_machine != EM_AMDGPU) return INVALID;
+  size_t size = image->e_shoff + image->e_shnum * image->e_shentsize;
+  *out = malloc(sizeof **out);
+  **out = (Module){memcpy(malloc(size), image, size), size};
+  note("create module");
+  return OK;
+}
+int hipModuleUnload(Module *module) { free(module->code); free(module); note("destroy module"); return OK; }
+
+static int occurrences(const char *start, const char *end, const char *word) {
+  int count = 0;
+  while ((start = memmem(start, end - start, word, strlen(word)))) start++, count++;
+  return count;
+}
+// In the code object's metadata, a kernel's arguments stand before its symbol.
+int hipModuleGetFunction(Function **out, Module *module, const char *name) {
+  ENTER;
+  char symbol[260];
+  const char *end = memmem(module->code, module->size, symbol, sprintf(symbol, "%s.kd", name)), *start = end;
+  if (!end) return INVALID;
+  while (start > module->code && memcmp(start, ".args", 5)) start--;
+  *out = malloc(sizeof **out);
+  **out = (Function){"", occurrences(start, end, "global_buffer"), occurrences(start, end, "by_value")};
+  strcpy((*out)->name, name);
+  return OK;
+}
+
+int hipModuleLaunchKernel(Function *function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,
+                          unsigned bz, unsigned shared, void *stream, void **arguments, void **extra) {
+  ENTER;
+  if (is_lost(1) || atoi(setting("DOUBLE_BROKEN", "-1")) == devices[current].physical) return LAUNCH_FAILURE;
+  char listed[512] = "";
+  for (int i = 0; i < function->buffers + function->constants; i++) {
+    if (i < function->buffers) block_of(*(char **)arguments[i]);
+    sprintf(listed + strlen(listed), i < function->buffers ? " buffer" : " %u", *(uint32_t *)arguments[i]);
+  }
+  note("launch %s grid=%u,%u,%u block=%u,%u,%u shared=%u%s", function->name, gx, gy, gz, bx, by, bz, shared, listed);
+  if (!function->buffers) return OK;
+
+  unsigned threads = bx * by * bz;
+  if (has_fault(threads, "segv")) raise(SIGSEGV);
+  while (has_fault(threads, "hang")) pause();
+  faulted = has_fault(threads, "fault");
+  char *output = *(char **)arguments[function->buffers - 1];
+  int wrong = has_fault(threads, "wrong") || (under_iree && has_fault(threads, "model-wrong"));
+  memset(output, wrong ? 0x44 : 0x3c, 16);
+  if (has_fault(threads, "overrun")) blocks[block_of(output)].start[blocks[block_of(output)].size - 1] = 0;
+
+  double time_us = getenv("DOUBLE_US") ? atof(getenv("DOUBLE_US")) : 10 + 1.0 * gx * gy * gz * threads / 256;
+  clock_us += time_us *= devices[current].slowness;
+  // Whole models are timed by the host's clock.
+  if (under_iree) usleep(has_fault(threads, "model-slow") ? 50000 : 10 * time_us);
+  return OK;
+}
+
+// What only IREE's driver calls.
+int hipInit(unsigned flags) { find_devices(); under_iree = 1; return OK; }
+int hipDeviceGet(int *out, int ordinal) { *out = ordinal; return OK; }
+int hipDeviceGetName(char *out, int size, int device) { snprintf(out, size, "%s", devices[device].product); return OK; }
+int hipDeviceGetUuid(char *out, int device) { memset(out, device + 1, 16); return OK; }
+int hipDeviceGetAttribute(int *out, int attribute, int device) {
+  enum { MEMORY_POOLS_SUPPORTED = 88 };
+  *out = attribute == MEMORY_POOLS_SUPPORTED ? 0 : 65536;
+  return OK;
+}
+int hipDevicePrimaryCtxRetain(void **out, int device) { current = device; *out = devices + device; return OK; }
+int hipCtxGetCurrent(void **out) { *out = devices + current; return OK; }
+int hipEventCreateWithFlags(double **out, unsigned flags) { return hipEventCreate(out); }
+int hipModuleLoadDataEx(Module **out, const void *image) { return hipModuleLoadData(out, image); }
+int hipMallocManaged(void **out, size_t size) { return hipMalloc(out, size); }
+int hipMallocAsync(void **out, size_t size) { return hipMalloc(out, size); }
+int hipFreeAsync(void *address) { return hipFree(address); }
+int hipHostGetDevicePointer(void **out, void *address) { *out = address; return OK; }
+int hipMemcpy(void *to, const void *from, size_t size) { return copy("copy", to, from, size); }
+int hipMemcpyAsync(void *to, const void *from, size_t size) { return copy("copy", to, from, size); }
+int hipMemset(void *address, int byte, size_t size) { memset(address, byte, size); return OK; }
+int hipMemsetD8Async(void *address, char byte, size_t size) { return hipMemset(address, byte, size); }
+int hipMemsetD16Async(short *address, short value, size_t count) { while (count--) *address++ = value; return OK; }
+int hipMemsetD32Async(int *address, int value, size_t count) { while (count--) *address++ = value; return OK; }
+int hipLaunchHostFunc(void *stream, void (*function)(void *), void *data) { function(data); return OK; }
+const char *hipGetErrorName(int status) { return "hipErrorOfTheDouble"; }
+const char *hipGetErrorString(int status) { return "an error of the double"; }
+
+#define SUCCEEDS(name) int name() { return OK; }
+SUCCEEDS(hipCtxPopCurrent) SUCCEEDS(hipCtxPushCurrent) SUCCEEDS(hipCtxSetCurrent) SUCCEEDS(hipDeviceCanAccessPeer)
+SUCCEEDS(hipDeviceEnablePeerAccess) SUCCEEDS(hipDevicePrimaryCtxRelease) SUCCEEDS(hipEventQuery)
+SUCCEEDS(hipEventSynchronize) SUCCEEDS(hipFuncSetAttribute) SUCCEEDS(hipGetLastError) SUCCEEDS(hipHostRegister)
+SUCCEEDS(hipHostUnregister) SUCCEEDS(hipMemPrefetchAsync) SUCCEEDS(hipStreamWaitEvent) SUCCEEDS(hipFuncGetAttribute)
+
+#define UNSUPPORTED(name) int name() { return INVALID; }
+UNSUPPORTED(hipDrvGraphAddMemcpyNode) UNSUPPORTED(hipGetDeviceProperties) UNSUPPORTED(hipGraphAddEmptyNode)
+UNSUPPORTED(hipGraphAddEventRecordNode) UNSUPPORTED(hipGraphAddKernelNode) UNSUPPORTED(hipGraphAddMemsetNode)
+UNSUPPORTED(hipGraphCreate) UNSUPPORTED(hipGraphDestroy) UNSUPPORTED(hipGraphExecDestroy)
+UNSUPPORTED(hipGraphInstantiate) UNSUPPORTED(hipGraphLaunch) UNSUPPORTED(hipLaunchKernel)
+UNSUPPORTED(hipMallocFromPoolAsync) UNSUPPORTED(hipMemPoolCreate) UNSUPPORTED(hipMemPoolDestroy)
+UNSUPPORTED(hipMemPoolGetAttribute) UNSUPPORTED(hipMemPoolSetAttribute) UNSUPPORTED(hipMemPoolTrimTo)
+UNSUPPORTED(hipModuleGetGlobal)
