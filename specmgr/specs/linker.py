@@ -150,7 +150,7 @@ class Linker:
         )
         default_form = body is None and not epilogue and len(self._steps) == 1 and self._open_stage()
         attributes = f"{DEFAULT_FORM_MARK}, " * bool(default_form) + "transform.with_named_sequence"
-        parts = ["\n".join([*d.comment, _laid_out(d.text)]) for d in self.definitions.values()]
+        parts = ["\n".join([*d.comment, laid_out(d.text)]) for d in self.definitions.values()]
         symbols = textwrap.indent("\n\n".join([*parts, entry]), "  ")
         return f"{self._header()}\nmodule @linked attributes {{{attributes}}} {{\n{symbols}\n}}\n"
 
@@ -281,7 +281,7 @@ def _own_name(symbol: Symbol) -> str:
     return "entry" if symbol.name == ENTRY else symbol.name
 
 
-def _laid_out(text: str) -> str:
+def laid_out(text: str) -> str:
     """Give each part of a config a line of its own, since MLIR prints it all on one."""
 
     def split(match: re.Match[str]) -> str:

@@ -77,6 +77,33 @@ def _apply_patterns_options(text: Text) -> Iterator[Edit]:
             yield Edit(options.start(1), options.end(2), "apply_cse")
 
 
+def _transposed_matmuls(text: Text) -> Iterator[Edit]:
+    for match in text.find(r"\blinalg\.(?:batch_)?matmul_transpose_[ab]\b"):
+        yield Edit(*match.span(), spelt_today(match[0]))
+
+
+def spelt_today(name: str) -> str:
+    """Return how an op with this name now starts. The transposed matmuls became a matmul with maps."""
+    plain, _, side = name.partition("_transpose_")
+    if not side:
+        return name
+    batch = "b, " * ("batch" in plain)
+    operands = ("k, m", "k, n", "m, n") if side == "a" else ("m, k", "n, k", "m, n")
+    maps = ", ".join(f"affine_map<({batch}m, n, k) -> ({batch}{loops})>" for loops in operands)
+    return f"{plain} indexing_maps = [{maps}]"
+
+
+def _default_form(text: Text) -> Iterator[Edit]:
+    """Withdraw the claim to the default form from an entry point that is not just one `foreach_match`."""
+    for mark in text.find(r"\biree_codegen\.tuning_spec_with_default_entrypoint\b"):
+        for entry in text.find(r"@__kernel_config\s*\([^)]*\)[^{]*\battributes\s*\{[^}]*\}\s*\{", mark.end()):
+            body = text.code[entry.end() : text.closing(entry.end() - 1)]
+            if re.findall(r"(?<![!\w.])transform\.(\w+)", body) != ["foreach_match", "yield"]:
+                items = text.items(text.enclosing(mark.start()))
+                yield from text.remove(items, [item for item in items if item.key == mark[0]])
+            break
+
+
 MIGRATIONS = (
     Migration(
         "mma-type-order",
@@ -99,6 +126,8 @@ MIGRATIONS = (
         _replace((r"\breorder_workgroups_strategy\s*=\s*(?P<old>[A-Z]\w*)", r"<\g<old>>")),
     ),
     Migration("wmma-generation", "3.3", _replace((r"\b(?P<old>WMMA)_[A-Z0-9]+_16x16x16_", "WMMAR3"))),
+    Migration("default-form", "3.3", _default_form),
+    Migration("transposed-matmul", "3.7", _transposed_matmuls),
     Migration("virtual-mma", "3.7", _replace((r"\bvirtual_mma_layout\s*<\s*(?P<old>intrinsic\s*=\s*)", ""))),
     Migration(
         "matcher-maps",
@@ -153,8 +182,8 @@ MIGRATIONS = (
 
 # What IREE dropped with nothing in its place, by a pattern that finds it.
 _REMOVED = {
-    r"\bmma_schedule\b": "IREE no longer reads an mma_schedule",
     r"\bpipeline\s*=\s*((?:LLVMGPU|CPU|SPIRV)\w+)": "IREE no longer has the pipeline {}",
+    r"\bmma_schedule\b": "IREE no longer reads an mma_schedule",
     r"\breorder_workgroups_strategy\s*=\s*<\s*(Swizzle)": "IREE no longer has the workgroup order {}",
 }
 

@@ -1,6 +1,7 @@
 """What a matcher asks of an op, and what an op offers, in the same terms so that they can be compared."""
 
 import hashlib
+import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -28,7 +29,7 @@ DIMENSIONS = {
     "attention": ("batch", "m", "n", "k1", "k2"),
     "online_attention": ("batch", "m", "n", "k1", "k2"),
 }
-_TYPE_OPERANDS = {
+TYPE_OPERANDS = {
     "contraction": {"lhs": 0, "rhs": 1, "output": 2},
     "convolution": {"lhs": 0, "rhs": 1, "output": 2},
     "attention": {"query": 0, "key": 1, "value": 2, "output": 4},
@@ -53,15 +54,16 @@ class Pattern:
     """What the size of (operand, dimension) must be a multiple of."""
     bounds: dict[tuple[int, int], tuple[int | None, int | None]] = field(default_factory=dict)
     others: set[str] = field(default_factory=set)
-    """The conditions that are not traits. Equal strings mean equal conditions."""
+    """The conditions that are none of the above. Equal strings mean equal conditions."""
     example: Any = None
     """The op at the root of the matcher's DAG, if it has one."""
+    yields: list[Term] = field(default_factory=list)
     annotations: dict[str, Any] = field(default_factory=dict)
     """The constants that the action puts on the matched op."""
 
     def conditions(self) -> frozenset[object]:
         """Return a set that holds those of any pattern that matches all that this one does."""
-        atoms: set[object] = set(self.others)
+        atoms: set[object] = {*self.others, *self.multiples.items(), *self.bounds.items()}
         for name, value in self.traits.items():
             if isinstance(value, str):
                 atoms.add((name, value))
@@ -98,7 +100,7 @@ def pattern_of(rule: Rule) -> Pattern | None:
     if rule.action is None:
         return None
     reader = _Reader()
-    yielded = reader.follow(rule.matcher, [Term("op")])
+    yielded = reader.pattern.yields = reader.follow(rule.matcher, [Term("op")])
     action = _Reader()
     action.follow(rule.action, yielded)
     reader.pattern.annotations = action.pattern.annotations
@@ -216,12 +218,15 @@ class _Reader:
             self._require(_wildcards(_type_traits(int(operand[1]), attributes["target_type"].value)))
             return []
         if operand and name == "dim_is_multiple_of":
-            self.pattern.multiples[int(operand[1]), attributes["dim"].value] = attributes["size"].value
+            place, multiples = (int(operand[1]), attributes["dim"].value), self.pattern.multiples
+            multiples[place] = math.lcm(multiples.get(place, 1), attributes["size"].value)
+            return []
         if operand and name == "dim_bounds":
+            place = (int(operand[1]), attributes["dim"].value)
             low, high = (
                 attributes[n].value if n in attributes else None for n in ("lower_bound", "upper_bound")
             )
-            self.pattern.bounds[int(operand[1]), attributes["dim"].value] = (low, high)
+            return [] if self.pattern.bounds.setdefault(place, (low, high)) == (low, high) else None
         return self._understand_of_op(name, op, operands) if subject == "op" else None
 
     def _understand_of_op(self, name: str, op: Any, operands: list[Term]) -> list[Term] | None:
@@ -240,7 +245,7 @@ class _Reader:
             return [Term(f"operand {positions[0]}")] if len(positions) == 1 and positions[0] >= 0 else None
         if name in DIMENSIONS:
             self._require({"kind": name})
-            for role, index in _TYPE_OPERANDS[name].items():
+            for role, index in TYPE_OPERANDS[name].items():
                 self._require({f"operand {index} type": str(attributes[f"{role}_type"].value)})
             if "indexing_maps" in attributes:
                 self._require({"indexing maps": str(attributes["indexing_maps"])})
@@ -250,7 +255,7 @@ class _Reader:
             root = self.pattern.example = ops[-2].operation
             if "match.operation_name_only" not in root.attributes:
                 self._require(_wildcards(traits_of(root)))
-                if len(ops) == 2 and root.name == "linalg.generic":
+                if len(ops) == 2:
                     return [Term("inputs"), Term("outputs")]
         return None
 

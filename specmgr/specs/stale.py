@@ -28,16 +28,18 @@ _NAMED_OP = re.compile(rf'= ({GENERALIZED_OP}) |operation_name \S+ \[(?:"({GENER
 
 def stale_findings(spec: Spec) -> Iterator[Finding]:
     for rule in spec.rules:
-        if reasons := list(_reasons(rule)):
+        if reasons := list(stale_reasons(rule)):
             message = f"@{rule.name} is out of date: {'; '.join(reasons)}; run `specmgr upgrade`"
             yield Finding("stale-syntax", "warning", spec.file, rule.matcher.line, rule.name, message)
 
 
-def _reasons(rule: Rule) -> Iterator[str]:
+def stale_reasons(rule: Rule) -> Iterator[str]:
     text = "\n".join(symbol.text for symbol in rule.symbols)
     if _OLD_ATTENTION.search(text):
         yield "specs now see attention as online_attention"
     if "#iree_gpu." in text and (named := _NAMED_OP.search(text)):
         yield f"on a GPU, specs see {named[1] or named[2]} as linalg.generic"
+    if "#iree_cpu.pipeline" in text and "#iree_codegen.lowering_config<" in text:
+        yield "CPU pipelines now read #iree_cpu.lowering_config"
     for key in dict.fromkeys(_RETIRED_KEY.findall(text)):
         yield f"IREE ignores '{key}' and reads '{RETIRED_KEYS[key]}'"

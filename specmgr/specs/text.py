@@ -74,12 +74,17 @@ class Text:
         """Take items out of a list, with their commas. Comments between the items stay."""
         gone = set(unwanted)
         last_kept = max((index for index, item in enumerate(items) if item not in gone), default=-1)
-        edits = [Edit(item.start, item.end, "") for item in items if item in gone]
+        edits = [Edit(item.start, item.end, "") for item in gone]
         for index, (item, following) in enumerate(pairwise(items)):
             if item in gone or index >= last_kept:
                 comma = self.code.index(",", item.end)
-                blank = not self.text[comma + 1 : following.start].strip()
-                edits.append(Edit(comma, following.start if blank else comma + 1, ""))
+                gap = self.text[comma + 1 : following.start]
+                before = self.text[self.text.rfind("\n", 0, item.start) + 1 : item.start]
+                # A line that only loses its last item keeps its line break.
+                if item in gone and following not in gone and "\n" in gap and before.rstrip().endswith(","):
+                    edits.append(Edit(item.start - len(before) + len(before.rstrip()), comma + 1, ""))
+                else:
+                    edits.append(Edit(comma, comma + 1 if gap.strip() else following.start, ""))
         return edits
 
     def line(self, offset: int) -> int:

@@ -1,0 +1,96 @@
+"""`specmgr upgrade`."""
+
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from specmgr.cli.options import VerboseOption
+from specmgr.cli.spec_options import (
+    OutputOption,
+    SpecsArgument,
+    StatedTargetOption,
+    counted,
+    tell,
+    write_output,
+)
+from specmgr.errors import Diagnostic, InputError, Severity, SpecmgrError
+from specmgr.files import Source, check_output, write_atomically
+from specmgr.specs.text import printable
+
+if TYPE_CHECKING:
+    from specmgr.upgrade import UpgradedSpec
+
+_WORDS = {
+    "unchanged": "unchanged",
+    "proved": "upgraded and proved",
+    "unproved": "upgraded but unproved",
+    "retune": "needs tuning again",
+}
+
+
+def upgrade(
+    ctx: typer.Context,
+    specs: SpecsArgument,
+    output: OutputOption = None,
+    in_place: Annotated[bool, typer.Option("--in-place", help="Replace each spec with its upgrade.")] = False,
+    diff: Annotated[bool, typer.Option("--diff", help="Print the changes, not the upgraded spec.")] = False,
+    drop_dead: Annotated[
+        bool,
+        typer.Option("--drop-dead", help="Leave out the rules that need tuning again, and write the rest."),
+    ] = False,
+    model: Annotated[
+        Path | None, typer.Option("--model", metavar="MODEL", help="Also prove the rules on this model.")
+    ] = None,
+    target: StatedTargetOption = None,
+    jobs: Annotated[
+        int | None, typer.Option("--jobs", metavar="N", min=1, help="How many compilers prove rules at once.")
+    ] = None,
+    verbose: VerboseOption = False,
+) -> None:
+    """Bring specs from older IREE releases back to life. Several are linked, unless --in-place."""
+    from specmgr.specs.read import BYTECODE_MAGIC
+    from specmgr.upgrade import upgrade
+
+    if in_place and output:
+        raise InputError("choose one of -o and --in-place")
+    for path in specs if in_place else ():
+        if str(path) == "-" or Source(str(path)).read(4) == BYTECODE_MAGIC:
+            raise InputError(f"--in-place needs a text file, which {printable(str(path))} is not; use -o")
+    if output:
+        check_output(output, [*specs, *filter(None, [model])])
+    result = upgrade(
+        specs, model=model, target=target, drop_dead=drop_dead, jobs=jobs, compiler_flags=ctx.obj
+    )
+    for spec in result.specs:
+        _report(spec, drop_dead)
+    if result.text is None:
+        dead = [spec for spec in result.specs if spec.text is None]
+        if hopeless := [s.file for s in dead if all(rule.status == "retune" for rule in s.rules)]:
+            raise SpecmgrError(printable(f"wrote nothing: no rule of {', '.join(hopeless)} can be saved"))
+        raise SpecmgrError("wrote nothing, since some rules need tuning again; --drop-dead writes the rest")
+    if diff:
+        write_output(None, _encoded("".join(spec.diff for spec in result.specs)))
+    if in_place:
+        for spec in result.specs:
+            if spec.text is not None and _encoded(spec.text) != Path(spec.file).read_bytes():
+                write_atomically(spec.file, _encoded(spec.text))
+    elif output or not diff:
+        write_output(output, _encoded(result.text))
+
+
+def _encoded(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")
+
+
+def _report(spec: "UpgradedSpec", drop_dead: bool) -> None:
+    file = printable(spec.file)
+    for rule in spec.rules:
+        dead = rule.status == "retune"
+        severity: Severity = "remark" if not dead else "warning" if drop_dead else "error"
+        words = _WORDS[rule.status] + ", and is left out" * (dead and drop_dead)
+        tell(Diagnostic(severity, printable(f"@{rule.name}: {words}: {rule.reason}"), file, rule.line, 1))
+    counts: Counter[str] = Counter(rule.status for rule in spec.rules)
+    tally = ", ".join(f"{counts[status]} {words}" for status, words in _WORDS.items() if status in counts)
+    tell(f"{file}: {counted(len(spec.rules), 'rule')}: {tally}; changes: {', '.join(spec.changes) or 'none'}")
