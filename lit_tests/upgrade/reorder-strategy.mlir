@@ -1,0 +1,11 @@
+// RUN: specmgr upgrade %s | iree-opt --mlir-print-local-scope | filecheck %s
+
+// CHECK: reorder_workgroups_strategy = <Transpose>
+
+module attributes {transform.with_named_sequence} {
+  transform.named_sequence @__kernel_config(%op: !transform.any_op {transform.readonly}) -> !transform.any_op
+      attributes {iree_codegen.tuning_spec_entrypoint} {
+    %0 = transform.param.constant #iree_gpu.pipeline_options<reorder_workgroups_strategy = Transpose> -> !transform.any_param
+    transform.yield %op : !transform.any_op
+  }
+}

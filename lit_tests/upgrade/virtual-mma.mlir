@@ -1,0 +1,11 @@
+// RUN: specmgr upgrade %s | iree-opt --mlir-print-local-scope | filecheck %s
+
+// CHECK: virtual_mma_layout<VMFMA_F32_32x32x16_F16>
+
+module attributes {transform.with_named_sequence} {
+  transform.named_sequence @__kernel_config(%op: !transform.any_op {transform.readonly}) -> !transform.any_op
+      attributes {iree_codegen.tuning_spec_entrypoint} {
+    %0 = transform.param.constant #iree_gpu.virtual_mma_layout<intrinsic = VMFMA_F32_32x32x16_F16> -> !transform.any_param
+    transform.yield %op : !transform.any_op
+  }
+}
