@@ -91,6 +91,12 @@ def test_each_kind_of_fault_is_found(old, new, code, words):
     assert any(words in message for message in messages(check(GOOD.replace(old, new)), code))
 
 
+def test_an_instruction_of_several_blocks_is_no_fault():
+    blocked = config(32).replace("16x16x16_F16", "16x16x4x4B_F16").replace("[0, 0, 1]", "[0, 0, 0, 16]")
+    blocked = blocked.replace("[1, 1, 0]", "[1, 1, 1, 0]").replace("[32, 32, 0]", "[4, 32, 32, 0]")
+    assert check(spec(matcher("match", GUARD, blocked))).findings == ()
+
+
 def test_a_header_survives_linking():
     linked = link("// target: gfx1100\n" + GOOD, case("helper_b")).text
     assert [(found.code, found.rule) for found in check(linked).findings] == [("target-mismatch", "match")]

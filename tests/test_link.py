@@ -3,6 +3,7 @@ import random
 
 import pytest
 from spec_kit import (
+    APPLY,
     CASES,
     ENTRY_FORMS,
     EXAMPLES,
@@ -12,6 +13,7 @@ from spec_kit import (
     compiler,
     current_public_specs,
     link,
+    matcher,
     rule,
     spec,
     tiles,
@@ -88,6 +90,26 @@ def test_a_rule_that_sets_no_config_does_not_hide_the_next_spec():
     assert (
         tiles(link(case("misspelt_annotation"), spec(rule("match", 512, 64))).text) == {"rows_512": 64} | USER
     )
+
+
+def test_rules_that_share_a_dispatch_both_still_apply():
+    fill = matcher(
+        "fill",
+        f'transform.match.operation_name %op ["linalg.fill"] : {OP}',
+        "#iree_gpu.derived_thread_config",
+    )
+    part = APPLY.replace("@apply", "@part").replace("compilation_info", "lowering_config")
+    result = link(spec(fill, rule("match", 512, 32), extra=part).replace("@fill -> @apply", "@fill -> @part"))
+    assert tiles(result.text) == {"rows_512": 32} | USER
+    assert [found.code for found in result.findings] == ["unguarded"]
+
+
+def test_a_rule_on_the_function_itself_still_sees_it():
+    on_function = f'transform.match.operation_name %op ["func.func"] : {OP}'
+    text = spec(matcher("function", on_function, "unit"), rule("match", 512, 32), form="marked")
+    linked = link(text.replace("foreach_match in", "foreach_match restrict_root in"), case("helper_b")).text
+    assert linked.count("restrict_root") == 1 and linked.count("foreach_match") == 2
+    assert tiles(linked) == {"rows_512": 32, "rows_1024": 64} | USER
 
 
 def test_equal_rules_and_helpers_merge_whatever_their_names():

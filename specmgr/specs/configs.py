@@ -94,6 +94,12 @@ class _GpuConfig:
                 if known.isinstance(kind):
                     self.mma, self.mma_name = known(kind), re.split("[<>,]", str(kind))[1]
 
+    def instruction_shape(self) -> tuple[int, ...]:
+        """Return m, n, k and the number of blocks. `mnk_shape` is wrong for an instruction with several."""
+        assert self.mma is not None
+        blocked = re.search(r"_(\d+)x(\d+)x(\d+)x(\d+)B_", self.mma_name)
+        return tuple(map(int, blocked.groups())) if blocked else (*self.mma.mnk_shape, 1)
+
     def sizes(self, key: str) -> list[int]:
         """Return a list of integers, or an empty one if the key is absent or holds something else."""
         return _integers(self.attributes[key]) if key in self.attributes else []
@@ -212,8 +218,10 @@ def _subgroups(config: _GpuConfig, pipeline: str) -> int:
     tiles = list(zip(config.sizes("workgroup"), config.sizes("subgroup"), strict=False))
     if any(bool(outer) != bool(inner) for outer, inner in tiles):
         return 0
-    m, n, _ = config.mma.mnk_shape
-    count, rest = divmod(math.prod(t[0] or 1 for t in tiles), math.prod(t[1] or 1 for t in tiles) * m * n)
+    m, n, _, blocks = config.instruction_shape()
+    count, rest = divmod(
+        math.prod(t[0] or 1 for t in tiles), math.prod(t[1] or 1 for t in tiles) * m * n * blocks
+    )
     return 0 if rest else int(count)
 
 
@@ -224,7 +232,7 @@ def _shared_bytes(config: _GpuConfig, maps: list[Any], counts_instructions: bool
         return 0
     workgroup, reduction = config.sizes("workgroup"), config.sizes("reduction")
     depth = math.prod(size or 1 for size in reduction) * (
-        config.mma.mnk_shape[2] if counts_instructions else 1
+        config.instruction_shape()[2] if counts_instructions else 1
     )
     if maps:
         sides = [math.prod(workgroup[i] or 1 for i in loops_of(maps[o]) if i is not None) for o in promoted]

@@ -48,30 +48,41 @@ def write_draft(compiler: Compiler, file: str, text: str) -> Draft:
     text, applied = migrate(text)
     draft = Draft(text, [migration.name for migration, _ in applied], {}, [])
     with compiler.context:
-        spec = _load(compiler, file, draft)
-        if spec is None:
+        if (spec := _load(compiler, file, draft)) is None:
             return draft
-        outline = Outline(draft.text)
-        mends = {rule: list(_mends(compiler, outline, rule)) for rule in _with_unlisted(spec)}
-        everything = [*_mark_entry(outline, spec), *(mend for found in mends.values() for mend in found)]
-        draft.changes += dict.fromkeys(name for name, _ in everything)
-        draft.text = outline.text.edited(edit for _, edit in everything)
-        old_attention = {
-            r.name for r, found in mends.items() if any(n == "online-attention" for n, _ in found)
-        }
+        old_attention = _mend(compiler, spec, draft)
+        if (spec := _load(compiler, file, draft)) is None:
+            return draft
+        for rule in spec.rules:
+            if reasons := list(stale_reasons(rule)):
+                draft.dead[rule.name] = f"it cannot be mended: {'; '.join(reasons)}"
+        twin_of = _add_twins(
+            [rule for rule in spec.rules if rule.name in old_attention - {*draft.dead}], draft
+        )
+        draft.text = Outline(draft.text).without({f"@{name}" for name in draft.dead})
         if spec := _load(compiler, file, draft):
-            for rule in spec.rules:
-                if reasons := list(stale_reasons(rule)):
-                    draft.dead[rule.name] = f"it cannot be mended: {'; '.join(reasons)}"
-            outline = Outline(draft.text)
-            twinned = [r for r in spec.rules if r.name in old_attention and r.name not in draft.dead]
-            twins = {r.name: collapse.add_twin(outline, r, p) for r in twinned if (p := pattern_of(r))}
-            text = outline.text.edited(edit for edits in twins.values() for edit in edits)
-            draft.text = Outline(text).without({f"@{name}" for name in draft.dead})
-            twin_of = {name + collapse.SUFFIX: name for name, edits in twins.items() if edits}
-            if spec := _load(compiler, file, draft):
-                draft.rules = [_draft_rule(spec, rule, twin_of.get(rule.name)) for rule in spec.rules]
+            draft.rules = [_draft_rule(spec, rule, twin_of.get(rule.name)) for rule in spec.rules]
     return draft
+
+
+def _mend(compiler: Compiler, spec: Spec, draft: Draft) -> set[str]:
+    """Mend what parses but has stopped working, and return the rules that matched the old attention op."""
+    outline = Outline(draft.text)
+    by_rule = {rule.name: list(_mends(compiler, outline, rule)) for rule in _with_unlisted(spec)}
+    mends = [*_mark_entry(outline, spec), *(mend for found in by_rule.values() for mend in found)]
+    draft.changes += dict.fromkeys(change for change, _ in mends)
+    draft.text = outline.text.edited(edit for _, edit in mends)
+    return {name for name, found in by_rule.items() if "online-attention" in dict(found)}
+
+
+def _add_twins(rules: list[Rule], draft: Draft) -> dict[str, str]:
+    """Return each new twin's name, with that of its rule."""
+    outline = Outline(draft.text)
+    twins = {
+        rule.name: collapse.add_twin(outline, rule, found) for rule in rules if (found := pattern_of(rule))
+    }
+    draft.text = outline.text.edited(edit for edits in twins.values() for edit in edits)
+    return {name + collapse.SUFFIX: name for name, edits in twins.items() if edits}
 
 
 def _load(compiler: Compiler, file: str, draft: Draft) -> Spec | None:
@@ -107,7 +118,8 @@ def _bury(outline: Outline, draft: Draft, faults: dict[str, str]) -> None:
         if causes := [faults[used.name] for used in outline.closure([block.name]) if used.name in faults]:
             doomed[block.name] = causes[0]
     for pair in outline.pairs:
-        if cause := doomed.get(pair.key) or doomed.get(pair.value):
+        lister = next((block.name for block in outline.blocks if block.start <= pair.start < block.end), "")
+        if cause := doomed.get(pair.key) or doomed.get(pair.value) or doomed.get(lister):
             draft.dead[pair.key[1:]] = cause
     used = {name for block in outline.blocks for name in block.uses - {block.name}}
     used.update(name for pair in outline.pairs for name in (pair.key, pair.value))
