@@ -14,21 +14,19 @@ from pathlib import Path
 
 from specmgr.compiler import Compiler
 from specmgr.specs.link import link
+from specmgr.specs.spec import ENTRY_MARK
 from specmgr.upgrade import RuleReport, UpgradedSpec, upgrade
 from specmgr.upgrade.draft import write_draft
 from specmgr.worker import Worker
 
-MODEL = Path(__file__).parent.parent / "examples/layer.mlir"
-
 
 def iree_loads(spec: Path) -> bool:
-    """Ask the stock compiler, which also runs the spec on a small model."""
-    command = [
-        Path(sys.executable).with_name("iree-compile"),
-        *(MODEL, "--iree-hal-target-device=hip", "--iree-rocm-target=gfx942"),
-        *(f"--iree-codegen-tuning-spec-path={spec}", "--compile-to=executable-configurations"),
-    ]
-    return subprocess.run(command, capture_output=True).returncode == 0
+    """Have IREE's own passes load the spec, which drops one with no marked entry point, and run it."""
+    load = f"iree-codegen-materialize-tuning-specs{{tuning-spec-path={spec}}}"
+    passes = f"{load}, iree-codegen-materialize-user-configs"
+    command = [Path(sys.executable).with_name("iree-opt"), f"--pass-pipeline=builtin.module({passes})"]
+    done = subprocess.run(command, input=b"func.func @empty() { return }", capture_output=True, timeout=60)
+    return done.returncode == 0 and ENTRY_MARK in spec.read_text()
 
 
 def counts_as_an_op_rule(rule: RuleReport) -> bool:

@@ -1,10 +1,13 @@
 // A linked spec needs nothing but iree-compile, with or without IREE's built-in spec behind it.
+// With threads, iree-compile can hang, rarely, when it is given a spec's path.
 
 // RUN: specmgr link %examples/specs/up_projection.mlir %examples/specs/down_projection.mlir -o %t.spec.mlir
-// RUN: iree-compile %s --iree-hal-target-device=hip --iree-rocm-target=gfx942 --mlir-print-local-scope \
+// RUN: iree-compile %s --iree-hal-target-device=hip --iree-rocm-target=gfx942 \
+// RUN:   --mlir-print-local-scope --mlir-disable-threading \
 // RUN:   --compile-to=executable-configurations --iree-codegen-tuning-spec-path=%t.spec.mlir \
 // RUN:   | filecheck %s --check-prefixes=CHECK,ALONE
-// RUN: iree-compile %s --iree-hal-target-device=hip --iree-rocm-target=gfx942 --mlir-print-local-scope \
+// RUN: iree-compile %s --iree-hal-target-device=hip --iree-rocm-target=gfx942 \
+// RUN:   --mlir-print-local-scope --mlir-disable-threading \
 // RUN:   --compile-to=executable-configurations --iree-codegen-tuning-spec-path=%t.spec.mlir \
 // RUN:   --iree-codegen-enable-default-tuning-specs | filecheck %s --check-prefixes=CHECK,BUILTIN
 

@@ -57,6 +57,9 @@ def _dictionary_becomes(head: str, opener: str, closer: str, *, commas: bool = T
             if after_comma:
                 yield Edit(match.start("gap"), match.start("gap"), ",")
             yield Edit(opening, opening + 1, ("" if match["gap"] else " ") + opener.removeprefix(","))
+            for item in text.items(opening):
+                if typed := re.fullmatch(r"-?\d+(\s*:\s*i\d+)", item.value):
+                    yield Edit(item.end - len(typed[1]), item.end, "")
             if not commas:
                 for item in text.items(opening)[:-1]:
                     comma = text.code.index(",", item.end)
