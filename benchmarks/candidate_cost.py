@@ -46,7 +46,7 @@ def main() -> None:
     builder.close()
     count = options.candidates
     print(
-        f"CPU s for each: worker {ours_s / count:.3f}, iree-compile {theirs_s / count:.3f}; ratio {ours_s / theirs_s:.3f}"
+        f"CPU s: worker {ours_s / count:.3f}, iree-compile {theirs_s / count:.3f}; ratio {ours_s / theirs_s:.3f}"
     )
 
 

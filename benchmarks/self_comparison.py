@@ -12,8 +12,8 @@ from specmgr.api import ModelOptions, bench
 
 IDLE_SPEC = """module attributes {transform.with_named_sequence} {
   transform.named_sequence @__kernel_config(%function: !transform.any_op {transform.readonly})
-      attributes {iree_codegen.tuning_spec_entrypoint} {
-    transform.yield
+      -> !transform.any_op attributes {iree_codegen.tuning_spec_entrypoint} {
+    transform.yield %function : !transform.any_op
   }
 }"""
 

@@ -3,7 +3,7 @@
 import functools
 
 from specmgr.records import Dispatch, Matcher, Op
-from specmgr.spaces import matching, matmul, reduction, streaming
+from specmgr.spaces import matching, matmul, matmul_cost, matmul_knobs, reduction, streaming
 from specmgr.spaces.space import Space
 from specmgr.target import Chip
 
@@ -28,7 +28,7 @@ def space(dispatch: Dispatch, chip: Chip) -> Space:
         tilings += streaming.tilings(op, chip)
     return Space(
         tilings,
-        config=functools.partial(matmul.config, op, chip),
-        estimate=functools.partial(matmul.estimate, op, chip),
-        fine=functools.partial(matmul.fine_knobs, op, chip),
+        config=functools.partial(matmul_knobs.config, op, chip),
+        estimate=functools.partial(matmul_cost.estimate, op, chip),
+        fine=functools.partial(matmul_knobs.fine_knobs, op, chip),
     )

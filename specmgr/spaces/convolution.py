@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from specmgr.records import Config, Dispatch, Knobs, Matcher, Op
-from specmgr.spaces import matching, matmul, streaming
+from specmgr.spaces import matching, matmul, matmul_cost, matmul_knobs, streaming
 from specmgr.spaces.configs import gpu_config
-from specmgr.spaces.space import Estimate, Space
+from specmgr.spaces.space import Choices, Estimate, Space
 from specmgr.target import Chip
 
 
@@ -34,15 +34,18 @@ def space(dispatch: Dispatch, chip: Chip) -> Space:
     direct = _direct_view(op)
 
     def config(knobs: Knobs) -> Config:
-        return matmul.config(gemm if knobs.get("igemm") else direct, chip, knobs)
+        return matmul_knobs.config(gemm if knobs.get("igemm") else direct, chip, knobs)
 
     def estimate(points: Sequence[Knobs]) -> Estimate:
         implicit = np.array([bool(point.get("igemm")) for point in points])
-        one, other = matmul.estimate(gemm, chip, points), matmul.estimate(direct, chip, points)
+        one, other = matmul_cost.estimate(gemm, chip, points), matmul_cost.estimate(direct, chip, points)
         traits = {name: np.where(implicit, one.traits[name], other.traits[name]) for name in one.traits}
         return Estimate(np.where(implicit, one.cost, other.cost), traits)
 
-    return Space(tilings, config, estimate, functools.partial(matmul.fine_knobs, gemm, chip))
+    def fine(tiling: Knobs) -> Choices:
+        return matmul_knobs.fine_knobs(gemm if tiling.get("igemm") else direct, chip, tiling)
+
+    return Space(tilings, config, estimate, fine)
 
 
 def _direct_view(op: Op) -> Op:

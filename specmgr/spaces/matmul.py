@@ -1,18 +1,13 @@
 """GPU tilings of anything with the loops of a matmul: contractions, and convolutions seen as one."""
 
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from specmgr import elements
-from specmgr.records import Config, Knobs, Op
+from specmgr.records import Knobs, Op
 from specmgr.spaces import occupancy
-from specmgr.spaces.configs import gpu_config, gpu_lowering, tiles
-from specmgr.spaces.space import Choices, Column, Estimate
-from specmgr.spaces.tiles import Table, divides, fits, is_power_of_two, spread
+from specmgr.spaces.tiles import divides, fits, is_power_of_two, spread
 from specmgr.target import Chip, Mma
 
 _INSTRUCTIONS_PER_SUBGROUP = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16)
@@ -21,8 +16,8 @@ _K_INSTRUCTIONS = (1, 2, 3, 4, 5, 6, 8, 16)
 _THREAD_TILES = (1, 2, 3, 4, 6, 8, 12, 16)
 _THREADS_ALONG = (1, 2, 4, 8, 16, 32, 64, 128)
 _K_STEPS = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64)
-_BANK_PADDING_BYTES = 8
-_COPY_BYTES = 16
+BANK_PADDING_BYTES = 8
+COPY_BYTES = 16
 
 
 class _Side(NamedTuple):
@@ -63,13 +58,13 @@ def usable_mmas(op: Op, chip: Chip) -> list[Mma]:
 
 def left_out(op: Op, chip: Chip, shape: Shape) -> str | None:
     """Name the rule by which a tiling is not worth compiling."""
-    lhs, rhs, accumulator = _widths(op)
+    lhs, rhs, accumulator = widths(op)
     if shape.threads > chip.max_threads:
         return "too many threads"
     words = shape.batch * shape.m * shape.n * max(accumulator, 2) // (4 * shape.threads)
     if words > 0.75 * occupancy.register_limit(chip, shape.threads):
         return "the accumulators would spill"
-    padding = _BANK_PADDING_BYTES * (max(shape.m, shape.k) + max(shape.n, shape.k))
+    padding = BANK_PADDING_BYTES * (max(shape.m, shape.k) + max(shape.n, shape.k))
     tile_bytes = (shape.m * lhs + shape.n * rhs) * shape.k
     if shape.batch * (tile_bytes + padding) > chip.shared_memory_bytes:
         return "too much shared memory"
@@ -173,106 +168,7 @@ def thread_tilings(op: Op, chip: Chip, **fixed: int) -> Iterator[Knobs]:
                 }
 
 
-def fine_knobs(op: Op, chip: Chip, tiling: Knobs) -> Choices:
-    if "promote_operands" not in tiling:
-        return {}
-    fused, padded = tiling["pipeline"] == "TileAndFuse", "padding" in tiling
-    choices: dict[str, Sequence[int | str | tuple[int, ...]]] = {"unpadded_banks": (1,)}
-    if _transposes(op, tiling):
-        choices["reorder"] = (1,)
-    if not padded:
-        choices["promote_operands"] = ((0,), (1,))
-    if fused:
-        direct = chip.direct_loads and "mma_kind" in tiling and not padded and "igemm" not in tiling
-        choices["promotion"] = ("swizzle", "direct_load") if direct else ("swizzle",)
-    if chip.backend == "hip":  # Only the ROCDL pipeline prefetches.
-        choices["prefetch"] = (0, 3) if tiling.get("prefetch") else (2, 3)
-    return choices
-
-
-def config(op: Op, chip: Chip, knobs: Knobs) -> Config:
-    more = []
-    if knobs["pipeline"] == "TileAndFuse":
-        if str(knobs.get("mma_kind")).startswith("NV_MMA_SYNC"):
-            more.append("convert_acc_gemm")  # Without it, these instructions misread a nonzero accumulator.
-        if knobs.get("reorder"):
-            more.append(f"workgroup_reordering_strategy = {_transposition(chip)}")
-    if "promotion" in knobs:
-        types = (_promotion(op, chip, knobs, operand) for operand in tiles(knobs, "promote_operands"))
-        more.append(f"promotion_types = [{', '.join(types)}]")
-    return gpu_config(knobs, gpu_lowering(knobs, *more))
-
-
-def estimate(op: Op, chip: Chip, points: Sequence[Knobs]) -> Estimate:
-    table = Table(op, points)
-    lhs, rhs, accumulator = _widths(op)
-    known = {mma.name: (mma.m, mma.n, mma.k) for mma in chip.mmas}
-    unit_m, unit_n, unit_k = np.array([known.get(str(p.get("mma_kind")), (1, 1, 1)) for p in points], float).T
-    matrix, distributed = table.has("mma_kind") > 0, table.has("subgroup_basis") > 0
-    threads = table.number("threads", 1)
-    batch, m, n = (table.product("workgroup", op.roles[role]) for role in ("batch", "m", "n"))
-    k = table.product("reduction", op.roles["k"]) * np.where(distributed, 1, unit_k)
-    k *= table.product("partial_reduction", op.roles["k"])
-
-    def each(role: str, tile: Column, unit: Column) -> Column:
-        loops = op.roles[role]
-        fused = np.where(matrix, table.product("subgroup", loops) * unit, table.product("thread", loops))
-        return np.where(distributed, tile / table.product("subgroup_basis", loops), fused)
-
-    each_m, each_n = each("m", m, unit_m), each("n", n, unit_n)
-    lanes = np.where(matrix, table.number("subgroup_size", 1), 1)
-    steps = np.ceil(op.extent("k") / k)
-    tile_bytes = batch * (m * lhs + n * rhs) * k
-    read_bytes = threads / lanes * (each_m * lhs + each_n * rhs) * k
-    promoted = table.has("promote_operands") > 0
-
-    def row_use(operand: int, width: float, tile: Column) -> Column:
-        innermost = op.operands[operand].loops[-1] if op.operands[operand].loops else ()
-        row = k if set(innermost) & set(op.reductions) else tile
-        return np.sqrt(np.minimum(row * width / occupancy.CACHE_LINE_BYTES, 1))
-
-    fetched = batch * k * (m * lhs / row_use(0, lhs, m) + n * rhs / row_use(1, rhs, n))
-    split_k = table.has("partial_reduction") > 0
-    # Lanes of a subgroup that read the same value share one access.
-    reread = np.where(split_k, 0, np.where(matrix, read_bytes, read_bytes / 2))
-    memory = fetched / occupancy.GLOBAL_BYTES_PER_CYCLE + np.where(
-        promoted,
-        (reread + tile_bytes) / occupancy.SHARED_BYTES_PER_CYCLE,
-        reread / occupancy.GLOBAL_BYTES_PER_CYCLE,
-    )
-    compute = batch * m * n * k / np.where(matrix, 4096 / lhs, 128)
-    held = np.where(split_k, m * n, batch * m * n * max(accumulator, 2) / (4 * threads))
-    operands = (each_m * lhs + each_n * rhs) * np.minimum(k, 2 * unit_k) / (4 * lanes)
-    demand = occupancy.Demand(
-        workgroups=table.count("workgroup", op.parallel),
-        threads=threads,
-        registers=occupancy.BASE_REGISTERS + held + np.maximum(operands, tile_bytes / (4 * threads)),
-        shared_bytes=np.where(promoted, tile_bytes, 0),
-        steps=steps + 1,
-        busy_cycles=steps * (memory + compute)
-        + batch * m * n * accumulator / occupancy.GLOBAL_BYTES_PER_CYCLE,
-    )
-    copied = np.minimum(m * lhs, n * rhs) * k / threads
-    even = (m * lhs * k % (threads * _COPY_BYTES) == 0) & (n * rhs * k % (threads * _COPY_BYTES) == 0)
-    found = occupancy.estimate(
-        chip,
-        demand,
-        tile_m=m,
-        tile_n=n,
-        tile_k=k,
-        each_m=each_m,
-        each_n=each_n,
-        held=held,
-        reuse=m * n / (m + n),
-        register_reuse=each_m * each_n / (each_m + each_n),
-        copied_bytes=copied,
-        even_copies=1.0 + even,
-    )
-    # Copies that do not split evenly into full vectors get narrow loads, or a tail loop.
-    return Estimate(found.cost * np.where(even | ~promoted, 1, 1.25), found.traits)
-
-
-def _widths(op: Op) -> tuple[int, int, int]:
+def widths(op: Op) -> tuple[int, int, int]:
     lhs, rhs, accumulator = (max(elements.bits(operand.element) // 8, 1) for operand in op.operands[:3])
     return lhs, rhs, accumulator
 
@@ -335,45 +231,12 @@ def _distributes(op: Op, mma: Mma, m: _Side, n: _Side, k: int, threads: int) -> 
     """VectorDistribute fails unless each operand's tile splits evenly into one vector for each thread."""
     if mma.batch > 1 or mma.name.startswith("VD") or len(m.workgroup) + len(n.workgroup) > 2:
         return False
-    for operand, tile, width in zip(op.operands, (m.tile, n.tile), _widths(op), strict=False):
-        vectors = (k if set(operand.loops[-1]) & set(op.reductions) else tile) * width // _COPY_BYTES
+    for operand, tile, width in zip(op.operands, (m.tile, n.tile), widths(op), strict=False):
+        vectors = (k if set(operand.loops[-1]) & set(op.reductions) else tile) * width // COPY_BYTES
         if (
             not vectors
             or (vectors % threads and threads % vectors)
-            or tile * k * width % (threads * _COPY_BYTES)
+            or tile * k * width % (threads * COPY_BYTES)
         ):
             return False
     return True
-
-
-def _transposes(op: Op, tiling: Knobs) -> bool:
-    """IREE transposes only a grid of two loops, and under TileAndFuse only one that is wider than high."""
-    if len(op.sizes) - len(op.reductions) != 2:
-        return False
-    rows, columns = (op.sizes[loop] / tiles(tiling, "workgroup")[loop] for loop in op.parallel)
-    return tiling["pipeline"] == "VectorDistribute" or rows < columns
-
-
-def _transposition(chip: Chip) -> str:
-    """IREE transposes the grid where that would load fewer tiles on a chip of this many dies and units."""
-    dies = 8 if chip.arch in ("gfx942", "gfx950") else 1
-    return f"#iree_gpu.conditional_transpose<{dies}, {max((chip.compute_units or 304) // dies, 1)}>"
-
-
-def _promotion(op: Op, chip: Chip, knobs: Knobs, operand: int) -> str:
-    if knobs["promotion"] == "direct_load":
-        return "#iree_gpu.use_global_load_dma"
-    unit_k = next((mma.k for mma in chip.mmas if mma.name == knobs.get("mma_kind")), 1)
-    sizes = list(map(max, tiles(knobs, "workgroup"), tiles(knobs, "reduction")))
-    sizes[op.roles["k"][-1]] *= unit_k
-    width = _widths(op)[operand]
-    row = sizes[op.operands[operand].loops[-1][-1]]
-    total = math.prod(sizes[dim[-1]] for dim in op.operands[operand].loops if dim)
-    # Permute vectors within a row of banks, or within a row of the tile where that is longer.
-    row, vector = max(row, occupancy.CACHE_LINE_BYTES // width), _COPY_BYTES // width
-    if not is_power_of_two(row) or total % row:
-        return "#iree_gpu.derived_thread_config"
-    return (
-        "#iree_gpu.swizzle_operand<copy_config = #iree_gpu.derived_thread_config, "
-        f"swizzle = #iree_codegen.xor_shuffle<{row}, {vector}>>"
-    )

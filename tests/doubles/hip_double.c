@@ -1,7 +1,7 @@
 // A libamdhip64.so with no GPU behind it, for hip-python and for IREE's HIP driver.
 //
-// Its clock is simulated. A kernel takes 10 us plus 1 us for each 256 threads, and writes 16 bytes to its last
-// buffer. Everything else is set through the environment:
+// Its clock is simulated. A kernel takes 20 us plus 1 us for each 4 threads of a workgroup, and writes 16 bytes to
+// its last buffer. Everything else is set through the environment:
 //
 //   DOUBLE_LOG      a file that gets a line for each call
 //   DOUBLE_DEVICES  "arch,product,slowness;..." HIP_VISIBLE_DEVICES picks among them
@@ -216,10 +216,10 @@ int hipModuleLaunchKernel(Function *function, unsigned gx, unsigned gy, unsigned
   memset(output, wrong ? 0x44 : 0x3c, 16);
   if (has_fault(threads, "overrun")) blocks[block_of(output)].start[blocks[block_of(output)].size - 1] = 0;
 
-  double time_us = getenv("DOUBLE_US") ? atof(getenv("DOUBLE_US")) : 10 + 1.0 * gx * gy * gz * threads / 256;
+  double time_us = getenv("DOUBLE_US") ? atof(getenv("DOUBLE_US")) : 20 + threads / 4.0;
   clock_us += time_us *= devices[current].slowness;
   // Whole models are timed by the host's clock.
-  if (under_iree) usleep(has_fault(threads, "model-slow") ? 50000 : 10 * time_us);
+  if (under_iree) usleep(has_fault(threads, "model-slow") ? 50000 : 30 * time_us);
   return OK;
 }
 
@@ -233,6 +233,7 @@ int hipDeviceGetAttribute(int *out, int attribute, int device) {
   *out = attribute == MEMORY_POOLS_SUPPORTED ? 0 : 65536;
   return OK;
 }
+int hipFuncGetAttribute(int *out, int attribute, void *function) { *out = attribute ? 0 : 1024; return OK; }
 int hipDevicePrimaryCtxRetain(void **out, int device) { current = device; *out = devices + device; return OK; }
 int hipCtxGetCurrent(void **out) { *out = devices + current; return OK; }
 int hipEventCreateWithFlags(double **out, unsigned flags) { return hipEventCreate(out); }
@@ -255,7 +256,7 @@ const char *hipGetErrorString(int status) { return "an error of the double"; }
 SUCCEEDS(hipCtxPopCurrent) SUCCEEDS(hipCtxPushCurrent) SUCCEEDS(hipCtxSetCurrent) SUCCEEDS(hipDeviceCanAccessPeer)
 SUCCEEDS(hipDeviceEnablePeerAccess) SUCCEEDS(hipDevicePrimaryCtxRelease) SUCCEEDS(hipEventQuery)
 SUCCEEDS(hipEventSynchronize) SUCCEEDS(hipFuncSetAttribute) SUCCEEDS(hipGetLastError) SUCCEEDS(hipHostRegister)
-SUCCEEDS(hipHostUnregister) SUCCEEDS(hipMemPrefetchAsync) SUCCEEDS(hipStreamWaitEvent) SUCCEEDS(hipFuncGetAttribute)
+SUCCEEDS(hipHostUnregister) SUCCEEDS(hipMemPrefetchAsync) SUCCEEDS(hipStreamWaitEvent)
 
 #define UNSUPPORTED(name) int name() { return INVALID; }
 UNSUPPORTED(hipDrvGraphAddMemcpyNode) UNSUPPORTED(hipGetDeviceProperties) UNSUPPORTED(hipGraphAddEmptyNode)

@@ -1,0 +1,99 @@
+"""The fine knobs of a matmul's tiling, and the config that a point stands for."""
+
+import math
+
+from specmgr.records import Config, Knobs, Op
+from specmgr.spaces.configs import gpu_config, gpu_lowering, tiles
+from specmgr.spaces.matmul import BANK_PADDING_BYTES, COPY_BYTES, widths
+from specmgr.spaces.occupancy import CACHE_LINE_BYTES
+from specmgr.spaces.space import Choices
+from specmgr.spaces.tiles import is_power_of_two
+from specmgr.target import Chip
+
+_PLAIN_COPY = "#iree_gpu.derived_thread_config"
+_RESULT = 2
+
+
+def fine_knobs(op: Op, chip: Chip, tiling: Knobs) -> Choices:
+    if "promote_operands" not in tiling:
+        return {}
+    fused, padded, matrix = tiling["pipeline"] == "TileAndFuse", "padding" in tiling, "mma_kind" in tiling
+    promoted: list[tuple[int, ...]] = [] if padded else [(0,), (1,)]
+    if fused and matrix and _result_fits(op, chip, tiling):
+        promoted.append((0, 1, _RESULT))  # The result is then written in whole rows.
+    # A swizzle moves whole vectors. NVIDIA's instructions read narrower pieces, so IREE then ignores it.
+    promotions = ["swizzle"] if fused and (chip.backend == "hip" or not matrix) else []
+    if fused and matrix and chip.direct_loads and not padded and "igemm" not in tiling:
+        promotions.append("direct_load")
+    choices: Choices = {
+        "unpadded_banks": (1,),
+        "reorder": (1,) if _transposes(op, tiling) else (),
+        "promote_operands": promoted,
+        "promotion": promotions,
+        # Only the ROCDL pipeline prefetches.
+        "prefetch": () if chip.backend != "hip" else (0, 3) if tiling.get("prefetch") else (2, 3),
+    }
+    return {name: values for name, values in choices.items() if values}
+
+
+def config(op: Op, chip: Chip, knobs: Knobs) -> Config:
+    more = []
+    if knobs["pipeline"] == "TileAndFuse":
+        if str(knobs.get("mma_kind")).startswith("NV_MMA_SYNC"):
+            more.append("convert_acc_gemm")  # IREE's own configs have it for all of these instructions.
+        if knobs.get("reorder"):
+            more.append(f"workgroup_reordering_strategy = {_transposition(chip)}")
+    if "promotion" in knobs:
+        types = (_promotion(op, chip, knobs, operand) for operand in tiles(knobs, "promote_operands"))
+        more.append(f"promotion_types = [{', '.join(types)}]")
+    return gpu_config(knobs, gpu_lowering(knobs, *more))
+
+
+def _tile_sizes(op: Op, chip: Chip, knobs: Knobs) -> list[int]:
+    """Under TileAndFuse, in elements for each loop."""
+    sizes = list(map(max, tiles(knobs, "workgroup"), tiles(knobs, "reduction")))
+    name = knobs.get("mma_kind")
+    sizes[op.roles["k"][-1]] *= next((mma.k for mma in chip.mmas if mma.name == name), 1)
+    return sizes
+
+
+def _result_fits(op: Op, chip: Chip, tiling: Knobs) -> bool:
+    """IREE may keep two copies of a promoted result in shared memory."""
+    sizes = _tile_sizes(op, chip, tiling)
+    total = 0
+    for operand, width, copies in zip(op.operands, widths(op), (1, 1, 2), strict=False):
+        *rows, row = [sizes[dim[-1]] for dim in operand.loops if dim] or [1]
+        total += copies * math.prod(rows) * (row * width + BANK_PADDING_BYTES)
+    return total <= chip.shared_memory_bytes
+
+
+def _transposes(op: Op, tiling: Knobs) -> bool:
+    """IREE transposes only a grid of two loops.
+
+    Under TileAndFuse it does so only where the grid is wider than high, and it gets partial tiles wrong.
+    """
+    if len(op.sizes) - len(op.reductions) != 2 or "padding" in tiling:
+        return False
+    rows, columns = (op.sizes[loop] // tiles(tiling, "workgroup")[loop] for loop in op.parallel)
+    return min(rows, columns) > 1 and (tiling["pipeline"] == "VectorDistribute" or rows < columns)
+
+
+def _transposition(chip: Chip) -> str:
+    """It is asked for by the chip's dies and compute units, from which IREE works out whether it pays."""
+    dies = 8 if chip.arch in ("gfx942", "gfx950") else 1
+    return f"#iree_gpu.conditional_transpose<{dies}, {max((chip.compute_units or 304) // dies, 1)}>"
+
+
+def _promotion(op: Op, chip: Chip, knobs: Knobs, operand: int) -> str:
+    if operand == _RESULT:
+        return _PLAIN_COPY
+    if knobs["promotion"] == "direct_load":
+        return "#iree_gpu.use_global_load_dma"
+    sizes, width = _tile_sizes(op, chip, knobs), widths(op)[operand]
+    shape = [sizes[dim[-1]] for dim in op.operands[operand].loops if dim]
+    # Permute vectors within a row of banks, or within a row of the tile where that is longer.
+    row = max(shape[-1], CACHE_LINE_BYTES // width)
+    if not is_power_of_two(row) or math.prod(shape) % row:
+        return _PLAIN_COPY
+    swizzle = f"#iree_codegen.xor_shuffle<{row}, {COPY_BYTES // width}>"
+    return f"#iree_gpu.swizzle_operand<copy_config = {_PLAIN_COPY}, swizzle = {swizzle}>"
