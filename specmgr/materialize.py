@@ -6,7 +6,7 @@ from typing import Any, Literal, get_args
 
 from specmgr.compiler import Compiler
 from specmgr.devices import resolve_target
-from specmgr.errors import Diagnostic, InputError
+from specmgr.errors import CompileError, Diagnostic, InputError, SpecmgrError
 from specmgr.files import Source, StrPath
 from specmgr.model import open_model, parse_model, start_compiler
 from specmgr.specs.linker import Linker, link_findings
@@ -79,17 +79,18 @@ def _materialize(
 ) -> MaterializeResult:
     specs = [read_spec(compiler, source) for source in sources]
     module = dispatch_sources(compiler, model)
-    choices = tuple(choice for choice, _ in configure_with(compiler, module, specs))
-    diagnostics = tuple(
-        sorted(compiler.diagnostics, key=lambda found: (found.file, found.line, found.column))
-    )
-    if emit == "vmfb":
-        compiler.run(module, start="executable-configurations")
-        output = compiler.vmfb(module)
-    else:
-        if emit == "embedded":
-            module = parse_model(compiler, model)
-            linked = Linker([*specs, *embedded_specs(compiler, module)])
-            compiler.embed_spec(module, compiler.parse(linked.text()))
-        output = module.get_asm(binary=True)
+    try:
+        choices = tuple(choice for choice, _ in configure_with(compiler, module, specs))
+        diagnostics = tuple(sorted(compiler.diagnostics, key=lambda d: (d.file, d.line, d.column)))
+        if emit == "vmfb":
+            compiler.run(module, start="executable-configurations")
+    except CompileError as error:
+        cause = error if error.first.file else error.first.message
+        advice = "`specmgr check --model` says whether a rule is at fault, and which"
+        raise SpecmgrError(f"{cause}\n{model.name} does not compile; {advice}") from error
+    if emit == "embedded":
+        module = parse_model(compiler, model)
+        linked = Linker([*specs, *embedded_specs(compiler, module)])
+        compiler.embed_spec(module, compiler.parse(linked.text()))
+    output = compiler.vmfb(module) if emit == "vmfb" else module.get_asm(binary=True)
     return MaterializeResult(output, target, choices, tuple(link_findings(specs)), diagnostics)

@@ -205,6 +205,12 @@ def test_unusable_specs_are_refused_with_the_cause(text, message):
         link(text)
 
 
+def test_a_lone_carriage_return_ends_a_line(tmp_path):
+    path = tmp_path / "spec.mlir"
+    path.write_bytes((EXAMPLES / "specs/up_projection.mlir").read_bytes().replace(b"\n", b"\r"))
+    assert "[target: gfx942]\n  // 512x2048x512" in link(*open_specs([path])).text
+
+
 def test_a_long_chain_of_includes_is_refused():
     head = f"transform.named_sequence @s{{}}(%op: {OP} {{{{transform.readonly}}}})"
     call = f"transform.include @s{{}} failures(propagate) (%op) : ({OP}) -> ()"

@@ -2,7 +2,7 @@ import pytest
 from spec_kit import CASES, MODEL, case, compiler, rule, sources, spec, tiles_in
 
 from specmgr.compiler import bytecode
-from specmgr.errors import InputError
+from specmgr.errors import InputError, SpecmgrError
 from specmgr.files import Source
 from specmgr.materialize import dispatch_sources, materialize
 from specmgr.specs.trace import configure
@@ -86,6 +86,11 @@ def test_the_spec_changes_the_vmfb(cli, tmp_path):
     assert "specmgr upgrade" in done.stderr
     tuned, untuned = (tmp_path / "helper_a").read_bytes(), (tmp_path / "dead_rule").read_bytes()
     assert b"rocm-hsaco-fb" in tuned and tuned != untuned
+
+
+def test_a_spec_that_breaks_the_build_points_to_check():
+    with pytest.raises(SpecmgrError, match="specmgr check --model"):
+        materialize(MODEL, [CASES / "helper_a.mlir"], target="sm_80", emit="vmfb")
 
 
 def test_a_flag_that_would_replace_the_specs_is_refused():

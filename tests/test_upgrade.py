@@ -148,6 +148,15 @@ def test_rules_that_cannot_be_saved_are_told_and_dropped_only_on_request(upgrade
     assert result.text.split() == spec(rule("good", 512, 32)).split()
 
 
+@pytest.mark.parametrize("form", ["default", "legacy", "arbitrary"])
+def test_a_spec_with_no_rule_left_is_never_written(upgraded, form):
+    result = upgraded(spec(SCHEDULED, form=form), drop_dead=True)
+    assert result.text is None
+    assert [(found.status, "mma_schedule" in found.reason) for found in result.specs[0].rules] == [
+        ("retune", True)
+    ]
+
+
 def test_dropping_the_only_rule_of_one_entry_point_keeps_the_others(upgraded):
     result = upgraded(spec(SCHEDULED, rule("good", 512, 32), form="several"), drop_dead=True)
     assert tiles(link(result.text).text) == {"rows_512": 32} | USER

@@ -42,8 +42,10 @@ def open_specs(paths: Iterable[StrPath]) -> tuple[Source, ...]:
             )
         if not content.strip():
             raise InputError(f"{name} is empty; give a tuning spec in MLIR text or bytecode")
-        if not content.startswith(BYTECODE_MAGIC) and b"\0" in content:
-            raise InputError(f"{name} is neither UTF-8 text nor MLIR bytecode, so it is not a tuning spec")
+        if not content.startswith(BYTECODE_MAGIC):
+            if b"\0" in content:
+                raise InputError(f"{name} is neither UTF-8 text nor MLIR bytecode, so it is not a spec")
+            content = re.sub(rb"\r(?!\n)", b"\n", content)  # A lone CR ends a comment, as it does for MLIR.
         sources.append(Source(source.name, content))
     if not sources:
         raise InputError("give at least one tuning spec")

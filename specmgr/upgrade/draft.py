@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from specmgr.compiler import Compiler
@@ -59,7 +59,7 @@ def write_draft(compiler: Compiler, file: str, text: str) -> Draft:
         twin_of = _add_twins(
             [rule for rule in spec.rules if rule.name in old_attention - {*draft.dead}], draft
         )
-        draft.text = Outline(draft.text).without({f"@{name}" for name in draft.dead})
+        draft.text = _cut(Outline(draft.text), {f"@{name}" for name in draft.dead})
         if spec := _load(compiler, file, draft):
             draft.rules = [_draft_rule(spec, rule, twin_of.get(rule.name)) for rule in spec.rules]
     return draft
@@ -124,7 +124,12 @@ def _bury(outline: Outline, draft: Draft, faults: dict[str, str]) -> None:
     used = {name for block in outline.blocks for name in block.uses - {block.name}}
     used.update(name for pair in outline.pairs for name in (pair.key, pair.value))
     draft.dead |= {name.removeprefix("@"): cause for name, cause in doomed.items() if name not in used}
-    draft.text = outline.without(doomed)
+    draft.text = _cut(outline, doomed)
+
+
+def _cut(outline: Outline, names: Collection[str]) -> str:
+    """An entry point that loses its last rule is no longer in the default form, which a migration mends."""
+    return migrate(outline.without(names))[0]
 
 
 def _with_unlisted(spec: Spec) -> list[Rule]:
