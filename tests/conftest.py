@@ -33,3 +33,58 @@ def cli(tmp_path):
         return done
 
     return run
+
+
+class HipDouble:
+    """Controls the HIP double of every process that starts from now on. See doubles/hip_double.c."""
+
+    def __init__(self, monkeypatch, log):
+        self._monkeypatch = monkeypatch
+        self._log = log
+        self.set(log=log)
+
+    def set(self, **settings):
+        for name, value in settings.items():
+            self._monkeypatch.setenv(f"DOUBLE_{name.upper()}", str(value))
+
+    def calls(self, device=None):
+        """Return what has been called since the last look."""
+        lines = [line.split(" ", 2) for line in self._log.read_text().splitlines()]
+        if device is None:
+            self._log.write_text("")
+        return [call for _, where, call in lines if device in (None, int(where))]
+
+
+@pytest.fixture(scope="session")
+def rocm_double(tmp_path_factory):
+    pytest.importorskip("hip", reason="hip-python is for Linux on x86-64")
+    root = tmp_path_factory.mktemp("rocm")
+    (root / "lib").mkdir()
+    for source, library in (("hip_double.c", "libamdhip64.so"), ("hiprtc_double.c", "libhiprtc.so")):
+        command = ["cc", "-shared", "-fPIC", ROOT / "tests/doubles" / source, "-o", root / "lib" / library]
+        subprocess.run(command, check=True)
+    return root
+
+
+@pytest.fixture
+def hip(rocm_double, monkeypatch, tmp_path):
+    monkeypatch.setenv("ROCM_PATH", str(rocm_double))
+    monkeypatch.setenv("IREE_HIP_DYLIB_PATH", str(rocm_double / "lib"))
+    monkeypatch.delenv("HIP_VISIBLE_DEVICES", raising=False)
+    return HipDouble(monkeypatch, tmp_path / "hip.log")
+
+
+@pytest.fixture
+def run_tune(tmp_path):
+    """Tune a model's text briefly, with its output and its store in a scratch folder."""
+    from models import write
+
+    from specmgr.api import Options, Timing, tune
+
+    def run(text, target="gfx942", name="model.mlir", on_progress=lambda progress: None, **options):
+        usual = {"trials": 6, "jobs": 1, "timing": Timing(warmup_ms=1, rep_ms=10)}
+        files = {"output": tmp_path / "spec.mlir", "db": tmp_path / "trials.db"}
+        settings = Options(target=target, **usual | files | options)
+        return tune(write(tmp_path, text, name), settings, on_progress=on_progress)
+
+    return run

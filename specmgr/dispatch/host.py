@@ -13,8 +13,11 @@ from specmgr.dispatch.interpreter import Interpreter, Shape, operand_group, shap
 from specmgr.errors import InputError
 from specmgr.inputs import Argument, Call, Parameter
 
-_STRING = r'("(?:[^"\\]|\\.)*")'
-_PARAMETER = re.compile(rf"#\w+\.parameter\.named<(?:{_STRING}::)?{_STRING}")
+# IREE prints these names as they are, with no escapes.
+_PARAMETER = re.compile(r'#\w+\.parameter\.named<(?:"(.*?)"::)?"(.*?)"[,>]')
+
+# This ends a loop that never does.
+_MOST_BRANCHES = 20_000
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ class Host(Interpreter):
         self.imports: dict[int, Any] = {}
         self._functions = _functions(module)
         self._stack: list[str] = []
-        self._calls = 1
+        self._branches = 0
 
     def call(self, call: Call) -> "Host":
         values = [
@@ -64,8 +67,27 @@ class Host(Interpreter):
         return results
 
     def run_region(self, region: Any, arguments: Sequence[Any] = ()) -> Sequence[Any]:
-        ends = [self.run(block, () if index else arguments) for index, block in enumerate(region.blocks)]
-        return ends[0] if len(ends) == 1 else []
+        """Loops really run. A branch that depends on data is taken once each way."""
+        results: Sequence[Any] = []
+        due = [(block, arguments) for block in list(region.blocks)[:1]]
+        guessed = set()
+        while due:
+            block, arguments = due.pop()
+            operands = self.run(block, arguments)
+            if not len(block.operations):
+                continue
+            end = block.operations[len(block.operations) - 1].operation
+            ways = list(zip(end.successors, _successor_operands(end, operands), strict=False))
+            self._branches += len(ways) > 1
+            if end.name == "cf.cond_br" and operands[0] is not None and self._branches < _MOST_BRANCHES:
+                ways = [ways[0 if operands[0] else 1]]
+            elif len(ways) > 1:
+                ways = [] if end in guessed else ways
+                guessed.add(end)
+            elif not ways:
+                results = [] if guessed else operands
+            due += ways
+        return results
 
     def visit(self, op: Any, operands: list[Any]) -> Sequence[Any]:
         name = op.name
@@ -74,24 +96,24 @@ class Host(Interpreter):
         if name == "stream.cmd.dispatch":
             path = op.attributes["entry_points"][0].value
             workload, constants = (tuple(map(self.known.get, operand_group(op, group))) for group in (0, 1))
-            self.sites.append(Site(path[0], path[-1], self._calls, workload, constants))
+            self.sites.append(Site(path[0], path[-1], 1, workload, constants))
         elif name == "hal.buffer_view.dim" and isinstance(operands[0], _BufferView) and operands[0].shape:
             return operands[0].shape[op.attributes["index"].value :]
         elif name == "stream.tensor.import" and isinstance(operands[0], _BufferView):
             self.imports[operands[0].position] = op.attributes["result_encoding"].value
-        elif name == "scf.for" and None not in operands[:3]:
-            outer = self._calls
-            self._calls *= len(range(*operands[:3]))
-            self.run_region(op.regions[0], [operands[0], *operands[3:]])
-            self._calls = outer
-        elif name == "scf.if" and operands[0] is not None:
-            return self.run_region(op.regions[0 if operands[0] else 1])
-        elif len(op.regions):  # Where the trip count or the branch is unknown, each region counts once.
+        elif len(op.regions):
             for region in op.regions:
                 self.run_region(region)
         elif not name.startswith(("stream.", "hal.")):
             return super().visit(op, operands)
         return []
+
+
+def _successor_operands(terminator: Any, operands: list[Any]) -> list[Sequence[Any]]:
+    if terminator.name == "cf.cond_br":
+        split = 1 + len(operand_group(terminator, 1))
+        return [operands[1:split], operands[split:]]
+    return [operands if terminator.name == "cf.br" else ()] * len(terminator.successors)
 
 
 def entry_points(module: Any) -> list[str]:
@@ -153,9 +175,8 @@ def parameters(module: Any) -> tuple[Parameter, ...]:
         # Inline weights have a class of their own, so this never prints them.
         value: Any = op.attributes[key] if key in op.attributes else None  # noqa: SIM401 (it has no `get`)
         if value.__class__.__name__ == "Attribute" and (named := _PARAMETER.match(str(value))):
-            scope, name = (ir.Attribute.parse(text or '""', module.context).value for text in named.groups())
             shape, element = shape_and_element(value.type)
-            found.append(Parameter(scope, name, element, tuple(size or 0 for size in shape)))
+            found.append(Parameter(named[1] or "", named[2], element, tuple(size or 0 for size in shape)))
     return tuple(dict.fromkeys(found))
 
 

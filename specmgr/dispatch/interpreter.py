@@ -8,6 +8,7 @@ import math
 import operator
 import re
 from collections.abc import Callable, Sequence
+from itertools import chain, repeat
 from typing import Any
 
 from iree.compiler import ir
@@ -95,12 +96,12 @@ class Interpreter:
 
     def run(self, block: Any, arguments: Sequence[Any] = ()) -> list[Any]:
         """Visit each op once, and return what the block ends with."""
-        self.known.update(zip(block.arguments, arguments, strict=False))
+        self.known.update(zip(block.arguments, chain(arguments, repeat(None)), strict=False))
         operands: list[Any] = []
         for view in block.operations:
             op = view.operation
             operands = [self.known.get(operand) for operand in op.operands]
-            self.known.update(zip(op.results, self.visit(op, operands), strict=False))
+            self.known.update(zip(op.results, chain(self.visit(op, operands), repeat(None)), strict=False))
         return operands
 
     def shape(self, value: Any) -> Shape:

@@ -31,7 +31,11 @@ _TRUSTED_FIRST_LAUNCH_US = 2000
 class Rig:
     def __init__(self, backend: Backend, ordinal: int, timing: Timing) -> None:
         self._device = open_device(backend, ordinal, flushes=timing.flush != "none")
-        self._timer = Timer(self._device, timing)
+        try:
+            self._timer = Timer(self._device, timing)
+        except DeviceError:
+            self._device.close()
+            raise
         self._ordinal = ordinal
         self._timing = timing
         self._workloads: dict[Key, Workload] = {}

@@ -29,6 +29,8 @@ def why_no_space(dispatch: Dispatch, chip: Chip) -> str | None:
     if dispatch.kind not in (cpu.KINDS if chip.backend == "cpu" else _GPU_SPACES):
         what = dispatch.op.name if dispatch.kind == "other" else f"{dispatch.kind} dispatches on the CPU"
         return f"there is no search space for {what}"
+    if chip.backend == "cpu" and cpu.is_rebuilt(dispatch):
+        return "IREE drops the config of a convolution with a batch of one, as it rebuilds the op for the CPU"
     return None if dispatch.op.sizes else "it computes a single element"
 
 

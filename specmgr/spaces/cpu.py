@@ -9,7 +9,7 @@ import numpy as np
 
 from specmgr import elements
 from specmgr.records import Dispatch, Knobs, Op
-from specmgr.spaces.configs import cpu_config, read_knobs
+from specmgr.spaces.configs import cpu_config, read_knobs, tiles
 from specmgr.spaces.space import Estimate, Space
 from specmgr.spaces.tiles import Table, divides, spread
 from specmgr.target import Chip
@@ -25,6 +25,12 @@ def space(dispatch: Dispatch, chip: Chip) -> Space:
     op = dispatch.op
     default = read_knobs(dispatch.default.compilation_info)
     return Space(list(_tilings(op, chip, default)), cpu_config, functools.partial(_estimate, op, chip))
+
+
+def is_rebuilt(dispatch: Dispatch) -> bool:
+    """Whether IREE's own config is for an op with other loops than the one that a spec sees."""
+    loops = tiles(read_knobs(dispatch.default.compilation_info), "distribution")
+    return dispatch.kind == "convolution" and len(loops) > len(dispatch.op.sizes)
 
 
 def _lanes(op: Op, chip: Chip) -> int:

@@ -11,8 +11,8 @@ from specmgr.spaces.tiles import divides, fits, is_power_of_two, spread
 from specmgr.target import Chip, Mma
 
 _INSTRUCTIONS_PER_SUBGROUP = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16)
-_SUBGROUPS = (1, 2, 3, 4, 5, 6, 8, 16)
-_K_INSTRUCTIONS = (1, 2, 3, 4, 5, 6, 8, 16)
+SUBGROUPS = (1, 2, 3, 4, 5, 6, 8, 16)
+K_INSTRUCTIONS = (1, 2, 3, 4, 5, 6, 8, 16)
 _THREAD_TILES = (1, 2, 3, 4, 6, 8, 12, 16)
 _THREADS_ALONG = (1, 2, 4, 8, 16, 32, 64, 128)
 _K_STEPS = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64)
@@ -83,10 +83,10 @@ def mma_tilings(op: Op, chip: Chip, distributed: bool, **fixed: int) -> Iterator
     prefetch = {"prefetch": 2} if chip.backend == "hip" and "prefetch" not in fixed else {}
     for mma in usable_mmas(op, chip):
         batch = dict.fromkeys(op.roles["batch"][-1:], mma.batch)
-        steps = [(n, n * mma.k) for n in _K_INSTRUCTIONS if fits(op, k_loop, n * mma.k, mma.k)]
+        steps = [(n, n * mma.k) for n in K_INSTRUCTIONS if fits(op, k_loop, n * mma.k, mma.k)]
         sides = (
-            _sides(op, "m", mma.m, _INSTRUCTIONS_PER_SUBGROUP, _SUBGROUPS),
-            _sides(op, "n", mma.n, _INSTRUCTIONS_PER_SUBGROUP, _SUBGROUPS),
+            _sides(op, "m", mma.m, _INSTRUCTIONS_PER_SUBGROUP, SUBGROUPS),
+            _sides(op, "n", mma.n, _INSTRUCTIONS_PER_SUBGROUP, SUBGROUPS),
         )
         in_instructions = {n: spread(op, {k_loop: n}, reduction=1) for n, _ in steps}
         in_elements = {k: spread(op, {k_loop: k}, reduction=1) for _, k in steps}

@@ -42,7 +42,9 @@ def config(op: Op, chip: Chip, knobs: Knobs) -> Config:
         if str(knobs.get("mma_kind")).startswith("NV_MMA_SYNC"):
             more.append("convert_acc_gemm")  # IREE's own configs have it for all of these instructions.
         if knobs.get("reorder"):
-            more.append(f"workgroup_reordering_strategy = {_transposition(chip)}")
+            # It transposes where that loads a fifth fewer tiles on a chip of so many units. This chip favours it most.
+            units = _grid(op, knobs)[0] ** 2
+            more.append(f"workgroup_reordering_strategy = #iree_gpu.conditional_transpose<1, {units}>")
     if "promotion" in knobs:
         types = (_promotion(op, chip, knobs, operand) for operand in tiles(knobs, "promote_operands"))
         more.append(f"promotion_types = [{', '.join(types)}]")
@@ -67,21 +69,17 @@ def _result_fits(op: Op, chip: Chip, tiling: Knobs) -> bool:
     return total <= chip.shared_memory_bytes
 
 
+def _grid(op: Op, tiling: Knobs) -> list[int]:
+    return [op.sizes[loop] // tiles(tiling, "workgroup")[loop] for loop in op.parallel]
+
+
 def _transposes(op: Op, tiling: Knobs) -> bool:
-    """IREE transposes only a grid of two loops.
-
-    Under TileAndFuse it does so only where the grid is wider than high, and it gets partial tiles wrong.
-    """
-    if len(op.sizes) - len(op.reductions) != 2 or "padding" in tiling:
+    """IREE transposes only a grid of two loops. Under TileAndFuse it is choosier, and gets partial tiles wrong."""
+    if len(op.sizes) - len(op.reductions) != 2 or "padding" in tiling or min(grid := _grid(op, tiling)) < 2:
         return False
-    rows, columns = (op.sizes[loop] // tiles(tiling, "workgroup")[loop] for loop in op.parallel)
-    return min(rows, columns) > 1 and (tiling["pipeline"] == "VectorDistribute" or rows < columns)
-
-
-def _transposition(chip: Chip) -> str:
-    """It is asked for by the chip's dies and compute units, from which IREE works out whether it pays."""
-    dies = 8 if chip.arch in ("gfx942", "gfx950") else 1
-    return f"#iree_gpu.conditional_transpose<{dies}, {max((chip.compute_units or 304) // dies, 1)}>"
+    rows, columns = grid
+    first = min(columns, rows**2)
+    return tiling["pipeline"] == "VectorDistribute" or 2 * rows < (first - rows**2 // -first) * 4 // 5
 
 
 def _promotion(op: Op, chip: Chip, knobs: Knobs, operand: int) -> str:

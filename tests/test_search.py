@@ -1,0 +1,136 @@
+import gzip
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from specmgr.records import DEFAULT, Config, Trial
+from specmgr.search import STRATEGIES, create_strategy
+from specmgr.search.schedule import Standing
+from specmgr.spaces.space import Estimate, Space
+
+BENCHMARKS = Path(__file__).parent.parent / "benchmarks"
+SIZES = [1, 2, 4, 8, 16, 32, 64, 128]
+GRID = [{"workgroup": (m, n), "reduction": (k,)} for m in SIZES for n in SIZES for k in SIZES]
+
+
+def toy_space(tilings=GRID, fine=None):
+    """Its estimate knows nothing, so only learning can help."""
+
+    def estimate(points):
+        return Estimate(np.ones(len(points)), {})
+
+    def config(knobs):
+        return Config(repr(sorted(knobs.items())), knobs=knobs)
+
+    return Space(tilings, config, estimate, lambda tiling: fine or {})
+
+
+def toy_time(knobs):
+    sizes = np.log2([*knobs["workgroup"], *knobs["reduction"]])
+    return (10 + np.abs(sizes - [5, 2, 6]).sum()) * (0.8 if knobs.get("lucky") == 2 else 1)
+
+
+def search(name, space, trials=10**6, seed=0, fails=lambda knobs: False):
+    strategy = create_strategy(name, space, seed)
+    while batch := strategy.ask(min(8, trials - len(strategy.trials))):
+        for config in batch:
+            ending = ("compile_error",) if fails(config.knobs) else ("ok", toy_time(config.knobs))
+            strategy.tell(Trial("toy", config, *ending))
+    return strategy
+
+
+def best(strategy):
+    return min(trial.median_us for trial in strategy.trials if trial.median_us)
+
+
+@pytest.mark.parametrize("name", STRATEGIES)
+def test_a_search_repeats_nothing_and_follows_its_seed(name):
+    space = toy_space(fine={"lucky": (1, 2)})
+    first, second = ([t.config for t in search(name, space, 60, seed=3).trials] for _ in range(2))
+    assert first == second and len(set(first)) == len(first) >= 24
+
+
+@pytest.mark.parametrize("name", STRATEGIES)
+def test_stored_trials_are_not_asked_for_again(name):
+    earlier = search(name, toy_space(), 16).trials
+    strategy = create_strategy(name, toy_space(), 0)
+    for trial in earlier:
+        strategy.tell(trial)
+    asked = strategy.ask(8)
+    assert len(asked) == 8 and not {*asked} & {trial.config for trial in earlier}
+
+
+@pytest.mark.parametrize("name", ["exhaustive", "random"])
+def test_the_whole_space_is_covered(name):
+    space = toy_space(GRID[:20], {"lucky": (1, 2), "other": ("a",)})
+    assert len(search(name, space).trials) == space.size - 1 == 120
+
+
+def test_guided_search_beats_random_and_finds_a_fine_knob():
+    space = toy_space(fine={"lucky": (1, 2), "other": ("a", "b")})
+    guided, blind = (np.mean([best(search(name, space, 72, seed)) for seed in range(4)]) for name in ("guided", "random"))
+    assert guided <= 8.4 < blind
+
+
+def test_guided_search_learns_from_failures():
+    trials = search("guided", toy_space(), 96, fails=lambda knobs: knobs["workgroup"][1] >= 16).trials
+    assert sum(trial.status != "ok" for trial in trials[32:]) < 64 / 4
+
+
+def test_guided_search_starts_from_the_default_and_from_hints():
+    space = toy_space(fine={"lucky": (2,)})
+    default, winner = {"workgroup": (4, 4), "reduction": (4,)}, {"workgroup": (30, 4), "reduction": (64,), "lucky": 2}
+    strategy = create_strategy("guided", Space(space.tilings, space.config, space.estimate, space.fine, default), 0)
+    strategy.hint(winner)
+    strategy.tell(Trial("toy", DEFAULT, "ok", 20.0))
+    assert [config.knobs for config in strategy.ask(2)] == [winner | {"workgroup": (32, 4)}, default]
+
+
+def test_greedy_search_runs_its_three_rounds_in_turn():
+    strategy = create_strategy("greedy", toy_space(fine={"lucky": (1, 2)}), 0)
+    rounds = []
+    while batch := strategy.ask(1000):
+        assert strategy.ask(1000) == []  # The next round waits for these results.
+        rounds.append(len(batch))
+        for config in batch:
+            strategy.tell(Trial("toy", config, "ok", toy_time(config.knobs)))
+    assert (strategy.name, rounds, best(strategy)) == ("greedy", [64, 7, 2], 8.0)
+
+
+def test_greedy_search_falls_back_where_there_is_one_tile():
+    strategy = search("greedy", toy_space(GRID[:8]))
+    assert (strategy.name, len(strategy.trials)) == ("exhaustive", 8)
+
+
+def standing(best_us, dry_trials):
+    found = Standing(asked=dry_trials + 1)
+    for _ in range(dry_trials + 1):
+        found.update(best_us)
+    return found
+
+
+def test_the_next_batch_goes_where_most_time_is_left():
+    assert Standing().promise > standing(1000, 8).promise > standing(100, 8).promise
+    assert standing(1000, 200).promise < standing(200, 0).promise
+
+
+def test_a_minor_dispatch_is_given_up_sooner():
+    major, minor = standing(1000, 40), standing(5, 40)
+    assert [one.is_spent([major, minor]) for one in (major, minor)] == [False, True]
+    assert standing(1000, 300).is_spent([major])
+
+
+def test_the_replay_benchmark_ends_with_its_score():
+    space = BENCHMARKS / "spaces/swiglu_2048x14336_f16.jsonl.gz"
+    count = len([json.loads(line) for line in gzip.open(space)])
+
+    def score(trials):
+        command = [sys.executable, BENCHMARKS / "search_replay.py", space, "--trials", str(trials), "--seeds", "1"]
+        return float(subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()[-1])
+
+    assert 0.8 < score(1) < 0.9  # The default alone.
+    assert score(count) == 1
