@@ -64,7 +64,7 @@ class Nodes:
     def __init__(self, folder):
         self._folder = folder
         self._cluster = cluster_utils.Cluster(shutdown_at_exit=False)
-        quick = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500}
+        quick = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500, "worker_niceness": 0}
         self.add("head", num_cpus=0, include_dashboard=False, _system_config=quick)
         self.address = self._cluster.address
 
@@ -299,17 +299,17 @@ def test_a_node_with_another_cpu_only_compiles_and_parameters_must_be_on_the_tim
             runner.race_models(job)
 
 
-@pytest.mark.parametrize("hides", [True, False], ids=["others hidden", "all visible"])
-def test_each_gpu_gets_a_runner_and_products_are_not_mixed(nodes, hides):
-    nodes.add_with("box", "hip", ["MI300X", "MI300X", "MI325X"], hides, num_cpus=0, num_gpus=3)
+def test_each_gpu_gets_a_runner_and_products_are_not_mixed(nodes):
+    nodes.add_with("hiding", "hip", ["MI300X", "MI325X"], hides=True, num_cpus=0, num_gpus=2)
+    nodes.add_with("showing", "hip", ["MI300X", "MI325X"], hides=False, num_cpus=0, num_gpus=2)
     with nodes.connect() as cluster:
-        target, device = cluster.choose_devices("auto", [0, 1])
+        target, device = cluster.choose_devices("auto", [1])
         runners = cluster.runners(RunSettings("hip", Timing()))
-    assert (target, device.product) == (Target("hip", "gfx942"), "MI300X")
-    assert sorted(runner.name for runner in runners) == ["box/hip:0", "box/hip:1"]
+    assert (target, device.product) == (Target("hip", "gfx942"), "MI325X")
+    assert [runner.name for runner in runners] == ["hiding/hip:1", "showing/hip:1"]
     with (
         nodes.connect() as cluster,
-        pytest.raises(InputError, match=r"box/hip:2 \(MI325X\).* different products"),
+        pytest.raises(InputError, match=r"hip:1 \(MI325X\).* different products"),
     ):
         cluster.choose_devices("mi300x", None)
 

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import logging
 import os
+import pickle
 import signal
 import socket
 import tempfile
@@ -116,7 +117,7 @@ class Link:
         """Start an actor that holds what each of `makers` makes, without waiting for it."""
         threads = 2 * len(makers) + 2  # A station that is at work can always be paused or closed.
         with self.talking_to(node):
-            host = ray.remote(_Host).options(
+            host = ray.remote(enable_task_events=False)(_Host).options(
                 num_cpus=cores, num_gpus=gpus, max_concurrency=threads, scheduling_strategy=_on(node)
             )
             self._actors.append(handle := host.remote(*makers))
@@ -167,12 +168,14 @@ class Actor:
         with self._link.talking_to(self.node):
             if not self._started:
                 try:
-                    ray.get(self._handle.run.remote(len), timeout=_START_TIMEOUT_S)
+                    ray.get(self._handle.run.remote(pickle.dumps((len, ()))), timeout=_START_TIMEOUT_S)
                 except GetTimeoutError:
                     ray.kill(self._handle)  # Another job has taken its place, so later calls need not wait.
                     raise
                 self._started = True
-            result: _Result = ray.get(self._handle.run.remote(function, *args))
+            # Ray's own pickler would cost the driver more than the rest of the call.
+            answer = self._handle.run.remote(pickle.dumps((function, args)))
+            result: _Result = pickle.loads(ray.get(answer))
             return result
 
     def kill(self) -> None:
@@ -189,8 +192,9 @@ class _Host:
     def __init__(self, *makers: Callable[[], object]) -> None:
         self._stations = [make() for make in makers]
 
-    def run(self, function: Callable[..., Any], *args: object) -> Any:
-        return function(self._stations, *args)
+    def run(self, call: bytes) -> bytes:
+        function, args = pickle.loads(call)
+        return pickle.dumps(function(self._stations, *args))
 
 
 def _on(node: Node) -> NodeAffinitySchedulingStrategy:
@@ -224,6 +228,7 @@ def _local_settings(owned: contextlib.ExitStack) -> Mapping[str, Any]:
         "num_gpus": 0 if target.backend == "cpu" else len(found),
         "resources": {"TPU": 0},  # Ray would ask a cloud's metadata server about what looks like one.
         "include_dashboard": False,
+        "_system_config": {"worker_niceness": 0},  # Or whatever else runs here would go ahead of a timing.
     }
 
 
