@@ -37,6 +37,7 @@ class Compiler:
     def __init__(self, flags: Sequence[str] = ()) -> None:
         if flags:
             ctypes_dl._initializeGlobalCL("iree-compile", *flags)
+        self.flags = tuple(flags)
         self._session = Session()
         self.context = self._session.context
         self.diagnostics: list[Diagnostic] = []

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from specmgr.compiler import COMPILER_VERSION
 from specmgr.dispatch import Selection
+from specmgr.errors import InputError
 from specmgr.files import Source, StrPath, write_atomically
 from specmgr.model import open_model
 from specmgr.search import guided
@@ -82,6 +83,11 @@ class _Run:
         self._options, self._shop, self._started = options, shop, started
         self._on_progress, self._stop = on_progress, stop
         dispatches = shop.program.dispatches
+        if shop.program.embeds_spec:
+            raise InputError(
+                f"{source.name} has a spec embedded, which a new one would replace; "
+                "tune the model as it was before, and give that spec with --spec"
+            )
         self._plan: Plan = make_plan(dispatches, shop.chip, options.only, options.flush_denormals)
         shop.check_memory([member for group in self._plan.groups for member in group.runnable])
         self._incumbents: Mapping[str, Incumbent] = (

@@ -44,6 +44,7 @@ class Worker(Generic[_State]):
         self._memory_limit_bytes = memory_limit_bytes
         self._child: _Child | None = None
         self._closed = False
+        self._paused = False
 
     def __enter__(self) -> Self:
         return self
@@ -80,6 +81,7 @@ class Worker(Generic[_State]):
 
     def pause(self, paused: bool) -> None:
         """Stop the child where it is, or let it go on. Time limits stand still meanwhile."""
+        self._paused = paused
         if child := self._child:
             child.pause(paused)
 
@@ -99,6 +101,8 @@ class Worker(Generic[_State]):
         if child is None and not self._closed:
             child = self._child = _Child()
             child.send(self._setup)
+            if self._paused:
+                child.pause(True)
         if child is None or self._closed:
             self.kill()
             raise WorkerCrashedError("the worker was stopped")

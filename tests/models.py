@@ -139,7 +139,9 @@ def read(text, target="gfx942", **selection):
 
 
 def groups(text, target="gfx942", flush_denormals=False, **selection):
-    return make_plan(read(text, target, **selection).dispatches, compiler(target)[1], (), flush_denormals).groups
+    return make_plan(
+        read(text, target, **selection).dispatches, compiler(target)[1], (), flush_denormals
+    ).groups
 
 
 def compiled(candidate, target="gfx942"):

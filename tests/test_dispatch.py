@@ -35,14 +35,20 @@ def test_a_loop_multiplies_the_calls():
 
 def test_weights_are_listed_and_work_on_them_alone_is_never_called():
     weights = f'util.global private @w = #flow.parameter.named<"scope"::"layer.0/é"> : {SQUARE}\n'
-    body = "\n".join([f"%w = util.global.load @w : {SQUARE}", square("w2", "w"), "%y = arith.addf %x, %w2 : " + SQUARE])
+    body = "\n".join(
+        [f"%w = util.global.load @w : {SQUARE}", square("w2", "w"), "%y = arith.addf %x, %w2 : " + SQUARE]
+    )
     program = read(weights + function(body, f"%x: {SQUARE}"))
-    assert [(p.scope, p.key, p.element, p.shape) for p in program.parameters] == [("scope", "layer.0/é", "f32", (64, 64))]
+    assert [(p.scope, p.key, p.element, p.shape) for p in program.parameters] == [
+        ("scope", "layer.0/é", "f32", (64, 64))
+    ]
     assert {d.kind: d.calls for d in program.dispatches} == {"contraction": 0, "elementwise": 1}
 
 
 TORCH = "!torch.vtensor<[64,64],f32>"
-ONNX_ATTRIBUTES = "attributes {torch.onnx_meta.ir_version = 8 : si64, torch.onnx_meta.opset_version = 17 : si64}"
+ONNX_ATTRIBUTES = (
+    "attributes {torch.onnx_meta.ir_version = 8 : si64, torch.onnx_meta.opset_version = 17 : si64}"
+)
 BATCH = "tensor<1x64x64xf32>"
 
 
@@ -50,7 +56,11 @@ BATCH = "tensor<1x64x64xf32>"
     ("kind", "attributes", "body"),
     [
         (TORCH, "", f"%y = torch.aten.mm %a, %b : {TORCH}, {TORCH} -> {TORCH}"),
-        (TORCH, ONNX_ATTRIBUTES, f'%y = torch.operator "onnx.MatMul"(%a, %b) : ({TORCH}, {TORCH}) -> {TORCH}'),
+        (
+            TORCH,
+            ONNX_ATTRIBUTES,
+            f'%y = torch.operator "onnx.MatMul"(%a, %b) : ({TORCH}, {TORCH}) -> {TORCH}',
+        ),
         (SQUARE, "", f"%y = stablehlo.dot %a, %b : ({SQUARE}, {SQUARE}) -> {SQUARE}"),
         (
             BATCH,
@@ -62,7 +72,9 @@ BATCH = "tensor<1x64x64xf32>"
     ids=["torch", "onnx", "stablehlo", "tosa"],
 )
 def test_every_input_dialect_is_read(kind, attributes, body):
-    program = read(f"func.func @f(%a: {kind}, %b: {kind}) -> {kind} {attributes} {{\n{body}\nreturn %y : {kind}\n}}")
+    program = read(
+        f"func.func @f(%a: {kind}, %b: {kind}) -> {kind} {attributes} {{\n{body}\nreturn %y : {kind}\n}}"
+    )
     [dispatch] = program.dispatches
     assert [dispatch.op.extent(role) for role in "mnk"] == [64, 64, 64]
     assert [(call.function, len(call.inputs)) for call in program.calls] == [("f", 2)]
@@ -71,7 +83,11 @@ def test_every_input_dialect_is_read(kind, attributes, body):
 def test_a_launch_says_what_is_read_and_written():
     [launch] = read(matmul(32, 64, 16)).dispatches[0].launches
     found = [(t.binding, t.size_bytes, t.element, t.read, t.written) for t in launch.tensors]
-    assert found == [(0, 1024, "f16", True, False), (1, 2048, "f16", True, False), (2, 8192, "f32", False, True)]
+    assert found == [
+        (0, 1024, "f16", True, False),
+        (1, 2048, "f16", True, False),
+        (2, 8192, "f32", False, True),
+    ]
 
 
 def test_the_fingerprint_ignores_names_and_nothing_that_is_computed():
@@ -101,7 +117,10 @@ def test_dynamic_arguments_with_no_input_are_named():
 def test_several_functions_are_all_called_unless_one_is_chosen():
     text = matmul(name="first") + elementwise(name="second")
     assert [d.calls for d in read(text).dispatches] == [1, 1]
-    assert {d.kind: d.calls for d in read(text, function="second").dispatches} == {"elementwise": 1, "contraction": 0}
+    assert {d.kind: d.calls for d in read(text, function="second").dispatches} == {
+        "elementwise": 1,
+        "contraction": 0,
+    }
     with pytest.raises(InputError, match="--function: first, second"):
         read(text, needs_one_function=True)
     with pytest.raises(InputError, match="did you mean 'second'"):

@@ -26,7 +26,9 @@ def test_the_real_hiprtc_builds_the_flush_kernel(arch):
 
     code, kernel = icache.build(arch, 304, 64)
     elf = ELFFile(io.BytesIO(code))
-    assert elf["e_machine"] == "EM_AMDGPU" and elf.get_section_by_name(".dynsym").get_symbol_by_name(kernel.entry)
+    assert elf["e_machine"] == "EM_AMDGPU" and elf.get_section_by_name(".dynsym").get_symbol_by_name(
+        kernel.entry
+    )
 
 
 @pytest.fixture
@@ -49,6 +51,8 @@ def test_each_kind_is_tuned_on_an_amd_gpu(amd_target, run_tune, name):
 @pytest.mark.hardware
 def test_the_timers_agree_on_an_amd_gpu(amd_target, tmp_path):
     model = models.write(tmp_path, models.matmul(4096, 4096, 4096))
-    options = [ModelOptions(target=amd_target, timing=Timing(timer)) for timer in ("do-bench", "legacy", "rocprof")]
+    options = [
+        ModelOptions(target=amd_target, timing=Timing(timer)) for timer in ("do-bench", "legacy", "rocprof")
+    ]
     times_us = [bench(model, options=one, dispatches=True).results[0].median_us for one in options]
     assert max(times_us) < 1.5 * min(times_us)

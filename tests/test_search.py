@@ -72,7 +72,9 @@ def test_the_whole_space_is_covered(name):
 
 def test_guided_search_beats_random_and_finds_a_fine_knob():
     space = toy_space(fine={"lucky": (1, 2), "other": ("a", "b")})
-    guided, blind = (np.mean([best(search(name, space, 72, seed)) for seed in range(4)]) for name in ("guided", "random"))
+    guided, blind = (
+        np.mean([best(search(name, space, 72, seed)) for seed in range(4)]) for name in ("guided", "random")
+    )
     assert guided <= 8.4 < blind
 
 
@@ -83,8 +85,13 @@ def test_guided_search_learns_from_failures():
 
 def test_guided_search_starts_from_the_default_and_from_hints():
     space = toy_space(fine={"lucky": (2,)})
-    default, winner = {"workgroup": (4, 4), "reduction": (4,)}, {"workgroup": (30, 4), "reduction": (64,), "lucky": 2}
-    strategy = create_strategy("guided", Space(space.tilings, space.config, space.estimate, space.fine, default), 0)
+    default, winner = (
+        {"workgroup": (4, 4), "reduction": (4,)},
+        {"workgroup": (30, 4), "reduction": (64,), "lucky": 2},
+    )
+    strategy = create_strategy(
+        "guided", Space(space.tilings, space.config, space.estimate, space.fine, default), 0
+    )
     strategy.hint(winner)
     strategy.tell(Trial("toy", DEFAULT, "ok", 20.0))
     assert [config.knobs for config in strategy.ask(2)] == [winner | {"workgroup": (32, 4)}, default]
@@ -129,8 +136,18 @@ def test_the_replay_benchmark_ends_with_its_score():
     count = len([json.loads(line) for line in gzip.open(space)])
 
     def score(trials):
-        command = [sys.executable, BENCHMARKS / "search_replay.py", space, "--trials", str(trials), "--seeds", "1"]
-        return float(subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()[-1])
+        command = [
+            sys.executable,
+            BENCHMARKS / "search_replay.py",
+            space,
+            "--trials",
+            str(trials),
+            "--seeds",
+            "1",
+        ]
+        return float(
+            subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()[-1]
+        )
 
     assert 0.8 < score(1) < 0.9  # The default alone.
     assert score(count) == 1

@@ -22,7 +22,11 @@ def constraints(iree, text):
     module = iree.parse(text)
     iree.run(module, stop="executable-configurations")
     return [
-        (str(op.attributes["pipeline"]), str(op.attributes["knobs"]), iree_codegen.convert_constraints_op_to_smtlib(op))
+        (
+            str(op.attributes["pipeline"]),
+            str(op.attributes["knobs"]),
+            iree_codegen.convert_constraints_op_to_smtlib(op),
+        )
         for op in find_ops(module, "iree_codegen.smt.constraints")
     ]
 
@@ -46,7 +50,9 @@ def rule_against(op, chip, mma, distributed, m, n, k, rows, columns):
     if sum(map(is_power_of_two, (m, n, k))) < 2:
         return "odd factors in several directions"
     row_vectors = (k // 8, n // 8)
-    if distributed and (any(v % threads and threads % v for v in row_vectors) or min(m, n) * k % (8 * threads)):
+    if distributed and (
+        any(v % threads and threads % v for v in row_vectors) or min(m, n) * k % (8 * threads)
+    ):
         return "the copies do not split into whole vectors"
     return None
 
@@ -57,7 +63,14 @@ def test_what_the_compiler_allows_is_offered_or_left_out_by_name(target, shape):
     [group] = groups(text, target)
     chip = compiler(target)[1]
     offered = {
-        (t["pipeline"], t["mma_kind"], *t["workgroup"][:2], t["reduction"][2], t["threads"], t.get("subgroup") or t["subgroup_basis"])
+        (
+            t["pipeline"],
+            t["mma_kind"],
+            *t["workgroup"][:2],
+            t["reduction"][2],
+            t["threads"],
+            t.get("subgroup") or t["subgroup_basis"],
+        )
         for t in group.space.tilings
     }
     worker, _ = start_compiler(Target.parse(target), FLAGS)
@@ -66,14 +79,21 @@ def test_what_the_compiler_allows_is_offered_or_left_out_by_name(target, shape):
     fates = Counter()
     for pipeline, knobs, smtlib in problems:
         distributed = "VectorDistribute" in pipeline
-        mmas = sorted((mma for mma in chip.mmas if f"<{mma.name}>" in knobs), key=lambda mma: knobs.index(f"<{mma.name}>"))
+        mmas = sorted(
+            (mma for mma in chip.mmas if f"<{mma.name}>" in knobs),
+            key=lambda mma: knobs.index(f"<{mma.name}>"),
+        )
         for index, m, n, step, rows, columns in solutions(smtlib):
             mma = mmas[index]
             split = (rows, columns, 1) if distributed else (m // rows // mma.m, n // columns // mma.n, 0)
             name = "VectorDistribute" if distributed else "TileAndFuse"
             point = (name, mma.name, m, n, step, rows * columns * chip.subgroup_sizes[0], split)
             k = step if distributed else step * mma.k
-            fate = "offered" if point in offered else rule_against(group.lead.op, chip, mma, distributed, m, n, k, rows, columns)
+            fate = (
+                "offered"
+                if point in offered
+                else rule_against(group.lead.op, chip, mma, distributed, m, n, k, rows, columns)
+            )
             assert fate, f"{point} is valid, and no rule leaves it out"
             fates[name, fate] += 1
     assert fates["TileAndFuse", "offered"] > 40 and fates["VectorDistribute", "offered"] > 0, fates

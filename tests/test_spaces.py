@@ -3,12 +3,22 @@ import random
 import models
 import numpy as np
 import pytest
-from models import MMT, attention, compiled, contract, convolution, elementwise, groups, matmul, matmul_then, read
+from models import (
+    MMT,
+    attention,
+    compiled,
+    contract,
+    convolution,
+    elementwise,
+    groups,
+    matmul,
+    matmul_then,
+    read,
+)
 from spec_kit import MODEL, compiler
 
 from specmgr.dispatch import configure
 from specmgr.errors import CompileError
-from specmgr.records import Candidate
 from specmgr.spaces import build_space, matmul_knobs, op_matcher, streaming, why_no_space
 from specmgr.spaces.configs import read_knobs
 from specmgr.spaces.space import key
@@ -31,9 +41,18 @@ KERNELS = {
     "batched": ("contraction", contract(BATCHED, "4x64x32xf16", "4x48x64xf16", "4x32x48xf32")),
     "broadcast": ("contraction", contract(BROADCAST, "4x32x64xf16", "64x64xf16", "4x32x64xf32")),
     "several": ("contraction", contract(SEVERAL, "4x32x2x32xf16", "64x2x32xf16", "32x4x64xf32")),
-    "nhwc": ("convolution", convolution("conv_2d_nhwc_hwcf", "2x18x18x32xf16", "3x3x32x64xf16", "2x16x16x64xf32")),
-    "nchw": ("convolution", convolution("conv_2d_nchw_fchw", "2x32x33x33xf16", "64x32x3x3xf16", "2x64x16x16xf32", 2)),
-    "dilated": ("convolution", convolution("conv_2d_nhwc_fhwc", "1x18x18x8xf32", "32x3x3x8xf32", "1x14x14x32xf32", 1, 2)),
+    "nhwc": (
+        "convolution",
+        convolution("conv_2d_nhwc_hwcf", "2x18x18x32xf16", "3x3x32x64xf16", "2x16x16x64xf32"),
+    ),
+    "nchw": (
+        "convolution",
+        convolution("conv_2d_nchw_fchw", "2x32x33x33xf16", "64x32x3x3xf16", "2x64x16x16xf32", 2),
+    ),
+    "dilated": (
+        "convolution",
+        convolution("conv_2d_nhwc_fhwc", "1x18x18x8xf32", "32x3x3x8xf32", "1x14x14x32xf32", 1, 2),
+    ),
     "grouped": (
         "convolution",
         convolution("conv_2d_nhwgc_gfhwc", "1x18x18x2x16xf16", "2x32x3x3x16xf16", "1x16x16x2x32xf32"),
@@ -52,7 +71,18 @@ KERNELS = {
     "elementwise": ("elementwise", elementwise()),
     "transposition": ("elementwise", models.transposition()),
 }
-ON_THE_CPU = ["f32", "unaligned", "dynamic", "matvec", "batched", "nhwc", "nchw", "depthwise", "softmax", "rows"]
+ON_THE_CPU = [
+    "f32",
+    "unaligned",
+    "dynamic",
+    "matvec",
+    "batched",
+    "nhwc",
+    "nchw",
+    "depthwise",
+    "softmax",
+    "rows",
+]
 
 
 def group_of(name, target="gfx942", **options):
@@ -68,7 +98,9 @@ def build(group, knobs, target="gfx942"):
     ("name", "target"),
     [(name, target) for name in KERNELS for target in ("gfx942", "sm_80")]
     + [(name, "cpu") for name in ON_THE_CPU]
-    + [(name, target) for name in ("f16", "attention", "rows") for target in ("gfx950", "gfx1100", "gfx1201")],
+    + [
+        (name, target) for name in ("f16", "attention", "rows") for target in ("gfx950", "gfx1100", "gfx1201")
+    ],
 )
 def test_the_likeliest_config_takes_effect_and_compiles(name, target):
     group = group_of(name, target)
@@ -104,14 +136,25 @@ def test_spaces_hold_the_shapes_of_config_that_they_promise():
     assert len(steps) == 4  # Looped and persistent, each with one row and with several.
     assert any(t.get("lane_basis", [64])[-1] < 64 for t in tilings("tiny rows"))
     assert max(np.prod(t["workgroup"]) for t in tilings("elementwise")) == streaming.LARGEST_BLOCK
-    assert {len(t["workgroup"]) for t in tilings("elementwise")} == {len(group_of("elementwise").lead.op.sizes)}
+    assert {len(t["workgroup"]) for t in tilings("elementwise")} == {
+        len(group_of("elementwise").lead.op.sizes)
+    }
     assert {t["subgroup_size"] for t in tilings("elementwise", "gfx1100")} == {32, 64}
 
 
 @pytest.mark.parametrize("target", ["gfx950", "sm_80"])
 def test_every_fine_knob_changes_the_code(target):
-    [group] = groups(contract(MMT, "256x512xf16", "4096x512xf16", "256x4096xf32"), target, flush_denormals=True)
-    tiling = next(t for t in group.space.tilings if t["workgroup"] == (64, 64, 0) and t["threads"] == 64 and t["reduction"][2] == 4 and "subgroup" in t)
+    [group] = groups(
+        contract(MMT, "256x512xf16", "4096x512xf16", "256x4096xf32"), target, flush_denormals=True
+    )
+    tiling = next(
+        t
+        for t in group.space.tilings
+        if t["workgroup"] == (128, 128, 0)
+        and t["threads"] == 256
+        and t["reduction"][2] == 2
+        and "subgroup" in t
+    )
     changes = [{name: value} for name, values in group.space.fine(tiling).items() for value in values[-2:]]
     usual = build(group, tiling, target).digest
     changed = {name for c in changes if build(group, {**tiling, **c}, target).digest != usual for name in c}
@@ -168,8 +211,13 @@ def test_whatever_is_skipped_has_a_reason():
     dispatches = read(MODEL.read_text()).dispatches
     plan = make_plan(dispatches, compiler()[1], ["rows_512*"], False)
     reasons = {name.partition("_dispatch")[0]: reason for name, reason in plan.skipped.items()}
-    assert reasons == {"rows_1024": "--only leaves it out", "rows_2048_user_config": "the model gives its config"}
-    [reason] = make_plan(read(elementwise(), "cpu").dispatches, compiler("cpu")[1], (), False).skipped.values()
+    assert reasons == {
+        "rows_1024": "--only leaves it out",
+        "rows_2048_user_config": "the model gives its config",
+    }
+    [reason] = make_plan(
+        read(elementwise(), "cpu").dispatches, compiler("cpu")[1], (), False
+    ).skipped.values()
     assert "elementwise dispatches on the CPU" in reason
 
 
@@ -178,7 +226,9 @@ def test_whatever_is_skipped_has_a_reason():
 
 def test_iree_cannot_fuse_a_virtual_32x32_instruction():
     group = group_of("f16")
-    tiling = next(t for t in group.space.tilings if t["mma_kind"] == "MFMA_F32_32x32x8_F16" and "subgroup" in t)
+    tiling = next(
+        t for t in group.space.tilings if t["mma_kind"] == "MFMA_F32_32x32x8_F16" and "subgroup" in t
+    )
     with pytest.raises(CompileError, match="failed to populate offsets"):
         build(group, {**tiling, "mma_kind": "VMFMA_F32_32x32x16_F16"})
 
@@ -201,7 +251,11 @@ def test_iree_drops_the_config_of_a_batchless_convolution_on_the_cpu():
 
 def test_iree_ignores_a_swizzle_under_nvidia_s_instructions():
     group = group_of("f16", "sm_80")
-    tiling = next(t for t in group.space.tilings if t.get("subgroup") and t["reduction"] == (0, 0, 4) and t["workgroup"] == (64, 64, 0))
+    tiling = next(
+        t
+        for t in group.space.tilings
+        if t.get("subgroup") and t["reduction"] == (0, 0, 4) and t["workgroup"] == (64, 64, 0)
+    )
     chip = compiler("sm_80")[1]
     config = matmul_knobs.config(group.lead.op, chip, {**tiling, "promotion": "swizzle"})
     assert "xor_shuffle" in config.text

@@ -50,7 +50,9 @@ def test_do_bench_estimates_warms_up_and_then_samples_with_one_wait(hip):
     assert "create event" not in calls[len(estimate) + 4 + 20 :]
 
 
-@pytest.mark.parametrize(("kernel_us", "rep_ms", "samples"), [(0, 1, 1000), (1, 100, MAX_SAMPLES), (10**6, 100, 1)])
+@pytest.mark.parametrize(
+    ("kernel_us", "rep_ms", "samples"), [(0, 1, 1000), (1, 100, MAX_SAMPLES), (10**6, 100, 1)]
+)
 def test_the_estimate_is_clamped_and_the_count_is_capped(hip, kernel_us, rep_ms, samples):
     hip.set(us=kernel_us)
     with loaded(rep_ms=rep_ms, warmup_ms=0, flush="none") as rig:
@@ -60,13 +62,20 @@ def test_the_estimate_is_clamped_and_the_count_is_capped(hip, kernel_us, rep_ms,
 
 @pytest.mark.parametrize(
     ("arch", "flush", "size"),
-    [("gfx942", "l2", int(1.2 * (4 << 20))), ("gfx1100", "llc", 96 << 20), ("gfx1170", "llc", 256 << 20), ("gfx942", "none", None)],
+    [
+        ("gfx942", "l2", int(1.2 * (4 << 20))),
+        ("gfx1100", "llc", 96 << 20),
+        ("gfx1170", "llc", 256 << 20),
+        ("gfx942", "none", None),
+    ],
 )
 def test_the_flush_is_sized_for_the_chip(hip, arch, flush, size):
     hip.set(devices=f"{arch},Double,1")
     with loaded(flush=flush, rep_ms=1) as rig:
         rig.call(Rig.measure)
-    assert {call for call in brief(hip.calls()) if "flush" in call} == ({FLUSH[0], f"flush {size}"} if size else set())
+    assert {call for call in brief(hip.calls()) if "flush" in call} == (
+        {FLUSH[0], f"flush {size}"} if size else set()
+    )
 
 
 @pytest.mark.parametrize("fault", ["fail", "segv"])
@@ -83,7 +92,9 @@ def test_legacy_times_a_small_kernel_as_one_batch_by_the_host_s_clock(hip):
     with loaded(timer="legacy") as rig:
         hip.calls()
         assert len(rig.call(Rig.measure)) == 1
-    assert brief(hip.calls()) == [c for n in (10, 100) for c in (*FLUSH, "synchronize", *["launch"] * n, "synchronize")]
+    assert brief(hip.calls()) == [
+        c for n in (10, 100) for c in (*FLUSH, "synchronize", *["launch"] * n, "synchronize")
+    ]
 
 
 def test_legacy_waits_for_each_launch_of_a_long_kernel(hip):
@@ -97,7 +108,10 @@ def test_legacy_waits_for_each_launch_of_a_long_kernel(hip):
 def test_a_clear_loser_gets_only_a_glance(hip):
     hip.set(us=100)
     with loaded() as rig:
-        counts = [len(rig.call(Rig.time, first_us, best_us)) for first_us, best_us in [(100, 100), (100, 50), (9000, 50)]]
+        counts = [
+            len(rig.call(Rig.time, first_us, best_us))
+            for first_us, best_us in [(100, 100), (100, 50), (9000, 50)]
+        ]
     assert counts == [23, 3, 1]
 
 
@@ -121,7 +135,19 @@ def whole_life(_, timing, dispatch, artifact):
 
 @pytest.mark.parametrize(
     "failing",
-    ["", "hipMalloc,1", "hipMalloc,2", "hipMalloc,4", "hipMemsetAsync,1", "hipModuleLoadData,3", "hipModuleGetFunction,2", "hipEventCreate,12", "hipEventRecord,9", "hipModuleLaunchKernel,30", "hipEventElapsedTime,4"],
+    [
+        "",
+        "hipMalloc,1",
+        "hipMalloc,2",
+        "hipMalloc,4",
+        "hipMemsetAsync,1",
+        "hipModuleLoadData,3",
+        "hipModuleGetFunction,2",
+        "hipEventCreate,12",
+        "hipEventRecord,9",
+        "hipModuleLaunchKernel,30",
+        "hipEventElapsedTime,4",
+    ],
 )
 def test_nothing_leaks_on_any_path(hip, failing):
     hip.set(calls=f"{failing},fail" if failing else "")
@@ -150,7 +176,9 @@ def test_tensors_are_filled_on_the_device_and_compared_in_pieces(hip):
     with loaded(matmul(4096, 1024, 4096)) as rig:
         rig.call(Rig.launch), rig.call(Rig.expect)
         assert rig.call(Rig.mismatch) is None
-    sizes = [(call.split()[0], int(call.split()[1])) for call in hip.calls() if re.match("(up|down)load", call)]
+    sizes = [
+        (call.split()[0], int(call.split()[1])) for call in hip.calls() if re.match("(up|down)load", call)
+    ]
     assert sum(size for kind, size in sizes if kind == "upload") < 2 << 20
     assert max(size for _, size in sizes) == 4 << 20
 
@@ -186,7 +214,9 @@ def test_our_launch_is_the_one_that_iree_s_driver_makes(hip, tmp_path, text, inp
 
 @pytest.fixture
 def profiler(hip, tmp_path, monkeypatch):
-    (tool := tmp_path / "rocprofv3").write_text(f"#!{sys.executable}\n{(Path(__file__).parent / 'doubles/rocprofv3.py').read_text()}")
+    (tool := tmp_path / "rocprofv3").write_text(
+        f"#!{sys.executable}\n{(Path(__file__).parent / 'doubles/rocprofv3.py').read_text()}"
+    )
     tool.chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
     [dispatch] = read(matmul()).dispatches
@@ -211,7 +241,9 @@ def test_a_missing_rocprof_is_named(monkeypatch, tmp_path):
         rocprof.find_profiler()
 
 
-@pytest.mark.parametrize("settings", [{"rep_ms": 0}, {"warmup_ms": -1}, {"sleep_us": -1}, {"rep_ms": float("nan")}])
+@pytest.mark.parametrize(
+    "settings", [{"rep_ms": 0}, {"warmup_ms": -1}, {"sleep_us": -1}, {"rep_ms": float("nan")}]
+)
 def test_impossible_timings_are_refused(settings):
     with pytest.raises(InputError):
         Timing(**settings)

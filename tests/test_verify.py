@@ -6,7 +6,9 @@ from specmgr import elements, verify
 
 
 def differ(actual, expected, element="f32", allowed=2e-4):
-    actual, expected = (np.asarray(v).astype(elements.dtype(element)).view(np.uint8) for v in (actual, expected))
+    actual, expected = (
+        np.asarray(v).astype(elements.dtype(element)).view(np.uint8) for v in (actual, expected)
+    )
     return verify.mismatch(actual, expected, element, allowed)
 
 
@@ -19,7 +21,9 @@ def test_rounding_passes_and_one_wrong_element_does_not():
     assert differ(np.roll(VALUES, 1), VALUES)
 
 
-@pytest.mark.parametrize("element", ["f64", "f32", "f16", "bf16", "f8E4M3FN", "f8E4M3FNUZ", "f8E5M2", "i32", "complex<f32>"])
+@pytest.mark.parametrize(
+    "element", ["f64", "f32", "f16", "bf16", "f8E4M3FN", "f8E4M3FNUZ", "f8E5M2", "i32", "complex<f32>"]
+)
 def test_an_element_that_was_never_written_is_caught(element):
     expected = verify.random_values(element, 1000, 0, indices=False, positive=True).view(np.uint8)
     actual = expected.copy()

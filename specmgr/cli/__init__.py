@@ -3,6 +3,7 @@
 Commands import the rest of specmgr when they run, so that `--help` answers at once.
 """
 
+import re
 import sys
 from typing import Annotated
 
@@ -54,7 +55,8 @@ def main() -> None:
     except Exception as error:
         if "--verbose" in own:
             raise
-        known = isinstance(error, SpecmgrError)
+        known = isinstance(error, SpecmgrError | OSError)
         message = str(error) if known else f"internal error: {error!r}; --verbose shows the traceback"
-        print(message if ": error: " in message.partition("\n")[0] else f"error: {message}", file=sys.stderr)
+        located = re.match(r"(.*: )?error: ", message)
+        print(message if located else f"error: {message}", file=sys.stderr)
         sys.exit(error.exit_code if isinstance(error, SpecmgrError) else 1)

@@ -25,6 +25,7 @@ from specmgr.inputs import (
 )
 from specmgr.model import parse_model
 from specmgr.records import DEFAULT, Dispatch, Launch
+from specmgr.specs import trace
 from specmgr.target import Chip
 
 # Passes change the ops before a spec sees them, and on the CPU after it too. A spec with no entry point
@@ -54,6 +55,7 @@ class Program:
     other_calls: tuple[Call, ...]
     """The same calls at other dynamic sizes."""
     parameters: tuple[Parameter, ...]
+    embeds_spec: bool
     warnings: tuple[str, ...]
 
 
@@ -109,12 +111,26 @@ def read_program(
         for export, found in sites.items()
     )
     write_atomically(lowered, bytecode(module))
-    return Program(lowered, dispatches, tuple(calls), tuple(other_calls), parameters, tuple(warnings))
+    return Program(
+        lowered,
+        dispatches,
+        tuple(calls),
+        tuple(other_calls),
+        parameters,
+        trace.EMBEDDED_SPEC in module.attributes,
+        tuple(warnings),
+    )
 
 
 def configure(compiler: Compiler, code: bytes, spec: str | None, verify: bool = True) -> Any:
     """Take a module from `executable-sources` through IREE's configuration, with the spec if there is one."""
     module = compiler.parse(Source("<lowered>", code))
+    built_in = any("enable-default-tuning-specs" in flag for flag in compiler.flags)
+    if spec is not None and (built_in or trace.EMBEDDED_SPEC in module.attributes):
+        trace.configure(
+            compiler, module, [Source("<tuned>", spec.encode())]
+        )  # This links ours ahead of theirs.
+        return module
     if spec is not None:
         compiler.embed_spec(module, compiler.parse(spec))
     compiler.run(module, "executable-sources", "executable-configurations", verify)
@@ -147,9 +163,8 @@ def _read_dispatch(compiler: Compiler, code: bytes, sites: list[Site], other_sit
     site = next(iter(launches.values()), sites[0])
 
     as_seen = compiler.parse(Source("<lowered>", code))
-    compiler.embed_spec(as_seen, compiler.parse(_STOPPING_SPEC))
     with contextlib.suppress(CompileError):
-        compiler.run(as_seen, "executable-sources", "executable-configurations")
+        trace.run_with_only(compiler, as_seen, _STOPPING_SPEC)
     function: Any = launched_function(as_seen, name, site.workload)
     values = interpret(function, site.constants)
     found = ops.compute_ops(function)

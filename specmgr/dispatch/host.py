@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from iree.compiler import ir
-
 from specmgr.compiler import find_ops, symbol_name
 from specmgr.dispatch.interpreter import Interpreter, Shape, operand_group, shape_and_element
 from specmgr.errors import InputError

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import psutil
 
 from specmgr.compiler import Compiler
-from specmgr.errors import CompileError, WorkerCrashedError, WorkerTimeoutError
+from specmgr.errors import CompileError, SpecmgrError, WorkerCrashedError, WorkerTimeoutError
 from specmgr.evaluate.build import build, warm_up
 from specmgr.records import Artifact, Candidate, Status
 from specmgr.target import Backend
@@ -67,6 +67,10 @@ class LocalBuilder:
             result = Failure("compile_error", f"the compiler crashed: {error}")
         except WorkerTimeoutError as error:
             result = Failure("compile_timeout", f"the compiler gave {error}", settings.timeout_s)
+        except (SpecmgrError, OSError):
+            raise  # A full disk, say, is not the candidate's fault.
+        except Exception as error:
+            result = Failure("compile_error", f"specmgr cannot read what the compiler made of it: {error!r}")
         elapsed_s = time.monotonic() - started
         used = self._worker.memory_bytes()
         self._settled_bytes = self._settled_bytes or used

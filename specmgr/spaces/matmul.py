@@ -223,8 +223,8 @@ def _is_regular(m: _Side, n: _Side, k: int) -> bool:
 
 
 def _fuses(mma: Mma) -> bool:
-    """TileAndFuse cannot place the accumulator of a virtual 32x32 instruction."""
-    return not (mma.name.startswith("VMFMA") and mma.m == 32)
+    """TileAndFuse cannot place the operands of a virtual instruction that is 32x32, or for 8-bit floats."""
+    return not (mma.name.startswith("VMFMA") and (mma.m == 32 or mma.types[0].startswith("f8")))
 
 
 def _distributes(op: Op, mma: Mma, m: _Side, n: _Side, k: int, threads: int) -> bool:

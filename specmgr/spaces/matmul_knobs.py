@@ -19,6 +19,8 @@ def fine_knobs(op: Op, chip: Chip, tiling: Knobs) -> Choices:
         return {}
     fused, padded, matrix = tiling["pipeline"] == "TileAndFuse", "padding" in tiling, "mma_kind" in tiling
     promoted: list[tuple[int, ...]] = [] if padded else [(0,), (1,)]
+    if "igemm" in tiling:  # The image is gathered as it is promoted.
+        promoted = promoted[:1]
     if fused and matrix and _result_fits(op, chip, tiling):
         promoted.append((0, 1, _RESULT))  # The result is then written in whole rows.
     # A swizzle moves whole vectors. NVIDIA's instructions read narrower pieces, so IREE then ignores it.

@@ -95,7 +95,7 @@ def configure_with(
     attempting = reference(linker.define("attempt", sequence(attempt)))
     last = f"transform.include {attempting} failures(suppress) (%func) : ({ANY_OP}) -> ()"
     by_user = {symbol_name(function) for function in dispatch_functions(module) if has_config(function)}
-    _run(compiler, module, linker.text(epilogue=[last]))
+    run_with_only(compiler, module, linker.text(epilogue=[last]))
     choices = []
     for function in dispatch_functions(module):
         marks = _take_marks(function) | _take_marks(function.parent)
@@ -122,7 +122,7 @@ def survey(compiler: Compiler, module: Any, specs: Sequence[Spec]) -> dict[Rule,
             marks.append(f'transform.annotate %ops{index} "{_MARK}{index}" : {rule.handle}')
             marks += _marking_parent(f"%ops{index}", index, rule.handle)
     # A DAG matcher compares attributes, so no op is marked until every matcher has run.
-    _run(compiler, module, linker.text(body=[*finds, *marks]))
+    run_with_only(compiler, module, linker.text(body=[*finds, *marks]))
     matches: dict[Rule, list[tuple[Any, Any]]] = {rule: [] for spec in specs for rule in spec.rules}
     for function in dispatch_functions(module):
         marked = [(op, _take_marks(op)) for op in _walk(function)]
@@ -154,7 +154,8 @@ def _built_in_specs(compiler: Compiler, module: Any) -> list[Spec]:
     return []
 
 
-def _run(compiler: Compiler, module: Any, spec: str) -> None:
+def run_with_only(compiler: Compiler, module: Any, spec: str) -> None:
+    """Configure a module with this spec's text and no other."""
     # Once enabled, the built-in spec hides one that is embedded, so the targets must not name it meanwhile.
     targets = {str(v.attributes["target"]) for v in find_ops(module, "hal.executable.variant")}
     without = {target: _BUILT_IN_ENTRY.sub("", target) for target in targets}

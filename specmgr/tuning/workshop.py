@@ -83,11 +83,15 @@ def open_workshop(
     extra_flags, files = checked_flags(options.compiler_flags), read_parameter_files(options.parameters)
     with contextlib.ExitStack() as owned:
         site = owned.enter_context(contextlib.closing(_open_site(options)))
-        target, device = (
-            site.choose_devices(options.target, options.devices)
-            if runs
-            else (resolve_target(options.target), None)
-        )
+        try:
+            chosen = site.choose_devices(options.target, options.devices) if runs else None
+        except InputError:
+            if (
+                options.target.strip().lower() != "auto"
+            ):  # A misspelt target should not be blamed on a missing GPU.
+                start_compiler(Target.parse(options.target))[0].close()
+            raise
+        target, device = chosen or (resolve_target(options.target), None)
         compiler, chip = start_compiler(target, extra_flags)
         owned.enter_context(compiler)
         if device:

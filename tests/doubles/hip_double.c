@@ -7,6 +7,7 @@
 //   DOUBLE_DEVICES  "arch,product,slowness;..." HIP_VISIBLE_DEVICES picks among them
 //   DOUBLE_MEMORY   each device's bytes
 //   DOUBLE_US       every kernel's time, in place of the formula
+//   DOUBLE_DRIFT    how much slower each launch makes those after it
 //   DOUBLE_CALLS    "call,n,action;..." the nth such call fails, or sleeps for `action` milliseconds
 //   DOUBLE_KERNELS  "threads,fault;..." for workgroups of that size, or with a minus sign of any other:
 //                   fault, segv, hang, wrong, overrun, and, under IREE's driver only, model-wrong and model-slow
@@ -217,6 +218,7 @@ int hipModuleLaunchKernel(Function *function, unsigned gx, unsigned gy, unsigned
   if (has_fault(threads, "overrun")) blocks[block_of(output)].start[blocks[block_of(output)].size - 1] = 0;
 
   double time_us = getenv("DOUBLE_US") ? atof(getenv("DOUBLE_US")) : 20 + threads / 4.0;
+  devices[current].slowness += atof(setting("DOUBLE_DRIFT", "0"));
   clock_us += time_us *= devices[current].slowness;
   // Whole models are timed by the host's clock.
   if (under_iree) usleep(has_fault(threads, "model-slow") ? 50000 : 30 * time_us);

@@ -20,8 +20,14 @@ calls = [line.split() for line in (folder / "log").read_text().splitlines()]
 names = {call[3] for call in calls if call[2] == "launch"} | {"__amd_rocclr_fillBufferAligned"}
 rows = [(name, name.startswith("main")) for name in names if not (blind and name.startswith("main"))]
 if "--pmc" in options:
-    lines = [f'"{name}","{counter}",{3 if ours and counter[0] == "L" else 99}' for name, ours in rows for counter in ("LDSBankConflict", "Other")]
-    (folder / "results_counter_collection.csv").write_text("\n".join(["Kernel_Name,Counter_Name,Counter_Value", *lines]))
+    lines = [
+        f'"{name}","{counter}",{3 if ours and counter[0] == "L" else 99}'
+        for name, ours in rows
+        for counter in ("LDSBankConflict", "Other")
+    ]
+    (folder / "results_counter_collection.csv").write_text(
+        "\n".join(["Kernel_Name,Counter_Name,Counter_Value", *lines])
+    )
 else:
     lines = [f'"{name}",{7000 if ours else 50000}' for name, ours in rows]
     (folder / "results_kernel_stats.csv").write_text("\n".join(["Name,AverageNs", *lines]))

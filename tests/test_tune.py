@@ -1,0 +1,250 @@
+"""Whole runs. On the HIP double, a smaller workgroup is faster, so what should win is known."""
+
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import iree.runtime as rt
+import models
+import numpy as np
+import pytest
+from models import groups, matmul, matmul_then, read, write
+from test_timer import CHAIN
+
+from specmgr.api import check
+from specmgr.compiler import COMPILER_VERSION
+from specmgr.files import Source
+from specmgr.specs.emit import emit_spec
+from specmgr.store import Store
+from specmgr.target import Target
+from specmgr.tuning.handover import compile_command
+
+KERNEL = matmul(512, 512, 256)
+DEFAULT_THREADS = 256
+TOOLS = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+
+
+def threads(config):
+    return int(re.search(r"workgroup_size = \[(\d+)", config)[1])
+
+
+def spec_with(text, count, target="gfx942"):
+    [group] = groups(text, target)
+    tiling = next(t for t in group.space.tilings if t["threads"] == count)
+    return emit_spec([group.rule(group.space.config(tiling))]).replace("match_main", f"old{count}")
+
+
+def test_a_model_gets_a_spec_that_stock_iree_applies(hip, cli, tmp_path):
+    model = write(
+        tmp_path,
+        matmul(512, 512, 512, name="plain") + matmul_then("mulf", name="scaled", size=512),
+        "a b$é@.mlir",
+    )
+    arguments = ["tune", model.name, "--trials", 6, "--rep", 10, "--jobs", 1]
+    result = json.loads(cli(*arguments, "--json").stdout)
+    assert (result["spec"], result["target"], result["device"]) == ("a b$é@.spec.mlir", "gfx942", "Double")
+    assert result["search"] == {"requested": "guided", "effective": "guided"}
+    assert result["model"]["speedup"] > 0 and not result["warnings"]
+    first, second = result["dispatches"]
+    assert first["outcome"] == second["outcome"] == "improved" and first["config"] == second["config"]
+    assert (first["baseline_us"], first["best_us"]) == pytest.approx((84, 20 + threads(first["config"]) / 4))
+    assert sum(first["trials"].values()) == 6 and first["reused"] == 0 and first["space_size"] > 1000
+
+    spec = (tmp_path / result["spec"]).read_text()
+    assert f"// compiler: {COMPILER_VERSION}\n// target: gfx942\n// device: Double" in spec
+    assert re.search(r"// plain\w+ and 1 more: 84.0 us -> \d+.0 us, 2 calls", spec)
+    checked = check([tmp_path / result["spec"]], model=model)
+    assert not checked.findings and [len(rule.matches) for rule in checked.rules] == [2]
+
+    configured = subprocess.run(
+        f"{result['command']} --mlir-disable-threading --compile-to=executable-configurations",
+        shell=True,
+        cwd=tmp_path,
+        env=TOOLS,
+    )
+    assert configured.returncode == 0
+    [output] = tmp_path.glob("*.vmfb")
+    assert output.read_text().count(f"workgroup_size = [{threads(first['config'])}, 1, 1]") == 2
+
+    summary = cli(*arguments).stdout
+    assert "84.0 us" in summary and "from the store" in summary and result["command"] in summary
+
+
+def test_the_command_for_cuda_applies_the_spec(tmp_path):
+    model, spec = write(tmp_path, KERNEL), write(tmp_path, spec_with(KERNEL, 32, "sm_80"), "a b@{c}'.mlir")
+    target = Target.parse("sm_80")
+    command = shlex.split(compile_command(Source(str(model)), spec, target, target.flags))[:-2]
+    done = subprocess.run(
+        [*command, "--compile-to=executable-configurations"], env=TOOLS, capture_output=True, text=True
+    )
+    assert "workgroup_size = [32, 1, 1]" in done.stdout, done.stderr
+
+
+def test_the_cpu_runs_every_kind_with_real_and_synthetic_weights(run_tune, tmp_path):
+    index = rt.ParameterIndex()
+    index.add_buffer("hidden.bias", np.ones(768, np.float32))
+    index.create_archive_file(str(tmp_path / "bias.irpa"))
+    convolution = models.convolution("conv_2d_nhwc_hwcf", "2x10x10x8xf32", "3x3x8x16xf32", "2x8x8x16xf32")
+    mlp = (Path(__file__).parent.parent / "examples/mlp.mlir").read_text()
+    text = mlp + convolution.replace("@main", "@convolve") + models.softmax().replace("@main", "@normalize")
+    result = run_tune(text, "auto", trials=3, jobs=2, parameters=[f"mlp={tmp_path / 'bias.irpa'}"])
+    assert result.target == "cpu" and not result.warnings
+    assert sorted(d.kind for d in result.dispatches) == [
+        "contraction",
+        "contraction",
+        "convolution",
+        "reduction",
+    ]
+    assert all(d.trials["ok"] >= 2 and d.trials.keys() <= {"ok", "duplicate"} for d in result.dispatches)
+    assert (result.spec is not None) == any(d.outcome == "improved" for d in result.dispatches)
+
+
+def test_when_nothing_beats_the_default_no_spec_is_written_or_replaced(hip, run_tune, tmp_path):
+    hip.set(us=30)
+    (tmp_path / "spec.mlir").write_text("earlier")
+    result = run_tune(KERNEL)
+    assert (result.spec, result.model.verdict, result.dispatches[0].outcome) == (
+        None,
+        "not_run",
+        "kept_default",
+    )
+    assert (tmp_path / "spec.mlir").read_text() == "earlier"
+
+
+def test_a_rule_that_makes_the_model_wrong_is_found_and_dropped(hip, run_tune):
+    text = KERNEL + models.sums(64, 4096).replace("@main", "@sums")
+    honest = {d.kind: d for d in run_tune(text).dispatches}
+    culprit = threads(honest["reduction"].config)
+    assert culprit not in (threads(honest["contraction"].config), DEFAULT_THREADS)
+    hip.set(kernels=f"{culprit},model-wrong")
+    result = run_tune(text)
+    assert {d.kind: d.outcome for d in result.dispatches} == {
+        "contraction": "improved",
+        "reduction": "kept_default",
+    }
+    assert "in result 0 of @sums" in result.warnings[0] and "match_sums" not in Path(result.spec).read_text()
+
+
+def test_a_spec_that_makes_the_model_slower_is_not_handed_over(hip, run_tune, tmp_path):
+    hip.set(kernels=f"-{DEFAULT_THREADS},model-slow")
+    result = run_tune(KERNEL)
+    assert (result.spec, result.model.verdict, result.dispatches[0].outcome) == (
+        None,
+        "slower",
+        "kept_default",
+    )
+    assert not (tmp_path / "spec.mlir").exists()
+
+
+def test_a_dynamic_winner_is_checked_at_other_sizes(hip, run_tune):
+    result = run_tune(
+        matmul("?", 512, 256),
+        inputs=["512x256xf16"],
+        compiler_flags=["--iree-rocm-specialize-dispatches=false"],
+    )
+    [dispatch] = result.dispatches
+    launches = [call for call in hip.calls() if f"block={threads(dispatch.config)},1,1" in call]
+    assert {512, 147, 517, 1} <= {int(call.split()[-2]) for call in launches}
+    assert "dims_equal %m, [-9223372036854775808]" in Path(result.spec).read_text()
+
+
+def test_old_specs_race_too(hip, run_tune, tmp_path):
+    kept, beaten, elsewhere = (matmul(512, 512, k, name=f"k{k}") for k in (256, 512, 64))
+    old = [
+        write(tmp_path, spec_with(text, count).replace("match_k", f"old{count}_"), f"old{count}.mlir")
+        for text, count in ((kept, 64), (beaten, 512), (elsewhere, 128))
+    ]
+    result = run_tune(kept + beaten, specs=old, trials=1)
+    assert [(d.outcome, d.best_us) for d in result.dispatches] == [
+        ("improved", pytest.approx(36)),
+        ("kept_default", pytest.approx(84)),
+    ]
+    assert re.fullmatch(
+        r"the rule @old512\w+ of .*old512.mlir is left out: the default now beats it", *result.warnings
+    )
+    assert [rule.name.partition("_")[0] for rule in check([result.spec]).rules] == ["old64", "old128"]
+
+    again = run_tune(kept + beaten, specs=[result.spec], in_place=True)
+    assert [d.outcome for d in again.dispatches] == ["improved", "improved"]
+    assert [rule.name.partition("_")[0] for rule in check([again.spec]).rules] == ["match", "old64", "old128"]
+
+
+def test_a_run_on_a_part_of_the_model_leaves_the_whole_spec_alone(hip, run_tune, tmp_path):
+    (tmp_path / "spec.mlir").write_text("earlier")
+    result = run_tune(
+        KERNEL, only=["contraction"], compiler_flags=["--iree-codegen-enable-default-tuning-specs"]
+    )
+    assert Path(result.spec).name == "spec.partial.mlir" and (tmp_path / "spec.mlir").read_text() == "earlier"
+
+
+@pytest.mark.parametrize("kind", ["benchmarks", "sources"])
+def test_a_dumped_dispatch_is_tuned_like_a_model(hip, run_tune, tmp_path, kind):
+
+    model = write(tmp_path, CHAIN.replace("64x64", "512x512"))
+    flags = [*Target.parse("gfx942").flags, f"--iree-hal-dump-executable-{kind}-to={tmp_path / 'dumps'}"]
+    subprocess.run(["iree-compile", model, *flags, "-o", os.devnull], env=TOOLS, check=True)
+    [dump] = (tmp_path / "dumps").iterdir()
+    result = run_tune(dump.read_text(), name=dump.name)
+    assert result.model.verdict != "not_run" and not result.warnings
+    assert [len(rule.matches) for rule in check([result.spec], model=model).rules] == [1]
+
+
+@pytest.mark.parametrize("target", ["GFX942", "sm_80"])
+def test_compile_only_needs_no_gpu_and_reports_registers_and_spills(cli, tmp_path, target):
+    done = cli("tune", write(tmp_path, KERNEL), "--target", target, "--compile-only", "--trials", 4, "--json")
+    result = json.loads(done.stdout)
+    [dispatch] = result["dispatches"]
+    assert (result["spec"], result["device"], dispatch["outcome"], dispatch["baseline_us"]) == (
+        None,
+        None,
+        "not_run",
+        None,
+    )
+    assert (
+        dispatch["trials"]["compiled"] >= 3
+        and min(dispatch["registers"]) > 16
+        and min(dispatch["spill_bytes"]) == 0
+    )
+
+
+def test_a_dry_run_lists_spaces_and_reasons_and_stores_nothing(cli, tmp_path):
+    done = cli(
+        "tune", "-", "--dry-run", "--target", "cpu", stdin=matmul("?") + models.elementwise(name='"[red]x"')
+    )
+    assert re.search(r"contraction +1 +[\d,]{4,}", done.stdout) and "on the CPU): " in done.stdout
+    assert "argument 0 (?x128xf16)" in done.stderr and not list(tmp_path.iterdir())
+
+
+def test_names_from_the_model_stay_text_in_the_spec(hip, run_tune):
+    result = run_tune(KERNEL.replace("@main", '@"a \\22b\\22 } // é"'))
+    assert result.model.verdict != "not_run" and not check([result.spec]).findings
+
+
+def test_several_devices_share_the_work(hip, monkeypatch, run_tune, tmp_path):
+    """Of the four that are visible, one is three times slower, one fails every launch, and one dies."""
+    hip.set(
+        devices=";".join(f"gfx942,Double,{slowness}" for slowness in (1, 1, 3, 1, 1)),
+        broken=3,
+        lose=f"4,40,{tmp_path / 'lost'}",
+    )
+    monkeypatch.setenv("HIP_VISIBLE_DEVICES", "1,2,3,4")
+    result = run_tune(matmul(64, 256, 32), devices="all", trials=40, search="random", jobs=2)
+    [dispatch] = result.dispatches
+    assert sum(dispatch.trials.values()) == 40 and dispatch.trials.keys() <= {"ok", "duplicate", "spills"}
+    assert not hip.calls(0) and all(any(c.startswith("launch main") for c in hip.calls(d)) for d in (1, 2, 4))
+    assert sorted(re.search(r"hip:\d", w)[0] for w in result.warnings if "retired" in w) == ["hip:2", "hip:3"]
+
+    with Store(tmp_path / "trials.db") as store:
+        trials = [found.trial for found in store.trials(store.runs()[0].dispatches[0]["key"], "")]
+    timed = [trial for trial in trials if trial.median_us and trial.config.knobs]
+    assert {"hip:0", "hip:1"} <= {trial.device for trial in timed}
+    scales = [trial.median_us / (20 + trial.config.knobs["threads"] / 4) for trial in timed]
+    assert max(scales) == pytest.approx(min(scales), rel=1e-3)
+
+
+def test_the_kernel_of_these_tests_has_the_default_that_they_assume():
+    assert threads(read(KERNEL).dispatches[0].default.text) == DEFAULT_THREADS
