@@ -13,6 +13,7 @@ from unittest import mock
 
 import psutil
 import pytest
+from models import matmul
 
 from specmgr.bench import Timing
 from specmgr.check import check
@@ -32,14 +33,6 @@ from specmgr.evaluate.cluster import Cluster  # noqa: E402
 from specmgr.evaluate.cluster_link import Link, discreetly  # noqa: E402
 from specmgr.evaluate.cluster_stations import remote_builders  # noqa: E402
 
-MATMUL = """
-func.func @main(%a: tensor<256x256xf32>, %b: tensor<256x256xf32>) -> tensor<256x256xf32> {
-  %zero = arith.constant dense<0.0> : tensor<256x256xf32>
-  %c = linalg.matmul ins(%a, %b : tensor<256x256xf32>, tensor<256x256xf32>)
-      outs(%zero : tensor<256x256xf32>) -> tensor<256x256xf32>
-  return %c : tensor<256x256xf32>
-}
-"""
 # The default is then several times slower than any candidate, so that no noise can hide the winner.
 SLOW_DEFAULT = ("--iree-llvmcpu-distribution-size=1",)
 BUILDING = BuildSettings("cpu", Target.parse("cpu").flags, "", 30.0)
@@ -110,7 +103,7 @@ def nodes(tmp_path):
 
 @pytest.fixture
 def model(tmp_path):
-    (tmp_path / "mm.mlir").write_text(MATMUL)
+    (tmp_path / "mm.mlir").write_text(matmul(256, 256, 256, "f32"))
     return tmp_path / "mm.mlir"
 
 

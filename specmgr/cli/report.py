@@ -1,0 +1,49 @@
+"""`specmgr report`."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from specmgr.cli.options import VerboseOption
+from specmgr.cli.spec_options import tell, write_output
+from specmgr.errors import InputError
+from specmgr.files import check_output
+
+_Format = Literal["html", "csv", "json"]
+_FORMAT_OF_SUFFIX: dict[str, _Format] = {".csv": "csv", ".json": "json"}
+
+
+def report(
+    ctx: typer.Context,
+    db: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The results store. [default: the one that tune uses]")
+    ] = None,
+    run: Annotated[
+        int | None, typer.Option(metavar="N", help="A run's number. [default: the latest]")
+    ] = None,
+    format: Annotated[
+        _Format | None, typer.Option(help="A page, or the trials. [default: by the output's suffix, or html]")
+    ] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            "--output", "-o", metavar="FILE", help="[default: report.html, or standard output for trials]"
+        ),
+    ] = None,
+    verbose: VerboseOption = False,
+) -> None:
+    """Show a tuning run as one HTML page that works offline, or export its trials."""
+    from specmgr.report import report
+    from specmgr.store import default_path
+
+    if ctx.obj:
+        raise InputError("report takes no compiler flags")
+    format = format or _FORMAT_OF_SUFFIX.get(output.suffix.lower() if output else "", "html")
+    output = output or Path("report.html" if format == "html" else "-")
+    to_file = str(output) != "-"
+    if to_file:
+        check_output(output, [db or default_path()])
+    write_output(output, report(db, run=run, format=format).encode())
+    if to_file:
+        tell(f"wrote {output}")

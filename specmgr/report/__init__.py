@@ -1,0 +1,27 @@
+"""Show one run of the results store: as a page to look at, or as a table of its trials."""
+
+from pathlib import Path
+from typing import Literal
+
+from specmgr.errors import InputError
+from specmgr.files import StrPath
+from specmgr.report.export import to_csv, to_json
+from specmgr.report.page import to_html
+from specmgr.report.reading import read_run
+from specmgr.store import Store, default_path
+
+_WRITERS = {"html": to_html, "csv": to_csv, "json": to_json}
+
+
+def report(
+    db: StrPath | None = None, *, run: int | None = None, format: Literal["html", "csv", "json"] = "html"
+) -> str:
+    """Return a run as one self-contained HTML page, or its trials as CSV or JSON.
+
+    `db` is by default the store that `tune` uses. `run` is a `TuneResult.run`, and by default the latest.
+    """
+    if format not in _WRITERS:
+        raise InputError(f"there is no format '{format}'; choose from {', '.join(_WRITERS)}")
+    with Store(Path(db or default_path()), read_only=True) as store:
+        found, dispatches = read_run(store, run)
+    return _WRITERS[format](found, dispatches)

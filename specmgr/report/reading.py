@@ -1,0 +1,50 @@
+"""Find a run in the store, and the trials that it made or reused."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from specmgr.errors import InputError
+from specmgr.store import Run, Store, Stored
+
+_RUNS_LISTED = 5
+
+
+@dataclass(frozen=True)
+class DispatchTrials:
+    name: str
+    kind: str
+    calls: int
+    default_config: str
+    result: Mapping[str, Any]
+    """Its `DispatchResult`, which is empty if the run did not end."""
+    stored: Sequence[Stored]
+
+
+def read_run(store: Store, number: int | None) -> tuple[Run, list[DispatchTrials]]:
+    run = _choose_run(store, number)
+    results = {result["name"]: result for result in run.result["dispatches"]} if run.result else {}
+    dispatches = []
+    for listed in run.dispatches:
+        name, result = listed["name"], results.get(listed["name"], {})
+        reuses = result.get("reused", True)  # A run that did not end does not say, and most runs do.
+        stored = [
+            s for s in store.trials(listed["key"], name) if s.run == run.id or (reuses and s.run < run.id)
+        ]
+        dispatches.append(
+            DispatchTrials(name, listed["kind"], listed["calls"], listed["default"], result, stored)
+        )
+    return run, dispatches
+
+
+def _choose_run(store: Store, number: int | None) -> Run:
+    runs = store.runs()
+    if not runs:
+        raise InputError(f"the results store {store.path} has no runs; run `specmgr tune` first")
+    if number is None:
+        return runs[-1]
+    for run in runs:
+        if run.id == number:
+            return run
+    latest = ", ".join(f"{run.id} ({run.model})" for run in runs[-_RUNS_LISTED:])
+    raise InputError(f"the results store {store.path} has no run {number}; its latest are {latest}")
