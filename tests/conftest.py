@@ -82,7 +82,7 @@ def run_tune(tmp_path):
     from specmgr.api import Options, Timing, tune
 
     def run(text, target="gfx942", name="model.mlir", on_progress=lambda progress: None, **options):
-        usual = {"trials": 6, "jobs": 1, "timing": Timing(warmup_ms=1, rep_ms=10)}
+        usual = {"search": "random", "trials": 6, "jobs": 1, "timing": Timing(warmup_ms=1, rep_ms=10)}
         files = {"output": tmp_path / "spec.mlir", "db": tmp_path / "trials.db"}
         settings = Options(target=target, **usual | files | options)
         return tune(write(tmp_path, text, name), settings, on_progress=on_progress)

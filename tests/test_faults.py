@@ -142,7 +142,7 @@ def test_a_write_past_the_output_is_a_wrong_result(hip):
 
 def test_only_a_spill_over_the_limit_is_not_timed(hip):
     [group] = groups(KERNEL)
-    tiling = next(t for t in group.space.tilings if t["workgroup"] == (128, 128, 0) and t["threads"] == 256)
+    tiling = next(t for t in group.space.tilings if t["workgroup"] == (256, 128, 0) and t["threads"] == 256)
     spilling = group.candidate(group.lead, group.space.config({**tiling, "waves_per_eu": 8}))
 
     spill = compiled(spilling).resources.spill_bytes
@@ -223,7 +223,7 @@ def stored(db):
 
 def test_a_lost_device_ends_the_run_with_its_cause_and_blames_no_config(hip, run_tune, tmp_path):
     hip.set(lose=f"0,150,{tmp_path / 'lost'}")
-    with pytest.raises(LostError, match="hip:0 does not answer.*hipErrorLaunchFailure"):
+    with pytest.raises(LostError, match=r"hip:0 does not answer.*hipErrorLaunchFailure"):
         run_tune(KERNEL, trials=20)
     statuses = [status for *_, status in stored(tmp_path / "trials.db")]
     assert statuses.count("ok") >= 2 and "crash" not in statuses
@@ -285,7 +285,7 @@ def test_a_failed_write_leaves_the_old_file_and_no_other(tmp_path, monkeypatch):
 
 
 def test_ctrl_c_writes_the_best_so_far(hip, tmp_path):
-    process = start(tmp_path, "--json", process_group=0)
+    process = start(tmp_path, "--search", "random", "--json", process_group=0)
     assert wait_for(lambda: len(stored(tmp_path / "trials.db")) >= 6)
     os.killpg(process.pid, signal.SIGINT)
     result = json.loads(process.communicate()[0])

@@ -1,5 +1,4 @@
 import gzip
-import json
 import subprocess
 import sys
 from pathlib import Path
@@ -133,7 +132,7 @@ def test_a_minor_dispatch_is_given_up_sooner():
 
 def test_the_replay_benchmark_ends_with_its_score():
     space = BENCHMARKS / "spaces/swiglu_2048x14336_f16.jsonl.gz"
-    count = len([json.loads(line) for line in gzip.open(space)])
+    count = len(gzip.decompress(space.read_bytes()).splitlines())
 
     def score(trials):
         command = [

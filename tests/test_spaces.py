@@ -249,6 +249,16 @@ def test_iree_drops_the_config_of_a_batchless_convolution_on_the_cpu():
         build(group, group.space.tilings[0], "cpu")
 
 
+def test_iree_pads_a_dynamic_k_to_its_upper_bound():
+    [group] = groups(matmul(128, 128, "?", "f32"), "sm_80", assume_sizes=True)
+    assert not any("padding" in tiling for tiling in group.space.tilings)
+    tiling = group.space.tilings[0]
+    padded = group.space.config(
+        {**tiling, "padding": tuple(map(max, tiling["workgroup"], tiling["reduction"]))}
+    )
+    assert str(2**53) in compiler("sm_80")[0].call(_llvm_text, group.candidate(group.lead, padded))
+
+
 def test_iree_ignores_a_swizzle_under_nvidia_s_instructions():
     group = group_of("f16", "sm_80")
     tiling = next(

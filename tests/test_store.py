@@ -8,6 +8,7 @@ from models import matmul
 from test_tune import KERNEL
 
 from specmgr.api import Timing
+from specmgr.compiler import COMPILER_VERSION
 from specmgr.errors import InputError
 from specmgr.evaluate.builder import LocalBuilder
 from specmgr.records import DEFAULT, Annotation, Config, Resources, Trial
@@ -42,11 +43,15 @@ def test_a_store_of_every_released_format_opens_whole(tmp_path, version):
     with Store(from_fixture(tmp_path, version)) as store:
         [run] = store.runs()
         trials = [found.trial for found in store.trials(run.dispatches[0]["key"], "name")]
-    assert (run.setup["target"], run.result["dispatches"][0]["trials"]) == ("gfx942", {"compiled": 3})
+    assert (run.setup["target"], run.result["dispatches"][0]["trials"]) == (
+        "gfx942",
+        {"compiled": 2, "duplicate": 1},
+    )
     assert trials[0].config == DEFAULT and len(trials) == 3
     assert all(trial.config.knobs["workgroup"] and trial.resources.registers for trial in trials[1:])
 
 
+@pytest.mark.skipif(COMPILER_VERSION not in (FIXTURES / "format1.sql").read_text(), reason="another compiler")
 def test_the_keys_of_the_first_format_still_find_their_trials(run_tune, tmp_path):
     from_fixture(tmp_path)
     assert run_tune(matmul(), compile_only=True, trials=3).dispatches[0].reused == 3
@@ -114,7 +119,7 @@ def test_a_second_run_compiles_no_loser_again_and_races_afresh(hip, run_tune, mo
 def test_a_search_that_stopped_by_itself_stays_finished(hip, run_tune, monkeypatch):
     monkeypatch.setattr("specmgr.search.schedule._LONGEST_PATIENCE", 4)
     monkeypatch.setattr("specmgr.search.schedule._SHORTEST_PATIENCE", 4)
-    first, second = (run_tune(KERNEL, trials=None).dispatches[0] for _ in range(2))
+    first, second = (run_tune(KERNEL, search="guided", trials=None).dispatches[0] for _ in range(2))
     assert second.reused == sum(second.trials.values()) == sum(first.trials.values()) < 30
 
 

@@ -31,7 +31,7 @@ CompileTimeoutOption = Annotated[
 RunTimeoutOption = Annotated[
     str | None,
     typer.Option(
-        "--run-timeout", metavar="TIME", help="For one launch. [default: 10s + 10x the default's time]"
+        "--run-timeout", metavar="TIME", help="For one launch. [default: 3s + 10x the default's time]"
     ),
 ]
 

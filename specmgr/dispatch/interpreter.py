@@ -15,7 +15,7 @@ from iree.compiler import ir
 
 Shape = tuple[int | None, ...]
 
-_SHAPED = re.compile(r"(?:tensor|memref)<((?:[\d?]+x)*)(complex<\w+>|\w+)")
+_SHAPED = re.compile(r"(?:tensor|memref)<(?!read|write)((?:[\d?]+x)*)(complex<\w+>|\w+)")
 
 _BINARY: dict[str, Callable[[int, int], int]] = {
     "arith.addi": operator.add,

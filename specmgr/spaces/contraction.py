@@ -24,7 +24,7 @@ def space(dispatch: Dispatch, chip: Chip) -> Space:
     # With few rows or columns there is little to reuse, and splitting K is what fills the chip.
     if min(op.extent("m"), op.extent("n")) <= _SKINNY:
         tilings += reduction.split_tilings(op, chip)
-    if len(tilings) < _FEW_TILINGS:
+    if len(tilings) < _FEW_TILINGS or not matmul.can_pad(op):
         tilings += streaming.tilings(op, chip)
     return Space(
         tilings,

@@ -114,7 +114,7 @@ def mma_tilings(op: Op, chip: Chip, distributed: bool, **fixed: int) -> Iterator
             counts = spread(op, m.counts | n.counts, parallel=1, reduction=1)
             for count, k in allowed:
                 whole = m.whole and n.whole and divides(op, k_loop, k)
-                if _fuses(mma):
+                if _fuses(mma) and (whole or can_pad(op)):
                     padding = {} if whole else {"padding": tuple(map(max, workgroup, in_elements[k]))}
                     yield {
                         "pipeline": "TileAndFuse",
@@ -147,6 +147,8 @@ def thread_tilings(op: Op, chip: Chip, **fixed: int) -> Iterator[Knobs]:
             continue
         workgroup = spread(op, m.workgroup | n.workgroup, parallel=1)
         thread = spread(op, m.each | n.each, parallel=1)
+        if not can_pad(op) and not all(divides(op, loop, thread[loop]) for loop in op.parallel):
+            continue  # The accumulators would live in memory.
         for k, reduction in steps.items():
             # Every step of K is unrolled, so this bounds the compile time.
             if (
@@ -154,7 +156,7 @@ def thread_tilings(op: Op, chip: Chip, **fixed: int) -> Iterator[Knobs]:
                 and _is_regular(m, n, k)
                 and not left_out(op, chip, Shape(m.tile, n.tile, k, threads))
             ):
-                whole = m.whole and n.whole and divides(op, k_loop, k)
+                padded = can_pad(op) and not (m.whole and n.whole and divides(op, k_loop, k))
                 yield {
                     "pipeline": "TileAndFuse",
                     "threads": threads,
@@ -163,9 +165,14 @@ def thread_tilings(op: Op, chip: Chip, **fixed: int) -> Iterator[Knobs]:
                     "reduction": reduction,
                     "thread": thread,
                     "promote_operands": (0, 1),
-                    **({} if whole else {"padding": tuple(map(max, workgroup, reduction))}),
+                    **({"padding": tuple(map(max, workgroup, reduction))} if padded else {}),
                     **fixed,
                 }
+
+
+def can_pad(op: Op) -> bool:
+    """IREE pads a dynamic K to its upper bound, usually 2**53, and the kernel then never ends."""
+    return not any(op.dynamic[loop] for loop in op.reductions)
 
 
 def widths(op: Op) -> tuple[int, int, int]:

@@ -95,7 +95,8 @@ def _with_reduction_steps(
         sizes = [
             n
             for n in (1, 2, 3, 4, 8, 16)
-            if divides(op, last, n) and n * max(thread.values(), default=1) <= 64
+            if ((op.dynamic[last] and n != 3) or divides(op, last, n))
+            and n * max(thread.values(), default=1) <= 64
         ]
         steps = [{"reduction": spread(op, {last: size}, reduction=1)} for size in sizes]
     for subgroup_size, step in itertools.product(chip.subgroup_sizes, steps):

@@ -33,7 +33,7 @@ class ModelOptions:
     """A Ray cluster's address, or `local`."""
     compile_timeout_s: float = 30.0
     run_timeout_s: float | None = None
-    """For one launch. By default it is 10 s plus ten times the default config's time."""
+    """For one launch. By default it is 3 s plus ten times the default config's time."""
 
     def __post_init__(self) -> None:
         _require_positive(
