@@ -8,7 +8,7 @@ import argparse
 import contextlib
 import dataclasses
 import functools
-import random
+import runpy
 import statistics
 import tempfile
 import threading
@@ -20,36 +20,19 @@ from typing import Any
 from specmgr.dispatch import Selection
 from specmgr.evaluate.pipeline import Pipeline
 from specmgr.model import open_model
-from specmgr.records import DEFAULT, Artifact, Candidate, DeviceInfo, Dispatch
+from specmgr.records import DEFAULT, Artifact, Candidate
 from specmgr.search.guided import preload
-from specmgr.store import Store, digest
+from specmgr.store import Store
 from specmgr.tuning.campaign import Campaign
 from specmgr.tuning.history import History
 from specmgr.tuning.options import Options
 from specmgr.tuning.plan import make_plan
 from specmgr.tuning.workshop import open_workshop
 
-
-class InstantStation:
-    """Both a builder and a runner."""
-
-    host = ""
-
-    def __init__(self, code: Mapping[str, Artifact], name: str = "") -> None:
-        self.name = name
-        self._code = code
-
-    def start(self) -> DeviceInfo:
-        return DeviceInfo("instant", "", 0, 0)
-
-    def build(self, candidate: Candidate, final: bool) -> tuple[Artifact, float]:
-        return dataclasses.replace(self._code[candidate.dispatch.name], digest=digest(candidate.spec)), 0.0
-
-    def trial(self, dispatch: Dispatch, default: Artifact, artifact: Artifact, best_us: float) -> list[float]:
-        return [100 * random.Random(artifact.digest).lognormvariate(0, 0.3)] * 100
-
-    def close(self) -> None:
-        """It holds nothing."""
+DOUBLE = Path(__file__).parent.parent / "tests/doubles/instant_station.py"
+InstantStation = runpy.run_path(str(DOUBLE), run_name="__main__")[
+    "InstantStation"
+]  # So Ray sends it by value.
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ import os
 import shutil
 import statistics
 import subprocess
+import time
 from pathlib import Path
 
 import torch
@@ -22,6 +23,7 @@ from specmgr.target import Target
 
 SHAPES = [(512, 512, 256), (1024, 1024, 512), (2048, 2048, 1024), (4096, 2048, 2048), (4096, 4096, 4608)]
 REPEATS = 3
+TRITON_RUNS = 4  # Its median jumps between two values from run to run, so it takes more runs to pin down.
 
 
 def build_forwarder(root: Path) -> None:
@@ -35,6 +37,12 @@ def build_forwarder(root: Path) -> None:
     os.environ["ROCM_PATH"] = str(root)
 
 
+def rested(timer, *arguments, **options):
+    """A GPU that is kept busy with large matmuls lowers its clock, by a few percent and at any moment."""
+    time.sleep(0.25)
+    return timer(*arguments, **options)
+
+
 def main() -> None:
     with scratch() as folder:
         build_forwarder(folder)
@@ -44,7 +52,7 @@ def main() -> None:
             BuildSettings("cuda", Target.parse("sm_80").flags, devices["cuda"].info.arch, 60)
         )
         stream = torch.cuda.ExternalStream(int(devices["cuda"]._stream))
-        print("triton us  cuda/triton  hip/triton  spread of cuda  spread of hip")
+        print("triton us  cuda/triton  hip/triton  spread:  triton     cuda      hip")
         for shape in SHAPES:
             (folder / "kernel.mlir").write_text(matmul(*shape))
             [dispatch] = read(folder / "kernel.mlir", "sm_80")[0].dispatches
@@ -61,19 +69,17 @@ def main() -> None:
             ):
                 cuda(), hip()
                 for _ in range(REPEATS):
-                    times["triton"].append(1000 * do_bench(cuda, return_mode="median"))
-                    times["cuda"].append(statistics.median(timers["cuda"].do_bench(cuda)))
-                    times["hip"].append(statistics.median(timers["hip"].do_bench(hip)))
+                    times["triton"] += [
+                        1000 * rested(do_bench, cuda, return_mode="median") for _ in range(TRITON_RUNS)
+                    ]
+                    times["cuda"].append(statistics.median(rested(timers["cuda"].do_bench, cuda)))
+                    times["hip"].append(statistics.median(rested(timers["hip"].do_bench, hip)))
             workload.close()
-            triton, *ours = (statistics.median(found) for found in times.values())
-            spreads = [max(times[name]) / min(times[name]) - 1 for name in ("cuda", "hip")]
-            print(
-                f"{triton:9.1f} {ours[0] / triton:12.4f} {ours[1] / triton:11.4f} {spreads[0]:15.2%} {spreads[1]:14.2%}"
-            )
+            triton, *ours = (statistics.fmean(found) for found in times.values())
+            spreads = "".join(f"{max(found) / min(found) - 1:9.2%}" for found in times.values())
+            print(f"{triton:9.1f} {ours[0] / triton:12.4f} {ours[1] / triton:11.4f}{' ' * 8}{spreads}")
         builder.close()
-    print(
-        f"On {devices['cuda'].info.product}. A spread is the largest of {REPEATS} repeats over the smallest."
-    )
+    print(f"On {devices['cuda'].info.product}. Times are means of medians; a spread is their max over min.")
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ from specmgr.benchmark import BenchResult, Measurement, bench
 from specmgr.check import CheckResult, RuleMatches, check
 from specmgr.errors import Diagnostic, InputError, SpecmgrError
 from specmgr.materialize import MaterializeResult, materialize
+from specmgr.report import report
 from specmgr.specs.link import LinkResult, link
 from specmgr.specs.spec import Finding
 from specmgr.specs.trace import Choice
@@ -40,6 +41,7 @@ __all__ = [
     "check",
     "link",
     "materialize",
+    "report",
     "tune",
     "upgrade",
 ]

@@ -59,6 +59,10 @@ def interleave(turns: Sequence[Callable[[], list[float]]], rounds: int) -> list[
     return samples
 
 
+def _halvable(count: int) -> int:
+    return count if count == 1 else count + count % 2
+
+
 class Timer:
     """All preparation happens when it is built, so that none leaks into an estimate or a time limit."""
 
@@ -96,7 +100,7 @@ class Timer:
         for run in runs:
             warmups, samples = self._counts(run, 1.0)
             self.sample(run, 0, warmups)
-            turns.append(functools.partial(self.sample, run, -(-samples // rounds)))
+            turns.append(functools.partial(self.sample, run, _halvable(-(-samples // rounds))))
         return interleave(turns, rounds)
 
     def _counts(self, run: Run, share: float) -> tuple[int, int]:
@@ -113,7 +117,7 @@ class Timer:
         def count(budget_ms: float) -> int:
             return min(max(int(share * budget_ms * 1000 / estimate_us), 1), MAX_SAMPLES)
 
-        return count(self._timing.warmup_ms), count(self._timing.rep_ms)
+        return count(self._timing.warmup_ms), _halvable(count(self._timing.rep_ms))
 
     def sample(self, run: Run, count: int, warmups: int = 0) -> list[float]:
         """Enqueue every launch and then wait once, so that the host never stands between two events."""
@@ -121,7 +125,11 @@ class Timer:
         with self._events(count) as pairs:
             for _ in range(warmups):
                 run()
-            for start, end in pairs:
+            for index, (start, end) in enumerate(pairs):
+                if index and index == count // 2 and self._flush_bytes:
+                    # On an H100, a launch takes 0.8 us more or less by whether an odd or an even number of kernels
+                    # went before it. A flush and a launch keep that parity, so flip it for half of the samples.
+                    run()
                 self._flush()
                 device.record(start)
                 run()

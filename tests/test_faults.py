@@ -142,7 +142,11 @@ def test_a_write_past_the_output_is_a_wrong_result(hip):
 
 def test_only_a_spill_over_the_limit_is_not_timed(hip):
     [group] = groups(KERNEL)
-    tiling = next(t for t in group.space.tilings if t["workgroup"] == (256, 128, 0) and t["threads"] == 256)
+    tiling = next(
+        t
+        for t in group.space.tilings
+        if t["workgroup"] == (128, 128, 0) and t["threads"] == 256 and t["reduction"][2] == 1
+    )
     spilling = group.candidate(group.lead, group.space.config({**tiling, "waves_per_eu": 8}))
 
     spill = compiled(spilling).resources.spill_bytes

@@ -45,7 +45,8 @@ def test_do_bench_estimates_warms_up_and_then_samples_with_one_wait(hip):
         assert rig.call(Rig.measure) == pytest.approx([150] * 10)
     calls = brief(hip.calls())
     estimate = ["record", *[*FLUSH, "launch"] * 5, "record", "synchronize"]
-    sampling = [*["launch"] * 5, *[*FLUSH, "record", "launch", "record"] * 10, "synchronize"]
+    sample = [*FLUSH, "record", "launch", "record"]
+    sampling = [*["launch"] * 5, *sample * 5, "launch", *sample * 5, "synchronize"]
     assert [call for call in calls if "event" not in call] == estimate + sampling
     assert "create event" not in calls[len(estimate) + 4 + 20 :]
 
@@ -112,7 +113,7 @@ def test_a_clear_loser_gets_only_a_glance(hip):
             len(rig.call(Rig.time, first_us, best_us))
             for first_us, best_us in [(100, 100), (100, 50), (9000, 50)]
         ]
-    assert counts == [23, 3, 1]
+    assert counts == [24, 4, 1]
 
 
 def test_a_race_takes_turns(hip):

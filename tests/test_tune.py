@@ -117,10 +117,7 @@ def test_when_nothing_beats_the_default_no_spec_is_written_or_replaced(hip, run_
 
 def test_a_rule_that_makes_the_model_wrong_is_found_and_dropped(hip, run_tune):
     text = KERNEL + models.sums(64, 4096).replace("@main", "@sums")
-    honest = {d.kind: d for d in run_tune(text).dispatches}
-    culprit = threads(honest["reduction"].config)
-    assert culprit not in (threads(honest["contraction"].config), DEFAULT_THREADS)
-    hip.set(kernels=f"{culprit},model-wrong")
+    hip.set(only="sums", kernels=f"-{threads(read(text).dispatches[1].default.text)},model-wrong")
     result = run_tune(text)
     assert {d.kind: d.outcome for d in result.dispatches} == {
         "contraction": "improved",
@@ -141,6 +138,7 @@ def test_a_spec_that_makes_the_model_slower_is_not_handed_over(hip, run_tune, tm
 
 
 def test_a_dynamic_winner_is_checked_at_other_sizes(hip, run_tune):
+    hip.set(kernels="64,slow")
     result = run_tune(
         matmul("?", 512, 256),
         inputs=["512x256xf16"],
@@ -183,6 +181,7 @@ def test_a_run_on_a_part_of_the_model_leaves_the_whole_spec_alone(hip, run_tune,
 
 @pytest.mark.parametrize("kind", ["benchmarks", "sources"])
 def test_a_dumped_dispatch_is_tuned_like_a_model(hip, run_tune, tmp_path, kind):
+    hip.set(kernels=f"{DEFAULT_THREADS},slow")
 
     model = write(tmp_path, CHAIN.replace("64x64", "512x512"))
     flags = [*Target.parse("gfx942").flags, f"--iree-hal-dump-executable-{kind}-to={tmp_path / 'dumps'}"]

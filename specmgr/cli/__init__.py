@@ -5,14 +5,19 @@ Commands import the rest of specmgr when they run, so that `--help` answers at o
 
 import re
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
 from specmgr import __version__
-from specmgr.cli import spec_commands
 from specmgr.cli.bench import bench
+from specmgr.cli.check import check
+from specmgr.cli.link import link
+from specmgr.cli.materialize import materialize
+from specmgr.cli.report import report
 from specmgr.cli.tune import tune
+from specmgr.cli.upgrade import upgrade
 from specmgr.errors import SpecmgrError
 
 app = typer.Typer(
@@ -22,9 +27,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(tune)
-app.command()(bench)
-for command in spec_commands.COMMANDS:
+COMMANDS: tuple[Callable[..., None], ...] = (tune, link, materialize, check, bench, upgrade, report)
+for command in COMMANDS:
     app.command()(command)
 
 

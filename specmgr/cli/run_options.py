@@ -20,7 +20,10 @@ SleepOption = Annotated[
     float | None, typer.Option("--sleep-us", metavar="US", help="The pause between configs. [default: 100]")
 ]
 DevicesOption = Annotated[
-    str | None, typer.Option("--devices", metavar="LIST", help="GPUs to use, as 0,1,2 or all. [default: 0]")
+    str | None,
+    typer.Option(
+        "--devices", metavar="LIST", help="GPUs to use, as 0,1,2 or all. [default: 0; with --ray, all]"
+    ),
 ]
 JobsOption = Annotated[
     int | None, typer.Option("--jobs", "-j", metavar="N", help="Compile workers. [default: cores]")

@@ -9,6 +9,8 @@ import typer
 
 from specmgr.cli import options as shared
 from specmgr.cli import run_options as run
+from specmgr.errors import InputError
+from specmgr.files import check_output, write_atomically
 
 
 def tune(
@@ -62,6 +64,9 @@ def tune(
     db: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The results store. [default: in your cache]")
     ] = None,
+    report_file: Annotated[
+        Path | None, typer.Option("--report", metavar="FILE", help="Also write the HTML report.")
+    ] = None,
     fresh: Annotated[bool, typer.Option("--fresh", help="Ignore stored trials.")] = False,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Only list the dispatches and their spaces.")
@@ -106,6 +111,14 @@ def tune(
         dry_run=dry_run,
         compile_only=compile_only,
     )
+    if report_file and dry_run:
+        raise InputError("--dry-run makes no trials, so there is nothing for --report to show")
+    if report_file:
+        check_output(
+            report_file,
+            [model, *options.specs, *filter(None, [db, output])],
+            "choose another name for --report",
+        )
     stop = threading.Event()
     with ProgressLine(options.time_limit_s, stop) as progress:
 
@@ -121,5 +134,9 @@ def tune(
         print_json(result)
     else:
         print_summary(result, options)
+    if report_file:
+        from specmgr.report import report
+
+        write_atomically(report_file, report(db, run=result.run))
     if result.interrupted:
         raise typer.Exit(130)

@@ -21,7 +21,7 @@ Key = tuple[str, int]
 """A dispatch's name, and the index of one of its launches."""
 
 _MEMORY_SHARE = 0.25
-_GLANCE_SAMPLES = 3
+_GLANCE_SAMPLES = 4
 _CLOSER_LOOK_SHARE = 0.1
 _MOST_CLOSER_SAMPLES = 20
 _CLEAR_LOSS = 1.15
@@ -98,7 +98,7 @@ class Rig:
         if min(samples) > _CLEAR_LOSS * best_us:
             return samples
         more = int(_CLOSER_LOOK_SHARE * self._timing.rep_ms * 1000 / statistics.median(samples))
-        return samples + self._timer.sample(run, min(max(more, 2), _MOST_CLOSER_SAMPLES))
+        return samples + self._timer.sample(run, min(max(more // 2 * 2, 2), _MOST_CLOSER_SAMPLES))
 
     def measure(self) -> list[float]:
         """Time the first loaded kernel in full."""

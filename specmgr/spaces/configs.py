@@ -76,11 +76,15 @@ def gpu_config(knobs: Knobs, lowering: str | None = None, annotations: tuple[Ann
     return _config(knobs, lowering or gpu_lowering(knobs), pipeline, settings, annotations)
 
 
-def cpu_config(knobs: Knobs) -> Config:
+def cpu_lowering(knobs: Knobs) -> str:
     entries = ", ".join(f"{key} = {list(tiles(knobs, key))}" for key in _CPU_TILES if key in knobs)
+    return f"#iree_cpu.lowering_config<{entries}>"
+
+
+def cpu_config(knobs: Knobs, annotations: tuple[Annotation, ...] = ()) -> Config:
     settings = ["enable_loop_peeling"] if knobs.get("peel") else []
     return _config(
-        knobs, f"#iree_cpu.lowering_config<{entries}>", f"#iree_cpu.pipeline<{knobs['pipeline']}>", settings
+        knobs, cpu_lowering(knobs), f"#iree_cpu.pipeline<{knobs['pipeline']}>", settings, annotations
     )
 
 

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from specmgr import elements
-from specmgr.records import Dispatch, Knobs, Op
-from specmgr.spaces.configs import cpu_config, read_knobs, tiles
+from specmgr.records import Annotation, Config, Dispatch, Knobs, Op
+from specmgr.spaces.configs import cpu_config, cpu_lowering, read_knobs, tiles
 from specmgr.spaces.space import Estimate, Space
 from specmgr.spaces.tiles import Table, divides, spread
 from specmgr.target import Chip
@@ -24,7 +24,11 @@ _MOST_UNROLLED_VECTORS = 256
 def space(dispatch: Dispatch, chip: Chip) -> Space:
     op = dispatch.op
     default = read_knobs(dispatch.default.compilation_info)
-    return Space(list(_tilings(op, chip, default)), cpu_config, functools.partial(_estimate, op, chip))
+    return Space(
+        list(_tilings(op, chip, default)),
+        functools.partial(_config, dispatch, chip),
+        functools.partial(_estimate, op, chip),
+    )
 
 
 def is_rebuilt(dispatch: Dispatch) -> bool:
@@ -94,6 +98,38 @@ def _tilings(op: Op, chip: Chip, default: Knobs) -> Iterator[Knobs]:
                 "vector_reduction": spread(op, {reduced: depth}, reduction=1),
                 **({} if decomposes else {"peel": 1}),
             }
+
+
+def _config(dispatch: Dispatch, chip: Chip, knobs: Knobs) -> Config:
+    """The other ops of a softmax or a norm go along the same rows. Untiled, each would be one huge vector."""
+    root = dispatch.op
+    if root.kind != "reduction":
+        return cpu_config(knobs)
+    rows, steps = (
+        {"vector_common_parallel": knobs["vector_common_parallel"]},
+        tiles(knobs, "vector_reduction"),
+    )
+    vectors = (
+        *(
+            size and max(size, _lanes(root, chip)) if loop == root.reductions[-1] else size
+            for loop, size in enumerate(steps)
+        ),
+    )
+    followers = tuple(
+        Annotation(
+            index,
+            "lowering_config",
+            cpu_lowering(
+                rows | ({"vector_reduction": steps} if op.reductions else {"vector_inner_parallel": vectors})
+            ),
+        )
+        for index, op in enumerate(dispatch.ops)
+        if op is not root
+        and op.sizes == root.sizes
+        and op.reductions in ((), root.reductions)
+        and (op.reductions or index > (dispatch.root or 0))
+    )
+    return cpu_config(knobs, followers)
 
 
 def _estimate(op: Op, chip: Chip, points: Sequence[Knobs]) -> Estimate:

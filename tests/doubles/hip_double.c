@@ -10,7 +10,8 @@
 //   DOUBLE_DRIFT    how much slower each launch makes those after it
 //   DOUBLE_CALLS    "call,n,action;..." the nth such call fails, or sleeps for `action` milliseconds
 //   DOUBLE_KERNELS  "threads,fault;..." for workgroups of that size, or with a minus sign of any other:
-//                   fault, segv, hang, wrong, overrun, and, under IREE's driver only, model-wrong and model-slow
+//                   fault, segv, hang, slow, wrong, overrun; under IREE's driver, model-wrong and model-slow
+//   DOUBLE_ONLY     how the names of the kernels with those faults start
 //   DOUBLE_LOSE     "device,launches,file" the device is gone for good after that many, and the file says so
 //   DOUBLE_BROKEN   a device on which every launch fails
 #define _GNU_SOURCE
@@ -96,7 +97,8 @@ static int injected(const char *call, int count) {
   int status = faulted || is_lost(0) ? LAUNCH_FAILURE : injected(__func__, ++count); \
   if (status) return status
 
-static int has_fault(unsigned threads, const char *fault) {
+static int has_fault(const char *kernel, unsigned threads, const char *fault) {
+  if (strstr(kernel, setting("DOUBLE_ONLY", "")) != kernel) return 0;
   for (const char *entry = setting("DOUBLE_KERNELS", ""); *entry; entry = next_entry(entry)) {
     char name[16];
     int size;
@@ -209,19 +211,20 @@ int hipModuleLaunchKernel(Function *function, unsigned gx, unsigned gy, unsigned
   if (!function->buffers) return OK;
 
   unsigned threads = bx * by * bz;
-  if (has_fault(threads, "segv")) raise(SIGSEGV);
-  while (has_fault(threads, "hang")) pause();
-  faulted = has_fault(threads, "fault");
+  if (has_fault(function->name, threads, "segv")) raise(SIGSEGV);
+  while (has_fault(function->name, threads, "hang")) pause();
+  faulted = has_fault(function->name, threads, "fault");
   char *output = *(char **)arguments[function->buffers - 1];
-  int wrong = has_fault(threads, "wrong") || (under_iree && has_fault(threads, "model-wrong"));
+  int wrong = has_fault(function->name, threads, "wrong") || (under_iree && has_fault(function->name, threads, "model-wrong"));
   memset(output, wrong ? 0x44 : 0x3c, 16);
-  if (has_fault(threads, "overrun")) blocks[block_of(output)].start[blocks[block_of(output)].size - 1] = 0;
+  if (has_fault(function->name, threads, "overrun")) blocks[block_of(output)].start[blocks[block_of(output)].size - 1] = 0;
 
   double time_us = getenv("DOUBLE_US") ? atof(getenv("DOUBLE_US")) : 20 + threads / 4.0;
+  if (has_fault(function->name, threads, "slow")) time_us *= 10;
   devices[current].slowness += atof(setting("DOUBLE_DRIFT", "0"));
   clock_us += time_us *= devices[current].slowness;
   // Whole models are timed by the host's clock.
-  if (under_iree) usleep(has_fault(threads, "model-slow") ? 50000 : 30 * time_us);
+  if (under_iree) usleep(has_fault(function->name, threads, "model-slow") ? 50000 : 30 * time_us);
   return OK;
 }
 
