@@ -19,6 +19,7 @@ _SPARE_S = 3.0
 _UNKNOWN_DEFAULT_S = 10.0
 _ROUNDS = 15
 _FEWEST_ROUNDS = 9
+_MOST_ROUNDS = 100
 _SLOW_KERNEL_US = 20_000
 _MOST_LAUNCHES_OF_A_SLOW_KERNEL = 130
 
@@ -91,8 +92,7 @@ class LocalRunner:
         try:
             self._prepare(dispatch, 0, default)
             first_us = self._launch(dispatch, 0, starters)
-            slow = first_us > _SLOW_KERNEL_US or self._settings.timing.timer == "rocprof"
-            rounds = _FEWEST_ROUNDS if slow else _ROUNDS
+            rounds = self._rounds(first_us)
             limit_s = self._timing_limit_s(first_us, len(starters) * rounds)
             before = self._rig.call(Rig.measure, timeout_s=limit_s) if drift else []
             samples = self._rig.call(Rig.race, rounds, timeout_s=limit_s)
@@ -166,6 +166,14 @@ class LocalRunner:
         usual_s = _SPARE_S + 10 * self._default_s.get(dispatch.name, _UNKNOWN_DEFAULT_S)
         self._limit_s = self._settings.timeout_s or usual_s
         return self._rig.call(Rig.launch, timeout_s=self._limit_s * len(artifacts))
+
+    def _rounds(self, first_us: float) -> int:
+        """A CPU is shared with other programs, so it takes more rounds to see through its noise."""
+        timing = self._settings.timing
+        if first_us > _SLOW_KERNEL_US or timing.timer == "rocprof":
+            return _FEWEST_ROUNDS
+        affordable = int(3 * timing.rep_ms * 1000 / first_us)
+        return min(max(affordable, _ROUNDS), _MOST_ROUNDS) if self._settings.backend == "cpu" else _ROUNDS
 
     def _timing_limit_s(self, first_us: float, turns: int) -> float:
         timing = self._settings.timing

@@ -6,8 +6,6 @@ from importlib import resources
 from pathlib import PurePath
 from string import Template
 
-from plotly.offline import get_plotlyjs  # type: ignore[import-untyped]
-
 from specmgr.report.knobs import FEWEST_TRIALS
 from specmgr.report.reading import DispatchTrials
 from specmgr.report.summary import summarize
@@ -15,6 +13,8 @@ from specmgr.store import Run
 
 
 def to_html(run: Run, dispatches: Sequence[DispatchTrials]) -> str:
+    from plotly.offline import get_plotlyjs  # type: ignore[import-untyped]
+
     summaries = [summarize(dispatch, run.id) for dispatch in dispatches]
     summaries.sort(key=lambda d: (-d["calls"] * (d["before_us"] or 0), not d["statuses"]))
     data = {

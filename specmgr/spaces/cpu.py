@@ -19,6 +19,7 @@ KINDS = ("contraction", "convolution", "reduction")
 _ROWS = (1, 2, 3, 4, 6, 8, 12, 16)
 _THREAD_TILES = (16, 32, 48, 64, 96, 128, 192, 256)
 _MOST_UNROLLED_VECTORS = 256
+_LATENCY_CYCLES = 4
 
 
 def space(dispatch: Dispatch, chip: Chip) -> Space:
@@ -147,11 +148,10 @@ def _estimate(op: Op, chip: Chip, points: Sequence[Knobs]) -> Estimate:
     held = height * vectors * (width if along else 1)
     repeats = 1 if along else depth
     registers = 16 if chip.vector_bytes == 32 else 32  # AVX2 has fewer than AVX-512 and Arm.
-    spilled = np.maximum(held + vectors + 1 + (repeats - 1) / 2 - registers, 0)
-    cycles = (
-        repeats * (np.maximum.reduce([held / 2, (height + vectors) / 2, np.full(len(points), 4)]) + spilled)
-        + 1
-    )
+    # The operands of an unrolled step are loaded ahead, and take registers too.
+    spilled = np.maximum(held + vectors + 1 + repeats * vectors / 2 - registers, 0)
+    arithmetic = np.maximum(held / 2, _LATENCY_CYCLES)
+    cycles = repeats * (arithmetic + (height + vectors) / 4 + spilled) + 0.5
     workgroups = table.count("distribution", op.parallel)
     cores = chip.compute_units or 8
     balance = workgroups / (np.ceil(workgroups / cores) * cores)

@@ -15,7 +15,7 @@ SUBGROUPS = (1, 2, 3, 4, 5, 6, 8, 16)
 K_INSTRUCTIONS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 32)
 _THREAD_TILES = (1, 2, 3, 4, 6, 8, 12, 16)
 _THREADS_ALONG = (1, 2, 4, 8, 16, 32, 64, 128)
-_K_STEPS = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 128)
+_K_STEPS = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64)
 BANK_PADDING_BYTES = 8
 COPY_BYTES = 16
 
@@ -152,7 +152,7 @@ def thread_tilings(op: Op, chip: Chip, **fixed: int) -> Iterator[Knobs]:
         for k, reduction in steps.items():
             # Every step of K is unrolled, so this bounds the compile time.
             if (
-                each * k <= (4096 if k > 64 else 2048)
+                each * k <= 2048
                 and _is_regular(m, n, k)
                 and not left_out(op, chip, Shape(m.tile, n.tile, k, threads))
             ):

@@ -67,8 +67,9 @@ class Budget:
         ]
         building_s = max(compiles) + sum(compiles) / shop.pipeline.builder_count
         each_s = (timing.warmup_ms + timing.rep_ms) / 1000
+        turn_s = each_s * (3 if shop.target.backend == "cpu" else 1)
         racing_s = sum(
-            (count + 1) * max(each_s, _LAUNCHES_IN_A_RACE * _default_s(hunt)) * len(hunt.group.runnable)
+            (count + 1) * max(turn_s, _LAUNCHES_IN_A_RACE * _default_s(hunt)) * len(hunt.group.runnable)
             for hunt, count in fields
         )
         model_s = sum(hunt.time_us(DEFAULT) or 0 for hunt in campaign.hunts) / 1e6
