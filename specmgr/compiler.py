@@ -10,7 +10,7 @@ from iree.compiler import ir, version
 from iree.compiler.api import Output, Session, ctypes_dl
 from iree.compiler.api import Source as IreeSource
 
-from specmgr.errors import CompileError, Diagnostic, Severity
+from specmgr.errors import CompileError, Diagnostic, InputError, Severity
 from specmgr.files import Source
 
 Phase = Literal[
@@ -18,6 +18,14 @@ Phase = Literal[
 ]
 
 COMPILER_VERSION: str = version.VERSION
+
+# The syntax of specs and configs changes with nearly every release.
+_SUPPORTED = "3.14"
+if not COMPILER_VERSION.startswith(f"{_SUPPORTED}."):
+    raise InputError(
+        f"specmgr needs IREE {_SUPPORTED}, but {COMPILER_VERSION} is installed; run "
+        f"`pip install 'iree-base-compiler=={_SUPPORTED}.*' 'iree-base-runtime=={_SUPPORTED}.*'`"
+    )
 
 _SEVERITIES: dict[Any, Severity] = {
     ir.DiagnosticSeverity.ERROR: "error",

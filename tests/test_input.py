@@ -139,3 +139,9 @@ def test_every_public_model_gives_a_result_or_a_short_error(shared):
         except InputError as error:
             assert len(str(error)) < 600 and "\n\n" not in str(error)
     assert len(outcomes) >= 11 and all(outcomes.values()), json.dumps(outcomes)
+
+
+def test_another_iree_is_refused_by_name(tmp_path):
+    script = "import iree.compiler.version as v; v.VERSION = '3.11.0'; from specmgr.cli import main; main()"
+    done = subprocess.run([sys.executable, "-c", script, "link", "spec.mlir"], capture_output=True, text=True)
+    assert done.returncode == 2 and "needs IREE 3.14, but 3.11.0 is installed" in done.stderr
