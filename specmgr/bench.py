@@ -84,12 +84,12 @@ class Timer:
         if self._flush_bytes:
             self._device.free(self._flush_buffer)
 
-    def measure(self, run: Run, share: float = 1.0) -> list[float]:
-        """Time a kernel that has run at least once, in `share` of the usual time."""
-        return self.legacy(run, share) if self._timing.timer == "legacy" else self.do_bench(run, share)
+    def measure(self, run: Run) -> list[float]:
+        """Time a kernel that has run at least once."""
+        return self.legacy(run) if self._timing.timer == "legacy" else self.do_bench(run)
 
-    def do_bench(self, run: Run, share: float = 1.0) -> list[float]:
-        warmups, samples = self._counts(run, share)
+    def do_bench(self, run: Run) -> list[float]:
+        warmups, samples = self._counts(run)
         return self.sample(run, samples, warmups)
 
     def race(self, runs: Sequence[Run], rounds: int) -> list[list[list[float]]]:
@@ -98,12 +98,12 @@ class Timer:
             return interleave([functools.partial(self.legacy, run, 1 / rounds) for run in runs], rounds)
         turns = []
         for run in runs:
-            warmups, samples = self._counts(run, 1.0)
+            warmups, samples = self._counts(run)
             self.sample(run, 0, warmups)
             turns.append(functools.partial(self.sample, run, _halvable(-(-samples // rounds))))
         return interleave(turns, rounds)
 
-    def _counts(self, run: Run, share: float) -> tuple[int, int]:
+    def _counts(self, run: Run) -> tuple[int, int]:
         device = self._device
         with self._events(1) as [(start, end)]:
             device.record(start)
@@ -115,7 +115,7 @@ class Timer:
             estimate_us = max(device.elapsed_us(start, end) / _ESTIMATE_LAUNCHES, _SHORTEST_ESTIMATE_US)
 
         def count(budget_ms: float) -> int:
-            return min(max(int(share * budget_ms * 1000 / estimate_us), 1), MAX_SAMPLES)
+            return min(max(int(budget_ms * 1000 / estimate_us), 1), MAX_SAMPLES)
 
         return count(self._timing.warmup_ms), _halvable(count(self._timing.rep_ms))
 

@@ -93,7 +93,10 @@ def _bench_model(shop: Workshop, specs: Sequence[Source], warnings: list[str]) -
     warnings += _idle_specs(
         specs, [shop.compiler.call(find_incumbents, shop.program.dispatches, [s]) for s in specs]
     )
-    builds = [build_model(shop.compiler, shop.program.lowered, text) for text in texts]
+    builds = [
+        build_model(shop.compiler, shop.program.lowered, text, timeout_s=shop.model_timeout_s)
+        for text in texts
+    ]
     problems = [build.fault for build in builds]
     while not problems[0]:
         starters = [index for index, problem in enumerate(problems) if not problem]

@@ -146,7 +146,8 @@ def _read_input(text: str, argument: Argument, place: str) -> Input:
 
 def _parse_input(text: str, argument: Argument) -> Input:
     if text.startswith("@"):
-        data = np.load(text[1:], allow_pickle=False)
+        with Path(text[1:]).open("rb") as file:
+            data = np.lib.format.read_array(file, allow_pickle=False)
         kind = {"b": "i1", "f": f"f{data.itemsize * 8}", "c": f"complex<f{data.itemsize * 4}>"}
         return Input(kind.get(data.dtype.kind, f"i{data.itemsize * 8}"), data.shape, data)
     found = _INPUT.fullmatch(text) or (

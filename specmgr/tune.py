@@ -21,10 +21,11 @@ from specmgr.tuning.campaign import Campaign
 from specmgr.tuning.finals import hold_finals
 from specmgr.tuning.history import History
 from specmgr.tuning.incumbents import Incumbent, find_incumbents
+from specmgr.tuning.lineup import Lineup
 from specmgr.tuning.model_build import ModelBuild, build_model
 from specmgr.tuning.options import Options
 from specmgr.tuning.plan import Plan, make_plan
-from specmgr.tuning.proof import Proof, Prover
+from specmgr.tuning.proof import Proof, Prover, meanwhile
 from specmgr.tuning.result import DispatchResult, ModelResult, Phase, Progress, SearchResult, TuneResult
 from specmgr.tuning.workshop import Workshop, open_workshop
 
@@ -135,7 +136,7 @@ class _Run:
         history.record([trial for final in finals.values() for trial in final.failures])
 
         self._tell("proving", campaign)
-        proof = Prover(shop, baseline.result(), list(finals.values()), self._specs, self._incumbents).prove()
+        proof = Prover(Lineup(shop, list(finals.values()), self._specs, self._incumbents), baseline).prove()
         searched = outcomes.searched(self._dispatches, campaign.hunts)
         self._dispatches = outcomes.decided(searched, campaign.hunts, finals, proof, self._incumbents)
         return self.result(proof)
@@ -152,6 +153,10 @@ class _Run:
                 warnings.append(
                     f"this run covered only a part of the model, so {self._output} was left as it is"
                 )
+        elif proof and proof.left_out:
+            warnings.append(
+                "no new spec was written, so the old specs still hold the rules that are named above"
+            )
         return TuneResult(
             spec=str(path) if path else None,
             command=handover.compile_command(self._source, path, shop.target, shop.flags) if path else None,
@@ -167,15 +172,10 @@ class _Run:
 
     def _build_baseline(self) -> Future[ModelBuild]:
         """Compile the untuned model while the search runs, unless that would disturb its timings."""
-        shop, future = self._shop, Future[ModelBuild]()
-
-        def build() -> None:
-            try:
-                future.set_result(build_model(shop.compiler, shop.program.lowered))
-            except BaseException as error:
-                future.set_exception(error)
-
-        threading.Thread(target=build, daemon=True).start()
+        shop = self._shop
+        future = meanwhile(
+            lambda: build_model(shop.compiler, shop.program.lowered, timeout_s=shop.model_timeout_s)
+        )
         if shop.target.backend == "cpu":
             future.result()
         return future

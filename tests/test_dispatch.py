@@ -147,6 +147,7 @@ def test_inputs_in_iree_s_spellings(tmp_path):
         (["1x1xi64", "3xf32"], "argument 1 of @f is 2xf32"),
         (["1x1xi64", "2xf32=1 2 3"], "3 values for 2 elements"),
         (["8,128"], "such as 8x128xi64"),
+        ([f"@{__file__}"], "magic string"),
         (["@absent.npy"], "No such file"),
         (["1x1xi64"] * 4, "takes 3 arguments"),
     ],

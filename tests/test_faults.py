@@ -330,3 +330,9 @@ def test_a_run_that_is_killed_twenty_times_repeats_no_trial(hip, tmp_path):
 def test_the_budget_ends_a_search_that_would_go_on(hip, run_tune):
     result = run_tune(KERNEL, search="exhaustive", trials=None, budget_s=5)
     assert sum(result.dispatches[0].trials.values()) < result.dispatches[0].space_size // 1000
+
+
+def test_a_failing_default_is_not_held_against_the_candidates(hip, run_tune):
+    hip.set(kernels=f"{DEFAULT_THREADS},fault")
+    [dispatch] = run_tune(KERNEL, trials=3).dispatches
+    assert dispatch.outcome == "skipped" and dispatch.trials["crash"] == 1

@@ -84,6 +84,7 @@ def test_what_is_no_duration(text):
         ("model.mlir", TEXT.encode(), ["--timer", "rocprof"], "is for AMD GPUs"),
         ("model.mlir", TEXT.encode(), ["--devices", "3"], "there is no device 3"),
         ("model.mlir", TEXT.encode(), ["--parameters", "model=absent.irpa"], "there is no file"),
+        ("model.mlir", TEXT.encode(), ["--parameters", "model=model.mlir"], "cannot read the parameters"),
         ("model.mlir", TEXT.encode(), ["--", "--iree-opt-levl=O3"], "Did you mean"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -131,3 +131,11 @@ def test_nothing_is_reused_that_could_have_turned_out_otherwise(hip, run_tune):
     assert reused(timing=Timing(flush="l2")) == reused(compiler_flags=["--iree-rocm-waves-per-eu=2"]) == 0
     hip.set(devices="gfx942,Another Product,1")
     assert reused() == 0
+
+
+def test_a_trial_that_ran_into_a_limit_is_tried_again_under_a_wider_one(hip, run_tune):
+    hip.set(kernels="-256,hang")
+    first = run_tune(KERNEL, trials=3, run_timeout_s=0.5).dispatches[0]
+    hip.set(kernels="")
+    again = run_tune(KERNEL, trials=3).dispatches[0]
+    assert first.trials["run_timeout"] == 3 - again.reused > 0 and "run_timeout" not in again.trials

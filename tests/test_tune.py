@@ -247,3 +247,9 @@ def test_several_devices_share_the_work(hip, monkeypatch, run_tune, tmp_path):
 
 def test_the_kernel_of_these_tests_has_the_default_that_they_assume():
     assert threads(read(KERNEL).dispatches[0].default.text) == DEFAULT_THREADS
+
+
+def test_tune_writes_the_report_of_its_run(cli, tmp_path):
+    arguments = ["--target", "gfx942", "--compile-only", "--trials", 2, "--report", "run.html"]
+    cli("tune", write(tmp_path, KERNEL), *arguments)
+    assert "matmul_512x512x256" in (tmp_path / "run.html").read_text()

@@ -137,5 +137,9 @@ def _closing_lines(result: TuneResult, options: Options) -> list[str]:
         lines.append(f"Model:  {change} ({model.speedup:.2f}x, {verdict}); outputs match")
     if result.spec:
         return [*lines, f"Wrote {result.spec}. To apply it:"]
-    why = "The model got slower" if model.verdict == "slower" else "Nothing beat the default"
+    why = "No config won"
+    if model.verdict == "slower":
+        why = "The model got slower"
+    elif not any(dispatch.outcome == "kept_default" for dispatch in result.dispatches):
+        why = "No candidate was timed"
     return [*lines, f"{why}, so no spec was written."]

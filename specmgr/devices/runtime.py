@@ -70,6 +70,19 @@ class Output:
         return None
 
 
+def index_parameters(files: Sequence[tuple[str, str]]) -> dict[str, Any]:
+    """Read the tables of contents of weight files, by scope."""
+    indexes = {scope: rt.ParameterIndex() for scope, _ in files}
+    for scope, path in files:
+        try:
+            indexes[scope].load(path)
+        except (RuntimeError, ValueError, IndexError) as error:
+            raise InputError(
+                f"cannot read the parameters in {path}: {' '.join(str(error).split())}"
+            ) from error
+    return indexes
+
+
 class Runtime:
     def __init__(self, backend: Backend, ordinal: int) -> None:
         with runtime_errors():
@@ -81,12 +94,7 @@ class Runtime:
 
     def provide_parameters(self, parameters: Sequence[Parameter], files: Sequence[tuple[str, str]]) -> None:
         """Whatever no file holds is synthetic."""
-        indexes = {scope: rt.ParameterIndex() for scope in {p.scope for p in parameters} | dict(files).keys()}
-        for scope, path in files:
-            try:
-                indexes[scope].load(path)
-            except (RuntimeError, ValueError) as error:
-                raise InputError(f"cannot read the parameters in {path}: {error}") from error
+        indexes = {parameter.scope: rt.ParameterIndex() for parameter in parameters} | index_parameters(files)
         present = {(scope, key) for scope, index in indexes.items() for key, _ in index.items()}
         missing = [parameter for parameter in parameters if (parameter.scope, parameter.key) not in present]
         for parameter, data in zip(missing, _synthetic_weights(missing), strict=True):

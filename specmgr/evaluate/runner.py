@@ -15,7 +15,7 @@ from specmgr.target import Backend
 from specmgr.worker import Worker
 
 _PREPARATION_TIMEOUT_S = 300.0
-_SPARE_S = 3.0
+SPARE_S = 3.0
 _UNKNOWN_DEFAULT_S = 10.0
 _ROUNDS = 15
 _FEWEST_ROUNDS = 9
@@ -163,7 +163,7 @@ class LocalRunner:
 
     def _launch(self, dispatch: Dispatch, index: int, artifacts: Sequence[Artifact]) -> float:
         self._rig.call(Rig.load, (dispatch.name, index), artifacts, timeout_s=_PREPARATION_TIMEOUT_S)
-        usual_s = _SPARE_S + 10 * self._default_s.get(dispatch.name, _UNKNOWN_DEFAULT_S)
+        usual_s = SPARE_S + 10 * self._default_s.get(dispatch.name, _UNKNOWN_DEFAULT_S)
         self._limit_s = self._settings.timeout_s or usual_s
         return self._rig.call(Rig.launch, timeout_s=self._limit_s * len(artifacts))
 
@@ -190,5 +190,5 @@ class LocalRunner:
         self._rig.kill()
         self.start()
         if isinstance(error, WorkerTimeoutError):
-            return Failure("run_timeout", f"the kernel gave {error}", self._settings.timeout_s or _SPARE_S)
+            return Failure("run_timeout", f"the kernel gave {error}", self._settings.timeout_s or SPARE_S)
         return Failure("crash", str(error))

@@ -120,8 +120,12 @@ class Devices:
         with post.exclusive() as runner:
             if dispatch.name not in post.baselines:
                 baseline = runner.trial(dispatch, default, default, math.inf)
-                if isinstance(baseline, Failure):
-                    return baseline
+                if isinstance(baseline, Failure):  # Then a candidate has not run, and is not to blame.
+                    return (
+                        baseline
+                        if artifact is default
+                        else Failure("compiled", f"the default failed: {baseline.message}")
+                    )
                 post.baselines[dispatch.name] = baseline
             if artifact is default or not post.baselines[dispatch.name]:
                 return post.baselines[dispatch.name]

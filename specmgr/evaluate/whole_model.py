@@ -60,7 +60,9 @@ class ModelRig:
         """Forget the contestants, and return what weakens the comparison with the baseline."""
         del self._models[1:]
         if job != self._baseline:
+            started = time.monotonic()
             self._load(job)
+            self._baseline_s = time.monotonic() - started
             self._baseline = job
         outputs = [output for call in job.calls for output in self._expected[call]]
         if not outputs:
@@ -69,6 +71,10 @@ class ModelRig:
             advice = "give real --input and --parameters"
             return (f"the untuned model's outputs are not finite, which weakens their comparison; {advice}",)
         return ()
+
+    def baseline_s(self) -> float:
+        """How long the baseline took to load and to run once."""
+        return self._baseline_s
 
     def _load(self, job: Job) -> None:
         runtime = self._runtime
@@ -120,12 +126,11 @@ class ModelRig:
 def run(worker: Worker[ModelRig], job: Job, timing: Timing) -> Outcome:
     """Each module gets a call of its own, so that a crash or a hang is laid at the right door."""
     faults: list[str | None] = []
-    started = time.monotonic()
     try:
         alone = dataclasses.replace(job, modules=job.modules[:1], timed=False)
         warnings = worker.call(ModelRig.load_baseline, alone, timeout_s=_BASELINE_TIMEOUT_S)
         faults.append(None)
-        limit_s = 60 + 10 * (time.monotonic() - started)
+        limit_s = 60 + 2 * _FEWEST_ROUNDS * worker.call(ModelRig.baseline_s)
         for module in job.modules[1:]:
             faults.append(worker.call(ModelRig.add, module, timeout_s=limit_s))
         if any(faults) or not job.timed:

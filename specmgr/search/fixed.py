@@ -22,7 +22,7 @@ class _Fixed(Strategy):
     def _remaining(self) -> Iterator[Knobs]:
         return self.order()
 
-    def propose(self, count: int) -> Iterator[Knobs]:
+    def propose(self) -> Iterator[Knobs]:
         return self._remaining
 
 

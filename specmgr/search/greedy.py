@@ -22,7 +22,7 @@ class Greedy(Strategy):
         self._rounds = self._plan()
         self._round: Iterator[Knobs] = iter(())
 
-    def propose(self, count: int) -> Iterator[Knobs]:
+    def propose(self) -> Iterator[Knobs]:
         while True:
             for knobs in self._round:  # noqa: UP028 (`yield from` would close it when this is dropped)
                 yield knobs
@@ -40,4 +40,5 @@ class Greedy(Strategy):
             yield list(self.space.variants(self._winner(siblings) or winner))
 
     def _winner(self, contestants: list[Knobs]) -> Knobs | None:
-        return next((knobs for knobs, _ in self.ranking() if knobs in contestants), None)
+        timed = [trial for trial in self.trials if trial.median_us and trial.config.knobs in contestants]
+        return min(timed, key=lambda trial: trial.median_us or 0).config.knobs if timed else None

@@ -75,7 +75,7 @@ class Guided(Strategy):
         self._rows.append(row)
         self._times_us.append(trial.median_us or np.inf)  # A failure counts as very slow.
 
-    def propose(self, count: int) -> Iterator[Knobs]:
+    def propose(self) -> Iterator[Knobs]:
         while self._hints:
             yield self._hints.pop()
         tilings = self._features.tilings

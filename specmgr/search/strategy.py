@@ -29,7 +29,7 @@ class Strategy(abc.ABC):
     def ask(self, count: int) -> list[Config]:
         """Return up to `count` new configs. None at all means: wait for results, or, with none due, done."""
         configs: list[Config] = []
-        for knobs in itertools.islice(filter(self.is_new, self.propose(count)), count):
+        for knobs in itertools.islice(filter(self.is_new, self.propose()), count):
             self._tried.add(key(knobs))
             self._awaited.add(key(knobs))
             configs.append(self.space.config(knobs))
@@ -44,7 +44,7 @@ class Strategy(abc.ABC):
         """These knobs won on a similar dispatch."""
 
     @abc.abstractmethod
-    def propose(self, count: int) -> Iterator[Knobs]:
+    def propose(self) -> Iterator[Knobs]:
         """Yield points to try next, the best first. Those that are not new are passed over."""
 
     def is_new(self, knobs: Knobs) -> bool:
@@ -57,9 +57,3 @@ class Strategy(abc.ABC):
     def by_estimate(self) -> list[Knobs]:
         tilings = self.space.tilings
         return [tilings[index] for index in np.argsort(self.space.estimate(tilings).cost, kind="stable")]
-
-    def ranking(self) -> list[tuple[Knobs, Knobs]]:
-        """The knobs and the tiling of each trial in the space that was timed, the fastest first."""
-        timed = sorted((t for t in self.trials if t.median_us is not None), key=lambda t: t.median_us or 0)
-        found = ((trial.config.knobs, self.space.tiling_of(trial.config.knobs)) for trial in timed)
-        return [(knobs, tiling) for knobs, tiling in found if tiling is not None]

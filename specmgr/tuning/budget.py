@@ -55,7 +55,8 @@ class Budget:
         fields = [
             (hunt, count)
             for hunt in campaign.hunts
-            if (count := len(finalists(hunt, campaign.hunts, self.spread, most)))
+            if hunt.default_us
+            and (count := len(finalists(hunt, campaign.hunts, self.spread, most)) + bool(self._options.specs))
         ]
         if not fields:
             return 0.0
@@ -88,7 +89,9 @@ class Budget:
 
 def _compile_s(hunt: Hunt) -> float:
     trials = hunt.trials[hunt.group.lead.name]
-    return statistics.fmean(trials[config].compile_s for _, config in hunt.leaders()[:_MOST_FINALISTS])
+    return statistics.fmean(
+        trials[config].compile_s for config in [DEFAULT, *(c for _, c in hunt.leaders()[:_MOST_FINALISTS])]
+    )
 
 
 def _default_s(hunt: Hunt) -> float:

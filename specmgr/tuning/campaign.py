@@ -24,7 +24,6 @@ class Campaign:
         self.hunts = [Hunt(g, create_strategy(options.search, g.space, options.seed), most) for g in groups]
         self.ended = 0
         """How many trials this run has made."""
-        self.compile_s = 0.0
         self._history = history
         self._by_name = {member.name: hunt for hunt in self.hunts for member in hunt.group.members}
         for hunt in self.hunts:
@@ -48,7 +47,6 @@ class Campaign:
         self._history.record(trials)
         for trial in trials:
             self.ended += 1
-            self.compile_s += trial.compile_s
             hunt = self._by_name[trial.dispatch]
             if hunt.tell(trial):
                 for other in self.hunts:

@@ -124,7 +124,13 @@ def _showing(row: Sequence[Candidate], entries: Sequence[Entry]) -> Showing:
     for candidate, entry in zip(row, entries, strict=True):
         failure = entry.failure or (None if all(entry.rounds) else Failure("compiled", "not measured"))
         if failure:
-            trial = Trial(candidate.dispatch.name, candidate.config, failure.status, message=failure.message)
+            trial = Trial(
+                candidate.dispatch.name,
+                candidate.config,
+                failure.status,
+                message=failure.message,
+                limit_s=failure.limit_s,
+            )
             return Showing(configs, failure=trial)
     medians = [[statistics.median(samples) for samples in entry.rounds] for entry in entries]
     weighted = [

@@ -17,19 +17,24 @@ def output_path(model: Source, options: Options) -> Path:
         check_output(path, [model.name])
         if not options.in_place:
             check_output(path, options.specs, "choose another name with -o, or pass --in-place")
+            check_output(_partial(path), options.specs, "rename it, or name it with -o and pass --in-place")
     return path
 
 
 def beside_if_partial(path: Path, options: Options, interrupted: bool) -> Path:
     """A spec for a part of a model does not replace one that may cover all of it, unless it includes it."""
-    partial = interrupted or options.only
+    partial = interrupted or options.only or options.function
     if (
         partial
         and path.is_file()
         and not any(Path(spec).exists() and path.samefile(spec) for spec in options.specs)
     ):
-        return path.with_name(f"{path.stem}.partial{path.suffix}")
+        return _partial(path)
     return path
+
+
+def _partial(path: Path) -> Path:
+    return path.with_name(f"{path.stem}.partial{path.suffix}")
 
 
 def compile_command(model: Source, spec: Path, target: Target, flags: tuple[str, ...]) -> str:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from specmgr.evaluate.runner import SPARE_S
 from specmgr.records import DEFAULT, Dispatch, Knobs, Trial
 from specmgr.store import Store, digest
 from specmgr.tuning.options import Options
@@ -74,7 +75,10 @@ class History:
             return self._spills(trial)
         if trial.status == "compiled":
             return options.compile_only
-        limit_s = {"compile_timeout": options.compile_timeout_s, "run_timeout": options.run_timeout_s}
+        limit_s = {
+            "compile_timeout": options.compile_timeout_s,
+            "run_timeout": options.run_timeout_s or SPARE_S,
+        }
         return (limit_s.get(trial.status) or 0) <= (trial.limit_s or 0)
 
     def _spills(self, trial: Trial) -> bool:

@@ -90,12 +90,21 @@ def _raced(result: DispatchResult, final: Final, proof: Proof, old: Incumbent | 
         return dataclasses.replace(
             result, outcome="improved", best_us=final.winner.times_us.get(name), config=config.text
         )
-    if old and final.incumbent and proof.spec and not final.incumbent_is_beaten:
-        faster = final.incumbent.against(final.default).verdict == "faster"
+    if (
+        old
+        and final.incumbent
+        and proof.spec
+        and old.rule not in proof.left_out
+        and not final.incumbent.failure
+    ):
+        verdict = final.incumbent.against(final.default).verdict
+        rule = f"the rule @{old.rule[1]} of {old.rule[0]}"
         return dataclasses.replace(
             result,
-            outcome="improved" if faster else "kept_default",
-            reason=f"nothing clearly beat the rule @{old.rule[1]} of {old.rule[0]}, which stays",
+            outcome="improved" if verdict == "faster" else "kept_default",
+            reason=f"{rule} is slower than the default here, but stays for other dispatches"
+            if verdict == "slower"
+            else f"nothing clearly beat {rule}, which stays",
             best_us=final.incumbent.times_us.get(name),
             config=old.candidate.config.text,
         )

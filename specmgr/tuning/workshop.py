@@ -10,6 +10,7 @@ from pathlib import Path
 from specmgr import verify
 from specmgr.compiler import Compiler
 from specmgr.devices import resolve_target
+from specmgr.devices.runtime import index_parameters
 from specmgr.dispatch import Program, Selection, read_program
 from specmgr.errors import InputError, WorkerError
 from specmgr.evaluate import whole_model
@@ -28,6 +29,9 @@ from specmgr.target import Chip, Target
 from specmgr.tuning.options import ModelOptions
 from specmgr.worker import Worker
 
+# Compiling a whole model may take this many times the limit for one candidate.
+_MODEL_TIMEOUTS = 120
+
 
 @dataclass(frozen=True)
 class Workshop:
@@ -42,6 +46,7 @@ class Workshop:
     program: Program
     pipeline: Pipeline
     parameter_files: tuple[tuple[str, str], ...]
+    model_timeout_s: float
 
     def model_job(self, modules: Sequence[bytes], timed: bool = True) -> whole_model.Job:
         program = self.program
@@ -81,6 +86,7 @@ def open_workshop(
     max_spill_bytes: int = 0,
 ) -> Iterator[Workshop]:
     extra_flags, files = checked_flags(options.compiler_flags), read_parameter_files(options.parameters)
+    index_parameters(files)  # A bad file should not turn up only after the search.
     with contextlib.ExitStack() as owned:
         site = owned.enter_context(contextlib.closing(_open_site(options)))
         try:
@@ -118,7 +124,17 @@ def open_workshop(
             raise InputError(
                 f"IREE's compiler crashed on {source.name}: {' '.join(str(error).split())}"
             ) from error
-        yield Workshop(target, chip, flags, device, compiler, program, pipeline, files)
+        yield Workshop(
+            target,
+            chip,
+            flags,
+            device,
+            compiler,
+            program,
+            pipeline,
+            files,
+            _MODEL_TIMEOUTS * options.compile_timeout_s,
+        )
 
 
 def _open_site(options: ModelOptions) -> Site:
