@@ -91,7 +91,10 @@ class Compiler:
     def vmfb(self, module: Any) -> bytes:
         """Serialize a module that has been run to the end."""
         with self._invocation(module) as invocation, Output.open_membuffer() as output:
-            invocation.output_vm_bytecode(output)
+            try:
+                invocation.output_vm_bytecode(output)
+            except ValueError:
+                raise CompileError(self.diagnostics) from None
             return bytes(output.map_memory())
 
     @contextlib.contextmanager
@@ -108,7 +111,9 @@ class Compiler:
 
     def _collect(self, diagnostic: Any) -> bool:
         place = file_position(diagnostic.location)
-        self.diagnostics.append(Diagnostic(_SEVERITIES[diagnostic.severity], diagnostic.message, *place))
+        self.diagnostics.append(
+            Diagnostic(_SEVERITIES[diagnostic.severity], diagnostic.message.strip(), *place)
+        )
         return True
 
     def _check(self, succeeded: bool) -> None:

@@ -253,3 +253,14 @@ def test_tune_writes_the_report_of_its_run(cli, tmp_path):
     arguments = ["--target", "gfx942", "--compile-only", "--trials", 2, "--report", "run.html"]
     cli("tune", write(tmp_path, KERNEL), *arguments)
     assert "matmul_512x512x256" in (tmp_path / "run.html").read_text()
+
+
+def test_a_model_whose_weights_were_stripped_is_checked_by_its_dispatches(hip, run_tune):
+    rhs = "tensor<256x512xf16>"
+    head, brace, body = KERNEL.replace(f", %b: {rhs})", ")", 1).partition("{\n")
+    result = run_tune(
+        f"{head}{brace}%b = arith.constant dense_resource<absent> : {rhs}\n{body}",
+        compiler_flags=["--iree-opt-const-eval=false"],
+    )
+    assert result.spec and result.model.verdict == "not_run"
+    assert result.warnings[0].startswith("even untuned, the model does not compile")

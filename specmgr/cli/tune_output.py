@@ -1,6 +1,7 @@
 """What `specmgr tune` shows while it runs, and when it is done."""
 
 import math
+import textwrap
 import threading
 from collections import Counter, defaultdict
 from typing import Self
@@ -91,7 +92,8 @@ def print_summary(result: TuneResult, options: Options) -> None:
             reasons[dispatch.outcome, dispatch.reason].append(names[dispatch.name])
     print(end="\n" if reasons else "")
     for (outcome, reason), listed in reasons.items():
-        print(printable(f"{outcome.replace('_', ' ').capitalize()} ({reason}): {', '.join(listed)}"))
+        line = printable(f"{outcome.replace('_', ' ').capitalize()} ({reason}): {', '.join(listed)}")
+        print(textwrap.fill(line, console().width, subsequent_indent="  ", break_long_words=False))
     print()
     for line in _closing_lines(result, options):
         print(printable(line))

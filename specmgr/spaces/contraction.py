@@ -30,5 +30,5 @@ def space(dispatch: Dispatch, chip: Chip) -> Space:
         tilings,
         config=functools.partial(matmul_knobs.config, op, chip),
         estimate=functools.partial(matmul_cost.estimate, op, chip),
-        fine=functools.partial(matmul_knobs.fine_knobs, op, chip),
+        fine=matmul_knobs.fine_knobs(op, chip),
     )

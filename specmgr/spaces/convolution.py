@@ -10,7 +10,7 @@ import numpy as np
 from specmgr.records import Config, Dispatch, Knobs, Matcher, Op
 from specmgr.spaces import matching, matmul, matmul_cost, matmul_knobs, streaming
 from specmgr.spaces.configs import gpu_config
-from specmgr.spaces.space import Choices, Estimate, Space
+from specmgr.spaces.space import Estimate, Space
 from specmgr.target import Chip
 
 
@@ -42,10 +42,8 @@ def space(dispatch: Dispatch, chip: Chip) -> Space:
         traits = {name: np.where(implicit, one.traits[name], other.traits[name]) for name in one.traits}
         return Estimate(np.where(implicit, one.cost, other.cost), traits)
 
-    def fine(tiling: Knobs) -> Choices:
-        return matmul_knobs.fine_knobs(gemm if tiling.get("igemm") else direct, chip, tiling)
-
-    return Space(tilings, config, estimate, fine)
+    implicit, usual = matmul_knobs.fine_knobs(gemm, chip), matmul_knobs.fine_knobs(direct, chip)
+    return Space(tilings, config, estimate, lambda tiling: (implicit if "igemm" in tiling else usual)(tiling))
 
 
 def _direct_view(op: Op) -> Op:

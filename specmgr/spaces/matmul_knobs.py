@@ -1,6 +1,7 @@
 """The fine knobs of a matmul's tiling, and the config that a point stands for."""
 
 import math
+from collections.abc import Callable, Hashable
 
 from specmgr.records import Config, Knobs, Op
 from specmgr.spaces.configs import gpu_config, gpu_lowering, tiles
@@ -14,7 +15,24 @@ _PLAIN_COPY = "#iree_gpu.derived_thread_config"
 _RESULT = 2
 
 
-def fine_knobs(op: Op, chip: Chip, tiling: Knobs) -> Choices:
+def fine_knobs(op: Op, chip: Chip) -> Callable[[Knobs], Choices]:
+    """Tilings that differ only in how a tile is shared out have the same choices, which are worked out once."""
+    known: dict[Hashable, Choices] = {}
+
+    def choices(tiling: Knobs) -> Choices:
+        key = (
+            *map(
+                tiling.get, ("pipeline", "workgroup", "reduction", "mma_kind", "promote_operands", "padding")
+            ),
+        )
+        if key not in known:
+            known[key] = _choices(op, chip, tiling)
+        return known[key]
+
+    return choices
+
+
+def _choices(op: Op, chip: Chip, tiling: Knobs) -> Choices:
     if "promote_operands" not in tiling:
         return {}
     fused, padded, matrix = tiling["pipeline"] == "TileAndFuse", "padding" in tiling, "mma_kind" in tiling
