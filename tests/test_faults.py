@@ -147,7 +147,8 @@ def test_only_a_spill_over_the_limit_is_not_timed(hip):
         for t in group.space.tilings
         if t["workgroup"] == (128, 128, 0) and t["threads"] == 256 and t["reduction"][2] == 1
     )
-    spilling = group.candidate(group.lead, group.space.config({**tiling, "waves_per_eu": 8}))
+    # Six waves leave 80 registers. LLVM ignores a higher count, which shared memory would not allow.
+    spilling = group.candidate(group.lead, group.space.config({**tiling, "waves_per_eu": 6}))
 
     spill = compiled(spilling).resources.spill_bytes
     statuses = []
