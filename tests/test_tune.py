@@ -214,7 +214,7 @@ def test_a_dry_run_lists_spaces_and_reasons_and_stores_nothing(cli, tmp_path):
     done = cli(
         "tune", "-", "--dry-run", "--target", "cpu", stdin=matmul("?") + models.elementwise(name='"[red]x"')
     )
-    assert re.search(r"contraction +1 +[\d,]{4,}", done.stdout) and "on the CPU): " in done.stdout
+    assert re.search(r"contraction +1 +[\d,]{4,}", done.stdout) and "on the CPU):\n  0_elem" in done.stdout
     assert "argument 0 (?x128xf16)" in done.stderr and not list(tmp_path.iterdir())
 
 
