@@ -46,9 +46,9 @@ def tune(
     source, specs = open_model(model), open_specs(options.specs) if options.specs else []
     output = handover.output_path(source, options)
     on_progress(Progress("reading", 0.0))
-    if options.search == "guided" and not (options.dry_run or options.compile_only):
-        guided.preload()
     runs = not (options.dry_run or options.compile_only)
+    if options.search == "guided" and runs:
+        guided.preload()
     selection = Selection(options.function, tuple(options.inputs), assume_sizes=not runs)
     with open_workshop(
         source,

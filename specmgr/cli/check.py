@@ -1,7 +1,5 @@
 """`specmgr check`."""
 
-import json
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
@@ -25,12 +23,13 @@ def check(
 ) -> None:
     """Find the ways in which specs would fail silently."""
     from specmgr.check import check
+    from specmgr.cli.printing import print_json
     from specmgr.specs.text import printable
 
     result = check(specs, model=model, target=target, compiler_flags=ctx.obj)
     tell(*result.findings)
     if as_json:
-        print(json.dumps(asdict(result), indent=2))
+        print_json(result)
     else:
         for rule in result.rules:
             if rule.matches is not None:

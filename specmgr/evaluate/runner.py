@@ -111,10 +111,6 @@ class LocalRunner:
         self._rig.kill()  # The model needs the memory that the dispatches' buffers hold.
         return whole_model.run(self._model, job, self._settings.timing)
 
-    def abort(self) -> None:
-        self._rig.kill()
-        self._model.kill()
-
     def close(self) -> None:
         self._rig.close()
         self._model.close()

@@ -30,7 +30,7 @@ class Builder(Protocol):
 
 
 class Runner(Protocol):
-    """See `LocalRunner`. One thread at a time runs, while others may abort or close."""
+    """See `LocalRunner`. One thread at a time runs, while others may close."""
 
     host: str
     name: str

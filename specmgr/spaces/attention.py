@@ -9,13 +9,20 @@ import numpy as np
 from specmgr import elements
 from specmgr.records import Annotation, Config, Dispatch, Knobs, Matcher, Op
 from specmgr.spaces import matching, occupancy
-from specmgr.spaces.configs import FLUSH_DENORMALS, basis, gpu_config, gpu_lowering, mma_attribute, tiles
+from specmgr.spaces.configs import (
+    FLUSH_DENORMALS,
+    PLAIN_COPY,
+    basis,
+    gpu_config,
+    gpu_lowering,
+    mma_attribute,
+    tiles,
+)
 from specmgr.spaces.space import Choices, Estimate, Space
 from specmgr.spaces.tiles import Table, divides, powers_of_two, spread
 from specmgr.target import Chip, Mma
 
 _UNMASKED_OPERANDS = 7
-_DERIVED = "#iree_gpu.derived_thread_config"
 
 
 def matcher(op: Op) -> Matcher | None:
@@ -150,7 +157,7 @@ def _config(dispatch: Dispatch, knobs: Knobs) -> Config:
 
 
 def _promotion(operands: Sequence[int]) -> list[str]:
-    types = ", ".join([_DERIVED] * len(operands))
+    types = ", ".join([PLAIN_COPY] * len(operands))
     return [f"promote_operands = {list(operands)}", f"promotion_types = [{types}]"] if operands else []
 
 

@@ -29,6 +29,7 @@ _CPU_TILES = (
     "vector_reduction",
 )
 
+PLAIN_COPY = "#iree_gpu.derived_thread_config"
 FLUSH_DENORMALS = 'iree_codegen.denormal_fp_math_f32 = #iree_codegen.denormal_fp_math<"preserve-sign">'
 
 

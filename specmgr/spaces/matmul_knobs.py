@@ -4,14 +4,13 @@ import math
 from collections.abc import Callable, Hashable
 
 from specmgr.records import Config, Knobs, Op
-from specmgr.spaces.configs import gpu_config, gpu_lowering, tiles
+from specmgr.spaces.configs import PLAIN_COPY, gpu_config, gpu_lowering, tiles
 from specmgr.spaces.matmul import BANK_PADDING_BYTES, COPY_BYTES, widths
 from specmgr.spaces.occupancy import CACHE_LINE_BYTES
 from specmgr.spaces.space import Choices
 from specmgr.spaces.tiles import is_power_of_two
 from specmgr.target import Chip
 
-_PLAIN_COPY = "#iree_gpu.derived_thread_config"
 _RESULT = 2
 
 
@@ -104,7 +103,7 @@ def _transposes(op: Op, tiling: Knobs) -> bool:
 
 def _promotion(op: Op, chip: Chip, knobs: Knobs, operand: int) -> str:
     if operand == _RESULT:
-        return _PLAIN_COPY
+        return PLAIN_COPY
     if knobs["promotion"] == "direct_load":
         return "#iree_gpu.use_global_load_dma"
     sizes, width = _tile_sizes(op, chip, knobs), widths(op)[operand]
@@ -112,6 +111,6 @@ def _promotion(op: Op, chip: Chip, knobs: Knobs, operand: int) -> str:
     # Permute vectors within a row of banks, or within a row of the tile where that is longer.
     row = max(shape[-1], CACHE_LINE_BYTES // width)
     if not is_power_of_two(row) or math.prod(shape) % row:
-        return _PLAIN_COPY
+        return PLAIN_COPY
     swizzle = f"#iree_codegen.xor_shuffle<{row}, {COPY_BYTES // width}>"
-    return f"#iree_gpu.swizzle_operand<copy_config = {_PLAIN_COPY}, swizzle = {swizzle}>"
+    return f"#iree_gpu.swizzle_operand<copy_config = {PLAIN_COPY}, swizzle = {swizzle}>"

@@ -54,9 +54,6 @@ class Table:
     def has(self, name: str) -> Column:
         return np.array([bool(point.get(name)) for point in self._points], float)
 
-    def equals(self, name: str, value: str) -> Column:
-        return np.array([point.get(name) == value for point in self._points], float)
-
     def tiles(self, name: str) -> Column:
         """A row for each point, with 0 where it has no such knob, or one for other loops."""
         if name not in self._tiles:

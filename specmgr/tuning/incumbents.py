@@ -11,6 +11,7 @@ from specmgr.records import DEFAULT, Candidate, Dispatch
 from specmgr.spaces.configs import read_knobs
 from specmgr.specs import trace
 from specmgr.specs.linker import link_sources
+from specmgr.specs.read import read_spec
 
 RuleName = tuple[str, str]
 """A spec's file, and a rule in it."""
@@ -27,12 +28,13 @@ def find_incumbents(
 ) -> Mapping[str, Incumbent]:
     """For each dispatch that one of the specs configures, say which rule does so, and how."""
     linked = link_sources(compiler, specs).text
+    parsed = [read_spec(compiler, source) for source in specs]
     found = {}
     for dispatch in dispatches:
         if not dispatch.ops:
             continue
         module = compiler.parse(Source("<lowered>", dispatch.module))
-        choices = {choice.dispatch: choice for choice in trace.configure(compiler, module, specs)}
+        choices = {choice.dispatch: choice for choice, _ in trace.configure_with(compiler, module, parsed)}
         function = launched_function(module, dispatch.name, dispatch.workload)
         choice, config = choices[symbol_name(function)], applied_config(function)
         if choice.chosen_by == "rule" and config != DEFAULT:
