@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import dataclasses
 import json
 import os
 import random
@@ -85,7 +86,9 @@ def test_a_compiler_s_fault_costs_one_trial(compiler_faults, fault, status, caus
     settings = BuildSettings("hip", GFX942, "gfx942", 1 if fault == "hang" else 60, 600 << 20)
     bad, good = candidates(64, 128)
     with contextlib.closing(LocalBuilder(settings)) as station:
-        failure, artifact = station.build(bad, False)[0], station.build(good, True)[0]
+        failure = station.build(bad, False)[0]
+        station._settings = dataclasses.replace(settings, timeout_s=60)  # Only the hang needs a short limit.
+        artifact = station.build(good, True)[0]
     assert failure.status == status and cause in failure.message and isinstance(artifact, Artifact)
 
 
