@@ -6,6 +6,14 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 Kind = Literal["contraction", "convolution", "attention", "reduction", "elementwise", "other"]
+Form = Literal["plain", "horizontal", "scaled", "fused", "data_tiled"]
+"""Which sort of contraction an op is, beyond those that MLIR itself calls one.
+
+- `horizontal`: several matmuls that share their left operand.
+- `scaled`: each block of K has a scale of its own, as in MXFP4.
+- `fused`: the body does more than multiply and add, such as dequantizing a weight.
+- `data_tiled`: the operands are packed into tiles already.
+"""
 Status = Literal[
     "ok",
     "compiled",
@@ -20,6 +28,9 @@ Status = Literal[
 Knobs = Mapping[str, int | str | tuple[int, ...]]
 """A point of a search space. Tile sizes have one entry for each loop of the root op."""
 
+MICROKERNEL = "iree_codegen.ukernel"
+"""The attribute by which an op is given a microkernel."""
+
 
 @dataclass(frozen=True)
 class Operand:
@@ -27,6 +38,10 @@ class Operand:
     element: str
     loops: tuple[tuple[int, ...], ...]
     """For each dimension of the tensor, the loops that index it."""
+    computed: bool = False
+    """Whether another op of the dispatch computes it."""
+    tile_bytes: int = 0
+    """What one iteration takes of it, for an op whose loops count whole tiles."""
 
 
 @dataclass(frozen=True)
@@ -50,10 +65,19 @@ class Op:
     """The loops that play each part in this kind of op, such as `m`, `n` and `k`."""
     as_matmul: "Op | None" = None
     """For a convolution, the implicit GEMM that IREE would turn it into."""
+    form: Form = "plain"
+    outputs: int = 1
+    inner_volume: int = 1
+    """The multiply-adds in one iteration, for an op whose loops count whole tiles."""
 
     @property
     def parallel(self) -> tuple[int, ...]:
         return tuple(loop for loop in range(len(self.sizes)) if loop not in self.reductions)
+
+    @property
+    def factors(self) -> tuple[Operand, Operand, Operand]:
+        """The left operand, the right operand and the accumulator of a contraction or a convolution."""
+        return self.operands[0], self.operands[1], self.operands[-self.outputs]
 
     def extent(self, role: str) -> int:
         return math.prod(self.sizes[loop] for loop in self.roles[role])
@@ -116,6 +140,25 @@ DEFAULT = Config("")
 
 
 @dataclass(frozen=True)
+class Work:
+    """What one launch of a dispatch has to do, whatever its config."""
+
+    moved_bytes: int = 0
+    matmul_flops: Mapping[str, int] = field(default_factory=dict)
+    """By the element type of the left operand."""
+    other_ops: int = 0
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """Passes that a rule runs on a dispatch before it sets a config."""
+
+    passes: tuple[str, ...]
+    before: tuple[Op, ...]
+    """The compute ops that the rule's matcher sees."""
+
+
+@dataclass(frozen=True)
 class Dispatch:
     name: str
     calls: int
@@ -125,6 +168,7 @@ class Dispatch:
     fingerprint: str
     """Equal for the same computation at the same sizes, whatever its names and buffer offsets."""
     ops: tuple[Op, ...]
+    """Its compute ops as a rule configures them, which is after `rewrite`."""
     root: int | None
     default: Config
     """What the compiler chooses, spelled out."""
@@ -137,6 +181,12 @@ class Dispatch:
     """Whether it uses its integer inputs as indices."""
     obstacle: str | None = None
     """Why it cannot be tuned."""
+    rewrite: Rewrite | None = None
+    microkernel: bool = False
+    """Whether IREE gives its root op a microkernel and a config before any spec runs."""
+    work: Work = Work()
+    may_be_empty: bool = False
+    """Whether the model lets one of its dynamic sizes be 0."""
 
     @property
     def op(self) -> Op:
@@ -158,6 +208,11 @@ class Matcher:
     checks: str
     whole_dispatch: bool = False
     """Whether they walk the op's function, and bind its compute ops to `%op0`, `%op1` and so on."""
+    passes: tuple[str, ...] = ()
+    """What the rule runs on the function before it sets the config."""
+    rewritten_ops: int = 0
+    """How many compute ops the passes leave."""
+    replaces_microkernel: bool = False
 
 
 @dataclass(frozen=True)

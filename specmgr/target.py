@@ -15,6 +15,11 @@ Backend = Literal["hip", "cuda", "cpu"]
 
 _NVIDIA_NAME = re.compile(r"sm_.*|rtx.*|[ahb]\d00|pascal|volta|turing|ampere|ada")
 
+# The bindings do not list these.
+_SCALED_MMA = re.compile(
+    r"intrinsic = (\w+_(\d+)x(\d+)x(\d+)_B\d+), lhs_elem_type = (\w+), rhs_elem_type = (\w+), acc_elem_type = (\w+)"
+)
+
 # Only for suggestions: the compiler decides which names it knows.
 _COMMON_NAMES = (
     "auto cpu gfx908 gfx90a gfx942 gfx950 gfx1030 gfx1100 gfx1101 gfx1150 gfx1151 gfx1200 gfx1201 gfx1250 "
@@ -91,6 +96,8 @@ class Chip:
     vector_bytes: int = 16
     compute_units: int = 0
     """0 where neither the target's name nor a device has said."""
+    scaled_mmas: tuple[Mma, ...] = ()
+    """The instructions that also take a scale for each block of K."""
 
 
 def read_chip(compiler: Compiler, target: Target) -> Chip:
@@ -122,6 +129,10 @@ def read_chip(compiler: Compiler, target: Target) -> Chip:
             registers=int(register_bits[1]) // 32 if register_bits else 256,
             direct_loads=bool(re.search(r"dma_sizes = \[[^\]]*\b128\b", text)),
             compute_units=info.workgroup_count,
+            scaled_mmas=tuple(
+                Mma(name, int(m), int(n), int(k), (lhs, rhs, accumulator))
+                for name, m, n, k, lhs, rhs, accumulator in _SCALED_MMA.findall(text)
+            ),
         )
 
 

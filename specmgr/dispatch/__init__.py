@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from specmgr.compiler import Compiler, bytecode, find_ops, symbol_name
-from specmgr.dispatch import dumps, host, ops
-from specmgr.dispatch.executables import cut_out, interpret, launched_function, read_launch
+from specmgr.dispatch import dumps, host, ops, rewrites
+from specmgr.dispatch.executables import cut_out, interpret, launched_function, may_be_empty, read_launch
 from specmgr.dispatch.host import Host, Site
+from specmgr.dispatch.work import count_work
 from specmgr.errors import CompileError, InputError
 from specmgr.files import Source, write_atomically
 from specmgr.inputs import (
@@ -24,9 +25,9 @@ from specmgr.inputs import (
     missing_inputs,
 )
 from specmgr.model import parse_model
-from specmgr.records import DEFAULT, Dispatch, Launch
+from specmgr.records import DEFAULT, MICROKERNEL, Dispatch, Launch, Rewrite
 from specmgr.specs import trace
-from specmgr.target import Chip
+from specmgr.target import Backend, Chip
 
 # Passes change the ops before a spec sees them, and on the CPU after it too. A spec with no entry point
 # stops the pipeline at that very place, and leaves the IR there to be read.
@@ -106,7 +107,7 @@ def read_program(
     executables = {symbol_name(op): op for op in find_ops(module, "hal.executable")}
     dispatches = tuple(
         _read_dispatch(
-            compiler, cut_out(module, executables[found[0].executable]), found, other_sites[export]
+            compiler, chip.backend, cut_out(module, executables[found[0].executable]), found, other_sites[export]
         )
         for export, found in sites.items()
     )
@@ -149,7 +150,7 @@ def _by_export(sites: Sequence[Site]) -> dict[str, list[Site]]:
     return found
 
 
-def _read_dispatch(compiler: Compiler, code: bytes, sites: list[Site], other_sites: list[Site]) -> Dispatch:
+def _read_dispatch(compiler: Compiler, backend: Backend, code: bytes, sites: list[Site], other_sites: list[Site]) -> Dispatch:
     name, calls = sites[0].export, sum(site.calls for site in sites)
     sites = [site for site in sites if site.calls] or sites
     bare = Dispatch(name, calls, code, "", (), None, DEFAULT, ())
@@ -162,28 +163,54 @@ def _read_dispatch(compiler: Compiler, code: bytes, sites: list[Site], other_sit
     launches = _launches(configured, sites)
     site = next(iter(launches.values()), sites[0])
 
-    as_seen = compiler.parse(Source("<lowered>", code))
+    workloads = {launch.workload for launch in launches}
+    others = [launch for launch in _launches(configured, other_sites) if launch.workload not in workloads]
+    dispatch = dataclasses.replace(
+        bare,
+        default=ops.applied_config(launched_function(configured, name, site.workload)),
+        launches=(*launches, *others)[:_MOST_LAUNCHES] if launches else (),
+    )
+    return _with_ops(compiler, backend, dispatch, site)
+
+
+def _with_ops(compiler: Compiler, backend: Backend, dispatch: Dispatch, site: Site) -> Dispatch:
+    """Fill in what is read from the dispatch's function as a spec sees it."""
+    module = compiler.parse(Source("<lowered>", dispatch.module))
+    from_model = any(map(trace.has_config, trace.dispatch_functions(module)))
     with contextlib.suppress(CompileError):
-        trace.run_with_only(compiler, as_seen, _STOPPING_SPEC)
-    function: Any = launched_function(as_seen, name, site.workload)
+        trace.run_with_only(compiler, module, _STOPPING_SPEC)
+    function: Any = launched_function(module, dispatch.name, site.workload)
     values = interpret(function, site.constants)
     found = ops.compute_ops(function)
     described = tuple(ops.describe(op, values) for op in found)
-
-    workloads = {launch.workload for launch in launches}
-    others = [launch for launch in _launches(configured, other_sites) if launch.workload not in workloads]
-    obstacle = None
-    if "translation_info" in function.attributes or any("compilation_info" in op.attributes for op in found):
-        obstacle = "the model gives its config"
-    return dataclasses.replace(
-        bare,
+    configured = "translation_info" in function.attributes or any(
+        "compilation_info" in op.attributes for op in found
+    )
+    microkernel = configured and not from_model and any(MICROKERNEL in op.attributes for op in found)
+    dispatch = dataclasses.replace(
+        dispatch,
         fingerprint=ops.fingerprint(function, values),
         ops=described,
         root=ops.root_index(described),
-        default=ops.applied_config(launched_function(configured, name, site.workload)),
-        launches=(*launches, *others)[:_MOST_LAUNCHES] if launches else (),
         indexed=bool(find_ops(function, *_INDEXING_OPS)),
-        obstacle=obstacle,
+        obstacle="the model gives its config" if configured and not microkernel else None,
+        microkernel=microkernel,
+        may_be_empty=may_be_empty(function),
+        work=count_work(function, described, values),
+    )
+    if configured or not (passes := rewrites.passes_for(described, backend)):
+        return dispatch
+    rewrites.apply(compiler, module, passes)
+    values = interpret(function, site.constants)
+    rewritten = tuple(ops.describe(op, values) for op in ops.compute_ops(function))
+    if rewritten == described:
+        return dispatch
+    return dataclasses.replace(
+        dispatch,
+        ops=rewritten,
+        root=ops.root_index(rewritten),
+        rewrite=Rewrite(passes, described),
+        work=count_work(function, rewritten, values),
     )
 
 

@@ -8,10 +8,10 @@ from iree.compiler import ir
 
 from specmgr import elements
 from specmgr.compiler import bytecode, find_ops, symbol_name
-from specmgr.dispatch.interpreter import Interpreter, operand_group, shape_and_element
+from specmgr.dispatch.interpreter import Interpreter, assumptions, operand_group, shape_and_element
 from specmgr.records import Kernel, Launch, Tensor
 
-_STORES = ("iree_codegen.store_to_buffer", "iree_tensor_ext.dispatch.tensor.store")
+STORES = ("iree_codegen.store_to_buffer", "iree_tensor_ext.dispatch.tensor.store")
 
 
 def cut_out(module: Any, executable: Any) -> bytes:
@@ -83,6 +83,22 @@ def read_launch(
     )
 
 
+def may_be_empty(function: Any) -> bool:
+    """Whether some dynamic size of the function lacks an assumption that it is at least 1."""
+
+    def least(size: Any) -> int:
+        assumed = isinstance(size, ir.OpResult) and size.owner.operation.name == "util.assume.int"
+        rows = assumptions(size.owner.operation)[size.result_number] if assumed else [{}]
+        return min(row.get("umin", 0) for row in rows)
+
+    sizes = [
+        size
+        for subspan in find_ops(function, "hal.interface.binding.subspan")
+        for size in operand_group(subspan, 1)
+    ]
+    return any(not least(_before_ordinal(size)) for size in sizes)
+
+
 def read_kernel(module: Any, name: str, launch: Launch) -> Kernel:
     """Read the geometry of a module at the phase `executable-targets`. The binary does not hold it."""
     export = launched_export(module, name, launch.workload)
@@ -97,12 +113,17 @@ def read_kernel(module: Any, name: str, launch: Launch) -> Kernel:
     )
 
 
+def _before_ordinal(size: Any) -> Any:
+    numbered = isinstance(size, ir.OpResult) and size.owner.operation.name.endswith(".workload.ordinal")
+    return size.owner.operands[0] if numbered else size
+
+
 def _is_read(buffer: Any) -> bool:
     for use in buffer.uses:
         user = use.owner.operation
         if len(user.results) == 1 and isinstance(user.result.type, ir.MemRefType):
             if _is_read(user.result):
                 return True
-        elif user.name not in _STORES and not user.name.endswith(".dim"):
+        elif user.name not in STORES and not user.name.endswith(".dim"):
             return True
     return False

@@ -1,6 +1,7 @@
 """Describe the compute ops in a dispatch's function, and the config that they carry."""
 
 import hashlib
+import math
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -8,6 +9,8 @@ from typing import Any
 from iree.compiler import ir
 from iree.compiler.dialects import iree_codegen, linalg
 
+from specmgr import elements
+from specmgr.dispatch.classify import Class, classify, matmul_roles
 from specmgr.dispatch.interpreter import Interpreter, shape_and_element
 from specmgr.inputs import ASSUMED_SIZES
 from specmgr.records import Annotation, Config, Kind, Op, Operand
@@ -17,9 +20,18 @@ _INCIDENTAL = {*CONFIG_ATTRIBUTES, "compilation_info", "linalg.memoized_indexing
 _NEVER_ROOTS = {
     "linalg.fill",
     "linalg.copy",
+    "linalg.pack",
+    "linalg.unpack",
     "tensor.pad",
     "iree_linalg_ext.map_store",
     "iree_linalg_ext.map_load",
+}
+
+
+_ALONG_ONE_DIMENSION: dict[str, Kind] = {
+    "iree_linalg_ext.arg_compare": "reduction",
+    "iree_linalg_ext.scan": "other",
+    "iree_linalg_ext.sort": "other",
 }
 
 
@@ -57,29 +69,33 @@ def describe(op: Any, values: Interpreter) -> Op:
         f'"{key}" = {op.attributes[key]}' for key in op.attributes if key not in _INCIDENTAL
     )
     body = tuple(inner.name for inner in nested_ops(op))
-    maps = op.attributes["indexing_maps"] if _is_attention(op) else linalg.get_indexing_maps(op)
+    maps = _indexing_maps(op)
+    outputs = max(len(op.results), 1)
     if maps is None:
         operands = tuple(Operand(str(v.type), shape_and_element(v.type)[1], ()) for v in op.operands)
-        return Op(op.name, operands=operands, attributes=attributes, body=body)
+        return Op(op.name, operands=operands, attributes=attributes, body=body, outputs=outputs)
     count = maps[0].value.n_dims
     sizes: list[int | None] = [None] * count
     dynamic = [True] * count
     for value, mapping in zip(op.operands, maps, strict=True):
         stated = shape_and_element(value.type)[0]
-        for expression, static, size in zip(mapping.value.results, stated, values.shape(value), strict=True):
+        # The maps of a data-tiled op leave out the dimensions within a tile.
+        for expression, static, size in zip(mapping.value.results, stated, values.shape(value), strict=False):
             if isinstance(expression, ir.AffineDimExpr):
                 sizes[expression.position] = sizes[expression.position] or size
                 dynamic[expression.position] &= static is None
     operands = _operands(op.operands, maps)
-    written = {
-        loop for result in operands[-max(len(op.results), 1) :] for dim in result.loops for loop in dim
-    }
+    written = {loop for result in operands[-outputs:] for dim in result.loops for loop in dim}
     reductions = tuple(loop for loop in range(count) if loop not in written)
     if "iterator_types" in op.attributes:
         reductions = tuple(
             i for i, kind in enumerate(op.attributes["iterator_types"]) if "reduction" in str(kind)
         )
-    kind, roles = _classify(op, maps, reductions)
+    if op.name in _ALONG_ONE_DIMENSION:
+        reductions = (op.attributes["dimension"].value,)
+        kind, roles, form = Class(_ALONG_ONE_DIMENSION[op.name], {})
+    else:
+        kind, roles, form = classify(op, [mapping.value for mapping in maps], reductions, body)
     return Op(
         name=op.name,
         sizes=tuple(size or ASSUMED_SIZES[0] for size in sizes),
@@ -94,6 +110,9 @@ def describe(op: Any, values: Interpreter) -> Op:
         as_matmul=_as_matmul(op, sizes)
         if kind == "convolution" and roles["n"] and roles["channel"]
         else None,
+        form=form,
+        outputs=outputs,
+        inner_volume=_inner_volume(op, operands) if op.name == "iree_codegen.inner_tiled" else 1,
     )
 
 
@@ -124,7 +143,11 @@ def carries(function: Any, config: Config) -> bool:
     info = iree_codegen.CompilationInfoAttr(info)
     wanted = {
         info.lowering_config,
-        *(ir.Attribute.parse(a.value, function.context) for a in config.annotations),
+        *(
+            ir.Attribute.parse(annotation.value, function.context)
+            for annotation in config.annotations
+            if annotation.name in CONFIG_ATTRIBUTES
+        ),
     }
     present = {
         op.attributes[n] for op in compute_ops(function) for n in CONFIG_ATTRIBUTES if n in op.attributes
@@ -161,8 +184,19 @@ def fingerprint(function: Any, values: Interpreter) -> str:
     return hashlib.sha256(repr(effects(function.regions[0].blocks[0])).encode()).hexdigest()
 
 
-def _is_attention(op: Any) -> bool:
-    return bool(op.name == "iree_linalg_ext.online_attention")
+def _indexing_maps(op: Any) -> Any:
+    """An array with a map for each operand, or None for an op whose loops are not known."""
+    if op.name in ("iree_linalg_ext.online_attention", "iree_codegen.inner_tiled"):
+        return op.attributes["indexing_maps"]
+    if op.name not in _ALONG_ONE_DIMENSION:
+        return linalg.get_indexing_maps(op)
+    ranks = [len(shape_and_element(value.type)[0]) for value in op.operands]
+    kept = [loop for loop in range(ranks[0]) if loop != op.attributes["dimension"].value]
+    with op.context:
+        whole = ir.AffineMap.get_identity(ranks[0])
+        reduced = ir.AffineMap.get(ranks[0], 0, [ir.AffineDimExpr.get(loop) for loop in kept])
+        by_rank = {0: ir.AffineMap.get(ranks[0], 0, []), ranks[0] - 1: reduced, ranks[0]: whole}
+        return ir.ArrayAttr.get([ir.AffineMapAttr.get(by_rank[rank]) for rank in ranks])
 
 
 def _operands(values: Sequence[Any], maps: Any) -> tuple[Operand, ...]:
@@ -171,32 +205,26 @@ def _operands(values: Sequence[Any], maps: Any) -> tuple[Operand, ...]:
             str(value.type),
             shape_and_element(value.type)[1],
             tuple(tuple(map(int, re.findall(r"d(\d+)", str(result)))) for result in mapping.value.results),
+            isinstance(value, ir.OpResult) and value.owner.operation.name == "linalg.generic",
+            _tile_bytes(value, len(mapping.value.results)),
         )
         for value, mapping in zip(values, maps, strict=True)
     )
 
 
-def _classify(op: Any, maps: Any, reductions: tuple[int, ...]) -> tuple[Kind, dict[str, tuple[int, ...]]]:
-    if _is_attention(op):
-        found = iree_codegen.get_attention_op_detail(*(maps[i].value for i in (0, 1, 2, len(maps) - 3)))
-        roles = ("batch", "m", "n", "k1", "k2")
-        return "attention", {role: tuple(getattr(found, f"{role}_dims")) for role in roles}
-    if reductions and linalg.isa_contraction_op(op):
-        return "contraction", _matmul_roles(linalg.infer_contraction_dimensions(op))
-    if reductions and linalg.isa_convolution_op(op) and (found := linalg.infer_convolution_dimensions(op)):
-        return "convolution", {
-            "batch": tuple(found.batch),
-            "image": tuple(found.output_image),
-            "n": tuple(found.output_channel),
-            "filter": tuple(found.filter_loop),
-            "channel": tuple(found.input_channel),
-            "group": tuple(found.depth),
-        }
-    return "reduction" if reductions else "elementwise", {}
+def _tile_bytes(value: Any, outer_rank: int) -> int:
+    shape, element = shape_and_element(value.type)
+    inner = shape[outer_rank:]
+    return elements.size_bytes(element, math.prod(size or 1 for size in inner)) if inner else 0
 
 
-def _matmul_roles(found: Any) -> dict[str, tuple[int, ...]]:
-    return {role: tuple(getattr(found, role)) for role in ("batch", "m", "n", "k")}
+def _inner_volume(op: Any, operands: Sequence[Operand]) -> int:
+    """The tiles of the two factors and the result hold M*K, N*K and M*N elements, whose product is a square."""
+    tiles = [
+        math.prod(size or 1 for size in shape_and_element(op.operands[i].type)[0][len(operands[i].loops) :])
+        for i in (0, 1, len(operands) - 1)
+    ]
+    return math.isqrt(math.prod(tiles))
 
 
 def _as_matmul(op: Any, sizes: Sequence[int | None]) -> Op | None:
@@ -204,7 +232,7 @@ def _as_matmul(op: Any, sizes: Sequence[int | None]) -> Op | None:
     if details is None:
         return None
     maps = details.igemm_contraction_maps
-    roles = _matmul_roles(linalg.infer_contraction_dimensions_from_maps([mapping.value for mapping in maps]))
+    roles = matmul_roles([mapping.value for mapping in maps])
     bounds = list(details.igemm_loop_bounds)
     origins = {matmul_loop: loop for loop, matmul_loop in details.conv_to_igemm_dim_map.items()}
     return Op(

@@ -3,8 +3,8 @@
 import dataclasses
 from collections.abc import Callable, Mapping
 
-from specmgr.records import Dispatch, Kind, Knobs, Matcher, Op
-from specmgr.spaces import attention, contraction, convolution, cpu, elementwise, reduction
+from specmgr.records import MICROKERNEL, Annotation, Config, Dispatch, Kind, Knobs, Matcher, Op
+from specmgr.spaces import attention, contraction, convolution, cpu, elementwise, reduction, serial
 from specmgr.spaces.configs import read_knobs
 from specmgr.spaces.space import Choices, Space, function_knobs
 from specmgr.target import Chip
@@ -15,6 +15,7 @@ _GPU_SPACES: Mapping[Kind, Callable[[Dispatch, Chip], Space]] = {
     "attention": attention.space,
     "reduction": reduction.space,
     "elementwise": elementwise.space,
+    "other": serial.space,
 }
 _OP_MATCHERS: Mapping[Kind, Callable[[Op], Matcher | None]] = {
     "contraction": contraction.matcher,
@@ -26,11 +27,8 @@ _OP_MATCHERS: Mapping[Kind, Callable[[Op], Matcher | None]] = {
 def why_no_space(dispatch: Dispatch, chip: Chip) -> str | None:
     if dispatch.root is None:
         return "it only moves data"
-    if dispatch.kind not in (cpu.KINDS if chip.backend == "cpu" else _GPU_SPACES):
-        what = dispatch.op.name if dispatch.kind == "other" else f"{dispatch.kind} dispatches on the CPU"
-        return f"there is no search space for {what}"
-    if chip.backend == "cpu" and cpu.is_rebuilt(dispatch):
-        return "IREE drops the config of a convolution with a batch of one, as it rebuilds the op for the CPU"
+    if dispatch.kind == "other" and not dispatch.op.reductions:
+        return f"there is no search space for {dispatch.op.name}"
     return None if dispatch.op.sizes else "it computes a single element"
 
 
@@ -45,7 +43,19 @@ def build_space(dispatch: Dispatch, chip: Chip, flush_denormals: bool = False) -
             **{name: values for name, values in shared.items() if name not in tiling},
         }
 
-    return dataclasses.replace(space, fine=fine, default=read_knobs(dispatch.default.compilation_info))
+    def config(knobs: Knobs) -> Config:
+        return in_place_of_microkernel(dispatch, space.config(knobs))
+
+    default = read_knobs(dispatch.default.compilation_info)
+    return dataclasses.replace(space, config=config, fine=fine, default=default)
+
+
+def in_place_of_microkernel(dispatch: Dispatch, config: Config) -> Config:
+    """A spec cannot remove an attribute, but IREE ignores this one unless it is a microkernel's descriptor."""
+    if not dispatch.microkernel:
+        return config
+    cleared = Annotation(dispatch.root or 0, MICROKERNEL, '"none"')
+    return dataclasses.replace(config, annotations=(*config.annotations, cleared))
 
 
 def op_matcher(op: Op) -> Matcher | None:
@@ -53,4 +63,4 @@ def op_matcher(op: Op) -> Matcher | None:
 
     See `matching.whole_dispatch`.
     """
-    return _OP_MATCHERS[op.kind](op) if op.kind in _OP_MATCHERS else None
+    return _OP_MATCHERS[op.kind](op) if op.kind in _OP_MATCHERS and op.form == "plain" else None

@@ -1,9 +1,9 @@
-"""Matmuls, batch matmuls and matvecs, in any layout."""
+"""Matmuls, batch matmuls and matvecs, in any layout and of any form."""
 
 import functools
 
 from specmgr.records import Dispatch, Matcher, Op
-from specmgr.spaces import matching, matmul, matmul_cost, matmul_knobs, reduction, streaming
+from specmgr.spaces import (data_tiled, matching, matmul, matmul_cost, matmul_knobs, reduction, scaled_matmul, streaming)
 from specmgr.spaces.space import Space
 from specmgr.target import Chip
 
@@ -18,12 +18,17 @@ def matcher(op: Op) -> Matcher:
 
 def space(dispatch: Dispatch, chip: Chip) -> Space:
     op = dispatch.op
+    if op.form == "data_tiled":
+        return data_tiled.space(dispatch, chip)
+    if op.form == "scaled" and (scaled := scaled_matmul.space(op, chip)):
+        return scaled
     tilings = list(matmul.mma_tilings(op, chip, distributed=True))
     if not tilings and op.roles["m"] and op.roles["n"]:
         tilings += matmul.thread_tilings(op, chip)
     # With few rows or columns there is little to reuse, and splitting K is what fills the chip.
     if min(op.extent("m"), op.extent("n")) <= _SKINNY:
         tilings += reduction.split_tilings(op, chip)
+        tilings += reduction.column_tilings(op, chip)
     if len(tilings) < _FEW_TILINGS or not matmul.can_pad(op):
         tilings += streaming.tilings(op, chip)
     return Space(

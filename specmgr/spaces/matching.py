@@ -37,15 +37,22 @@ def whole_dispatch(dispatch: Dispatch) -> Matcher:
     An elementwise op or a reduction alone is too common: the same one is the epilogue of some matmul.
     IREE's DAG matcher is of no use here, since it never matches a body that uses an outer constant.
     """
-    handles = [f"%op{index}" for index in range(len(dispatch.ops))]
+    rewrite = dispatch.rewrite
+    ops = rewrite.before if rewrite else dispatch.ops
+    handles = [f"%op{index}" for index in range(len(ops))]
     lines = [
         f'%function = transform.get_parent_op %op <op_name = "func.func"> : ({_OP}) -> {_OP}',
         f"%ops = transform.structured.match interface{{TilingInterface}} in %function : ({_OP}) -> {_OP}",
         _split("%ops", handles),
-        f"%root = transform.merge_handles deduplicate %op, %op{dispatch.root} : {_OP}",
-        _split("%root", ["%is_root"]),
     ]
-    for handle, op in zip(handles, dispatch.ops, strict=True):
+    if rewrite:  # Passes must not erase an op that the spec has yet to visit, so the rule waits for the last one.
+        lines.insert(0, _named("%op", "func.return"))
+    else:
+        lines += [
+            f"%root = transform.merge_handles deduplicate %op, %op{dispatch.root} : {_OP}",
+            _split("%root", ["%is_root"]),
+        ]
+    for handle, op in zip(handles, ops, strict=True):
         if op.name == "linalg.fill":
             lines.append(_named(handle, op.name))
             continue
@@ -59,7 +66,13 @@ def whole_dispatch(dispatch: Dispatch) -> Matcher:
             _split(f"{handle}_inside", [f"{handle}_body"], len(op.body) + 1),
             *(_named(f"{handle}_body#{index}", name) for index, name in enumerate(op.body[:-1])),
         ]
-    return Matcher("\n".join(lines), whole_dispatch=True)
+    return Matcher(
+        "\n".join(lines),
+        whole_dispatch=True,
+        passes=rewrite.passes if rewrite else (),
+        rewritten_ops=len(dispatch.ops) if rewrite else 0,
+        replaces_microkernel=dispatch.microkernel,
+    )
 
 
 def _split(handle: str, names: Sequence[str], count: int | None = None) -> str:

@@ -16,6 +16,7 @@ K_INSTRUCTIONS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 32)
 _THREAD_TILES = (1, 2, 3, 4, 6, 8, 12, 16)
 _THREADS_ALONG = (1, 2, 4, 8, 16, 32, 64, 128)
 _K_STEPS = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64)
+_MOST_UNROLLED = 2048
 BANK_PADDING_BYTES = 8
 COPY_BYTES = 16
 
@@ -43,8 +44,8 @@ class Shape(NamedTuple):
 
 def usable_mmas(op: Op, chip: Chip) -> list[Mma]:
     """A block instruction needs a batch loop. The sparse ones serve only the few rows that they are for."""
-    types = tuple(operand.element for operand in op.operands)
-    if not (op.roles["m"] and op.roles["n"]):
+    types = tuple(operand.element for operand in op.factors)
+    if not (op.roles["m"] and op.roles["n"]) or op.form not in ("plain", "horizontal"):
         return []
     return [
         mma
@@ -59,6 +60,7 @@ def usable_mmas(op: Op, chip: Chip) -> list[Mma]:
 def left_out(op: Op, chip: Chip, shape: Shape) -> str | None:
     """Name the rule by which a tiling is not worth compiling."""
     lhs, rhs, accumulator = widths(op)
+    shape = shape._replace(n=shape.n * op.outputs)  # Horizontally fused matmuls lie side by side.
     if shape.threads > chip.max_threads:
         return "too many threads"
     words = shape.batch * shape.m * shape.n * max(accumulator, 2) // (4 * shape.threads)
@@ -106,7 +108,7 @@ def mma_tilings(op: Op, chip: Chip, distributed: bool, **fixed: int) -> Iterator
                 "subgroup_size": subgroup_size,
                 "mma_kind": mma.name,
                 "workgroup": workgroup,
-                "promote_operands": (0, 1),
+                "promote_operands": tuple(range(op.outputs + 1)),
                 **prefetch,
                 **fixed,
             }
@@ -114,7 +116,7 @@ def mma_tilings(op: Op, chip: Chip, distributed: bool, **fixed: int) -> Iterator
             counts = spread(op, m.counts | n.counts, parallel=1, reduction=1)
             for count, k in allowed:
                 whole = m.whole and n.whole and divides(op, k_loop, k)
-                if _fuses(mma) and (whole or can_pad(op)):
+                if op.outputs == 1 and _fuses(mma) and (whole or can_pad(op)):
                     padding = {} if whole else {"padding": tuple(map(max, workgroup, in_elements[k]))}
                     yield {
                         "pipeline": "TileAndFuse",
@@ -152,7 +154,8 @@ def thread_tilings(op: Op, chip: Chip, **fixed: int) -> Iterator[Knobs]:
         for k, reduction in steps.items():
             # Every step of K is unrolled, so this bounds the compile time.
             if (
-                each * k <= 2048
+                each * k <= (_MOST_UNROLLED if op.form == "plain" else _MOST_UNROLLED // 8)
+                and _copies_whole_words(op, Shape(m.tile, n.tile, k, threads))
                 and _is_regular(m, n, k)
                 and not left_out(op, chip, Shape(m.tile, n.tile, k, threads))
             ):
@@ -176,7 +179,7 @@ def can_pad(op: Op) -> bool:
 
 
 def widths(op: Op) -> tuple[int, int, int]:
-    lhs, rhs, accumulator = (max(elements.bits(operand.element) // 8, 1) for operand in op.operands[:3])
+    lhs, rhs, accumulator = (max(elements.bits(operand.element) // 8, 1) for operand in op.factors)
     return lhs, rhs, accumulator
 
 
@@ -229,6 +232,12 @@ def _is_regular(m: _Side, n: _Side, k: int) -> bool:
     )
 
 
+def _copies_whole_words(op: Op, shape: Shape) -> bool:
+    """Threads cannot share a byte of a packed type as they copy it to shared memory."""
+    sizes = zip((elements.bits(operand.element) for operand in op.factors), (shape.m, shape.n), strict=False)
+    return all(bits >= 8 or tile * shape.k * bits % (32 * shape.threads) == 0 for bits, tile in sizes)
+
+
 def _fuses(mma: Mma) -> bool:
     """TileAndFuse cannot place the operands of a virtual instruction that is 32x32, or for 8-bit floats."""
     return not (mma.name.startswith("VMFMA") and (mma.m == 32 or mma.types[0].startswith("f8")))
@@ -238,6 +247,8 @@ def _distributes(op: Op, mma: Mma, m: _Side, n: _Side, k: int, threads: int) -> 
     """VectorDistribute fails unless each operand's tile splits evenly into one vector for each thread."""
     if mma.batch > 1 or mma.name.startswith("VD") or len(m.workgroup) + len(n.workgroup) > 2:
         return False
+    if any(operand.computed for operand in op.operands):
+        return False  # It cannot copy a tile that another op computes, as a dequantized weight is.
     for operand, tile, width in zip(op.operands, (m.tile, n.tile), widths(op), strict=False):
         vectors = (k if set(operand.loops[-1]) & set(op.reductions) else tile) * width // COPY_BYTES
         if (

@@ -28,7 +28,8 @@ def estimate(op: Op, chip: Chip, points: Sequence[Knobs]) -> Estimate:
         fused = np.where(matrix, table.product("subgroup", loops) * unit, table.product("thread", loops))
         return np.where(distributed, tile / table.product("subgroup_basis", loops), fused)
 
-    each_m, each_n = each("m", m, unit_m), each("n", n, unit_n)
+    each_m, each_n = each("m", m, unit_m), each("n", n, unit_n) * op.outputs
+    n *= op.outputs
     lanes = np.where(matrix, table.number("subgroup_size", 1), 1)
     steps = np.ceil(op.extent("k") / k)
     tile_bytes = batch * (m * lhs + n * rhs) * k

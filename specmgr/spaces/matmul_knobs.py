@@ -35,7 +35,7 @@ def _choices(op: Op, chip: Chip, tiling: Knobs) -> Choices:
     if "promote_operands" not in tiling:
         return {}
     fused, padded, matrix = tiling["pipeline"] == "TileAndFuse", "padding" in tiling, "mma_kind" in tiling
-    promoted: list[tuple[int, ...]] = [] if padded else [(0,), (1,)]
+    promoted: list[tuple[int, ...]] = [] if padded or op.outputs > 1 else [(0,), (1,)]
     if "igemm" in tiling:  # The image is gathered as it is promoted.
         promoted = promoted[:1]
     if fused and matrix and _result_fits(op, chip, tiling):
@@ -82,7 +82,7 @@ def _result_fits(op: Op, chip: Chip, tiling: Knobs) -> bool:
     """IREE may keep two copies of a promoted result in shared memory."""
     sizes = _tile_sizes(op, chip, tiling)
     total = 0
-    for operand, width, copies in zip(op.operands, widths(op), (1, 1, 2), strict=False):
+    for operand, width, copies in zip(op.factors, widths(op), (1, 1, 2), strict=True):
         *rows, row = [sizes[dim[-1]] for dim in operand.loops if dim] or [1]
         total += copies * math.prod(rows) * (row * width + BANK_PADDING_BYTES)
     return total <= chip.shared_memory_bytes

@@ -1,9 +1,11 @@
-"""Softmaxes, norms, and sums of rows or columns."""
+"""Softmaxes, norms, argmaxes, and sums of rows or columns."""
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator
 
+from specmgr import elements
 from specmgr.records import Annotation, Config, Dispatch, Knobs, Op
 from specmgr.spaces import streaming
 from specmgr.spaces.configs import gpu_config, gpu_lowering, read_knobs, tiles
@@ -15,10 +17,14 @@ _VECTORS = (1, 2, 3, 4, 6, 8, 12, 16)
 _SUBGROUPS = (1, 2, 3, 4, 6, 8, 12, 16, 32)
 _MOST_PER_THREAD = 64
 _TINY_ROW = 64
+_ARGMAX = "iree_linalg_ext.arg_compare"
 
 
 def space(dispatch: Dispatch, chip: Chip) -> Space:
     op = dispatch.op
+    estimate = functools.partial(streaming.estimate, op, chip)
+    if op.name == _ARGMAX:
+        return Space(list(_argmax_tilings(op, chip)), gpu_config, estimate)
     tilings: list[Knobs] = []
     default = read_knobs(dispatch.default.compilation_info)
     # A lone reduction suits both pipelines. Whether ops that are fused with one can be distributed along
@@ -30,9 +36,7 @@ def space(dispatch: Dispatch, chip: Chip) -> Space:
     along_rows = any(set(dim) & set(op.reductions) for dim in op.operands[0].loops[-1:])
     if not splits or (alone and (not along_rows or op.sizes[op.reductions[-1]] <= _TINY_ROW)):
         tilings += streaming.tilings(op, chip)
-    return Space(
-        tilings, functools.partial(_config, dispatch), functools.partial(streaming.estimate, op, chip)
-    )
+    return Space(tilings, functools.partial(_config, dispatch), estimate)
 
 
 def split_tilings(op: Op, chip: Chip, rows: bool = True) -> Iterator[Knobs]:
@@ -40,7 +44,8 @@ def split_tilings(op: Op, chip: Chip, rows: bool = True) -> Iterator[Knobs]:
     last = op.reductions[-1]
     length = op.sizes[last]
     outer = [loop for loop in op.parallel if op.sizes[loop] > 1 and not op.dynamic[loop]][-1:] if rows else []
-    for subgroup_size, vector, subgroups in itertools.product(chip.subgroup_sizes, _VECTORS, _SUBGROUPS):
+    subgroup_size = chip.subgroup_sizes[0]  # IREE reduces across lanes at the chip's preferred size only.
+    for vector, subgroups in itertools.product(_VECTORS, _SUBGROUPS):
         # Rows that are too short for a subgroup always get tiny configs, with only some of its lanes.
         lanes = (
             min(subgroup_size, length // vector & -(length // vector))
@@ -71,6 +76,47 @@ def split_tilings(op: Op, chip: Chip, rows: bool = True) -> Iterator[Knobs]:
                     "lane_basis": spread(op, {last: lanes}, parallel=1, reduction=1),
                     "subgroup_basis": spread(op, {**dict.fromkeys(outer, stacked), last: subgroups}, 1, 1),
                 }
+
+
+def column_tilings(op: Op, chip: Chip) -> Iterator[Knobs]:
+    """For an input that is contiguous along a parallel loop, as the weights of a matvec often are.
+
+    Vectors and some of the lanes run along that loop, so that loads are wide. The other lanes and all of the
+    subgroups share the reduction.
+    """
+    last, subgroup_size = op.reductions[-1], chip.subgroup_sizes[0]
+    largest = max(op.operands, key=lambda o: math.prod(op.sizes[loop] for dim in o.loops for loop in dim))
+    inner = next((dim[-1] for dim in largest.loops[-1:] if dim), last)
+    if inner in op.reductions:
+        return
+    widest = 128 // elements.bits(largest.element)
+    for vector, along, subgroups, each in itertools.product(
+        powers_of_two(widest // 4, widest),
+        powers_of_two(1, subgroup_size),
+        powers_of_two(1, chip.max_threads // subgroup_size),
+        (1, 2, 4, 7, 8),
+    ):
+        across = subgroup_size // along
+        step = each * across * subgroups
+        if vector * along >= widest and divides(op, inner, vector * along) and divides(op, last, step):
+            yield {
+                "pipeline": "VectorDistribute",
+                "threads": subgroups * subgroup_size,
+                "subgroup_size": subgroup_size,
+                "workgroup": spread(op, {inner: vector * along}, parallel=1),
+                "partial_reduction": spread(op, {last: step}, reduction=1),
+                "thread": spread(op, {inner: vector}, reduction=1),
+                "lane_basis": spread(op, {inner: along, last: across}, parallel=1, reduction=1),
+                "subgroup_basis": spread(op, {last: subgroups}, parallel=1, reduction=1),
+            }
+
+
+def _argmax_tilings(op: Op, chip: Chip) -> Iterator[Knobs]:
+    """IREE can neither mask an argmax nor finish one across subgroups, though its own config may ask for that."""
+    [loop] = op.reductions
+    if not op.dynamic[loop]:
+        yield from (tiling for tiling in split_tilings(op, chip) if tiles(tiling, "subgroup_basis")[loop] == 1)
+    yield from streaming.whole_row_tilings(op, chip)
 
 
 def _heights(op: Op, outer: list[int], most: int, threads: int) -> Iterator[tuple[int, int]]:

@@ -8,6 +8,7 @@ import numpy as np
 from specmgr import elements
 from specmgr.records import Knobs, Op
 from specmgr.spaces import occupancy
+from specmgr.spaces.configs import tiles
 from specmgr.spaces.space import Column, Estimate
 from specmgr.spaces.tiles import Table, divides, fits, powers_of_two, spread
 from specmgr.target import Chip
@@ -15,14 +16,27 @@ from specmgr.target import Chip
 LARGEST_BLOCK = 8192
 
 _VECTORS = (1, 2, 4, 8, 16)
+_STEPS = (1, 2, 3, 4, 8, 16)
 _ODD_COUNTS = (3, 6, 12, 24, 48, 96, 192, 384, 768)
 
 
 def tilings(op: Op, chip: Chip) -> Iterator[Knobs]:
-    """Blocks along the innermost parallel loop, and 2-D blocks with one more."""
+    """Every block, with every step through the reduction loop that suits it."""
+    for tiling in whole_row_tilings(op, chip):
+        if not op.reductions:
+            yield tiling
+            continue
+        last, each = op.reductions[-1], max(tiles(tiling, "thread"))
+        for step in _STEPS:
+            if ((op.dynamic[last] and step != 3) or divides(op, last, step)) and step * each <= 64:
+                yield {**tiling, "reduction": spread(op, {last: step}, reduction=1)}
+
+
+def whole_row_tilings(op: Op, chip: Chip) -> Iterator[Knobs]:
+    """Blocks along the innermost parallel loop, and 2-D blocks with one more. No reduction loop is tiled."""
     loops = [loop for loop in op.parallel if op.sizes[loop] > 1 or op.dynamic[loop]] or list(op.parallel)
     if not loops:
-        yield from _with_reduction_steps(op, chip, {}, {}, 1)
+        yield from _for_each_subgroup_size(op, chip, {}, {}, 1)
         return
     # In a transposition, an input is contiguous along another loop than the result is.
     contiguous = [loop for operand in reversed(op.operands) for dim in operand.loops[-1:] for loop in dim]
@@ -50,7 +64,7 @@ def tilings(op: Op, chip: Chip) -> Iterator[Knobs]:
             and coalesced
         ):
             workgroup, thread = {inner: vector * count, **block}, {inner: vector, **each_across}
-            yield from _with_reduction_steps(op, chip, workgroup, thread, threads)
+            yield from _for_each_subgroup_size(op, chip, workgroup, thread, threads)
 
 
 def estimate(op: Op, chip: Chip, points: Sequence[Knobs]) -> Estimate:
@@ -86,25 +100,14 @@ def estimate(op: Op, chip: Chip, points: Sequence[Knobs]) -> Estimate:
     return occupancy.estimate(chip, demand, block=block, step=step, each=each, vector=vector)
 
 
-def _with_reduction_steps(
+def _for_each_subgroup_size(
     op: Op, chip: Chip, workgroup: dict[int, int], thread: dict[int, int], threads: int
 ) -> Iterator[Knobs]:
-    steps: list[Knobs] = [{}]
-    if op.reductions:
-        last = op.reductions[-1]
-        sizes = [
-            n
-            for n in (1, 2, 3, 4, 8, 16)
-            if ((op.dynamic[last] and n != 3) or divides(op, last, n))
-            and n * max(thread.values(), default=1) <= 64
-        ]
-        steps = [{"reduction": spread(op, {last: size}, reduction=1)} for size in sizes]
-    for subgroup_size, step in itertools.product(chip.subgroup_sizes, steps):
+    for subgroup_size in chip.subgroup_sizes:
         yield {
             "pipeline": "TileAndFuse",
             "threads": -(-threads // subgroup_size) * subgroup_size,
             "subgroup_size": subgroup_size,
             "workgroup": spread(op, workgroup, parallel=1),
             "thread": spread(op, thread, parallel=1),
-            **step,
         }

@@ -4,7 +4,7 @@ import re
 import textwrap
 from collections.abc import Sequence
 
-from specmgr.records import Rule
+from specmgr.records import Matcher, Rule
 from specmgr.specs.guard import DISPATCH_GUARD_NAME, OP_GUARD, dispatch_guard
 
 _OP = "!transform.any_op"
@@ -37,28 +37,32 @@ def emit_spec(rules: Sequence[Rule], header: Sequence[str] = ()) -> str:
 
 
 def _rule(rule: Rule) -> str:
-    name, annotations = symbol(rule.name), rule.config.annotations
-    body = [f"{OP_GUARD} %op : {_OP}"]
+    name, matcher, annotations = symbol(rule.name), rule.matcher, rule.config.annotations
+    # After a rewrite the ops are new, so the action finds them and the matcher yields only its own.
+    handles = ["%op" if matcher.passes or a.op == rule.root else f"%op{a.op}" for a in annotations]
+    guarded = not matcher.replaces_microkernel
+    body = [f"{OP_GUARD} %op : {_OP}"] if guarded else []
     helper = ""
-    if rule.matcher.whole_dispatch:
+    if matcher.whole_dispatch:
         # Only match ops may stand in a matcher itself, but it can include anything.
-        others = [f"%op{index}" for index in dict.fromkeys(a.op for a in annotations if a.op != rule.root)]
+        others = [handle for handle in dict.fromkeys(handles) if handle != "%op"]
         types = ", ".join([_OP] * len(others))
         ending = f"transform.yield {', '.join(others)} : {types}" if others else "transform.yield"
-        helper = "\n\n" + _sequence(f"@is_{name}{_READ_OP} -> ({types})", [rule.matcher.checks, ending])
+        helper = "\n\n" + _sequence(f"@is_{name}{_READ_OP} -> ({types})", [matcher.checks, ending])
         results = f"{', '.join(others)} = " if others else ""
         body.append(f"{results}transform.include @is_{name} failures(propagate) (%op) : ({_OP}) -> ({types})")
     else:
-        body.append(rule.matcher.checks)
-    body.append(f"transform.include @{DISPATCH_GUARD_NAME} failures(propagate) (%op) : ({_OP}) -> ()")
+        body.append(matcher.checks)
+    if guarded:
+        body.append(f"transform.include @{DISPATCH_GUARD_NAME} failures(propagate) (%op) : ({_OP}) -> ()")
     info = re.sub(
         r"(?<=info<)(?=lowering_config)|(?<=,) (?=translation_info)", "\n  ", rule.config.compilation_info
     )
     body.append(f"%config = transform.param.constant {info} -> {_PARAM}")
     yielded = ["%op", "%config"]
-    for index, annotation in enumerate(annotations):
+    for index, (handle, annotation) in enumerate(zip(handles, annotations, strict=True)):
         body.append(f"%extra{index} = transform.param.constant {annotation.value} -> {_PARAM}")
-        yielded += ["%op" if annotation.op == rule.root else f"%op{annotation.op}", f"%extra{index}"]
+        yielded += [handle, f"%extra{index}"]
     types = ", ".join([_OP, _PARAM] * (len(annotations) + 1))
     body.append(f"transform.yield {', '.join(yielded)} : {types}")
     comment = f"{_comment(rule.comment)}\n" if rule.comment else ""
@@ -70,8 +74,10 @@ def _attribute_names(rule: Rule) -> list[str]:
 
 
 def _action_name(rule: Rule) -> str:
+    if rule.matcher.passes:
+        return f"rewrite_{symbol(rule.name)}"
     return "_and_".join(
-        ["apply_config", *(name.removesuffix("_config") for name in _attribute_names(rule)[1:])]
+        ["apply_config", *(symbol(name).removesuffix("_config") for name in _attribute_names(rule)[1:])]
     )
 
 
@@ -81,10 +87,29 @@ def _action(rule: Rule) -> str:
         f"%op{i}: {_OP} {{transform.readonly}}, %value{i}: {_PARAM} {{transform.readonly}}"
         for i in range(len(names))
     )
-    body = [
-        f'transform.annotate %op{i} "{name}" = %value{i} : {_OP}, {_PARAM}' for i, name in enumerate(names)
+    body, handles = [], [f"%op{i}" for i in range(len(names))]
+    if rule.matcher.passes:
+        body = _rewriting(rule.matcher)
+        handles = [f"%new#{op}" for op in (rule.root, *(a.op for a in rule.config.annotations))]
+    body += [
+        f'transform.annotate {handle} "{name}" = %value{i} : {_OP}, {_PARAM}'
+        for i, (handle, name) in enumerate(zip(handles, names, strict=True))
     ]
     return _sequence(f"@{_action_name(rule)}(\n    {arguments})", [*body, "transform.yield"])
+
+
+def _rewriting(matcher: Matcher) -> list[str]:
+    """Run the passes on the function of `%op0`, and bind the compute ops that they leave to `%new`."""
+    last, types = len(matcher.passes), ", ".join([_OP] * matcher.rewritten_ops)
+    return [
+        f'%function0 = transform.get_parent_op %op0 <op_name = "func.func"> : ({_OP}) -> {_OP}',
+        *(
+            f'%function{i + 1} = transform.apply_registered_pass "{name}" to %function{i} : ({_OP}) -> {_OP}'
+            for i, name in enumerate(matcher.passes)
+        ),
+        f"%ops = transform.structured.match interface{{TilingInterface}} in %function{last} : ({_OP}) -> {_OP}",
+        f"%new:{matcher.rewritten_ops} = transform.split_handle %ops : ({_OP}) -> ({types})",
+    ]
 
 
 def _sequence(signature: str, body: Sequence[str]) -> str:

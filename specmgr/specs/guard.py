@@ -2,6 +2,7 @@
 
 import re
 
+from specmgr.records import MICROKERNEL
 from specmgr.specs.spec import Rule, Spec, Symbol, reachable
 from specmgr.specs.text import reference
 
@@ -32,6 +33,15 @@ def handle_type(sequence: Symbol) -> str:
 
 def guards_op(rule: Rule) -> bool:
     return any(OP_GUARD in symbol.text for symbol in reachable([rule.matcher]))
+
+
+def replaces_microkernel(rule: Rule) -> bool:
+    """Whether the rule matches only an op to which IREE has given a microkernel, and with it a config.
+
+    The guards would turn such a rule off. It needs none, since the config that it replaces is not the user's.
+    """
+    wanted = f"{MICROKERNEL} = #iree_codegen.ukernel_descriptor<"
+    return MICROKERNEL in rule.annotations and any(wanted in s.text for s in reachable([rule.matcher]))
 
 
 def guards_dispatch(rule: Rule) -> bool:

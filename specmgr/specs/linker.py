@@ -208,9 +208,10 @@ class Linker:
             name, handle = rule.name, guard.handle_type(rule.matcher)
             action = self._copy(rule.action)
             matcher = self._template(rule.matcher)
-        if self._guarded and f"\n  {guard.OP_GUARD} %arg0 " not in matcher:
+        guarded = self._guarded and not guard.replaces_microkernel(rule)
+        if guarded and f"\n  {guard.OP_GUARD} %arg0 " not in matcher:
             matcher = guard.starting_with_op_guard(matcher, handle)
-        if self._guarded and (rule.action is None or (whole_dispatch and not guard.guards_dispatch(rule))):
+        if guarded and (rule.action is None or (whole_dispatch and not guard.guards_dispatch(rule))):
             matcher = guard.ending_with_include(matcher, handle, self.dispatch_guard(handle))
         linked = self._rule_by_content.get((matcher, action))
         is_new = linked is None

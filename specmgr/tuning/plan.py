@@ -47,15 +47,16 @@ def make_plan(dispatches: Sequence[Dispatch], chip: Chip, only: Sequence[str], f
     for pattern in only:
         if not any(is_selected(dispatch, [pattern]) for dispatch in dispatches):
             raise InputError(f"--only '{pattern}' matches no dispatch's name or kind; --dry-run lists them")
-    # An op's own matcher will not do if it would also land on an op that is not a root.
+    # An op's own matcher will not do if it would also land on an op that is not a root, or not yet rewritten.
     bystanders = {op_matcher(op) for d in dispatches for index, op in enumerate(d.ops) if index != d.root}
+    bystanders |= {op_matcher(op) for d in dispatches if d.rewrite for op in d.rewrite.before}
     skipped: dict[str, str] = {}
     matched: dict[Matcher, list[Dispatch]] = defaultdict(list)
     for dispatch in dispatches:
         if reason := dispatch.obstacle or why_no_space(dispatch, chip):
             skipped[dispatch.name] = reason
         else:
-            matcher = op_matcher(dispatch.op)
+            matcher = None if dispatch.rewrite or dispatch.microkernel else op_matcher(dispatch.op)
             matched[whole_dispatch(dispatch) if matcher is None or matcher in bystanders else matcher].append(
                 dispatch
             )

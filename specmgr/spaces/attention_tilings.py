@@ -1,0 +1,169 @@
+"""GPU tilings of attention: on matrix instructions, with a query for each lane, or with a key for each lane."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+
+from specmgr import elements
+from specmgr.records import Dispatch, Knobs, Op, Operand
+from specmgr.spaces import occupancy
+from specmgr.spaces.copies import can_share_copy
+from specmgr.spaces.tiles import divides, fits, powers_of_two, spread
+from specmgr.target import Chip, Mma
+
+_ROW_INSTRUCTIONS = (1, 2, 3, 4)
+_KEY_INSTRUCTIONS = (1, 2, 3, 4, 6, 8, 16)
+_WIDEST_COLUMNS = 256
+
+
+def mma_tilings(dispatch: Dispatch, chip: Chip) -> Iterator[Knobs]:
+    """IREE masks the part of a tile that lies past the end of a loop, so no length has to be a multiple."""
+    op = dispatch.op
+    if not all(op.roles[role] for role in ("m", "n", "k1", "k2")) or op.dynamic[op.roles["k1"][-1]]:
+        return
+    m, n, _, k2 = (op.roles[role][-1] for role in ("m", "n", "k1", "k2"))
+    query, key, value = (operand.element for operand in op.operands[:3])
+    width, subgroup_size = elements.bits(query) // 8, chip.subgroup_sizes[0]
+    plain = [mma for mma in chip.mmas if mma.batch == 1 and not mma.name.startswith(("VD", "NV_WMMA"))]
+    firsts = [mma for mma in plain if mma.types == (query, key, "f32")]
+    seconds = [mma for mma in plain if mma.types == (value, value, "f32")]
+    masking = [pv for pv in seconds if _keeps_scores_in_registers(pv, chip)]
+    for qk, pv in itertools.product(firsts, seconds):
+        if (qk.m, qk.n) != (pv.m, pv.n):
+            continue
+        rows = [
+            (each * count * pv.m, count)
+            for each, count in itertools.product(
+                _ROW_INSTRUCTIONS, powers_of_two(1, chip.max_threads // subgroup_size)
+            )
+            if fits(op, m, each * count * pv.m, pv.m)
+        ]
+        if not masking or dispatch.may_be_empty:  # One row at a time needs no mask along the queries.
+            rows += [] if divides(op, m, pv.m) else [(1, 1)]
+        unit = max(pv.k, qk.n)
+        steps = [
+            unit * count
+            for count in _KEY_INSTRUCTIONS
+            if fits(op, k2, unit * count, unit) and (count == 1 or unit * count <= op.sizes[k2])
+        ]
+        for (tile_m, count), tile_n, step in itertools.product(rows, _columns(op, pv), steps):
+            threads = count * subgroup_size
+            shared = ((tile_m + step) * (op.extent("k1") + 8) + step * (tile_n + 8) + tile_m * step) * width
+            held = tile_m * (tile_n + step) // threads
+            if shared > chip.shared_memory_bytes or held > 0.75 * occupancy.register_limit(chip, threads):
+                continue
+            # If the loop over the keys may not run at all, nothing is hoisted out of it, and a mask then clashes.
+            if op.dynamic[m] and op.dynamic[k2] and tile_m > 1 and dispatch.may_be_empty:
+                continue
+            whole = (divides(op, m, tile_m) and tile_m > 1) or divides(op, k2, step)
+            if not whole and ((tile_m > 1 and pv not in masking) or _masks_clash(op, qk, tile_m, step)):
+                continue
+            tile = {m: tile_m, n: tile_n, k2: step, **{loop: op.sizes[loop] for loop in op.roles["k1"]}}
+            yield {
+                "pipeline": "VectorDistribute",
+                "threads": threads,
+                "subgroup_size": subgroup_size,
+                "workgroup": spread(op, {m: tile_m, n: tile_n}, parallel=1),
+                "reduction": spread(op, {**dict.fromkeys(op.roles["k2"], 1), k2: step}),
+                "promote_operands": tuple(i for i in range(3) if _can_promote(op, op.operands[i], tile, threads)),
+                "qk_mma": qk.name,
+                "pv_mma": pv.name,
+                "subgroups": spread(op, {m: count}, parallel=1, reduction=1),
+                **({"col_major": 1} if _transposes(qk) else {}),
+            }
+
+
+def query_tilings(op: Op, chip: Chip) -> Iterator[Knobs]:
+    """Each lane, or a few of them, keeps a query, and all of a subgroup's lanes read the same keys."""
+    if not all(op.roles[role] for role in ("m", "n", "k1", "k2")):
+        return
+    m, n, k1, k2 = (op.roles[role][-1] for role in ("m", "n", "k1", "k2"))
+    subgroup_size, vector = chip.subgroup_sizes[0], _vector(op)
+    for share, subgroups, step in itertools.product((1, 2, 4, 8), (1, 2, 4, 8), (1, 2, 4, 8, 16)):
+        rows = subgroup_size // share * subgroups
+        held = (op.extent("k1") + op.sizes[n]) // share
+        if (
+            all(divides(op, loop, share * vector) for loop in (n, k1))
+            and fits(op, m, rows)
+            and (divides(op, k2, step) or divides(op, m, rows))
+            and held <= 0.5 * chip.registers
+            and held * step <= 512  # Every step is unrolled, so this bounds the compile time.
+        ):
+            yield {
+                "pipeline": "VectorDistribute",
+                "threads": subgroups * subgroup_size,
+                "subgroup_size": subgroup_size,
+                "workgroup": spread(op, {m: rows, n: op.sizes[n]}, parallel=1),
+                "reduction": spread(op, {**dict.fromkeys(op.roles["k2"], 1), k2: step}),
+                "lanes": spread(op, {m: subgroup_size // share}, parallel=1, reduction=1),
+                "lanes_per_query": share,
+                "subgroups": spread(op, {m: subgroups}, parallel=1, reduction=1),
+                "vector": vector,
+            }
+
+
+def key_tilings(op: Op, chip: Chip) -> Iterator[Knobs]:
+    """A workgroup has one query, as in decoding, and each lane takes one key at a time."""
+    if not (op.roles["n"] and op.roles["k1"] and op.roles["k2"]):
+        return
+    n, k2 = (op.roles[role][-1] for role in ("n", "k2"))
+    subgroup_size, vector = chip.subgroup_sizes[0], _vector(op)
+    for keys, tile_n in itertools.product(powers_of_two(1, chip.max_threads), powers_of_two(vector, 64)):
+        padded = subgroup_size <= keys <= max(2 * op.sizes[k2], subgroup_size)
+        if (padded or (divides(op, k2, keys) and not op.dynamic[k2])) and divides(op, n, tile_n):
+            yield {
+                "pipeline": "VectorDistribute",
+                "threads": max(keys, subgroup_size),
+                "subgroup_size": subgroup_size,
+                "workgroup": spread(op, {n: tile_n}, parallel=1),
+                "partial_reduction": spread(op, {**dict.fromkeys(op.roles["k2"], 1), k2: keys}),
+                "lanes": spread(op, {k2: min(keys, subgroup_size)}, parallel=1, reduction=1),
+                "subgroups": spread(op, {k2: max(keys // subgroup_size, 1)}, parallel=1, reduction=1),
+                "vector": vector,
+            }
+
+
+def _vector(op: Op) -> int:
+    loops = (op.roles["k1"][-1], op.roles["n"][-1])
+    lengths = powers_of_two(1, 128 // elements.bits(op.operands[0].element))
+    return max(length for length in lengths if all(divides(op, loop, length) for loop in loops))
+
+
+def _columns(op: Op, pv: Mma) -> list[int]:
+    """Tiles of the values' width. Where no instruction divides it, it is left whole, with a constant mask."""
+    n = op.roles["n"][-1]
+    dividing = [t for t in range(pv.n, _WIDEST_COLUMNS + 1, pv.n) if divides(op, n, t) and 4 * t >= op.sizes[n]]
+    return dividing or ([] if op.dynamic[n] else [-(-op.sizes[n] // pv.n) * pv.n])
+
+
+def _masks_clash(op: Op, qk: Mma, rows: int, step: int) -> bool:
+    """Whether IREE would report "failed to distribute" for a tile that is masked along queries and keys.
+
+    It builds each mask from a vector of indices, and merges those of equal length. A merged one is hoisted out
+    of the loop over the keys, where it can have only one layout, though its two uses need different ones. The
+    lengths are those of the tile, counted both in elements and in instructions.
+    """
+    row_instructions = -(-rows // qk.m)
+    return step in (row_instructions * qk.m, row_instructions) or (
+        rows == op.extent("k1") and row_instructions == step // qk.n and qk.m != qk.n
+    )
+
+
+def _keeps_scores_in_registers(pv: Mma, chip: Chip) -> bool:
+    """Whether the second instruction reads the scores as the first one leaves them.
+
+    Otherwise they pass through shared memory, and IREE cannot store a mask of two dimensions there.
+    """
+    each = pv.m * pv.k // chip.subgroup_sizes[0]
+    return pv.name.startswith(("NV_", "WMMAR4")) or (pv.name.startswith("MFMA") and each == 4)
+
+
+def _can_promote(op: Op, operand: Operand, tile: Mapping[int, int], threads: int) -> bool:
+    """A tile that is longer than its whole loop shrinks to the loop's length."""
+    loops = [dim[-1] for dim in operand.loops if dim and dim[-1] in tile]
+    shape = [tile[loop] if op.dynamic[loop] else min(tile[loop], op.sizes[loop]) for loop in loops]
+    return 1 not in shape and can_share_copy(shape, elements.bits(operand.element), threads)
+
+
+def _transposes(mma: Mma) -> bool:
+    """With both of AMD's instructions transposed, the first's result is laid out as the second reads it."""
+    return not mma.name.startswith(("NV_", "WMMAR3"))
