@@ -187,6 +187,13 @@ class Dispatch:
     work: Work = Work()
     may_be_empty: bool = False
     """Whether the model lets one of its dynamic sizes be 0."""
+    repair: str | None = field(default=None, repr=False)
+    """A spec that takes the default's place, where the compiler's own choice is wrong or does not compile."""
+
+    @property
+    def key(self) -> str:
+        """What the default's code, outputs and time are kept under."""
+        return f"{self.name} repaired" if self.repair else self.name
 
     @property
     def op(self) -> Op:
@@ -237,6 +244,9 @@ class Resources:
     registers: int | None = None
     spill_bytes: int | None = None
     shared_bytes: int | None = None
+
+    def spills_beyond(self, default: "Resources", allowed_bytes: int) -> bool:
+        return (self.spill_bytes or 0) > (default.spill_bytes or 0) + allowed_bytes
 
 
 @dataclass(frozen=True)

@@ -1,33 +1,41 @@
 """From a model to a verified, faster spec."""
 
+import concurrent.futures
 import dataclasses
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
+from typing import Any
 
 from specmgr.compiler import COMPILER_VERSION
 from specmgr.dispatch import Selection
+from specmgr.dispatch.probes import make_probes
 from specmgr.errors import InputError
 from specmgr.files import Source, StrPath, write_atomically
 from specmgr.model import open_model
 from specmgr.search import guided
 from specmgr.specs.read import open_specs
 from specmgr.store import Store, default_path
-from specmgr.tuning import handover, outcomes
+from specmgr.tuning import diagnosis, handover, outcomes
 from specmgr.tuning.budget import Budget
 from specmgr.tuning.campaign import Campaign
 from specmgr.tuning.finals import hold_finals
 from specmgr.tuning.history import History
+from specmgr.tuning.hunt import Hunt
 from specmgr.tuning.incumbents import Incumbent, find_incumbents
-from specmgr.tuning.lineup import Lineup
+from specmgr.tuning.lineup import Lineup, repair_spec
 from specmgr.tuning.model_build import ModelBuild, build_model
+from specmgr.tuning.opinions import Opinions
 from specmgr.tuning.options import Options
 from specmgr.tuning.plan import Plan, make_plan
-from specmgr.tuning.proof import Proof, Prover, meanwhile
+from specmgr.tuning.proof import Proof, Prover
 from specmgr.tuning.result import DispatchResult, ModelResult, Phase, Progress, SearchResult, TuneResult
+from specmgr.tuning.settlement import settle
+from specmgr.tuning.survey import Survey
 from specmgr.tuning.workshop import Workshop, open_workshop
+from specmgr.worker import in_background
 
 
 def tune(
@@ -96,6 +104,7 @@ class _Run:
         )
         self._dispatches: Mapping[str, DispatchResult] = outcomes.planned(dispatches, self._plan)
         self._search = SearchResult(options.search, options.search)
+        self._findings: list[str] = []
 
     def setup(self) -> dict[str, object]:
         shop = self._shop
@@ -109,42 +118,80 @@ class _Run:
         }
 
     def tune(self, history: History) -> TuneResult:
+        shop, pipeline, options = self._shop, self._shop.pipeline, self._options
+        budget = Budget(options, self._started, shop)
+        survey, baseline = self._start_survey(history) if shop.device else (None, None)
+        leads = [] if shop.target.backend == "cpu" else [group.lead for group in self._plan.groups]
+        with Opinions(leads, shop.flags) as opinions:
+            campaign = Campaign(self._plan.groups, history, options, opinions, survey)
+            self._search_with(campaign, lambda: budget.allows_search(campaign, baseline))
+        hunts = campaign.hunts
+        self._search = outcomes.search_result(options.search, hunts)
+        if survey is None or baseline is None:
+            self._dispatches = outcomes.searched(self._dispatches, hunts, runs=False)
+            return self._conclude(hunts, survey)
+
+        self._tell("racing", campaign)
+        repaired = [hunt.group for hunt in hunts if hunt.group.repair]
+        if repaired:  # Untuned, the model is wrong or does not compile.
+            baseline = self._build_baseline(after=baseline, spec=repair_spec(repaired))
+        pipeline.prepare_models()
+        most = 1 if self._stop.is_set() else budget.finalist_count(campaign, baseline)
+        finals = hold_finals(pipeline, hunts, self._incumbents, budget.spread, most)
+        history.record([t for final in finals.values() if not final.group.repair for t in final.failures])
+
+        self._tell("proving", campaign)
+        lineup = Lineup(shop, list(finals.values()), self._specs, self._incumbents, repaired)
+        proof = Prover(lineup, baseline).prove()
+        searched = outcomes.searched(self._dispatches, hunts, runs=True)
+        self._dispatches = outcomes.decided(searched, hunts, finals, proof, self._incumbents)
+        return self._conclude(hunts, survey, proof)
+
+    def _search_with(self, campaign: Campaign, has_time: Callable[[], bool]) -> None:
+        """Search, and settle each default that falls into doubt on the way."""
         shop, pipeline = self._shop, self._shop.pipeline
-        budget = Budget(self._options, self._started, shop)
-        baseline = self._build_baseline() if shop.device and self._plan.groups else None
-        campaign = Campaign(self._plan.groups, history, self._options)
         for hunt in campaign.hunts:
             if old := self._incumbents.get(hunt.group.lead.name):
                 hunt.strategy.hint(old.candidate.config.knobs)
 
         def goes_on() -> bool:
             self._tell("searching", campaign)
-            return not self._stop.is_set() and budget.allows_search(campaign, baseline)
+            return not self._stop.is_set() and has_time()
+
+        def settle_doubts(hunts: Iterable[Hunt]) -> bool:
+            doubtful = [hunt for hunt in hunts if hunt.doubts_default and not self._stop.is_set()]
+            for hunt in doubtful:
+                campaign.settle(hunt, settle(shop, hunt.group, hunt.suspects()))
+            return bool(doubtful)
 
         campaign.run(pipeline, goes_on)
+        while goes_on() and settle_doubts(hunt for hunt in campaign.hunts if not hunt.pending):
+            campaign.run(pipeline, goes_on)
         pipeline.cancel()
         campaign.take(pipeline.completed(0))
-        self._search = outcomes.search_result(self._options.search, campaign.hunts)
-        if baseline is None:
-            self._dispatches = outcomes.searched(self._dispatches, campaign.hunts)
-            return self.result()
+        settle_doubts(campaign.hunts)
 
-        self._tell("racing", campaign)
-        pipeline.prepare_models()
-        most = 1 if self._stop.is_set() else budget.finalist_count(campaign, baseline)
-        finals = hold_finals(pipeline, campaign.hunts, self._incumbents, budget.spread, most)
-        history.record([trial for final in finals.values() for trial in final.failures])
-
-        self._tell("proving", campaign)
-        proof = Prover(Lineup(shop, list(finals.values()), self._specs, self._incumbents), baseline).prove()
-        searched = outcomes.searched(self._dispatches, campaign.hunts)
-        self._dispatches = outcomes.decided(searched, campaign.hunts, finals, proof, self._incumbents)
+    def _conclude(
+        self, hunts: Sequence[Hunt], survey: Survey | None, proof: Proof | None = None
+    ) -> TuneResult:
+        shop = self._shop
+        if survey:
+            self._dispatches = outcomes.surveyed(self._dispatches, shop.program.dispatches, survey)
+            self._findings = diagnosis.repair_warnings(hunts)
+            if survey.problem and not survey.peaks:
+                self._findings.append(
+                    f"the device's peaks are not known, so neither are floors: {survey.problem}"
+                )
+            self._findings += diagnosis.far_off_warnings(
+                self._dispatches.values(), shop.program.dispatches, hunts, shop.chip
+            )
         return self.result(proof)
 
     def result(self, proof: Proof | None = None) -> TuneResult:
         """Write the spec, if there is one."""
         shop, interrupted = self._shop, self._stop.is_set()
         warnings = [*shop.program.warnings, *shop.pipeline.warnings, *(proof.warnings if proof else ())]
+        warnings += self._findings
         path = None
         if proof and proof.spec:
             path = handover.beside_if_partial(self._output, self._options, interrupted)
@@ -170,12 +217,27 @@ class _Run:
             interrupted=interrupted,
         )
 
-    def _build_baseline(self) -> Future[ModelBuild]:
-        """Compile the untuned model while the search runs, unless that would disturb its timings."""
+    def _start_survey(self, history: History) -> tuple[Survey, Future[ModelBuild] | None]:
+        """Have the model's compiler make the probes, and then compile the untuned model if there is a need."""
         shop = self._shop
-        future = meanwhile(
-            lambda: build_model(shop.compiler, shop.program.lowered, timeout_s=shop.model_timeout_s)
-        )
+        dispatches = shop.program.dispatches
+        types = sorted({element for dispatch in dispatches for element in dispatch.work.matmul_flops})
+        probes = in_background(lambda: shop.compiler.call(make_probes, shop.chip, types))
+        skipped = [d for d in dispatches if d.name in self._plan.skipped and d.calls and shop.can_run(d)]
+        survey = Survey(probes, skipped)
+        for stored in filter(None, map(history.recall_default, skipped)):
+            survey.tell(stored)
+        return survey, self._build_baseline(after=probes) if self._plan.groups else None
+
+    def _build_baseline(self, after: Future[Any], spec: str | None = None) -> Future[ModelBuild]:
+        """Compile the model while the run goes on, unless that would disturb its timings."""
+        shop = self._shop
+
+        def build() -> ModelBuild:
+            concurrent.futures.wait([after])  # The compiler takes one call at a time.
+            return build_model(shop.compiler, shop.program.lowered, spec, timeout_s=shop.model_timeout_s)
+
+        future = in_background(build)
         if shop.target.backend == "cpu":
             future.result()
         return future

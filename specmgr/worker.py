@@ -12,9 +12,11 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import traceback
 from collections.abc import Callable
+from concurrent.futures import Future
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, Generic, NoReturn, Self, TypeVar, TypeVarTuple
 
@@ -107,6 +109,20 @@ class Worker(Generic[_State]):
             self.kill()
             raise WorkerCrashedError("the worker was stopped")
         return child
+
+
+def in_background(work: Callable[[], _Result]) -> Future[_Result]:
+    """Do the work in a thread which, unlike an executor's, does not hold up an interrupted program's exit."""
+    future = Future[_Result]()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
 
 
 class _Child:

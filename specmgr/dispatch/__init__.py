@@ -25,7 +25,7 @@ from specmgr.inputs import (
     missing_inputs,
 )
 from specmgr.model import parse_model
-from specmgr.records import DEFAULT, MICROKERNEL, Dispatch, Launch, Rewrite
+from specmgr.records import DEFAULT, MICROKERNEL, Config, Dispatch, Launch, Rewrite
 from specmgr.specs import trace
 from specmgr.target import Backend, Chip
 
@@ -107,7 +107,11 @@ def read_program(
     executables = {symbol_name(op): op for op in find_ops(module, "hal.executable")}
     dispatches = tuple(
         _read_dispatch(
-            compiler, chip.backend, cut_out(module, executables[found[0].executable]), found, other_sites[export]
+            compiler,
+            chip.backend,
+            cut_out(module, executables[found[0].executable]),
+            found,
+            other_sites[export],
         )
         for export, found in sites.items()
     )
@@ -138,6 +142,33 @@ def configure(compiler: Compiler, code: bytes, spec: str | None, verify: bool = 
     return module
 
 
+def own_config(compiler: Compiler, dispatch: Dispatch) -> Config | None:
+    """What this compiler's heuristics choose for the ops as a rule sees them, if a rule can say the same."""
+    code = dispatch.module
+    try:
+        if dispatch.rewrite:
+            module = _as_a_spec_sees(compiler, compiler.parse(Source("<lowered>", code)))
+            rewrites.apply(compiler, module, dispatch.rewrite.passes)
+            del module.attributes[trace.EMBEDDED_SPEC]
+            code = bytecode(module)
+        function = launched_function(configure(compiler, code, None), dispatch.name, dispatch.workload)
+    except CompileError:
+        return None
+    found, config = ops.compute_ops(function), ops.applied_config(function)
+    same_root = (
+        len(found) == len(dispatch.ops)
+        and "lowering_config" in found[dispatch.root or 0].attributes
+        and not any(a.op == dispatch.root and a.name == "lowering_config" for a in config.annotations)
+    )
+    return config if same_root and config != DEFAULT else None
+
+
+def _as_a_spec_sees(compiler: Compiler, module: Any) -> Any:
+    with contextlib.suppress(CompileError):
+        trace.run_with_only(compiler, module, _STOPPING_SPEC)
+    return module
+
+
 def _assume_sizes(module: Any, function: str, arguments: Sequence[Argument], given: Sequence[str]) -> Call:
     calls = [bind_inputs(function, arguments, given, size) for size in ASSUMED_SIZES]
     return next((call for call in calls if Host(module).call(call).consistent), calls[0])
@@ -150,7 +181,9 @@ def _by_export(sites: Sequence[Site]) -> dict[str, list[Site]]:
     return found
 
 
-def _read_dispatch(compiler: Compiler, backend: Backend, code: bytes, sites: list[Site], other_sites: list[Site]) -> Dispatch:
+def _read_dispatch(
+    compiler: Compiler, backend: Backend, code: bytes, sites: list[Site], other_sites: list[Site]
+) -> Dispatch:
     name, calls = sites[0].export, sum(site.calls for site in sites)
     sites = [site for site in sites if site.calls] or sites
     bare = Dispatch(name, calls, code, "", (), None, DEFAULT, ())
@@ -177,9 +210,7 @@ def _with_ops(compiler: Compiler, backend: Backend, dispatch: Dispatch, site: Si
     """Fill in what is read from the dispatch's function as a spec sees it."""
     module = compiler.parse(Source("<lowered>", dispatch.module))
     from_model = any(map(trace.has_config, trace.dispatch_functions(module)))
-    with contextlib.suppress(CompileError):
-        trace.run_with_only(compiler, module, _STOPPING_SPEC)
-    function: Any = launched_function(module, dispatch.name, site.workload)
+    function: Any = launched_function(_as_a_spec_sees(compiler, module), dispatch.name, site.workload)
     values = interpret(function, site.constants)
     found = ops.compute_ops(function)
     described = tuple(ops.describe(op, values) for op in found)

@@ -89,7 +89,7 @@ def may_be_empty(function: Any) -> bool:
     def least(size: Any) -> int:
         assumed = isinstance(size, ir.OpResult) and size.owner.operation.name == "util.assume.int"
         rows = assumptions(size.owner.operation)[size.result_number] if assumed else [{}]
-        return min(row.get("umin", 0) for row in rows)
+        return int(min(row.get("umin", 0) for row in rows))
 
     sizes = [
         size

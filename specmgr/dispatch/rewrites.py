@@ -16,7 +16,10 @@ from specmgr.target import Backend
 _SLICE_STRIDES = ("iree-global-opt-convert-strided-contraction-to-contraction",)
 
 # The CPU's pipeline runs these just after the spec. They build the ops anew, without their configs.
-_MATERIALIZE_ENCODINGS = ("iree-codegen-materialize-device-encoding", "iree-codegen-cpu-propagate-data-layout")
+_MATERIALIZE_ENCODINGS = (
+    "iree-codegen-materialize-device-encoding",
+    "iree-codegen-cpu-propagate-data-layout",
+)
 _REMATERIALIZE = ("iree-codegen-rematerialize-parallel-ops",)
 _INSERT_BATCH = ("iree-codegen-insert-batch-dim-for-batchless-conv",)
 

@@ -23,7 +23,7 @@ def build(compiler: Compiler, candidate: Candidate, backend: Backend, arch: str,
     `arch` is the chip that will run the code, which may be newer than the target.
     """
     dispatch = candidate.dispatch
-    module = configure(compiler, dispatch.module, candidate.spec, verify)
+    module = configure(compiler, dispatch.module, candidate.spec or dispatch.repair, verify)
     function = launched_function(module, dispatch.name, dispatch.workload)
     if candidate.spec is not None and not carries(function, candidate.config):
         raise CompileError([Diagnostic("error", "its rule did not take effect")])

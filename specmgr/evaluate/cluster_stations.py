@@ -102,6 +102,12 @@ class RemoteRunner:
         race: Race = self._call("race", dispatch, default, artifacts, drift)
         return race
 
+    def check_against(
+        self, dispatch: Dispatch, reference: Artifact, artifacts: Sequence[Artifact]
+    ) -> list[Failure | None] | Failure:
+        checked: list[Failure | None] | Failure = self._call("check_against", dispatch, reference, artifacts)
+        return checked
+
     def prepare_models(self) -> None:
         self._call("prepare_models")
 

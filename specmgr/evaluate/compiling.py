@@ -40,7 +40,7 @@ class Compilers:
             ledger.spawn(self._serve, builder)
 
     def submit(self, job: Job) -> None:
-        self._built.setdefault(job.candidate.dispatch.name, _Built())
+        self._built.setdefault(job.candidate.dispatch.key, _Built())
         self._waiting.put(job)
 
     def abort(self) -> None:
@@ -71,7 +71,7 @@ class Compilers:
 
     def _compile(self, builder: Builder, job: Job) -> None:
         candidate, ledger = job.candidate, self._ledger
-        known = self._built[candidate.dispatch.name]
+        known = self._built[candidate.dispatch.key]
         if candidate.spec is not None:
             job.built = self._build(builder, job, candidate, final=job.build_only)
         with known.lock:  # Whoever comes first builds the default, which the others are compared with.
@@ -98,7 +98,7 @@ class Compilers:
             )
         elif repeated:
             ledger.end(job, "duplicate")
-        elif built is not default and (built.resources.spill_bytes or 0) > self._max_spill_bytes:
+        elif built.resources.spills_beyond(default.resources, self._max_spill_bytes):
             ledger.end(job, "spills")
         else:
             job.default = default

@@ -1,7 +1,7 @@
 """The jobs that are under way, and the trials that have ended. Every thread of a pipeline reports here."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -73,8 +73,8 @@ class Ledger:
             ended, self._ended = self._ended, []
             return ended
 
-    def wait_until_idle(self) -> None:
+    def wait_for(self, jobs: Sequence[Job]) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: self._error or not self.open)
+            self._changed.wait_for(lambda: self._error or self.open.isdisjoint(jobs))
             if self._error:
                 raise self._error

@@ -58,9 +58,9 @@ class Pipeline:
         self._compilers.abort()
 
     def build(self, candidates: Sequence[Candidate]) -> list[Artifact | Failure]:
-        """Compile in parallel, with every check that `iree-compile` makes. Nothing else may be under way."""
+        """Compile in parallel, with every check that `iree-compile` makes."""
         jobs = [self._submit(Job(candidate, build_only=True)) for candidate in candidates]
-        self._ledger.wait_until_idle()
+        self._ledger.wait_for(jobs)
         return [job.built or Failure("compile_error", "it was cancelled") for job in jobs]
 
     def race(self, dispatch: Dispatch, built: Sequence[Artifact | Failure], drift: bool = False) -> Race:
@@ -74,6 +74,17 @@ class Pipeline:
         return Race(
             tuple(Entry(failure=b) if isinstance(b, Failure) else next(ran) for b in built), race.drift
         )
+
+    def check_against(
+        self, dispatch: Dispatch, reference: Artifact, built: Sequence[Artifact | Failure]
+    ) -> list[Failure | None] | Failure:
+        """Compare the outputs of what `build` has made with those of code for the CPU, unless that fails."""
+        artifacts = [artifact for artifact in built if isinstance(artifact, Artifact)]
+        checked = self._devices.on_one(lambda runner: runner.check_against(dispatch, reference, artifacts))
+        if isinstance(checked, Failure):
+            return checked
+        ran = iter(checked)
+        return [found if isinstance(found, Failure) else next(ran) for found in built]
 
     def prepare_models(self) -> None:
         """Start what `race_models` will need, without waiting for it."""

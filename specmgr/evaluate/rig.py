@@ -18,7 +18,7 @@ from specmgr.records import Artifact, DeviceInfo, Dispatch
 from specmgr.target import Backend
 
 Key = tuple[str, int]
-"""A dispatch's name, and the index of one of its launches."""
+"""A dispatch's key, and the index of one of its launches."""
 
 _MEMORY_SHARE = 0.25
 _GLANCE_SAMPLES = 4
@@ -60,12 +60,13 @@ class Rig:
             while self._workloads:
                 self.discard(next(iter(self._workloads)))
             workload = Workload(self._device, dispatch, index)
-        self._workloads[dispatch.name, index] = workload
+        self._workloads[dispatch.key, index] = workload
         workload.fill_inputs()
 
     def discard(self, key: Key) -> None:
         self._loaded.close()
-        self._workloads.pop(key).close()
+        if workload := self._workloads.pop(key, None):
+            workload.close()
 
     def load(self, key: Key, artifacts: Sequence[Artifact]) -> None:
         self._loaded.close()
@@ -80,6 +81,23 @@ class Rig:
 
     def expect(self) -> None:
         self._current().expect(self._runs[0])
+
+    def expect_from_cpu(self, dispatch: Dispatch, reference: Artifact) -> None:
+        """Make the first launch's buffers with the reference's outputs, or else only restore their inputs."""
+        key = (dispatch.key, 0)
+        if key not in self._workloads:
+            self.allocate(dispatch, 0)
+            with (
+                contextlib.closing(open_device("cpu", 0, flushes=False)) as cpu,
+                contextlib.closing(Workload(cpu, dispatch)) as on_cpu,
+                on_cpu.load(reference) as run,
+            ):
+                on_cpu.fill_inputs()
+                on_cpu.reset_outputs()
+                run()
+                on_cpu.expect(run)
+                self._workloads[key].expect_as(on_cpu)
+        self._workloads[key].fill_inputs()
 
     def mismatch(self) -> str | None:
         return self._current().mismatch()

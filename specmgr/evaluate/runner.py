@@ -104,6 +104,27 @@ class LocalRunner:
         entries = tuple(Entry(failure=failure) if failure else next(ran) for failure in [None, *failures])
         return Race(entries, whole_model.drift(before, after))
 
+    def check_against(
+        self, dispatch: Dispatch, reference: Artifact, artifacts: Sequence[Artifact]
+    ) -> list[Failure | None] | Failure:
+        """Compare each artifact's outputs with those of the reference, which runs on the CPU."""
+        key = (dispatch.key, 0)
+        failures: list[Failure | None] = []
+        self._rig.call(Rig.discard, key, timeout_s=_PREPARATION_TIMEOUT_S)
+        for artifact in artifacts:
+            try:
+                self._rig.call(Rig.expect_from_cpu, dispatch, reference, timeout_s=_PREPARATION_TIMEOUT_S)
+            except (DeviceError, WorkerError) as error:
+                return self._recover(error)
+            try:
+                self._launch(dispatch, 0, [artifact])
+                difference = self._rig.call(Rig.mismatch, timeout_s=_PREPARATION_TIMEOUT_S)
+                failures.append(Failure("wrong_result", difference) if difference else None)
+            except (DeviceError, WorkerError) as error:
+                failures.append(self._recover(error))
+        self._rig.call(Rig.discard, key, timeout_s=_PREPARATION_TIMEOUT_S)
+        return failures
+
     def prepare_models(self) -> None:
         self._model.start()
 
@@ -142,24 +163,24 @@ class LocalRunner:
             if difference is None:
                 return first_us
             # A stray write, by this kernel or an earlier one, may have spoiled the inputs or the reference.
-            self._rig.call(Rig.discard, (dispatch.name, index), timeout_s=_PREPARATION_TIMEOUT_S)
+            self._rig.call(Rig.discard, (dispatch.key, index), timeout_s=_PREPARATION_TIMEOUT_S)
             if fresh:
                 return Failure("wrong_result", difference)
 
     def _prepare(self, dispatch: Dispatch, index: int, default: Artifact) -> bool:
         """Make the buffers and the default's outputs, unless they are there. Return whether they are new."""
         self._limit_s = _PREPARATION_TIMEOUT_S
-        if self._rig.call(Rig.holds, (dispatch.name, index), timeout_s=_PREPARATION_TIMEOUT_S):
+        if self._rig.call(Rig.holds, (dispatch.key, index), timeout_s=_PREPARATION_TIMEOUT_S):
             return False
         self._rig.call(Rig.allocate, dispatch, index, timeout_s=_PREPARATION_TIMEOUT_S)
         elapsed_s = self._launch(dispatch, index, [default]) / 1e6
-        self._default_s[dispatch.name] = max(elapsed_s, self._default_s.get(dispatch.name, 0))
+        self._default_s[dispatch.key] = max(elapsed_s, self._default_s.get(dispatch.key, 0))
         self._rig.call(Rig.expect, timeout_s=_PREPARATION_TIMEOUT_S)
         return True
 
     def _launch(self, dispatch: Dispatch, index: int, artifacts: Sequence[Artifact]) -> float:
-        self._rig.call(Rig.load, (dispatch.name, index), artifacts, timeout_s=_PREPARATION_TIMEOUT_S)
-        usual_s = SPARE_S + 10 * self._default_s.get(dispatch.name, _UNKNOWN_DEFAULT_S)
+        self._rig.call(Rig.load, (dispatch.key, index), artifacts, timeout_s=_PREPARATION_TIMEOUT_S)
+        usual_s = SPARE_S + 10 * self._default_s.get(dispatch.key, _UNKNOWN_DEFAULT_S)
         self._limit_s = self._settings.timeout_s or usual_s
         return self._rig.call(Rig.launch, timeout_s=self._limit_s * len(artifacts))
 

@@ -94,7 +94,7 @@ class Devices:
                 self.backlog.put(job, wait=False)
 
     def _run(self, post: _Post, job: Job) -> None:
-        device, name = post.runner.name, job.candidate.dispatch.name
+        device, name = post.runner.name, job.candidate.dispatch.key
         result = self._samples(post, job)
         if isinstance(result, Failure):
             if job.failed_on is None and len(self._posts) > 1:
@@ -118,7 +118,7 @@ class Devices:
         dispatch, default, artifact = job.candidate.dispatch, job.default, job.built
         assert default is not None and isinstance(artifact, Artifact)
         with post.exclusive() as runner:
-            if dispatch.name not in post.baselines:
+            if dispatch.key not in post.baselines:
                 baseline = runner.trial(dispatch, default, default, math.inf)
                 if isinstance(baseline, Failure):  # Then a candidate has not run, and is not to blame.
                     return (
@@ -126,11 +126,11 @@ class Devices:
                         if artifact is default
                         else Failure("compiled", f"the default failed: {baseline.message}")
                     )
-                post.baselines[dispatch.name] = baseline
-            if artifact is default or not post.baselines[dispatch.name]:
-                return post.baselines[dispatch.name]
-            scale = self._scale(post, dispatch.name)
-            best_us = self._best_us.get(dispatch.name, self._baseline_us[dispatch.name])
+                post.baselines[dispatch.key] = baseline
+            if artifact is default or not post.baselines[dispatch.key]:
+                return post.baselines[dispatch.key]
+            scale = self._scale(post, dispatch.key)
+            best_us = self._best_us.get(dispatch.key, self._baseline_us[dispatch.key])
             return runner.trial(dispatch, default, artifact, best_us / scale)
 
     def _scale(self, post: _Post, name: str) -> float:

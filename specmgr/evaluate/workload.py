@@ -83,6 +83,13 @@ class Workload:
             self._device.copy(expected, self._address(tensor), tensor.size_bytes)
         self._device.synchronize()
 
+    def expect_as(self, other: "Workload") -> None:
+        """Take over the choice of inputs and the expected outputs of the same launch on another device."""
+        self._positive = other._positive
+        for tensor, own, theirs in zip(self._outputs, self._expected, other._expected, strict=True):
+            for address, size in self._pieces(theirs, tensor.size_bytes):
+                self._device.write(own + address - theirs, other._device.read(address, size, 0))
+
     def mismatch(self) -> str | None:
         for number, (tensor, expected) in enumerate(zip(self._outputs, self._expected, strict=True)):
             start, width = self._address(tensor), elements.dtype(tensor.element).itemsize

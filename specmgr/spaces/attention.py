@@ -52,7 +52,11 @@ def _fine_knobs(tiling: Knobs) -> Choices:
     if "qk_mma" not in tiling:
         return {}
     promoted = tiles(tiling, "promote_operands")
-    return {"unpadded_banks": (1,), "reorder": (1,), **({"promote_operands": (promoted[1:],)} if 0 in promoted else {})}
+    return {
+        "unpadded_banks": (1,),
+        "reorder": (1,),
+        **({"promote_operands": (promoted[1:],)} if 0 in promoted else {}),
+    }
 
 
 def _config(dispatch: Dispatch, knobs: Knobs) -> Config:
@@ -74,7 +78,9 @@ def _config(dispatch: Dispatch, knobs: Knobs) -> Config:
 
     qk = matmul("qk", "n", "k1", [operand for operand in promoted if operand < 2])
     decomposition = Annotation(
-        dispatch.root or 0, "decomposition_config", f"{{{matmul('pv', 'k1', 'n', [1] * (2 in promoted))}, {qk}}}"
+        dispatch.root or 0,
+        "decomposition_config",
+        f"{{{matmul('pv', 'k1', 'n', [1] * (2 in promoted))}, {qk}}}",
     )
     return gpu_config(knobs, gpu_lowering(knobs, *_promotion(promoted)[1:]), (decomposition,))
 

@@ -64,7 +64,9 @@ def mma_tilings(dispatch: Dispatch, chip: Chip) -> Iterator[Knobs]:
                 "subgroup_size": subgroup_size,
                 "workgroup": spread(op, {m: tile_m, n: tile_n}, parallel=1),
                 "reduction": spread(op, {**dict.fromkeys(op.roles["k2"], 1), k2: step}),
-                "promote_operands": tuple(i for i in range(3) if _can_promote(op, op.operands[i], tile, threads)),
+                "promote_operands": tuple(
+                    i for i in range(3) if _can_promote(op, op.operands[i], tile, threads)
+                ),
                 "qk_mma": qk.name,
                 "pv_mma": pv.name,
                 "subgroups": spread(op, {m: count}, parallel=1, reduction=1),
@@ -131,7 +133,9 @@ def _vector(op: Op) -> int:
 def _columns(op: Op, pv: Mma) -> list[int]:
     """Tiles of the values' width. Where no instruction divides it, it is left whole, with a constant mask."""
     n = op.roles["n"][-1]
-    dividing = [t for t in range(pv.n, _WIDEST_COLUMNS + 1, pv.n) if divides(op, n, t) and 4 * t >= op.sizes[n]]
+    dividing = [
+        t for t in range(pv.n, _WIDEST_COLUMNS + 1, pv.n) if divides(op, n, t) and 4 * t >= op.sizes[n]
+    ]
     return dividing or ([] if op.dynamic[n] else [-(-op.sizes[n] // pv.n) * pv.n])
 
 

@@ -3,7 +3,16 @@
 import functools
 
 from specmgr.records import Dispatch, Matcher, Op
-from specmgr.spaces import (data_tiled, matching, matmul, matmul_cost, matmul_knobs, reduction, scaled_matmul, streaming)
+from specmgr.spaces import (
+    data_tiled,
+    matching,
+    matmul,
+    matmul_cost,
+    matmul_knobs,
+    reduction,
+    scaled_matmul,
+    streaming,
+)
 from specmgr.spaces.space import Space
 from specmgr.target import Chip
 

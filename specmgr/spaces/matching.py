@@ -45,7 +45,9 @@ def whole_dispatch(dispatch: Dispatch) -> Matcher:
         f"%ops = transform.structured.match interface{{TilingInterface}} in %function : ({_OP}) -> {_OP}",
         _split("%ops", handles),
     ]
-    if rewrite:  # Passes must not erase an op that the spec has yet to visit, so the rule waits for the last one.
+    if (
+        rewrite
+    ):  # Passes must not erase an op that the spec has yet to visit, so the rule waits for the last one.
         lines.insert(0, _named("%op", "func.return"))
     else:
         lines += [

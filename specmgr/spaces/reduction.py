@@ -115,7 +115,9 @@ def _argmax_tilings(op: Op, chip: Chip) -> Iterator[Knobs]:
     """IREE can neither mask an argmax nor finish one across subgroups, though its own config may ask for that."""
     [loop] = op.reductions
     if not op.dynamic[loop]:
-        yield from (tiling for tiling in split_tilings(op, chip) if tiles(tiling, "subgroup_basis")[loop] == 1)
+        yield from (
+            tiling for tiling in split_tilings(op, chip) if tiles(tiling, "subgroup_basis")[loop] == 1
+        )
     yield from streaming.whole_row_tilings(op, chip)
 
 

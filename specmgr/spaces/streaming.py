@@ -22,7 +22,7 @@ _ODD_COUNTS = (3, 6, 12, 24, 48, 96, 192, 384, 768)
 
 def tilings(op: Op, chip: Chip) -> Iterator[Knobs]:
     """Every block, with every step through the reduction loop that suits it."""
-    for tiling in whole_row_tilings(op, chip):
+    for tiling in _blocks(op, chip):
         if not op.reductions:
             yield tiling
             continue
@@ -33,6 +33,11 @@ def tilings(op: Op, chip: Chip) -> Iterator[Knobs]:
 
 
 def whole_row_tilings(op: Op, chip: Chip) -> Iterator[Knobs]:
+    """Each thread goes through one whole row. With several rows, IREE would unroll them all."""
+    return (tiling for tiling in _blocks(op, chip) if max(tiles(tiling, "thread")) <= 1)
+
+
+def _blocks(op: Op, chip: Chip) -> Iterator[Knobs]:
     """Blocks along the innermost parallel loop, and 2-D blocks with one more. No reduction loop is tiled."""
     loops = [loop for loop in op.parallel if op.sizes[loop] > 1 or op.dynamic[loop]] or list(op.parallel)
     if not loops:

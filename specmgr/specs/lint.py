@@ -110,7 +110,9 @@ def _header_findings(spec: Spec, names: Sequence[str]) -> Iterator[Finding]:
 
 
 def _rule_findings(spec: Spec, rule: Rule, pattern: Pattern | None, chip: Chip | None) -> Iterator[Finding]:
-    if rule.annotations & CONFIG_ANNOTATIONS and not (guard.guards_op(rule) or guard.replaces_microkernel(rule)):
+    if rule.annotations & CONFIG_ANNOTATIONS and not (
+        guard.guards_op(rule) or guard.replaces_microkernel(rule)
+    ):
         message = (
             f"@{rule.name} overwrites a config that the user wrote; start it with {guard.OP_GUARD}, "
             "or pass it through `specmgr link`"

@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from specmgr.evaluate.runner import SPARE_S
-from specmgr.records import DEFAULT, Dispatch, Knobs, Trial
+from specmgr.records import DEFAULT, Dispatch, Knobs, Resources, Trial
 from specmgr.store import Store, digest
+from specmgr.tuning.opinions import OPINION
 from specmgr.tuning.options import Options
 from specmgr.tuning.plan import Group
 
@@ -48,10 +49,12 @@ class History:
         self.run = store.begin_run(model, setup, listed)
 
     def recall(self, group: Group, member: Dispatch) -> list[Trial]:
-        if self._options.fresh:
-            return []
-        stored = (found.trial for found in self._store.trials(self._keys[member.name][0], member.name))
-        return [self._under_limits(trial) for trial in stored if self._holds(group, trial)]
+        stored = self._stored(member)
+        default = next((trial.resources for trial in stored if trial.config == DEFAULT), Resources())
+        return [self._under_limits(trial, default) for trial in stored if self._holds(group, trial, default)]
+
+    def recall_default(self, dispatch: Dispatch) -> Trial | None:
+        return next((t for t in self._stored(dispatch) if t.config == DEFAULT and t.status == "ok"), None)
 
     def winners_like(self, dispatch: Dispatch) -> list[Knobs]:
         return [] if self._options.fresh else self._store.winners(self._keys[dispatch.name][1], _MOST_WINNERS)
@@ -61,18 +64,23 @@ class History:
             keyed = [(*self._keys[trial.dispatch], trial) for trial in trials]
             self._store.add(self.run, time.monotonic() - self._started, keyed)
 
-    def _holds(self, group: Group, trial: Trial) -> bool:
+    def _stored(self, dispatch: Dispatch) -> list[Trial]:
+        if self._options.fresh:
+            return []
+        return [found.trial for found in self._store.trials(self._keys[dispatch.name][0], dispatch.name)]
+
+    def _holds(self, group: Group, trial: Trial, default: Resources) -> bool:
         """A trial that ran into a limit is tried again under a wider one."""
         options = self._options
         if trial.config == DEFAULT:
             return trial.status == ("compiled" if options.compile_only else "ok")
-        if (
+        if OPINION not in trial.config.knobs and (
             group.space.tiling_of(trial.config.knobs) is None
             or group.space.config(trial.config.knobs) != trial.config
         ):
             return False
         if trial.status == "spills":
-            return self._spills(trial)
+            return trial.resources.spills_beyond(default, options.max_spill_bytes)
         if trial.status == "compiled":
             return options.compile_only
         limit_s = {
@@ -81,9 +89,7 @@ class History:
         }
         return (limit_s.get(trial.status) or 0) <= (trial.limit_s or 0)
 
-    def _spills(self, trial: Trial) -> bool:
-        return trial.config != DEFAULT and (trial.resources.spill_bytes or 0) > self._options.max_spill_bytes
-
-    def _under_limits(self, trial: Trial) -> Trial:
-        over = trial.status in ("ok", "compiled") and self._spills(trial)
+    def _under_limits(self, trial: Trial, default: Resources) -> Trial:
+        spills = trial.resources.spills_beyond(default, self._options.max_spill_bytes)
+        over = trial.status in ("ok", "compiled") and spills
         return dataclasses.replace(trial, status="spills", median_us=None) if over else trial

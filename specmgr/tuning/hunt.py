@@ -1,18 +1,24 @@
 """The search of one group. Its lead tries every config, and the other members try the promising ones."""
 
 import collections
+import math
 from collections.abc import Sequence
 
 from specmgr.records import DEFAULT, Candidate, Config, Dispatch, Trial
 from specmgr.search.schedule import Standing
 from specmgr.search.strategy import Strategy
+from specmgr.tuning.opinions import OPINION
 from specmgr.tuning.plan import Group
 
 _PROMISING = 1.04
+_FEWEST_DISAGREEING = 3
+_MOST_SUSPECTS = 6
+# With a fixed number of trials, at most one in so many goes to a config that is not from the space.
+_TRIALS_PER_OFFER = 4
 
 
 class Hunt:
-    def __init__(self, group: Group, strategy: Strategy, most_trials: int | None) -> None:
+    def __init__(self, group: Group, strategy: Strategy, most_trials: int | None, runs: bool = True) -> None:
         self.group = group
         self.strategy = strategy
         self.standing = Standing()
@@ -20,11 +26,17 @@ class Hunt:
         self.reused: collections.Counter[str] = collections.Counter()
         self.pending = 0
         self.disqualified: set[Config] = set()
-        self._most_trials = most_trials
+        self.most_trials = most_trials
+        self.offered: list[Config] = []
+        self.finding: str | None = None
+        """What a comparison with the CPU has said of the default."""
+        self._runs = runs
+        self._untried: list[Config] = []
         self._timed = [member for member in group.runnable if member.calls]
         self._calls = sum(member.calls for member in self._timed)
         self._due: list[tuple[Dispatch, Config]] = [(member, DEFAULT) for member in self._timed]
         self._lead_us: dict[Config, float] = {}
+        self._statuses: collections.Counter[str] = collections.Counter()
 
     def resume(self, member: Dispatch, stored: Sequence[Trial]) -> None:
         """Take in stored trials. The lead's come last, so that the others' are known by then."""
@@ -40,12 +52,22 @@ class Hunt:
         self.standing.asked += any(member is self.group.lead for member, _ in due)
         return self._send(due)
 
+    def offer(self, config: Config) -> None:
+        """Try a config that is not from the space, ahead of those that are."""
+        most = math.inf if self.most_trials is None else self.most_trials // _TRIALS_PER_OFFER
+        if config not in self.offered and len(self.offered) < most:
+            self.offered.append(config)
+            if config not in self.trials[self.group.lead.name]:
+                self._untried.append(config)
+
     def ask(self, count: int, everyone: Sequence[Standing]) -> list[Candidate]:
-        if self.failure or (self.strategy.stops_early and self.standing.is_spent(everyone)):
+        if self.doubts_default or (self.failure and self._runs):
             return []
-        if self._most_trials is not None:
-            count = min(count, self._most_trials - self.standing.asked)
-        configs = self.strategy.ask(count) if count > 0 else []
+        if self.most_trials is not None:
+            count = max(min(count, self.most_trials - self.standing.asked), 0)
+        configs, self._untried = self._untried[:count], self._untried[count:]
+        if len(configs) < count and not (self.strategy.stops_early and self.standing.is_spent(everyone)):
+            configs += self.strategy.ask(count - len(configs))
         self.standing.asked += len(configs)
         return self._send([(self.group.lead, config) for config in configs])
 
@@ -65,6 +87,23 @@ class Hunt:
                 )
                 return f"{whose} ends in {default.status}: {default.message}"
         return None
+
+    @property
+    def doubts_default(self) -> bool:
+        """Whether the default does not compile or many candidates disagree with it, and that is not settled."""
+        if self.finding or not self._runs:
+            return False
+        wrong = self._statuses["wrong_result"]
+        default = self.trials[self.group.lead.name].get(DEFAULT)
+        broken = default is not None and default.status == "compile_error"
+        return broken or wrong >= max(_FEWEST_DISAGREEING, self._statuses["ok"] / 2)
+
+    def suspects(self) -> list[Config]:
+        """The configs that could be right if the default is wrong."""
+        trials, space = self.trials[self.group.lead.name], self.group.space
+        if wrong := [config for config, trial in trials.items() if trial.status == "wrong_result"]:
+            return wrong[:_MOST_SUSPECTS]
+        return [*map(space.config, self.strategy.by_estimate()[:_MOST_SUSPECTS]), *self.offered]
 
     @property
     def default_us(self) -> float | None:
@@ -104,8 +143,12 @@ class Hunt:
         self.trials[trial.dispatch][trial.config] = trial
         if trial.dispatch != self.group.lead.name:
             return False
-        self.strategy.tell(trial)
+        self._statuses[trial.status] += 1
         best_us = min(self._lead_us.values(), default=None)
+        if OPINION not in trial.config.knobs:
+            self.strategy.tell(trial)
+        elif (trial.median_us or math.inf) < (best_us or 0):
+            self.strategy.hint(trial.config.knobs)
         if trial.median_us is not None:
             self._lead_us[trial.config] = trial.median_us
             if trial.config != DEFAULT and trial.median_us < _PROMISING * (best_us or trial.median_us):

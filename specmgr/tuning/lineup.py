@@ -11,7 +11,10 @@ from specmgr.records import DEFAULT, Config, Dispatch, Rule
 from specmgr.specs.emit import emit_spec, symbol
 from specmgr.tuning.finals import Final
 from specmgr.tuning.incumbents import Incumbent, RuleName, link_after
+from specmgr.tuning.plan import Group
 from specmgr.tuning.workshop import Workshop
+
+_KEEP = "keep this rule, since IREE's own config is wrong or does not compile"
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,8 @@ class Lineup:
     finals: Sequence[Final]
     specs: Sequence[Source]
     incumbents: Mapping[str, Incumbent]
+    repaired: Sequence[Group] = ()
+    """The groups whose default is wrong, which therefore always get a rule."""
 
     @property
     def winners(self) -> list[Final]:
@@ -34,9 +39,7 @@ class Lineup:
             f"device: {shop.device.product if shop.device else 'none'}",
             f"date: {datetime.date.today().isoformat()}",
         ]
-        # A rule for a whole dispatch is the narrower one, so it goes first.
-        rules = sorted(map(_rule, winners), key=lambda rule: not rule.matcher.whole_dispatch)
-        new = emit_spec(rules, header) if rules else None
+        new = _emit([*map(_rule, winners), *map(_repair_rule, self._unruled(winners))], header)
         return (
             shop.compiler.call(link_after, new, self.specs, set(self.left_out(winners)))
             if self.specs
@@ -50,6 +53,9 @@ class Lineup:
             name: old.candidate.config for name, old in self.incumbents.items() if old.rule not in left_out
         }
         configs |= {m.name: _config(final) for final in winners for m in final.group.members}
+        configs |= {
+            m.name: group.repair for group in self._unruled(winners) if group.repair for m in group.members
+        }
         # A later rule of the old specs may take the place of one that is left out.
         unknown = self.incumbents.keys() - configs.keys()
         dispatches = self.shop.program.dispatches
@@ -72,6 +78,29 @@ class Lineup:
                 fates[rule] = "is replaced by a faster one"
         return {rule: f"the rule @{rule[1]} of {rule[0]} {fate}" for rule, fate in fates.items()}
 
+    def _unruled(self, winners: Sequence[Final]) -> list[Group]:
+        """The repaired groups that have neither a winner nor a rule of the old specs."""
+        left_out, won = self.left_out(winners), [final.group for final in winners]
+        kept = {name for name, old in self.incumbents.items() if old.rule not in left_out}
+        return [g for g in self.repaired if g not in won and not all(m.name in kept for m in g.members)]
+
+
+def repair_spec(groups: Sequence[Group]) -> str | None:
+    """The least that it takes to compile the model correctly."""
+    return _emit([_repair_rule(group) for group in groups])
+
+
+def _emit(rules: Sequence[Rule], header: Sequence[str] = ()) -> str | None:
+    """A rule for a whole dispatch is the narrower one, so it goes first."""
+    return (
+        emit_spec(sorted(rules, key=lambda rule: not rule.matcher.whole_dispatch), header) if rules else None
+    )
+
+
+def _repair_rule(group: Group) -> Rule:
+    assert group.repair is not None
+    return group.rule(group.repair, f"{group.lead.name}: {_KEEP}")
+
 
 def _config(final: Final) -> Config:
     assert final.winner is not None
@@ -87,4 +116,4 @@ def _rule(final: Final) -> Rule:
     comment = (
         f"{lead.name}{others}: {before_us:.1f} us -> {after_us:.1f} us, {calls} call{'s' * (calls != 1)}"
     )
-    return final.group.rule(_config(final), comment)
+    return final.group.rule(_config(final), f"{comment}; {_KEEP}" if final.group.repair else comment)

@@ -1,16 +1,19 @@
 """Sum up what became of each dispatch."""
 
 import dataclasses
+import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 from specmgr.records import DEFAULT, Dispatch
+from specmgr.tuning.diagnosis import common_failure
 from specmgr.tuning.finals import Final
 from specmgr.tuning.hunt import Hunt
 from specmgr.tuning.incumbents import Incumbent
 from specmgr.tuning.plan import Group, Plan
 from specmgr.tuning.proof import Proof
 from specmgr.tuning.result import DispatchResult, SearchResult
+from specmgr.tuning.survey import Survey
 
 
 def planned(dispatches: Sequence[Dispatch], plan: Plan) -> dict[str, DispatchResult]:
@@ -29,7 +32,10 @@ def planned(dispatches: Sequence[Dispatch], plan: Plan) -> dict[str, DispatchRes
     }
 
 
-def searched(results: Mapping[str, DispatchResult], hunts: Sequence[Hunt]) -> dict[str, DispatchResult]:
+def searched(
+    results: Mapping[str, DispatchResult], hunts: Sequence[Hunt], runs: bool
+) -> dict[str, DispatchResult]:
+    """Each reason so far is what went wrong in the search, which later steps do not write over."""
     updated = dict(results)
     for hunt in hunts:
         for name, trials in hunt.trials.items():
@@ -37,8 +43,8 @@ def searched(results: Mapping[str, DispatchResult], hunts: Sequence[Hunt]) -> di
             default = trials.get(DEFAULT)
             updated[name] = dataclasses.replace(
                 results[name],
-                outcome="skipped" if hunt.failure else "not_run",
-                reason=hunt.failure,
+                outcome="skipped" if hunt.failure and (runs or len(trials) < 2) else "not_run",
+                reason=_joined(hunt.failure or common_failure(hunt), hunt.finding),
                 baseline_us=default.median_us if default else None,
                 reused=hunt.reused[name],
                 trials=dict(Counter(trial.status for trial in trials.values())),
@@ -61,13 +67,35 @@ def decided(
             if final := finals.get(hunt.group):
                 updated[name] = _raced(results[name], final, proof, incumbents.get(name))
             elif hunt.time_us(DEFAULT) and hunt.standing.ended > 1:
-                updated[name] = _kept(results[name], "nothing beat the default")
+                updated[name] = _kept(results[name], results[name].reason or "nothing beat the default")
             else:
                 reason = next(
                     (t.message for t in hunt.trials[name].values() if t.message),
                     "the run ended before its turn",
                 )
-                updated[name] = dataclasses.replace(results[name], reason=reason)
+                updated[name] = dataclasses.replace(results[name], reason=results[name].reason or reason)
+            if (repair := hunt.group.repair) and proof.spec:
+                config = updated[name].config or repair.text
+                updated[name] = dataclasses.replace(
+                    updated[name], outcome="improved", reason=hunt.finding, config=config
+                )
+    return updated
+
+
+def surveyed(
+    results: Mapping[str, DispatchResult], dispatches: Sequence[Dispatch], survey: Survey
+) -> dict[str, DispatchResult]:
+    """Add the times of skipped dispatches, and the floors. What was measured below a floor lowers it."""
+    updated = {}
+    for dispatch in dispatches:
+        result = results[dispatch.name]
+        result = dataclasses.replace(
+            result, baseline_us=survey.times_us.get(dispatch.name, result.baseline_us)
+        )
+        if survey.peaks and dispatch.fingerprint and dispatch.launches:
+            floor_us = min(survey.peaks.floor_us(dispatch.work), result.time_us or math.inf)
+            result = dataclasses.replace(result, floor_us=floor_us)
+        updated[dispatch.name] = result
     return updated
 
 
@@ -109,7 +137,13 @@ def _raced(result: DispatchResult, final: Final, proof: Proof, old: Incumbent | 
             config=old.candidate.config.text,
         )
     failed = "".join(f"; a finalist ended in {t.status}: {t.message}" for t in final.failures[:1])
-    return _kept(result, proof.rejected.get(final, f"nothing clearly beat the default{failed}"))
+    return _kept(
+        result, proof.rejected.get(final, result.reason or f"nothing clearly beat the default{failed}")
+    )
+
+
+def _joined(*reasons: str | None) -> str | None:
+    return "; ".join(filter(None, reasons)) or None
 
 
 def _kept(result: DispatchResult, reason: str) -> DispatchResult:

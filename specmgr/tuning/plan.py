@@ -3,7 +3,7 @@
 import fnmatch
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from specmgr.errors import InputError
 from specmgr.records import DEFAULT, Candidate, Config, Dispatch, Matcher, Rule
@@ -20,6 +20,8 @@ class Group:
     """The one that is launched most comes first. It leads the search."""
     matcher: Matcher
     space: Space
+    repair: Config | None = None
+    """The config that takes the default's place. See `Dispatch.repair`."""
 
     @property
     def lead(self) -> Dispatch:
@@ -31,6 +33,10 @@ class Group:
 
     def rule(self, config: Config, comment: str = "") -> Rule:
         return Rule(self.lead.name, self.matcher, config, self.lead.root or 0, comment)
+
+    def repaired(self, config: Config) -> "Group":
+        spec = emit_spec([self.rule(config)])
+        return replace(self, members=tuple(replace(m, repair=spec) for m in self.members), repair=config)
 
     def candidate(self, member: Dispatch, config: Config) -> Candidate:
         return Candidate(member, config, None if config == DEFAULT else emit_spec([self.rule(config)]))

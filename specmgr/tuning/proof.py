@@ -1,11 +1,9 @@
 """Prove a spec on the whole model, and drop the rules that break it."""
 
 import statistics
-import threading
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 from specmgr import stats
 from specmgr.errors import SpecmgrError
@@ -15,8 +13,7 @@ from specmgr.tuning.incumbents import RuleName
 from specmgr.tuning.lineup import Lineup
 from specmgr.tuning.model_build import ModelBuild, build_model
 from specmgr.tuning.result import ModelResult
-
-_Result = TypeVar("_Result")
+from specmgr.worker import in_background
 
 
 @dataclass
@@ -27,20 +24,6 @@ class Proof:
     """The winners that failed in the whole model, and how."""
     left_out: Collection[RuleName] = ()
     warnings: list[str] = field(default_factory=list)
-
-
-def meanwhile(work: Callable[[], _Result]) -> Future[_Result]:
-    """Unlike an executor's thread, this one does not hold up an interrupted program's exit."""
-    future = Future[_Result]()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future
 
 
 class Prover:
@@ -68,11 +51,13 @@ class Prover:
             proof.warnings += outcome.warnings
             proof.model = _model_result(outcome)
         if proof.model.verdict == "slower":
-            proof.spec = None
+            proof.spec = self._lineup.spec([]) if self._lineup.repaired else None
             proof.rejected |= dict.fromkeys(winners, "it won alone, but the model as a whole got slower")
         return proof
 
     def _attempt(self, winners: Sequence[Final], timed: bool) -> tuple[str | None, Outcome | None]:
+        if self._lineup.specs:  # Linking them needs the compiler, which takes one call at a time.
+            self._baseline.result()
         shop, spec = self._lineup.shop, self._lineup.spec(winners)
         if spec is None:
             return None, None
@@ -80,7 +65,7 @@ class Prover:
         self._baseline_fault = self._baseline_fault or baseline.fault
         untuned = None if self._baseline_fault else baseline.vmfb
         # Loading the untuned model takes about as long as compiling the tuned one.
-        loaded = meanwhile(
+        loaded = in_background(
             lambda: untuned and shop.pipeline.race_models(shop.model_job([untuned], timed=False)).faults[0]
         )
         expected, limit_s = self._lineup.expected(winners), 120 + 20 * baseline.elapsed_s

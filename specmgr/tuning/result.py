@@ -42,6 +42,13 @@ class DispatchResult:
     registers: tuple[int, int] | None = None
     """The fewest and the most among its candidates."""
     spill_bytes: tuple[int, int] | None = None
+    floor_us: float | None = None
+    """The least time that one call could take, from its FLOPs and bytes and the device's measured peaks."""
+
+    @property
+    def time_us(self) -> float | None:
+        """What one call takes with the spec."""
+        return self.best_us or self.baseline_us
 
 
 @dataclass(frozen=True)

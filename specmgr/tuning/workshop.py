@@ -61,6 +61,14 @@ class Workshop:
             timed,
         )
 
+    def can_run(self, dispatch: Dispatch) -> bool:
+        """Whether its sizes are known, and its tensors leave half of the device's memory free."""
+        return bool(
+            self.device
+            and dispatch.launches
+            and 2 * memory_needed(dispatch.launches[0]) <= self.device.memory_bytes
+        )
+
     def check_memory(self, dispatches: Sequence[Dispatch]) -> None:
         for dispatch in dispatches:
             if (

@@ -1,0 +1,81 @@
+"""Attention on the CPU: a register tile of queries and value columns, which steps through the keys."""
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from specmgr.records import Annotation, Config, Dispatch, Knobs, Op
+from specmgr.spaces.configs import cpu_config, cpu_lowering, read_knobs, tiles
+from specmgr.spaces.cpu_blocks import balance
+from specmgr.spaces.space import Estimate, Space
+from specmgr.spaces.tiles import Table, divides, spread
+from specmgr.target import Chip
+
+_ROWS = (1, 2, 3, 4, 6, 8, 12, 16)
+_KEYS = (1, 2, 4, 5, 6, 8, 10, 12, 15, 16, 20, 24, 32)
+_MOST_UNROLLED_VECTORS = 512
+
+
+def space(dispatch: Dispatch, chip: Chip) -> Space:
+    op, default = dispatch.op, read_knobs(dispatch.default.compilation_info)
+    usable = "pipeline" in default and op.roles["n"] and op.roles["k2"]
+    return Space(
+        list(_tilings(op, chip, str(default["pipeline"]))) if usable else [],
+        functools.partial(_config, dispatch),
+        functools.partial(_estimate, op, chip),
+    )
+
+
+def _tilings(op: Op, chip: Chip, pipeline: str) -> Iterator[Knobs]:
+    """IREE masks a tile that does not divide its loop, which is slow, so only long loops get such tiles."""
+    lanes, queries = chip.vector_bytes // 4, op.roles["m"][-1:]
+    n, k2 = op.roles["n"][-1], op.roles["k2"][-1]
+
+    def usable(loop: int, sizes: Sequence[int], masked: Sequence[int]) -> list[int]:
+        whole = [size for size in sizes if divides(op, loop, size)]
+        return whole if len(whole) > 2 else sorted({*whole, *(s for s in masked if s < op.sizes[loop])})
+
+    heights = usable(queries[0], _ROWS, (4, 8)) if queries else [1]
+    widths = [width for width in range(lanes // 2, 129, lanes // 2) if divides(op, n, width)] or [lanes]
+    for height, width, step in itertools.product(heights, widths, usable(k2, _KEYS, (8, 16))):
+        if height * step * (width + op.extent("k1")) > _MOST_UNROLLED_VECTORS * lanes:
+            continue
+        for rows in sorted({height * max(count // height, 1) for count in (16, 64)} if queries else {1}):
+            block = {loop: min(rows, -(-op.sizes[loop] // height) * height) for loop in queries}
+            yield {
+                "pipeline": pipeline,
+                "distribution": spread(op, {**block, n: max(op.sizes[n], width)}, parallel=1),
+                "vector_common_parallel": spread(
+                    op, {**dict.fromkeys(queries, height), n: width}, parallel=1
+                ),
+                "vector_reduction": spread(op, {**dict.fromkeys(op.roles["k2"], 1), k2: step}),
+            }
+
+
+def _config(dispatch: Dispatch, knobs: Knobs) -> Config:
+    """The fills of the three results, and the division that follows, get the root's tile along their loops."""
+    root, vector = dispatch.op, tiles(knobs, "vector_common_parallel")
+    by_sizes = {
+        tuple(root.sizes[dim[-1]] for dim in result.loops): tuple(vector[dim[-1]] for dim in result.loops)
+        for result in root.operands[-root.outputs :]
+    }
+    followers = tuple(
+        Annotation(index, "lowering_config", cpu_lowering({"vector_common_parallel": by_sizes[op.sizes]}))
+        for index, op in enumerate(dispatch.ops)
+        if op is not root and op.sizes in by_sizes
+    )
+    return cpu_config(knobs, followers)
+
+
+def _estimate(op: Op, chip: Chip, points: Sequence[Knobs]) -> Estimate:
+    """Cycles for each query and key. A tile that is narrower than the values computes the scores again."""
+    table, lanes = Table(op, points), chip.vector_bytes // 4
+    height, width = (table.product("vector_common_parallel", op.roles[role]) for role in "mn")
+    step = table.product("vector_reduction", op.roles["k2"])
+    scores = (op.extent("k1") + 16) / np.minimum(step, lanes) * (1 + 1 / height)
+    values = np.ceil(width / lanes) * (1 + 1 / height + 2 / step)
+    busy = balance(table, op, chip)
+    cost = op.extent("n") / width * (scores + values) / busy
+    return Estimate(cost, {"height": height, "width": width, "step": step, "balance": busy})

@@ -1,0 +1,159 @@
+"""Contractions, convolutions and reductions on the CPU: tiles for threads, and tiles for vector registers."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from specmgr import elements
+from specmgr.records import Annotation, Config, Dispatch, Knobs, Op
+from specmgr.spaces.configs import cpu_config, cpu_lowering, read_knobs, tiles
+from specmgr.spaces.cpu_blocks import balance
+from specmgr.spaces.space import Estimate, Space
+from specmgr.spaces.tiles import Table, divides, spread
+from specmgr.target import Chip
+
+_ROWS = (1, 2, 3, 4, 6, 8, 12, 16)
+_THREAD_TILES = (16, 32, 48, 64, 96, 128, 192, 256)
+_MOST_UNROLLED_VECTORS = 256
+_LATENCY_CYCLES = 4
+
+
+def space(dispatch: Dispatch, chip: Chip) -> Space:
+    op = dispatch.op
+    default = read_knobs(dispatch.default.compilation_info)
+    return Space(
+        list(_tilings(op, chip, default)),
+        functools.partial(_config, dispatch, chip),
+        functools.partial(_estimate, op, chip),
+    )
+
+
+def _lanes(op: Op, chip: Chip) -> int:
+    return max(chip.vector_bytes * 8 // elements.bits(op.operands[-1].element), 1)
+
+
+def _register_loops(op: Op) -> tuple[int | None, int | None, int]:
+    """The loops of a register tile: its rows, its vectors, and the reduction that it steps through."""
+    written = [dim[-1] for dim in op.operands[-1].loops if dim and op.sizes[dim[-1]] > 1]
+    columns = written[-1] if written else None
+    rows = written[-2] if len(written) > 1 else None
+    if op.kind == "convolution":
+        image = op.roles["image"][-1:]
+        if columns in image:  # Channels come first, so the vectors run along the image.
+            rows = next(iter(op.roles["n"][-1:] or op.roles["group"][-1:]), None)
+        return rows, columns, (op.roles["channel"] or op.reductions)[-1]
+    return rows, columns, op.reductions[-1]
+
+
+def _tilings(op: Op, chip: Chip, default: Knobs) -> Iterator[Knobs]:
+    lanes = _lanes(op, chip)
+    rows, columns, reduced = _register_loops(op)
+    decomposes = default.get("pipeline") == "ConvTileAndDecomposeExpert"
+
+    def usable(loop: int | None, sizes: Sequence[int]) -> list[int]:
+        if loop is None:
+            return [1]
+        whole = [size for size in sizes if divides(op, loop, size)]
+        peeled = [size for size in sizes if size <= op.sizes[loop] and not decomposes]
+        return (whole if len(whole) > 2 else peeled) or whole or [1]
+
+    def blocks(loop: int | None, tile: int) -> list[int]:
+        if loop is None:
+            return [1]
+        size = op.sizes[loop]
+        whole = [n for n in _THREAD_TILES if n % tile == 0 and divides(op, loop, n)]
+        rounded = {-(-min(n, size) // tile) * tile for n in (32, 64, 128)}
+        return whole if len(whole) > 1 else sorted({*whole, *rounded})
+
+    widths = [1, 2, lanes // 2, *(lanes * count for count in (1, 2, 3, 4, 8))]
+    depths = [1, 2, 4, *(lanes * count for count in (1, 2, 4, 8))]
+    choices = (
+        usable(rows, _ROWS),
+        usable(columns, sorted(set(widths) - {0})),
+        usable(reduced, sorted(set(depths))),
+    )
+    least = min(lanes, math.prod(map(max, choices)))
+    for height, width, depth in itertools.product(*choices):
+        unrolled = height * width * depth
+        if not least <= unrolled <= _MOST_UNROLLED_VECTORS * lanes or height * math.ceil(width / lanes) > 32:
+            continue
+        vector = {loop: size for loop, size in ((rows, height), (columns, width)) if loop is not None}
+        for block_rows, block_columns in itertools.product(blocks(rows, height), blocks(columns, width)):
+            block = {
+                loop: n for loop, n in ((rows, block_rows), (columns, block_columns)) if loop is not None
+            }
+            yield {
+                "pipeline": "ConvTileAndDecomposeExpert" if decomposes else "DoubleTilingExpert",
+                "distribution": spread(op, block, parallel=1),
+                "vector_common_parallel": spread(op, vector, parallel=1),
+                "vector_reduction": spread(op, {reduced: depth}, reduction=1),
+                **({} if decomposes else {"peel": 1}),
+            }
+
+
+def _config(dispatch: Dispatch, chip: Chip, knobs: Knobs) -> Config:
+    """The other ops of a softmax or a norm go along the same rows. Untiled, each would be one huge vector."""
+    root = dispatch.op
+    if root.kind != "reduction":
+        return cpu_config(knobs)
+    rows, steps = (
+        {"vector_common_parallel": knobs["vector_common_parallel"]},
+        tiles(knobs, "vector_reduction"),
+    )
+    vectors = (
+        *(
+            size and max(size, _lanes(root, chip)) if loop == root.reductions[-1] else size
+            for loop, size in enumerate(steps)
+        ),
+    )
+    followers = tuple(
+        Annotation(
+            index,
+            "lowering_config",
+            cpu_lowering(
+                rows | ({"vector_reduction": steps} if op.reductions else {"vector_inner_parallel": vectors})
+            ),
+        )
+        for index, op in enumerate(dispatch.ops)
+        if op is not root
+        and op.sizes == root.sizes
+        and op.reductions in ((), root.reductions)
+        and (op.reductions or index > (dispatch.root or 0))
+    )
+    return cpu_config(knobs, followers)
+
+
+def _estimate(op: Op, chip: Chip, points: Sequence[Knobs]) -> Estimate:
+    """Cycles for each multiply-add, from the loads and arithmetic of one step of the register tile."""
+    table = Table(op, points)
+    lanes = _lanes(op, chip)
+    rows, columns, reduced = _register_loops(op)
+    height, width = (
+        table.product("vector_common_parallel", [] if loop is None else [loop]) for loop in (rows, columns)
+    )
+    depth = table.product("vector_reduction", [reduced])
+    # A row reduction is contiguous along the loop that it reduces, so its vectors run along that.
+    along = op.kind == "reduction" and reduced in op.operands[0].loops[-1]
+    vectors = np.ceil((depth if along else width) / lanes)
+    held = height * vectors * (width if along else 1)
+    repeats = 1 if along else depth
+    registers = 16 if chip.vector_bytes == 32 else 32  # AVX2 has fewer than AVX-512 and Arm.
+    # The operands of an unrolled step are loaded ahead, and take registers too.
+    spilled = np.maximum(held + vectors + 1 + repeats * vectors / 2 - registers, 0)
+    arithmetic = np.maximum(held / 2, _LATENCY_CYCLES)
+    cycles = repeats * (arithmetic + (height + vectors) / 4 + spilled) + 0.5
+    busy = balance(table, op, chip)
+    block = table.product("distribution", op.parallel)
+    cost = cycles / (height * width * depth) / busy * (1 + 4 / np.sqrt(block))
+    traits = {
+        "height": height,
+        "width": width,
+        "depth": depth,
+        "held": held,
+        "block": block,
+        "balance": busy,
+    }
+    return Estimate(cost, traits)

@@ -1,0 +1,62 @@
+"""Time what a run does not tune: the probes of the device's peaks, and the dispatches that are skipped."""
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+
+from specmgr.errors import SpecmgrError
+from specmgr.records import DEFAULT, Candidate, Dispatch, Trial
+from specmgr.tuning.floors import Peaks, read_peaks
+
+
+class Survey:
+    """It hands out default configs to be timed, and keeps their times."""
+
+    def __init__(self, probes: Future[Mapping[str, Dispatch]], skipped: Sequence[Dispatch]) -> None:
+        self.times_us: dict[str, float] = {}
+        self.peaks: Peaks | None = None
+        self.problem: str | None = None
+        """Why the peaks could not be measured."""
+        self._coming: Future[Mapping[str, Dispatch]] | None = probes
+        self._probes: Mapping[str, Dispatch] = {}
+        self._waiting = list(skipped)
+        self._pending: set[str] = set()
+
+    @property
+    def is_done(self) -> bool:
+        return not (self._coming or self._waiting or self._pending)
+
+    def owed(self) -> list[Candidate]:
+        """The probes, as soon as they have been made."""
+        if self._coming is None or not self._coming.done():
+            return []
+        try:
+            self._probes = self._coming.result()
+        except SpecmgrError as error:
+            self.problem = str(error)
+        self._coming = None
+        return self._send(list(self._probes.values()))
+
+    def ask(self, count: int) -> list[Candidate]:
+        """Some of the skipped dispatches."""
+        batch, self._waiting = self._waiting[:count], self._waiting[count:]
+        return self._send(batch)
+
+    def is_probe(self, name: str) -> bool:
+        return any(probe.name == name for probe in self._probes.values())
+
+    def tell(self, trial: Trial) -> None:
+        """Take in a trial that has just ended, or a stored one."""
+        self._pending.discard(trial.dispatch)
+        self._waiting = [dispatch for dispatch in self._waiting if dispatch.name != trial.dispatch]
+        if trial.median_us is not None:
+            self.times_us[trial.dispatch] = trial.median_us
+        if not self.is_probe(trial.dispatch):
+            return
+        if trial.median_us is None:
+            self.problem = f"a probe ends in {trial.status}: {trial.message}"
+        if not any(map(self.is_probe, self._pending)):
+            self.peaks = read_peaks(self._probes, self.times_us)
+
+    def _send(self, dispatches: Sequence[Dispatch]) -> list[Candidate]:
+        self._pending.update(dispatch.name for dispatch in dispatches)
+        return [Candidate(dispatch, DEFAULT) for dispatch in dispatches]
