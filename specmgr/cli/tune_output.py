@@ -69,21 +69,23 @@ class ProgressLine:
 
 def print_summary(result: TuneResult, options: Options) -> None:
     names = short_names([dispatch.name for dispatch in result.dispatches])
-    shown = [dispatch for dispatch in result.dispatches if dispatch.outcome != "skipped"]
-    if not shown:
+    shown = [d for d in result.dispatches if d.outcome != "skipped" or d.time_us]
+    if all(dispatch.outcome == "skipped" for dispatch in shown):
         print("No dispatch of this model can be tuned.")
-    elif options.dry_run:
+    if shown and options.dry_run:
         rows = ([names[d.name], d.kind, str(d.calls), f"{d.space_size:,}"] for d in shown)
         print_table(["dispatch", "kind", "calls", "configs"], rows, text_columns=2)
-    elif options.compile_only:
+    elif shown and options.compile_only:
         print_table(
             ["dispatch", "built", "failed", "spill", "registers", "spill bytes"],
             (_built(names, d) for d in shown),
         )
-    else:
+    elif shown:
         shown.sort(key=lambda d: -d.calls * (d.baseline_us or 0))
+        total_us = sum(d.calls * (d.time_us or 0) for d in shown)
         print_table(
-            ["dispatch", "calls", "trials", "default", "tuned", "speedup"], (_timed(names, d) for d in shown)
+            ["dispatch", "calls", "trials", "default", "tuned", "speedup", "floor", "share"],
+            (_timed(names, d, total_us) for d in shown),
         )
 
     reasons = defaultdict(list)
@@ -108,12 +110,14 @@ def _built(names: dict[str, str], dispatch: DispatchResult) -> list[str]:
     return [names[dispatch.name], str(counts.total() - failed), str(failed), str(counts["spills"]), *spans]
 
 
-def _timed(names: dict[str, str], dispatch: DispatchResult) -> list[str | Text]:
+def _timed(names: dict[str, str], dispatch: DispatchResult, total_us: float) -> list[str | Text]:
     gain: str | Text = "-"
     if dispatch.outcome == "improved" and dispatch.baseline_us and dispatch.best_us:
         gain = Text(f"{dispatch.baseline_us / dispatch.best_us:.2f}x", style="green")
     counts = (str(dispatch.calls), str(sum(dispatch.trials.values())))
-    return [names[dispatch.name], *counts, duration(dispatch.baseline_us), duration(dispatch.best_us), gain]
+    times = (duration(dispatch.baseline_us), duration(dispatch.best_us))
+    share = f"{dispatch.calls * dispatch.time_us / total_us:.0%}" if dispatch.time_us else "-"
+    return [names[dispatch.name], *counts, *times, gain, duration(dispatch.floor_us), share]
 
 
 def _closing_lines(result: TuneResult, options: Options) -> list[str]:

@@ -17,6 +17,7 @@ _VECTORS = (1, 2, 3, 4, 6, 8, 12, 16)
 _SUBGROUPS = (1, 2, 3, 4, 6, 8, 12, 16, 32)
 _MOST_PER_THREAD = 64
 _TINY_ROW = 64
+_LONGEST_UNROLLED_ROW = 256
 _ARGMAX = "iree_linalg_ext.arg_compare"
 
 
@@ -118,7 +119,8 @@ def _argmax_tilings(op: Op, chip: Chip) -> Iterator[Knobs]:
         yield from (
             tiling for tiling in split_tilings(op, chip) if tiles(tiling, "subgroup_basis")[loop] == 1
         )
-    yield from streaming.whole_row_tilings(op, chip)
+    if op.dynamic[loop] or op.sizes[loop] <= _LONGEST_UNROLLED_ROW:
+        yield from streaming.whole_row_tilings(op, chip)
 
 
 def _heights(op: Op, outer: list[int], most: int, threads: int) -> Iterator[tuple[int, int]]:

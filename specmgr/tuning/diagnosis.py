@@ -52,11 +52,15 @@ def far_off_warnings(
         share = result.calls * time_us / total_us if total_us else 0
         if result.floor_us and time_us > FAR_OFF * result.floor_us and share > LARGE_SHARE:
             hunt = by_name.get(dispatch.name)
-            cause = _of_search(hunt, dispatch, chip) if hunt and not hunt.failure else None
+            if hunt and not hunt.failure:
+                cause = _of_search(hunt, dispatch, chip)
+            else:
+                inherent = dispatch.op.sizes and _of_op(dispatch, chip, has_mma=True)
+                cause = inherent or f"it was not tuned: {result.reason}"
             warnings.append(
                 f"{dispatch.name} takes {share:.0%} of the model's time, and is {time_us / result.floor_us:.0f} "
                 f"times off its floor of {result.floor_us:.1f} us. The likely cause is that "
-                f"{cause or f'it was not tuned: {result.reason}'}"
+                f"{cause}"
             )
     return warnings
 
@@ -83,7 +87,7 @@ def _of_op(dispatch: Dispatch, chip: Chip, has_mma: bool) -> str | None:
     results = math.prod(op.sizes[loop] for loop in op.parallel)
     length = math.prod(op.sizes[loop] for loop in op.reductions)
     if op.kind == "other":
-        return f"IREE runs each row of {op.name} on one thread, and there are {results} rows of {length}"
+        return f"IREE runs each row of {op.name} on one thread, and a row has {length} elements"
     if length >= _LONG_REDUCTION and _independent_tiles(op) < chip.compute_units / 2:
         advice = "" if op.kind == "attention" else f"; {_SPLIT_FLAG} may spread it"
         return (

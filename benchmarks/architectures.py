@@ -1,0 +1,157 @@
+"""The models of `models.py`, in PyTorch, with random weights. Nothing is downloaded."""
+
+from collections.abc import Callable
+
+import torch
+import transformers
+from torch import Tensor, nn
+from torch.nn import functional
+
+Example = tuple[nn.Module, tuple[Tensor, ...]]
+
+
+class Output(nn.Module):
+    """A model of the `transformers` library that returns one of its outputs as a plain tensor."""
+
+    def __init__(self, model: nn.Module, name: str) -> None:
+        super().__init__()
+        self.model, self.name = model, name
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return getattr(self.model(*inputs), self.name)
+
+
+class RmsNorm(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.gain = nn.Parameter(torch.ones(width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        wide = x.float()
+        return self.gain * (wide * wide.square().mean(-1, keepdim=True).add(1e-5).rsqrt()).to(x.dtype)
+
+
+class LlamaLayer(nn.Module):
+    """The layer of Llama 3 8B: 32 heads that share 8 of keys and values, rotary positions, and SwiGLU."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.attention_norm, self.mlp_norm = RmsNorm(4096), RmsNorm(4096)
+        self.query, self.key, self.value, self.out = (_linear(4096, n) for n in (4096, 1024, 1024, 4096))
+        self.gate, self.up, self.down = _linear(4096, 14336), _linear(4096, 14336), _linear(14336, 4096)
+
+    def forward(self, x: Tensor, rotation: tuple[Tensor, Tensor], cache: list[Tensor]) -> list[Tensor]:
+        normed = self.attention_norm(x)
+        query, key, value = (_heads(project(normed), 128) for project in (self.query, self.key, self.value))
+        query, key = _rotate(query, *rotation), _rotate(key, *rotation)
+        seen = [torch.cat(pair, 2) for pair in zip(cache, (key, value), strict=True)] if cache else [key, value]
+        shared = (heads.unsqueeze(2).expand(-1, -1, 4, -1, -1).flatten(1, 2) for heads in seen)
+        x = x + self.out(_joined(functional.scaled_dot_product_attention(query, *shared, is_causal=not cache)))
+        normed = self.mlp_norm(x)
+        return [x + self.down(functional.silu(self.gate(normed)) * self.up(normed)), key, value]
+
+
+class Llama(nn.Module):
+    """Two layers and a vocabulary of 32,000. It returns the logits, and each layer's new keys and values."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.embedding, self.layers = nn.Embedding(32000, 4096), nn.ModuleList([LlamaLayer(), LlamaLayer()])
+        self.norm, self.head = RmsNorm(4096), _linear(4096, 32000)
+
+    def forward(self, tokens: Tensor, *caches: Tensor) -> tuple[Tensor, ...]:
+        first = caches[0].shape[3] if caches else 0
+        positions = torch.arange(first, first + tokens.shape[1], device=tokens.device).float()
+        frequencies = torch.arange(64, device=tokens.device).mul(-13.122 / 64).exp()
+        angles = torch.cat([positions[:, None] * frequencies] * 2, -1)
+        x, new = self.embedding(tokens), []
+        rotation = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
+        for index, layer in enumerate(self.layers):
+            x, *pair = layer(x, rotation, [cache[index] for cache in caches])
+            new += pair
+        return self.head(self.norm(x)), *new
+
+
+class DiffusionBlock(nn.Module):
+    """A residual block and a transformer block at the second level of Stable Diffusion's U-Net."""
+
+    def __init__(self, width: int = 640, text_width: int = 768) -> None:
+        super().__init__()
+        self.residual = nn.Sequential(
+            *(
+                layer
+                for _ in range(2)
+                for layer in (nn.GroupNorm(32, width), nn.SiLU(), nn.Conv2d(width, width, 3, padding=1))
+            )
+        )
+        self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(3))
+        self.attentions = nn.ModuleList(
+            nn.ModuleList(_linear(n, width) for n in (width, seen, seen, width)) for seen in (width, text_width)
+        )
+        self.up, self.down = nn.Linear(width, 8 * width), nn.Linear(4 * width, width)
+
+    def forward(self, image: Tensor, text: Tensor) -> Tensor:
+        x = (image + self.residual(image)).flatten(2).mT
+        for norm, (query, key, value, out), seen in zip(self.norms, self.attentions, (None, text), strict=False):
+            normed = norm(x)
+            context = normed if seen is None else seen
+            heads = (_heads(projected, 80) for projected in (query(normed), key(context), value(context)))
+            x = x + out(_joined(functional.scaled_dot_product_attention(*heads)))
+        hidden, gate = self.up(self.norms[2](x)).chunk(2, -1)
+        return (x + self.down(hidden * functional.gelu(gate))).mT.reshape(image.shape)
+
+
+def _linear(inputs: int, outputs: int) -> nn.Linear:
+    return nn.Linear(inputs, outputs, bias=False)
+
+
+def _heads(x: Tensor, width: int) -> Tensor:
+    return x.unflatten(-1, (-1, width)).transpose(1, 2)
+
+
+def _joined(heads: Tensor) -> Tensor:
+    return heads.transpose(1, 2).flatten(2)
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    low, high = x.chunk(2, -1)
+    return x * cos + torch.cat([-high, low], -1) * sin
+
+
+def _random(*shape: int) -> Tensor:
+    return torch.rand(shape, dtype=torch.float16)
+
+
+def _tokens(count: int) -> Tensor:
+    return torch.randint(32000, (1, count))
+
+
+def _classifier(name: str) -> Example:
+    """The library's default configs are those of ResNet-50, ViT-Base and ConvNeXt-Tiny."""
+    config = getattr(transformers, f"{name}Config")(num_labels=1000)
+    model = getattr(transformers, f"{name}ForImageClassification")(config)
+    return Output(model, "logits"), (_random(8, 3, 224, 224),)
+
+
+def _whisper_encoder() -> Example:
+    config = transformers.WhisperConfig(
+        d_model=512, encoder_layers=6, encoder_attention_heads=8, encoder_ffn_dim=2048, decoder_attention_heads=8
+    )
+    return Output(transformers.WhisperModel(config).encoder, "last_hidden_state"), (_random(1, 80, 3000),)
+
+
+ARCHITECTURES: dict[str, Callable[[], Example]] = {
+    "resnet50_b8_f16": lambda: _classifier("ResNet"),
+    "vit_base_b8_f16": lambda: _classifier("ViT"),
+    "llama_prefill512_f16": lambda: (Llama(), (_tokens(512),)),
+    "llama_decode_kv1024_f16": lambda: (Llama(), (_tokens(1), *(_random(2, 1, 8, 1023, 128) for _ in "kv"))),
+    "convnext_tiny_b8_f16": lambda: _classifier("ConvNext"),
+    "whisper_base_encoder_f16": _whisper_encoder,
+    "diffusion_block_f16": lambda: (DiffusionBlock(), (_random(2, 640, 32, 32), _random(2, 77, 768))),
+}
+
+
+def build(name: str, device: str) -> Example:
+    with torch.device(device):
+        model, inputs = ARCHITECTURES[name]()
+    return model.half().eval().requires_grad_(False), inputs

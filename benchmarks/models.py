@@ -1,0 +1,94 @@
+"""Export whole models from PyTorch, tune each with no compiler flags, and race it against PyTorch's CUDA graph.
+
+Exporting needs PyTorch, transformers and iree-turbine, and no GPU. The race needs an NVIDIA GPU.
+"""
+
+import argparse
+import dataclasses
+import json
+import statistics
+import time
+from pathlib import Path
+
+import torch
+from architectures import ARCHITECTURES, build
+from common import scratch
+
+from specmgr.api import Options, TuneResult, tune
+from specmgr.search.schedule import LARGE_SHARE
+
+WARMUPS, SAMPLES = 20, 200
+
+
+def export(name: str, path: Path) -> None:
+    """The weights become external parameters, which specmgr makes up as it runs the model."""
+    from iree.turbine import aot
+
+    model, inputs = build(name, "cpu")
+    aot.externalize_module_parameters(model, external_scope="model")
+    aot.export(model, *inputs).save_mlir(path)
+
+
+def pytorch_us(name: str) -> float:
+    """The median by the host's clock, from launch to completion, which is how specmgr times a model too."""
+    model, inputs = build(name, "cuda")
+    for _ in range(3):  # The libraries choose their kernels before the capture.
+        model(*inputs)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        model(*inputs)
+    samples = []
+    for _ in range(WARMUPS + SAMPLES):
+        started = time.perf_counter()
+        graph.replay()
+        torch.cuda.synchronize()
+        samples.append((time.perf_counter() - started) * 1e6)
+    return statistics.median(samples[WARMUPS:])
+
+
+def farthest_off(result: TuneResult) -> float:
+    """The largest ratio of time to floor among the dispatches that hold much of the tuned time."""
+    timed = [d for d in result.dispatches if d.time_us and d.floor_us]
+    total_us = sum(d.calls * d.time_us for d in timed)
+    return max((d.time_us / d.floor_us for d in timed if d.calls * d.time_us > LARGE_SHARE * total_us), default=1)
+
+
+def race(name: str, graph: Path, budget_s: float, folder: Path) -> None:
+    files = {"output": folder / f"{name}.spec.mlir", "db": folder / f"{name}.db"}
+    result = tune(graph, Options(budget_s=budget_s, fresh=True, **files))
+    (folder / f"{name}.json").write_text(json.dumps(dataclasses.asdict(result), indent=1))
+    model, vendor_us = result.model, pytorch_us(name)
+    if model.tuned_us is None:
+        print(f"{name:26} has no spec that was checked on the whole model")
+    else:
+        times = "".join(f"{us / 1000:9.2f}" for us in (model.baseline_us, model.tuned_us, vendor_us))
+        ratios = f"{model.speedup:14.2f} {model.tuned_us / vendor_us:14.2f} {farthest_off(result):12.1f}"
+        print(f"{name:26}{times} {ratios} {result.elapsed_s:8.0f}", flush=True)
+    for warning in result.warnings:
+        print(f"  warning: {warning}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=list(ARCHITECTURES), help=", ".join(ARCHITECTURES))
+    parser.add_argument("--budget", type=float, default=90, help="seconds for each model")
+    parser.add_argument("--graphs", type=Path, help="keep the exported models here, and use those that are here")
+    parser.add_argument("--results", type=Path, help="keep each model's spec, trials and result here")
+    parser.add_argument("--export-only", action="store_true")
+    options = parser.parse_args()
+    with scratch() as folder:
+        graphs = {name: (options.graphs or folder) / f"{name}.mlir" for name in options.models}
+        for name, path in graphs.items():
+            if not path.exists():
+                path.parent.mkdir(parents=True, exist_ok=True)
+                export(name, path)
+        if options.export_only:
+            return
+        print(f"On {torch.cuda.get_device_name()} with PyTorch {torch.__version__}, in milliseconds")
+        print(f"{'model':26}  untuned    tuned  PyTorch  untuned/tuned  tuned/PyTorch  tuned/floor  seconds")
+        for name, path in graphs.items():
+            race(name, path, options.budget, options.results or folder)
+
+
+if __name__ == "__main__":
+    main()
