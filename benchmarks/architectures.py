@@ -44,9 +44,13 @@ class LlamaLayer(nn.Module):
         normed = self.attention_norm(x)
         query, key, value = (_heads(project(normed), 128) for project in (self.query, self.key, self.value))
         query, key = _rotate(query, *rotation), _rotate(key, *rotation)
-        seen = [torch.cat(pair, 2) for pair in zip(cache, (key, value), strict=True)] if cache else [key, value]
+        seen = (
+            [torch.cat(pair, 2) for pair in zip(cache, (key, value), strict=True)] if cache else [key, value]
+        )
         shared = (heads.unsqueeze(2).expand(-1, -1, 4, -1, -1).flatten(1, 2) for heads in seen)
-        x = x + self.out(_joined(functional.scaled_dot_product_attention(query, *shared, is_causal=not cache)))
+        x = x + self.out(
+            _joined(functional.scaled_dot_product_attention(query, *shared, is_causal=not cache))
+        )
         normed = self.mlp_norm(x)
         return [x + self.down(functional.silu(self.gate(normed)) * self.up(normed)), key, value]
 
@@ -86,13 +90,16 @@ class DiffusionBlock(nn.Module):
         )
         self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(3))
         self.attentions = nn.ModuleList(
-            nn.ModuleList(_linear(n, width) for n in (width, seen, seen, width)) for seen in (width, text_width)
+            nn.ModuleList(_linear(n, width) for n in (width, seen, seen, width))
+            for seen in (width, text_width)
         )
         self.up, self.down = nn.Linear(width, 8 * width), nn.Linear(4 * width, width)
 
     def forward(self, image: Tensor, text: Tensor) -> Tensor:
         x = (image + self.residual(image)).flatten(2).mT
-        for norm, (query, key, value, out), seen in zip(self.norms, self.attentions, (None, text), strict=False):
+        for norm, (query, key, value, out), seen in zip(
+            self.norms, self.attentions, (None, text), strict=False
+        ):
             normed = norm(x)
             context = normed if seen is None else seen
             heads = (_heads(projected, 80) for projected in (query(normed), key(context), value(context)))
@@ -135,7 +142,11 @@ def _classifier(name: str) -> Example:
 
 def _whisper_encoder() -> Example:
     config = transformers.WhisperConfig(
-        d_model=512, encoder_layers=6, encoder_attention_heads=8, encoder_ffn_dim=2048, decoder_attention_heads=8
+        d_model=512,
+        encoder_layers=6,
+        encoder_attention_heads=8,
+        encoder_ffn_dim=2048,
+        decoder_attention_heads=8,
     )
     return Output(transformers.WhisperModel(config).encoder, "last_hidden_state"), (_random(1, 80, 3000),)
 

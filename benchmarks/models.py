@@ -50,7 +50,9 @@ def farthest_off(result: TuneResult) -> float:
     """The largest ratio of time to floor among the dispatches that hold much of the tuned time."""
     timed = [d for d in result.dispatches if d.time_us and d.floor_us]
     total_us = sum(d.calls * d.time_us for d in timed)
-    return max((d.time_us / d.floor_us for d in timed if d.calls * d.time_us > LARGE_SHARE * total_us), default=1)
+    return max(
+        (d.time_us / d.floor_us for d in timed if d.calls * d.time_us > LARGE_SHARE * total_us), default=1
+    )
 
 
 def race(name: str, graph: Path, budget_s: float, folder: Path) -> None:
@@ -72,7 +74,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=list(ARCHITECTURES), help=", ".join(ARCHITECTURES))
     parser.add_argument("--budget", type=float, default=90, help="seconds for each model")
-    parser.add_argument("--graphs", type=Path, help="keep the exported models here, and use those that are here")
+    parser.add_argument(
+        "--graphs", type=Path, help="keep the exported models here, and use those that are here"
+    )
     parser.add_argument("--results", type=Path, help="keep each model's spec, trials and result here")
     parser.add_argument("--export-only", action="store_true")
     options = parser.parse_args()

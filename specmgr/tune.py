@@ -4,7 +4,7 @@ import concurrent.futures
 import dataclasses
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
@@ -32,7 +32,7 @@ from specmgr.tuning.options import Options
 from specmgr.tuning.plan import Plan, make_plan
 from specmgr.tuning.proof import Proof, Prover
 from specmgr.tuning.result import DispatchResult, ModelResult, Phase, Progress, SearchResult, TuneResult
-from specmgr.tuning.settlement import settle
+from specmgr.tuning.settlement import Settlements
 from specmgr.tuning.survey import Survey
 from specmgr.tuning.workshop import Workshop, open_workshop
 from specmgr.worker import in_background
@@ -68,7 +68,7 @@ def tune(
     ) as shop:
         run = _Run(source, specs, output, options, shop, started, on_progress, stop or threading.Event())
         if options.dry_run:
-            return run.result()
+            return run.conclude(())
         with Store(Path(options.db or default_path())) as store:
             history = History(store, source.name, run.setup(), shop.program.dispatches, options, started)
             result = dataclasses.replace(run.tune(history), run=history.run)
@@ -104,7 +104,6 @@ class _Run:
         )
         self._dispatches: Mapping[str, DispatchResult] = outcomes.planned(dispatches, self._plan)
         self._search = SearchResult(options.search, options.search)
-        self._findings: list[str] = []
 
     def setup(self) -> dict[str, object]:
         shop = self._shop
@@ -122,14 +121,23 @@ class _Run:
         budget = Budget(options, self._started, shop)
         survey, baseline = self._start_survey(history) if shop.device else (None, None)
         leads = [] if shop.target.backend == "cpu" else [group.lead for group in self._plan.groups]
-        with Opinions(leads, shop.flags) as opinions:
-            campaign = Campaign(self._plan.groups, history, options, opinions, survey)
-            self._search_with(campaign, lambda: budget.allows_search(campaign, baseline))
+        with Opinions(leads, shop.flags) as opinions, Settlements(shop) as settlements:
+            campaign = Campaign(self._plan.groups, history, options, opinions, survey, settlements)
+            for hunt in campaign.hunts:
+                if old := self._incumbents.get(hunt.group.lead.name):
+                    hunt.strategy.hint(old.candidate.config.knobs)
+
+            def goes_on() -> bool:
+                self._tell("searching", campaign)
+                return not self._stop.is_set() and budget.allows_search(campaign, baseline)
+
+            campaign.run(pipeline, goes_on)
+            campaign.end(pipeline)
         hunts = campaign.hunts
         self._search = outcomes.search_result(options.search, hunts)
         if survey is None or baseline is None:
             self._dispatches = outcomes.searched(self._dispatches, hunts, runs=False)
-            return self._conclude(hunts, survey)
+            return self.conclude(hunts, survey)
 
         self._tell("racing", campaign)
         repaired = [hunt.group for hunt in hunts if hunt.group.repair]
@@ -138,60 +146,27 @@ class _Run:
         pipeline.prepare_models()
         most = 1 if self._stop.is_set() else budget.finalist_count(campaign, baseline)
         finals = hold_finals(pipeline, hunts, self._incumbents, budget.spread, most)
-        history.record([t for final in finals.values() if not final.group.repair for t in final.failures])
+        history.record([trial for final in finals.values() for trial in final.failures])
 
         self._tell("proving", campaign)
         lineup = Lineup(shop, list(finals.values()), self._specs, self._incumbents, repaired)
         proof = Prover(lineup, baseline).prove()
         searched = outcomes.searched(self._dispatches, hunts, runs=True)
         self._dispatches = outcomes.decided(searched, hunts, finals, proof, self._incumbents)
-        return self._conclude(hunts, survey, proof)
+        return self.conclude(hunts, survey, proof)
 
-    def _search_with(self, campaign: Campaign, has_time: Callable[[], bool]) -> None:
-        """Search, and settle each default that falls into doubt on the way."""
-        shop, pipeline = self._shop, self._shop.pipeline
-        for hunt in campaign.hunts:
-            if old := self._incumbents.get(hunt.group.lead.name):
-                hunt.strategy.hint(old.candidate.config.knobs)
-
-        def goes_on() -> bool:
-            self._tell("searching", campaign)
-            return not self._stop.is_set() and has_time()
-
-        def settle_doubts(hunts: Iterable[Hunt]) -> bool:
-            doubtful = [hunt for hunt in hunts if hunt.doubts_default and not self._stop.is_set()]
-            for hunt in doubtful:
-                campaign.settle(hunt, settle(shop, hunt.group, hunt.suspects()))
-            return bool(doubtful)
-
-        campaign.run(pipeline, goes_on)
-        while goes_on() and settle_doubts(hunt for hunt in campaign.hunts if not hunt.pending):
-            campaign.run(pipeline, goes_on)
-        pipeline.cancel()
-        campaign.take(pipeline.completed(0))
-        settle_doubts(campaign.hunts)
-
-    def _conclude(
-        self, hunts: Sequence[Hunt], survey: Survey | None, proof: Proof | None = None
+    def conclude(
+        self, hunts: Sequence[Hunt], survey: Survey | None = None, proof: Proof | None = None
     ) -> TuneResult:
-        shop = self._shop
-        if survey:
-            self._dispatches = outcomes.surveyed(self._dispatches, shop.program.dispatches, survey)
-            self._findings = diagnosis.repair_warnings(hunts)
-            if survey.problem and not survey.peaks:
-                self._findings.append(
-                    f"the device's peaks are not known, so neither are floors: {survey.problem}"
-                )
-            self._findings += diagnosis.far_off_warnings(
-                self._dispatches.values(), shop.program.dispatches, hunts, shop.chip
-            )
-        return self.result(proof)
-
-    def result(self, proof: Proof | None = None) -> TuneResult:
-        """Write the spec, if there is one."""
+        """Write the spec, if there is one, and sum up the run."""
         shop, interrupted = self._shop, self._stop.is_set()
+        dispatches = shop.program.dispatches
         warnings = [*shop.program.warnings, *shop.pipeline.warnings, *(proof.warnings if proof else ())]
-        warnings += self._findings
+        warnings += diagnosis.wrong_default_warnings(dispatches, hunts, shop.chip)
+        if survey:
+            self._dispatches = outcomes.surveyed(self._dispatches, dispatches, survey)
+            warnings += survey.warnings
+            warnings += diagnosis.far_off_warnings(self._dispatches.values(), dispatches, hunts, shop.chip)
         path = None
         if proof and proof.spec:
             path = handover.beside_if_partial(self._output, self._options, interrupted)

@@ -26,6 +26,8 @@ _TOLERANCES = {
 }
 _NARROW_FLOAT_TOLERANCE = 0.15
 _NARROW_SUM_FACTOR = 4
+_UNTIED_SPANS = ((2**-10, 1), (1.25, 200))
+_LONGEST_UNTIED = 1_048_573
 
 
 def random_values(
@@ -43,6 +45,30 @@ def random_values(
     else:
         values = generator.integers(1, 8, count) * (1 if positive else generator.choice([-1, 1], count))
     return values.astype(elements.dtype(element))
+
+
+def picks_positions(dispatch: Dispatch) -> bool:
+    """Whether it reduces to a position, as an argmax does. Of equal values, each config picks another."""
+    return any(
+        op.name.endswith(".arg_compare")
+        or (op.reductions and {"linalg.index", "arith.select"} <= set(op.body))
+        for op in dispatch.ops
+        if op.kind == "reduction"
+    )
+
+
+def untied_values(element: str, count: int, seed: int) -> NDArray[Any]:
+    """Floats of which any stretch has one largest and one smallest value, though the type may have few values.
+
+    Small values repeat with a long period, and each period holds large ones that never come again.
+    """
+    generator, kind = np.random.default_rng(seed), elements.dtype(element)
+    small, large = (np.unique(np.geomspace(*span, 8191).astype(kind).astype(float)) for span in _UNTIED_SPANS)
+    values = np.resize(generator.permutation(np.append(small, -small)), min(count, _LONGEST_UNTIED))
+    for sign, start in ((1, 0), (-1, small.size // 2)):
+        places = values[start :: small.size]
+        places[:] = sign * np.resize(generator.permutation(large), places.size)
+    return values.astype(kind)
 
 
 def tolerance(dispatches: Iterable[Dispatch]) -> float:

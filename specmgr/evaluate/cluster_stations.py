@@ -14,6 +14,7 @@ from specmgr.evaluate.builder import Failure
 from specmgr.evaluate.cluster_link import Actor
 from specmgr.evaluate.runner import Race
 from specmgr.evaluate.stations import Builder
+from specmgr.evaluate.workload import Reference
 from specmgr.records import Artifact, Candidate, DeviceInfo, Dispatch
 
 _KILLED = re.compile(r"killed by SIG(KILL|TERM|HUP)")
@@ -103,10 +104,10 @@ class RemoteRunner:
         return race
 
     def check_against(
-        self, dispatch: Dispatch, reference: Artifact, artifacts: Sequence[Artifact]
-    ) -> list[Failure | None] | Failure:
-        checked: list[Failure | None] | Failure = self._call("check_against", dispatch, reference, artifacts)
-        return checked
+        self, dispatch: Dispatch, reference: Reference, artifacts: Sequence[Artifact]
+    ) -> list[Failure | None]:
+        failures: list[Failure | None] = self._call("check_against", dispatch, reference, artifacts)
+        return failures
 
     def prepare_models(self) -> None:
         self._call("prepare_models")

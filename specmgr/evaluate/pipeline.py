@@ -10,6 +10,7 @@ from specmgr.evaluate.ledger import Job, Ledger
 from specmgr.evaluate.runner import Entry, Race
 from specmgr.evaluate.running import Devices
 from specmgr.evaluate.stations import Builder, Runner
+from specmgr.evaluate.workload import Reference
 from specmgr.records import Artifact, Candidate, Dispatch, Trial
 
 _LARGEST_BATCH = 32
@@ -76,14 +77,11 @@ class Pipeline:
         )
 
     def check_against(
-        self, dispatch: Dispatch, reference: Artifact, built: Sequence[Artifact | Failure]
-    ) -> list[Failure | None] | Failure:
-        """Compare the outputs of what `build` has made with those of code for the CPU, unless that fails."""
+        self, dispatch: Dispatch, reference: Reference, built: Sequence[Artifact | Failure]
+    ) -> list[Failure | None]:
+        """Compare the outputs of what `build` has made of a dispatch with the reference."""
         artifacts = [artifact for artifact in built if isinstance(artifact, Artifact)]
-        checked = self._devices.on_one(lambda runner: runner.check_against(dispatch, reference, artifacts))
-        if isinstance(checked, Failure):
-            return checked
-        ran = iter(checked)
+        ran = iter(self._devices.on_one(lambda runner: runner.check_against(dispatch, reference, artifacts)))
         return [found if isinstance(found, Failure) else next(ran) for found in built]
 
     def prepare_models(self) -> None:

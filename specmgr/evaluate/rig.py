@@ -13,7 +13,7 @@ from specmgr.devices import open_device
 from specmgr.devices.base import Run
 from specmgr.errors import DeviceError
 from specmgr.evaluate import rocprof
-from specmgr.evaluate.workload import Workload, memory_needed
+from specmgr.evaluate.workload import Reference, Workload, memory_needed
 from specmgr.records import Artifact, DeviceInfo, Dispatch
 from specmgr.target import Backend
 
@@ -82,22 +82,11 @@ class Rig:
     def expect(self) -> None:
         self._current().expect(self._runs[0])
 
-    def expect_from_cpu(self, dispatch: Dispatch, reference: Artifact) -> None:
-        """Make the first launch's buffers with the reference's outputs, or else only restore their inputs."""
-        key = (dispatch.key, 0)
-        if key not in self._workloads:
-            self.allocate(dispatch, 0)
-            with (
-                contextlib.closing(open_device("cpu", 0, flushes=False)) as cpu,
-                contextlib.closing(Workload(cpu, dispatch)) as on_cpu,
-                on_cpu.load(reference) as run,
-            ):
-                on_cpu.fill_inputs()
-                on_cpu.reset_outputs()
-                run()
-                on_cpu.expect(run)
-                self._workloads[key].expect_as(on_cpu)
-        self._workloads[key].fill_inputs()
+    def allocate_for(self, dispatch: Dispatch, reference: Reference) -> None:
+        """Make new buffers for the first launch, with the reference's inputs and expected outputs."""
+        self.discard((dispatch.key, 0))
+        self.allocate(dispatch, 0)
+        self._current().expect_reference(reference)
 
     def mismatch(self) -> str | None:
         return self._current().mismatch()

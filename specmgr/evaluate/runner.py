@@ -10,6 +10,7 @@ from specmgr.errors import DeviceError, LostError, WorkerError, WorkerTimeoutErr
 from specmgr.evaluate import whole_model
 from specmgr.evaluate.builder import Failure
 from specmgr.evaluate.rig import Rig
+from specmgr.evaluate.workload import Reference
 from specmgr.records import Artifact, DeviceInfo, Dispatch
 from specmgr.target import Backend
 from specmgr.worker import Worker
@@ -105,24 +106,19 @@ class LocalRunner:
         return Race(entries, whole_model.drift(before, after))
 
     def check_against(
-        self, dispatch: Dispatch, reference: Artifact, artifacts: Sequence[Artifact]
-    ) -> list[Failure | None] | Failure:
-        """Compare each artifact's outputs with those of the reference, which runs on the CPU."""
-        key = (dispatch.key, 0)
+        self, dispatch: Dispatch, reference: Reference, artifacts: Sequence[Artifact]
+    ) -> list[Failure | None]:
+        """Compare each artifact's outputs with the reference. Each gets new buffers, which none has spoiled."""
         failures: list[Failure | None] = []
-        self._rig.call(Rig.discard, key, timeout_s=_PREPARATION_TIMEOUT_S)
         for artifact in artifacts:
             try:
-                self._rig.call(Rig.expect_from_cpu, dispatch, reference, timeout_s=_PREPARATION_TIMEOUT_S)
-            except (DeviceError, WorkerError) as error:
-                return self._recover(error)
-            try:
+                self._rig.call(Rig.allocate_for, dispatch, reference, timeout_s=_PREPARATION_TIMEOUT_S)
                 self._launch(dispatch, 0, [artifact])
                 difference = self._rig.call(Rig.mismatch, timeout_s=_PREPARATION_TIMEOUT_S)
+                self._rig.call(Rig.discard, (dispatch.key, 0), timeout_s=_PREPARATION_TIMEOUT_S)
                 failures.append(Failure("wrong_result", difference) if difference else None)
             except (DeviceError, WorkerError) as error:
                 failures.append(self._recover(error))
-        self._rig.call(Rig.discard, key, timeout_s=_PREPARATION_TIMEOUT_S)
         return failures
 
     def prepare_models(self) -> None:

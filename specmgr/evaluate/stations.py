@@ -6,6 +6,7 @@ from typing import Literal, Protocol
 from specmgr.evaluate import whole_model
 from specmgr.evaluate.builder import BuildSettings, Failure
 from specmgr.evaluate.runner import Race, RunSettings
+from specmgr.evaluate.workload import Reference
 from specmgr.records import Artifact, Candidate, DeviceInfo, Dispatch
 from specmgr.target import Target
 
@@ -46,8 +47,8 @@ class Runner(Protocol):
     ) -> Race: ...
 
     def check_against(
-        self, dispatch: Dispatch, reference: Artifact, artifacts: Sequence[Artifact]
-    ) -> list[Failure | None] | Failure: ...
+        self, dispatch: Dispatch, reference: Reference, artifacts: Sequence[Artifact]
+    ) -> list[Failure | None]: ...
 
     def prepare_models(self) -> None: ...
 

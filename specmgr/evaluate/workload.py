@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -11,6 +12,16 @@ from specmgr.records import Artifact, Dispatch, Launch, Tensor
 
 # Poisoned bytes after each binding, where a kernel that writes too far gives itself away.
 _GUARD_BYTES = 4096
+
+
+@dataclass(frozen=True)
+class Reference:
+    """What a launch has given on another device."""
+
+    outputs: tuple[tuple[bytes, ...], ...] = field(repr=False)
+    """Each in pieces."""
+    positive: bool
+    """Whether it took the inputs that have no negative value."""
 
 
 def memory_needed(launch: Launch) -> int:
@@ -83,12 +94,23 @@ class Workload:
             self._device.copy(expected, self._address(tensor), tensor.size_bytes)
         self._device.synchronize()
 
-    def expect_as(self, other: "Workload") -> None:
-        """Take over the choice of inputs and the expected outputs of the same launch on another device."""
-        self._positive = other._positive
-        for tensor, own, theirs in zip(self._outputs, self._expected, other._expected, strict=True):
-            for address, size in self._pieces(theirs, tensor.size_bytes):
-                self._device.write(own + address - theirs, other._device.read(address, size, 0))
+    def as_reference(self) -> Reference:
+        """Copy the expected outputs to the host."""
+        outputs = (
+            tuple(
+                self._device.read(*piece, 0).tobytes() for piece in self._pieces(expected, tensor.size_bytes)
+            )
+            for tensor, expected in zip(self._outputs, self._expected, strict=True)
+        )
+        return Reference(tuple(outputs), self._positive)
+
+    def expect_reference(self, reference: Reference) -> None:
+        if reference.positive:
+            self._positive = True
+            self.fill_inputs()
+        for expected, pieces in zip(self._expected, reference.outputs, strict=True):
+            for index, piece in enumerate(pieces):
+                self._device.write(expected + index * PIECE_BYTES, np.frombuffer(piece, np.uint8))
 
     def mismatch(self) -> str | None:
         for number, (tensor, expected) in enumerate(zip(self._outputs, self._expected, strict=True)):
@@ -115,11 +137,14 @@ class Workload:
 
     def _fill(self, tensor: Tensor) -> None:
         """Upload one period of the pattern, and double it on the device until the tensor is full."""
-        count = min(verify.PATTERN_LENGTH, tensor.size_bytes)
-        seed = self.launch.tensors.index(tensor)
-        values = verify.random_values(
-            tensor.element, count, seed, indices=self.dispatch.indexed, positive=self._positive
-        )
+        seed, element = self.launch.tensors.index(tensor), tensor.element
+        if verify.picks_positions(self.dispatch) and elements.is_float(element) and not self._positive:
+            values = verify.untied_values(element, tensor.size_bytes * 8 // elements.bits(element), seed)
+        else:
+            count = min(verify.PATTERN_LENGTH, tensor.size_bytes)
+            values = verify.random_values(
+                element, count, seed, indices=self.dispatch.indexed, positive=self._positive
+            )
         pattern = values.view(np.uint8)[: tensor.size_bytes]
         address, filled = self._address(tensor), pattern.size
         if filled:

@@ -28,9 +28,11 @@ def read_run(store: Store, number: int | None) -> tuple[Run, list[DispatchTrials
     for listed in run.dispatches:
         name, result = listed["name"], results.get(listed["name"], {})
         reuses = result.get("reused", True)  # A run that did not end does not say, and most runs do.
-        stored = [
-            s for s in store.trials(listed["key"], name) if s.run == run.id or (reuses and s.run < run.id)
+        found = [
+            [s for s in store.trials(key, name) if s.run == run.id or (reuses and s.run < run.id)]
+            for key in (listed.get("repaired_key", ""), listed["key"])
         ]
+        stored = found[0] or found[1]
         dispatches.append(
             DispatchTrials(name, listed["kind"], listed["calls"], listed["default"], result, stored)
         )

@@ -4,7 +4,16 @@ import dataclasses
 from collections.abc import Callable, Mapping
 
 from specmgr.records import MICROKERNEL, Annotation, Config, Dispatch, Kind, Knobs, Matcher, Op
-from specmgr.spaces import attention, contraction, convolution, cpu, elementwise, reduction, serial
+from specmgr.spaces import (
+    attention,
+    contraction,
+    convolution,
+    cpu,
+    elementwise,
+    loop_order,
+    reduction,
+    serial,
+)
 from specmgr.spaces.configs import read_knobs
 from specmgr.spaces.space import Choices, Space, function_knobs
 from specmgr.target import Chip
@@ -34,6 +43,16 @@ def why_no_space(dispatch: Dispatch, chip: Chip) -> str | None:
 
 def build_space(dispatch: Dispatch, chip: Chip, flush_denormals: bool = False) -> Space:
     """Build the space of a dispatch that `why_no_space` has nothing against."""
+    default = read_knobs(dispatch.default.compilation_info)
+    root, interchanges = (
+        dispatch.root or 0,
+        dispatch.kind == "contraction" and loop_order.is_transposed(dispatch.op, chip),
+    )
+    if interchanges:
+        order = loop_order.safe_order(dispatch.op)
+        default = loop_order.interchanged_knobs(default, order)
+        ops = (loop_order.interchanged(op, order) if i == root else op for i, op in enumerate(dispatch.ops))
+        dispatch = dataclasses.replace(dispatch, ops=tuple(ops))
     space = cpu.space(dispatch, chip) if chip.backend == "cpu" else _GPU_SPACES[dispatch.kind](dispatch, chip)
     shared = function_knobs(chip, flush_denormals)
 
@@ -44,9 +63,9 @@ def build_space(dispatch: Dispatch, chip: Chip, flush_denormals: bool = False) -
         }
 
     def config(knobs: Knobs) -> Config:
-        return in_place_of_microkernel(dispatch, space.config(knobs))
+        found = in_place_of_microkernel(dispatch, space.config(knobs))
+        return loop_order.with_maps_of(dispatch.op, root, found) if interchanges else found
 
-    default = read_knobs(dispatch.default.compilation_info)
     return dataclasses.replace(space, config=config, fine=fine, default=default)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from specmgr.records import Config, Dispatch, Knobs, Matcher, Op
-from specmgr.spaces import matching, matmul, matmul_cost, matmul_knobs, streaming
+from specmgr.spaces import loop_order, matching, matmul, matmul_cost, matmul_knobs, streaming
 from specmgr.spaces.configs import gpu_config
 from specmgr.spaces.space import Estimate, Space
 from specmgr.target import Chip
@@ -56,6 +56,12 @@ def _direct_view(op: Op) -> Op:
 def _direct_tilings(op: Op, chip: Chip) -> Iterator[Knobs]:
     """IREE's direct path needs unit strides, and whole tiles."""
     strided = any(re.search(rf"d{loop} \*", op.maps) for loop in op.roles["image"])
-    if op.roles["filter"] and op.roles["image"] and not strided:
-        tilings = matmul.mma_tilings(_direct_view(op), chip, distributed=False, prefetch=0)
+    direct = _direct_view(op)
+    if (
+        op.roles["filter"]
+        and op.roles["image"]
+        and not strided
+        and not loop_order.is_transposed(direct, chip)
+    ):
+        tilings = matmul.mma_tilings(direct, chip, distributed=False, prefetch=0)
         yield from (tiling for tiling in tilings if "padding" not in tiling)

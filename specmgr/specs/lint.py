@@ -17,6 +17,7 @@ from specmgr.target import Chip
 
 _ANNOTATIONS = (
     *sorted(CONFIG_ANNOTATIONS),
+    "indexing_maps",
     *("decomposition_config", "iree_codegen.ukernel", "iree_codegen_external_symbols"),
     *("transform.with_named_sequence", "iree_codegen.denormal_fp_math_f32", "llvm_func_attrs"),
 )

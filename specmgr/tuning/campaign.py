@@ -4,14 +4,15 @@ import itertools
 from collections.abc import Callable, Sequence
 
 from specmgr.evaluate import Evaluator
-from specmgr.records import Trial
+from specmgr.evaluate.pipeline import Pipeline
+from specmgr.records import Config, Trial
 from specmgr.search import create_strategy
 from specmgr.tuning.history import History, family
 from specmgr.tuning.hunt import Hunt
 from specmgr.tuning.opinions import Opinions
 from specmgr.tuning.options import Options
 from specmgr.tuning.plan import Group
-from specmgr.tuning.settlement import Settlement
+from specmgr.tuning.settlement import Settlement, Settlements
 from specmgr.tuning.survey import Survey
 
 _TICK_S = 0.1
@@ -24,7 +25,7 @@ _FIRST_TURN_EVERY = 3
 
 
 class Campaign:
-    """With no survey, nothing is timed but the groups, and trials are shared out without floors."""
+    """Without the three helpers it only searches the groups' spaces, and knows no floors."""
 
     def __init__(
         self,
@@ -33,66 +34,82 @@ class Campaign:
         options: Options,
         opinions: Opinions | None = None,
         survey: Survey | None = None,
+        settlements: Settlements | None = None,
     ) -> None:
-        self._options, self._history, self._opinions, self._survey = options, history, opinions, survey
+        self._options, self._history = options, history
+        self._opinions, self._survey, self._settlements = opinions, survey, settlements
+        self._by_name: dict[str, Hunt] = {}
         self.hunts = [self._new_hunt(group) for group in groups]
         self.ended = 0
         """How many trials this run has made."""
-        self._by_name = {member.name: hunt for hunt in self.hunts for member in hunt.group.members}
         self._batches = itertools.count(1)
-        for hunt in self.hunts:
-            for knobs in history.winners_like(hunt.group.lead):
-                hunt.strategy.hint(knobs)
-            for member in reversed(hunt.group.runnable):
-                hunt.resume(member, history.recall(hunt.group, member))
 
     def run(self, evaluator: Evaluator, goes_on: Callable[[], bool]) -> None:
-        """Return when nothing is left to try, when a default needs settling, or when `goes_on` says so.
+        """Return when nothing is left to try, or when `goes_on` says so.
 
         Candidates may still be under way.
         """
         while goes_on():
+            self._settle([hunt for hunt in self.hunts if not hunt.pending])
             self._feed(evaluator)
-            if any(hunt.doubts_default and not hunt.pending for hunt in self.hunts):
-                return
-            helpers = (self._opinions, self._survey)
-            if not any(hunt.pending for hunt in self.hunts) and all(h.is_done for h in helpers if h):
+            busy = any(hunt.pending or hunt.doubts_default for hunt in self.hunts)
+            if not busy and all(helper.is_done for helper in (self._opinions, self._survey) if helper):
                 return
             self.take(evaluator.completed(_TICK_S))
 
     def take(self, trials: Sequence[Trial]) -> None:
-        self._history.record([trial for trial in trials if self._is_stored(trial)])
+        survey = self._survey
+        self._history.record([t for t in trials if not (survey and survey.is_probe(t.dispatch))])
         for trial in trials:
             if hunt := self._by_name.get(trial.dispatch):
                 self._tell(hunt, trial)
-            elif self._survey:
-                self._survey.tell(trial)
+            elif survey:
+                survey.tell(trial)
                 for hunt in self.hunts:
                     self._set_floor(hunt)
 
-    def settle(self, hunt: Hunt, settlement: Settlement) -> None:
-        """Let a search go on. If the default is wrong, it starts again with the repair in the default's place."""
-        if settlement.repair:
-            index, old = self.hunts.index(hunt), hunt
-            hunt = self.hunts[index] = self._new_hunt(old.group.repaired(settlement.repair))
-            self._by_name |= {member.name: hunt for member in hunt.group.members}
-            self._set_floor(hunt)
-            for config in old.offered:
-                hunt.offer(config)
-        hunt.finding = settlement.finding
+    def end(self, pipeline: Pipeline) -> None:
+        """Give up on the candidates that are under way, but leave no default in doubt."""
+        if self._settlements:
+            self._settlements.wait()  # Their builds must not be cancelled.
+        pipeline.cancel()
+        self.take(pipeline.completed(0))
+        if self._settlements:
+            self._settle(self.hunts)
+            self._settlements.wait()
+            self._settle(self.hunts)
+
+    def _settle(self, hunts: Sequence[Hunt]) -> None:
+        """Where the default proves wrong, the search starts again with the repair in the default's place."""
+        for hunt in [hunt for hunt in hunts if hunt.doubts_default]:
+            if self._settlements is None:
+                hunt.settlement = Settlement("it was not compared with the CPU")
+            elif not self._settlements.has_started(hunt.group):
+                self._settlements.start(hunt.group, hunt.suspects())
+            elif settlement := self._settlements.result(hunt.group):
+                successor = self._restart(hunt, settlement.repair) if settlement.repair else hunt
+                successor.settlement = settlement
+
+    def _restart(self, old: Hunt, repair: Config) -> Hunt:
+        self._history.mark_repaired(old.group)
+        hunt = self.hunts[self.hunts.index(old)] = self._new_hunt(old.group.repaired(repair))
+        for config in old.offered:
+            hunt.offer(config)
+        return hunt
 
     def _new_hunt(self, group: Group) -> Hunt:
         options, most = self._options, self._options.trials
         if most is None and options.compile_only and options.budget_s is None and options.search == "guided":
             most = _USUAL_COMPILE_ONLY_TRIALS
         strategy = create_strategy(options.search, group.space, options.seed)
-        return Hunt(group, strategy, most, runs=not options.compile_only)
-
-    def _is_stored(self, trial: Trial) -> bool:
-        """Trials that were compared with a repair would not hold for a run that has yet to find one."""
-        if hunt := self._by_name.get(trial.dispatch):
-            return hunt.group.repair is None
-        return not (self._survey and self._survey.is_probe(trial.dispatch))
+        hunt = Hunt(group, strategy, most, runs=not options.compile_only)
+        self._by_name |= {member.name: hunt for member in group.members}
+        self._set_floor(hunt)
+        for knobs in self._history.winners_like(group.lead):
+            strategy.hint(knobs)
+        for member in reversed(group.runnable):
+            hunt.resume(member, self._history.recall(group, member))
+        return hunt
 
     def _tell(self, hunt: Hunt, trial: Trial) -> None:
         self.ended += 1

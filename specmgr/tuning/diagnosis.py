@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from specmgr.records import DEFAULT, Dispatch, Op
 from specmgr.search.schedule import FAR_OFF, LARGE_SHARE
+from specmgr.spaces.loop_order import is_miscompiled
 from specmgr.target import Chip
 from specmgr.tuning.hunt import Hunt
 from specmgr.tuning.result import DispatchResult
@@ -30,12 +31,36 @@ def common_failure(hunt: Hunt) -> str | None:
     return None
 
 
-def repair_warnings(hunts: Sequence[Hunt]) -> list[str]:
+def wrong_default_warnings(dispatches: Sequence[Dispatch], hunts: Sequence[Hunt], chip: Chip) -> list[str]:
+    return [*_repair_warnings(hunts), *_unsettled_warnings(dispatches, hunts, chip)]
+
+
+def _repair_warnings(hunts: Sequence[Hunt]) -> list[str]:
+    faults = [(hunt.group, s.fault) for hunt in hunts if (s := hunt.settlement) and s.fault]
+    warnings = []
+    for miscompiled, what in ((True, "IREE MISCOMPILES"), (False, "IREE's own config fails for")):
+        found = [pair for pair in faults if (pair[1].status == "wrong_result") == miscompiled]
+        if found:
+            (group, fault), count = found[0], sum(len(group.members) for group, _ in found)
+            others = f" and {count - 1} more" if count > 1 else ""
+            warnings.append(
+                f"DO NOT COMPILE THIS MODEL WITHOUT THE SPEC. {what} {group.lead.name}{others}: {fault.message}. "
+                "The spec gives each a config that agrees with the CPU, and the times before tuning are those "
+                "with the first such config"
+            )
+    return warnings
+
+
+def _unsettled_warnings(dispatches: Sequence[Dispatch], hunts: Sequence[Hunt], chip: Chip) -> list[str]:
+    """Warn of dispatches that IREE is known to miscompile, where the run has neither cleared nor repaired them."""
+    settled = {m.name for h in hunts if h.settlement and h.settlement.is_decisive for m in h.group.members}
+    names = [d.name for d in dispatches if is_miscompiled(d, chip) and d.name not in settled]
+    if not names:
+        return []
+    others = f" and {len(names) - 1} more" if len(names) > 1 else ""
     return [
-        f"do not compile this model without the spec, because of {hunt.group.lead.name}. {hunt.finding}. "
-        "The spec gives it a config that agrees with the CPU, and one such config stood in for its default"
-        for hunt in hunts
-        if hunt.group.repair
+        f"IREE's own config for {names[0]}{others} is of a kind that gives WRONG RESULTS on NVIDIA, a matmul "
+        "whose N loop comes before its M loop. A run on a GPU that tunes it writes a rule that is right"
     ]
 
 

@@ -36,12 +36,15 @@ class History:
         self._options = options
         self._started = started
         self._keys = {d.name: (digest(setup, d.fingerprint), digest(setup, family(d))) for d in dispatches}
+        # A trial that was compared with a wrong default says nothing of one that is compared with a repair.
+        self._repaired_keys = {d.name: digest(setup, d.fingerprint, "repaired") for d in dispatches}
         listed = [
             {
                 "name": d.name,
                 "kind": d.kind,
                 "calls": d.calls,
                 "key": self._keys[d.name][0],
+                "repaired_key": self._repaired_keys[d.name],
                 "default": d.default.text,
             }
             for d in dispatches
@@ -52,6 +55,10 @@ class History:
         stored = self._stored(member)
         default = next((trial.resources for trial in stored if trial.config == DEFAULT), Resources())
         return [self._under_limits(trial, default) for trial in stored if self._holds(group, trial, default)]
+
+    def mark_repaired(self, group: Group) -> None:
+        """Keep the group's trials apart from now on."""
+        self._keys |= {m.name: (self._repaired_keys[m.name], self._keys[m.name][1]) for m in group.members}
 
     def recall_default(self, dispatch: Dispatch) -> Trial | None:
         return next((t for t in self._stored(dispatch) if t.config == DEFAULT and t.status == "ok"), None)
@@ -73,7 +80,7 @@ class History:
         """A trial that ran into a limit is tried again under a wider one."""
         options = self._options
         if trial.config == DEFAULT:
-            return trial.status == ("compiled" if options.compile_only else "ok")
+            return not group.repair and trial.status == ("compiled" if options.compile_only else "ok")
         if OPINION not in trial.config.knobs and (
             group.space.tiling_of(trial.config.knobs) is None
             or group.space.config(trial.config.knobs) != trial.config

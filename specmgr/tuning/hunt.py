@@ -9,6 +9,7 @@ from specmgr.search.schedule import Standing
 from specmgr.search.strategy import Strategy
 from specmgr.tuning.opinions import OPINION
 from specmgr.tuning.plan import Group
+from specmgr.tuning.settlement import Settlement
 
 _PROMISING = 1.04
 _FEWEST_DISAGREEING = 3
@@ -28,8 +29,7 @@ class Hunt:
         self.disqualified: set[Config] = set()
         self.most_trials = most_trials
         self.offered: list[Config] = []
-        self.finding: str | None = None
-        """What a comparison with the CPU has said of the default."""
+        self.settlement: Settlement | None = None
         self._runs = runs
         self._untried: list[Config] = []
         self._timed = [member for member in group.runnable if member.calls]
@@ -47,6 +47,8 @@ class Hunt:
 
     def owed(self) -> list[Candidate]:
         """The defaults, and the promising configs that some member has yet to try."""
+        if self.doubts_default:
+            return []
         due = [(member, config) for member, config in self._due if config not in self.trials[member.name]]
         self._due = []
         self.standing.asked += any(member is self.group.lead for member, _ in due)
@@ -77,6 +79,10 @@ class Hunt:
         return self._learn(trial)
 
     @property
+    def finding(self) -> str | None:
+        return self.settlement.finding if self.settlement else None
+
+    @property
     def failure(self) -> str | None:
         """Why there is nothing to compare candidates with."""
         for member in self._timed:
@@ -90,20 +96,22 @@ class Hunt:
 
     @property
     def doubts_default(self) -> bool:
-        """Whether the default does not compile or many candidates disagree with it, and that is not settled."""
-        if self.finding or not self._runs:
+        """Whether the default has yet to be compared with the CPU, since there are signs that it is wrong."""
+        if self.settlement or not self._runs:
             return False
         wrong = self._statuses["wrong_result"]
         default = self.trials[self.group.lead.name].get(DEFAULT)
         broken = default is not None and default.status == "compile_error"
-        return broken or wrong >= max(_FEWEST_DISAGREEING, self._statuses["ok"] / 2)
+        return broken or self.group.distrusted or wrong >= max(_FEWEST_DISAGREEING, self._statuses["ok"] / 2)
 
     def suspects(self) -> list[Config]:
         """The configs that could be right if the default is wrong."""
         trials, space = self.trials[self.group.lead.name], self.group.space
-        if wrong := [config for config, trial in trials.items() if trial.status == "wrong_result"]:
-            return wrong[:_MOST_SUSPECTS]
-        return [*map(space.config, self.strategy.by_estimate()[:_MOST_SUSPECTS]), *self.offered]
+        # The space writes IREE's own knobs in a way that avoids what is known to go wrong.
+        usual = [space.config(space.default)] if self.group.distrusted and space.default else []
+        wrong = [config for config, trial in trials.items() if trial.status == "wrong_result"]
+        likeliest = map(space.config, self.strategy.by_estimate()[:_MOST_SUSPECTS])
+        return list(dict.fromkeys([*usual, *wrong[: _MOST_SUSPECTS - 2], *likeliest]))[:_MOST_SUSPECTS]
 
     @property
     def default_us(self) -> float | None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from specmgr.errors import InputError
 from specmgr.records import DEFAULT, Candidate, Config, Dispatch, Matcher, Rule
 from specmgr.spaces import build_space, op_matcher, why_no_space
+from specmgr.spaces.loop_order import is_miscompiled
 from specmgr.spaces.matching import whole_dispatch
 from specmgr.spaces.space import Space
 from specmgr.specs.emit import emit_spec
@@ -20,6 +21,8 @@ class Group:
     """The one that is launched most comes first. It leads the search."""
     matcher: Matcher
     space: Space
+    distrusted: bool = False
+    """Whether IREE's own config is of a kind that is known to give wrong results."""
     repair: Config | None = None
     """The config that takes the default's place. See `Dispatch.repair`."""
 
@@ -36,7 +39,12 @@ class Group:
 
     def repaired(self, config: Config) -> "Group":
         spec = emit_spec([self.rule(config)])
-        return replace(self, members=tuple(replace(m, repair=spec) for m in self.members), repair=config)
+        return replace(
+            self,
+            members=tuple(replace(m, repair=spec) for m in self.members),
+            distrusted=False,
+            repair=config,
+        )
 
     def candidate(self, member: Dispatch, config: Config) -> Candidate:
         return Candidate(member, config, None if config == DEFAULT else emit_spec([self.rule(config)]))
@@ -80,7 +88,7 @@ def make_plan(dispatches: Sequence[Dispatch], chip: Chip, only: Sequence[str], f
         elif not (space := build_space(lead, chip, flush_denormals)).tilings:
             reason = "no config but the default fits it"
         else:
-            groups.append(Group(tuple(members), matcher, space))
+            groups.append(Group(tuple(members), matcher, space, is_miscompiled(lead, chip)))
             continue
         skipped |= {member.name: reason for member in members}
     return Plan(tuple(groups), skipped)

@@ -1,12 +1,18 @@
 """Find out whether a default config is to blame, by comparing it and some candidates with the CPU's outputs."""
 
+import concurrent.futures
+from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
+from typing import Self
 
 from specmgr.evaluate.builder import Failure
-from specmgr.evaluate.reference import build_reference
+from specmgr.evaluate.reference import References
+from specmgr.evaluate.workload import Reference
 from specmgr.records import DEFAULT, Config
 from specmgr.tuning.plan import Group
 from specmgr.tuning.workshop import Workshop
+from specmgr.worker import in_background
 
 
 @dataclass(frozen=True)
@@ -14,25 +20,64 @@ class Settlement:
     finding: str
     repair: Config | None = None
     """A config that agrees with the CPU, where the default does not."""
+    fault: Failure | None = None
+    """How the default fails, where there is a repair."""
+    cleared: bool = False
+    """Whether the default agrees with the CPU."""
+
+    @property
+    def is_decisive(self) -> bool:
+        return self.cleared or self.repair is not None
 
 
-def settle(shop: Workshop, group: Group, suspects: list[Config]) -> Settlement:
-    """The default is blamed only if a candidate agrees with the CPU, since the CPU's code could be wrong too."""
-    reference = build_reference(group.lead, shop.target.backend, shop.model_timeout_s)
-    if isinstance(reference, Failure):
-        return Settlement(
-            f"it does not compile for the CPU, so nothing says which is right: {reference.message}"
-        )
-    built = shop.pipeline.build([group.candidate(group.lead, config) for config in (DEFAULT, *suspects)])
-    checked = shop.pipeline.check_against(group.lead, reference, built)
-    if isinstance(checked, Failure):
-        return Settlement(f"it does not run on the CPU, so nothing says which is right: {checked.message}")
-    default, *others = checked
-    if default is None:
-        return Settlement("the default agrees with the CPU")
-    repair = next((config for config, failure in zip(suspects, others, strict=True) if not failure), None)
-    if repair is None:
-        return Settlement("neither the default nor a candidate agrees with the CPU")
-    if default.status == "wrong_result":
-        return Settlement(f"IREE MISCOMPILES it: against the CPU's results, {default.message}", repair)
-    return Settlement(f"IREE's own config for it ends in {default.status}: {default.message}", repair)
+class Settlements:
+    """Each group is settled in a thread of its own, so that the search of the others goes on."""
+
+    def __init__(self, shop: Workshop) -> None:
+        self._pipeline = shop.pipeline
+        count = max(shop.pipeline.builder_count // 2, 1)
+        self._references = References(shop.target.backend, count, shop.model_timeout_s)
+        self._started: dict[Group, Future[Settlement]] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._references.close()
+
+    def start(self, group: Group, suspects: Sequence[Config]) -> None:
+        self._started[group] = in_background(lambda: self._settle(group, suspects))
+
+    def has_started(self, group: Group) -> bool:
+        return group in self._started
+
+    def result(self, group: Group) -> Settlement | None:
+        """Return None while it is under way."""
+        future = self._started[group]
+        return future.result() if future.done() else None
+
+    def wait(self) -> None:
+        concurrent.futures.wait(self._started.values())
+
+    def _settle(self, group: Group, suspects: Sequence[Config]) -> Settlement:
+        """The default is blamed only if a candidate agrees with the CPU, whose code could be wrong too."""
+        reference = self._references.compute(group.lead)
+        if isinstance(reference, str):
+            return Settlement(f"it cannot run on the CPU, so nothing says which config is right: {reference}")
+        fault, *failures = self._check(group, reference, [DEFAULT, *suspects[:1]])
+        if fault is None:
+            return Settlement("the default agrees with the CPU", cleared=True)
+        if all(failures):
+            failures += self._check(group, reference, suspects[1:])
+        repair = next((c for c, failure in zip(suspects, failures, strict=False) if not failure), None)
+        if repair is None:
+            return Settlement("neither the default nor a candidate agrees with the CPU")
+        if fault.status == "wrong_result":
+            return Settlement(
+                "IREE MISCOMPILES it: with its own config, it disagrees with the CPU", repair, fault
+            )
+        return Settlement(f"IREE's own config ends in {fault.status}: {fault.message}", repair, fault)
+
+    def _check(self, group: Group, reference: Reference, configs: Sequence[Config]) -> list[Failure | None]:
+        built = self._pipeline.build([group.candidate(group.lead, config) for config in configs])
+        return self._pipeline.check_against(group.lead, reference, built)

@@ -14,8 +14,7 @@ class Survey:
     def __init__(self, probes: Future[Mapping[str, Dispatch]], skipped: Sequence[Dispatch]) -> None:
         self.times_us: dict[str, float] = {}
         self.peaks: Peaks | None = None
-        self.problem: str | None = None
-        """Why the peaks could not be measured."""
+        self._problem: str | None = None
         self._coming: Future[Mapping[str, Dispatch]] | None = probes
         self._probes: Mapping[str, Dispatch] = {}
         self._waiting = list(skipped)
@@ -25,6 +24,11 @@ class Survey:
     def is_done(self) -> bool:
         return not (self._coming or self._waiting or self._pending)
 
+    @property
+    def warnings(self) -> list[str]:
+        failed = self._problem and not self.peaks
+        return [f"the device's peaks are not known, so neither are floors: {self._problem}"] if failed else []
+
     def owed(self) -> list[Candidate]:
         """The probes, as soon as they have been made."""
         if self._coming is None or not self._coming.done():
@@ -32,7 +36,7 @@ class Survey:
         try:
             self._probes = self._coming.result()
         except SpecmgrError as error:
-            self.problem = str(error)
+            self._problem = str(error)
         self._coming = None
         return self._send(list(self._probes.values()))
 
@@ -53,7 +57,7 @@ class Survey:
         if not self.is_probe(trial.dispatch):
             return
         if trial.median_us is None:
-            self.problem = f"a probe ends in {trial.status}: {trial.message}"
+            self._problem = f"a probe ends in {trial.status}: {trial.message}"
         if not any(map(self.is_probe, self._pending)):
             self.peaks = read_peaks(self._probes, self.times_us)
 
