@@ -30,8 +30,8 @@ def scratch() -> Iterator[Path]:
         yield Path(folder)
 
 
-def read(model: Path, target: str) -> tuple[Program, Chip]:
-    worker, chip = start_compiler(Target.parse(target))
+def read(model: Path, target: str, flags: Sequence[str] = ()) -> tuple[Program, Chip]:
+    worker, chip = start_compiler(Target.parse(target), tuple(flags))
     with worker, scratch() as folder:
         selection = Selection(assume_sizes=True)
         return worker.call(read_program, open_model(model), chip, selection, folder / "model"), chip

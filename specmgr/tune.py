@@ -120,8 +120,8 @@ class _Run:
         shop, pipeline, options = self._shop, self._shop.pipeline, self._options
         budget = Budget(options, self._started, shop)
         survey, baseline = self._start_survey(history) if shop.device else (None, None)
-        leads = [] if shop.target.backend == "cpu" else [group.lead for group in self._plan.groups]
-        with Opinions(leads, shop.flags) as opinions, Settlements(shop) as settlements:
+        leads = [group.lead for group in self._plan.groups]
+        with Opinions(leads, shop.chip, shop.flags) as opinions, Settlements(shop) as settlements:
             campaign = Campaign(self._plan.groups, history, options, opinions, survey, settlements)
             for hunt in campaign.hunts:
                 if old := self._incumbents.get(hunt.group.lead.name):

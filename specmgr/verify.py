@@ -104,9 +104,9 @@ def mismatch(
     with np.errstate(all="ignore"):
         if elements.is_float(element):
             sample = np.abs(_widen(expected.view(kind)[:: max(expected.size // 4099, 1) | 1]))
-            finite = sample[np.isfinite(sample)]
-            # The median, since a mask's huge values would swamp a mean. A sparse tensor has only its mean.
-            typical = (np.median(finite) * 1.5 or finite.mean()) if finite.size else 0.0
+            # The median, since a mask's huge values would swamp a mean. Zeros, as a ReLU leaves, say nothing.
+            sizes = sample[np.isfinite(sample) & (sample > 0)]
+            typical = np.median(sizes) * 1.5 if sizes.size else 0.0
             close = np.abs(got - wanted) <= allowed * (np.abs(wanted) + typical)
             wrong = ~((close & np.isfinite(wanted)) | (np.isnan(got) & np.isnan(wanted)))
         else:

@@ -38,10 +38,12 @@ def assemble_ptx(ptx: bytes, arch: str, kernel: Kernel) -> tuple[bytes, Resource
         done = subprocess.run(command, capture_output=True, text=True)
         if done.returncode:
             raise CompileError([Diagnostic("error", " ".join(done.stderr.replace(folder, "").split()))])
-        pattern = rf"properties for {kernel.entry}\n\s*(\d+) bytes stack.*\n.*Used (\d+) registers"
+        pattern = rf"properties for {kernel.entry}\n\s*(\d+) bytes stack frame, (\d+) bytes spill.*\n.*Used (\d+) registers"
         usage = re.search(pattern, done.stderr)
-        stack, registers = map(int, usage.groups()) if usage else (None, None)
-        return cubin.read_bytes(), Resources(registers, stack, kernel.dynamic_shared_bytes)
+        registers = spill_bytes = None
+        if usage:  # The stack also holds small arrays, which IREE's fastest matmuls have for their epilogues.
+            registers, spill_bytes = int(usage[3]), min(int(usage[1]), int(usage[2]))
+        return cubin.read_bytes(), Resources(registers, spill_bytes, kernel.dynamic_shared_bytes)
 
 
 @functools.cache

@@ -1,7 +1,7 @@
 """Work around IREE's wrong results for a matmul whose N loop comes before its M loop, on NVIDIA.
 
-TileAndFuse packs the result's tile in the order of the loops, and never puts a thread's 2x2 fragment of it back
-in the order that `mma.sync` takes. Half of the results then land in the wrong places. Every 1x1 convolution with
+IREE lays out the result's tile in the order of the loops, and never puts a thread's 2x2 fragment of it back in
+the order that `mma.sync` takes. Half of the results then land in the wrong places. Every 1x1 convolution with
 its channels first is such a matmul, and IREE's own config for it is wrong too.
 """
 
@@ -18,11 +18,12 @@ def is_transposed(op: Op, chip: Chip) -> bool:
     return bool(chip.backend == "cuda" and op.form == "plain" and m and n and m[-1] > n[-1])
 
 
-def is_miscompiled(dispatch: Dispatch, chip: Chip) -> bool:
-    """Whether IREE's own config is one of those that go wrong."""
-    info = dispatch.default.compilation_info
-    affected = dispatch.kind == "contraction" and is_transposed(dispatch.op, chip)
-    return affected and "NV_MMA_SYNC" in info and "<TileAndFuse>" in info
+def is_miscompiled(dispatch: Dispatch, chip: Chip, config: Config) -> bool:
+    """Whether a config that IREE has chosen for the dispatch is one of those that go wrong."""
+    op, info = dispatch.op, config.compilation_info
+    if op.kind == "convolution" and "use_igemm_convolution = true" not in info:
+        op = dataclasses.replace(op, roles={"m": op.roles["image"], "n": op.roles["n"]})
+    return op.kind != "attention" and "NV_MMA_SYNC" in info and is_transposed(op, chip)
 
 
 def safe_order(op: Op) -> tuple[int, ...]:

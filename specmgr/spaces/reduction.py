@@ -99,7 +99,13 @@ def column_tilings(op: Op, chip: Chip) -> Iterator[Knobs]:
     ):
         across = subgroup_size // along
         step = each * across * subgroups
-        if vector * along >= widest and divides(op, inner, vector * along) and divides(op, last, step):
+        # IREE sums the subgroups' parts with one lane for each, and silently drops those that get none.
+        if (
+            subgroups <= across
+            and vector * along >= widest
+            and divides(op, inner, vector * along)
+            and divides(op, last, step)
+        ):
             yield {
                 "pipeline": "VectorDistribute",
                 "threads": subgroups * subgroup_size,

@@ -20,8 +20,9 @@ _TICK_S = 0.1
 # With nothing timed, a guided search has nothing to stop it.
 _USUAL_COMPILE_ONLY_TRIALS = 16
 
-# One batch in so many goes to a dispatch that has had no turn, however little it seems to matter.
-_FIRST_TURN_EVERY = 3
+# Every other batch is a small one for a dispatch that has had no turn, however little it seems to matter.
+_FIRST_TURN_EVERY = 2
+_FIRST_TURN_TRIALS = 3
 
 
 class Campaign:
@@ -138,8 +139,10 @@ class Campaign:
             if not batch and not active:
                 return
             if not batch:
-                hunt = max(active, key=lambda h: (first_turn and h.standing.asked <= 1, h.standing.promise))
-                if not (batch := hunt.ask(evaluator.batch_size, standings)):
+                untried = [hunt for hunt in active if first_turn and hunt.standing.asked <= 1]
+                hunt = max(untried or active, key=lambda hunt: hunt.standing.promise)
+                count = min(evaluator.batch_size, _FIRST_TURN_TRIALS) if untried else evaluator.batch_size
+                if not (batch := hunt.ask(count, standings)):
                     active.remove(hunt)
             for candidate in batch:
                 evaluator.submit(candidate)

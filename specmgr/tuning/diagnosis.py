@@ -54,7 +54,7 @@ def _repair_warnings(hunts: Sequence[Hunt]) -> list[str]:
 def _unsettled_warnings(dispatches: Sequence[Dispatch], hunts: Sequence[Hunt], chip: Chip) -> list[str]:
     """Warn of dispatches that IREE is known to miscompile, where the run has neither cleared nor repaired them."""
     settled = {m.name for h in hunts if h.settlement and h.settlement.is_decisive for m in h.group.members}
-    names = [d.name for d in dispatches if is_miscompiled(d, chip) and d.name not in settled]
+    names = [d.name for d in dispatches if is_miscompiled(d, chip, d.default) and d.name not in settled]
     if not names:
         return []
     others = f" and {len(names) - 1} more" if len(names) > 1 else ""

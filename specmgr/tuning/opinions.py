@@ -16,6 +16,8 @@ from specmgr.errors import WorkerError
 from specmgr.records import Config, Dispatch, Knobs
 from specmgr.spaces import in_place_of_microkernel
 from specmgr.spaces.configs import read_knobs
+from specmgr.spaces.loop_order import is_miscompiled
+from specmgr.target import Chip
 from specmgr.worker import Worker, in_background
 
 OPINION = "opinion"
@@ -55,13 +57,14 @@ _FLAGS: Mapping[str, Callable[[Dispatch, Knobs], bool]] = {
 class Opinions:
     """It starts the compilers at once, and their answers come in while the search runs."""
 
-    def __init__(self, dispatches: Sequence[Dispatch], flags: Sequence[str]) -> None:
+    def __init__(self, dispatches: Sequence[Dispatch], chip: Chip, flags: Sequence[str]) -> None:
+        self._chip = chip
         self._workers: list[Worker[Compiler]] = []
         self._coming: list[Future[list[tuple[str, Config]]]] = []
         given = {flag.partition("=")[0] for flag in flags}
         for flag, matters in _FLAGS.items():
             asked = [d for d in dispatches if matters(d, read_knobs(d.default.compilation_info))]
-            if asked and _PREFIX + flag.partition("=")[0] not in given:
+            if asked and chip.backend != "cpu" and _PREFIX + flag.partition("=")[0] not in given:
                 self._start(flag, flags, asked)
 
     def __enter__(self) -> Self:
@@ -86,16 +89,18 @@ class Opinions:
         extra = [] if flag == _NO_FLAG else [_PREFIX + flag]
         worker = Worker(Compiler, (*flags, *extra, "--mlir-disable-threading"))
         self._workers.append(worker)
-        self._coming.append(in_background(lambda: _ask(worker, flag, dispatches)))
+        self._coming.append(in_background(lambda: _ask(worker, flag, dispatches, self._chip)))
 
 
-def _ask(worker: Worker[Compiler], flag: str, dispatches: Sequence[Dispatch]) -> list[tuple[str, Config]]:
+def _ask(
+    worker: Worker[Compiler], flag: str, dispatches: Sequence[Dispatch], chip: Chip
+) -> list[tuple[str, Config]]:
     found = []
     with worker:
         for dispatch in dispatches:
             with contextlib.suppress(WorkerError):  # A heuristic that crashes has no opinion.
                 config = worker.call(own_config, dispatch, timeout_s=_TIMEOUT_S)
-                if config and config != dispatch.default:
+                if config and config != dispatch.default and not is_miscompiled(dispatch, chip, config):
                     knobs = {**read_knobs(config.compilation_info), OPINION: flag}
                     config = in_place_of_microkernel(dispatch, dataclasses.replace(config, knobs=knobs))
                     found.append((dispatch.name, config))

@@ -44,7 +44,7 @@ def searched(
             updated[name] = dataclasses.replace(
                 results[name],
                 outcome="skipped" if hunt.failure and (runs or len(trials) < 2) else "not_run",
-                reason=_joined(hunt.failure or common_failure(hunt), hunt.finding),
+                reason=_trouble(hunt),
                 baseline_us=default.median_us if default else None,
                 reused=hunt.reused[name],
                 trials=dict(Counter(trial.status for trial in trials.values())),
@@ -75,9 +75,9 @@ def decided(
                 )
                 updated[name] = dataclasses.replace(results[name], reason=results[name].reason or reason)
             if (repair := hunt.group.repair) and proof.spec:
-                config = updated[name].config or repair.text
+                config, time_us = updated[name].config or repair.text, updated[name].time_us
                 updated[name] = dataclasses.replace(
-                    updated[name], outcome="improved", reason=hunt.finding, config=config
+                    updated[name], outcome="improved", reason=hunt.finding, config=config, best_us=time_us
                 )
     return updated
 
@@ -142,8 +142,11 @@ def _raced(result: DispatchResult, final: Final, proof: Proof, old: Incumbent | 
     )
 
 
-def _joined(*reasons: str | None) -> str | None:
-    return "; ".join(filter(None, reasons)) or None
+def _trouble(hunt: Hunt) -> str | None:
+    """That the default agrees with the CPU is worth saying only where most candidates do not."""
+    failure, settlement = hunt.failure or common_failure(hunt), hunt.settlement
+    finding = settlement.finding if settlement and (failure or not settlement.cleared) else None
+    return "; ".join(filter(None, (failure, finding))) or None
 
 
 def _kept(result: DispatchResult, reason: str) -> DispatchResult:

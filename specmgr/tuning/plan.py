@@ -88,7 +88,7 @@ def make_plan(dispatches: Sequence[Dispatch], chip: Chip, only: Sequence[str], f
         elif not (space := build_space(lead, chip, flush_denormals)).tilings:
             reason = "no config but the default fits it"
         else:
-            groups.append(Group(tuple(members), matcher, space, is_miscompiled(lead, chip)))
+            groups.append(Group(tuple(members), matcher, space, is_miscompiled(lead, chip, lead.default)))
             continue
         skipped |= {member.name: reason for member in members}
     return Plan(tuple(groups), skipped)
