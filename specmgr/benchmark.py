@@ -12,11 +12,14 @@ from specmgr.evaluate.runner import Entry
 from specmgr.files import Source, StrPath
 from specmgr.model import open_model
 from specmgr.records import DEFAULT, Candidate, Dispatch
+from specmgr.spaces.miscompiles import is_miscompiled
 from specmgr.specs.linker import link_sources
 from specmgr.specs.read import open_specs
 from specmgr.tuning.incumbents import find_incumbents
+from specmgr.tuning.lineup import repair_spec
 from specmgr.tuning.model_build import build_model
 from specmgr.tuning.options import ModelOptions
+from specmgr.tuning.plan import Group, make_plan
 from specmgr.tuning.workshop import Workshop, open_workshop
 
 BASELINE = "baseline"
@@ -78,7 +81,8 @@ def bench(
     selection = Selection(options.function, tuple(options.inputs), needs_one_function=not dispatches)
     with open_workshop(source, options, selection, compiles=dispatches, runs=True) as shop:
         warnings: list[str] = []
-        results = (_bench_dispatches if dispatches else _bench_model)(shop, sources, warnings)
+        repaired = _repaired_groups(shop, warnings)
+        results = (_bench_dispatches if dispatches else _bench_model)(shop, sources, repaired, warnings)
         failed = any(result.problem and result.spec for result in results)
         device = shop.device.product if shop.device else ""
         return BenchResult(
@@ -86,10 +90,27 @@ def bench(
         )
 
 
-def _bench_model(shop: Workshop, specs: Sequence[Source], warnings: list[str]) -> list[Measurement]:
+def _repaired_groups(shop: Workshop, warnings: list[str]) -> list[Group]:
+    """A baseline that is known to be wrong would make every spec that is right look wrong."""
+    dispatches = shop.program.dispatches
+    if not any(is_miscompiled(dispatch, shop.chip, dispatch.default) for dispatch in dispatches):
+        return []
+    groups = make_plan(dispatches, shop.chip, (), flush_denormals=False).groups
+    repaired = [group.repaired(group.stand_in) for group in groups if group.stand_in]
+    if names := [member.name for group in repaired for member in group.members]:
+        warnings.append(
+            f"IREE's own config gives WRONG RESULTS for {len(names)} of the dispatches, such as {names[0]}, "
+            "so the baseline gives those a config that is right"
+        )
+    return repaired
+
+
+def _bench_model(
+    shop: Workshop, specs: Sequence[Source], repaired: Sequence[Group], warnings: list[str]
+) -> list[Measurement]:
     shop.check_memory([dispatch for dispatch in shop.program.dispatches if dispatch.calls])
     names = [None, *(spec.name for spec in specs)]
-    texts = [None, *(shop.compiler.call(link_sources, [spec]).text for spec in specs)]
+    texts = [repair_spec(repaired), *(shop.compiler.call(link_sources, [spec]).text for spec in specs)]
     warnings += _idle_specs(
         specs, [shop.compiler.call(find_incumbents, shop.program.dispatches, [s]) for s in specs]
     )
@@ -117,8 +138,11 @@ def _bench_model(shop: Workshop, specs: Sequence[Source], warnings: list[str]) -
     raise SpecmgrError(f"cannot time the model: {problems[0]}")
 
 
-def _bench_dispatches(shop: Workshop, specs: Sequence[Source], warnings: list[str]) -> list[Measurement]:
-    called = [dispatch for dispatch in shop.program.dispatches if dispatch.calls]
+def _bench_dispatches(
+    shop: Workshop, specs: Sequence[Source], repaired: Sequence[Group], warnings: list[str]
+) -> list[Measurement]:
+    replaced = {member.name: member for group in repaired for member in group.members}
+    called = [replaced.get(d.name, d) for d in shop.program.dispatches if d.calls]
     runnable = [dispatch for dispatch in called if dispatch.launches]
     shop.check_memory(runnable)
     chosen = [shop.compiler.call(find_incumbents, runnable, [spec]) for spec in specs]
@@ -175,14 +199,9 @@ def _for_dispatch(found: Measurement, dispatch: Dispatch) -> Measurement:
     found = replace(found, name=name, dispatch=dispatch.name, calls=dispatch.calls)
     if found.median_us is None:
         return found
-    op = dispatch.op
-    if op.kind == "attention":
-        depth, width = op.extent("k1"), op.extent("n")
-        return replace(
-            found, tflops=2 * math.prod(op.sizes) * (depth + width) / (depth * width) / found.median_us / 1e6
-        )
-    if op.kind in ("contraction", "convolution"):
-        return replace(found, tflops=2 * math.prod(op.sizes) / found.median_us / 1e6)
+    op, flops = dispatch.op, sum(dispatch.work.matmul_flops.values())
+    if op.kind in ("attention", "contraction", "convolution"):
+        return replace(found, tflops=(flops or 2 * math.prod(op.sizes)) / found.median_us / 1e6)
     moved = sum(tensor.size_bytes * (tensor.read + tensor.written) for tensor in dispatch.launches[0].tensors)
     # A gather reads only some rows of its table.
     return found if dispatch.indexed else replace(found, gb_per_s=moved / found.median_us / 1000)

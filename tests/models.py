@@ -108,12 +108,14 @@ def transposition():
 """
 
 
-def attention(rows=128, masked=False):
+def attention(rows=128, masked=False, keys=128):
     results = ["b, m, k1", "b, k2, k1", "b, k2, n", "", *["b, m, k2"] * masked, "b, m, n"]
-    query, key, mask = f"tensor<4x{rows}x64xf16>", "tensor<4x128x64xf16>", f"tensor<4x{rows}x128xf16>"
+    query, key, mask = f"tensor<4x{rows}x64xf16>", f"tensor<4x{keys}x64xf16>", f"tensor<4x{rows}x{keys}xf16>"
     return f"""func.func @main(%q: {query}, %k: {key}, %v: {key}, %mask: {mask}) -> {query} {{
+  %one = arith.constant 1 : index
+  %rows = tensor.dim %q, %one : {query}
   %scale = arith.constant 0.125 : f16
-  %empty = tensor.empty() : {query}
+  %empty = tensor.empty({"%rows" * (rows == "?")}) : {query}
   %y = iree_linalg_ext.attention <indexing_maps = {maps(*(f"(b, m, n, k1, k2) -> ({r})" for r in results))}>
       ins(%q, %k, %v, %scale{", %mask" * masked} : {query}, {key}, {key}, f16{f", {mask}" * masked})
       outs(%empty : {query}) {{
@@ -130,22 +132,26 @@ def write(folder, text, name="model.mlir"):
     return folder / name
 
 
+def _compiler(target, flags):
+    return compiler(target, flags) if flags else compiler(target)
+
+
 @functools.cache
-def read(text, target="gfx942", **selection):
-    worker, chip = compiler(target)
+def read(text, target="gfx942", flags=(), **selection):
+    worker, chip = _compiler(target, flags)
     with tempfile.TemporaryDirectory() as folder:
         source = Source("model.mlir", text.encode())
         return worker.call(read_program, source, chip, Selection(**selection), Path(folder, "model"))
 
 
-def groups(text, target="gfx942", flush_denormals=False, **selection):
+def groups(text, target="gfx942", flush_denormals=False, flags=(), **selection):
     return make_plan(
-        read(text, target, **selection).dispatches, compiler(target)[1], (), flush_denormals
+        read(text, target, flags, **selection).dispatches, compiler(target)[1], (), flush_denormals
     ).groups
 
 
-def compiled(candidate, target="gfx942"):
-    worker, chip = compiler(target)
+def compiled(candidate, target="gfx942", flags=()):
+    worker, chip = _compiler(target, flags)
     return worker.call(build, candidate, chip.backend, chip.arch, True)
 
 

@@ -34,9 +34,9 @@ ENTRY_FORMS = ("default", "marked", "legacy", "readonly", "several", "arbitrary"
 
 
 @functools.cache
-def compiler(target="gfx942"):
+def compiler(target="gfx942", flags=()):
     """Return a worker and its chip, which all the tests of a process share."""
-    worker, chip = start_compiler(Target.parse(target))
+    worker, chip = start_compiler(Target.parse(target), flags)
     atexit.register(worker.close)
     return worker, chip
 

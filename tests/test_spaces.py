@@ -1,3 +1,4 @@
+import dataclasses
 import random
 
 import models
@@ -19,7 +20,7 @@ from spec_kit import MODEL, compiler
 
 from specmgr.dispatch import configure
 from specmgr.errors import CompileError
-from specmgr.spaces import build_space, matmul_knobs, op_matcher, streaming, why_no_space
+from specmgr.spaces import build_space, matmul_knobs, op_matcher, streaming
 from specmgr.spaces.configs import read_knobs
 from specmgr.spaces.space import key
 from specmgr.tuning.plan import Group, make_plan
@@ -82,6 +83,12 @@ ON_THE_CPU = [
     "depthwise",
     "softmax",
     "rows",
+    "dilated",
+    "attention",
+    "masked",
+    "decoding",
+    "elementwise",
+    "transposition",
 ]
 
 
@@ -215,10 +222,8 @@ def test_whatever_is_skipped_has_a_reason():
         "rows_1024": "--only leaves it out",
         "rows_2048_user_config": "the model gives its config",
     }
-    [reason] = make_plan(
-        read(elementwise(), "cpu").dispatches, compiler("cpu")[1], (), False
-    ).skipped.values()
-    assert "elementwise dispatches on the CPU" in reason
+    [reason] = make_plan(read(elementwise("1x1xf32")).dispatches, compiler()[1], (), False).skipped.values()
+    assert reason == "it computes a single element"
 
 
 # Each of these fails once IREE mends what a space works around.
@@ -242,9 +247,8 @@ def test_iree_transposes_only_a_grid_of_two_loops():
 
 def test_iree_drops_the_config_of_a_batchless_convolution_on_the_cpu():
     [dispatch] = read(KERNELS["dilated"][1], "cpu").dispatches
-    chip = compiler("cpu")[1]
-    assert "batch of one" in why_no_space(dispatch, chip)
-    group = Group((dispatch,), op_matcher(dispatch.op), build_space(dispatch, chip))
+    as_it_comes = dataclasses.replace(dispatch, ops=dispatch.rewrite.before, rewrite=None)
+    group = Group((as_it_comes,), op_matcher(as_it_comes.op), build_space(as_it_comes, compiler("cpu")[1]))
     with pytest.raises(CompileError, match="did not take effect"):
         build(group, group.space.tilings[0], "cpu")
 

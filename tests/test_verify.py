@@ -59,3 +59,20 @@ def test_inputs_vary_and_indices_stay_in_range():
     assert 0 not in verify.random_values("i32", 1000, 0, indices=False)
     first, second = (verify.random_values("f32", 1000, seed, indices=False) for seed in (0, 1))
     assert len({*first, *second}) > 1990
+
+
+def test_a_relu_s_zeros_do_not_tighten_the_comparison():
+    expected = np.maximum(np.linspace(-4, 4.01, 4001), 0).astype(np.float16)
+    actual = expected.copy()
+    actual[2001] += 0.005
+    assert verify.mismatch(actual.view(np.uint8), expected.view(np.uint8), "f16", 0.01) is None
+    actual[2001] += 0.1
+    assert verify.mismatch(actual.view(np.uint8), expected.view(np.uint8), "f16", 0.01)
+
+
+@pytest.mark.parametrize("element", ["f16", "bf16", "f32"])
+@pytest.mark.parametrize("length", [8, 1000, 150_000])
+def test_inputs_for_an_argmax_have_no_ties(element, length):
+    rows = verify.untied_values(element, 600_000, seed=0).astype(float).reshape(-1, length)
+    for extreme in (rows.max(axis=1), rows.min(axis=1)):
+        assert ((rows == extreme[:, None]).sum(axis=1) == 1).all()

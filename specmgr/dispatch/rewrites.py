@@ -11,8 +11,8 @@ from specmgr.compiler import Compiler
 from specmgr.records import Op
 from specmgr.target import Backend
 
-# This turns a strided 1x1 convolution into a strided slice and a contraction. IREE runs it too early to see
-# the op, whose unit filter loops are folded away later.
+# This turns a strided 1x1 convolution into a strided slice and a contraction. IREE runs it too, but
+# it declines there if an elementwise op computes the input, as a ReLU does in every residual network.
 _SLICE_STRIDES = ("iree-global-opt-convert-strided-contraction-to-contraction",)
 
 # The CPU's pipeline runs these just after the spec. They build the ops anew, without their configs.

@@ -16,6 +16,8 @@ from elftools.elf.elffile import ELFFile
 from specmgr.errors import CompileError, Diagnostic, InputError
 from specmgr.records import Kernel, Resources
 
+_PTXAS_USAGE = r"\s*(\d+) bytes stack frame, (\d+) bytes spill stores.*\n.*Used (\d+) registers"
+
 
 def amdgpu_resources(code: bytes, kernel: Kernel) -> Resources:
     notes = ELFFile(io.BytesIO(code)).get_section_by_name(".note").iter_notes()
@@ -38,8 +40,7 @@ def assemble_ptx(ptx: bytes, arch: str, kernel: Kernel) -> tuple[bytes, Resource
         done = subprocess.run(command, capture_output=True, text=True)
         if done.returncode:
             raise CompileError([Diagnostic("error", " ".join(done.stderr.replace(folder, "").split()))])
-        pattern = rf"properties for {kernel.entry}\n\s*(\d+) bytes stack frame, (\d+) bytes spill.*\n.*Used (\d+) registers"
-        usage = re.search(pattern, done.stderr)
+        usage = re.search(rf"properties for {kernel.entry}\n{_PTXAS_USAGE}", done.stderr)
         registers = spill_bytes = None
         if usage:  # The stack also holds small arrays, which IREE's fastest matmuls have for their epilogues.
             registers, spill_bytes = int(usage[3]), min(int(usage[1]), int(usage[2]))

@@ -38,6 +38,8 @@ def why_no_space(dispatch: Dispatch, chip: Chip) -> str | None:
         return "it only moves data"
     if dispatch.kind == "other" and not dispatch.op.reductions:
         return f"there is no search space for {dispatch.op.name}"
+    if dispatch.op.form == "scaled" and chip.backend == "cuda":
+        return "IREE cannot compile a scaled matmul for NVIDIA, with any config"
     return None if dispatch.op.sizes else "it computes a single element"
 
 

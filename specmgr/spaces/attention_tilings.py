@@ -55,7 +55,9 @@ def mma_tilings(dispatch: Dispatch, chip: Chip) -> Iterator[Knobs]:
             if op.dynamic[m] and op.dynamic[k2] and tile_m > 1 and dispatch.may_be_empty:
                 continue
             whole = (divides(op, m, tile_m) and tile_m > 1) or divides(op, k2, step)
-            if not whole and ((tile_m > 1 and pv not in masking) or _masks_clash(op, qk, tile_m, step)):
+            # A single row needs no mask of its own, but IREE cannot mask its keys under a virtual instruction.
+            masks = pv in masking if tile_m > 1 else not any(mma.name.startswith("V") for mma in (qk, pv))
+            if not whole and (not masks or _masks_clash(op, qk, tile_m, step)):
                 continue
             tile = {m: tile_m, n: tile_n, k2: step, **{loop: op.sizes[loop] for loop in op.roles["k1"]}}
             yield {

@@ -8,7 +8,7 @@ its channels first is such a matmul, and IREE's own config for it is wrong too.
 import dataclasses
 from collections.abc import Sequence
 
-from specmgr.records import Annotation, Config, Dispatch, Knobs, Op
+from specmgr.records import Annotation, Config, Knobs, Op
 from specmgr.target import Chip
 
 
@@ -16,14 +16,6 @@ def is_transposed(op: Op, chip: Chip) -> bool:
     """Whether matrix instructions would give wrong results for the op as it is."""
     m, n = op.roles.get("m"), op.roles.get("n")
     return bool(chip.backend == "cuda" and op.form == "plain" and m and n and m[-1] > n[-1])
-
-
-def is_miscompiled(dispatch: Dispatch, chip: Chip, config: Config) -> bool:
-    """Whether a config that IREE has chosen for the dispatch is one of those that go wrong."""
-    op, info = dispatch.op, config.compilation_info
-    if op.kind == "convolution" and "use_igemm_convolution = true" not in info:
-        op = dataclasses.replace(op, roles={"m": op.roles["image"], "n": op.roles["n"]})
-    return op.kind != "attention" and "NV_MMA_SYNC" in info and is_transposed(op, chip)
 
 
 def safe_order(op: Op) -> tuple[int, ...]:

@@ -12,6 +12,7 @@ from specmgr.spaces.tiles import is_power_of_two
 from specmgr.target import Chip
 
 _RESULT = 2
+_DECIDING_KNOBS = ("pipeline", "threads", "workgroup", "reduction", "mma_kind", "promote_operands", "padding")
 
 
 def fine_knobs(op: Op, chip: Chip) -> Callable[[Knobs], Choices]:
@@ -19,11 +20,7 @@ def fine_knobs(op: Op, chip: Chip) -> Callable[[Knobs], Choices]:
     known: dict[Hashable, Choices] = {}
 
     def choices(tiling: Knobs) -> Choices:
-        key = (
-            *map(
-                tiling.get, ("pipeline", "workgroup", "reduction", "mma_kind", "promote_operands", "padding")
-            ),
-        )
+        key = tuple(map(tiling.get, _DECIDING_KNOBS))
         if key not in known:
             known[key] = _choices(op, chip, tiling)
         return known[key]
@@ -36,8 +33,10 @@ def _choices(op: Op, chip: Chip, tiling: Knobs) -> Choices:
         return {}
     fused, padded, matrix = tiling["pipeline"] == "TileAndFuse", "padding" in tiling, "mma_kind" in tiling
     promoted: list[tuple[int, ...]] = [] if padded or op.outputs > 1 else [(0,), (1,)]
+    # An operand that another op computes would otherwise be kept whole in shared memory.
+    promoted = [only for only in promoted if not op.operands[1 - only[0]].computed]
     if "igemm" in tiling:  # The image is gathered as it is promoted.
-        promoted = promoted[:1]
+        promoted = [only for only in promoted if only == (0,)]
     if fused and matrix and _result_fits(op, chip, tiling):
         promoted.append((0, 1, _RESULT))  # The result is then written in whole rows.
     # A swizzle moves whole vectors. NVIDIA's instructions read narrower pieces, so IREE then ignores it.
@@ -50,9 +49,17 @@ def _choices(op: Op, chip: Chip, tiling: Knobs) -> Choices:
         "promote_operands": promoted,
         "promotion": promotions,
         # Only the ROCDL pipeline prefetches.
-        "prefetch": () if chip.backend != "hip" else (0, 3) if tiling.get("prefetch") else (2, 3),
+        "prefetch": _other_stage_counts(op, chip, tiling) if chip.backend == "hip" else (),
     }
     return {name: values for name, values in choices.items() if values}
+
+
+def _other_stage_counts(op: Op, chip: Chip, tiling: Knobs) -> tuple[int, ...]:
+    """With three stages, IREE crashes on many a copy that does not give each thread as much as the next."""
+    sizes = _tile_sizes(op, chip, tiling)
+    m, n, k = (math.prod(sizes[loop] for loop in op.roles[role]) for role in "mnk")
+    even = tiling["pipeline"] != "TileAndFuse" or math.gcd(m, n) * k % int(str(tiling["threads"])) == 0
+    return (0 if tiling.get("prefetch") else 2, *((3,) if even else ()))
 
 
 def config(op: Op, chip: Chip, knobs: Knobs) -> Config:

@@ -54,6 +54,8 @@ def config_faults(info: Any, pattern: Pattern | None, chip: Chip | None) -> Iter
     translation = iree_codegen.TranslationInfoAttr(info.translation_info)
     pipeline = str(translation.pass_pipeline)
     maps = maps_of(pattern.traits) if pattern else []
+    if pattern and isinstance(given := pattern.annotations.get("indexing_maps"), ir.ArrayAttr):
+        maps = [attribute.value for attribute in given]  # The rule interchanges the op's loops.
     if not iree_gpu.LoweringConfigAttr.isinstance(info.lowering_config):
         if pipeline.startswith("#iree_gpu.pipeline") and "#iree_cpu." in str(info.lowering_config):
             yield "error", f"a CPU lowering_config cannot run under {pipeline}"

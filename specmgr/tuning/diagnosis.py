@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from specmgr.records import DEFAULT, Dispatch, Op
 from specmgr.search.schedule import FAR_OFF, LARGE_SHARE
-from specmgr.spaces.loop_order import is_miscompiled
+from specmgr.spaces.miscompiles import is_miscompiled
 from specmgr.target import Chip
 from specmgr.tuning.hunt import Hunt
 from specmgr.tuning.result import DispatchResult
@@ -59,8 +59,8 @@ def _unsettled_warnings(dispatches: Sequence[Dispatch], hunts: Sequence[Hunt], c
         return []
     others = f" and {len(names) - 1} more" if len(names) > 1 else ""
     return [
-        f"IREE's own config for {names[0]}{others} is of a kind that gives WRONG RESULTS on NVIDIA, a matmul "
-        "whose N loop comes before its M loop. A run on a GPU that tunes it writes a rule that is right"
+        f"IREE's own config for {names[0]}{others} is of a kind that gives WRONG RESULTS on NVIDIA, and this run "
+        "has not repaired it. A run that tunes it on a GPU writes a rule that is right"
     ]
 
 

@@ -102,13 +102,14 @@ class Hunt:
         wrong = self._statuses["wrong_result"]
         default = self.trials[self.group.lead.name].get(DEFAULT)
         broken = default is not None and default.status == "compile_error"
-        return broken or self.group.distrusted or wrong >= max(_FEWEST_DISAGREEING, self._statuses["ok"] / 2)
+        return (
+            broken or bool(self.group.stand_in) or wrong >= max(_FEWEST_DISAGREEING, self._statuses["ok"] / 2)
+        )
 
     def suspects(self) -> list[Config]:
         """The configs that could be right if the default is wrong."""
         trials, space = self.trials[self.group.lead.name], self.group.space
-        # The space writes IREE's own knobs in a way that avoids what is known to go wrong.
-        usual = [space.config(space.default)] if self.group.distrusted and space.default else []
+        usual = [self.group.stand_in] if self.group.stand_in else []
         wrong = [config for config, trial in trials.items() if trial.status == "wrong_result"]
         likeliest = map(space.config, self.strategy.by_estimate()[:_MOST_SUSPECTS])
         return list(dict.fromkeys([*usual, *wrong[: _MOST_SUSPECTS - 2], *likeliest]))[:_MOST_SUSPECTS]

@@ -16,7 +16,7 @@ from specmgr.errors import WorkerError
 from specmgr.records import Config, Dispatch, Knobs
 from specmgr.spaces import in_place_of_microkernel
 from specmgr.spaces.configs import read_knobs
-from specmgr.spaces.loop_order import is_miscompiled
+from specmgr.spaces.miscompiles import is_miscompiled
 from specmgr.target import Chip
 from specmgr.worker import Worker, in_background
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from specmgr.errors import InputError
 from specmgr.records import DEFAULT, Candidate, Config, Dispatch, Matcher, Rule
 from specmgr.spaces import build_space, op_matcher, why_no_space
-from specmgr.spaces.loop_order import is_miscompiled
 from specmgr.spaces.matching import whole_dispatch
+from specmgr.spaces.miscompiles import is_miscompiled, stand_in
 from specmgr.spaces.space import Space
 from specmgr.specs.emit import emit_spec
 from specmgr.target import Chip
@@ -21,8 +21,8 @@ class Group:
     """The one that is launched most comes first. It leads the search."""
     matcher: Matcher
     space: Space
-    distrusted: bool = False
-    """Whether IREE's own config is of a kind that is known to give wrong results."""
+    stand_in: Config | None = None
+    """What should take the default's place, where that is of a kind that is known to give wrong results."""
     repair: Config | None = None
     """The config that takes the default's place. See `Dispatch.repair`."""
 
@@ -42,7 +42,7 @@ class Group:
         return replace(
             self,
             members=tuple(replace(m, repair=spec) for m in self.members),
-            distrusted=False,
+            stand_in=None,
             repair=config,
         )
 
@@ -88,7 +88,10 @@ def make_plan(dispatches: Sequence[Dispatch], chip: Chip, only: Sequence[str], f
         elif not (space := build_space(lead, chip, flush_denormals)).tilings:
             reason = "no config but the default fits it"
         else:
-            groups.append(Group(tuple(members), matcher, space, is_miscompiled(lead, chip, lead.default)))
+            distrusted = is_miscompiled(lead, chip, lead.default)
+            groups.append(
+                Group(tuple(members), matcher, space, stand_in(lead, space) if distrusted else None)
+            )
             continue
         skipped |= {member.name: reason for member in members}
     return Plan(tuple(groups), skipped)
