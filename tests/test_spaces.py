@@ -214,6 +214,18 @@ def test_dispatches_that_one_rule_matches_form_a_group():
     assert sorted(len(group.members) for group in groups(text)) == [1, 2]
 
 
+def test_a_dispatch_that_transposes_its_result_gets_a_rule_of_its_own():
+    kind = "tensor<128x128xf32>"
+    transposing = matmul(name="b").replace(
+        f"return %c : {kind}",
+        f"""%empty = tensor.empty() : {kind}
+  %t = linalg.transpose ins(%c : {kind}) outs(%empty : {kind}) permutation = [1, 0]
+  %y = math.exp %t : {kind}
+  return %y : {kind}""",
+    )
+    assert [len(group.members) for group in groups(matmul(name="a") + transposing)] == [1, 1]
+
+
 def test_whatever_is_skipped_has_a_reason():
     dispatches = read(MODEL.read_text()).dispatches
     plan = make_plan(dispatches, compiler()[1], ["rows_512*"], False)

@@ -70,7 +70,7 @@ class Campaign:
                     self._set_floor(hunt)
 
     def end(self, pipeline: Pipeline) -> None:
-        """Give up on the candidates that are under way, but leave no default in doubt."""
+        """Give up on the candidates that are under way, but leave no default in doubt and no peak unknown."""
         if self._settlements:
             self._settlements.wait()  # Their builds must not be cancelled.
         pipeline.cancel()
@@ -79,6 +79,10 @@ class Campaign:
             self._settle(self.hunts)
             self._settlements.wait()
             self._settle(self.hunts)
+        for candidate in self._survey.probes_again() if self._survey else ():
+            pipeline.submit(candidate)
+        while self._survey and not self._survey.is_done:
+            self.take(pipeline.completed(_TICK_S))
 
     def _settle(self, hunts: Sequence[Hunt]) -> None:
         """Where the default proves wrong, the search starts again with the repair in the default's place."""
@@ -139,8 +143,10 @@ class Campaign:
             if not batch and not active:
                 return
             if not batch:
-                untried = [hunt for hunt in active if first_turn and hunt.standing.asked <= 1]
-                hunt = max(untried or active, key=lambda hunt: hunt.standing.promise)
+                # Until a default has been built, its candidates would hold compilers that only wait for it.
+                ready = [hunt for hunt in active if hunt.standing.ended] or active
+                untried = [hunt for hunt in ready if first_turn and hunt.standing.asked <= 1]
+                hunt = max(untried or ready, key=lambda hunt: hunt.standing.promise)
                 count = min(evaluator.batch_size, _FIRST_TURN_TRIALS) if untried else evaluator.batch_size
                 if not (batch := hunt.ask(count, standings)):
                     active.remove(hunt)

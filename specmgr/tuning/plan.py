@@ -64,6 +64,9 @@ def make_plan(dispatches: Sequence[Dispatch], chip: Chip, only: Sequence[str], f
     # An op's own matcher will not do if it would also land on an op that is not a root, or not yet rewritten.
     bystanders = {op_matcher(op) for d in dispatches for index, op in enumerate(d.ops) if index != d.root}
     bystanders |= {op_matcher(op) for d in dispatches if d.rewrite for op in d.rewrite.before}
+    # Nor will it if only some of its dispatches transpose the result, since those need other tiles.
+    transposing = {op_matcher(d.op) for d in dispatches if _transposes_result(d)}
+    bystanders |= transposing & {op_matcher(d.op) for d in dispatches if not _transposes_result(d)}
     skipped: dict[str, str] = {}
     matched: dict[Matcher, list[Dispatch]] = defaultdict(list)
     for dispatch in dispatches:
@@ -95,6 +98,15 @@ def make_plan(dispatches: Sequence[Dispatch], chip: Chip, only: Sequence[str], f
             continue
         skipped |= {member.name: reason for member in members}
     return Plan(tuple(groups), skipped)
+
+
+def _transposes_result(dispatch: Dispatch) -> bool:
+    return any(
+        sorted(operand.loops) == sorted(op.operands[-1].loops)
+        and operand.loops[-1:] != op.operands[-1].loops[-1:]
+        for op in dispatch.ops[(dispatch.root or 0) + 1 :]
+        for operand in op.operands
+    )
 
 
 def is_selected(dispatch: Dispatch, only: Sequence[str]) -> bool:

@@ -1,5 +1,6 @@
 """Time what a run does not tune: the probes of the device's peaks, and the dispatches that are skipped."""
 
+import concurrent.futures
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 
@@ -39,6 +40,14 @@ class Survey:
             self._problem = str(error)
         self._coming = None
         return self._send(list(self._probes.values()))
+
+    def probes_again(self) -> list[Candidate]:
+        """After a search has been cut short, the probes that had not ended."""
+        cancelled = [probe for probe in self._probes.values() if probe.name in self._pending]
+        self._waiting, self._pending = [], set()
+        if self._coming:
+            concurrent.futures.wait([self._coming])
+        return self._send(cancelled) + self.owed()
 
     def ask(self, count: int) -> list[Candidate]:
         """Some of the skipped dispatches."""
