@@ -2,12 +2,15 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test test-all lint
 
 demo: $(VENV)/installed
 	$(BIN)/specmgr tune examples/mlp.mlir --budget 45s
 
 test: $(VENV)/installed-dev
+	$(BIN)/pytest -n auto -m "not slow and not hardware and not rocm"
+
+test-all: $(VENV)/installed-dev
 	$(BIN)/pytest -n auto
 
 lint: $(VENV)/installed-dev

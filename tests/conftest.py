@@ -7,6 +7,13 @@ import pytest
 ROOT = Path(__file__).parent.parent
 
 
+def pytest_collection_modifyitems(items):
+    """A test that starts whole runs, a device or a cluster, or that reads real models, takes seconds."""
+    for item in items:
+        if {"cli", "run_tune", "hip", "nodes", "shared", "beside_examples"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="session")
 def shared():
     """Other projects' models and specs, which are kept beside the repository and not in it."""

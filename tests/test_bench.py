@@ -7,6 +7,8 @@ from test_tune import KERNEL, spec_with
 
 from specmgr.api import ModelOptions, Timing, bench
 
+pytestmark = pytest.mark.slow
+
 QUICK = ModelOptions(target="gfx942", jobs=1, timing=Timing(warmup_ms=1, rep_ms=10))
 
 

@@ -42,6 +42,8 @@ OTHER_DEVICES = """
 import os, sys, types
 from specmgr.records import DeviceInfo
 
+pytestmark = pytest.mark.slow
+
 def list_devices():
     devices = [DeviceInfo(product, "gfx942", 1 << 30, 304) for product in {products!r}]
     visible = os.environ.get("CUDA_VISIBLE_DEVICES") if {hides} else None
@@ -166,7 +168,8 @@ def test_a_node_that_dies_mid_run_costs_no_trial(nodes, model, monkeypatch):
     result = tune(model, options, on_progress=kill_a_node)
 
     assert any("the node doomed is lost" in warning for warning in result.warnings)
-    submitted = collections.Counter(call.args[1].config for call in submit.call_args_list)
+    candidates = [call.args[1] for call in submit.call_args_list]
+    submitted = collections.Counter(c.config for c in candidates if "probe" not in c.dispatch.name)
     written = collections.Counter(row[2].config for call in add.call_args_list for row in call.args[3])
     assert written == submitted and list(written.values()) == [1] * 14
     trials = stored_trials(options)

@@ -42,6 +42,7 @@ def test_a_floor_is_set_by_whatever_takes_longest(work, floor_us):
     assert PEAKS.floor_us(work) == pytest.approx(floor_us)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("target", "instruction"), [("gfx942", True), ("sm_80", True), ("cpu", False)])
 def test_probes_compile_and_their_times_give_the_peaks(target, instruction):
     worker, chip = compiler(target)

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 SUITE = Path(__file__).parent.parent / "lit_tests"
 TESTS = sorted(path.relative_to(SUITE) for path in SUITE.rglob("*.mlir") if "Inputs" not in path.parts)
 

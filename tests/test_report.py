@@ -262,6 +262,7 @@ def test_200_dispatches_on_a_narrow_screen(db, open_page):
     assert page.evaluate("document.documentElement.scrollWidth") == 360
 
 
+@pytest.mark.slow
 def test_a_real_run_that_only_compiled(db, tmp_path, open_page):
     (tmp_path / "mm.mlir").write_text(matmul())
     options = Options(

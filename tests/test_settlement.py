@@ -12,6 +12,8 @@ from models import elementwise, read
 from specmgr.evaluate.builder import Failure, LocalBuilder
 from specmgr.evaluate.reference import References
 
+pytestmark = pytest.mark.slow
+
 MODEL = elementwise("512x1024xf32", ("mulf",))
 
 

@@ -101,6 +101,7 @@ def build(group, knobs, target="gfx942"):
     return compiled(group.candidate(group.lead, group.space.config(knobs)), target)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "target"),
     [(name, target) for name in KERNELS for target in ("gfx942", "sm_80")]
@@ -149,6 +150,7 @@ def test_spaces_hold_the_shapes_of_config_that_they_promise():
     assert {t["subgroup_size"] for t in tilings("elementwise", "gfx1100")} == {32, 64}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["gfx950", "sm_80"])
 def test_every_fine_knob_changes_the_code(target):
     [group] = groups(

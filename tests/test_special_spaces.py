@@ -63,6 +63,7 @@ def test_a_dequantized_operand_is_always_promoted_and_only_under_tile_and_fuse()
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "flags"), [("cpu", special.CPU_DATA_TILING), ("gfx942", special.GPU_DATA_TILING)]
 )
@@ -72,12 +73,19 @@ def test_data_tiled_matmuls_are_tuned(target, flags):
     assert_some_compile(group, target, flags)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["gfx942", "sm_80"])
 @pytest.mark.parametrize(
     ("rows", "keys", "masked"), [(197, 197, False), (100, 77, True), ("?", "?", False)], ids=str
 )
 def test_attention_of_any_length_gets_matrix_instructions(rows, keys, masked, target):
     assert_some_compile(heaviest(attention(rows, masked, keys), target), target, where=uses_mma)
+
+
+@pytest.mark.parametrize("target", ["gfx942", "sm_80"])
+def test_one_query_shares_an_odd_number_of_keys_among_its_lanes(target):
+    group = heaviest(attention(1, keys=777), target)
+    assert_some_compile(group, target, where=lambda tiling: tiling["lanes"][-1] >= 32)
 
 
 def test_a_matvec_on_rdna_reduces_at_the_preferred_subgroup_size_only():
@@ -104,6 +112,7 @@ def test_no_column_tiling_has_more_subgroups_than_lanes_to_sum_them():
     assert all(tiling["subgroup_basis"][-1] <= tiling["lane_basis"][-1] for tiling in columns)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "target", "flags"),
     [

@@ -113,7 +113,8 @@ def test_a_second_run_compiles_no_loser_again_and_races_afresh(hip, run_tune, mo
     monkeypatch.setattr(LocalBuilder, "build", lambda self, *job: built.append(job) or build(self, *job))
     [again] = run_tune(KERNEL.replace("@main", "@renamed"), name="other.mlir", trials=8).dispatches
     assert again.reused == 8 and again.best_us == pytest.approx(2 * first.dispatches[0].best_us)
-    assert 2 <= len(built) <= 4 and all(final for _, final in built)
+    finals = [final for candidate, final in built if "probe" not in candidate.dispatch.name]
+    assert 2 <= len(finals) <= 4 and all(finals)
 
 
 def test_a_search_that_stopped_by_itself_stays_finished(hip, run_tune, monkeypatch):

@@ -44,7 +44,7 @@ def test_a_model_gets_a_spec_that_stock_iree_applies(hip, cli, tmp_path):
         matmul(512, 512, 512, name="plain") + matmul_then("mulf", name="scaled", size=512),
         "a b$é@.mlir",
     )
-    arguments = ["tune", model.name, "--trials", 6, "--rep", 10, "--jobs", 1]
+    arguments = ["tune", model.name, "--trials", 10, "--rep", 10, "--jobs", 1]
     result = json.loads(cli(*arguments, "--json").stdout)
     assert (result["spec"], result["target"], result["device"]) == ("a b$é@.spec.mlir", "gfx942", "Double")
     assert result["search"] == {"requested": "guided", "effective": "guided"}
@@ -52,7 +52,8 @@ def test_a_model_gets_a_spec_that_stock_iree_applies(hip, cli, tmp_path):
     first, second = result["dispatches"]
     assert first["outcome"] == second["outcome"] == "improved" and first["config"] == second["config"]
     assert (first["baseline_us"], first["best_us"]) == pytest.approx((84, 20 + threads(first["config"]) / 4))
-    assert sum(first["trials"].values()) == 6 and first["reused"] == 0 and first["space_size"] > 1000
+    assert 0 < first["floor_us"] <= first["best_us"]
+    assert sum(first["trials"].values()) == 10 and first["reused"] == 0 and first["space_size"] > 1000
 
     spec = (tmp_path / result["spec"]).read_text()
     assert f"// compiler: {COMPILER_VERSION}\n// target: gfx942\n// device: Double" in spec
@@ -145,7 +146,8 @@ def test_a_dynamic_winner_is_checked_at_other_sizes(hip, run_tune):
         compiler_flags=["--iree-rocm-specialize-dispatches=false"],
     )
     [dispatch] = result.dispatches
-    launches = [call for call in hip.calls() if f"block={threads(dispatch.config)},1,1" in call]
+    block = f"block={threads(dispatch.config)},1,1"
+    launches = [call for call in hip.calls() if "launch main" in call and block in call]
     assert {512, 147, 517, 1} <= {int(call.split()[-2]) for call in launches}
     assert "dims_equal %m, [-9223372036854775808]" in Path(result.spec).read_text()
 
@@ -212,9 +214,14 @@ def test_compile_only_needs_no_gpu_and_reports_registers_and_spills(cli, tmp_pat
 
 def test_a_dry_run_lists_spaces_and_reasons_and_stores_nothing(cli, tmp_path):
     done = cli(
-        "tune", "-", "--dry-run", "--target", "cpu", stdin=matmul("?") + models.elementwise(name='"[red]x"')
+        "tune",
+        "-",
+        "--dry-run",
+        "--target",
+        "cpu",
+        stdin=matmul("?") + models.elementwise("1x1xf32", name='"[red]x"'),
     )
-    assert re.search(r"contraction +1 +[\d,]{4,}", done.stdout) and "on the CPU):\n  0_elem" in done.stdout
+    assert re.search(r"contraction +1 +[\d,]{4,}", done.stdout) and "a single element): 0_elem" in done.stdout
     assert "argument 0 (?x128xf16)" in done.stderr and not list(tmp_path.iterdir())
 
 

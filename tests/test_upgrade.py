@@ -88,6 +88,7 @@ def test_each_migration_has_a_lit_test_that_needs_it(migration):
         link(old)
 
 
+@pytest.mark.slow
 def test_upgrading_twice_changes_nothing_and_the_results_link(upgraded):
     once = upgraded(*(path.read_text() for path in sorted(LIT.glob("*.mlir"))))
     twice = upgraded(*(found.text for found in once.specs))
@@ -136,6 +137,7 @@ def test_an_attention_rule_takes_effect_only_once_its_meaning_is_mended(upgraded
     )
 
 
+@pytest.mark.slow
 def test_rules_that_cannot_be_saved_are_told_and_dropped_only_on_request(upgraded):
     helped = rule("helped", 96, 32, helper="its_helper").replace("match.dims_equal", "match.gone")
     text = spec(SCHEDULED, rule("good", 512, 32), "\n// once 2x faster" + TOO_BIG, helped)
@@ -172,6 +174,7 @@ def test_a_rule_for_dynamic_sizes_is_kept(upgraded):
     assert upgraded(text).text == text
 
 
+@pytest.mark.slow
 def test_a_model_proves_or_condemns_what_a_sample_cannot(upgraded):
     def vague(name, rows, attribute):
         checks = f"""transform.match.operation_name %op ["linalg.generic"] : {OP}

@@ -46,7 +46,9 @@ def tune(
     function: shared.FunctionOption = None,
     inputs: shared.InputOption = None,
     parameters: shared.ParametersOption = None,
-    max_spill: Annotated[int, typer.Option(metavar="WORDS", help="Do not time what spills more.")] = 32,
+    max_spill: Annotated[
+        int, typer.Option(metavar="WORDS", help="Do not time what spills this much more than the default.")
+    ] = 32,
     flush_denormals: Annotated[
         bool,
         typer.Option("--flush-denormals", help="Also try flushing f32 denormals, which changes results."),

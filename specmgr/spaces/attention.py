@@ -97,7 +97,8 @@ def _estimate(op: Op, chip: Chip, points: Sequence[Knobs]) -> Estimate:
     m, n = (table.product("workgroup", op.roles[role]) for role in "mn")
     step = table.product("reduction", op.roles["k2"]) * table.product("partial_reduction", op.roles["k2"])
     steps = np.ceil(op.extent("k2") / step)
-    matrix, by_key = table.has("qk_mma") > 0, table.has("partial_reduction") > 0
+    matrix = table.has("qk_mma") > 0
+    by_key = ~matrix & (table.has("lanes_per_query") == 0)
     tile_bytes = step * (depth + n) * width
     subgroups = threads / table.number("subgroup_size", 1)
     memory = (

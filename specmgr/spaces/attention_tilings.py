@@ -113,13 +113,17 @@ def key_tilings(op: Op, chip: Chip) -> Iterator[Knobs]:
     subgroup_size, vector = chip.subgroup_sizes[0], _vector(op)
     for keys, tile_n in itertools.product(powers_of_two(1, chip.max_threads), powers_of_two(vector, 64)):
         padded = subgroup_size <= keys <= max(2 * op.sizes[k2], subgroup_size)
-        if (padded or (divides(op, k2, keys) and not op.dynamic[k2])) and divides(op, n, tile_n):
+        whole = divides(op, k2, keys) and not op.dynamic[k2]
+        # For a partial reduction IREE pads the keys, which needs a mask operand and is very slow to compile.
+        # A plain one masks them, at the price of summing across the lanes in every step.
+        level = "partial_reduction" if whole else "reduction"
+        if (whole or padded) and divides(op, n, tile_n):
             yield {
                 "pipeline": "VectorDistribute",
                 "threads": max(keys, subgroup_size),
                 "subgroup_size": subgroup_size,
                 "workgroup": spread(op, {n: tile_n}, parallel=1),
-                "partial_reduction": spread(op, {**dict.fromkeys(op.roles["k2"], 1), k2: keys}),
+                level: spread(op, {**dict.fromkeys(op.roles["k2"], 1), k2: keys}),
                 "lanes": spread(op, {k2: min(keys, subgroup_size)}, parallel=1, reduction=1),
                 "subgroups": spread(op, {k2: max(keys // subgroup_size, 1)}, parallel=1, reduction=1),
                 "vector": vector,

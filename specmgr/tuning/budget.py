@@ -73,7 +73,7 @@ class Budget:
             (count + 1) * max(turn_s, _LAUNCHES_IN_A_RACE * _default_s(hunt)) * len(hunt.group.runnable)
             for hunt, count in fields
         )
-        model_s = sum(hunt.time_us(DEFAULT) or 0 for hunt in campaign.hunts) / 1e6
+        model_s = (sum(hunt.time_us(DEFAULT) or 0 for hunt in campaign.hunts) + campaign.skipped_us) / 1e6
         compiling_s = baseline.result().elapsed_s if baseline.done() else time.monotonic() - self._started
         loading_s = _MODEL_START_S + (shop.target.backend == "cuda") * _PTX_LOAD_S * len(
             shop.program.dispatches

@@ -45,6 +45,11 @@ class Campaign:
         """How many trials this run has made."""
         self._batches = itertools.count(1)
 
+    @property
+    def skipped_us(self) -> float:
+        """What the dispatches that are not tuned take in one run of the model, as far as they have been timed."""
+        return self._survey.skipped_us if self._survey else 0.0
+
     def run(self, evaluator: Evaluator, goes_on: Callable[[], bool]) -> None:
         """Return when nothing is left to try, or when `goes_on` says so.
 

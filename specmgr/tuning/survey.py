@@ -18,12 +18,17 @@ class Survey:
         self._problem: str | None = None
         self._coming: Future[Mapping[str, Dispatch]] | None = probes
         self._probes: Mapping[str, Dispatch] = {}
+        self._skipped = skipped
         self._waiting = list(skipped)
         self._pending: set[str] = set()
 
     @property
     def is_done(self) -> bool:
         return not (self._coming or self._waiting or self._pending)
+
+    @property
+    def skipped_us(self) -> float:
+        return sum(dispatch.calls * self.times_us.get(dispatch.name, 0) for dispatch in self._skipped)
 
     @property
     def warnings(self) -> list[str]:
