@@ -150,7 +150,10 @@ def _bench_dispatches(
     candidates = [
         [
             Candidate(d, DEFAULT),
-            *(rules[d.name].candidate if d.name in rules else Candidate(d, DEFAULT) for rules in chosen),
+            *(
+                rules[d.name].candidate if d.name in rules else Candidate(replace(d, repair=None), DEFAULT)
+                for rules in chosen
+            ),
         ]
         for d in runnable
     ]

@@ -24,7 +24,7 @@ from specmgr.tuning.campaign import Campaign
 from specmgr.tuning.finals import hold_finals
 from specmgr.tuning.history import History
 from specmgr.tuning.hunt import Hunt
-from specmgr.tuning.incumbents import Incumbent, find_incumbents
+from specmgr.tuning.incumbents import Incumbent, find_incumbents, with_old_repairs
 from specmgr.tuning.lineup import Lineup, repair_spec
 from specmgr.tuning.model_build import ModelBuild, build_model
 from specmgr.tuning.opinions import Opinions
@@ -36,6 +36,9 @@ from specmgr.tuning.settlement import Settlements
 from specmgr.tuning.survey import Survey
 from specmgr.tuning.workshop import Workshop, open_workshop
 from specmgr.worker import in_background
+
+# Compiling and running a dispatch on the CPU may take this many times the limit for one candidate.
+_REFERENCE_TIMEOUTS = 2
 
 
 def tune(
@@ -102,6 +105,7 @@ class _Run:
         self._incumbents: Mapping[str, Incumbent] = (
             shop.compiler.call(find_incumbents, dispatches, specs) if specs else {}
         )
+        self._plan = with_old_repairs(self._plan, self._incumbents)
         self._dispatches: Mapping[str, DispatchResult] = outcomes.planned(dispatches, self._plan)
         self._search = SearchResult(options.search, options.search)
 
@@ -121,7 +125,10 @@ class _Run:
         budget = Budget(options, self._started, shop)
         survey, baseline = self._start_survey(history) if shop.device else (None, None)
         leads = [group.lead for group in self._plan.groups]
-        with Opinions(leads, shop.chip, shop.flags) as opinions, Settlements(shop) as settlements:
+        with (
+            Opinions(leads, shop.chip, shop.flags) as opinions,
+            Settlements(shop, _REFERENCE_TIMEOUTS * options.compile_timeout_s) as settlements,
+        ):
             campaign = Campaign(self._plan.groups, history, options, opinions, survey, settlements)
             for hunt in campaign.hunts:
                 if old := self._incumbents.get(hunt.group.lead.name):

@@ -57,6 +57,14 @@ def test_a_bad_default_is_reported_and_always_gets_a_rule(run_tune, miscompile, 
     assert result.model.verdict != "not_run"
 
 
+def test_an_old_repair_is_not_blamed_for_disagreeing_with_the_default(run_tune, miscompile, tmp_path):
+    miscompile(has_no_rule)
+    old = Path(run_tune(MODEL, "cpu", trials=5).spec).rename(tmp_path / "old.mlir")
+    result = run_tune(MODEL, "cpu", trials=1, fresh=True, specs=[old])  # No candidate raises a doubt.
+    assert not any("is left out: it ends in" in warning for warning in result.warnings)
+    assert "MISCOMPILES" in result.dispatches[0].reason and "keep this rule" in Path(result.spec).read_text()
+
+
 def test_a_default_that_agrees_with_the_cpu_stays(run_tune, miscompile):
     miscompile(lambda candidate: not has_no_rule(candidate))
     result = run_tune(MODEL, "cpu", trials=5)

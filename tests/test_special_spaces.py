@@ -15,6 +15,7 @@ from specmgr.errors import CompileError
 from specmgr.records import DEFAULT
 from specmgr.spaces.configs import gpu_config
 from specmgr.specs.emit import emit_spec
+from specmgr.tuning.plan import make_plan
 
 
 def heaviest(text, target, flags=()):
@@ -164,6 +165,15 @@ def test_iree_transposes_the_result_s_tile_of_a_1x1_convolution_and_the_stand_in
 )
 def test_only_defaults_that_are_known_to_go_wrong_are_distrusted(text, target, distrusted):
     assert (heaviest(text, target).stand_in is not None) == distrusted
+
+
+def test_only_does_not_keep_a_wrong_default_from_being_repaired():
+    dispatches = models.read(special.pointwise_convolution(), "sm_80").dispatches
+    plan = make_plan(dispatches, compiler("sm_80")[1], ["elementwise"], flush_denormals=False)
+    assert {(group.lead.kind, group.searched) for group in plan.groups} == {
+        ("elementwise", True),
+        ("contraction", False),
+    }
 
 
 def test_iree_cannot_compile_a_scaled_matmul_for_nvidia():

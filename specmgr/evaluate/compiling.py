@@ -85,7 +85,7 @@ class Compilers:
             if isinstance(default, Artifact):
                 known.digests.add(default.digest)
             repeated = False
-            if isinstance(built, Artifact) and built is not default:
+            if isinstance(built, Artifact) and built is not default and not job.build_only:
                 repeated = built.digest in known.digests
                 known.digests.add(built.digest)
         if job.build_only:

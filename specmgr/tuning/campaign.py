@@ -108,7 +108,7 @@ class Campaign:
         return hunt
 
     def _new_hunt(self, group: Group) -> Hunt:
-        options, most = self._options, self._options.trials
+        options, most = self._options, self._options.trials if group.searched else 1
         if most is None and options.compile_only and options.budget_s is None and options.search == "guided":
             most = _USUAL_COMPILE_ONLY_TRIALS
         strategy = create_strategy(options.search, group.space, options.seed)
@@ -139,7 +139,11 @@ class Campaign:
         for name, config in self._opinions.take() if self._opinions else ():
             self._by_name[name].offer(config)
         # With a fixed number of trials, which ones are made must not depend on when the opinions arrive.
-        waits = self._opinions and not self._opinions.is_done and any(h.most_trials for h in self.hunts)
+        waits = (
+            self._opinions
+            and not self._opinions.is_done
+            and any(h.most_trials and h.group.searched for h in self.hunts)
+        )
         standings = [hunt.standing for hunt in self.hunts]
         active = [] if waits else list(self.hunts)
         while evaluator.has_room():

@@ -100,8 +100,8 @@ class Hunt:
         if self.settlement or not self._runs:
             return False
         wrong = self._statuses["wrong_result"]
-        default = self.trials[self.group.lead.name].get(DEFAULT)
-        broken = default is not None and default.status == "compile_error"
+        defaults = filter(None, (trials.get(DEFAULT) for trials in self.trials.values()))
+        broken = any(default.status == "compile_error" for default in defaults)
         return (
             broken or bool(self.group.stand_in) or wrong >= max(_FEWEST_DISAGREEING, self._statuses["ok"] / 2)
         )

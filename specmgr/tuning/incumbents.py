@@ -1,5 +1,6 @@
 """The rules of the specs that a run starts from. These functions run in a compiler's worker."""
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -12,6 +13,12 @@ from specmgr.spaces.configs import read_knobs
 from specmgr.specs import trace
 from specmgr.specs.linker import link_sources
 from specmgr.specs.read import read_spec
+from specmgr.tuning.plan import Group, Plan
+
+REPAIR_NOTE = "keep this rule, since IREE's own config is wrong or does not compile"
+"""It ends the comment above the rule of a repaired dispatch."""
+
+_REPAIR_RULE = re.compile(rf"{REPAIR_NOTE}\n[^@]*@(\w+)")
 
 RuleName = tuple[str, str]
 """A spec's file, and a rule in it."""
@@ -21,6 +28,8 @@ RuleName = tuple[str, str]
 class Incumbent:
     rule: RuleName
     candidate: Candidate
+    is_repair: bool = False
+    """Whether its rule was written because the default is wrong."""
 
 
 def find_incumbents(
@@ -29,6 +38,9 @@ def find_incumbents(
     """For each dispatch that one of the specs configures, say which rule does so, and how."""
     linked = link_sources(compiler, specs).text
     parsed = [read_spec(compiler, source) for source in specs]
+    repairs = {
+        name for source in specs for name in _REPAIR_RULE.findall(source.read().decode(errors="replace"))
+    }
     found = {}
     for dispatch in dispatches:
         if not dispatch.ops:
@@ -40,9 +52,25 @@ def find_incumbents(
         if choice.chosen_by == "rule" and config != DEFAULT:
             config = replace(config, knobs=read_knobs(config.compilation_info))
             found[dispatch.name] = Incumbent(
-                (choice.spec or "", choice.rule or ""), Candidate(dispatch, config, linked)
+                (choice.spec or "", choice.rule or ""),
+                Candidate(dispatch, config, linked),
+                choice.rule in repairs,
             )
     return found
+
+
+def with_old_repairs(plan: Plan, incumbents: Mapping[str, Incumbent]) -> Plan:
+    """Distrust each default that an earlier run has repaired, or that run's rule would seem to be the wrong one."""
+
+    def distrusting(group: Group) -> Group:
+        old = incumbents.get(group.lead.name)
+        return (
+            replace(group, stand_in=group.stand_in or old.candidate.config)
+            if old and old.is_repair
+            else group
+        )
+
+    return replace(plan, groups=tuple(map(distrusting, plan.groups)))
 
 
 def link_after(

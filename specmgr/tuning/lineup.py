@@ -10,11 +10,9 @@ from specmgr.files import Source
 from specmgr.records import DEFAULT, Config, Dispatch, Rule
 from specmgr.specs.emit import emit_spec, symbol
 from specmgr.tuning.finals import Final
-from specmgr.tuning.incumbents import Incumbent, RuleName, link_after
+from specmgr.tuning.incumbents import REPAIR_NOTE, Incumbent, RuleName, link_after
 from specmgr.tuning.plan import Group
 from specmgr.tuning.workshop import Workshop
-
-_KEEP = "keep this rule, since IREE's own config is wrong or does not compile"
 
 
 @dataclass(frozen=True)
@@ -70,13 +68,24 @@ class Lineup:
             raced = [finals.get(name) for name, old in self.incumbents.items() if old.rule == rule]
             beaten = [final.incumbent for final in raced if final and final.incumbent_is_beaten]
             useless = all(final and (final.incumbent_is_beaten or final in winners) for final in raced)
-            if failure := next((old.failure for old in beaten if old and old.failure), None):
+            failure = next((old.failure for old in beaten if old and old.failure), None)
+            if failure and failure.status == "wrong_result" and self._may_be_right(rule):
+                continue
+            if failure:
                 fates[rule] = f"is left out: it ends in {failure.status}"
             elif useless and beaten:
                 fates[rule] = "is left out: the default now beats it"
             elif useless and rule[1] in renewed:
                 fates[rule] = "is replaced by a faster one"
         return {rule: f"the rule @{rule[1]} of {rule[0]} {fate}" for rule, fate in fates.items()}
+
+    def _may_be_right(self, rule: RuleName) -> bool:
+        """An old repair that disagrees with a default which this run has not repaired is not the one to blame."""
+        repaired = {member.name for group in self.repaired for member in group.members}
+        return any(
+            old.rule == rule and old.is_repair and name not in repaired
+            for name, old in self.incumbents.items()
+        )
 
     def _unruled(self, winners: Sequence[Final]) -> list[Group]:
         """The repaired groups that have neither a winner nor a rule of the old specs."""
@@ -99,7 +108,7 @@ def _emit(rules: Sequence[Rule], header: Sequence[str] = ()) -> str | None:
 
 def _repair_rule(group: Group) -> Rule:
     assert group.repair is not None
-    return group.rule(group.repair, f"{group.lead.name}: {_KEEP}")
+    return group.rule(group.repair, f"{group.lead.name}: {REPAIR_NOTE}")
 
 
 def _config(final: Final) -> Config:
@@ -116,4 +125,4 @@ def _rule(final: Final) -> Rule:
     comment = (
         f"{lead.name}{others}: {before_us:.1f} us -> {after_us:.1f} us, {calls} call{'s' * (calls != 1)}"
     )
-    return final.group.rule(_config(final), f"{comment}; {_KEEP}" if final.group.repair else comment)
+    return final.group.rule(_config(final), f"{comment}; {REPAIR_NOTE}" if final.group.repair else comment)

@@ -25,6 +25,8 @@ class Group:
     """What should take the default's place, where that is of a kind that is known to give wrong results."""
     repair: Config | None = None
     """The config that takes the default's place. See `Dispatch.repair`."""
+    searched: bool = True
+    """A group that `--only` leaves out is not searched, but a wrong default is repaired all the same."""
 
     @property
     def lead(self) -> Dispatch:
@@ -82,19 +84,19 @@ def make_plan(dispatches: Sequence[Dispatch], chip: Chip, only: Sequence[str], f
     for matcher, members in matched.items():
         members.sort(key=lambda member: (not member.launches, -member.calls))
         lead = members[0]
+        selected = any(is_selected(member, only) for member in members)
+        distrusted = any(is_miscompiled(member, chip, member.default) for member in members)
         if not lead.launches:
             reason = "its sizes depend on the model's data"
         elif not lead.calls:
             reason = "it runs only when the model loads, or in another function"
-        elif not any(is_selected(member, only) for member in members):
+        elif not (selected or distrusted):
             reason = "--only leaves it out"
         elif not (space := build_space(lead, chip, flush_denormals)).tilings:
             reason = "no config but the default fits it"
         else:
-            distrusted = is_miscompiled(lead, chip, lead.default)
-            groups.append(
-                Group(tuple(members), matcher, space, stand_in(lead, space) if distrusted else None)
-            )
+            replacement = stand_in(lead, space) if distrusted else None
+            groups.append(Group(tuple(members), matcher, space, replacement, searched=selected))
             continue
         skipped |= {member.name: reason for member in members}
     return Plan(tuple(groups), skipped)

@@ -34,7 +34,21 @@ class Prover:
         self._proof = Proof()
 
     def prove(self) -> Proof:
+        """Repairs make the model right, so they are written however slow it is."""
         proof, winners = self._proof, self._lineup.winners
+        self._prove(winners)
+        if proof.model.verdict == "slower":
+            slower = "it won alone, but the model as a whole got slower"
+            proof.rejected |= {winner: slower for winner in winners if winner not in proof.rejected}
+            if not self._lineup.repaired:
+                proof.spec = None
+            elif winners:
+                self._proof = proof = Proof(rejected=proof.rejected)
+                self._prove([])
+        return proof
+
+    def _prove(self, winners: list[Final]) -> None:
+        proof = self._proof
         fault, outcome = self._attempt(winners, timed=True)
         if fault and winners:
             self._require_sound(self._attempt([], timed=False)[0])
@@ -50,10 +64,6 @@ class Prover:
         if outcome and outcome.rounds:
             proof.warnings += outcome.warnings
             proof.model = _model_result(outcome)
-        if proof.model.verdict == "slower":
-            proof.spec = self._lineup.spec([]) if self._lineup.repaired else None
-            proof.rejected |= dict.fromkeys(winners, "it won alone, but the model as a whole got slower")
-        return proof
 
     def _attempt(self, winners: Sequence[Final], timed: bool) -> tuple[str | None, Outcome | None]:
         if self._lineup.specs:  # Linking them needs the compiler, which takes one call at a time.

@@ -33,10 +33,10 @@ class Settlement:
 class Settlements:
     """Each group is settled in a thread of its own, so that the search of the others goes on."""
 
-    def __init__(self, shop: Workshop) -> None:
+    def __init__(self, shop: Workshop, timeout_s: float) -> None:
         self._pipeline = shop.pipeline
         count = max(shop.pipeline.builder_count // 2, 1)
-        self._references = References(shop.target.backend, count, shop.model_timeout_s)
+        self._references = References(shop.target.backend, count, timeout_s)
         self._started: dict[Group, Future[Settlement]] = {}
 
     def __enter__(self) -> Self:
@@ -61,14 +61,16 @@ class Settlements:
 
     def _settle(self, group: Group, suspects: Sequence[Config]) -> Settlement:
         """The default is blamed only if a candidate agrees with the CPU, whose code could be wrong too."""
-        reference = self._references.compute(group.lead)
-        if isinstance(reference, str):
-            return Settlement(f"it cannot run on the CPU, so nothing says which config is right: {reference}")
-        fault, *failures = self._check(group, reference, [DEFAULT, *suspects[:1]])
+        references: list[Reference] = []
+        for member in group.runnable:
+            if isinstance(found := self._references.compute(member), str):
+                return Settlement(f"it cannot run on the CPU, so nothing says which config is right: {found}")
+            references.append(found)
+        fault, *failures = self._check(group, references, [DEFAULT, *suspects[:1]])
         if fault is None:
             return Settlement("the default agrees with the CPU", cleared=True)
         if all(failures):
-            failures += self._check(group, reference, suspects[1:])
+            failures += self._check(group, references, suspects[1:])
         repair = next((c for c, failure in zip(suspects, failures, strict=False) if not failure), None)
         if repair is None:
             return Settlement("neither the default nor a candidate agrees with the CPU")
@@ -78,6 +80,14 @@ class Settlements:
             )
         return Settlement(f"IREE's own config ends in {fault.status}: {fault.message}", repair, fault)
 
-    def _check(self, group: Group, reference: Reference, configs: Sequence[Config]) -> list[Failure | None]:
-        built = self._pipeline.build([group.candidate(group.lead, config) for config in configs])
-        return self._pipeline.check_against(group.lead, reference, built)
+    def _check(
+        self, group: Group, references: Sequence[Reference], configs: Sequence[Config]
+    ) -> list[Failure | None]:
+        """For each config, how it fails in the first member in which it does."""
+        by_member = [
+            self._pipeline.check_against(
+                member, reference, self._pipeline.build([group.candidate(member, c) for c in configs])
+            )
+            for member, reference in zip(group.runnable, references, strict=True)
+        ]
+        return [next(filter(None, failures), None) for failures in zip(*by_member, strict=True)]

@@ -21,6 +21,7 @@ class Survey:
         self._skipped = skipped
         self._waiting = list(skipped)
         self._pending: set[str] = set()
+        self._cut_off = 0
 
     @property
     def is_done(self) -> bool:
@@ -32,8 +33,14 @@ class Survey:
 
     @property
     def warnings(self) -> list[str]:
-        failed = self._problem and not self.peaks
-        return [f"the device's peaks are not known, so neither are floors: {self._problem}"] if failed else []
+        found = []
+        if self._problem and not self.peaks:
+            found.append(f"the device's peaks are not known, so neither are floors: {self._problem}")
+        if self._cut_off:
+            found.append(
+                f"the run ended before {self._cut_off} skipped dispatches were timed, so no share counts them"
+            )
+        return found
 
     def owed(self) -> list[Candidate]:
         """The probes, as soon as they have been made."""
@@ -49,6 +56,7 @@ class Survey:
     def probes_again(self) -> list[Candidate]:
         """After a search has been cut short, the probes that had not ended."""
         cancelled = [probe for probe in self._probes.values() if probe.name in self._pending]
+        self._cut_off = len(self._waiting) + len(self._pending) - len(cancelled)
         self._waiting, self._pending = [], set()
         if self._coming:
             concurrent.futures.wait([self._coming])
