@@ -11,6 +11,9 @@ from models import elementwise, read
 
 from specmgr.evaluate.builder import Failure, LocalBuilder
 from specmgr.evaluate.reference import References
+from specmgr.records import DEFAULT, Trial
+from specmgr.search import create_strategy
+from specmgr.tuning.hunt import Hunt
 
 pytestmark = pytest.mark.slow
 
@@ -55,6 +58,14 @@ def test_a_bad_default_is_reported_and_always_gets_a_rule(run_tune, miscompile, 
     assert any(w.startswith("DO NOT COMPILE THIS MODEL WITHOUT THE SPEC") for w in result.warnings)
     assert "keep this rule" in Path(result.spec).read_text()
     assert result.model.verdict != "not_run"
+
+
+@pytest.mark.parametrize(("status", "doubted"), [("wrong_result", True), ("ok", False)])
+def test_a_default_that_disagrees_with_itself_is_doubted(status, doubted):
+    [group] = models.groups(MODEL, "cpu")
+    hunt = Hunt(group, create_strategy("random", group.space, 0), None)
+    hunt.resume(group.lead, [Trial(group.lead.name, DEFAULT, status)])
+    assert hunt.doubts_default == doubted
 
 
 def test_an_old_repair_is_not_blamed_for_disagreeing_with_the_default(run_tune, miscompile, tmp_path):

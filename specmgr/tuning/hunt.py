@@ -101,7 +101,8 @@ class Hunt:
             return False
         wrong = self._statuses["wrong_result"]
         defaults = filter(None, (trials.get(DEFAULT) for trials in self.trials.values()))
-        broken = any(default.status == "compile_error" for default in defaults)
+        # A default ends in wrong_result if it gives other outputs each time that it runs.
+        broken = any(default.status in ("compile_error", "wrong_result") for default in defaults)
         return (
             broken or bool(self.group.stand_in) or wrong >= max(_FEWEST_DISAGREEING, self._statuses["ok"] / 2)
         )
