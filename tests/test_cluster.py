@@ -33,6 +33,8 @@ from specmgr.evaluate.cluster import Cluster  # noqa: E402
 from specmgr.evaluate.cluster_link import Link, discreetly  # noqa: E402
 from specmgr.evaluate.cluster_stations import remote_builders  # noqa: E402
 
+pytestmark = pytest.mark.slow
+
 # The default is then several times slower than any candidate, so that no noise can hide the winner.
 SLOW_DEFAULT = ("--iree-llvmcpu-distribution-size=1",)
 BUILDING = BuildSettings("cpu", Target.parse("cpu").flags, "", 30.0)
@@ -41,8 +43,6 @@ BUILDING = BuildSettings("cpu", Target.parse("cpu").flags, "", 30.0)
 OTHER_DEVICES = """
 import os, sys, types
 from specmgr.records import DeviceInfo
-
-pytestmark = pytest.mark.slow
 
 def list_devices():
     devices = [DeviceInfo(product, "gfx942", 1 << 30, 304) for product in {products!r}]
