@@ -46,10 +46,8 @@ def why_no_space(dispatch: Dispatch, chip: Chip) -> str | None:
 def build_space(dispatch: Dispatch, chip: Chip, flush_denormals: bool = False) -> Space:
     """Build the space of a dispatch that `why_no_space` has nothing against."""
     default = read_knobs(dispatch.default.compilation_info)
-    root, interchanges = (
-        dispatch.root or 0,
-        dispatch.kind == "contraction" and loop_order.is_transposed(dispatch.op, chip),
-    )
+    root = dispatch.root or 0
+    interchanges = dispatch.kind == "contraction" and loop_order.is_transposed(dispatch.op, chip)
     if interchanges:
         order = loop_order.safe_order(dispatch.op)
         default = loop_order.interchanged_knobs(default, order)

@@ -113,7 +113,7 @@ def _of_op(dispatch: Dispatch, chip: Chip, has_mma: bool) -> str | None:
     length = math.prod(op.sizes[loop] for loop in op.reductions)
     if op.kind == "other":
         return f"IREE runs each row of {op.name} on one thread, and a row has {length} elements"
-    if length >= _LONG_REDUCTION and _independent_tiles(op) < chip.compute_units / 2:
+    if length >= _LONG_REDUCTION and _independent_tiles(op, results) < chip.compute_units / 2:
         advice = "" if op.kind == "attention" else f"; {_SPLIT_FLAG} may spread it"
         return (
             f"its {results} results each reduce {length} values, which leaves most of the chip idle{advice}"
@@ -128,9 +128,8 @@ def _of_op(dispatch: Dispatch, chip: Chip, has_mma: bool) -> str | None:
     return None
 
 
-def _independent_tiles(op: Op) -> float:
+def _independent_tiles(op: Op, results: int) -> float:
     """How many workgroups the results can usefully be cut into."""
-    results = math.prod(op.sizes[loop] for loop in op.parallel)
     return results / (op.extent("n") if op.kind == "attention" else 1 if op.kind == "reduction" else 256)
 
 
