@@ -7,41 +7,25 @@ and iree-turbine unless the exported model is given.
 import argparse
 import functools
 import statistics
-import subprocess
 import time
-from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import onnxruntime
 import psutil
 import torch
 from architectures import resnet18
-from common import read, scratch
-from iree.compiler.tools.binaries import find_tool
+from common import scratch
 from models import export
+from stock import Run, stock_runs
 
 from specmgr import stats
 from specmgr.api import Options, tune
 from specmgr.compiler.target import Target
-from specmgr.devices.model_runtime import Runtime
 from specmgr.timer import interleave
 
 ROUNDS, SAMPLES = 41, 5
 # The threads of PyTorch and of ONNX Runtime spin for a while after a call, which would slow the next contestant.
 PAUSE_S = 0.3
-
-Run = Callable[[], object]
-
-
-def stock_runs(graph: Path, builds: dict[str, Sequence[str]]) -> dict[str, Run]:
-    lowering, runtime, runs = read(graph, "cpu")[0], Runtime("cpu", 0), {}
-    runtime.provide_parameters(lowering.parameters, ())
-    for name, flags in builds.items():
-        module = subprocess.run(
-            [find_tool("iree-compile"), graph, *flags], stdout=subprocess.PIPE, check=True
-        )
-        runs[name] = runtime.bind(runtime.load(module.stdout), lowering.calls[0])
-    return runs
 
 
 def vendor_runs(folder: Path) -> dict[str, Run]:
@@ -78,7 +62,7 @@ def main() -> None:
         files = {"output": folder / "spec.mlir", "db": folder / "trials.db"}
         result = tune(graph, Options(target="cpu", pipeline=True, budget_s=options.budget, **files))
         builds = {"IREE, untuned": Target.parse("cpu").flags, "IREE, tuned": [f"@{result.pipeline.file}"]}
-        runs = vendor_runs(folder) | stock_runs(graph, builds)
+        runs = vendor_runs(folder) | dict(zip(builds, stock_runs(graph, "cpu", builds.values()), strict=True))
     rounds = interleave([functools.partial(turn, run) for run in runs.values()], ROUNDS)
     times_ms = dict(zip(runs, map(stats.medians, rounds), strict=True))
     chosen = " + ".join(option.name for option in result.pipeline.options)

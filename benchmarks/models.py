@@ -1,24 +1,22 @@
 """Export whole models from PyTorch, tune each with no compiler flags, and race it against PyTorch's CUDA graph.
 
+Stock `iree-compile` builds the tuned model, with the command that `tune` printed.
 Exporting needs PyTorch, transformers and iree-turbine, and no GPU. The race needs an NVIDIA GPU.
 """
 
 import argparse
 import dataclasses
 import json
-import statistics
-import time
 from pathlib import Path
 
 import torch
 from architectures import ARCHITECTURES, Example, build
 from common import scratch
+from stock import Run, flags_of, medians_us, stock_runs
 
 from specmgr.api import Options, TuneResult, tune
 from specmgr.cost_model.roofline import LARGE_SHARE
 from specmgr.results import time_shares
-
-WARMUPS, SAMPLES = 20, 200
 
 
 def export(example: Example, path: Path) -> None:
@@ -30,21 +28,20 @@ def export(example: Example, path: Path) -> None:
     aot.export(model, *inputs).save_mlir(path)
 
 
-def pytorch_us(name: str) -> float:
-    """The median by the host's clock, from launch to completion, which is how specmgr times a model too."""
+def pytorch_run(name: str) -> Run:
     model, inputs = build(name, "cuda")
     for _ in range(3):  # The libraries choose their kernels before the capture.
         model(*inputs)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         model(*inputs)
-    samples = []
-    for _ in range(WARMUPS + SAMPLES):
-        started = time.perf_counter()
+
+    def run() -> object:
         graph.replay()
         torch.cuda.synchronize()
-        samples.append((time.perf_counter() - started) * 1e6)
-    return statistics.median(samples[WARMUPS:])
+        return model, inputs  # The graph reads their memory, so they have to stay alive.
+
+    return run
 
 
 def farthest_off(result: TuneResult) -> float:
@@ -58,12 +55,14 @@ def race(name: str, graph: Path, budget_s: float, pipeline: bool, folder: Path) 
     files = {"output": folder / f"{name}.spec.mlir", "db": folder / f"{name}.db"}
     result = tune(graph, Options(budget_s=budget_s, pipeline=pipeline, fresh=True, **files))
     (folder / f"{name}.json").write_text(json.dumps(dataclasses.asdict(result), indent=1))
-    model, vendor_us = result.model, pytorch_us(name)
+    model = result.model
     if model.tuned_us is None:
         print(f"{name:26} has no spec that was checked on the whole model")
     else:
-        times = "".join(f"{us / 1000:9.2f}" for us in (model.baseline_us, model.tuned_us, vendor_us))
-        ratios = f"{model.speedup:14.2f} {model.tuned_us / vendor_us:14.2f} {farthest_off(result):12.1f}"
+        runs = [*stock_runs(graph, result.target, [flags_of(result)]), pytorch_run(name)]
+        tuned_us, vendor_us = medians_us(runs)
+        times = "".join(f"{us / 1000:9.3f}" for us in (model.baseline_us, tuned_us, vendor_us))
+        ratios = f"{model.speedup:14.2f} {tuned_us / vendor_us:14.2f} {farthest_off(result):12.1f}"
         print(f"{name:26}{times} {ratios} {result.elapsed_s:8.0f}", flush=True)
     for option in result.pipeline.options if result.pipeline else ():
         print(f"  {option.name}: {option.reason}")

@@ -1,0 +1,57 @@
+"""Build a model with stock `iree-compile`, and time it by the host's clock, as its user would."""
+
+import functools
+import shlex
+import statistics
+import subprocess
+import time
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from common import read
+from iree.compiler.tools.binaries import find_tool
+
+from specmgr import stats
+from specmgr.api import TuneResult
+from specmgr.compiler.target import Target
+from specmgr.devices.model_runtime import Runtime
+from specmgr.timer import interleave
+
+ROUNDS, WARMUPS, SAMPLES = 15, 5, 15
+
+Run = Callable[[], object]
+
+
+def flags_of(result: TuneResult) -> Sequence[str]:
+    """Return the flags of the command that a run printed, or those of the untuned model if it printed none."""
+    return shlex.split(result.command)[2:-2] if result.command else Target.parse(result.target).flags
+
+
+def stock_runs(model: Path, target: str, builds: Iterable[Sequence[str]]) -> list[Run]:
+    """Compile the model under each set of flags, and load it with synthetic weights and inputs."""
+
+    def build(flags: Sequence[str]) -> bytes:
+        command = [find_tool("iree-compile"), model, *flags]
+        return subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
+
+    with ThreadPoolExecutor() as pool:
+        modules = pool.map(build, builds)
+        lowering, runtime = read(model, target)[0], Runtime(Target.parse(target).backend, 0)
+        runtime.provide_parameters(lowering.parameters, ())
+        return [runtime.bind(runtime.load(module), lowering.calls[0]) for module in modules]
+
+
+def medians_us(runs: Sequence[Run]) -> list[float]:
+    """Time the runs in alternating rounds."""
+
+    def turn(run: Run) -> list[float]:
+        samples_us = []
+        for _ in range(WARMUPS + SAMPLES):
+            started = time.perf_counter()
+            run()
+            samples_us.append((time.perf_counter() - started) * 1e6)
+        return samples_us[WARMUPS:]
+
+    rounds = interleave([functools.partial(turn, run) for run in runs], ROUNDS)
+    return [statistics.median(stats.medians(own)) for own in rounds]
