@@ -39,7 +39,7 @@ def cut_out_each(module: Any) -> dict[str, bytes]:
 
 def launched_export(module: Any, name: str, workload: Known) -> Any:
     """Return the export that a workload selects. IREE may specialize one for some dynamic sizes."""
-    exports = {symbol_name(op): op for op in find_ops(module, "hal.executable.export")}
+    exports = {symbol_name(op): op for op in mlir.find_outside_functions(module, "hal.executable.export")}
     export = exports[name]
     while any(Interpreter().run(test, [None, *workload]) == [0] for test in export.regions[1].blocks):
         export = exports[export.attributes["condition_fallback"].value]

@@ -32,6 +32,19 @@ def find_ops(root: Any, *names: str) -> list[Any]:
     return [op for op in walk(root) if op.name in names]
 
 
+def find_outside_functions(root: Any, name: str) -> list[Any]:
+    """Do as `find_ops` does without entering functions, which hold thousands of ops once they are lowered."""
+    found = []
+
+    def visit(op: Any) -> Any:
+        if op.name == name:
+            found.append(op)
+        return ir.WalkResult.SKIP if op.name.endswith(".func") else ir.WalkResult.ADVANCE
+
+    root.operation.walk(visit, ir.WalkOrder.PRE_ORDER)
+    return found
+
+
 def top_level_ops(op: Any) -> list[Any]:
     """Return the ops in the first block of a module or a function."""
     return [view.operation for view in op.regions[0].blocks[0]]
