@@ -8,6 +8,7 @@ from specmgr.compiler.code_objects import cpu_artifact, find_ptxas, gpu_artifact
 from specmgr.compiler.config_reader import carries
 from specmgr.compiler.executables import launched_function
 from specmgr.compiler.flags import codegen_flags, spelled, with_flags
+from specmgr.compiler.overheads import backend_flags
 from specmgr.compiler.release import ONE_THREAD_FLAG
 from specmgr.compiler.session import Compiler
 from specmgr.errors import CompileError, Diagnostic, SpecmgrError, WorkerCrashedError, WorkerTimeoutError
@@ -29,7 +30,7 @@ class LocalBuilder:
     def __init__(self, settings: BuildSettings) -> None:
         self.host = socket.gethostname()
         self._settings = settings
-        self._workers: dict[tuple[str, ...], Worker[Compiler]] = {}
+        self._workers: dict[Flags, Worker[Compiler]] = {}
         self._settled_bytes = 0
         self._paused = self._closed = False
 
@@ -37,7 +38,8 @@ class LocalBuilder:
         self._worker(()).call(_warm_up, self._settings.backend)
 
     def build(self, candidate: Candidate, final: bool) -> tuple[Built, float]:
-        settings, worker = self._settings, self._worker(spelled(codegen_flags(candidate.dispatch.flags)))
+        settings, dispatch = self._settings, candidate.dispatch
+        worker = self._worker(spelled(codegen_flags(dispatch.flags)), dispatch.module)
         limit_s = settings.timeout_s * (4 if final else 1)
         result: Built
         try:
@@ -80,18 +82,18 @@ class LocalBuilder:
         for worker in list(self._workers.values()):
             worker.close()
 
-    def _worker(self, added: Flags) -> Worker[Compiler]:
-        if added not in self._workers:
-            for flags in list(self._workers)[1 : 2 - _MOST_WORKERS]:
-                self._workers.pop(flags).close()
+    def _worker(self, added: Flags, module: bytes = b"") -> Worker[Compiler]:
+        flags = (*with_flags(self._settings.flags, added), *backend_flags(module), ONE_THREAD_FLAG)
+        if flags not in self._workers:
+            for others in list(self._workers)[1 : 2 - _MOST_WORKERS]:
+                self._workers.pop(others).close()
             share = max(psutil.virtual_memory().total // psutil.cpu_count(), _LEAST_MEMORY_LIMIT_BYTES)
-            flags = (*with_flags(self._settings.flags, added), ONE_THREAD_FLAG)
             limit = self._settings.memory_limit_bytes or share
-            worker = self._workers[added] = Worker(Compiler, flags, memory_limit_bytes=limit)
+            worker = self._workers[flags] = Worker(Compiler, flags, memory_limit_bytes=limit)
             worker.pause(self._paused)
             if self._closed:
                 worker.close()
-        return self._workers[added]
+        return self._workers[flags]
 
 
 def compile_candidate(
@@ -109,7 +111,10 @@ def compile_candidate(
 
 
 def _warm_up(compiler: Compiler, backend: Backend) -> None:
-    """Load what the first candidate would otherwise wait for, while the driver reads the model."""
-    compiler.run(compiler.parse("module {}"), stop="executable-sources")
+    """Load what the first candidate would otherwise wait for, while the driver reads the model.
+
+    The earlier phases would load the front ends' dialects, which slow every later canonicalizer down.
+    """
+    compiler.run(compiler.parse("module {}"), "executable-sources", "hal")
     if backend == "cuda":
         find_ptxas()

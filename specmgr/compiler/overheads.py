@@ -1,0 +1,20 @@
+"""Settings that make a process compile dispatches with less work, and to the same code."""
+
+import re
+
+from specmgr.records import Flags
+
+# IREE loads the dialects of every active back end, and each of the 40 or so canonicalizers that a dispatch
+# goes through first collects the patterns of all loaded dialects. SPIR-V and the VM have hundreds of ops.
+_UNUSED_BACKENDS = ("metal_spirv", "vulkan_spirv", "vmvx")
+_NAMES_UNUSED_BACKEND = re.compile(rb'\.target<"(metal|vulkan|vmvx)')
+
+
+def backend_flags(module: bytes = b"") -> Flags:
+    """Return the flags that turn off the back ends which specmgr does not tune for.
+
+    There are none for a module that declares a device of such a back end, since IREE would then reject it.
+    """
+    if _NAMES_UNUSED_BACKEND.search(module):  # Bytecode holds HAL attributes as text.
+        return ()
+    return tuple(f"--iree-plugin=-hal_target_{name}" for name in _UNUSED_BACKENDS)
