@@ -8,7 +8,7 @@ from specmgr.compiler.code_objects import cpu_artifact, find_ptxas, gpu_artifact
 from specmgr.compiler.config_reader import carries
 from specmgr.compiler.executables import launched_function
 from specmgr.compiler.flags import codegen_flags, spelled, with_flags
-from specmgr.compiler.overheads import backend_flags
+from specmgr.compiler.overheads import allocator_environment, backend_flags
 from specmgr.compiler.release import ONE_THREAD_FLAG
 from specmgr.compiler.session import Compiler
 from specmgr.errors import CompileError, Diagnostic, SpecmgrError, WorkerCrashedError, WorkerTimeoutError
@@ -89,7 +89,8 @@ class LocalBuilder:
                 self._workers.pop(others).close()
             share = max(psutil.virtual_memory().total // psutil.cpu_count(), _LEAST_MEMORY_LIMIT_BYTES)
             limit = self._settings.memory_limit_bytes or share
-            worker = self._workers[flags] = Worker(Compiler, flags, memory_limit_bytes=limit)
+            worker = Worker(Compiler, flags, memory_limit_bytes=limit, environment=allocator_environment())
+            self._workers[flags] = worker
             worker.pause(self._paused)
             if self._closed:
                 worker.close()

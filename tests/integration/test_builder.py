@@ -78,3 +78,15 @@ def test_a_model_may_declare_a_device_of_a_back_end_that_workers_turn_off(device
     [dispatch] = read(model).dispatches
     with started_builder("gfx942") as builder:
         assert builder.build(Candidate(dispatch, DEFAULT), final=True)[0] == default_artifact(dispatch)
+
+
+def inherited(compiler, variable):
+    """Return a variable's value in a process that the worker starts, as it starts ptxas."""
+    return subprocess.run(["printenv", variable], capture_output=True, text=True).stdout.strip()
+
+
+def test_the_assembler_inherits_the_heap_s_settings_and_the_user_s_come_last(monkeypatch):
+    monkeypatch.setenv("GLIBC_TUNABLES", "glibc.malloc.hugetlb=0")
+    with started_builder("gfx942") as builder:
+        settings = builder._worker(()).call(inherited, "GLIBC_TUNABLES").split(":")
+    assert (settings[0], settings[-1]) == ("glibc.malloc.hugetlb=1", "glibc.malloc.hugetlb=0")
