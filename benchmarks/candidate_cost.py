@@ -25,17 +25,22 @@ def main() -> None:
     parser.add_argument("model", type=Path, nargs="?", default=KERNELS / "mmt_2048x1280x1280_f16.mlir")
     parser.add_argument("--target", default="gfx942")
     parser.add_argument("--candidates", type=int, default=40)
+    parser.add_argument("--likeliest", action="store_true", help="take the tilings with the best estimate")
     options = parser.parse_args()
     target = Target.parse(options.target)
     lowering, chip = read(options.model, options.target)
     [dispatch] = lowering.dispatches
     space = build_space(dispatch, chip)
+    tilings = random.Random(0).sample(space.tilings, options.candidates)
+    if options.likeliest:  # A guided search starts with these.
+        order = space.estimate(space.tilings).cost.argsort(kind="stable")
+        tilings = [space.tilings[index] for index in order[: options.candidates]]
     builder = LocalBuilder(BuildSettings(target.backend, target.flags, chip.arch, 60))
     builder.start()
     ours_s = theirs_s = 0.0
     with scratch() as folder:
         dump = baseline.dump_dispatch(options.model, target, folder)
-        for knobs in random.Random(0).sample(space.tilings, options.candidates):
+        for knobs in tilings:
             config = space.config(knobs)
             (spec := folder / "spec.mlir").write_text(spec_for(dispatch, config))
             start_s = children_cpu_s()
