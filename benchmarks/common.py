@@ -21,6 +21,7 @@ from specmgr.specs.tuned_rules import TunedRule, emit_spec
 
 KERNELS = Path(__file__).parent / "kernels"
 SPACES = Path(__file__).parent / "spaces"
+WIDE_SPACES = SPACES / "wide"
 SPECMGR = (sys.executable, "-m", "specmgr")
 
 
@@ -35,6 +36,11 @@ def read(model: Path, target: str, flags: Sequence[str] = ()) -> tuple[Lowering,
     with worker, scratch() as folder:
         selection = Selection(assume_sizes=True)
         return worker.call(lower_model, open_model(model), chip, selection, folder / "model"), chip
+
+
+def main_dispatch(dispatches: Sequence[Dispatch]) -> Dispatch:
+    """Return the dispatch that a kernel's recorded space is for, and not one that pads or transposes for it."""
+    return max(dispatches, key=lambda d: (bool(d.op.reductions), d.calls))
 
 
 def spec_for(dispatch: Dispatch, config: Config) -> str:

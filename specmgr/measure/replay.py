@@ -8,7 +8,7 @@ import pickle
 import sys
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from specmgr.compiler.config_reader import knobs_of_texts
@@ -19,7 +19,17 @@ from specmgr.errors import InputError
 from specmgr.files import Source
 from specmgr.measure import protocols
 from specmgr.measure.protocols import Built, Expected, Failure, ModelBuild, ModelRace, Race, RaceEntry
-from specmgr.records import DEFAULT, Artifact, Candidate, Config, DeviceInfo, Dispatch, Flags, Resources
+from specmgr.records import (
+    DEFAULT,
+    Artifact,
+    Candidate,
+    Config,
+    DeviceInfo,
+    Dispatch,
+    Flags,
+    Resources,
+    Trial,
+)
 from specmgr.spaces.space import Space, key
 from specmgr.specs.link import RuleName
 from specmgr.specs.spec import Finding
@@ -50,6 +60,20 @@ def read_recorded_space(path: Path) -> tuple[str, dict[Config, Recorded]]:
         times_us = [] if failure else [row["us"]]
         results[Config(row["compilation_info"])] = Recorded(times_us, failure, resources)
     return header["target"], results
+
+
+def write_recorded_space(path: Path, header: Mapping[str, object], trials: Iterable[Trial]) -> None:
+    """Write a dispatch's trials, the default's among them, as `read_recorded_space` takes them."""
+    rows = []
+    for trial in (trial for trial in trials if trial.status not in ("duplicate", "compiled")):
+        time_us = trial.median_us and round(trial.median_us, 2)
+        if trial.config == DEFAULT:
+            header = {**header, "default_us": time_us}
+        else:
+            outcome = {"status": trial.status, "us": time_us, "compile_cpu_s": round(trial.compile_s, 2)}
+            rows.append({"point": trial.config.knobs, **outcome, **asdict(trial.resources)})
+    lines = "".join(json.dumps(line, separators=(",", ":")) + "\n" for line in (header, *rows))
+    path.write_bytes(gzip.compress(lines.encode(), mtime=0))
 
 
 def recorded_space(space: Space, configs: Collection[Config]) -> Space:
