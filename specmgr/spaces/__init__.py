@@ -40,9 +40,16 @@ def why_no_space(dispatch: Dispatch, chip: Chip) -> str | None:
         return f"there is no search space for {dispatch.op.name}"
     if dispatch.op.form == "scaled" and chip.backend == "cuda":
         return "IREE cannot compile a scaled matmul for NVIDIA, with any config"
-    if chip.backend == "cpu" and any(one.op >= len(dispatch.ops) for one in dispatch.default.annotations):
+    if chip.backend == "cpu" and _is_packed_later(dispatch):
         return "IREE makes the op that packs its result after a spec has run, so no rule can configure that"
     return None if dispatch.op.sizes else "it computes a single element"
+
+
+def _is_packed_later(dispatch: Dispatch) -> bool:
+    """Whether data tiling adds an op after the spec. An op that only reshapes the result needs no config."""
+    before = dispatch.rewrite.before if dispatch.rewrite else dispatch.ops
+    encoded = any(operand.encoded for op in before for operand in op.operands)
+    return encoded and any(one.op >= len(dispatch.ops) for one in dispatch.default.annotations)
 
 
 def build_space(dispatch: Dispatch, chip: Chip, flush_denormals: bool = False) -> Space:

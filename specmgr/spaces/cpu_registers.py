@@ -75,6 +75,14 @@ def _tilings(op: Op, chip: Chip, default: Knobs) -> Iterator[Knobs]:
             return [1]
         size = op.sizes[loop]
         whole = [n for n in _THREAD_TILES if n % tile == 0 and divides(op, loop, n)]
+        if (
+            decomposes
+        ):  # That pipeline cannot peel, so a partial block is not vectorized, and is 30 times slower.
+            return (
+                whole
+                or [n for n in range(tile, _THREAD_TILES[-1] + 1, tile) if divides(op, loop, n)]
+                or [tile]
+            )
         rounded = {-(-min(n, size) // tile) * tile for n in (32, 64, 128)}
         return whole if len(whole) > 1 else sorted({*whole, *rounded})
 

@@ -81,6 +81,29 @@ def test_data_tiled_matmuls_are_tuned(target, flags):
 
 
 @pytest.mark.slow
+def test_a_cpu_convolution_whose_result_is_reshaped_after_the_spec_is_tuned():
+    image, result = "tensor<1x16x16x32xf32>", "tensor<1x14x14x32xf32>"
+    model = f"""func.func @main(%x: {image}, %w: tensor<3x3x32x32xf32>) -> tensor<1x16x16x32xf32> {{
+      %zero = arith.constant 0.0 : f32
+      %zeros = arith.constant dense<0.0> : {result}
+      %y = linalg.conv_2d_nhwc_hwcf ins(%x, %w : {image}, tensor<3x3x32x32xf32>) outs(%zeros : {result}) -> {result}
+      %z = arith.maximumf %y, %zeros : {result}
+      %padded = tensor.pad %z low[0, 1, 1, 0] high[0, 1, 1, 0] {{
+      ^bb0(%i: index, %j: index, %k: index, %l: index):
+        tensor.yield %zero : f32
+      }} : {result} to {image}
+      return %padded : {image}
+    }}"""
+    task = heaviest(model, "cpu")
+    dispatch = task.representative
+    assert dispatch.kind == "convolution"
+    assert any(annotation.op == len(dispatch.ops) for annotation in dispatch.default.annotations)
+    blocks = (zip(dispatch.op.sizes, tiling["distribution"], strict=True) for tiling in task.space.tilings)
+    assert all(size % (tile or 1) == 0 for block in blocks for size, tile in block)
+    assert_some_compile(task, "cpu")
+
+
+@pytest.mark.slow
 def test_a_gather_whose_result_is_packed_only_after_the_spec_is_skipped():
     flags = (*special.CPU_DATA_TILING, "--iree-global-opt-use-im2col-for-convs")
     model = models.convolution("conv_2d_nchw_fchw", "1x16x18x18xf32", "16x16x3x3xf32", "1x16x16x16xf32")
