@@ -15,7 +15,6 @@ from common import WIDE_SPACES, main_dispatch
 from layers import LAYERS
 
 from specmgr.context import TuneContext, open_context
-from specmgr.cost_model.forest import ForestModel
 from specmgr.database.cache import Conditions, TrialCache
 from specmgr.database.store import Store
 from specmgr.dispatch.extract import Selection
@@ -84,7 +83,7 @@ def main() -> None:
         log = cache.begin_run(source.name, context.dispatches, started)
         scheduler = TaskScheduler(list(tasks.values()), context.evaluator, cache, log, options)
         for state in scheduler.states:
-            state.strategy, state.most_trials = Exploring(state.task.space, 0, ForestModel), 1
+            state.strategy, state.most_trials = Exploring(state.task.space, 0), 1
         reached = itertools.count(TRIALS_PER_ROUND, TRIALS_PER_ROUND)
 
         def goes_on() -> bool:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal
 
 Backend = Literal["hip", "cuda", "cpu"]
 Flags = tuple[str, ...]
@@ -40,6 +40,10 @@ def tiles(knobs: Knobs, name: str) -> tuple[int, ...]:
     """Return a knob that is a list of sizes, or an empty tuple if it is absent."""
     value = knobs.get(name, ())
     return value if isinstance(value, tuple) else ()
+
+
+def knobs_from_json(loaded: Mapping[str, Any]) -> Knobs:
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in loaded.items()}
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ from specmgr.frontend.model import open_model
 from specmgr.options import Options
 from specmgr.release_check import require_working_release
 from specmgr.results import Phase, PipelineResult, Progress, SearchResult, TuneResult
+from specmgr.spaces.descriptors import PRETRAINED_BACKEND
 from specmgr.specs.read import is_split_spec, open_specs
 from specmgr.tuner.budget import Budget
 from specmgr.tuner.build_files import BuildFiles, Written
@@ -32,6 +33,7 @@ from specmgr.tuner.plan import Plan, make_plan
 from specmgr.tuner.scheduler import TaskScheduler
 from specmgr.tuner.select_rules import RuleSelection
 from specmgr.tuner.step_times import StepTimes
+from specmgr.tuner.stored_experience import stored_experience
 from specmgr.tuner.summary import Summary, every_default_failed
 from specmgr.tuner.task import TaskState
 from specmgr.tuner.untuned import UntunedTimes
@@ -64,13 +66,13 @@ def tune(
     if not options.dry_run:  # A bad store should not wait for the model to be read.
         Store(store_path(options)).close()
     on_progress(Progress("reading", 0.0))
-    if options.search == "guided" and runs:
-        forest.preload()
     if split := next(filter(is_split_spec, specs), None):
         raise InputError(f"{split.name} is a split spec; give it after -- as {SPLIT_SPEC_FLAG}={split.name}")
     selection = Selection(options.function, tuple(options.inputs), assume_sizes=not runs)
     stop, hurry = stop or threading.Event(), hurry or threading.Event()
     with open_context(source, options, selection, compiles=not options.dry_run, runs=runs) as context:
+        if options.search == "guided" and runs and context.target.backend != PRETRAINED_BACKEND:
+            forest.preload()
 
         def run(choice: PipelineChoice | None) -> TuneResult:
             under = replace(context, added=choice.added if choice else ())
@@ -186,7 +188,9 @@ class TuningRun:
             compiler.references(workers=max(len(evaluator.builders) // 2, 1)) as references,
         ):
             helpers = (untuned, heuristic, references if self.context.device else None)
-            scheduler = self._scheduler = TaskScheduler(tasks, evaluator, cache, log, self.options, *helpers)
+            learned = stored_experience(cache, [task.representative for task in tasks], self.context.chip)
+            scheduler = TaskScheduler(tasks, evaluator, cache, log, self.options, *helpers, learned)
+            self._scheduler = scheduler
             for state in scheduler.states:
                 self._old.suggest_to(state)
 

@@ -11,7 +11,7 @@ from typing import Any, Literal
 from iree.compiler import ir
 from iree.compiler.dialects import iree_codegen, iree_gpu
 
-from specmgr.compiler.config_printer import FLUSH_DENORMALS, compilation_info
+from specmgr.compiler.config_printer import DIRECT_LOAD, FLUSH_DENORMALS, compilation_info
 from specmgr.compiler.migrations import migrate
 from specmgr.compiler.mlir import attribute, walk
 from specmgr.compiler.ops import CONFIG_ATTRIBUTES, compute_ops
@@ -49,9 +49,13 @@ class LoweringConfig:
         """Of a list of lists, such as a basis, the first one is the knob."""
         lists = {key: value for key, value in self.entries.items() if value and isinstance(value, list)}
         sizes = {key: tuple(_integers(value) or _integers(value[0])) for key, value in lists.items()}
-        return {key: value for key, value in sizes.items() if value} | (
-            {"mma_kind": self.mma.name} if self.mma else {}
-        )
+        copies = " ".join(map(str, lists.get("promotion_types", ())))
+        named = {
+            "mma_kind": self.mma.name if self.mma else "",
+            "promotion": "direct_load" if DIRECT_LOAD in copies else "swizzle" if "swizzle" in copies else "",
+        }
+        knobs: Knobs = {**sizes, **named}
+        return {key: value for key, value in knobs.items() if value}
 
 
 @dataclass(frozen=True)
@@ -168,9 +172,18 @@ def strip_config(function: Any) -> None:
 
 def _knobs_of_text(compiler: Compiler, text: str) -> Knobs:
     with contextlib.suppress(ir.MLIRError):  # What no longer parses has no knobs.
-        if info := read_config(ir.Attribute.parse(migrate(text.partition("\nop ")[0])[0], compiler.context)):
-            return info.knobs
+        root, *annotations = migrate(text)[0].split("\nop ")
+        if info := read_config(ir.Attribute.parse(root, compiler.context)):
+            values = (line.partition(": decomposition_config = ")[2] for line in annotations)
+            matmuls = [read_decomposition(ir.Attribute.parse(v, compiler.context)) for v in values if v]
+            return {**info.knobs, **(_attention_knobs(*matmuls[0]) if matmuls else {})}
     return {}
+
+
+def _attention_knobs(*matmuls: LoweringConfig) -> Knobs:
+    """Name the instructions of an attention's matmuls. MLIR sorts their keys, which puts `pv` before `qk`."""
+    named = zip(("pv_mma", "qk_mma"), matmuls, strict=False)
+    return {name: matmul.mma.name for name, matmul in named if matmul.mma}
 
 
 def _pipeline(value: Any) -> tuple[Family, str]:

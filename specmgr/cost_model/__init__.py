@@ -17,6 +17,6 @@ class CostModel(Protocol):
     """A model of one space. It is made from the space's `Features` and a seed, and takes rows of those features."""
 
     def update(self, rows: Rows, times_us: Column) -> None:
-        """Learn from all the trials so far. The time of one that failed is infinite."""
+        """Learn from all the trials so far. The time of one that failed is infinite. There may be none."""
 
     def predict(self, rows: Rows) -> Prediction: ...

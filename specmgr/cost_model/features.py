@@ -43,6 +43,15 @@ class Features:
     def rows(self, points: Sequence[Knobs]) -> Rows:
         return self._all_columns(points)[:, self._varying]
 
+    def with_settings(self, indices: NDArray[np.intp], settings: frozenset[Setting]) -> Rows:
+        """Return the cost model's rows for some tilings, each with those of the settings that it can have."""
+        flags = [offered[indices] & (setting in settings) for setting, offered in self.offered.items()]
+        return np.column_stack([self.tilings[indices], *flags])
+
+    def of_outsiders(self, points: Sequence[Knobs]) -> Rows:
+        """Return the cost model's rows for points that need not be in the space."""
+        return np.hstack([self.rows(points), np.zeros((len(points), len(self.offered)), np.float32)])
+
     def nearest(self, knobs: Knobs) -> NDArray[np.intp]:
         """Return the tilings' indices, those most like these knobs first."""
         gaps = np.abs(self.tilings - self.rows([knobs]))[:, 1:] / self.tilings[:, 1:].std(axis=0, dtype=float)

@@ -1,9 +1,10 @@
 """Decide which stored trials a run may reuse: the keys that they are found by, and when they still hold."""
 
 import dataclasses
+import itertools
 import json
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,6 +15,7 @@ from specmgr.compiler.code_objects import assembler_version
 from specmgr.compiler.flags import codegen_flags, named_values
 from specmgr.compiler.release import COMPILER_VERSION
 from specmgr.compiler.target import Chip, Target
+from specmgr.database.descriptions import described_dispatch, description, timed_sizes
 from specmgr.database.run_log import RunLog
 from specmgr.database.store import Store, StoredTrial, digest, latest_trials
 from specmgr.options import Options, usual_run_limit_s
@@ -98,7 +100,7 @@ class TrialCache:
         self._run = run
         described = [
             {name: entry[name] for name in ("key", "repaired_key", "kind")}
-            | {"run": run, "description": _describe(d)}
+            | {"run": run, "description": description(d)}
             for d, entry in zip(dispatches, listed, strict=True)
             if d.ops
         ]
@@ -110,7 +112,7 @@ class TrialCache:
         setup = {**self._conditions.setup, "flags": codegen_flags([*self._flags, *dispatch.flags])}
         # A trial that was compared with a wrong default says nothing of one that is compared with a repair.
         reference = "repaired" if repaired or dispatch.default_spec else "default"
-        own = (dispatch.fingerprint, dispatch.default.text, _timed_sizes(dispatch), reference)
+        own = (dispatch.fingerprint, dispatch.default.text, timed_sizes(dispatch), reference)
         return digest(setup, *own), digest(setup, family(dispatch))
 
     def recall(self, dispatch: Dispatch, space: Space) -> list[Trial]:
@@ -134,6 +136,23 @@ class TrialCache:
     def winners_like(self, dispatch: Dispatch) -> list[Knobs]:
         keys = () if self._options.fresh else (self.keys(dispatch)[1], self._format_1_keys(dispatch)[1])
         return [knobs for key in keys for knobs in self._store.winners(key, _MOST_WINNERS)][:_MOST_WINNERS]
+
+    def trials_like(
+        self, dispatches: Sequence[Dispatch], most: int, fewest_trials: int
+    ) -> Iterator[tuple[Dispatch, list[Trial]]]:
+        """Yield stored dispatches that differ from these only in size, with their trials. Families take turns."""
+        own = {self.keys(dispatch, repaired)[0] for dispatch in dispatches for repaired in (False, True)}
+        families = () if self._options.fresh else dict.fromkeys(self.keys(d)[1] for d in dispatches)
+        found = (
+            [pair for pair in self._store.described_in(f, fewest_trials) if pair[0] not in own]
+            for f in families
+        )
+        in_turns = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*found)))
+        for key, described in itertools.islice(in_turns, most):
+            yield (
+                described_dispatch(key, described),
+                [one.trial for one in latest_trials(self._store.trials(key, key))],
+            )
 
     def _stored(self, dispatch: Dispatch) -> list[StoredTrial]:
         keys = (self._format_1_keys(dispatch)[0], self.keys(dispatch)[0])
@@ -169,20 +188,3 @@ class TrialCache:
         spills = trial.resources.spills_beyond(default, self._options.max_spill_bytes)
         over = trial.status in ("ok", "compiled") and spills
         return replace(trial, status="spills", median_us=None) if over else trial
-
-
-def _timed_sizes(dispatch: Dispatch) -> list[tuple[tuple[int, ...], float]]:
-    return [
-        (launch.workload, weight) for launch, weight in zip(dispatch.launches, dispatch.weights, strict=False)
-    ]
-
-
-def _describe(dispatch: Dispatch) -> dict[str, object]:
-    """Return what a cost model needs to know of a dispatch, so that it can learn from the trials without the model."""
-    return {
-        "ops": [dataclasses.asdict(op) for op in dispatch.ops],
-        "root": dispatch.root,
-        "work": dataclasses.asdict(dispatch.work),
-        "default": dict(dispatch.default.knobs),
-        "sizes": _timed_sizes(dispatch),
-    }

@@ -15,7 +15,7 @@ import platformdirs
 
 from specmgr.database.schema import APPLICATION_ID, CREATE, MIGRATIONS, VERSION
 from specmgr.errors import InputError, SpecmgrError
-from specmgr.records import Annotation, Config, Knobs, Resources, Trial
+from specmgr.records import Annotation, Config, Knobs, Resources, Trial, knobs_from_json
 
 _BUSY_TIMEOUT_S = 60.0
 
@@ -155,6 +155,17 @@ class Store:
         )
         return [_read_knobs(row["knobs"]) for row in rows]
 
+    def described_in(self, family_key: str, fewest_trials: int) -> list[tuple[str, dict[str, Any]]]:
+        """Return the key and the description of each of a family's dispatches, the latest first."""
+        rows = self._query(
+            "SELECT dispatch_key, description FROM (SELECT dispatch_key, MAX(id) AS latest FROM trials "
+            "WHERE family_key = ? GROUP BY dispatch_key HAVING COUNT(*) >= ? ORDER BY latest DESC LIMIT 64) "
+            "JOIN dispatches ON dispatch_key IN (key, repaired_key) ORDER BY latest DESC",
+            family_key,
+            fewest_trials,
+        )
+        return [(row["dispatch_key"], json.loads(row["description"])) for row in rows]
+
     def runs(self) -> list[StoredRun]:
         rows = self._query("SELECT id, started, model, setup, dispatches, result FROM runs ORDER BY id")
         return [StoredRun(*row[:3], *(json.loads(text or "null") for text in row[3:])) for row in rows]
@@ -226,7 +237,7 @@ class Store:
 
 
 def _read_knobs(text: str) -> Knobs:
-    return {name: tuple(v) if isinstance(v, list) else v for name, v in json.loads(text).items()}
+    return knobs_from_json(json.loads(text))
 
 
 def _read_trial(row: sqlite3.Row, name: str) -> Trial:

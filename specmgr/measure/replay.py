@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, S
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from specmgr.compiler.config_reader import knobs_of_texts
 from specmgr.compiler.split_ops import SplittableOp
@@ -21,6 +22,7 @@ from specmgr.measure import protocols
 from specmgr.measure.protocols import Built, Expected, Failure, ModelBuild, ModelRace, Race, RaceEntry
 from specmgr.records import (
     DEFAULT,
+    Annotation,
     Artifact,
     Candidate,
     Config,
@@ -29,6 +31,7 @@ from specmgr.records import (
     Flags,
     Resources,
     Trial,
+    knobs_from_json,
 )
 from specmgr.spaces.space import Space, key
 from specmgr.specs.link import RuleName
@@ -49,17 +52,26 @@ class Recorded:
 Recording = Callable[[Dispatch, Config], Recorded]
 
 
-def read_recorded_space(path: Path) -> tuple[str, dict[Config, Recorded]]:
-    """Return the target and the results in a gzipped file of JSON: one line on the kernel, then one for each config."""
+def read_recorded_space(path: Path) -> tuple[dict[str, Any], dict[Config, Recorded]]:
+    """Return the header and the results in a gzipped file of JSON: one line on the kernel, then one for each config.
+
+    A line gives its config as attributes, or as the knobs of a point, whose JSON then stands in for its text.
+    """
     with gzip.open(path, "rt") as file:
         header, *rows = map(json.loads, file)
     results = {DEFAULT: Recorded([header["default_us"]])}
     for row in rows:
         resources = Resources(row.get("registers"), row.get("spill_bytes"), row.get("shared_bytes"))
         failure = None if row["status"] == "ok" else Failure(row["status"], "so it was recorded")
-        times_us = [] if failure else [row["us"]]
-        results[Config(row["compilation_info"])] = Recorded(times_us, failure, resources)
-    return header["target"], results
+        results[_recorded_config(row)] = Recorded([] if failure else [row["us"]], failure, resources)
+    return header, results
+
+
+def _recorded_config(row: Mapping[str, Any]) -> Config:
+    if "point" in row:
+        return Config(json.dumps(row["point"]), knobs=knobs_from_json(row["point"]))
+    annotations = (Annotation(0, name, row[name]) for name in ["decomposition_config"] if name in row)
+    return Config(row["compilation_info"], tuple(annotations))
 
 
 def write_recorded_space(path: Path, header: Mapping[str, object], trials: Iterable[Trial]) -> None:
@@ -79,14 +91,17 @@ def write_recorded_space(path: Path, header: Mapping[str, object], trials: Itera
 def recorded_space(space: Space, configs: Collection[Config]) -> Space:
     """Return a space with the recorded configs in place of its tilings, and with no fine knobs."""
     by_knobs: dict[Hashable, Config] = {}
-    read = knobs_of_texts(config.text for config in configs)
-    for config in (config for config in configs if config != DEFAULT):
-        knobs = dict(read[config.text])
+    configs = [config for config in configs if config != DEFAULT]
+    texts = [config.text for config in configs if not config.knobs]
+    read = knobs_of_texts(texts) if texts else {}
+    for config in configs:
+        given = config.knobs or read[config.text]
+        knobs = {name: value for name, value in given.items() if name not in space.ignored}
         while key(knobs) in by_knobs:  # They differ in something that has no knob.
             knobs["variant"] = int(str(knobs.get("variant", 0))) + 1
         by_knobs[key(knobs)] = replace(config, knobs=knobs)
     tilings = [config.knobs for config in by_knobs.values()]
-    return Space(tilings, lambda knobs: by_knobs[key(knobs)], space.estimate, default=space.default)
+    return replace(space, tilings=tilings, config=lambda knobs: by_knobs[key(knobs)], fine=lambda tiling: {})
 
 
 class ReplayBuilder:

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Mapping
 
+from specmgr.cost_model.experience import Experience
 from specmgr.options import Search
 from specmgr.search.greedy import greedy
-from specmgr.search.guided import Guided
+from specmgr.search.guided import Guided, PretrainedGuided
 from specmgr.search.static_orders import Exhaustive, Full, Quick, Random
 from specmgr.search.strategy import Strategy
 from specmgr.spaces.space import Space
@@ -19,5 +20,10 @@ STRATEGIES: Mapping[Search, Callable[[Space, int], Strategy]] = {
 }
 
 
-def create_strategy(search: Search, space: Space, seed: int) -> Strategy:
+def create_strategy(
+    search: Search, space: Space, seed: int, experience: Experience | None = None
+) -> Strategy:
+    """Searches that are given the same `experience` learn from each other, where they have a pretrained model."""
+    if search == "guided" and space.describe:
+        return PretrainedGuided(space, seed, experience)
     return STRATEGIES[search](space, seed)

@@ -1,13 +1,18 @@
 """The default search: a cost model learns from the trials so far, and picks each batch."""
 
 import collections
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
 
 import numpy as np
 
 from specmgr.cost_model import CostModel
+from specmgr.cost_model.experience import Experience
 from specmgr.cost_model.features import Features, Rows, Setting
 from specmgr.cost_model.forest import ForestModel
+from specmgr.cost_model.network import Network
+from specmgr.cost_model.pretrained import DescribedFeatures, PretrainedModel
 from specmgr.records import DEFAULT, Knobs, Trial
 from specmgr.search.strategy import Strategy
 from specmgr.spaces.space import Column, Space, key
@@ -16,6 +21,8 @@ from specmgr.spaces.space import Column, Space, key
 _TRIALS_BEFORE_LEARNING = 8
 # The scale of the noise on the log2 estimate for those first picks, so that they are not all alike.
 _FIRST_SPREAD = 0.3
+# The pretrained model ranks better than the estimate, so it gets less noise.
+_PRETRAINED_SPREAD = 0.03
 # A config is scored this many standard deviations below its prediction, which favors the unexplored.
 _OPTIMISM = 1.5
 # One proposal in so many changes a fine knob of a leader. The others are new tilings.
@@ -36,36 +43,55 @@ class Guided(Strategy):
     stops_early = True
 
     def __init__(
-        self, space: Space, seed: int, cost_model: Callable[[Features, int], CostModel] = ForestModel
+        self,
+        space: Space,
+        seed: int,
+        cost_model: Callable[[Any, int], CostModel] = ForestModel,
+        features: Callable[[Space], Features] = Features,
     ) -> None:
+        """The cost model is made from the features and the seed."""
         super().__init__(space, seed)
-        self._features = Features(space)
-        self._model = cost_model(self._features, seed)
-        self._settings = list(self._features.offered)
-        self._index = {key(tiling): index for index, tiling in enumerate(space.tilings)}
+        self._make_features, self._make_model, self._seed = features, cost_model, seed
         self._generator = np.random.default_rng(seed)
         self._hints: collections.deque[Knobs] = collections.deque(maxlen=_MOST_HINTS)
+        self._closest_hint: Knobs | None = None
+        """The latest winner of a dispatch with the same sizes, which no other hint displaces."""
         self._rows: list[Rows] = []
         self._times_us: list[float] = []
         self._timed: list[tuple[float, _Point]] = []
         self._uses: collections.Counter[Setting] = collections.Counter()
         self._proposed = 0
         if space.default:
+            self.exclude(space.default)
             self.hint(space.default)
 
-    def hint(self, knobs: Knobs) -> None:
-        if self.space.tilings:
-            index = int(self._features.nearest(knobs)[0])
-            self._hints.append(self._knobs(self._with_settings(index, frozenset(knobs.items()))))
+    # These three are made on first use, so that a run's defaults need not wait for them.
+    @functools.cached_property
+    def _features(self) -> Features:
+        return self._make_features(self.space)
+
+    @functools.cached_property
+    def _model(self) -> CostModel:
+        return self._make_model(self._features, self._seed)
+
+    @functools.cached_property
+    def _index(self) -> dict[Hashable, int]:
+        return {key(tiling): index for index, tiling in enumerate(self.space.tilings)}
+
+    def hint(self, knobs: Knobs, same_sizes: bool = False) -> None:
+        if same_sizes:
+            self._closest_hint = knobs
+        elif knobs not in self._hints:
+            self._hints.append(knobs)
 
     def tell(self, trial: Trial) -> None:
         super().tell(trial)
         knobs = self.space.default if trial.config == DEFAULT else trial.config.knobs
         if not knobs or not self.space.tilings or trial.status in ("duplicate", "compiled"):
             return
-        tiling = None if trial.config == DEFAULT else self.space.tiling_of(knobs)
-        if tiling is None:
-            row = np.append(self._features.rows([knobs])[0], np.zeros(len(self._settings), np.float32))
+        knobs = {name: value for name, value in knobs.items() if name not in self.space.ignored}
+        if (tiling := self.space.tiling_of(knobs)) is None:
+            row = self._features.of_outsiders([knobs])[0]
         else:
             point = (self._index[key(tiling)], frozenset(knobs.items() - tiling.items()))
             row = self._row(point)
@@ -75,20 +101,21 @@ class Guided(Strategy):
         self._times_us.append(trial.median_us or np.inf)
 
     def propose(self) -> Iterator[Knobs]:
-        while self._hints:
-            yield self._hints.pop()
-        tilings = self._features.tilings
-        if len(self._rows) < _TRIALS_BEFORE_LEARNING or not self._timed:
-            noise = self._generator.gumbel(0, _FIRST_SPREAD, len(tilings))
-            yield from (self.space.tilings[index] for index in np.argsort(tilings[:, 0] - noise))
+        if not self.space.tilings:
             return
-        self._model.update(np.array(self._rows), np.array(self._times_us))
+        while hint := self._closest_hint or (self._hints.pop() if self._hints else None):
+            self._closest_hint = None
+            yield self._knobs(
+                self._with_settings(int(self._features.nearest(hint)[0]), frozenset(hint.items()))
+            )
+        if len(self._rows) < _TRIALS_BEFORE_LEARNING or not self._timed:
+            yield from (self.space.tilings[index] for index in np.argsort(self._first_scores()))
+            return
+        self._learn()
         leaders = [point for _, point in sorted(self._timed, key=lambda pair: pair[0])[:_LEADERS]]
         # Fine knobs mostly do the same for every tiling, so all are tried with the leader's.
         settings = leaders[0][1]
-        offered = self._features.offered
-        flags = [offered[s] if s in settings else np.zeros(len(tilings), bool) for s in self._settings]
-        order = np.argsort(self._scores(np.column_stack([tilings, *flags])))
+        order = np.argsort(self._scores(self._all_with(settings)))
         coarse = filter(self.is_new, (self._knobs(self._with_settings(int(i), settings)) for i in order))
         fine = filter(self.is_new, self._variations(leaders))
         while True:
@@ -97,6 +124,17 @@ class Guided(Strategy):
             if (knobs := next(first, None) or next(second, None)) is None:
                 return
             yield knobs
+
+    def _first_scores(self) -> Column:
+        """Score the tilings while there are few trials."""
+        estimates = self._features.tilings[:, 0]
+        return estimates - self._generator.gumbel(0, _FIRST_SPREAD, len(estimates))
+
+    def _learn(self) -> None:
+        self._model.update(np.array(self._rows), np.array(self._times_us))
+
+    def _all_with(self, settings: frozenset[Setting]) -> Rows:
+        return self._features.with_settings(np.arange(len(self.space.tilings)), settings)
 
     def _scores(self, rows: Rows) -> Column:
         """Score configs by a lower confidence bound on their time. Lower is better."""
@@ -108,8 +146,8 @@ class Guided(Strategy):
         changes = [
             (setting, (index, frozenset(s for s in settings if s[0] != setting[0]) | ({setting} - settings)))
             for index, settings in leaders
-            for setting in self._settings
-            if self._features.offered[setting][index]
+            for setting, offered in self._features.offered.items()
+            if offered[index]
         ]
         if not changes:
             return
@@ -129,5 +167,20 @@ class Guided(Strategy):
         return {**self.space.tilings[point[0]], **dict(sorted(point[1]))}
 
     def _row(self, point: _Point) -> Rows:
-        flags = np.array([setting in point[1] for setting in self._settings], np.float32)
-        return np.append(self._features.tilings[point[0]], flags)
+        row: Rows = self._features.with_settings(np.array([point[0]]), point[1])[0]
+        return row
+
+
+class PretrainedGuided(Guided):
+    """A guided search whose cost model picks the first trials too."""
+
+    def __init__(
+        self, space: Space, seed: int, experience: Experience | None = None, network: Network | None = None
+    ) -> None:
+        features = functools.partial(DescribedFeatures, network=network)
+        super().__init__(space, seed, lambda own, seed: PretrainedModel(own, experience), features)
+
+    def _first_scores(self) -> Column:
+        self._learn()
+        slowdowns = self._model.predict(self._all_with(frozenset())).slowdown
+        return slowdowns - self._generator.gumbel(0, _PRETRAINED_SPREAD, len(slowdowns))

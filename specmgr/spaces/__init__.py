@@ -5,6 +5,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
+from functools import partial
 
 from specmgr.compiler.miscompiles import is_transposed
 from specmgr.compiler.release import MICROKERNEL
@@ -15,6 +16,7 @@ from specmgr.spaces import (
     contraction,
     convolution,
     cpu_kinds,
+    descriptors,
     elementwise,
     loop_order,
     reduction,
@@ -40,16 +42,11 @@ def why_no_space(dispatch: Dispatch, chip: Chip) -> str | None:
         return f"there is no search space for {dispatch.op.name}"
     if dispatch.op.form == "scaled" and chip.backend == "cuda":
         return "IREE cannot compile a scaled matmul for NVIDIA, with any config"
-    if chip.backend == "cpu" and _is_packed_later(dispatch):
+    gains_op = any(annotation.op >= len(dispatch.ops) for annotation in dispatch.default.annotations)
+    # The op that a convolution gains only takes its batch dimension out again, and needs no config.
+    if chip.backend == "cpu" and gains_op and dispatch.kind != "convolution":
         return "IREE makes the op that packs its result after a spec has run, so no rule can configure that"
     return None if dispatch.op.sizes else "it computes a single element"
-
-
-def _is_packed_later(dispatch: Dispatch) -> bool:
-    """Whether data tiling adds an op after the spec. An op that only reshapes the result needs no config."""
-    before = dispatch.rewrite.before if dispatch.rewrite else dispatch.ops
-    encoded = any(operand.encoded for op in before for operand in op.operands)
-    return encoded and any(one.op >= len(dispatch.ops) for one in dispatch.default.annotations)
 
 
 def build_space(dispatch: Dispatch, chip: Chip, flush_denormals: bool = False) -> Space:
@@ -74,7 +71,12 @@ def build_space(dispatch: Dispatch, chip: Chip, flush_denormals: bool = False) -
         found = in_place_of_microkernel(dispatch, space.config(knobs))
         return loop_order.with_maps_of(dispatch.op, root, found) if interchanges else found
 
-    return dataclasses.replace(space, config=config, fine=fine, default=default)
+    described = chip.backend == descriptors.PRETRAINED_BACKEND
+    describe = partial(descriptors.describe, dispatch, chip, space.estimate) if described else None
+    ignored = ("prefetch",) if chip.backend == "cuda" else ()
+    return dataclasses.replace(
+        space, config=config, fine=fine, default=default, ignored=ignored, describe=describe
+    )
 
 
 def in_place_of_microkernel(dispatch: Dispatch, config: Config) -> Config:

@@ -13,6 +13,7 @@ from specmgr.compiler.target import Chip
 from specmgr.records import Config, Knob, Knobs
 
 Column = NDArray[np.float64]
+Descriptors = Mapping[str, Column]
 Choices = Mapping[str, Sequence[Knob]]
 """For each fine knob, its values other than the one that the tiling has."""
 
@@ -37,6 +38,10 @@ class Space:
     fine: Callable[[Knobs], Choices] = lambda tiling: {}
     default: Knobs | None = None
     """The knobs of the compiler's own choice, which is always a candidate too."""
+    ignored: tuple[str, ...] = ()
+    """The knobs that the compiler puts in its own configs, although they do nothing on this back end."""
+    describe: Callable[[Sequence[Knobs]], Descriptors] | None = None
+    """Gives the inputs of the pretrained cost model, on the back end that it was trained for."""
 
     @functools.cached_property
     def size(self) -> int:

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 
+from specmgr.cost_model.experience import Experience
 from specmgr.cost_model.roofline import FAR_OFF, LARGE_SHARE
 from specmgr.database.cache import TrialCache, family
 from specmgr.database.run_log import RunLog
@@ -79,7 +80,9 @@ class TaskScheduler:
         untuned: UntunedTimes | None = None,
         heuristic: Heuristics = (),
         reference_of: ReferenceOf | None = None,
+        experience: Experience | None = None,
     ) -> None:
+        self._experience = experience or Experience()
         self._evaluator, self._cache, self._log, self._options = evaluator, cache, log, options
         self._untuned, self._heuristic, self._reference_of = untuned, list(heuristic), reference_of
         self._by_id: dict[str, TaskState] = {}
@@ -138,7 +141,9 @@ class TaskScheduler:
         options, most = self._options, self._options.trials if task.searched else 1
         if most is None and options.compile_only and options.budget_s is None and options.search == "guided":
             most = _USUAL_COMPILE_ONLY_TRIALS
-        state = TaskState(task, create_strategy(options.search, task.space, options.seed), most)
+        state = TaskState(
+            task, create_strategy(options.search, task.space, options.seed, self._experience), most
+        )
         self._by_id |= {member.id: state for member in task.members}
         self._log.keys |= {member.id: self._cache.keys(member) for member in task.members}
         self._set_floor(state)
@@ -197,11 +202,11 @@ class TaskScheduler:
                     self._set_floor(state)
 
     def _share(self, winner: TaskState, knobs: Knobs) -> None:
-        """Hint a task's new best to the tasks that differ from it only in size."""
-        own = family(winner.task.representative)
+        """Hint a task's new best to the tasks that differ from it only in size, or only in their epilogues."""
+        own = winner.task.representative
         for other in self.states:
-            if other is not winner and family(other.task.representative) == own:
-                other.strategy.hint(knobs)
+            if other is not winner and family(dispatch := other.task.representative) == family(own):
+                other.strategy.hint(knobs, same_sizes=dispatch.op.sizes == own.op.sizes)
 
     def _set_floor(self, state: TaskState) -> None:
         if self._untuned and (peaks := self._untuned.peaks):

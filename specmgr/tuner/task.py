@@ -126,6 +126,8 @@ class TaskState:
         """The time of each member's default, on whose scale its trials are."""
         self._first_scale_us: float | None = None
         """The strategy keeps to the first of the representative's scales."""
+        if task.repair:
+            strategy.exclude(task.repair.knobs)
 
     @property
     def own_trials(self) -> dict[Config, Trial]:
@@ -157,6 +159,7 @@ class TaskState:
         most = math.inf if self.most_trials is None else self.most_trials // _TRIALS_PER_OFFER
         if config not in self.offered and len(self.offered) < most:
             self.offered.append(config)
+            self.strategy.exclude(config.knobs)
             self._untried += [config] * (config not in self.own_trials)
 
     def ask(self, count: int, searching: bool = True) -> list[Candidate]:

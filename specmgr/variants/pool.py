@@ -18,6 +18,7 @@ from specmgr.specs.tuned_rules import TunedRule
 from specmgr.tuner.plan import Matched, match_dispatches, plan_tasks
 from specmgr.tuner.scheduler import TaskScheduler
 from specmgr.tuner.select_rules import emit_rules
+from specmgr.tuner.stored_experience import stored_experience
 from specmgr.tuner.task import TaskState
 from specmgr.tuner.untuned import UntunedTimes
 from specmgr.variants.reach import TaskOutlook, remaining_shares
@@ -57,7 +58,15 @@ class TaskPool:
         self._broken_ops: set[str] = set()
         """The names of the ops whose defaults are in doubt under the user's own flags."""
         self.scheduler = TaskScheduler(
-            [], context.evaluator, cache, log, options, untuned, (), self._reference
+            [],
+            context.evaluator,
+            cache,
+            log,
+            options,
+            untuned,
+            (),
+            self._reference,
+            stored_experience(cache, context.dispatches, context.chip),
         )
         self._pooled: dict[Hashable, Dispatch] = {}
         """The first dispatch of each identity, which stands for the others."""

@@ -91,8 +91,8 @@ def test_a_run_holds_two_lowerings_and_one_evaluator_builds_for_both(tmp_path):
 
 def test_guided_search_ends_near_the_best_of_a_recorded_space_and_ahead_of_random(tmp_path):
     name = "mm_4096x4096x4096_f16"
-    target, results = read_recorded_space(ROOT / f"benchmarks/spaces/{name}.jsonl.gz")
-    [task] = tasks((ROOT / f"benchmarks/kernels/{name}.mlir").read_text(), target)
+    header, results = read_recorded_space(ROOT / f"benchmarks/spaces/{name}.jsonl.gz")
+    [task] = tasks((ROOT / f"benchmarks/kernels/{name}.mlir").read_text(), header["target"])
     task = replace(task, space=recorded_space(task.space, results))
     best_us = min(time_us for result in results.values() for time_us in result.times_us)
 

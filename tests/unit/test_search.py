@@ -1,12 +1,13 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from specmgr.cost_model import Prediction
 from specmgr.cost_model.analytic import AnalyticModel
-from specmgr.records import DEFAULT, Trial
+from specmgr.records import DEFAULT, HEURISTIC, Trial
 from specmgr.search import STRATEGIES, create_strategy
 from specmgr.search.guided import Guided
-from specmgr.spaces.space import Space
 
 from support.toys import GRID, toy_space, toy_time
 
@@ -60,18 +61,32 @@ def test_guided_search_learns_from_failures():
     assert sum(trial.status != "ok" for trial in trials[32:]) < 64 / 4
 
 
-def test_guided_search_starts_from_the_default_and_from_hints():
-    space = toy_space(fine={"lucky": (2,)})
+def test_guided_search_starts_from_hints_and_from_the_tiling_nearest_to_the_default():
     default, winner = (
-        {"workgroup": (4, 4), "reduction": (4,)},
+        {"workgroup": (4, 4), "reduction": (5,)},
         {"workgroup": (30, 4), "reduction": (64,), "lucky": 2},
     )
-    strategy = create_strategy(
-        "guided", Space(space.tilings, space.config, space.estimate, space.fine, default), 0
-    )
+    strategy = create_strategy("guided", replace(toy_space(fine={"lucky": (2,)}), default=default), 0)
     strategy.hint(winner)
     strategy.tell(Trial("toy", DEFAULT, "ok", 20.0))
-    assert [config.knobs for config in strategy.ask(2)] == [winner | {"workgroup": (32, 4)}, default]
+    asked = [config.knobs for config in strategy.ask(2)]
+    assert asked == [winner | {"workgroup": (32, 4)}, default | {"reduction": (4,)}]
+
+
+def test_a_tiling_that_spells_out_the_default_or_an_offered_config_is_never_asked_for():
+    space = replace(toy_space(GRID[:20]), default={**GRID[3], "prefetch": 2}, ignored=("prefetch",))
+    strategy = create_strategy("guided", space, 0)
+    strategy.exclude({**GRID[5], HEURISTIC: "a flag"})
+    asked = [config.knobs for config in strategy.ask(100)]
+    assert len(asked) == 18 and GRID[3] not in asked and GRID[5] not in asked
+
+
+def test_the_winner_at_the_same_sizes_goes_first_however_many_hints_follow():
+    strategy = create_strategy("guided", toy_space(), 0)
+    strategy.hint(GRID[0], same_sizes=True)
+    for tiling in GRID[1:20]:
+        strategy.hint(tiling)
+    assert [config.knobs for config in strategy.ask(2)] == [GRID[0], GRID[19]]
 
 
 def test_greedy_search_runs_its_three_rounds_in_turn():
