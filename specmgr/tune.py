@@ -26,6 +26,7 @@ from specmgr.tuner.budget import Budget
 from specmgr.tuner.build_files import BuildFiles, Written
 from specmgr.tuner.confirm import confirm, finalists
 from specmgr.tuner.diagnosis import far_off_warnings, wrong_default_warnings
+from specmgr.tuner.early_races import EarlyRaces
 from specmgr.tuner.incumbent import find_old_specs
 from specmgr.tuner.model_builds import ModelBuilds
 from specmgr.tuner.output import check_outputs, output_path, store_path
@@ -151,8 +152,11 @@ class TuningRun:
                 context.source.name, context.dispatches, self.started, choice.run if choice else None
             )
             untuned = self._start_untuned(cache) if context.device else None
-            times = StepTimes(context, options, self._old, self._builds, untuned) if untuned else None
-            budget = Budget(options.time_limit_s, self.started, times, self.hurry.is_set, self._warn)
+            self._early = early = EarlyRaces(context.evaluator, self._old.rules, context.target.backend)
+            times = StepTimes(context, options, self._old, self._builds, untuned, early) if untuned else None
+            budget = Budget(
+                options.time_limit_s, self.started, times, self.hurry.is_set, self._warn, bool(choice)
+            )
             states = self._search(cache, log, budget, untuned)
             final = (
                 self._decide(states, log, budget) if untuned and (states or context.added) else Validation()
@@ -196,6 +200,8 @@ class TuningRun:
 
             def goes_on() -> bool:
                 self._report("searching")
+                if untuned:
+                    self._early.start(scheduler.finished(), scheduler.states)
                 return not self._interrupted and budget.allows_search(scheduler.states)
 
             scheduler.run(goes_on, self.hurry.is_set)
@@ -209,7 +215,8 @@ class TuningRun:
         if backend != "cpu":
             self._builds.start()
         context.evaluator.on_device(lambda runner: runner.prepare_models())
-        races = confirm(context.evaluator, states, old.rules, backend, budget.pace(states, self._interrupted))
+        known, pace = self._early.results(states), budget.pace(states, self._interrupted)
+        races = confirm(context.evaluator, states, old.rules, backend, pace, known)
         log.record([trial for race in races.values() for trial in race.failures])
 
         selection = RuleSelection(context, list(races.values()), old.sources, old.rules, repaired)

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from specmgr.errors import LostError
+from specmgr.measure.dispatch_code import DispatchCode
 from specmgr.measure.protocols import Builder, Built, Failure, Runner
 from specmgr.records import DEFAULT, Artifact, Candidate, Resources, Status, Trial
 from specmgr.worker import in_background
@@ -36,15 +37,6 @@ class _Job:
     compile_s: float = 0.0
     failed_on: str | None = None
     """The device that it has failed on, if another device is to try it again."""
-
-
-@dataclass
-class _DispatchCode:
-    """A dispatch's default, and the digests of all its code so far."""
-
-    default: Built | None = None
-    digests: set[str] = field(default_factory=set)
-    lock: threading.Lock = field(default_factory=threading.Lock)
 
 
 @dataclass(eq=False)
@@ -116,6 +108,7 @@ class Evaluator:
     ) -> None:
         self.builders = list(builders)
         self.warnings: list[str] = []
+        self.pauses_builders = on_cpu
         self._slots = [_DeviceSlot(r, [b for b in builders if on_cpu and b.host == r.host]) for r in runners]
         self._runs, self._max_spill_bytes = bool(runners), max_spill_bytes
         self._to_build: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
@@ -124,8 +117,8 @@ class Evaluator:
         self._open: set[_Job] = set()
         self._ended: list[Trial] = []
         self._error: BaseException | None = None
-        self._busy: set[Builder] = set()
-        self._code: dict[str, _DispatchCode] = {}
+        self._busy: dict[Builder, _Job] = {}
+        self._code: dict[str, DispatchCode] = {}
         self._baseline_us: dict[tuple[str, int], float] = {}
         self._best_us: dict[tuple[str, int], float] = {}
         loops = [functools.partial(self._run_jobs, slot) for slot in self._slots]
@@ -166,15 +159,19 @@ class Evaluator:
             return ended
 
     def cancel(self) -> None:
-        """Give up on every candidate that has not ended."""
+        """Give up on every submitted candidate that has not ended. What `build` is waiting for goes on."""
         with self._changed:
-            self._open.clear()
-        for builder in list(self._busy):
-            builder.abort()
+            self._open = {job for job in self._open if job.build_only}
+        for builder, job in list(self._busy.items()):
+            if not job.build_only:
+                builder.abort()
 
     def build(self, candidates: Sequence[Candidate]) -> list[Built]:
-        """Compile in parallel, with every check that `iree-compile` makes, and wait."""
-        jobs = [self._submit(_Job(candidate, build_only=True)) for candidate in candidates]
+        """Return the candidates' code. What the search has not kept is compiled in parallel, with the verifier on."""
+        kept = (self._code.get(c.dispatch.key, DispatchCode()).kept(c) for c in candidates)
+        jobs = [_Job(c, build_only=True, built=built) for c, built in zip(candidates, kept, strict=True)]
+        for job in (job for job in jobs if job.built is None):
+            self._submit(job)
         with self._changed:
             self._changed.wait_for(lambda: self._error or self._open.isdisjoint(jobs))
         if self._error:
@@ -191,11 +188,10 @@ class Evaluator:
                 self._retire(slot, str(error))
         raise LostError("no device is left")
 
-    def _submit(self, job: _Job) -> _Job:
+    def _submit(self, job: _Job) -> None:
         with self._changed:
             self._open.add(job)
         self._to_build.put(job)
-        return job
 
     def _end(self, job: _Job, status: Status | Failure = "compiled", **details: Any) -> None:
         """Make the job's trial, unless it has been cancelled."""
@@ -234,7 +230,7 @@ class Evaluator:
 
     def _compile(self, builder: Builder, job: _Job) -> None:
         """Compile a job, and queue it for a runner if it is worth running."""
-        candidate, known = job.candidate, self._code.setdefault(job.candidate.dispatch.key, _DispatchCode())
+        candidate, known = job.candidate, self._code.setdefault(job.candidate.dispatch.key, DispatchCode())
         if candidate.spec is not None:
             job.built = self._build(builder, job, candidate, final=job.build_only)
         # The first job of a dispatch also builds the default, which the others are compared with.
@@ -261,9 +257,9 @@ class Evaluator:
         return self._to_run.put(job) if self._runs else self._end(job)
 
     def _build(self, builder: Builder, job: _Job, candidate: Candidate, final: bool) -> Built:
-        self._busy.add(builder)
+        self._busy[builder] = job
         built, elapsed_s = builder.build(candidate, final)
-        self._busy.discard(builder)
+        del self._busy[builder]
         job.compile_s = job.compile_s or elapsed_s
         return built
 
@@ -295,6 +291,8 @@ class Evaluator:
                 return self._end(job, message="not measured: the profiler saw no kernel", device=device)
             median_us, samples = median_us + weight * statistics.median(result), samples + len(result)
             default_us += weight * self._baseline_us[job.candidate.dispatch.key, launch]
+        assert isinstance(job.built, Artifact)
+        self._code[job.candidate.dispatch.key].keep(job.candidate, job.built, median_us)
         self._end(job, "ok", median_us=median_us, default_us=default_us, samples=samples, device=device)
         for other in [other for other in self._slots if other.runner.name == job.failed_on]:
             other.strikes += 1

@@ -31,16 +31,22 @@ def race_dispatch(
     return replace(race, entries=tuple(entries))
 
 
+def any_unsettled(totals_us: Sequence[Sequence[float]]) -> bool:
+    """Whether noise hides a large difference between any two contestants."""
+    pairs = itertools.combinations(filter(None, totals_us), 2)
+    return any(stats.compare(*pair, stats.KERNEL_MARGIN).unsettled for pair in pairs)
+
+
 def until_settled(
     run: Callable[[], Sequence[Race]],
     totals_us: Callable[[Sequence[Race]], Sequence[Sequence[float]]],
     goes_on: Callable[[], bool] = lambda: True,
+    is_open: Callable[[Sequence[Sequence[float]]], bool] = any_unsettled,
 ) -> Sequence[Race]:
-    """Run some races again, and add up their rounds, while any two contestants' `totals_us` are unsettled."""
+    """Run some races again, and add up their rounds, while the contestants' `totals_us` leave the result open."""
     races = run()
     for _ in range(stats.MOST_RACES - 1):
-        pairs = itertools.combinations(filter(None, totals_us(races)), 2)
-        if not (any(stats.compare(*pair, stats.KERNEL_MARGIN).unsettled for pair in pairs) and goes_on()):
+        if not (is_open(totals_us(races)) and goes_on()):
             break
         races = list(map(_joined, races, run()))
     return races

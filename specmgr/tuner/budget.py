@@ -13,6 +13,7 @@ from specmgr.tuner.task import TaskState
 _PACES = (Pace(3), Pace(2, 0.5), Pace(1, 0.2))
 # These shares of the budget go to searching and to confirming, however long the other steps take.
 _LEAST_SEARCH, _LEAST_CONFIRMING = 0.15, 0.15
+_LEAST_SECOND_SEARCH = 0.03
 # The race of the whole model is cut short so that it takes no more than this share.
 _LONGEST_MODEL_RACE = 0.4
 # A run may go over its limit by this share before it drops any work, or says that it needs longer.
@@ -37,7 +38,11 @@ class Budget:
         times: StepTimes | None = None,
         hurried: Callable[[], bool] = lambda: False,
         warn: Callable[[str], None] = lambda warning: None,
+        has_searched: bool = False,
     ) -> None:
+        """A run that `has_searched` as it chose its options is owed less of a search."""
+        self._least_search_s = (_LEAST_SECOND_SEARCH if has_searched else _LEAST_SEARCH) * limit_s
+        self._has_searched = has_searched
         self._asked_s = self.limit_s = limit_s
         self._started, self._times, self.hurried, self._warn = started, times, hurried, warn
         self._searched_s: float | None = None
@@ -64,13 +69,16 @@ class Budget:
         if self._searched_s is None and all(state.stats.ended for state in states):
             self._searched_s = self.elapsed_s
         spent_s = 0 if self._searched_s is None else self.elapsed_s - self._searched_s
-        owed_s = max(_LEAST_SEARCH * self._asked_s - spent_s, 0)
+        owed_s = max(self._least_search_s - spent_s, 0)
         if self.elapsed_s - self._estimated_s > _ESTIMATE_EVERY_S:
             times, checking_s = self._times, self._times.checking_s(states)
             least_s = times.defaults_s(states) + owed_s + checking_s + times.round_s(states)
+            confirming_s = times.confirming_s(states, _PACES[1])
             if owed_s and times.can_estimate(states):
-                self.need(least_s + _LEAST_CONFIRMING * self._asked_s, _TO_TUNE)
-            self._reserve_s = times.confirming_s(states, _PACES[1]) + checking_s + self._model_race_s(states)
+                # Few tasks have finalists yet, unless the run has searched before.
+                share_s = _LEAST_CONFIRMING * self._asked_s
+                self.need(least_s + (min(share_s, confirming_s) if self._has_searched else share_s), _TO_TUNE)
+            self._reserve_s = confirming_s + checking_s + self._model_race_s(states)
             self._estimated_s = self.elapsed_s
         return owed_s > 0 or self.left_s > self._reserve_s
 

@@ -9,7 +9,7 @@ from specmgr import stats
 from specmgr.dispatch.existing_rules import ExistingRules
 from specmgr.measure.evaluator import Evaluator
 from specmgr.measure.protocols import Built, Failure, Race, RaceEntry
-from specmgr.measure.race import race_dispatch, until_settled
+from specmgr.measure.race import any_unsettled, race_dispatch, until_settled
 from specmgr.records import DEFAULT, Backend, Candidate, Config, Trial
 from specmgr.tuner.task import Task, TaskState
 
@@ -20,6 +20,8 @@ _BUILDS_PER_BUILDER = 3
 _MINOR_SHARE = 0.08
 # Two of the search's timings of one config can differ by this share, so all that are as close to the best compete.
 _NOISE = {"cpu": 0.15, "hip": 0.02, "cuda": 0.02}
+# A GPU's times are steady, so this share of a race decides most. A close call is raced again, up to the whole.
+_FIRST_SHARE = {"cpu": 1.0, "hip": 1 / stats.MOST_RACES, "cuda": 1 / stats.MOST_RACES}
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,9 @@ class Pace:
     goes_on: Callable[[], bool] = field(default=lambda: True)
     """Whether there is time for one more race."""
 
+    def share_on(self, backend: Backend) -> float:
+        return min(self.share, _FIRST_SHARE[backend])
+
 
 def finalists(state: TaskState, everyone: Sequence[TaskState], backend: Backend, most: int) -> list[Config]:
     """Return up to `most` configs that beat the default, and that may be the fastest."""
@@ -85,36 +90,35 @@ def confirm(
     existing: ExistingRules,
     backend: Backend,
     pace: Pace,
+    known: Mapping[Task, Confirmation] | None = None,
 ) -> dict[Task, Confirmation]:
-    """Race the tasks that have a finalist or an existing rule, those that gain most first, while there is time."""
-    confirmations: dict[Task, Confirmation] = {}
-    attempts = Counter[TaskState]()
-    waiting = deque(sorted((state for state in states if not state.failure), key=_gain_us, reverse=True))
-    while waiting and (pace.goes_on() or not confirmations):
+    """Race the tasks that have a finalist or an existing rule, those that gain most first, while there is time.
+
+    The tasks in `known` have been raced already.
+    """
+    confirmations, attempts = dict(known or {}), Counter[TaskState]()
+    unraced = (state for state in states if not state.failure and state.task not in confirmations)
+    waiting = deque(sorted(unraced, key=_gain_us, reverse=True))
+    while waiting and (pace.goes_on() or not attempts):
         # The builds of several tasks go together, to keep all builders busy.
         batch: dict[TaskState, list[list[Candidate]]] = {}
         candidates: list[Candidate] = []
         while waiting and len(candidates) < _BUILDS_PER_BUILDER * len(evaluator.builders):
             state = waiting.popleft()
-            if (
-                len(
-                    rows := _contestants(
-                        state.task, finalists(state, states, backend, pace.finalists), existing
-                    )
-                )
-                > 1
-            ):
+            configs = finalists(state, states, backend, pace.finalists)
+            if len(rows := _contestants(state.task, configs, existing)) > 1:
                 batch[state] = rows
                 candidates += (candidate for row in rows for candidate in row)
         built = iter(evaluator.build(candidates))
         for state, rows in batch.items():
-            if confirmations and not pace.goes_on():
+            if attempts and not pace.goes_on():
                 break
             task = state.task
-            timings = _race(evaluator, task, rows, [[next(built) for _ in row] for row in rows], pace)
+            timings = _race(
+                evaluator, task, rows, [[next(built) for _ in row] for row in rows], pace, backend
+            )
             earlier = confirmations[task].failures if task in confirmations else ()
-            has_rule = any(member.id in existing for member in task.runnable)
-            found = confirmations[task] = _judge(task, timings, has_rule, earlier)
+            found = confirmations[task] = _judge(task, timings, existing, earlier)
             for trial in found.failures:
                 state.reject(trial)
             attempts[state] += 1
@@ -125,6 +129,15 @@ def confirm(
             ):
                 waiting.appendleft(state)
     return {state.task: confirmations[state.task] for state in states if state.task in confirmations}
+
+
+def race_finalists(
+    evaluator: Evaluator, task: Task, configs: Sequence[Config], existing: ExistingRules, backend: Backend
+) -> Confirmation:
+    """Race one task in full. This leaves its state alone, so it may run beside the search."""
+    rows = _contestants(task, configs, existing)
+    timings = _race(evaluator, task, rows, list(map(evaluator.build, rows)), Pace(), backend)
+    return _judge(task, timings, existing, ())
 
 
 def _gain_us(state: TaskState) -> float:
@@ -144,19 +157,28 @@ def _race(
     rows: list[list[Candidate]],
     built: list[list[Built]],
     pace: Pace,
+    backend: Backend,
 ) -> list[ContestantTimes]:
     code = {member.id: [row[index] for row in built] for index, member in enumerate(task.runnable)}
 
     def run() -> list[Race]:
         return [
-            race_dispatch(evaluator, m, launch, code[m.id], share=pace.share)
+            race_dispatch(evaluator, m, launch, code[m.id], share=pace.share_on(backend))
             for m, launch, _ in task.launches
         ]
 
     def timings(races: Sequence[Race]) -> list[ContestantTimes]:
         return [_timings(task, row, [race.entries[i] for race in races]) for i, row in enumerate(rows)]
 
-    return timings(until_settled(run, lambda races: [one.totals_us for one in timings(races)], pace.goes_on))
+    def is_open(totals_us: Sequence[Sequence[float]]) -> bool:
+        default_us, *others = totals_us
+        found = (stats.compare(default_us, own, stats.KERNEL_MARGIN) for own in others if own and default_us)
+        may_yet_win = any(one.verdict == "same" and one.speedup > 1 + stats.KERNEL_MARGIN for one in found)
+        return any_unsettled(totals_us) or (may_yet_win and pace.share_on(backend) < pace.share)
+
+    return timings(
+        until_settled(run, lambda races: [one.totals_us for one in timings(races)], pace.goes_on, is_open)
+    )
 
 
 def _timings(task: Task, row: Sequence[Candidate], entries: Sequence[RaceEntry]) -> ContestantTimes:
@@ -174,10 +196,10 @@ def _timings(task: Task, row: Sequence[Candidate], entries: Sequence[RaceEntry])
 
 
 def _judge(
-    task: Task, timings: list[ContestantTimes], has_rule: bool, earlier: tuple[Trial, ...]
+    task: Task, timings: list[ContestantTimes], rules: ExistingRules, earlier: tuple[Trial, ...]
 ) -> Confirmation:
     default, *challengers = timings
-    existing = challengers.pop(0) if has_rule else None
+    existing = challengers.pop(0) if any(member.id in rules for member in task.runnable) else None
     if default.failure:
         return Confirmation(task, default, failures=earlier)
     rivals = [default, *([existing] if existing and not existing.failure else [])]

@@ -87,6 +87,7 @@ class TaskScheduler:
         self._untuned, self._heuristic, self._reference_of = untuned, list(heuristic), reference_of
         self._by_id: dict[str, TaskState] = {}
         self._checking: dict[TaskState, Future[DefaultCheck]] = {}
+        self._idle: set[TaskState] = set()
         self._batches = itertools.count(1)
         self.states = [self._new_state(task) for task in tasks]
         self.ended = 0
@@ -106,6 +107,10 @@ class TaskScheduler:
         for state in self.states:
             self._set_floor(state)
 
+    def finished(self) -> list[TaskState]:
+        """Return the tasks that had nothing more to try when they were last asked, and have no trial under way."""
+        return [s for s in self.states if s in self._idle and not s.pending and not self.in_doubt(s)]
+
     def run(
         self, goes_on: Callable[[], bool] = lambda: True, hurried: Callable[[], bool] = lambda: False
     ) -> None:
@@ -123,7 +128,6 @@ class TaskScheduler:
 
     def _finish(self, hurried: bool) -> None:
         """Cancel the candidates that are under way, but leave no default in doubt, nor a peak unless `hurried`."""
-        concurrent.futures.wait(self._checking.values())  # Their builds must not be cancelled.
         self._evaluator.cancel()
         self._take(self._evaluator.completed(0))
         for state in self._by_id.values():
@@ -186,6 +190,7 @@ class TaskScheduler:
         count = min(self._evaluator.batch_size, _FIRST_TURN_TRIALS if untried else sys.maxsize)
         if not (batch := state.ask(count, searching=not stopped)):
             active.remove(state)
+        self._idle = self._idle - {state} if batch else self._idle | {state}
         return batch
 
     def _take(self, trials: Sequence[Trial]) -> None:

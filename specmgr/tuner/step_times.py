@@ -1,7 +1,7 @@
 """Estimate how long the steps after the search will take, from the times of the trials so far."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -46,6 +46,8 @@ class StepTimes:
     old: OldSpecs
     builds: ModelBuilds
     untuned: UntunedTimes
+    raced: Container[TaskState] = ()
+    """The tasks that were confirmed during the search."""
 
     def can_estimate(self, states: Sequence[TaskState]) -> bool:
         """Whether enough defaults have been tried to go by. Those that end first are the quickest to compile."""
@@ -61,14 +63,19 @@ class StepTimes:
 
     def confirming_s(self, states: Sequence[TaskState], pace: Pace) -> float:
         timing, backend = self.options.timing, self.context.target.backend
-        timing_s = pace.share * (timing.warmup_ms + timing.rep_ms * (3 if backend == "cpu" else 1)) / 1000
+        timing_s = (
+            pace.share_on(backend)
+            * (timing.warmup_ms + timing.rep_ms * (3 if backend == "cpu" else 1))
+            / 1000
+        )
         compiles_s, racing_s = [], 0.0
-        for state in (state for state in states if state.default_us and not state.failure):
+        for state in (
+            state for state in states if state.default_us and not state.failure and state not in self.raced
+        ):
             raced = [state.own_trials[config] for config in finalists(state, states, backend, pace.finalists)]
-            if state.task.representative.id in self.old.rules:
+            if state.task.representative.id in self.old.rules:  # Only an old rule's code has not been kept.
                 raced.append(_fastest(state))
-            members = len(state.task.runnable)
-            compiles_s += [_VERIFIED_COMPILE * trial.compile_s for trial in raced] * members
+                compiles_s += [_VERIFIED_COMPILE * raced[-1].compile_s] * len(state.task.runnable)
             for trial in (state.own_trials[DEFAULT], *raced) if raced else ():
                 launches_s = _LAUNCHES_IN_A_RACE * (trial.median_us or 0) / 1e6
                 racing_s += (_CHECK_S + max(timing_s, launches_s)) * len(state.task.launches)

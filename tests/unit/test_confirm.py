@@ -8,7 +8,9 @@ from specmgr.dispatch.existing_rules import ExistingRule
 from specmgr.measure.evaluator import Evaluator
 from specmgr.measure.protocols import Race, RaceEntry
 from specmgr.measure.replay import Recorded, ReplayBuilder, ReplayRunner
+from specmgr.records import Trial
 from specmgr.tuner.confirm import Pace, confirm, finalists
+from specmgr.tuner.early_races import EarlyRaces
 
 from support.toys import (
     WRONG,
@@ -129,3 +131,64 @@ def test_when_time_runs_out_the_tasks_that_gain_most_have_been_raced():
         assert list(confirm(context.evaluator, states, {}, "hip", Pace(goes_on=lambda: False))) == [
             states[1].task
         ]
+
+
+class CountingRunner(ReplayRunner):
+    """Notes each race's share. Its first race gives the default a slow and a fast round too many, if it is `noisy`."""
+
+    def __init__(self, noisy=False):
+        super().__init__()
+        self.shares, self._noisy = [], noisy
+
+    def race(self, dispatch, launch, artifacts, drift, share=1.0):
+        self.shares.append(share)
+        found = super().race(dispatch, launch, artifacts, drift, share)
+        if self._noisy and len(self.shares) == 1:
+            default, *others = found.entries
+            return Race((RaceEntry([[1.0], *default.rounds[1:]]), *others))
+        return found
+
+
+def evaluator_with(runner, recording=toy_recording, **settings):
+    return contextlib.closing(Evaluator([ReplayBuilder(recording)], [runner], **settings))
+
+
+@pytest.mark.parametrize(("noisy", "shares"), [(False, [0.25]), (True, [0.25, 0.25])])
+def test_a_gpu_gets_a_short_race_and_more_only_for_a_close_call(state, noisy, shares):
+    def recording(dispatch, config):
+        return Recorded([96.0]) if config == BEST else toy_recording(dispatch, config)
+
+    with evaluator_with(runner := CountingRunner(noisy), recording) as evaluator:
+        assert confirm(evaluator, [state], {}, "cuda", Pace())[state.task].winner.config == BEST
+    assert runner.shares == shares
+
+
+def test_a_task_that_was_raced_during_the_search_is_not_raced_again(state):
+    with evaluator_with(runner := CountingRunner()) as evaluator:
+        (early := EarlyRaces(evaluator, {}, "cuda")).start([state], [state])
+        found = confirm(evaluator, [state], {}, "cuda", Pace(), early.results([state]))
+    assert found[state.task].winner.config == BEST and len(runner.shares) == 1
+
+
+def test_an_early_race_lapses_once_a_faster_config_turns_up():
+    state = searched_state(toy_task(), THIRD)
+    with evaluator_with(ReplayRunner()) as evaluator:
+        (early := EarlyRaces(evaluator, {}, "cuda")).start([state], [state])
+        assert early.results([state])[state.task].winner.config == THIRD
+        state.tell(Trial("a", BEST, "ok", 5.0, default_us=100))
+        assert early.results([state]) == {}
+
+
+def test_an_early_race_in_which_a_finalist_fails_is_left_to_the_end(state):
+    def recording(dispatch, config):
+        return WRONG if config == BEST else toy_recording(dispatch, config)
+
+    with evaluator_with(ReplayRunner(), recording) as evaluator:
+        (early := EarlyRaces(evaluator, {}, "cuda")).start([state], [state])
+        assert state in early and early.results([state]) == {}
+
+
+def test_there_is_no_early_race_where_timing_pauses_the_compilers(state):
+    with evaluator_with(ReplayRunner(), on_cpu=True) as evaluator:
+        (early := EarlyRaces(evaluator, {}, "cpu")).start([state], [state])
+        assert state not in early

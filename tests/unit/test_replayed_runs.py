@@ -9,7 +9,7 @@ from pathlib import Path
 
 from specmgr.database.store import Store
 from specmgr.measure.protocols import Failure
-from specmgr.measure.replay import Recorded
+from specmgr.measure.replay import Recorded, ReplayBuilder
 from specmgr.records import DEFAULT
 from specmgr.specs.tuned_rules import REPAIR_NOTE
 
@@ -106,3 +106,15 @@ def test_a_run_stores_its_ops_chip_winners_and_model_times(tmp_path):
     assert (json.loads(description)["ops"][0]["sizes"], json.loads(chip)["arch"]) == ([64], "gfx942")
     assert result.dispatches[0].config in spec and (tuned_us, validated) == (median_us, 1)
     assert model == ("[]", "faster", 200, 2 * tuned_us)
+
+
+def test_no_config_is_compiled_twice_since_the_finalists_code_is_kept(tmp_path, monkeypatch):
+    built, build = [], ReplayBuilder.build
+
+    def noting(builder, candidate, final):
+        built.append(candidate.config)
+        return build(builder, candidate, final)
+
+    monkeypatch.setattr(ReplayBuilder, "build", noting)
+    [dispatch] = replay_run(tmp_path, [toy_task()]).dispatches
+    assert dispatch.outcome == "improved" and len(built) == len(set(built)) == 12
