@@ -19,8 +19,11 @@ from typing import NamedTuple
 from published_winners import TARGET, Winner, read_winners
 
 from specmgr.compiler.target import Chip, start_compiler
+from specmgr.cost_model.network import load_network
+from specmgr.cost_model.pretrained import Prior
 from specmgr.records import Dispatch, Knobs, Op, tiles
 from specmgr.spaces import build_space
+from specmgr.spaces.descriptors import describe
 
 HALVES = {
     "development": ("SDXL int8", "large-batch convnets"),
@@ -73,10 +76,13 @@ def at_a_real_size(dispatch: Dispatch) -> Dispatch:
     return replace(dispatch, ops=tuple(resized if one is op else one for one in dispatch.ops))
 
 
-def place_of(winner: Winner, chip: Chip) -> Place:
+def place_of(winner: Winner, chip: Chip, pretrained: bool) -> Place:
     dispatch = at_a_real_size(winner.dispatch)
-    space = build_space(dispatch, replace(chip, compute_units=COMPUTE_UNITS[winner.chip]))
+    space = build_space(dispatch, chip := replace(chip, compute_units=COMPUTE_UNITS[winner.chip]))
     op, costs = dispatch.op, space.estimate(space.tilings).cost
+    if pretrained:
+        rows = load_network().rows(describe(dispatch, chip, space.estimate, space.tilings))
+        costs = Prior(load_network(), rows).predict(rows)
     wanted, exactly = (tiling_key(op, winner.knobs, by_loop) for by_loop in (False, True))
     alike = (i for i, tiling in enumerate(space.tilings) if tiling["threads"] == winner.knobs["threads"])
     same = [index for index in alike if tiling_key(op, space.tilings[index], False) == wanted]
@@ -116,6 +122,9 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="the published specs")
     parser.add_argument("--half", choices=HALVES, action="append", help="by default, both")
     parser.add_argument("--cache", type=Path, help="keep the rebuilt ops here, since that step takes minutes")
+    parser.add_argument(
+        "--pretrained", action="store_true", help="rank by the model that was trained on NVIDIA"
+    )
     options = parser.parse_args()
     rules = load(options.folder, options.cache)
     winners = distinct([rule for rule in rules if rule])
@@ -127,7 +136,7 @@ def main() -> None:
     for half in options.half or HALVES:
         groups = defaultdict(list)
         for winner in (winner for winner in winners if winner.model in HALVES[half]):
-            result = place_of(winner, chip)
+            result = place_of(winner, chip, options.pretrained)
             for group in enumerate(("all", winner.dispatch.kind, winner.chip, winner.model)):
                 groups[group].append(result)
         print(f"\n{half:<28} winners in space  exactly median rank under 50  tilings")

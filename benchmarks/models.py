@@ -59,7 +59,10 @@ def race(name: str, graph: Path, budget_s: float, pipeline: bool, folder: Path) 
     if model.tuned_us is None:
         print(f"{name:26} has no spec that was checked on the whole model")
     else:
-        runs = [*stock_runs(graph, result.target, [flags_of(result)]), pytorch_run(name)]
+        runs = [
+            *stock_runs(graph, result.target, [flags_of(result.command, result.target)]),
+            pytorch_run(name),
+        ]
         tuned_us, vendor_us = medians_us(runs)
         times = "".join(f"{us / 1000:9.3f}" for us in (model.baseline_us, tuned_us, vendor_us))
         ratios = f"{model.speedup:14.2f} {tuned_us / vendor_us:14.2f} {farthest_off(result):12.1f}"

@@ -13,7 +13,6 @@ from common import read
 from iree.compiler.tools.binaries import find_tool
 
 from specmgr import stats
-from specmgr.api import TuneResult
 from specmgr.compiler.target import Target
 from specmgr.devices.model_runtime import Runtime
 from specmgr.timer import interleave
@@ -23,9 +22,9 @@ ROUNDS, WARMUPS, SAMPLES = 15, 5, 15
 Run = Callable[[], object]
 
 
-def flags_of(result: TuneResult) -> Sequence[str]:
+def flags_of(command: str | None, target: str) -> Sequence[str]:
     """Return the flags of the command that a run printed, or those of the untuned model if it printed none."""
-    return shlex.split(result.command)[2:-2] if result.command else Target.parse(result.target).flags
+    return shlex.split(command)[2:-2] if command else Target.parse(target).flags
 
 
 def stock_runs(model: Path, target: str, builds: Iterable[Sequence[str]]) -> list[Run]:

@@ -25,7 +25,7 @@ from specmgr.specs.read import is_split_spec, open_specs
 from specmgr.tuner.budget import Budget
 from specmgr.tuner.build_files import BuildFiles, Written
 from specmgr.tuner.confirm import confirm, finalists
-from specmgr.tuner.diagnosis import far_off_warnings, wrong_default_warnings
+from specmgr.tuner.diagnosis import far_off_warnings, host_time_warnings, wrong_default_warnings
 from specmgr.tuner.early_races import EarlyRaces
 from specmgr.tuner.incumbent import find_old_specs
 from specmgr.tuner.model_builds import ModelBuilds
@@ -266,6 +266,9 @@ class TuningRun:
             summary.add_floors(untuned)
             warnings += untuned.warnings
             warnings += far_off_warnings(summary.results, context.dispatches, states, context.chip)
+            warnings += host_time_warnings(
+                context.compiler.lowering, summary.results.values(), final.model.tuned_us
+            )
         requested = self.options.search
         names = sorted({state.strategy.name for state in states}, key=lambda name: name != requested)
         return TuneResult(

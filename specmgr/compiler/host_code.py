@@ -48,6 +48,8 @@ class HostInterpreter(Interpreter):
         super().__init__()
         self.sites: list[CallSite] = []
         self.imports: dict[int, Any] = {}
+        self.submissions = self.assertions = 0
+        """How many pieces of work it has handed to the device, and how many assertions it has passed."""
         self._functions = _functions(module)
         self._stack: list[str] = []
         self._branches = 0
@@ -95,6 +97,8 @@ class HostInterpreter(Interpreter):
 
     def visit(self, op: Any, operands: list[Any]) -> Sequence[Any]:
         name = op.name
+        self.submissions += name == "stream.cmd.execute"
+        self.assertions += name == "cf.assert"
         if name == "util.call":
             return self.enter(op.attributes["callee"].value, operands)
         if name == "stream.cmd.dispatch":

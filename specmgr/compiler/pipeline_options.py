@@ -4,7 +4,13 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from specmgr.compiler.flags import codegen_flags, named_values, options_among, passes_flag, passes_in
-from specmgr.compiler.release import IM2COL_FLAG, SPLIT_REDUCTION_FLAG, SPLIT_SPEC_FLAG, is_at_least
+from specmgr.compiler.release import (
+    IM2COL_FLAG,
+    SPLIT_REDUCTION_FLAG,
+    SPLIT_SPEC_FLAG,
+    STRIP_ASSERTIONS_FLAG,
+    is_at_least,
+)
 from specmgr.compiler.split_ops import Split
 from specmgr.records import Backend, Dispatch, Flags, Kind
 
@@ -142,7 +148,7 @@ OPTIONS: Sequence[PipelineOption] = (
         (f"{_FUSION}enable-fuse-padding-into-linalg-producer-ops",),
         kinds=_CONV,
     ),
-    PipelineOption("strip-assertions", ("--iree-opt-strip-assertions",), risk="drops the model's assertions"),
+    PipelineOption("strip-assertions", (STRIP_ASSERTIONS_FLAG,), risk="drops the model's assertions"),
     PipelineOption(
         "reassociate-sums",
         ("--iree-llvmcpu-reassociate-fp-reductions",),

@@ -60,6 +60,10 @@ class Lowering:
     parameters: tuple[Parameter, ...]
     embeds_spec: bool
     warnings: tuple[str, ...]
+    extra_submissions: int = 0
+    """How many times a run hands work to the device, beyond once for each function."""
+    assertions: int = 0
+    """How many a run checks. IREE moves no work across one, so each can end a submission."""
 
 
 def lower_model(
@@ -84,6 +88,7 @@ def lower_model(
     calls, other_calls, warnings = [], [], []
     tuned: list[CallSite] = []
     resized: list[CallSite] = []
+    extra_submissions = assertions = 0
     idle = host_code.initializer_sites(module)
     for function in host_code.entry_points(module):
         arguments = host_code.signature(module, function)
@@ -102,6 +107,8 @@ def lower_model(
             raise InputError(f"@{function} {problem}")
         calls.append(call)
         tuned += run.sites
+        extra_submissions += max(run.submissions - 1, 0)
+        assertions += run.assertions
         others = {other: HostInterpreter(module).call(other) for other in at_other_sizes(call, arguments)}
         other_calls += [other for other, run in others.items() if run.consistent][:1]
         resized += [site for run in others.values() if run.consistent for site in run.sites]
@@ -113,8 +120,8 @@ def lower_model(
         for export, found in sites.items()
     )
     write_atomically(path, bytecode(module))
-    calling = (tuple(calls), tuple(other_calls), parameters)
-    return Lowering(flags, path, dispatches, *calling, EMBEDDED_SPEC in module.attributes, tuple(warnings))
+    calling, embeds = (tuple(calls), tuple(other_calls), parameters), EMBEDDED_SPEC in module.attributes
+    return Lowering(flags, path, dispatches, *calling, embeds, tuple(warnings), extra_submissions, assertions)
 
 
 def make_probes(compiler: Compiler, chip: Chip, matmul_types: Collection[str]) -> Mapping[str, Dispatch]:

@@ -2,12 +2,13 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from specmgr.compiler.miscompiles import is_miscompiled
-from specmgr.compiler.release import IM2COL_FLAG, SPLIT_REDUCTION_FLAG
+from specmgr.compiler.release import IM2COL_FLAG, SPLIT_REDUCTION_FLAG, STRIP_ASSERTIONS_FLAG
 from specmgr.compiler.target import Chip
 from specmgr.cost_model.roofline import FAR_OFF, LARGE_SHARE
+from specmgr.dispatch.extract import Lowering
 from specmgr.records import DEFAULT, Dispatch, Op
 from specmgr.results import DispatchResult, time_shares
 from specmgr.tuner.task import TaskState, first_and_count
@@ -15,6 +16,8 @@ from specmgr.tuner.task import TaskState, first_and_count
 _FAIR_SEARCH_TRIALS = 24
 _LONG_REDUCTION = 1024
 _FEW_CHANNELS = 16
+_MUCH_HOST_TIME = 0.15
+_MANY_SUBMISSIONS = 4
 
 
 def common_failure(state: TaskState) -> str | None:
@@ -29,6 +32,23 @@ def common_failure(state: TaskState) -> str | None:
             [(message, _)] = Counter(t.message for t in failed if t.status == status).most_common(1)
             return f"{some} ended in {status}: {message}"
     return None
+
+
+def host_time_warnings(
+    lowering: Lowering, results: Iterable[DispatchResult], model_us: float | None
+) -> Iterator[str]:
+    """Warn if assertions seem to keep much of the model's time outside its kernels, where no spec reaches."""
+    kernels_us = sum(result.calls * (result.time_us or 0) for result in results)
+    outside = 1 - kernels_us / model_us if model_us else 0
+    if (
+        outside > _MUCH_HOST_TIME
+        and min(lowering.assertions, lowering.extra_submissions) >= _MANY_SUBMISSIONS
+    ):
+        yield (
+            f"{outside:.0%} of the model's time is outside its kernels. The likely cause is that its "
+            f"{lowering.assertions} assertions make each run hand work to the device {lowering.extra_submissions} "
+            f"more times. If its inputs are always valid, give `-- {STRIP_ASSERTIONS_FLAG}`"
+        )
 
 
 def wrong_default_warnings(

@@ -78,6 +78,9 @@ def _reason(option: PipelineOption, chosen: Variant, variants: Sequence[Variant]
         return f"without {without}, the model fails: {less.failure}"
     if less.model_us and more.model_us:
         return f"without {without}, the model takes {less.model_us / more.model_us:.2f} times as long"
+    if less.extra_submissions > more.extra_submissions:
+        extra = less.extra_submissions - more.extra_submissions
+        return f"without {without}, each run hands work to the device {extra} more times"
     return (
         f"without {without}, the kernels take {times[less].tuned_us / times[more].tuned_us:.2f} times as long"
     )

@@ -27,6 +27,8 @@ from specmgr.variants.variant import Variant, identity
 # A round is over once the tasks have had this share of their trials, weighted by their times.
 _ENOUGH = 0.9
 _LOOK_EVERY_S = 0.25
+# About what the host spends on one more submission, with its allocations and its fences.
+_SUBMISSION_US = 50
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class KernelTimes:
     tuned_us: float
     """With the best configs so far."""
     reach_us: float
-    """What is expected after a full search."""
+    """What is expected after a full search, with the host's time for any extra submissions."""
     floor_us: float
 
 
@@ -123,7 +125,7 @@ class TaskPool:
         for variant in (
             variant for variant in variants if variant.dispatches is not None and not variant.failure
         ):
-            totals = np.zeros(4)
+            totals = np.array([0, 0, _SUBMISSION_US * variant.extra_submissions, 0], float)
             for dispatch in (dispatch for dispatch in variant.called if self._context.can_run(dispatch)):
                 if (measured := self._measured_us(dispatch)) is None:
                     break

@@ -32,8 +32,9 @@ class Variant:
     split_spec: str | None = None
     dispatches: tuple[Dispatch, ...] | None = None
     """None until it has been lowered."""
+    extra_submissions: int = 0
     same_as: "Variant | None" = None
-    """An earlier variant that has the same dispatches."""
+    """An earlier variant that has the same dispatches, in as many submissions."""
     failure: str | None = None
     model_us: float | None = None
 
@@ -109,10 +110,11 @@ class Variants:
     def take(self, variant: Variant, lower: Callable[[], ModelCompiler]) -> None:
         """Note a variant's dispatches, or why it has none that could run."""
         try:
-            variant.dispatches = lower().lowering.dispatches
+            lowering = lower().lowering
         except LoweringError as error:
             variant.failure = str(error).partition("\n")[0]
             return
+        variant.dispatches, variant.extra_submissions = lowering.dispatches, lowering.extra_submissions
         if broken := next(
             (d for d in variant.dispatches if (d.skip_reason or "").startswith(UNCONFIGURABLE)), None
         ):
@@ -121,7 +123,7 @@ class Variants:
         calls = Counter[Hashable]()
         for dispatch in variant.called:
             calls[identity(dispatch)] += dispatch.calls
-        first = self._by_dispatches.setdefault(frozenset(calls.items()), variant)
+        first = self._by_dispatches.setdefault((frozenset(calls.items()), variant.extra_submissions), variant)
         variant.same_as = None if first is variant else first
 
     def keep(self, flags: Flags) -> None:

@@ -143,3 +143,19 @@ def test_the_tolerance_follows_the_narrowest_float_that_is_computed():
 )
 def test_work_is_counted(text, work):
     assert read(text).dispatches[0].work == work
+
+
+def test_the_submissions_that_an_assertion_adds_are_counted():
+    model = """func.func @main(%a: !t, %valid: i32) -> !t {
+      %zeros = arith.constant dense<0.0> : !t
+      %b = linalg.matmul ins(%a, %a : !t, !t) outs(%zeros : !t) -> !t
+      %holds = arith.trunci %valid : i32 to i1
+      cf.assert %holds, "not valid"
+      %c = linalg.matmul ins(%b, %a : !t, !t) outs(%zeros : !t) -> !t
+      return %c : !t
+    }"""
+    found = [
+        read("!t = tensor<64x64xf32>\n" + model, "cpu", flags, inputs=("64x64xf32", "1"))
+        for flags in ((), ("--iree-opt-strip-assertions",))
+    ]
+    assert [(one.assertions, one.extra_submissions) for one in found] == [(1, 1), (0, 0)]

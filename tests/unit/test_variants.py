@@ -66,13 +66,20 @@ def run(tmp_path, monkeypatch):
     monkeypatch.setattr("specmgr.tuner.plan.build_space", lambda *_: toy_space())
     (model := tmp_path / "model.mlir").write_text("module {}")
 
-    def tuned(dispatches_under, compiler_under=lambda on: ReplayCompiler, events=None, chip=CPU, **options):
+    def tuned(
+        dispatches_under,
+        compiler_under=lambda on: ReplayCompiler,
+        events=None,
+        chip=CPU,
+        splits=lambda on: 0,
+        **options,
+    ):
         user_flags = tuple(options.get("compiler_flags", ()))
 
         def lower(added):
             on = {name for name, flags in FLAGS.items() if set(flags) <= {*user_flags, *added}}
             dispatches = tuple(replace(dispatch, flags=added) for dispatch in dispatches_under(on))
-            lowering = Lowering(added, Path(), dispatches, (), (), (), False, ())
+            lowering = Lowering(added, Path(), dispatches, (), (), (), False, (), splits(on), splits(on))
             return compiler_under(on)(lowering, recording)
 
         @contextlib.contextmanager
@@ -277,3 +284,24 @@ def test_a_dry_run_lists_the_distinct_variants_and_writes_nothing(run, tmp_path)
     # The microkernels act after the dispatches are made, so they count as a change.
     assert distinct == [(), both, ("im2col",), (*both, "cpu-microkernels")]
     assert [path.name for path in tmp_path.iterdir()] == ["model.mlir"]
+
+
+def test_an_option_that_only_saves_submissions_is_chosen_once_it_is_allowed(run):
+    def splits(on):
+        return 0 if "strip-assertions" in on else 30
+
+    class WithHostTime(ReplayCompiler):
+        def build(self, *arguments, **keywords):
+            host = kernel("host", 1 + 50 * self.lowering.extra_submissions)
+            lowering = replace(self.lowering, dispatches=(*self.lowering.dispatches, host))
+            return ReplayCompiler(lowering, self.recording).build(*arguments, **keywords)
+
+    def tuned(**options):
+        return run(lambda on: [kernel("only", 1000, 500)], lambda on: WithHostTime, splits=splits, **options)
+
+    kept = tuned()
+    [warning] = (warning for warning in kept.warnings if "outside its kernels" in warning)
+    assert chosen(kept) == set() and warning.startswith("75%") and "--iree-opt-strip-assertions" in warning
+    stripped = tuned(allow=["strip-assertions"])
+    assert chosen(stripped) == {"strip-assertions"}
+    assert not any("outside its kernels" in warning for warning in stripped.warnings)

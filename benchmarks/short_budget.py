@@ -1,0 +1,56 @@
+"""How close a short budget comes to a long one on whole models, and how much of it is spent outside the search.
+
+Each run is a process of its own, with an empty store. The search lasts from the end of its first trial to that of
+its last. Stock `iree-compile` builds both results, which then take turns.
+"""
+
+import argparse
+import json
+import subprocess
+import time
+from pathlib import Path
+
+from common import SPECMGR, scratch
+from stock import flags_of, medians_us, stock_runs
+
+from specmgr.database.store import Store
+
+
+def tune(model: Path, budget_s: float, folder: Path) -> dict:
+    """Return the run's JSON with its wall time, its search's and its trials. One that is in the folder is reused."""
+    kept = folder / f"{model.stem}.{budget_s:g}s.json"
+    if not kept.exists():
+        db, started = kept.with_suffix(".db"), time.monotonic()
+        files = ["--db", db, "--fresh", "-o", kept.with_suffix(".spec.mlir")]
+        command = [*SPECMGR, "tune", model, "--budget", f"{budget_s}s", *files, "--json"]
+        result = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+        result["wall_s"] = time.monotonic() - started
+        with Store(db, read_only=True) as store:
+            keys = {d[key] for d in store.runs()[-1].dispatches for key in ("key", "repaired_key")}
+            ends_s = [found.elapsed_s for key in keys for found in store.trials(key, "")]
+        kept.write_text(json.dumps(result | {"search_s": max(ends_s) - min(ends_s), "trials": len(ends_s)}))
+    return json.loads(kept.read_text())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", type=Path, nargs="+")
+    parser.add_argument("--budgets", type=float, nargs=2, default=[30, 180], help="seconds")
+    parser.add_argument("--results", type=Path, help="keep each run here, and use those that are here")
+    options = parser.parse_args()
+    with scratch() as temporary:
+        (folder := options.results or temporary).mkdir(parents=True, exist_ok=True)
+        runs = {
+            model: [tune(model, budget_s, folder) for budget_s in options.budgets] for model in options.models
+        }
+        print(f"{'model':26}  took  outside  trials  short, ms  long, ms  short/long")
+        for model, (short, long) in runs.items():
+            builds = [flags_of(one["command"], one["target"]) for one in (short, long)]
+            short_us, long_us = medians_us(stock_runs(model, short["target"], builds))
+            run = f"{short['wall_s']:6.1f} {short['wall_s'] - short['search_s']:8.1f} {short['trials']:7}"
+            times = f"{short_us / 1000:10.3f} {long_us / 1000:9.3f} {short_us / long_us:11.3f}"
+            print(f"{model.stem:26}{run} {times}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
