@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
@@ -23,6 +24,8 @@ _TRIALS_BEFORE_LEARNING = 8
 _FIRST_SPREAD = 0.3
 # The pretrained model ranks better than the estimate, so it gets less noise.
 _PRETRAINED_SPREAD = 0.03
+# One proposal in so many is the estimate's, which finds what the pretrained model is sure of but wrong about.
+_ESTIMATE_EVERY = 8
 # A config is scored this many standard deviations below its prediction, which favors the unexplored.
 _OPTIMISM = 1.5
 # One proposal in so many changes a fine knob of a leader. The others are new tilings.
@@ -179,6 +182,16 @@ class PretrainedGuided(Guided):
     ) -> None:
         features = functools.partial(DescribedFeatures, network=network)
         super().__init__(space, seed, lambda own, seed: PretrainedModel(own, experience), features)
+        self._turns = itertools.count(1)
+
+    def propose(self) -> Iterator[Knobs]:
+        if not self.space.tilings:
+            return
+        estimated = (self.space.tilings[index] for index in np.argsort(self._features.tilings[:, 0]))
+        for knobs in filter(self.is_new, super().propose()):
+            if next(self._turns) % _ESTIMATE_EVERY == 0:
+                yield from itertools.islice(filter(self.is_new, estimated), 1)
+            yield knobs
 
     def _first_scores(self) -> Column:
         self._learn()

@@ -15,6 +15,8 @@ from specmgr.search import create_strategy
 from specmgr.search.guided import PretrainedGuided
 from specmgr.tuner.stored_experience import stored_experience
 
+from support import kernels
+from support.kernels import KERNELS
 from support.models import compiler, matmul, tasks
 from support.paths import ROOT
 
@@ -97,7 +99,7 @@ def test_it_learns_from_its_own_trials_and_from_another_dispatch_s():
     for trial in (trials := odd_device_trials(task)):
         strategy.tell(trial)
     assert sum(distributes(trial.config.knobs) for trial in trials) > 8
-    assert not any(distributes(config.knobs) for config in strategy.ask(8))
+    assert not any(distributes(config.knobs) for config in strategy.ask(7))
     assert handicap(task_of(1024, 256, 512).space, experience) > 0.05
 
 
@@ -118,3 +120,9 @@ def test_a_search_in_which_every_trial_fails_goes_on():
         assert len(batch) == 8
         for config in batch:
             strategy.tell(Trial("", config, "compile_error"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", KERNELS)
+def test_every_kind_of_dispatch_gets_finite_predictions(name):
+    assert np.isfinite(predicted(kernels.task_of(name, "sm_80").space)).all()
