@@ -2,11 +2,12 @@
 
 A winner is in a space if that has a tiling with its pipeline, its instruction, and its tile and subgroups along each of
 M, N and K. It is there exactly if a side of several loops is also spread over them in the same way. Its rank
-is that tiling's place by the estimate, which orders a search until it has timings. A tie counts against us, and a
-winner that is not in the space ranks last. Fine knobs, such as prefetching, are varied later and are not compared.
+is that tiling's place in the order that a search starts from: the estimate's, or the pretrained model's. A tie counts
+against us, and a winner that is not in the space ranks last. Fine knobs, such as prefetching, are not compared.
 """
 
 import argparse
+import functools
 import math
 import pickle
 import statistics
@@ -19,8 +20,7 @@ from typing import NamedTuple
 from published_winners import TARGET, Winner, read_winners
 
 from specmgr.compiler.target import Chip, start_compiler
-from specmgr.cost_model.network import load_network
-from specmgr.cost_model.pretrained import Prior
+from specmgr.cost_model.pretrained import PretrainedCosts
 from specmgr.records import Dispatch, Knobs, Op, tiles
 from specmgr.spaces import build_space
 from specmgr.spaces.descriptors import describe
@@ -76,13 +76,14 @@ def at_a_real_size(dispatch: Dispatch) -> Dispatch:
     return replace(dispatch, ops=tuple(resized if one is op else one for one in dispatch.ops))
 
 
-def place_of(winner: Winner, chip: Chip, pretrained: bool) -> Place:
+def place_of(winner: Winner, chip: Chip, rank_by: str) -> Place:
     dispatch = at_a_real_size(winner.dispatch)
     space = build_space(dispatch, chip := replace(chip, compute_units=COMPUTE_UNITS[winner.chip]))
     op, costs = dispatch.op, space.estimate(space.tilings).cost
-    if pretrained:
-        rows = load_network().rows(describe(dispatch, chip, space.estimate, space.tilings))
-        costs = Prior(load_network(), rows).predict(rows)
+    if rank_by == "pretrained":
+        space = replace(space, describe=functools.partial(describe, dispatch, chip, space.estimate))
+    if space.describe and rank_by != "estimate":
+        costs = PretrainedCosts(space).tilings[:, 0]
     wanted, exactly = (tiling_key(op, winner.knobs, by_loop) for by_loop in (False, True))
     alike = (i for i, tiling in enumerate(space.tilings) if tiling["threads"] == winner.knobs["threads"])
     same = [index for index in alike if tiling_key(op, space.tilings[index], False) == wanted]
@@ -122,9 +123,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="the published specs")
     parser.add_argument("--half", choices=HALVES, action="append", help="by default, both")
     parser.add_argument("--cache", type=Path, help="keep the rebuilt ops here, since that step takes minutes")
-    parser.add_argument(
-        "--pretrained", action="store_true", help="rank by the model that was trained on NVIDIA"
-    )
+    parser.add_argument("--rank-by", choices=("search", "estimate", "pretrained"), default="search")
     options = parser.parse_args()
     rules = load(options.folder, options.cache)
     winners = distinct([rule for rule in rules if rule])
@@ -136,7 +135,7 @@ def main() -> None:
     for half in options.half or HALVES:
         groups = defaultdict(list)
         for winner in (winner for winner in winners if winner.model in HALVES[half]):
-            result = place_of(winner, chip, options.pretrained)
+            result = place_of(winner, chip, options.rank_by)
             for group in enumerate(("all", winner.dispatch.kind, winner.chip, winner.model)):
                 groups[group].append(result)
         print(f"\n{half:<28} winners in space  exactly median rank under 50  tilings")

@@ -152,8 +152,11 @@ class TuningRun:
                 context.source.name, context.dispatches, self.started, choice.run if choice else None
             )
             untuned = self._start_untuned(cache) if context.device else None
-            self._early = early = EarlyRaces(context.evaluator, self._old.rules, context.target.backend)
-            times = StepTimes(context, options, self._old, self._builds, untuned, early) if untuned else None
+            self._early = EarlyRaces(
+                context.evaluator, self._old.rules, context.target.backend, lambda: self._interrupted
+            )
+            estimating = (context, options, self._old, self._builds)
+            times = StepTimes(*estimating, untuned, self._early.holds) if untuned else None
             budget = Budget(
                 options.time_limit_s, self.started, times, self.hurry.is_set, self._warn, bool(choice)
             )
@@ -200,9 +203,11 @@ class TuningRun:
 
             def goes_on() -> bool:
                 self._report("searching")
-                if untuned:
+                searches = not self._interrupted and budget.allows_search(scheduler.states)
+                # The legacy timer goes by the host's clock, which busy compilers would disturb.
+                if searches and untuned and self.options.timing.timer != "legacy":
                     self._early.start(scheduler.finished(), scheduler.states)
-                return not self._interrupted and budget.allows_search(scheduler.states)
+                return searches
 
             scheduler.run(goes_on, self.hurry.is_set)
         return scheduler.states
@@ -215,7 +220,8 @@ class TuningRun:
         if backend != "cpu":
             self._builds.start()
         context.evaluator.on_device(lambda runner: runner.prepare_models())
-        known, pace = self._early.results(states), budget.pace(states, self._interrupted)
+        known = self._early.results(0 if self.hurry.is_set() else None)
+        pace = budget.pace(states, self._interrupted)
         races = confirm(context.evaluator, states, old.rules, backend, pace, known)
         log.record([trial for race in races.values() for trial in race.failures])
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from specmgr.records import Knob, Knobs, tiles
-from specmgr.spaces.space import Space
+from specmgr.spaces.space import Column, Estimate, Space
 
 Rows = NDArray[np.float32]
 Setting = tuple[str, Knob]
@@ -57,9 +57,12 @@ class Features:
         gaps = np.abs(self.tilings - self.rows([knobs]))[:, 1:] / self.tilings[:, 1:].std(axis=0, dtype=float)
         return np.argsort(gaps.sum(axis=1), kind="stable")
 
+    def _costs(self, points: Sequence[Knobs], estimate: Estimate) -> Column:
+        return estimate.cost
+
     def _all_columns(self, points: Sequence[Knobs]) -> Rows:
         estimate = self._space.estimate(points)
-        columns = [np.log2(np.column_stack([estimate.cost, *estimate.traits.values()]))]
+        columns = [np.log2(np.column_stack([self._costs(points, estimate), *estimate.traits.values()]))]
         for name, width in self._widths.items():
             blank = (0,) * width
             given = (tiles(point, name) for point in points)

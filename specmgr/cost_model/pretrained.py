@@ -1,4 +1,4 @@
-"""The cost model for NVIDIA: a pretrained network, and a Gaussian process that learns its errors in one space."""
+"""The pretrained cost model: a network, and a Gaussian process that learns its errors in one space."""
 
 import functools
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from specmgr.cost_model.features import Features, Rows, Setting
 from specmgr.cost_model.network import Network, load_network
 from specmgr.records import Knobs
 from specmgr.spaces.descriptors import FINE_KNOBS, fine_descriptors
-from specmgr.spaces.space import Column, Space
+from specmgr.spaces.space import Column, Estimate, Space
 
 # The prior takes this share of the analytic estimate too, which holds where the network has seen nothing alike.
 _ESTIMATE_SHARE = 0.15
@@ -70,6 +70,19 @@ class Prior:
         estimate = (rows[:, self._cost] - self._least_cost).clip(max=_WORST_ESTIMATE_LOG2)
         mixed = (1 - _ESTIMATE_SHARE) * self._network.predict(rows) + _ESTIMATE_SHARE * estimate
         return np.asarray(mixed - self._least, np.float64)
+
+
+class PretrainedCosts(Features):
+    """The usual features of a space, with the pretrained prior in place of the analytic estimate."""
+
+    _prior: Prior | None = None
+
+    def _costs(self, points: Sequence[Knobs], estimate: Estimate) -> Column:
+        assert self._space.describe is not None
+        rows = load_network().rows(self._space.describe(points))
+        with _one_thread():
+            self._prior = self._prior or Prior(load_network(), rows)  # The first call has all the tilings.
+            return np.exp2(self._prior.predict(rows))
 
 
 def learn_from(experience: Experience, space: Space, points: Sequence[Knobs], times_us: Column) -> None:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from specmgr.errors import LostError
+from specmgr.measure.adaptive_queue import AdaptiveQueue
 from specmgr.measure.dispatch_code import DispatchCode
 from specmgr.measure.protocols import Builder, Built, Failure, Runner
 from specmgr.records import DEFAULT, Artifact, Candidate, Resources, Status, Trial
@@ -22,8 +23,6 @@ _Result = TypeVar("_Result")
 _LARGEST_BATCH = 32
 # A device is retired once it has failed this many candidates that another device then ran.
 _STRIKES_TO_RETIRE = 3
-# The queue halves once runners have taken this many jobs in a row without waiting.
-_TAKES_BEFORE_SHRINKING = 4
 
 
 @dataclass(eq=False)
@@ -60,42 +59,6 @@ class _DeviceSlot:
             yield self.runner
 
 
-class _AdaptiveQueue:
-    """A bounded queue that grows when a runner finds it empty, and shrinks while none does.
-
-    Any more capacity would only hold memory, and make the search decide on older results.
-    """
-
-    def __init__(self, most: int) -> None:
-        self.capacity, self._most = 1, most
-        self.changed = threading.Condition()
-        self.closed = False
-        self._jobs: list[_Job] = []
-        self._takes_without_waiting = 0
-
-    def put(self, job: _Job, wait: bool = True) -> None:
-        with self.changed:
-            self.changed.wait_for(lambda: not wait or self.closed or len(self._jobs) < self.capacity)
-            self._jobs.append(job)
-            self.changed.notify_all()
-
-    def take(self, suits: Callable[[_Job], bool] = lambda job: True) -> _Job | None:
-        """Wait for the oldest job that suits. Return None once the queue is closed."""
-        with self.changed:
-            self._takes_without_waiting += 1
-            if not any(map(suits, self._jobs)):
-                self.capacity, self._takes_without_waiting = min(self.capacity + 1, self._most), 0
-            elif self._takes_without_waiting == _TAKES_BEFORE_SHRINKING:
-                self.capacity, self._takes_without_waiting = max(self.capacity // 2, 1), 0
-            self.changed.notify_all()
-            self.changed.wait_for(lambda: self.closed or any(map(suits, self._jobs)))
-            if self.closed:
-                return None
-            self._jobs.remove(job := next(filter(suits, self._jobs)))
-            self.changed.notify_all()
-            return job
-
-
 class Evaluator:
     """Compiles, checks and times candidates. With no runners it only compiles. It closes its builders and runners."""
 
@@ -112,7 +75,7 @@ class Evaluator:
         self._slots = [_DeviceSlot(r, [b for b in builders if on_cpu and b.host == r.host]) for r in runners]
         self._runs, self._max_spill_bytes = bool(runners), max_spill_bytes
         self._to_build: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
-        self._to_run = _AdaptiveQueue(len(builders))
+        self._to_run = AdaptiveQueue[_Job](len(builders))
         self._changed = self._to_run.changed
         self._open: set[_Job] = set()
         self._ended: list[Trial] = []
@@ -162,14 +125,17 @@ class Evaluator:
         """Give up on every submitted candidate that has not ended. What `build` is waiting for goes on."""
         with self._changed:
             self._open = {job for job in self._open if job.build_only}
-        for builder, job in list(self._busy.items()):
-            if not job.build_only:
+            # No builder can start another job while the lock is held, so none is aborted in a job that goes on.
+            for builder in [builder for builder, job in self._busy.items() if not job.build_only]:
                 builder.abort()
+
+    def has_code(self, candidate: Candidate) -> bool:
+        """Whether `build` would not have to compile it."""
+        return self._kept(candidate) is not None
 
     def build(self, candidates: Sequence[Candidate]) -> list[Built]:
         """Return the candidates' code. What the search has not kept is compiled in parallel, with the verifier on."""
-        kept = (self._code.get(c.dispatch.key, DispatchCode()).kept(c) for c in candidates)
-        jobs = [_Job(c, build_only=True, built=built) for c, built in zip(candidates, kept, strict=True)]
+        jobs = [_Job(candidate, build_only=True, built=self._kept(candidate)) for candidate in candidates]
         for job in (job for job in jobs if job.built is None):
             self._submit(job)
         with self._changed:
@@ -187,6 +153,10 @@ class Evaluator:
             except LostError as error:
                 self._retire(slot, str(error))
         raise LostError("no device is left")
+
+    def _kept(self, candidate: Candidate) -> Built | None:
+        known = self._code.get(candidate.dispatch.key)
+        return known.kept(candidate) if known else None
 
     def _submit(self, job: _Job) -> None:
         with self._changed:
@@ -257,9 +227,11 @@ class Evaluator:
         return self._to_run.put(job) if self._runs else self._end(job)
 
     def _build(self, builder: Builder, job: _Job, candidate: Candidate, final: bool) -> Built:
-        self._busy[builder] = job
+        with self._changed:
+            self._busy[builder] = job
         built, elapsed_s = builder.build(candidate, final)
-        del self._busy[builder]
+        with self._changed:
+            del self._busy[builder]
         job.compile_s = job.compile_s or elapsed_s
         return built
 

@@ -19,6 +19,8 @@ from specmgr.worker import Worker
 _BASELINE_TIMEOUT_S = 1800.0
 _SHORTEST_TURN_US = 2000
 _MOST_ROUNDS = 200
+# A run that is late still races for this long, which is enough for a verdict on most models.
+_SHORTEST_RACE_S = 0.5
 _SLOW_RUN_US = 100_000
 # A model's race takes this many times `--rep` for each contestant.
 RACE_TIME_FACTOR = 5
@@ -79,7 +81,7 @@ class ModelWorker:
 
     def race(self, timing: Timing, time_s: float) -> tuple[list[list[list[float]]], float | None]:
         """Time the models in turns by the host's clock, as their user would. Also return the baseline's drift."""
-        deadline = time.monotonic() + time_s
+        deadline = time.monotonic() + max(time_s, _SHORTEST_RACE_S)
         runs = [[self._runtime.bind(model, call) for call in self._calls] for model in self._models]
 
         def turn(index: int, count: int) -> list[float]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 
 from specmgr.cost_model.experience import Experience
+from specmgr.cost_model.pretrained import PretrainedCosts
 from specmgr.options import Search
 from specmgr.search.greedy import greedy
 from specmgr.search.guided import Guided, PretrainedGuided
@@ -24,6 +25,8 @@ def create_strategy(
     search: Search, space: Space, seed: int, experience: Experience | None = None
 ) -> Strategy:
     """Searches that are given the same `experience` learn from each other, where they have a pretrained model."""
-    if search == "guided" and space.describe:
+    if search == "guided" and space.fully_described:
         return PretrainedGuided(space, seed, experience)
+    if search == "guided" and space.describe:
+        return Guided(space, seed, features=PretrainedCosts)
     return STRATEGIES[search](space, seed)

@@ -64,8 +64,9 @@ class Guided(Strategy):
         self._timed: list[tuple[float, _Point]] = []
         self._uses: collections.Counter[Setting] = collections.Counter()
         self._proposed = 0
+        if space.default_point:
+            self.exclude(space.default_point)
         if space.default:
-            self.exclude(space.default)
             self.hint(space.default)
 
     # These three are made on first use, so that a run's defaults need not wait for them.
@@ -92,8 +93,8 @@ class Guided(Strategy):
         knobs = self.space.default if trial.config == DEFAULT else trial.config.knobs
         if not knobs or not self.space.tilings or trial.status in ("duplicate", "compiled"):
             return
-        knobs = {name: value for name, value in knobs.items() if name not in self.space.ignored}
-        if (tiling := self.space.tiling_of(knobs)) is None:
+        point_knobs = self.space.default_point if trial.config == DEFAULT else knobs
+        if not point_knobs or (tiling := self.space.tiling_of(knobs := point_knobs)) is None:
             row = self._features.of_outsiders([knobs])[0]
         else:
             point = (self._index[key(tiling)], frozenset(knobs.items() - tiling.items()))
@@ -188,9 +189,11 @@ class PretrainedGuided(Guided):
         if not self.space.tilings:
             return
         estimated = (self.space.tilings[index] for index in np.argsort(self._features.tilings[:, 0]))
-        for knobs in filter(self.is_new, super().propose()):
-            if next(self._turns) % _ESTIMATE_EVERY == 0:
-                yield from itertools.islice(filter(self.is_new, estimated), 1)
+        sources = (filter(self.is_new, super().propose()), filter(self.is_new, estimated))
+        while True:
+            first, second = sources[:: -1 if next(self._turns) % _ESTIMATE_EVERY == 0 else 1]
+            if (knobs := next(first, None) or next(second, None)) is None:
+                return
             yield knobs
 
     def _first_scores(self) -> Column:

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator
 
 import numpy as np
 
-from specmgr.records import HEURISTIC, Config, Knobs, Trial
+from specmgr.records import Config, Knobs, Trial
 from specmgr.spaces.space import Space, key
 
 
@@ -42,8 +42,7 @@ class Strategy(abc.ABC):
 
     def exclude(self, knobs: Knobs) -> None:
         """Never ask for the point that would give the same code as a config from elsewhere, with these knobs."""
-        unused = {HEURISTIC, *self.space.ignored}
-        self._tried.add(key({name: value for name, value in knobs.items() if name not in unused}))
+        self._tried.add(key(self.space.as_point(knobs)))
 
     def hint(self, knobs: Knobs, same_sizes: bool = False) -> None:  # noqa: B027 (most take no hints)
         """Suggest knobs that won on a similar dispatch, which may even have the same sizes."""

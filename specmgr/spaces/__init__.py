@@ -7,7 +7,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from specmgr.compiler.miscompiles import is_transposed
+from specmgr.compiler.miscompiles import is_miscompiled, is_transposed
 from specmgr.compiler.release import MICROKERNEL
 from specmgr.compiler.target import Chip
 from specmgr.records import Annotation, Config, Dispatch, Kind, Knobs
@@ -71,12 +71,17 @@ def build_space(dispatch: Dispatch, chip: Chip, flush_denormals: bool = False) -
         found = in_place_of_microkernel(dispatch, space.config(knobs))
         return loop_order.with_maps_of(dispatch.op, root, found) if interchanges else found
 
-    described = chip.backend == descriptors.PRETRAINED_BACKEND
-    describe = partial(descriptors.describe, dispatch, chip, space.estimate) if described else None
-    ignored = ("prefetch",) if chip.backend == "cuda" else ()
-    return dataclasses.replace(
-        space, config=config, fine=fine, default=default, ignored=ignored, describe=describe
-    )
+    full = dataclasses.replace(space, config=config, fine=fine, default=default)
+    if chip.backend == "cuda":
+        full = dataclasses.replace(full, ignored=("prefetch",))
+    # Some defaults are more than their knobs say, and some are wrong.
+    if not (dispatch.microkernel or interchanges or is_miscompiled(dispatch, chip, dispatch.default)):
+        full = dataclasses.replace(full, default_point=full.as_point(default))
+    if descriptors.is_covered(dispatch.op, chip):
+        describe = partial(descriptors.describe, dispatch, chip, space.estimate)
+        trained = chip.backend == descriptors.PRETRAINED_BACKEND
+        full = dataclasses.replace(full, describe=describe, fully_described=trained)
+    return full
 
 
 def in_place_of_microkernel(dispatch: Dispatch, config: Config) -> Config:

@@ -12,7 +12,7 @@ from specmgr.compiler.config_printer import cpu_config, cpu_lowering
 from specmgr.compiler.target import Chip
 from specmgr.records import Annotation, Config, Dispatch, Knobs, Op, tiles
 from specmgr.spaces.cpu_blocks import balance
-from specmgr.spaces.space import Estimate, Space
+from specmgr.spaces.space import Column, Estimate, Space
 from specmgr.spaces.tile_arithmetic import Table, divides, spread
 
 _ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 14, 16)
@@ -20,6 +20,9 @@ _THREAD_TILES = (16, 32, 48, 64, 96, 128, 192, 256)
 _MOST_UNROLLED_VECTORS = 256
 _MOST_IMAGE_LINES = 16
 _LATENCY_CYCLES = 4
+# Round figures for a core's own cache, and for how fast it is filled from beyond that.
+_CACHE_BYTES = 1 << 20
+_FILL_BYTES_PER_CYCLE = 8
 
 
 def space(dispatch: Dispatch, chip: Chip) -> Space:
@@ -156,6 +159,21 @@ def _estimate(op: Op, chip: Chip, points: Sequence[Knobs]) -> Estimate:
     cycles = repeats * (arithmetic + (height + vectors) / 4 + spilled) + 0.5
     busy = balance(table, op, chip)
     block = table.product("distribution", op.parallel)
-    cost = cycles / (height * width * depth) / busy * (1 + 4 / np.sqrt(block))
+    each = cycles / (height * width * depth) + _filter_cycles(op, table, height)
+    cost = each / busy * (1 + 4 / np.sqrt(block))
     traits = {"height": height, "width": width, "depth": depth, "held": held, "block": block, "balance": busy}
     return Estimate(cost, traits)
+
+
+def _filter_cycles(op: Op, table: Table, height: Column) -> Column | float:
+    """Estimate the cycles, for each multiply-add, that go to fetching a filter which is too large for the cache."""
+    if op.kind != "convolution" or not op.roles["n"]:
+        return 0.0
+    width = elements.bits(op.operands[1].element) / 8
+    channel_bytes = width * math.prod(op.sizes[loop] for loop in op.reductions)
+    if channel_bytes * op.extent("n") <= _CACHE_BYTES:
+        return 0.0
+    # If a block's part of the filter fits, all of the block's pixels share one fetch of it.
+    fits = channel_bytes * table.product("distribution", op.roles["n"]) <= _CACHE_BYTES
+    pixels = np.where(fits, table.product("distribution", op.roles["image"]), height)
+    return np.asarray(width / _FILL_BYTES_PER_CYCLE / pixels, np.float64)

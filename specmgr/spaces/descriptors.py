@@ -8,11 +8,12 @@ import numpy as np
 from specmgr import elements
 from specmgr.compiler.target import Chip
 from specmgr.records import Dispatch, Knobs, Op, Operand, tiles
+from specmgr.spaces.mfma_prior import has_mfma
 from specmgr.spaces.space import Column, Descriptors, Estimate
 from specmgr.spaces.tile_arithmetic import Table
 
 PRETRAINED_BACKEND = "cuda"
-"""The model has seen only NVIDIA's chips, and ranks AMD's published winners worse than the estimate does."""
+"""The back end that the model was trained on. The descriptors leave out the knobs that only others have."""
 
 FINE_KNOBS = {
     "unpadded_banks": ("unpadded_banks",),
@@ -25,6 +26,16 @@ FINE_KNOBS = {
 _KINDS = ("contraction", "convolution", "attention", "reduction", "elementwise")
 _PRESENT = ("mma_kind", "qk_mma", "igemm", "padding", "partial_reduction")
 _VECTOR_BYTES = 16
+
+
+def is_covered(op: Op, chip: Chip) -> bool:
+    """Whether the pretrained model ranks an op's configs better than the analytic estimate does.
+
+    Of AMD's published winners, which are all for CDNA, it does so for convolutions and attention but not for matmuls.
+    """
+    if chip.backend == PRETRAINED_BACKEND:
+        return True
+    return has_mfma(chip) and (op.kind == "attention" or op.as_matmul is not None)
 
 
 def describe(

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from specmgr.compiler.target import Chip
-from specmgr.records import Config, Knob, Knobs
+from specmgr.records import HEURISTIC, Config, Knob, Knobs
 
 Column = NDArray[np.float64]
 Descriptors = Mapping[str, Column]
@@ -38,10 +38,14 @@ class Space:
     fine: Callable[[Knobs], Choices] = lambda tiling: {}
     default: Knobs | None = None
     """The knobs of the compiler's own choice, which is always a candidate too."""
+    default_point: Knobs | None = None
+    """The knobs that would give the default's very code, if any do."""
     ignored: tuple[str, ...] = ()
     """The knobs that the compiler puts in its own configs, although they do nothing on this back end."""
     describe: Callable[[Sequence[Knobs]], Descriptors] | None = None
-    """Gives the inputs of the pretrained cost model, on the back end that it was trained for."""
+    """Gives the inputs of the pretrained cost model, where that ranks better than the estimate."""
+    fully_described: bool = False
+    """Whether those inputs cover all of the knobs, so that a search can also learn from them alone."""
 
     @functools.cached_property
     def size(self) -> int:
@@ -55,6 +59,12 @@ class Space:
         settings = [[{}, *({name: value} for value in values)] for name, values in self.fine(tiling).items()]
         for changes in itertools.product(*settings):
             yield {**tiling, **{name: value for change in changes for name, value in change.items()}}
+
+    def as_point(self, knobs: Knobs) -> Knobs:
+        """Spell the knobs of a config from elsewhere as this space does."""
+        return {
+            n: value for n, value in knobs.items() if n != HEURISTIC and not (n in self.ignored and value)
+        }
 
     def tiling_of(self, knobs: Knobs) -> Knobs | None:
         """Return the tiling that these knobs are a variant of, or None if they are not in this space."""

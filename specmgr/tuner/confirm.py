@@ -94,10 +94,11 @@ def confirm(
 ) -> dict[Task, Confirmation]:
     """Race the tasks that have a finalist or an existing rule, those that gain most first, while there is time.
 
-    The tasks in `known` have been raced already.
+    The races in `known` have been run already, and stand unless they have no winner because a finalist failed.
     """
     confirmations, attempts = dict(known or {}), Counter[TaskState]()
-    unraced = (state for state in states if not state.failure and state.task not in confirmations)
+    standing = {task for task, found in confirmations.items() if found.winner or not found.failures}
+    unraced = (state for state in states if not state.failure and state.task not in standing)
     waiting = deque(sorted(unraced, key=_gain_us, reverse=True))
     while waiting and (pace.goes_on() or not attempts):
         # The builds of several tasks go together, to keep all builders busy.
@@ -132,11 +133,16 @@ def confirm(
 
 
 def race_finalists(
-    evaluator: Evaluator, task: Task, configs: Sequence[Config], existing: ExistingRules, backend: Backend
+    evaluator: Evaluator,
+    task: Task,
+    configs: Sequence[Config],
+    existing: ExistingRules,
+    backend: Backend,
+    pace: Pace,
 ) -> Confirmation:
-    """Race one task in full. This leaves its state alone, so it may run beside the search."""
+    """Race one task. This leaves its state alone, so it may run beside the search."""
     rows = _contestants(task, configs, existing)
-    timings = _race(evaluator, task, rows, list(map(evaluator.build, rows)), Pace(), backend)
+    timings = _race(evaluator, task, rows, list(map(evaluator.build, rows)), pace, backend)
     return _judge(task, timings, existing, ())
 
 
@@ -171,8 +177,9 @@ def _race(
         return [_timings(task, row, [race.entries[i] for race in races]) for i, row in enumerate(rows)]
 
     def is_open(totals_us: Sequence[Sequence[float]]) -> bool:
-        default_us, *others = totals_us
-        found = (stats.compare(default_us, own, stats.KERNEL_MARGIN) for own in others if own and default_us)
+        rivals = totals_us[:2]  # The second is the existing rule, if there is one.
+        pairs = ((rival, own) for rival in rivals for own in totals_us[1:] if rival and own)
+        found = (stats.compare(rival, own, stats.KERNEL_MARGIN) for rival, own in pairs)
         may_yet_win = any(one.verdict == "same" and one.speedup > 1 + stats.KERNEL_MARGIN for one in found)
         return any_unsettled(totals_us) or (may_yet_win and pace.share_on(backend) < pace.share)
 

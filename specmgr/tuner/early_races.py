@@ -2,8 +2,9 @@
 
 import concurrent.futures
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from dataclasses import replace
 
 from specmgr.dispatch.existing_rules import ExistingRules
 from specmgr.measure.evaluator import Evaluator
@@ -16,8 +17,15 @@ from specmgr.worker import in_background
 class EarlyRaces:
     """Races one task at a time, in a thread. Where timing pauses the compilers, it races none."""
 
-    def __init__(self, evaluator: Evaluator, existing: ExistingRules, backend: Backend) -> None:
+    def __init__(
+        self,
+        evaluator: Evaluator,
+        existing: ExistingRules,
+        backend: Backend,
+        interrupted: Callable[[], bool] = lambda: False,
+    ) -> None:
         self._evaluator, self._existing, self._backend = evaluator, existing, backend
+        self._pace = Pace(goes_on=lambda: not interrupted())
         self._races: dict[TaskState, tuple[list[Config], Future[Confirmation]]] = {}
 
     def start(self, finished: Sequence[TaskState], everyone: Sequence[TaskState]) -> None:
@@ -25,21 +33,25 @@ class EarlyRaces:
         if self._evaluator.pauses_builders or not all(race.done() for _, race in self._races.values()):
             return
         for state in (state for state in finished if state not in self._races and not state.failure):
-            if configs := finalists(state, everyone, self._backend, Pace().finalists):
-                arguments = (self._evaluator, state.task, configs, self._existing, self._backend)
+            if configs := finalists(state, everyone, self._backend, self._pace.finalists):
+                arguments = (self._evaluator, state.task, configs, self._existing, self._backend, self._pace)
                 self._races[state] = configs, in_background(functools.partial(race_finalists, *arguments))
                 return
 
-    def __contains__(self, state: object) -> bool:
-        return state in self._races
+    def holds(self, state: TaskState) -> bool:
+        """Whether a task has had its race, or is having it, and no faster config has turned up since."""
+        return (
+            state in self._races and finalists(state, [state], self._backend, 1) == self._races[state][0][:1]
+        )
 
-    def results(self, everyone: Sequence[TaskState]) -> dict[Task, Confirmation]:
-        """Return the races that still hold: nothing failed in them, and no faster config has turned up since."""
-        concurrent.futures.wait([race for _, race in self._races.values()])
-        holding = {}
-        for state, (configs, race) in self._races.items():
-            found = race.result()
-            failed = found.failures or found.default.failure or (found.existing and found.existing.failure)
-            if not failed and finalists(state, everyone, self._backend, 1) == configs[:1]:
-                holding[state.task] = found
-        return holding
+    def results(self, wait_s: float | None = None) -> dict[Task, Confirmation]:
+        """Return the races that hold, or in which a finalist failed. Those finalists are ruled out for good."""
+        done = concurrent.futures.wait([race for _, race in self._races.values()], wait_s).done
+        known = {}
+        for state, found in ((s, race.result()) for s, (_, race) in self._races.items() if race in done):
+            holds = self.holds(state) and not found.default.failure
+            for trial in found.failures:
+                state.reject(trial)
+            if holds or found.failures:
+                known[state.task] = found if holds else replace(found, winner=None)
+        return known

@@ -1,7 +1,7 @@
 """Estimate how long the steps after the search will take, from the times of the trials so far."""
 
 import os
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -46,8 +46,8 @@ class StepTimes:
     old: OldSpecs
     builds: ModelBuilds
     untuned: UntunedTimes
-    raced: Container[TaskState] = ()
-    """The tasks that were confirmed during the search."""
+    is_raced: Callable[[TaskState], bool] = lambda state: False
+    """Whether a task has been confirmed during the search."""
 
     def can_estimate(self, states: Sequence[TaskState]) -> bool:
         """Whether enough defaults have been tried to go by. Those that end first are the quickest to compile."""
@@ -70,12 +70,17 @@ class StepTimes:
         )
         compiles_s, racing_s = [], 0.0
         for state in (
-            state for state in states if state.default_us and not state.failure and state not in self.raced
+            state for state in states if state.default_us and not state.failure and not self.is_raced(state)
         ):
             raced = [state.own_trials[config] for config in finalists(state, states, backend, pace.finalists)]
-            if state.task.representative.id in self.old.rules:  # Only an old rule's code has not been kept.
+            candidates = ((t, state.task.candidate(m, t.config)) for t in raced for m in state.task.runnable)
+            unbuilt = [
+                trial for trial, candidate in candidates if not self.context.evaluator.has_code(candidate)
+            ]
+            if state.task.representative.id in self.old.rules:
                 raced.append(_fastest(state))
-                compiles_s += [_VERIFIED_COMPILE * raced[-1].compile_s] * len(state.task.runnable)
+                unbuilt += raced[-1:] * len(state.task.runnable)
+            compiles_s += [_VERIFIED_COMPILE * trial.compile_s for trial in unbuilt]
             for trial in (state.own_trials[DEFAULT], *raced) if raced else ():
                 launches_s = _LAUNCHES_IN_A_RACE * (trial.median_us or 0) / 1e6
                 racing_s += (_CHECK_S + max(timing_s, launches_s)) * len(state.task.launches)

@@ -58,7 +58,8 @@ class Task:
     def repaired(self, config: Config) -> "Task":
         spec = emit_spec([self.rule(config)])
         members = tuple(replace(member, default_spec=spec) for member in self.members)
-        return replace(self, members=members, suggested_repair=None, repair=config)
+        space = replace(self.space, default_point=self.space.as_point(config.knobs))
+        return replace(self, members=members, space=space, suggested_repair=None, repair=config)
 
 
 @dataclass
@@ -126,8 +127,6 @@ class TaskState:
         """The time of each member's default, on whose scale its trials are."""
         self._first_scale_us: float | None = None
         """The strategy keeps to the first of the representative's scales."""
-        if task.repair:
-            strategy.exclude(task.repair.knobs)
 
     @property
     def own_trials(self) -> dict[Config, Trial]:

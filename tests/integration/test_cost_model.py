@@ -12,7 +12,7 @@ from specmgr.measure.replay import read_recorded_space, recorded_space
 from specmgr.options import Options
 from specmgr.records import Trial
 from specmgr.search import create_strategy
-from specmgr.search.guided import PretrainedGuided
+from specmgr.search.guided import Guided, PretrainedGuided
 from specmgr.tuner.stored_experience import stored_experience
 
 from support import kernels
@@ -64,9 +64,19 @@ def test_the_weights_are_small_and_match_the_descriptors():
 
 
 @pytest.mark.parametrize(("target", "pretrained"), [("sm_80", True), ("gfx942", False), ("cpu", False)])
-def test_only_nvidia_gets_the_pretrained_model(target, pretrained):
+def test_only_nvidia_s_searches_learn_from_the_descriptors(target, pretrained):
     strategy = create_strategy("guided", task_of(64, 64, 64, target).space, 0)
     assert isinstance(strategy, PretrainedGuided) == pretrained
+
+
+@pytest.mark.parametrize(
+    ("name", "target", "pretrained"),
+    [("nhwc", "gfx942", True), ("f16", "gfx942", False), ("nhwc", "gfx1100", False)],
+)
+def test_on_cdna_it_orders_the_first_trials_of_a_convolution_but_not_of_a_matmul(name, target, pretrained):
+    space = kernels.task_of(name, target).space
+    ours, plain = (strategy.ask(8) for strategy in (create_strategy("guided", space, 0), Guided(space, 0)))
+    assert (ours != plain) == pretrained
 
 
 def test_it_ranks_a_space_that_it_has_not_seen_better_than_the_estimate():
@@ -111,6 +121,21 @@ def test_it_learns_from_the_store_unless_the_run_is_fresh(tmp_path):
         fresh = TrialCache(store, Conditions(), Options(fresh=True))
         assert handicap(new.space, stored_experience(cache, new.members, chip)) > 0.05
         assert handicap(new.space, stored_experience(fresh, new.members, chip)) == 0
+
+
+@pytest.mark.parametrize("name", ["f16", "rows"])
+def test_the_default_is_known_as_a_point_of_its_space(name):
+    space = kernels.task_of(name, "sm_80").space
+    assert space.tiling_of(space.default_point) is not None
+
+
+def test_a_direct_convolution_that_leads_has_its_fine_knobs_varied():
+    space = kernels.task_of("nhwc", "sm_80").space
+    strategy, direct = PretrainedGuided(space, 0), next(t for t in space.tilings if "igemm" not in t)
+    for config in strategy.ask(8):
+        strategy.tell(Trial("", config, "ok", 100.0))
+    strategy.tell(Trial("", space.config(direct), "ok", 10.0))
+    assert any(c.knobs != direct and space.tiling_of(c.knobs) == direct for c in strategy.ask(32))
 
 
 def test_a_search_in_which_every_trial_fails_goes_on():

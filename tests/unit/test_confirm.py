@@ -1,6 +1,7 @@
 """The race of a task's finalists. Its times may differ from the search's, as they do on a device."""
 
 import contextlib
+import threading
 
 import pytest
 
@@ -166,7 +167,7 @@ def test_a_gpu_gets_a_short_race_and_more_only_for_a_close_call(state, noisy, sh
 def test_a_task_that_was_raced_during_the_search_is_not_raced_again(state):
     with evaluator_with(runner := CountingRunner()) as evaluator:
         (early := EarlyRaces(evaluator, {}, "cuda")).start([state], [state])
-        found = confirm(evaluator, [state], {}, "cuda", Pace(), early.results([state]))
+        found = confirm(evaluator, [state], {}, "cuda", Pace(), early.results())
     assert found[state.task].winner.config == BEST and len(runner.shares) == 1
 
 
@@ -174,21 +175,41 @@ def test_an_early_race_lapses_once_a_faster_config_turns_up():
     state = searched_state(toy_task(), THIRD)
     with evaluator_with(ReplayRunner()) as evaluator:
         (early := EarlyRaces(evaluator, {}, "cuda")).start([state], [state])
-        assert early.results([state])[state.task].winner.config == THIRD
+        assert early.results()[state.task].winner.config == THIRD
         state.tell(Trial("a", BEST, "ok", 5.0, default_us=100))
-        assert early.results([state]) == {}
+        assert early.results() == {}
 
 
-def test_an_early_race_in_which_a_finalist_fails_is_left_to_the_end(state):
+def test_a_finalist_that_fails_an_early_race_gets_no_second_chance(state):
+    faults = iter([WRONG])
+
     def recording(dispatch, config):
-        return WRONG if config == BEST else toy_recording(dispatch, config)
+        return (config == BEST and next(faults, None)) or toy_recording(dispatch, config)
 
     with evaluator_with(ReplayRunner(), recording) as evaluator:
         (early := EarlyRaces(evaluator, {}, "cuda")).start([state], [state])
-        assert state in early and early.results([state]) == {}
+        found = confirm(evaluator, [state], {}, "cuda", Pace(), early.results())[state.task]
+    assert found.winner.config == SECOND and [trial.config for trial in found.failures] == [BEST]
+
+
+def test_the_end_of_the_search_spares_the_builds_of_a_race(state):
+    building, cancelled = threading.Event(), threading.Event()
+
+    def recording(dispatch, config):
+        building.set()
+        cancelled.wait()
+        return toy_recording(dispatch, config)
+
+    with evaluator_with(ReplayRunner(), recording) as evaluator:
+        (early := EarlyRaces(evaluator, {}, "cuda")).start([state], [state])
+        building.wait()
+        assert early.results(wait_s=0) == {}
+        evaluator.cancel()
+        cancelled.set()
+        assert early.results(wait_s=60)[state.task].winner.config == BEST
 
 
 def test_there_is_no_early_race_where_timing_pauses_the_compilers(state):
     with evaluator_with(ReplayRunner(), on_cpu=True) as evaluator:
         (early := EarlyRaces(evaluator, {}, "cpu")).start([state], [state])
-        assert state not in early
+        assert not early.holds(state)

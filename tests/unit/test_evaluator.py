@@ -6,7 +6,8 @@ import threading
 import pytest
 
 from specmgr.errors import LostError
-from specmgr.measure.evaluator import Evaluator, _AdaptiveQueue
+from specmgr.measure.adaptive_queue import AdaptiveQueue
+from specmgr.measure.evaluator import Evaluator
 from specmgr.measure.replay import Recorded, ReplayBuilder, ReplayRunner
 from specmgr.records import DEFAULT, Resources
 
@@ -26,7 +27,7 @@ def evaluate(configs, recording=toy_recording, dispatch=None, builders=None, run
 
 
 def test_the_queue_pushes_back_and_adapts():
-    jobs = _AdaptiveQueue(most=3)
+    jobs = AdaptiveQueue(most=3)
     jobs.put(0)
     producer = threading.Thread(target=jobs.put, args=[1])
     producer.start()

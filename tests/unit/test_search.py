@@ -74,9 +74,9 @@ def test_guided_search_starts_from_hints_and_from_the_tiling_nearest_to_the_defa
 
 
 def test_a_tiling_that_spells_out_the_default_or_an_offered_config_is_never_asked_for():
-    space = replace(toy_space(GRID[:20]), default={**GRID[3], "prefetch": 2}, ignored=("prefetch",))
+    space = replace(toy_space(GRID[:20]), default_point=GRID[3], ignored=("prefetch",))
     strategy = create_strategy("guided", space, 0)
-    strategy.exclude({**GRID[5], HEURISTIC: "a flag"})
+    strategy.exclude({**GRID[5], "prefetch": 2, HEURISTIC: "a flag"})
     asked = [config.knobs for config in strategy.ask(100)]
     assert len(asked) == 18 and GRID[3] not in asked and GRID[5] not in asked
 
