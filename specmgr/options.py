@@ -25,6 +25,8 @@ class ModelOptions:
     function: str | None = None
     inputs: Sequence[str] = ()
     """In IREE's spelling, such as `8x128xi64` or `@tokens.npy`."""
+    sizes: Sequence[str] = ()
+    """As `--at` takes them: the shapes of one call's dynamic arguments, and a weight, such as `8x128xi64:0.5`."""
     parameters: Sequence[str] = ()
     """As `scope=file`."""
     compiler_flags: Sequence[str] = ()
