@@ -46,6 +46,8 @@ class Space:
     """Gives the inputs of the pretrained cost model, where that ranks better than the estimate."""
     fully_described: bool = False
     """Whether those inputs cover all of the knobs, so that a search can also learn from them alone."""
+    allows: Callable[[Knobs], bool] = lambda knobs: True
+    """Whether `--knob` lets a config from elsewhere be tried, such as a stored one."""
 
     @functools.cached_property
     def size(self) -> int:
