@@ -11,8 +11,6 @@ from specmgr.errors import InputError
 from specmgr.records import Knob, Knobs
 from specmgr.spaces.space import Choices, Space, key
 
-_UNSET = ("0", "none")
-"""Either of these stands for a config that does not set the knob."""
 _MOST_LISTED = 12
 
 
@@ -36,19 +34,19 @@ class KnobFilter:
 
     def narrow(self, space: Space) -> Space:
         """Keep the configs that have the listed values. A knob that no config of this space has is ignored."""
-        names = self._patterns.keys() & knob_values(space).keys() if self else ()
-        if not names:
+        known = knob_values(space) if self else {}
+        if not (names := sorted(self._patterns.keys() & known.keys())):
             return space
 
         @functools.cache
         def takes(name: str, value: Knob | None) -> bool:
-            return any(_matches(pattern, value) for pattern in self._patterns[name])
+            return any(_matches(pattern, value, known[name]) for pattern in self._patterns[name])
 
         tilings: dict[Hashable, Knobs] = {}
         fine: dict[Hashable, Choices] = {}
         for whole in space.tilings:
             tiling, choices = dict(whole), dict(space.fine(whole))
-            for name in sorted(names):
+            for name in names:
                 kept = [value for value in (whole.get(name), *choices.get(name, ())) if takes(name, value)]
                 if not kept:
                     break
@@ -74,7 +72,7 @@ class KnobFilter:
             if not values:
                 raise _unknown_name(name, sorted({name for own in known for name in own}))
             for pattern in patterns:
-                if not any(_matches(pattern, value) for value in values):
+                if not any(_matches(pattern, value, values) for value in values):
                     raise _unknown_value(name, pattern, spelt_values(values))
         affected = [space for space, own in zip(spaces, known, strict=True) if own.keys() & self._patterns]
         if affected and not any(self.narrow(space).tilings for space in affected):
@@ -99,17 +97,21 @@ def spelt_values(values: Iterable[Knob | None]) -> tuple[str, ...]:
     """Spell a knob's values as `--knob` reads them, in their natural order."""
     distinct = set(values)
     given = sorted((value for value in distinct if value), key=lambda value: (type(value).__name__, value))
-    unset = "0" if all(isinstance(value, int) for value in given) else "none"
-    return (*[unset] * (len(given) < len(distinct)), *map(_spelt, given))
+    return (*[_unset(given)] * (len(given) < len(distinct)), *map(_spelt, given))
 
 
 def _spelt(value: Knob) -> str:
     return "x".join(map(str, value)) if isinstance(value, tuple) else str(value)
 
 
-def _matches(pattern: str, value: Knob | None) -> bool:
+def _unset(values: Iterable[Knob | None]) -> str:
+    """Spell the value of a config that does not set a knob which has these values."""
+    return "0" if all(isinstance(value, int) for value in values if value) else "none"
+
+
+def _matches(pattern: str, value: Knob | None, values: Iterable[Knob | None]) -> bool:
     if not value:
-        return pattern.lower() in _UNSET
+        return pattern.lower() in ("none", _unset(values))
     return fnmatch.fnmatchcase(_spelt(value).lower(), pattern.lower())
 
 
