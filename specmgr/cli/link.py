@@ -1,15 +1,32 @@
 """`specmgr link`."""
 
+from collections import defaultdict
+from typing import Annotated
+
 import typer
+from typer import Option
 
 from specmgr.cli.arguments import OutputOption, SpecsArgument, VerboseOption
 from specmgr.cli.printing import check_release, tell, write_output
-from specmgr.errors import InputError, counted
+from specmgr.errors import InputError, counted, printable
 from specmgr.files import check_output
+
+_MOST_NAMES = 8
 
 
 def link(
-    ctx: typer.Context, specs: SpecsArgument, output: OutputOption = None, verbose: VerboseOption = False
+    ctx: typer.Context,
+    specs: SpecsArgument,
+    output: OutputOption = None,
+    target: Annotated[
+        str | None,
+        Option("--target", metavar="T", help="Keep only the rules for this chip, such as gfx942 or cpu."),
+    ] = None,
+    drop: Annotated[
+        list[str] | None,
+        Option("--drop", metavar="GLOB", help="Leave out the rules with this name. May be repeated."),
+    ] = None,
+    verbose: VerboseOption = False,
 ) -> None:
     """Link specs into one. The first match wins, and a user's own config beats them all."""
     check_release()
@@ -19,8 +36,18 @@ def link(
         raise InputError("link takes no compiler flags; put every spec before `--`")
     if output:
         check_output(output, specs)
-    result = link(specs)
+    result = link(specs, target=target, drop=drop or ())
+    names_by_cause = defaultdict(list)
+    for rule in result.left_out:
+        names_by_cause[rule.file, rule.reason].append(f"@{rule.name}")
+    for (file, reason), names in names_by_cause.items():
+        more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+        listed = ", ".join(names[:_MOST_NAMES]) + more
+        tell(printable(f"{file}: note: left out {counted(len(names), 'rule')} ({reason}): {listed}"))
     tell(*result.findings)
     write_output(output, result.text.encode())
+    chips = f" for {', '.join(result.chips)}" if result.chips else ""
     merged = f", and merged {counted(result.merged, 'duplicate')}" if result.merged else ""
-    tell(f"linked {counted(result.rules, 'rule')} from {counted(len(specs), 'spec')}{merged}")
+    tell(
+        printable(f"linked {counted(result.rules, 'rule')}{chips} from {counted(len(specs), 'spec')}{merged}")
+    )

@@ -1,13 +1,18 @@
-"""The checks that make a rule give way to a config that is already there."""
+"""The checks that make a rule give way to a config that is already there, and that keep it off other chips."""
 
+from dataclasses import dataclass
 from typing import Any
 
-from specmgr.compiler.mlir import ANY_OP, ir, top_level_ops
+from specmgr.compiler.mlir import ANY_OP, attribute, ir, quoted, top_level_ops
 from specmgr.compiler.release import MICROKERNEL, OP_GUARD
+from specmgr.compiler.target_attributes import not_on_checks
 from specmgr.specs.printer import sequence
 from specmgr.specs.spec import Rule, Spec, Symbol, reachable
 
 DISPATCH_GUARD_NAME = "dispatch_has_no_config"
+
+NOT_ON = "specmgr.not_on"
+"""The attribute that marks a target guard, and names its chip or back end."""
 
 PROPAGATE = 1
 """The `failure_propagation_mode` of an include whose failure is its caller's."""
@@ -16,6 +21,25 @@ _DISPATCH_GUARD_OPS = [
     *("transform.named_sequence", "transform.get_parent_op", "transform.structured.match"),
     *("transform.foreach", OP_GUARD, "transform.yield", "transform.yield"),
 ]
+
+
+@dataclass(frozen=True)
+class TargetGuard:
+    """A sequence that fails on one chip or back end."""
+
+    target: str
+    conditions: tuple[str, ...]
+    """The attributes by which that target shows."""
+
+    def text(self, handle: str, name: str) -> str:
+        mark = f"{NOT_ON} = {quoted(self.target)}"
+        return sequence(name, not_on_checks(self.conditions, handle), {"%arg0": handle}, attributes=mark)
+
+
+def not_on(rule: Rule) -> frozenset[str]:
+    """Return the chips and back ends that a rule's target guards keep it off."""
+    marks = (attribute(used.op, NOT_ON) for used in rule.matcher.uses.values())
+    return frozenset(mark.value for mark in marks if isinstance(mark, ir.StringAttr))
 
 
 def dispatch_guard(handle: str = ANY_OP, name: str = DISPATCH_GUARD_NAME) -> str:

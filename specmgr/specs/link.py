@@ -6,18 +6,21 @@ IREE's linker changes its order with its inputs' form, and drops or breaks some 
 import json
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from specmgr.compiler.mlir import ANY_OP, holds_resource, ir, parse_sequence, reference, walk
 from specmgr.compiler.release import ENTRY, ENTRY_MARK, PREPROCESSING_ENTRY, RETURN_OPS
 from specmgr.compiler.session import Compiler
 from specmgr.compiler.symbol_uses import rename_uses
+from specmgr.devices import resolve_target
 from specmgr.errors import CompileError, InputError, SpecmgrError, printable
 from specmgr.files import Source, StrPath
 from specmgr.specs import guard
+from specmgr.specs.link_inputs import LeftOutRule, read_link_inputs
 from specmgr.specs.printer import foreach_match, include, laid_out, print_spec, sequence
 from specmgr.specs.read import open_specs, read_spec
+from specmgr.specs.rule_targets import ChipSeparation
 from specmgr.specs.spec import HEADER_FIELDS, Finding, Rule, Spec, Stage, Symbol, reachable
 from specmgr.worker import Worker
 
@@ -38,6 +41,9 @@ class LinkResult:
     """How many more rules the inputs had, each equal to an earlier one."""
     findings: tuple[Finding, ...]
     """Warnings about rules that link but will not do what they say."""
+    left_out: tuple[LeftOutRule, ...] = ()
+    chips: tuple[str, ...] = ()
+    """The chips that its rules are for, if there are several."""
 
 
 @dataclass
@@ -69,26 +75,48 @@ class _LinkedStage:
     """Each rule configures the op that it matches, so the next spec's rules can follow in the same walk."""
 
 
-def link(specs: Sequence[StrPath]) -> LinkResult:
-    """Link text or bytecode specs. The first match wins, and a config that the user wrote beats them all."""
-    sources = open_specs(specs)
+def link(specs: Sequence[StrPath], *, target: str | None = None, drop: Sequence[str] = ()) -> LinkResult:
+    """Link text or bytecode specs. The first match wins, and a config that the user wrote beats them all.
+
+    With a `target`, only the rules for its chip are kept. With none, each rule is kept off the other rules' chips.
+    `drop` has patterns for the names of rules to leave out.
+    """
+    sources, name = open_specs(specs), None if target is None else resolve_target(target).name
     with Worker(Compiler) as worker:
-        return worker.call(link_sources, sources)
+        return worker.call(link_library, sources, name, [drop] if isinstance(drop, str) else drop)
+
+
+def link_library(
+    compiler: Compiler, sources: Sequence[Source], target: str | None = None, drop: Sequence[str] = ()
+) -> LinkResult:
+    """Do as `link` does, in a worker whose compiler has no flags."""
+    inputs = read_link_inputs(compiler, sources, target, drop)
+    findings = [*link_findings(inputs.specs), *inputs.findings]
+    if target is None:
+        separation = ChipSeparation(inputs.specs, inputs.targets)
+        linker, chips = Linker(inputs.specs, target_guards=separation.guards), separation.chips
+        findings += separation.findings()
+    else:
+        linker, chips = Linker(inputs.specs), []
+    return replace(_result(compiler, linker, findings), left_out=tuple(inputs.left_out), chips=tuple(chips))
 
 
 def link_sources(
     compiler: Compiler, sources: Sequence[Source], leave_out: Collection[RuleName] = ()
 ) -> LinkResult:
-    """Link specs in order of precedence, without the rules named in `leave_out` as (file, rule)."""
+    """Link specs in order of precedence, as they are but for the rules named in `leave_out` as (file, rule)."""
     specs = [read_spec(compiler, source) for source in sources]
-    linker = Linker(specs, leave_out=leave_out)
+    return _result(compiler, Linker(specs, leave_out=leave_out), link_findings(specs, leave_out))
+
+
+def _result(compiler: Compiler, linker: "Linker", findings: Iterable[Finding]) -> LinkResult:
     text = linker.text()
     try:
         compiler.parse(text)
     except CompileError as error:
         raise SpecmgrError(f"the linked spec is not valid, which is a bug in specmgr: {error}") from error
     merged = sum(len(rule.sources) - 1 for rule in linker.rules)
-    return LinkResult(text, len(linker.rules), merged, tuple(link_findings(specs, leave_out)))
+    return LinkResult(text, len(linker.rules), merged, tuple(findings))
 
 
 def link_findings(specs: Iterable[Spec], leave_out: Collection[RuleName] = ()) -> list[Finding]:
@@ -114,9 +142,11 @@ class Linker:
         leave_out: Collection[RuleName] = (),
         guarded: bool = True,
         on_match: Callable[[int, str], Sequence[str]] | None = None,
+        target_guards: Callable[[Rule], Sequence[guard.TargetGuard]] = lambda rule: (),
     ) -> None:
         """Link the specs. `on_match` takes a rule's index and handle type, and returns ops to run on `%arg0`."""
-        self._on_match = on_match
+        self._on_match, self._target_guards = on_match, target_guards
+        self._guard_names: dict[tuple[str, str], str] = {}
         self._definitions: dict[str, _Definition] = {}
         self.rules: list[LinkedRule] = []
         self._guarded = guarded
@@ -225,6 +255,10 @@ class Linker:
                 guard.add_include(
                     matcher, self._define(guard.DISPATCH_GUARD_NAME, guard.dispatch_guard(handle, _SELF))
                 )
+        for check in () if spec.splits else self._target_guards(rule):
+            if (key := (check.target, handle)) not in self._guard_names:
+                self._guard_names[key] = self._define(f"is_not_{check.target}", check.text(handle, _SELF))
+            guard.add_include(matcher, self._guard_names[key])
         text = _printed(matcher)
         linked = self._rule_by_content.get(content := (text, action))
         is_new = linked is None

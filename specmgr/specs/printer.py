@@ -41,7 +41,11 @@ def print_spec(
 
 
 def sequence(
-    name: str, body: Sequence[str], arguments: Mapping[str, str], results: Sequence[tuple[str, str]] = ()
+    name: str,
+    body: Sequence[str],
+    arguments: Mapping[str, str],
+    results: Sequence[tuple[str, str]] = (),
+    attributes: str = "",
 ) -> str:
     """Print a sequence that only reads its arguments. Arguments and results are values with their types.
 
@@ -52,6 +56,7 @@ def sequence(
     inside = listed[0] if len(listed) == 1 else ",".join(f"\n    {argument}" for argument in listed)
     head = f"{reference(name)}({inside})"
     head += {0: "", 1: f" -> {types}"}.get(len(results), f"\n    -> ({types})")
+    head += f" attributes {{{attributes}}}" if attributes else ""
     last = f"transform.yield {values} : {types}" if results else "transform.yield"
     return _named_sequence(head, [*body, last])
 

@@ -2,15 +2,15 @@
 
 import functools
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Set
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from specmgr.compiler.config_reader import constants, read_config
 from specmgr.compiler.ignored import stale_reasons
 from specmgr.compiler.mlir import ir, top_level_ops, walk
 from specmgr.compiler.release import PREPROCESSING_ENTRY, SPLIT_SIZES
-from specmgr.compiler.symbol_uses import SymbolPath
+from specmgr.compiler.symbol_uses import SymbolPath, symbol_uses
 from specmgr.errors import Diagnostic, InputError, printable
 
 HEADER_FIELDS = ("compiler", "target", "device", "options", "date")
@@ -55,6 +55,12 @@ class Symbol:
     @functools.cached_property
     def ops(self) -> list[Any]:
         return walk(self.op)
+
+    def erase(self, op: Any) -> None:
+        """Remove one of its ops, which has no results."""
+        op.erase()
+        self.ops = walk(self.op)
+        self.uses = {path: self.uses[path] for path in symbol_uses(self.ops) if path in self.uses}
 
     @property
     def holds_config(self) -> bool:
@@ -134,6 +140,22 @@ class Spec:
     def rules(self) -> list[Rule]:
         return [rule for step in self.steps if isinstance(step, Stage) for rule in step.rules]
 
+    def without(self, gone: Set[Rule]) -> "Spec":
+        """Return the spec without some rules, and without the symbols that only they use."""
+        if not gone:
+            return self
+        in_rules = {symbol for rule in self.rules for symbol in rule.symbols}
+        spare = (symbol for symbol in self.symbols if symbol not in in_rules and symbol not in self.inlined)
+        kept = (symbol for rule in self.rules if rule not in gone for symbol in rule.symbols)
+        theirs = in_rules - set(reachable([*spare, *kept]))
+        steps = (
+            step
+            if isinstance(step, str)
+            else replace(step, rules=tuple(r for r in step.rules if r not in gone))
+            for step in self.steps
+        )
+        return replace(self, symbols=tuple(s for s in self.symbols if s not in theirs), steps=tuple(steps))
+
     def stale_findings(self) -> Iterator[Finding]:
         for rule in self.rules:
             if reasons := list(stale_reasons(rule.ops)):
@@ -142,11 +164,20 @@ class Spec:
 
     def tuned_for(self, rule: Rule) -> Mapping[str, str]:
         """Return the header of the spec that the rule was first written to."""
-        for line in rule.matcher.comment:
-            if origin := re.fullmatch(r"// from: .*:\d+(?: \[(.*)\])?", line):
-                fields = (part.partition(": ") for part in (origin[1] or "").split("; "))
-                return {name: value for name, _, value in fields if name in HEADER_FIELDS}
-        return self.header
+        return self.all_tuned_for(rule)[0]
+
+    def all_tuned_for(self, rule: Rule) -> list[Mapping[str, str]]:
+        """Return that header for each of the equal rules that were merged into this one."""
+        headers = map(self.origin_header, rule.matcher.comment)
+        return [header for header in headers if header is not None] or [self.header]
+
+    @staticmethod
+    def origin_header(line: str) -> Mapping[str, str] | None:
+        """Read the header in a comment that says where a rule is from, or return None for any other."""
+        if origin := re.fullmatch(r"// from: .*:\d+(?: \[(.*)\])?", line):
+            fields = (part.partition(": ") for part in (origin[1] or "").split("; "))
+            return {name: value for name, _, value in fields if name in HEADER_FIELDS}
+        return None
 
     def origins(self, rule: Rule) -> list[str]:
         """Return the comment lines that say where a rule is from, in the form that `tuned_for` reads."""

@@ -1,0 +1,195 @@
+"""Decide which chips each rule of a library is for, and keep it off the others."""
+
+import re
+import shlex
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from specmgr.compiler.config_reader import config_families, constants, lowering_configs, read_config
+from specmgr.compiler.mlir import top_level_ops
+from specmgr.compiler.symbol_uses import path_of
+from specmgr.compiler.target import Chip
+from specmgr.compiler.target_attributes import (
+    TARGET_ATTRIBUTE,
+    VARIANT_NAMES,
+    backend_conditions,
+    chip_conditions,
+    implied_target,
+    instructions,
+    known_chip,
+)
+from specmgr.errors import printable
+from specmgr.files import Source
+from specmgr.specs import guard
+from specmgr.specs.analysis import analyze
+from specmgr.specs.guard import TargetGuard
+from specmgr.specs.lint.config_faults import config_faults
+from specmgr.specs.read import BYTECODE_MAGIC
+from specmgr.specs.spec import Finding, Rule, Spec
+
+_GUARD_TEXT = re.compile(re.escape(guard.NOT_ON).encode() + rb".*\n(?:(?!.*named_sequence).*\n)*")
+
+
+@dataclass(frozen=True)
+class RuleTargets:
+    """What a spec says of the targets of one rule."""
+
+    stated: tuple[str, ...]
+    """The targets that it was tuned for, as they were named. It is empty if some copy of the rule names none."""
+    not_on: frozenset[str]
+    """The chips and back ends that an earlier link kept it off."""
+
+
+def without_target_attributes(source: Source) -> Source:
+    """Blank the attributes that target guards compare, since another release of IREE may not parse them."""
+    if (content := source.read()).startswith(BYTECODE_MAGIC) or guard.NOT_ON.encode() not in content:
+        return source
+    return Source(source.name, _GUARD_TEXT.sub(lambda text: TARGET_ATTRIBUTE.sub(b"0", text[0]), content))
+
+
+def take_targets(spec: Spec) -> tuple[Spec, dict[Rule, RuleTargets]]:
+    """Remove a spec's target guards, in place. Return what is left of it, and the targets of each rule."""
+    targets = {}
+    for rule in spec.rules:
+        names = [header.get("target", "").lower() for header in spec.all_tuned_for(rule)]
+        targets[rule] = RuleTargets(tuple(dict.fromkeys(names)) if all(names) else (), guard.not_on(rule))
+    guards = {symbol for symbol in spec.symbols if guard.NOT_ON in symbol.op.attributes}
+    for symbol in (symbol for symbol in spec.symbols if not guards.isdisjoint(symbol.uses.values())):
+        includes = [op for op in top_level_ops(symbol.op) if op.name == "transform.include"]
+        for op in (op for op in includes if symbol.uses[path_of(op.attributes["target"])] in guards):
+            symbol.erase(op)
+    used = {used for symbol in spec.symbols for used in symbol.uses.values()}
+    return replace(spec, symbols=tuple(s for s in spec.symbols if s not in guards or s in used)), targets
+
+
+def for_chip(spec: Spec, chip: Chip) -> Spec:
+    """Return a linked library without the rules that its guards keep off this chip."""
+    return spec.without({rule for rule in spec.rules if guard.not_on(rule) & {chip.arch, chip.backend}})
+
+
+def why_not_for(rule: Rule, targets: RuleTargets, chip: Chip) -> str | None:
+    """Say why a rule is not for a chip. One that states no target is for each chip that can run its config."""
+    if targets.stated:
+        suits = _name(chip) in map(_chip_name, targets.stated)
+        return None if suits else f"tuned for {' and '.join(targets.stated)}"
+    if targets.not_on & {_name(chip), chip.backend}:
+        return "linked for other chips"
+    ops, on_cpu = rule.ops, chip.backend == "cpu"
+    if ("gpu" if on_cpu else "cpu") in config_families(ops):
+        return f"the config is for a {'GPU' if on_cpu else 'CPU'}"
+    if missing := instructions(ops) - {mma.name for mma in chip.mmas}:
+        return f"{chip.arch} has no instruction {min(missing)}"
+    kinds = (str(config.entries.get("mma_kind")) for config in lowering_configs(ops))
+    if not chip.scaled_mmas and any("scaled_mma" in kind for kind in kinds):
+        return f"{chip.arch} has no scaled instructions"
+    for info in filter(None, map(read_config, () if on_cpu else constants(ops))):
+        with rule.matcher.op.context:
+            analysis = analyze(rule)
+            anywhere = set(config_faults(info, analysis, None))
+            faults = [fault for fault in config_faults(info, analysis, chip) if fault not in anywhere]
+        if faults:
+            return faults[0][1]
+    return None
+
+
+def keep_origins_for(rule: Rule, chip: Chip) -> None:
+    """Where one rule was tuned for several chips, remove the other chips' lines from its comment."""
+
+    def is_for_another(line: str) -> bool:
+        target = (Spec.origin_header(line) or {}).get("target")
+        return target is not None and _chip_name(target.lower()) != _name(chip)
+
+    rule.matcher.comment = tuple(line for line in rule.matcher.comment if not is_for_another(line))
+
+
+class ChipSeparation:
+    """The chips that some specs are for, and the guards that keep each rule off those that it is not for."""
+
+    def __init__(self, specs: Sequence[Spec], targets: Mapping[Rule, RuleTargets]) -> None:
+        self._targets = targets
+        self._names: dict[str, set[str]] = defaultdict(set)
+        self._options: dict[str, set[str]] = defaultdict(set)
+        self._guards: dict[str, TargetGuard] = {}
+        self._specs = specs
+        rules = [(spec, rule) for spec in specs for rule in spec.rules]
+        # Looking a chip up takes time, and most libraries are for one.
+        stated = [targets[rule].stated for _, rule in rules]
+        if not all(stated) or len(set().union(*stated)) > 1:
+            for header in (header for spec, rule in rules for header in spec.all_tuned_for(rule)):
+                if name := header.get("target", "").lower():
+                    self._names[_chip_name(name)].add(name)
+                    self._options[_chip_name(name)].add(header.get("options", ""))
+            self._add_implied([(spec, rule) for spec, rule in rules if not targets[rule].stated])
+        self.chips = sorted(self._names) if len(self._names) > 1 else []
+        """Empty unless there are several."""
+        self._known = list(filter(None, map(known_chip, self.chips)))
+
+    def _add_implied(self, unstated: Sequence[tuple[Spec, Rule]]) -> None:
+        """Add a chip for each file whose rules name none, and cannot run on those that other rules name."""
+        known = list(filter(None, map(known_chip, self._names))) if unstated else []
+        ops_by_file = defaultdict(list)
+        for spec, rule in unstated:
+            if all(why_not_for(rule, self._targets[rule], chip) for chip in known):
+                ops_by_file[re.sub(r":\d+( \[.*\])?$", "", spec.origins(rule)[0])] += rule.ops
+        implied = {(implied_target(ops), bool(instructions(ops))) for ops in ops_by_file.values()}
+        for name, has_instructions in sorted(implied, key=lambda pair: not pair[1]):
+            # A GPU's config with no instruction says nothing of its chip.
+            if name and (name == "cpu" or has_instructions or self._names.keys() <= {"cpu"}):
+                self._names[name].add(name)
+
+    def guards(self, rule: Rule) -> list[TargetGuard]:
+        """Return the guards of a rule of a tuning spec. One for a back end is used where it can be."""
+        targets = self._targets[rule]
+        others = [chip for chip in self._known if why_not_for(rule, targets, chip)]
+        own_backends = {chip.backend for chip in self._known if chip not in others}
+        names = {_name(chip) if chip.backend in own_backends else chip.backend for chip in others}
+        if not targets.stated:
+            names |= targets.not_on
+        elif own_backends:
+            names |= VARIANT_NAMES.keys() - own_backends
+        return [self._guard(name) for name in sorted(names)]
+
+    def findings(self) -> list[Finding]:
+        """Warn of what the guards cannot promise."""
+        backends = [chip.backend for chip in self._known]
+        unknown = [name for name in self.chips if not known_chip(name)]
+        if self.chips and self._specs[0].splits:
+            limit = "A split spec cannot test the target, so every rule applies on each"
+        elif unknown:
+            limit = f"IREE does not know {unknown[0]}, so no rule is kept off it"
+        elif len(set(backends)) < len(backends):
+            limit = (
+                "Chips of one vendor are told apart only under this release of IREE and the options that "
+                "their rules were tuned under"
+            )
+        else:
+            return []
+        message = f"there are rules for {', '.join(self.chips)}. {limit}; --target keeps one chip's rules"
+        return [Finding("mixed-targets", "warning", self._specs[0].file, 0, None, message)]
+
+    def _guard(self, name: str) -> TargetGuard:
+        if name not in self._guards:
+            if name in VARIANT_NAMES:
+                conditions = backend_conditions(name)
+            else:
+                options = [_split_options(field) for field in self._options.get(name, ())]
+                conditions = chip_conditions(name, self._names.get(name, ()), options)
+            self._guards[name] = TargetGuard(printable(name), tuple(conditions))
+        return self._guards[name]
+
+
+def _name(chip: Chip) -> str:
+    """All CPUs count as one chip, since a spec's header does not say which it was."""
+    return "cpu" if chip.backend == "cpu" else chip.arch
+
+
+def _chip_name(target: str) -> str:
+    return _name(chip) if target != "cpu" and (chip := known_chip(target)) else target
+
+
+def _split_options(field: str) -> tuple[str, ...]:
+    try:
+        return tuple(shlex.split(field))
+    except ValueError:  # The header was edited.
+        return ()
