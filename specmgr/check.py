@@ -1,15 +1,17 @@
-"""Find the ways in which specs would fail silently, alone and on a model."""
+"""Find the ways in which specs would fail silently, alone and on models, for one target or several."""
 
+import os
+import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from specmgr.compiler.executables import keep_only
 from specmgr.compiler.flags import named_target
 from specmgr.compiler.session import Compiler
-from specmgr.compiler.target import Chip, start_compiler
+from specmgr.compiler.target import Chip, Target, start_compiler
 from specmgr.devices import resolve_target
-from specmgr.errors import CompileError, InputError, WorkerError
+from specmgr.errors import CompileError, InputError, WorkerError, printable
 from specmgr.files import Source, StrPath
 from specmgr.frontend.model import open_model
 from specmgr.records import Flags
@@ -17,36 +19,32 @@ from specmgr.release_check import require_working_release
 from specmgr.specs.analysis import analyze
 from specmgr.specs.apply import Choice, configure_with, match_each_rule
 from specmgr.specs.flags_file import unpack_flags_files
+from specmgr.specs.lint.check_results import CheckResult as CheckResult
+from specmgr.specs.lint.check_results import RuleMatches as RuleMatches
+from specmgr.specs.lint.check_results import RuleUse, merged
 from specmgr.specs.lint.on_model import ModelMatches, split_findings
 from specmgr.specs.lint.static import lint, shadowed
 from specmgr.specs.lint.tuned_options import other_options
 from specmgr.specs.read import read_header, read_spec
-from specmgr.specs.spec import Finding, Rule, SpecError
+from specmgr.specs.spec import Finding, Rule, Spec, SpecError, Stage
 from specmgr.specs.split_rules import split_dispatch_sources
 from specmgr.worker import Worker
 
-
-@dataclass(frozen=True)
-class RuleMatches:
-    """A rule, and the dispatches that it applies to."""
-
-    file: str
-    name: str
-    matches: tuple[str, ...] | None
-    """The dispatches that the rule applies to once the specs are linked, or None with no model."""
+# A comment above each rule of a linked spec says which file it is from, and has that file's header.
+_ORIGIN = re.compile(r"// from: (.*):\d+(?: \[.*\])?")
+_ORIGIN_TARGET = re.compile(r"^\s*// from: .*\[.*\btarget: ([^;\]]+)", re.MULTILINE)
 
 
 @dataclass(frozen=True)
-class CheckResult:
-    """What `check` found."""
+class CheckCase:
+    """Specs as they would be linked for one model and one target."""
 
-    findings: tuple[Finding, ...]
-    rules: tuple[RuleMatches, ...]
-    target: str | None
-    """None if neither the caller nor the specs named one, so that no chip's limits were checked."""
-
-    def passed(self, *, strict: bool = False) -> bool:
-        return not any(strict or found.severity == "error" for found in self.findings)
+    sources: Sequence[Source]
+    model: Source | None
+    target: str
+    flags: Flags
+    all_targets: Sequence[str] = ()
+    """The targets that share these specs. A rule that was tuned for another of them is left out here."""
 
 
 def check(
@@ -55,57 +53,85 @@ def check(
     model: StrPath | None = None,
     models: Sequence[StrPath] = (),
     target: str | None = None,
+    targets: Sequence[str] = (),
     compiler_flags: Sequence[str] = (),
 ) -> CheckResult:
-    """Check specs as they would be linked, in this order. Also match them on `model` and `models`, and compile those.
+    """Check specs as they would be linked, in this order, for each target. Match them on each model, and compile it.
 
-    With no `target`, it is the one that the flags name, or that the specs' headers agree on, or else `auto` if there
-    is a model. A flags file may stand in place of a spec.
+    With no target, it is the one that the flags name, or else those that the specs were tuned for, or else `auto`
+    if there is a model. A flags file may stand in place of a spec.
     """
     require_working_release()
     sources, flags = unpack_flags_files(specs, compiler_flags)
-    opened = [open_model(path) for path in ([] if model is None else [model]) + list(models)]
-    target = target or named_target(flags) or stated_target(sources) or ("auto" if opened else None)
-    in_use = flags if opened or flags else None
-    if target is None:
+    paths = dict.fromkeys(map(os.fspath, ([] if model is None else [model]) + list(models)))
+    opened: list[Source | None] = [open_model(path) for path in paths]
+    given = [name for name in (target, *targets) if name]
+    names = target_names(given or implied_targets(sources, flags) or (["auto"] if opened else []), flags)
+    if not names:
         with Worker(Compiler) as worker:
-            return worker.call(inspect, sources, None, None, None, in_use)[0]
-    chosen = resolve_target(target, flags)
-    worker, chip = start_compiler(chosen, flags)
-
-    def check_on(source: Source | None) -> CheckResult:
-        result, choices = worker.call(inspect, sources, source, chip, chosen.name, in_use)
-        if source is None or choices is None:
-            return result
-        loaded = [spec for spec in sources if any(rule.file == spec.name for rule in result.rules)]
-        return replace(
-            result, findings=(*result.findings, *compile_findings(worker, source, loaded, choices))
-        )
-
-    with worker:
-        return _merged([check_on(source) for source in opened] or [check_on(None)])
+            return merged([worker.call(inspect, sources, None, None, None, flags or None)[0]])
+    cases = [CheckCase(sources, one, name, flags, names) for name in names for one in opened or [None]]
+    return merged(check_cases(cases))
 
 
-def _merged(results: Sequence[CheckResult]) -> CheckResult:
-    """Sum up the checks on each model. A rule is idle only if it applies to none of them."""
-    rules = []
-    for same in zip(*(result.rules for result in results), strict=True):
-        known = [rule.matches for rule in same if rule.matches is not None]
-        rules.append(replace(same[0], matches=sum(known, ()) if known else None))
-    applied = {(rule.file, rule.name) for rule in rules if rule.matches}
-    findings = dict.fromkeys(
-        found
-        for result in results
-        for found in result.findings
-        if found.code not in ("no-match", "shadowed") or (found.file, found.rule) not in applied
-    )
-    return CheckResult(tuple(findings), tuple(rules), results[0].target)
+def target_names(targets: Sequence[str], flags: Flags = ()) -> list[str]:
+    """Return what these targets are called here, each once."""
+    return list(dict.fromkeys(resolve_target(name.strip().lower(), flags).name for name in targets))
 
 
-def stated_target(sources: Sequence[Source]) -> str | None:
-    """Return the target that the specs' headers name, if they name exactly one."""
-    targets = {read_header(source).get("target", "").lower() for source in sources} - {""}
-    return targets.pop() if len(targets) == 1 else None
+def implied_targets(sources: Sequence[Source], flags: Flags) -> list[str]:
+    """Return the target that the flags name, or else those that the specs were tuned for."""
+    if named := named_target(flags):
+        return [named]
+    targets = []
+    for source in sources:
+        stated = read_header(source).get("target")
+        targets += [stated] if stated else _ORIGIN_TARGET.findall(source.read().decode(errors="replace"))
+    return list(dict.fromkeys(map(printable, targets)))
+
+
+def check_cases(cases: Sequence[CheckCase]) -> list[CheckResult]:
+    """Check each case by itself. Those with the same target and flags share a compiler."""
+    # This also refuses a misspelt target before the others' models are compiled.
+    shared = dict.fromkeys(name for case in cases if len(case.all_targets) > 1 for name in case.all_targets)
+    arches = {name: chip_of(name).arch for name in shared}
+    results: dict[int, CheckResult] = {}
+    for target, flags in dict.fromkeys((case.target, case.flags) for case in cases):
+        worker, chip = start_compiler(Target.parse(target), flags)
+        with worker:
+            for index, case in enumerate(cases):
+                if (case.target, case.flags) == (target, flags):
+                    names = {word for name in case.all_targets for word in (name, arches.get(name, name))}
+                    results[index] = _check_case(worker, chip, case, names - {target, chip.arch})
+    return [results[index] for index in range(len(cases))]
+
+
+def chip_of(target: str) -> Chip:
+    worker, chip = start_compiler(Target.parse(target))
+    worker.close()
+    return chip
+
+
+def _check_case(
+    worker: Worker[Compiler], chip: Chip, case: CheckCase, other_targets: Collection[str]
+) -> CheckResult:
+    in_use = case.flags if case.model or case.flags else None
+    result, choices = worker.call(inspect, case.sources, case.model, chip, case.target, in_use, other_targets)
+    loaded = [spec for spec in case.sources if any(rule.file == spec.name for rule in result.rules)]
+    if case.model is None or choices is None:
+        return result
+    failures = compile_findings(worker, case.model, loaded, choices, other_targets)
+    return replace(result, findings=(*result.findings, *failures))
+
+
+def _without_targets(spec: Spec, targets: Collection[str]) -> Spec:
+    """Leave out the rules that were tuned for these targets."""
+
+    def kept(stage: Stage) -> Stage:
+        rules = (r for r in stage.rules if spec.tuned_for(r).get("target", "").lower() not in targets)
+        return replace(stage, rules=tuple(rules))
+
+    return replace(spec, steps=tuple(kept(step) if isinstance(step, Stage) else step for step in spec.steps))
 
 
 def inspect(
@@ -115,15 +141,16 @@ def inspect(
     chip: Chip | None,
     target: str | None,
     flags: Flags | None = None,
+    other_targets: Collection[str] = (),
 ) -> tuple[CheckResult, list[Choice] | None]:
     """Find all that needs no code generation. The choices are None if no model could be configured.
 
-    `flags` are those that the specs are used under, if that is known.
+    `flags` are those that the specs are used under, if that is known. Rules for `other_targets` are left out.
     """
     specs, findings = [], []
     for source in sources:
         try:
-            specs.append(read_spec(compiler, source))
+            specs.append(_without_targets(read_spec(compiler, source), other_targets))
         except SpecError as error:
             findings.append(error.finding)
     with compiler.context:
@@ -155,23 +182,37 @@ def inspect(
             findings += ModelMatches(module, tuning, analyses, outcome, matches).findings(findings)
     order = {source.name: index for index, source in reversed(list(enumerate(sources)))}
     findings.sort(key=lambda found: (order.get(found.file, len(sources)), found.line))
-    matched = {rule: None if choices is None else tuple(applied[rule]) for rule in analyses}
-    rules = tuple(RuleMatches(spec.file, rule.name, matched[rule]) for spec in specs for rule in spec.rules)
-    return CheckResult(tuple(findings), rules, target), choices
+
+    def matches_of(spec: Spec, rule: Rule) -> RuleMatches:
+        dispatches = None if choices is None else tuple(applied[rule])
+        uses = (RuleUse(model.name, target, dispatches),) if model and target and dispatches else ()
+        origins = (found[1] for line in rule.matcher.comment if (found := _ORIGIN.fullmatch(line)))
+        return RuleMatches(spec.file, rule.name, dispatches, next(origins, None), uses)
+
+    rules = tuple(matches_of(spec, rule) for spec in specs for rule in spec.rules)
+    targets, models = (target,) if target else (), (model.name,) if model else ()
+    return CheckResult(tuple(findings), rules, target, targets, models), choices
 
 
 def compile_findings(
-    worker: Worker[Compiler], model: Source, sources: Sequence[Source], choices: Sequence[Choice]
+    worker: Worker[Compiler],
+    model: Source,
+    sources: Sequence[Source],
+    choices: Sequence[Choice],
+    other_targets: Collection[str] = (),
 ) -> list[Finding]:
     """Compile the model with the specs and, if that fails, find the rules at fault."""
-    failure = _compile_failure(worker, model, sources, None)
+    failure = _compile_failure(worker, model, sources, None, other_targets)
     if failure is None:
         return []
     suspects = [choice for choice in choices if choice.chosen_by == "rule"]
-    failures = [(choice, _compile_failure(worker, model, sources, choice.dispatch)) for choice in suspects]
+    failures = [
+        (choice, _compile_failure(worker, model, sources, choice.dispatch, other_targets))
+        for choice in suspects
+    ]
     if findings := [_failure(model, choice, reason) for choice, reason in failures if reason]:
         return findings
-    if baseline := _compile_failure(worker, model, (), None):
+    if baseline := _compile_failure(worker, model, (), None, ()):
         raise InputError(f"{model.name} does not compile even with no spec: {baseline}")
     return [_failure(model, None, failure)]
 
@@ -186,10 +227,14 @@ def _failure(model: Source, choice: Choice | None, reason: str) -> Finding:
 
 
 def _compile_failure(
-    worker: Worker[Compiler], model: Source, sources: Sequence[Source], dispatch: str | None
+    worker: Worker[Compiler],
+    model: Source,
+    sources: Sequence[Source],
+    dispatch: str | None,
+    other_targets: Collection[str],
 ) -> str | None:
     try:
-        worker.call(_compile, model, sources, dispatch)
+        worker.call(_compile, model, sources, dispatch, other_targets)
     except CompileError as error:
         return error.first.message
     except WorkerError as error:
@@ -197,9 +242,15 @@ def _compile_failure(
     return None
 
 
-def _compile(compiler: Compiler, model: Source, sources: Sequence[Source], dispatch: str | None) -> None:
+def _compile(
+    compiler: Compiler,
+    model: Source,
+    sources: Sequence[Source],
+    dispatch: str | None,
+    other_targets: Collection[str],
+) -> None:
     """Compile the whole model, or only the executable that holds one dispatch."""
-    specs = [read_spec(compiler, source) for source in sources]
+    specs = [_without_targets(read_spec(compiler, source), other_targets) for source in sources]
     module, _ = split_dispatch_sources(compiler, model, specs)
     if dispatch:
         keep_only(module, dispatch)

@@ -20,6 +20,16 @@ from specmgr.specs.spec import Finding, Rule, Spec
 from specmgr.specs.split_rules import SplitEffect
 
 
+@dataclass(frozen=True)
+class UnmatchedFinding(Finding):
+    """A rule matches nothing in one model. Among several models, the one that comes closest explains that."""
+
+    nearest: str = ""
+    """The end of the message, which names the nearest dispatch."""
+    distance: tuple[int, ...] = (2,)
+    """Whether the nearest op is of another kind, and in how many ways it differs. By default no op is near."""
+
+
 @dataclass
 class ModelMatches:
     """What the rules did on a model, beside what each would have matched alone."""
@@ -46,8 +56,7 @@ class ModelMatches:
             outcomes = [self._chosen[symbol_name(function)] for function, _ in self.matches[rule]]
             if not outcomes:
                 if rule.action is not None or rule.annotations & CONFIG_ANNOTATIONS:
-                    message = f"@{rule.name} matches nothing in the model{self._nearest(self.analyses[rule])}"
-                    findings.append(finding(spec, rule, "no-match", ("warning", message)))
+                    findings.append(_unmatched(spec, rule, *self._nearest(self.analyses[rule])))
             elif winner := next((other for _, other in outcomes if other in self._spec_of), None):
                 if rule.configures_its_op:
                     what = "the dispatches that it matches in this model"
@@ -58,9 +67,9 @@ class ModelMatches:
                 findings.append(finding(spec, rule, "shadowed", ("warning", message)))
         return findings
 
-    def _nearest(self, analysis: RuleAnalysis | None) -> str:
+    def _nearest(self, analysis: RuleAnalysis | None) -> tuple[str, tuple[int, ...]]:
         if analysis is None or not self._ops:
-            return ""
+            return "", UnmatchedFinding.distance
         kind = analysis.matcher.traits.get("kind")
 
         def distance(candidate: tuple[str, Op]) -> tuple[bool, int, bool]:
@@ -69,14 +78,18 @@ class ModelMatches:
             other_kind = kind not in (None, traits_of(op).get("kind"))
             return other_kind, len(analysis.matcher.differences(op)), by_user
 
-        name, op = min(self._ops, key=distance)
+        name, op = nearest = min(self._ops, key=distance)
         if kind not in (None, traits_of(op).get("kind")):
-            return f", which has no {kind} op as a spec sees it"
-        if differences := analysis.matcher.differences(op):
-            return f"; nearest is {name}, where {'; '.join(differences[:3])}"
-        if self._chosen[name][0].chosen_by == "user":
-            return f"; nearest is {name}, which has the user's own config"
-        return f"; nearest is {name}, which fails a check other than those on names, types, maps and sizes"
+            words = f", which has no {kind} op as a spec sees it"
+        elif differences := analysis.matcher.differences(op):
+            words = f"; nearest is {name}, where {'; '.join(differences[:3])}"
+        elif self._chosen[name][0].chosen_by == "user":
+            words = f"; nearest is {name}, which has the user's own config"
+        else:
+            words = (
+                f"; nearest is {name}, which fails a check other than those on names, types, maps and sizes"
+            )
+        return words, distance(nearest)
 
     def _double_matches(self) -> Iterator[Finding]:
         first_rule: dict[str, dict[Any, Rule]] = defaultdict(dict)
@@ -99,10 +112,18 @@ def split_findings(specs: Sequence[Spec], effects: Mapping[Rule, SplitEffect]) -
     """Find the rules of split specs that split nothing."""
     for spec, rule in ((one, rule) for one in specs for rule in one.rules if rule.action):
         if (effect := effects.get(rule)) and not effect.dispatches:
-            message = f"@{rule.name} matches nothing in the model"
+            message = (
+                f"@{rule.name} matches, but IREE splits nothing: an option such as the propagation of "
+                "transposes rebuilds the op without its split sizes"
+            )
             if effect.matched:
-                message = (
-                    f"@{rule.name} matches, but IREE splits nothing: an option such as the propagation of "
-                    "transposes rebuilds the op without its split sizes"
-                )
-            yield finding(spec, rule, "no-match", ("warning", message))
+                yield finding(spec, rule, "no-match", ("warning", message))
+            else:
+                yield _unmatched(spec, rule, "", UnmatchedFinding.distance)
+
+
+def _unmatched(spec: Spec, rule: Rule, nearest: str, distance: tuple[int, ...]) -> Finding:
+    message = f"@{rule.name} matches nothing in the model{nearest}"
+    return UnmatchedFinding(
+        **vars(finding(spec, rule, "no-match", ("warning", message))), nearest=nearest, distance=distance
+    )

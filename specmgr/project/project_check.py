@@ -1,0 +1,122 @@
+"""Check each model of a project, for each of its targets, with its own specs and flags."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from specmgr.check import CheckCase, check_cases, implied_targets, target_names
+from specmgr.compiler.flags import expanded_flags, named_target, named_values, spelled, with_flags
+from specmgr.compiler.release import SPLIT_SPEC_FLAG
+from specmgr.files import Source, StrPath
+from specmgr.frontend.model import open_model
+from specmgr.project.named_models import Project, ProjectModel
+from specmgr.records import Flags
+from specmgr.release_check import require_working_release
+from specmgr.specs.flags_file import FlagsFile, unpack_flags_files
+from specmgr.specs.lint.check_results import IDLE_CODES, CheckResult, RuleMatches, merged
+from specmgr.specs.spec import Finding
+from specmgr.tuner.output import split_path
+
+
+def check_project(
+    project: Project,
+    names: Sequence[str] = (),
+    *,
+    specs: Sequence[StrPath] = (),
+    targets: Sequence[str] = (),
+    compiler_flags: Sequence[str] = (),
+) -> CheckResult:
+    """Check the named models, or all. What `tune` wrote and the specs that it starts from are each checked alone.
+
+    `specs` take the place of both. `targets` take the place of a named model's own. With no names, a target that
+    some models list is checked only on those, and on the models that list none.
+    """
+    require_working_release()
+    given_flags = expanded_flags(compiler_flags)
+    asked = target_names(targets or list(filter(None, [named_target(given_flags)])), given_flags)
+    listed = list(dict.fromkeys(target for model in project.models.values() for target in model.targets))
+    models = [project.model(name) for name in dict.fromkeys(names or project.models)]
+    given_specs = unpack_flags_files(specs, compiler_flags) if specs else None
+    cases: list[CheckCase] = []
+    missing: list[Finding] = []
+    for model in models:
+        own = [t for t in asked if names or t in model.targets or t not in listed or not model.targets]
+        if asked and not own:
+            continue
+        source = open_model(model.file)
+        # With no target named, the specs say what they are for.
+        for target in own or model.targets or ["auto"]:
+            if given_specs:
+                sources, flags = given_specs
+                builds = [(sources, model.flags(flags), True)]
+            else:
+                builds = _builds(project, model, target, compiler_flags)
+            if not builds:
+                missing.append(_missing_spec(project, model, target))
+            for sources, flags, shared in builds:
+                implied = implied_targets(sources, flags) if target == "auto" else []
+                chosen = target_names(implied or [target], flags)
+                others = list(dict.fromkeys([*listed, *asked, *chosen])) if shared else []
+                cases += (CheckCase(sources, source, name, flags, others) for name in chosen)
+    result = merged(check_cases(cases))
+    excused = _judged_elsewhere(project, models, result) if not specs else set()
+    kept = (f for f in result.findings if f.code not in IDLE_CODES or (f.file, f.rule) not in excused)
+    return replace(result, findings=(*missing, *kept))
+
+
+def _builds(
+    project: Project, model: ProjectModel, target: str, given: Sequence[str]
+) -> list[tuple[Sequence[Source], Flags, bool]]:
+    """Return the specs and flags of each way to build a model, and whether other targets may share those specs."""
+    builds: list[tuple[Sequence[Source], Flags, bool]] = []
+    output = model.output(target)
+    if path := model.flags_file(target):
+        # Its paths are those of the machine that wrote it, so the files beside it are taken in their place.
+        found, split = FlagsFile.read(path), split_path(output)
+        paths, pairs = [output] if found.spec else [], named_values(found.flags)
+        if Path(dict(pairs).get(SPLIT_SPEC_FLAG, "")).name == split.name:
+            paths, pairs = [*paths, split], [pair for pair in pairs if pair[0] != SPLIT_SPEC_FLAG]
+        tuned = replace(model, own_flags=with_flags(expanded_flags(model.own_flags), spelled(pairs)))
+        flags = tuned.flags(given)
+        builds.append((*(unpack_flags_files(paths, flags) if paths else ((), expanded_flags(flags))), False))
+    elif output.is_file():
+        builds.append((*unpack_flags_files([output], model.flags(given)), False))
+    if starting := project.specs(model.name, target):
+        builds.append((*unpack_flags_files(starting, model.flags(given)), True))
+    return builds
+
+
+def _missing_spec(project: Project, model: ProjectModel, target: str) -> Finding:
+    where, option = ("", "") if target == "auto" else (f" for {target}", f" --target {target}")
+    advice = f"`specmgr tune {model.name}{option}` writes {model.output(target)}"
+    message = f"{model.name} has no spec{where}; {advice}"
+    return Finding("missing-spec", "warning", str(project.file), model.line, None, message)
+
+
+def _judged_elsewhere(
+    project: Project, checked: Sequence[ProjectModel], result: CheckResult
+) -> set[tuple[str, str | None]]:
+    """Return the rules that may be idle here without being dead.
+
+    `tune` copies all the rules that it starts from into its output, and those are judged in their own files. A spec
+    may also be there for a model or a target that this run leaves out.
+    """
+    outputs = {
+        str(model.output(target))
+        for model in checked
+        if model.spec_patterns
+        for target in result.targets or model.targets
+    }
+    unchecked = {
+        str(path)
+        for model in project.models.values()
+        for target in model.targets or ["auto"]
+        if model not in checked or target not in (*result.targets, "auto")
+        for path in project.specs(model.name, target)
+    }
+
+    def is_copy(rule: RuleMatches) -> bool:
+        own = ("<tuned>", Path(rule.file).name)
+        return rule.file in outputs and rule.origin is not None and Path(rule.origin).name not in own
+
+    return {(rule.file, rule.name) for rule in result.rules if rule.file in unchecked or is_copy(rule)}
