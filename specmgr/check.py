@@ -63,7 +63,7 @@ def check(
     """
     require_working_release()
     sources, flags = unpack_flags_files(specs, compiler_flags)
-    paths = dict.fromkeys(map(os.fspath, ([] if model is None else [model]) + list(models)))
+    paths = dict.fromkeys(os.fspath(path) for path in (model, *models) if path is not None)
     opened: list[Source | None] = [open_model(path) for path in paths]
     given = [name for name in (target, *targets) if name]
     names = target_names(given or implied_targets(sources, flags) or (["auto"] if opened else []), flags)
@@ -83,7 +83,7 @@ def implied_targets(sources: Sequence[Source], flags: Flags) -> list[str]:
     """Return the target that the flags name, or else those that the specs were tuned for."""
     if named := named_target(flags):
         return [named]
-    targets = []
+    targets: list[str] = []
     for source in sources:
         stated = read_header(source).get("target")
         targets += [stated] if stated else _ORIGIN_TARGET.findall(source.read().decode(errors="replace"))

@@ -3,9 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from specmgr.check import CheckCase, check_cases, implied_targets, target_names
-from specmgr.compiler.flags import expanded_flags, named_target, named_values, spelled, with_flags
+from specmgr.compiler.flags import (
+    checked_flags,
+    expanded_flags,
+    named_target,
+    named_values,
+    spelled,
+    with_flags,
+)
 from specmgr.compiler.release import SPLIT_SPEC_FLAG
 from specmgr.files import Source, StrPath
 from specmgr.frontend.model import open_model
@@ -16,6 +24,15 @@ from specmgr.specs.flags_file import FlagsFile, unpack_flags_files
 from specmgr.specs.lint.check_results import IDLE_CODES, CheckResult, RuleMatches, merged
 from specmgr.specs.spec import Finding
 from specmgr.tuner.output import split_path
+
+
+class _SpecSet(NamedTuple):
+    """Specs that are linked together, and the flags that they are used under."""
+
+    sources: Sequence[Source]
+    flags: Flags
+    shared: bool
+    """Whether they may also hold rules for the project's other targets."""
 
 
 def check_project(
@@ -48,7 +65,7 @@ def check_project(
         for target in own or model.targets or ["auto"]:
             if given_specs:
                 sources, flags = given_specs
-                builds = [(sources, model.flags(flags), True)]
+                builds = [_SpecSet(sources, model.flags(flags), shared=True)]
             else:
                 builds = _builds(project, model, target, compiler_flags)
             if not builds:
@@ -64,11 +81,9 @@ def check_project(
     return replace(result, findings=(*missing, *kept))
 
 
-def _builds(
-    project: Project, model: ProjectModel, target: str, given: Sequence[str]
-) -> list[tuple[Sequence[Source], Flags, bool]]:
-    """Return the specs and flags of each way to build a model, and whether other targets may share those specs."""
-    builds: list[tuple[Sequence[Source], Flags, bool]] = []
+def _builds(project: Project, model: ProjectModel, target: str, given: Sequence[str]) -> list[_SpecSet]:
+    """Return what `tune` wrote for a model and a target, and then the specs that it starts from."""
+    builds: list[_SpecSet] = []
     output = model.output(target)
     if path := model.flags_file(target):
         # Its paths are those of the machine that wrote it, so the files beside it are taken in their place.
@@ -78,12 +93,17 @@ def _builds(
             paths, pairs = [*paths, split], [pair for pair in pairs if pair[0] != SPLIT_SPEC_FLAG]
         tuned = replace(model, own_flags=with_flags(expanded_flags(model.own_flags), spelled(pairs)))
         flags = tuned.flags(given)
-        builds.append((*(unpack_flags_files(paths, flags) if paths else ((), expanded_flags(flags))), False))
+        builds.append(_opened(paths, flags, shared=False))
     elif output.is_file():
-        builds.append((*unpack_flags_files([output], model.flags(given)), False))
+        builds.append(_opened([output], model.flags(given), shared=False))
     if starting := project.specs(model.name, target):
-        builds.append((*unpack_flags_files(starting, model.flags(given)), True))
+        builds.append(_opened(starting, model.flags(given), shared=True))
     return builds
+
+
+def _opened(paths: Sequence[Path], flags: Flags, *, shared: bool) -> _SpecSet:
+    """A flags file may name no spec, when its options alone were the gain."""
+    return _SpecSet(*(unpack_flags_files(paths, flags) if paths else ((), checked_flags(flags))), shared)
 
 
 def _missing_spec(project: Project, model: ProjectModel, target: str) -> Finding:

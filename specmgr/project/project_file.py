@@ -29,7 +29,7 @@ def find_project() -> Path | None:
         if own.is_file():
             return own
         # Another program's file is not parsed, so that a fault in it does not stop us.
-        if pyproject.is_file() and b"specmgr" in pyproject.read_bytes() and _Table.read(pyproject):
+        if pyproject.is_file() and b"specmgr" in pyproject.read_bytes() and _TomlTable.read(pyproject):
             return pyproject
     return None
 
@@ -41,7 +41,7 @@ def load_project(file: StrPath | None = None) -> Project:
         raise InputError(f"there is no {OWN_FILE}, or {PYPROJECT} with [tool.specmgr], here or above")
     if path.is_dir():
         path /= OWN_FILE if (path / OWN_FILE).exists() or not (path / PYPROJECT).exists() else PYPROJECT
-    if (top := _Table.read(path)) is None:
+    if (top := _TomlTable.read(path)) is None:
         raise InputError(f"{printable(str(path))} has no [tool.specmgr]")
     top.require_keys((*_SHARED_KEYS, "models"))
     listed = top.table("models")
@@ -54,7 +54,7 @@ def load_project(file: StrPath | None = None) -> Project:
 
 
 @dataclass(frozen=True)
-class _Table:
+class _TomlTable:
     """A table of the file, whose errors name their line."""
 
     file: Path
@@ -63,7 +63,7 @@ class _Table:
     values: Mapping[str, Any]
 
     @classmethod
-    def read(cls, file: Path) -> "_Table | None":
+    def read(cls, file: Path) -> "_TomlTable | None":
         """Return the table that holds the project, or None for a `pyproject.toml` that has none."""
         try:
             text = file.read_text(encoding="utf-8-sig")
@@ -110,13 +110,13 @@ class _Table:
             where = f" in [{'.'.join(self.path)}]" if self.path else ""
             raise self.error(f"unknown key '{key}'{where}; {advice}", key)
 
-    def table(self, key: str) -> "_Table":
+    def table(self, key: str) -> "_TomlTable":
         path = (*self.path, key)
         if not isinstance(values := self.values.get(key, {}), dict):
             raise self.error(
                 f"'{key}' must be a table, as in [{'.'.join(path)}{'.NAME' * (key == 'models')}]", key
             )
-        return _Table(self.file, self.text, path, values)
+        return _TomlTable(self.file, self.text, path, values)
 
     def string(self, key: str) -> str | None:
         value = self.values.get(key)
@@ -153,7 +153,7 @@ def _is_text(value: object) -> bool:
     return isinstance(value, str) and bool(value.strip()) and "\0" not in value
 
 
-def _model(name: str, listed: _Table, top: _Table) -> ProjectModel:
+def _model(name: str, listed: _TomlTable, top: _TomlTable) -> ProjectModel:
     if not re.fullmatch(r"\w[\w.-]*", name):
         raise listed.error(f"'{name}' cannot name a model; use letters, digits, '_', '-' and '.'", name)
     own = listed.table(name)
@@ -195,7 +195,7 @@ def _model(name: str, listed: _Table, top: _Table) -> ProjectModel:
     )
 
 
-def _flags(table: _Table) -> tuple[str, ...]:
+def _flags(table: _TomlTable) -> tuple[str, ...]:
     flags = table.strings("flags")
     if joined := next((flag for flag in flags if re.search(r"\s--\w", flag)), None):
         raise table.error(f"'{joined}' holds several flags; make each an item of the list", "flags")
@@ -212,7 +212,7 @@ def _rooted_parameters(root: Path, text: str) -> str:
     return f"{scope}{mark}{root / file}"
 
 
-def _require_own_outputs(project: Project, listed: _Table) -> None:
+def _require_own_outputs(project: Project, listed: _TomlTable) -> None:
     """Refuse two models of which tuning one would replace the other's spec."""
     seen: dict[Path, str] = {}
     for name, model in project.models.items():
