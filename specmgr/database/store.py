@@ -6,6 +6,7 @@ import datetime
 import hashlib
 import json
 import sqlite3
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +16,8 @@ import platformdirs
 
 from specmgr.database.schema import APPLICATION_ID, CREATE, MIGRATIONS, VERSION
 from specmgr.errors import InputError, SpecmgrError
-from specmgr.records import Annotation, Config, Knobs, Resources, Trial, knobs_from_json
+from specmgr.files import StrPath, file_path
+from specmgr.records import Annotation, Config, Flags, Knobs, Resources, Trial, knobs_from_json
 
 _BUSY_TIMEOUT_S = 60.0
 
@@ -43,6 +45,18 @@ class StoredTrial:
     """Its run's, as JSON. Format 1 did not record it."""
 
 
+@dataclass(frozen=True)
+class StoredWinner:
+    """A row of the table `winners`, without its rule."""
+
+    run: int
+    dispatch_key: str
+    config_key: str
+    default_us: float
+    tuned_us: float
+    validated: bool
+
+
 def latest_trials(stored: Sequence[StoredTrial]) -> list[StoredTrial]:
     """Return the latest trial of each config, with all their times on the scale of the latest that was timed."""
     latest = {found.trial.config: found for found in stored}
@@ -52,6 +66,10 @@ def latest_trials(stored: Sequence[StoredTrial]) -> list[StoredTrial]:
 
 def default_path() -> Path:
     return platformdirs.user_cache_path("specmgr") / "trials.db"
+
+
+def named_store(db: StrPath | None) -> Path:
+    return file_path(db or default_path())
 
 
 def digest(*parts: object) -> str:
@@ -99,18 +117,18 @@ class Store:
         return self.insert("runs", [row | {"setup": dict(setup), "dispatches": list(dispatches)} | more])
 
     def set_dispatches(self, run: int, dispatches: Sequence[Mapping[str, Any]]) -> None:
-        with self._transaction():
+        with self.transaction():
             self._db.execute("UPDATE runs SET dispatches = ? WHERE id = ?", (json.dumps(dispatches), run))
 
     def end_run(self, run: int, result: Mapping[str, Any], peaks: Mapping[str, Any] | None = None) -> None:
-        with self._transaction():
+        with self.transaction():
             values = (json.dumps(result), peaks and json.dumps(peaks), run)
             self._db.execute("UPDATE runs SET result = ?, peaks = ? WHERE id = ?", values)
 
     def insert(self, table: str, rows: Sequence[Mapping[str, object]]) -> int:
         """Commit rows, but none whose key is there, and return the last one's id. Containers become JSON."""
         last = 0
-        with self._transaction():
+        with self.transaction():
             for row in rows:
                 values = [json.dumps(v) if isinstance(v, dict | list | tuple) else v for v in row.values()]
                 columns = f"({', '.join(row)}) VALUES ({', '.join('?' * len(row))})"
@@ -132,14 +150,14 @@ class Store:
             )
             for dispatch_key, family_key, trial in trials
         ]
-        with self._transaction():
+        with self.transaction():
             self._db.executemany(f"INSERT INTO trials VALUES (NULL{', ?' * 20})", rows)
 
     def trials(self, dispatch_key: str, name: str) -> list[StoredTrial]:
-        """Return a dispatch's trials in the order that they ended, under the name that it has now."""
+        """Return a dispatch's trials under the name that it has now, the oldest first even after a merge."""
         rows = self._query(
             "SELECT trials.*, environment FROM trials JOIN runs ON runs.id = run "
-            "WHERE dispatch_key = ? ORDER BY trials.id",
+            "WHERE dispatch_key = ? ORDER BY started, trials.id",
             dispatch_key,
         )
         return [StoredTrial(_read_trial(r, name), r["run"], r["elapsed_s"], r["environment"]) for r in rows]
@@ -170,6 +188,39 @@ class Store:
         rows = self._query("SELECT id, started, model, setup, dispatches, result FROM runs ORDER BY id")
         return [StoredRun(*row[:3], *(json.loads(text or "null") for text in row[3:])) for row in rows]
 
+    def confirmed(self, dispatch_keys: Sequence[str]) -> list[StoredWinner]:
+        """Return the winners of these dispatches, the oldest first."""
+        rows = self._query(
+            "SELECT run, dispatch_key, config_key, default_us, tuned_us, validated FROM winners "
+            "JOIN runs ON runs.id = run WHERE dispatch_key IN (SELECT value FROM json_each(?)) "
+            "ORDER BY started, winners.id",
+            json.dumps(dispatch_keys),
+        )
+        return [StoredWinner(*row) for row in rows]
+
+    def variant_flags(self) -> dict[int, list[Flags]]:
+        """Return the flags that each run's variants added to its own."""
+        found = defaultdict(list)
+        for run, flags in self._query("SELECT DISTINCT run, flags FROM variants"):
+            found[run].append(tuple(json.loads(flags)))
+        return dict(found)
+
+    @contextlib.contextmanager
+    def transaction(self, writes: bool = True) -> Iterator[sqlite3.Connection]:
+        """Lend the connection for one transaction, in which no other run changes the store."""
+        with self._errors(), self._db:
+            self._db.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
+            yield self._db
+
+    def rows(self, sql: str, *values: object) -> Iterator[sqlite3.Row]:
+        """Yield a query's rows one at a time. An error names this store, even inside another's transaction."""
+        with self._errors():
+            yield from self._db.execute(sql, values)
+
+    def compact(self) -> None:
+        """Give the space of deleted rows back to the file system."""
+        self._query("VACUUM")
+
     def _check_or_create(self, read_only: bool) -> None:
         def identity() -> tuple[int, int, int]:
             queries = ("PRAGMA application_id", "PRAGMA user_version", "SELECT count(*) FROM sqlite_master")
@@ -177,7 +228,7 @@ class Store:
             return application, version, objects
 
         if identity() == (0, 0, 0) and not read_only:
-            with self._transaction():
+            with self.transaction():
                 if identity() == (0, 0, 0):  # Another run may have been first.
                     for statement in CREATE:
                         self._db.execute(statement)
@@ -200,7 +251,7 @@ class Store:
             with contextlib.closing(self._db) as file, self._errors():
                 file.backup(copy := sqlite3.connect(":memory:", isolation_level=None))
             self._db, copy.row_factory = copy, sqlite3.Row
-        with self._transaction():
+        with self.transaction():
             for version in range(
                 self._query("PRAGMA user_version")[0][0], VERSION
             ):  # Another run may be first.
@@ -210,12 +261,6 @@ class Store:
     def _query(self, sql: str, *values: object) -> list[sqlite3.Row]:
         with self._errors():
             return self._db.execute(sql, values).fetchall()
-
-    @contextlib.contextmanager
-    def _transaction(self) -> Iterator[None]:
-        with self._errors(), self._db:
-            self._db.execute("BEGIN IMMEDIATE")
-            yield
 
     @contextlib.contextmanager
     def _errors(self) -> Iterator[None]:

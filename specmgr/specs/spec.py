@@ -1,6 +1,7 @@
 """A tuning spec as specmgr sees it: symbols, and rules in the order in which they are tried."""
 
 import functools
+import hashlib
 import re
 from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass, field, replace
@@ -9,8 +10,8 @@ from typing import Any, Literal
 from specmgr.compiler.config_reader import constants, read_config
 from specmgr.compiler.ignored import stale_reasons
 from specmgr.compiler.mlir import ir, top_level_ops, walk
-from specmgr.compiler.release import PREPROCESSING_ENTRY, SPLIT_SIZES
-from specmgr.compiler.symbol_uses import SymbolPath, symbol_uses
+from specmgr.compiler.release import ENTRY_MARK, PREPROCESSING_ENTRY, SPLIT_SIZES
+from specmgr.compiler.symbol_uses import SymbolPath, rename_uses, symbol_uses
 from specmgr.errors import Diagnostic, InputError, printable
 
 HEADER_FIELDS = ("compiler", "target", "device", "options", "date")
@@ -55,6 +56,18 @@ class Symbol:
     @functools.cached_property
     def ops(self) -> list[Any]:
         return walk(self.op)
+
+    @functools.cached_property
+    def content_hash(self) -> str:
+        """A hash of the symbol and of all that it uses, whatever their names and their layout."""
+        op = self.op.clone(ip=False).operation
+        hashes = {path: "self" if used is self else used.content_hash for path, used in self.uses.items()}
+        rename_uses(walk(op), hashes.get)
+        op.attributes["sym_name"] = ir.StringAttr.get("self", op.context)
+        if ENTRY_MARK in op.attributes:
+            del op.attributes[ENTRY_MARK]
+        text = op.get_asm(use_local_scope=True, assume_verified=True, binary=True)
+        return hashlib.sha256(text).hexdigest()[:12]
 
     def erase(self, op: Any) -> None:
         """Remove one of its ops, which has no results."""

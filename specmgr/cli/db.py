@@ -1,0 +1,193 @@
+"""`specmgr db`: list, merge, prune and export the results store."""
+
+import datetime
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Argument, Option
+
+from specmgr.cli.arguments import FunctionOption, InputOption, JsonOption, ModelArgument, VerboseOption
+from specmgr.cli.printing import check_release, duration, print_json, short_names, warn
+from specmgr.cli.show import print_columns
+from specmgr.errors import InputError, counted, printable
+from specmgr.files import file_path
+
+if TYPE_CHECKING:
+    from specmgr.database.upkeep import RunSummary
+
+db = typer.Typer(
+    name="db",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    help="List, merge, prune or export the results store.",
+)
+
+StoreOption = Annotated[
+    Path | None, Option("--db", metavar="FILE", help="The results store. [default: the one that tune uses]")
+]
+
+
+@db.command("list")
+def list_runs(
+    ctx: typer.Context, store: StoreOption = None, as_json: JsonOption = False, verbose: VerboseOption = False
+) -> None:
+    """List the runs in the store."""
+    from specmgr.database.upkeep import db_list
+
+    _refuse_flags(ctx)
+    result = db_list(store)
+    if as_json:
+        print_json(result)
+        return
+    _print_runs(result.runs)
+    print(printable(f"{result.db}: {_totals(result.runs)}, {result.size_bytes / 2**20:.1f} MiB"))
+
+
+@db.command()
+def merge(
+    ctx: typer.Context,
+    others: Annotated[list[Path], Argument(metavar="DB...", help="The stores to add. They are only read.")],
+    store: StoreOption = None,
+    as_json: JsonOption = False,
+    verbose: VerboseOption = False,
+) -> None:
+    """Add other stores to this one, whole or not at all. What is there already is not added again."""
+    from specmgr.database.merge import db_merge
+
+    _refuse_flags(ctx)
+    result = db_merge(others, store)
+    if as_json:
+        print_json(result)
+        return
+    for one in result.inputs:
+        added = (
+            f"{counted(one.runs, 'run')}, {counted(one.trials, 'trial')} and {counted(one.winners, 'winner')}"
+        )
+        known = f"; it had {counted(one.known_runs, 'run')} already" if one.known_runs else ""
+        print(printable(f"{one.file}: added {added} to {result.db}{known}"))
+
+
+@db.command()
+def prune(
+    ctx: typer.Context,
+    runs: Annotated[
+        list[int] | None, Option("--run", metavar="N", help="Remove this run. May be repeated.")
+    ] = None,
+    before: Annotated[
+        datetime.datetime | None,
+        Option(
+            formats=["%Y-%m-%d"], metavar="YYYY-MM-DD", help="Remove the runs that started before this day."
+        ),
+    ] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only list what would be removed.")] = False,
+    store: StoreOption = None,
+    as_json: JsonOption = False,
+    verbose: VerboseOption = False,
+) -> None:
+    """Remove runs with their trials. By default, those of compilers older than the installed one."""
+    from specmgr.database.upkeep import db_prune
+
+    _refuse_flags(ctx)
+    result = db_prune(store, runs=runs or (), before=before.date() if before else None, dry_run=dry_run)
+    if as_json:
+        print_json(result)
+        return
+    _print_runs(result.removed)
+    done = f"{'would remove' if dry_run else 'removed'} {_totals(result.removed)}"
+    freed = f", which freed {result.freed_bytes / 2**20:.1f} MiB" if result.freed_bytes else ""
+    print(printable(f"{result.db}: {done}{freed}; {counted(result.kept_runs, 'run')} left"))
+
+
+@db.command()
+def export(
+    ctx: typer.Context,
+    model: ModelArgument,
+    target: Annotated[
+        str, Option("--target", metavar="T", help="cpu, or a chip such as gfx942, mi300x or sm_80.")
+    ],
+    output: Annotated[
+        Path | None,
+        Option("--output", "-o", parser=file_path, metavar="SPEC", help="[default: <model>.spec.mlir]"),
+    ] = None,
+    device: Annotated[
+        str | None, Option(metavar="NAME", help="The product, where the store has several of this chip.")
+    ] = None,
+    function: FunctionOption = None,
+    inputs: InputOption = None,
+    store: StoreOption = None,
+    as_json: JsonOption = False,
+    verbose: VerboseOption = False,
+) -> None:
+    """Write a model's spec from the store's confirmed winners. It needs no GPU. Flags after -- go to the compiler."""
+    check_release()
+    from specmgr.tuner.export_spec import db_export
+
+    result = db_export(
+        *(model, target),
+        output=output,
+        db=store,
+        device=device,
+        function=function,
+        inputs=inputs or (),
+        compiler_flags=ctx.obj,
+    )
+    warn(result.warnings)
+    if as_json:
+        print_json(result)
+    else:
+        names, rows = short_names([one.name for one in result.dispatches]), []
+        for one in result.dispatches:
+            times = f"{duration(one.baseline_us)} -> {duration(one.tuned_us)}" if one.tuned_us else "covered"
+            outcome = (
+                times + f" in run {one.run}" * bool(one.run) if one.covered else f"not covered: {one.reason}"
+            )
+            rows.append([names[one.name], one.kind, str(one.calls), outcome])
+        print_columns(["dispatch", "kind", "calls", "rule"], rows)
+        share = f"{sum(one.covered for one in result.dispatches)} of {len(result.dispatches)} dispatches"
+        done = f"wrote {result.spec}, which covers {share}" if result.spec else "wrote no spec"
+        print(printable(f"{done}, from the times of the {result.device}"))
+        if result.command:
+            print(printable(f"compile with: {result.command}"))
+    if result.failed:
+        raise typer.Exit(1)
+
+
+def _refuse_flags(ctx: typer.Context) -> None:
+    if ctx.obj:
+        raise InputError(f"db {ctx.info_name} takes no compiler flags")
+
+
+def _totals(runs: Sequence["RunSummary"]) -> str:
+    return f"{counted(len(runs), 'run')} with {counted(sum(run.trials for run in runs), 'trial')}"
+
+
+def _print_runs(runs: Sequence["RunSummary"]) -> None:
+    rows = [
+        [
+            *(
+                str(run.run),
+                run.started[:16].replace("T", " "),
+                run.model,
+                run.target or "-",
+                run.device or "-",
+            ),
+            *(run.compiler or "-", str(run.trials), str(run.winners)),
+            f"{run.speedup:.2f}x" if run.speedup else "-" if run.ended else "did not end",
+        ]
+        for run in runs
+    ]
+    if rows:
+        headers = [
+            "run",
+            "started (UTC)",
+            "model",
+            "target",
+            "device",
+            "compiler",
+            "trials",
+            "winners",
+            "speedup",
+        ]
+        print_columns(headers, rows)

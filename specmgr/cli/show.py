@@ -1,0 +1,100 @@
+"""`specmgr show` and `specmgr diff`."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Argument
+
+from specmgr.cli.arguments import JsonOption, SpecsArgument, VerboseOption
+from specmgr.cli.printing import check_release, duration, print_json
+from specmgr.errors import InputError, counted, printable
+
+if TYPE_CHECKING:
+    from specmgr.specs.show import ShownRule
+
+# One long cell should not widen its column for every row.
+_WIDEST_COLUMN = 64
+
+
+def show(
+    ctx: typer.Context, specs: SpecsArgument, as_json: JsonOption = False, verbose: VerboseOption = False
+) -> None:
+    """List the rules of specs: what each matches, its target, its config and what it gained."""
+    check_release()
+    from specmgr.specs.show import show
+
+    if ctx.obj:
+        raise InputError("show takes no compiler flags; put every spec before `--`")
+    result = show(specs)
+    if as_json:
+        print_json(result)
+        return
+    placed = len({rule.file for rule in result.rules}) > 1
+    rows = [
+        [f"{rule.file}:{rule.line}"] * placed
+        + [rule.name, rule.op, rule.target or "-", rule.config, _gain(rule)]
+        for rule in result.rules
+    ]
+    if rows:
+        print_columns(["place"] * placed + ["rule", "op", "target", "config", "gain"], rows)
+    print(counted(len(rows), "rule"))
+
+
+def diff(
+    ctx: typer.Context,
+    old: Annotated[
+        Path, Argument(metavar="OLD", help="A spec in text or bytecode, or - for standard input.")
+    ],
+    new: Annotated[Path, Argument(metavar="NEW", help="The spec to compare with it.")],
+    as_json: JsonOption = False,
+    verbose: VerboseOption = False,
+) -> None:
+    """Show the rules that were added, removed and changed, paired by what they match."""
+    check_release()
+    from specmgr.specs.diff import diff
+
+    if ctx.obj:
+        raise InputError("diff takes no compiler flags; put both specs before `--`")
+    result = diff(old, new)
+    if as_json:
+        print_json(result)
+        return
+    for sign, rules in (("-", result.removed), ("+", result.added)):
+        for rule in rules:
+            print(printable(f"{sign} {_heading(rule)}: {rule.config}"))
+    for change in result.changed:
+        was = f" (was @{change.old.name})" if change.old.name != change.name else ""
+        print(printable(f"~ {_heading(change.new)}{was}"))
+        for knob, values in change.knobs.items():
+            print(printable(f"    {knob}: {' -> '.join(map(_value, values))}"))
+    counts = {"added": result.added, "removed": result.removed, "changed": result.changed}
+    print(*(f"{len(rules)} {what}," for what, rules in counts.items()), f"{result.unchanged} unchanged")
+
+
+def print_columns(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    """Print each row whole on one line, so that thousands print at once and can be searched."""
+    lines = [[printable(cell) for cell in row] for row in (headers, *rows)]
+    widths = [min(max(map(len, column)), _WIDEST_COLUMN) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print("  ".join(map(str.ljust, line, widths)).rstrip())
+
+
+def _heading(rule: "ShownRule") -> str:
+    return f"@{rule.name}: {rule.op}" + (f" on {rule.target}" if rule.target else "")
+
+
+def _value(value: object) -> str:
+    return "unset" if value is None else value if isinstance(value, str) else json.dumps(value)
+
+
+def _gain(rule: "ShownRule") -> str:
+    parts = []
+    if rule.baseline_us and rule.tuned_us:
+        times = f"{duration(rule.baseline_us)} -> {duration(rule.tuned_us)}"
+        parts.append(
+            f"{rule.baseline_us / rule.tuned_us:.2f}x ({times})" + (f" at {rule.at}" if rule.at else "")
+        )
+    return ", ".join(parts + ["repairs the default"] * rule.repair) or "-"

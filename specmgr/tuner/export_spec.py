@@ -1,0 +1,250 @@
+"""The `db export` command: write a model's spec from the store's confirmed winners, with no device."""
+
+import datetime
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from specmgr.compiler.release import COMPILER_VERSION
+from specmgr.context import TuneContext, open_context
+from specmgr.database.store import Store, named_store
+from specmgr.database.stored_configs import ConfigFinder, DispatchHistory, StoredConfig
+from specmgr.dispatch.extract import Selection
+from specmgr.errors import InputError, SpecmgrError, counted
+from specmgr.files import StrPath
+from specmgr.frontend.model import open_model
+from specmgr.options import Options
+from specmgr.records import DEFAULT, Dispatch, Kind
+from specmgr.release_check import require_working_release
+from specmgr.specs.dispatch_signature import DispatchSignature
+from specmgr.specs.flags_file import take_specs
+from specmgr.specs.lint.tuned_options import options_field
+from specmgr.specs.matcher import Matcher
+from specmgr.specs.tuned_rules import REPAIR_NOTE, TunedRule
+from specmgr.tuner.build_files import BuildFiles
+from specmgr.tuner.diagnosis import wrong_default_warnings
+from specmgr.tuner.incumbent import OldSpecs
+from specmgr.tuner.model_builds import ModelBuilds
+from specmgr.tuner.output import check_outputs, output_path
+from specmgr.tuner.plan import match_dispatches
+from specmgr.tuner.select_rules import emit_rules
+from specmgr.tuner.task import first_and_count
+from specmgr.tuner.validate import Validation
+
+NOT_TIMED = (
+    "each rule won on its own dispatch; the model compiles with them, but was not run or timed as a whole"
+)
+_UNKNOWN = "the store has no trial of it"
+
+
+@dataclass(frozen=True)
+class ExportedDispatch:
+    """Whether the spec has a rule for one dispatch."""
+
+    name: str
+    kind: Kind
+    calls: int
+    covered: bool
+    reason: str | None = None
+    """Why it is not covered."""
+    baseline_us: float | None = None
+    tuned_us: float | None = None
+    run: int | None = None
+    """The run that confirmed its config."""
+
+
+@dataclass(frozen=True)
+class ExportResult:
+    """The spec that was written from a store, and what it covers."""
+
+    spec: str | None
+    """The file, or None if the store has no config for this model."""
+    command: str | None
+    """The `iree-compile` command that applies it."""
+    target: str
+    device: str
+    """The product that the rules were timed on."""
+    dispatches: tuple[ExportedDispatch, ...]
+    warnings: tuple[str, ...]
+    failed: bool
+    """Whether the store knows none of the dispatches."""
+
+
+@dataclass(frozen=True, eq=False)
+class _Group:
+    """The dispatches that share one rule, and where each has that rule's config from."""
+
+    matcher: Matcher
+    members: Sequence[Dispatch]
+    sources: Mapping[str, StoredConfig]
+    is_repair: bool
+
+    @property
+    def rule(self) -> TunedRule:
+        first, notes = self.members[0], []
+        found = self.sources[first.id]
+        if found.default_us and found.tuned_us:
+            calls = counted(sum(member.calls for member in self.members), "call")
+            notes.append(f"{found.default_us:.1f} us -> {found.tuned_us:.1f} us, {calls}")
+        name = first_and_count(self.members)
+        comment = f"{name}: {'; '.join(notes + [REPAIR_NOTE] * self.is_repair)}"
+        return TunedRule(first, self.matcher, found.config, comment)
+
+
+def db_export(
+    model: StrPath,
+    target: str,
+    *,
+    output: StrPath | None = None,
+    db: StrPath | None = None,
+    device: str | None = None,
+    function: str | None = None,
+    inputs: Sequence[str] = (),
+    compiler_flags: Sequence[str] = (),
+) -> ExportResult:
+    """Write a spec with the stored winner of each dispatch that has one, after compiling the model with it.
+
+    `device` picks one of several products of the chip. The other arguments are as for `tune`, and a dispatch is
+    known only under the sizes and flags that it was tuned with. A flags file's own spec is not used.
+    """
+    require_working_release()
+    source, (flags, _) = open_model(model), take_specs(compiler_flags)
+    options = Options(target=target, output=output, db=db, inputs=inputs, compiler_flags=compiler_flags)
+    check_outputs(model, options)
+    options = replace(options, compiler_flags=flags)
+    with (
+        Store(named_store(db), read_only=True) as store,
+        open_context(
+            source, options, Selection(function, tuple(inputs)), compiles=False, runs=False
+        ) as context,
+    ):
+        finder = ConfigFinder(store, context.target, context.chip, context.flags, device)
+        if context.compiler.lowering.embeds_spec:
+            raise InputError(f"{source.name} has a spec embedded, which a new one would replace")
+        export = _Export(context, finder)
+        final = Validation(spec=export.checked_spec())
+        files = BuildFiles(context, output_path(model, options), options)
+        written = files.write(final, OldSpecs(), ModelBuilds(context))
+        dispatches = export.results()
+        return ExportResult(
+            *(written.spec and str(written.spec), written.command, context.target.name, finder.product),
+            dispatches,
+            (*export.warnings(), *written.warnings, *[NOT_TIMED] * bool(final.spec)),
+            failed=not final.spec and not any(history.tried for history in export.histories.values()),
+        )
+
+
+class _Export:
+    """Chooses the rules, and keeps the reason for each dispatch that gets none."""
+
+    def __init__(self, context: TuneContext, finder: ConfigFinder) -> None:
+        self._context, self._finder = context, finder
+        matched, self._reasons = match_dispatches(context.dispatches, context.chip)
+        self.histories: dict[str, DispatchHistory] = {
+            member.id: finder.find(member) for members in matched.values() for member in members
+        }
+        self._dropped: list[str] = []
+        self._groups = [group for pair in matched.items() for group in self._grouped(*pair)]
+
+    def checked_spec(self) -> str | None:
+        """Compile the model with the rules, and do without those that break it."""
+        if not self._groups or not (fault := self._fault(self._groups)):
+            return self._spec(self._groups)
+        repairs = [group for group in self._groups if group.is_repair]
+        if cause := self._fault(repairs):
+            rules = "only the rules that repair wrong defaults" if repairs else "no rule"
+            raise SpecmgrError(f"no spec was written, since even with {rules}, {cause}")
+        kept = self._sound(repairs, [group for group in self._groups if not group.is_repair], fault)
+        self._groups = [group for group in self._groups if group in kept]
+        return self._spec(self._groups)
+
+    def results(self) -> tuple[ExportedDispatch, ...]:
+        groups = {member.id: group for group in self._groups for member in group.members}
+
+        def result(dispatch: Dispatch) -> ExportedDispatch:
+            own = ExportedDispatch(dispatch.name, dispatch.kind, dispatch.calls, dispatch.id in groups)
+            if not own.covered:
+                return replace(own, reason=self._reasons[dispatch.id])
+            found = groups[dispatch.id].sources.get(dispatch.id)
+            return (
+                replace(own, baseline_us=found.default_us, tuned_us=found.tuned_us, run=found.run)
+                if found
+                else own
+            )
+
+        return tuple(map(result, self._context.dispatches))
+
+    def warnings(self) -> list[str]:
+        context = self._context
+        covered = {member.id for group in self._groups for member in group.members}
+        bare = [dispatch for dispatch in context.dispatches if dispatch.id not in covered]
+        wrong = [
+            d for d in context.dispatches if d.id in self.histories and self.histories[d.id].default_is_wrong
+        ]
+        found = [*context.compiler.lowering.warnings, *self._dropped]
+        if repaired := [dispatch for dispatch in wrong if dispatch.id in covered]:
+            found.append(
+                f"DO NOT COMPILE THIS MODEL WITHOUT THE SPEC. IREE's own config for {first_and_count(repaired)} is "
+                "wrong or does not compile"
+            )
+        if unrepaired := [dispatch for dispatch in wrong if dispatch.id not in covered]:
+            found.append(
+                f"IREE's own config for {first_and_count(unrepaired)} gives WRONG RESULTS or does not compile, and "
+                "the store has no rule for it. Tune this model on a device"
+            )
+        found += wrong_default_warnings([d for d in bare if d not in wrong], (), context.chip)
+        if _UNKNOWN in self._reasons.values():
+            found += self._finder.hints(context.source.name)
+        return found
+
+    def _grouped(self, matcher: Matcher, members: Sequence[Dispatch]) -> list[_Group]:
+        """Give the members one rule if a config is confirmed on them all, or else a narrower rule to each that can."""
+        if group := self._shared(matcher, members):
+            return [group]
+        alike = defaultdict(list)
+        for member in members:
+            alike[DispatchSignature.of(member)].append(member)
+        narrow = (self._shared(replace(matcher, traits={}, dispatch=key), own) for key, own in alike.items())
+        for member in members:
+            history = self.histories[member.id]
+            untimed = "no config that beat the default was confirmed" if history.tried else _UNKNOWN
+            clash = "its rule would also match a dispatch on which that config was not confirmed"
+            self._reasons[member.id] = clash if history.configs else untimed
+        return list(filter(None, narrow))
+
+    def _shared(self, matcher: Matcher, members: Sequence[Dispatch]) -> _Group | None:
+        """As in `tune`, a member whose sizes depend on data cannot be timed, and takes the rule of the others."""
+        histories = {member.id: self.histories[member.id] for member in members if member.launches}
+        by_config = [{found.config: found for found in reversed(h.configs)} for h in histories.values()]
+        for found in self.histories[members[0].id].configs if histories else ():
+            if all(found.config in own for own in by_config):
+                sources = {key: own[found.config] for key, own in zip(histories, by_config, strict=True)}
+                return _Group(matcher, members, sources, any(h.default_is_wrong for h in histories.values()))
+        return None
+
+    def _spec(self, groups: Sequence[_Group]) -> str | None:
+        header = {
+            "compiler": COMPILER_VERSION,
+            "target": self._context.target.name,
+            "device": self._finder.product,
+            "options": options_field(self._context.flags),
+            "date": datetime.date.today().isoformat(),
+        }
+        return emit_rules([group.rule for group in groups], header)
+
+    def _fault(self, groups: Sequence[_Group]) -> str | None:
+        """Compile the model, and check that each dispatch gets its own rule's config and no other."""
+        configs = {member.id: group.rule.config for group in groups for member in group.members}
+        expected = [(d, configs.get(d.id, DEFAULT)) for d in self._context.dispatches if d.ops]
+        return self._context.compiler.build(self._spec(groups), expected).fault
+
+    def _sound(self, good: list[_Group], suspects: list[_Group], fault: str) -> list[_Group]:
+        """Halve the suspects, which cause a fault together, and return `good` with those that do no harm."""
+        if len(suspects) == 1:
+            self._reasons |= {member.id: f"its rule was dropped: {fault}" for member in suspects[0].members}
+            self._dropped.append(f"the rule for {first_and_count(suspects[0].members)} was dropped: {fault}")
+            return good
+        for half in (suspects[: len(suspects) // 2], suspects[len(suspects) // 2 :]):
+            found = self._fault([*good, *half])
+            good = self._sound(good, half, found) if found else [*good, *half]
+        return good
