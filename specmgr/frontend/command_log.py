@@ -1,0 +1,152 @@
+"""Make a model of a list or a log of MIOpenDriver's and fusilli's commands, with a function for each problem."""
+
+import codecs
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from specmgr.compiler.library_model import library_flags, problem_function
+from specmgr.compiler.problems import Library, Problem
+from specmgr.compiler.target import Target
+from specmgr.errors import Diagnostic, InputError, printable
+from specmgr.files import Source
+from specmgr.frontend.command_options import UnsupportedCommandError
+from specmgr.frontend.fusilli_commands import is_fusilli_conv, read_fusilli_conv, read_fusilli_matmul
+from specmgr.frontend.miopen_commands import CONV_ELEMENTS, GEMM_ELEMENTS, read_miopen_conv, read_miopen_gemm
+from specmgr.records import Flags
+
+_MOST_LISTED = 20
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+# A comment starts a word, since `-#` is one of MIOpenDriver's options. fusilli's lists mark lines with `[SKIP]`.
+_COMMENT = re.compile(r"(?:^|\s)#.*|^\s*(?://|\[SKIP\]).*")
+_DRIVER = re.compile(
+    r"(?:^|[\s/\\])(MIOpenDriver|iree-boo-driver|fusilli_benchmark_driver)(?:\.exe)?(?=\s|$)"
+)
+_LOGGED = re.compile(r"MIOpen(?:\(\w+\))?: ")
+# `uniq -c` puts a count first. A longer number, or one before other words, is more likely a time or a process.
+_COUNT = re.compile(
+    rf"\s*([1-9][0-9]{{0,6}})\s+(?={_LOGGED.pattern}|\S*(?:MIOpenDriver|driver)|conv|gemm|matmul|--)"
+)
+_FUSILLI_RUN_OPTIONS = re.compile(r"(?:\s*(?:(?:--iter|--device|-i|-D)[\s=]+\d+|--dump|-d)(?=\s))+")
+_SHELL_SYNTAX = re.compile(r"\s(?:\d?>|[|&])|;")
+_OTHER_OPS = re.compile(r"(?:conv\w*fp8|bnorm|pool|activ|softmax|layernorm|sdpa|aten::)\w*")
+
+
+@dataclass(frozen=True)
+class LoggedCommand:
+    """Where a problem is first asked for, and how often it is in all."""
+
+    line: int
+    text: str
+    repeats: int
+
+
+@dataclass(frozen=True)
+class CommandLog:
+    """The distinct problems of a file, in the order in which it first has them."""
+
+    name: str
+    problems: Mapping[Problem, LoggedCommand]
+    warnings: tuple[str, ...]
+
+    @property
+    def libraries(self) -> set[Library]:
+        return {problem.library for problem in self.problems}
+
+    def flags(self, target: Target) -> Flags:
+        return library_flags(self.libraries, target)
+
+    def functions(self) -> Iterator[str]:
+        for problem, first in self.problems.items():
+            name = f"line{first.line}_{problem.label}"
+            function = problem_function(problem, name, first.repeats, self.name, first.line)
+            yield f"// {printable(first.text)}\n{function}"
+
+
+def read_commands(source: Source) -> CommandLog:
+    """Read every line. Those that are wrong are refused together, and those of other ops are left with a warning."""
+    lines = list(_lines(source))
+    # A program's own output is mixed into a log, but a list of commands should hold nothing else.
+    is_log = any(_LOGGED.search(text) for _, text in lines)
+    problems: dict[Problem, LoggedCommand] = {}
+    errors: list[Diagnostic] = []
+    skipped: dict[str, list[int]] = defaultdict(list)
+    for number, text in lines:
+        count = _COUNT.match(text)
+        try:
+            found, command = _read_line(text[count.end() :] if count else text, is_log)
+        except UnsupportedCommandError as error:
+            skipped[printable(str(error))].append(number)
+        except InputError as error:
+            errors.append(Diagnostic("error", printable(str(error)), source.name, number, 1))
+        else:
+            for problem in found:
+                first = problems.get(problem, LoggedCommand(number, command, 0))
+                problems[problem] = replace(first, repeats=first.repeats + (int(count[1]) if count else 1))
+    if errors:
+        more = [f"and {len(errors) - _MOST_LISTED} more lines"] * (len(errors) > _MOST_LISTED)
+        raise InputError("\n".join([*map(str, errors[:_MOST_LISTED]), *more]))
+    warnings = [f"{source.name}: skipped {_line_numbers(numbers)}: {why}" for why, numbers in skipped.items()]
+    if not problems:
+        raise InputError("\n".join([f"{source.name} has no convolution or matmul to tune", *warnings]))
+    return CommandLog(source.name, problems, tuple(warnings))
+
+
+def _lines(source: Source) -> Iterator[tuple[int, str]]:
+    """Yield each line that is not blank without its comment, and joined to the next if it ends in a backslash."""
+    data = source.read()
+    wide = data.startswith(
+        (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    )  # PowerShell redirects output like this.
+    text = data.decode("utf-16" if wide else "utf-8", errors="replace")
+    # A lone CR in a log is from a progress bar, and editors do not count it as a line.
+    lines = [*text.split("\n" if "\n" in text else "\r"), ""]
+    first, parts = 1, []
+    for number, line in enumerate(lines, 1):
+        line = _COLOUR.sub("", line).rstrip()
+        if logged := _LOGGED.search(
+            line
+        ):  # What a log has before this may have a `#` that starts no comment.
+            before = line[: logged.start()]
+            line = "" if before.lstrip()[:1] == "#" else before + _COMMENT.sub("", line[logged.start() :])
+        else:
+            line = _COMMENT.sub("", line).rstrip()
+        parts.append(line.removesuffix("\\"))
+        if not line.endswith("\\"):
+            if (joined := " ".join(parts)).strip():
+                yield first, joined
+            first, parts = number + 1, []
+
+
+def _read_line(text: str, is_log: bool) -> tuple[Sequence[Problem], str]:
+    """Return the problems of a line, and its command without the prefix."""
+    text = (
+        re.sub(r"[\"']", "", text).strip().removeprefix(">>> ")
+    )  # BOO's driver prints each command like this.
+    driver = _DRIVER.search(text)
+    text = _SHELL_SYNTAX.split(text[driver.end() :] if driver else text)[0]
+    run_options = _FUSILLI_RUN_OPTIONS.match(text)
+    command, *words = text[run_options.end() if run_options else 0 :].split() or [""]
+    named = driver[1].startswith("fusilli") if driver else True if run_options else None
+    whole = " ".join([command, *words])
+    if not is_log or driver or (words and words[0].startswith("-")):
+        if command == "matmul":
+            return read_fusilli_matmul(words), whole
+        if command == "conv" and (is_fusilli_conv(words) if named is None else named):
+            return read_fusilli_conv(words), whole
+        if command in CONV_ELEMENTS:
+            return read_miopen_conv(command, words), whole
+        if command in GEMM_ELEMENTS:
+            return read_miopen_gemm(command, words), whole
+        if _OTHER_OPS.fullmatch(command) or (driver and re.fullmatch(r"(?!conv|gemm|matm)\w+", command)):
+            raise UnsupportedCommandError(f"{command} is not supported")
+    if is_log and not (driver and command.startswith(("conv", "gemm"))):
+        raise UnsupportedCommandError("there is no command")
+    known = ", ".join([*CONV_ELEMENTS, *GEMM_ELEMENTS, "matmul"])
+    raise InputError(f"'{command[:40]}' is not a command; the commands are {known}")
+
+
+def _line_numbers(numbers: Sequence[int]) -> str:
+    more = f" and {len(numbers) - _MOST_LISTED} more" * (len(numbers) > _MOST_LISTED)
+    return f"line{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers[:_MOST_LISTED]))}{more}"

@@ -1,0 +1,85 @@
+"""Read the commands `conv` and `matmul` of fusilli's benchmark driver."""
+
+from collections.abc import Mapping, Sequence
+
+from specmgr.compiler.problems import PLAIN_LAYOUTS, ConvProblem, Gradient, MatmulProblem
+from specmgr.errors import InputError
+from specmgr.frontend.command_options import CommandOptions, check_shapes, checked_convolution
+
+_ELEMENTS = ("f32", "f16", "bf16")
+_REQUIRED_OF_CONV = {
+    **{"mode": "F", "batchsize": "n", "in_channels": "c", "out_channels": "k", "in_h": "H", "in_w": "W"},
+    **{"fil_h": "y", "fil_w": "x", "conv_stride_h": "u", "conv_stride_w": "v", "pad_h": "p", "pad_w": "q"},
+    **{"dilation_h": "l", "dilation_w": "j"},
+    **dict.fromkeys(["in_layout", "fil_layout", "out_layout", "spatial_dim"], ""),
+}
+_CONV_OPTIONS = {
+    **_REQUIRED_OF_CONV,
+    **{"group_count": "g", "bias": "b"},
+    **dict.fromkeys(["in_d", "fil_d", "conv_stride_d", "pad_d", "dilation_d", "fp16", "bf16"], ""),
+}
+_CONV_SWITCHES = ("fp16", "bf16", "bias")
+_MATMUL_OPTIONS = {
+    **{"m": "M", "n": "N", "k": "K", "b": "B"},
+    **dict.fromkeys(["a_type", "b_type", "out_type", "bias_type", "transA", "transB", "bias"], ""),
+}
+_GRADIENTS: Mapping[str, tuple[Gradient, ...]] = {"1": (), "2": ("input",), "4": ("weight",)}
+
+
+def is_fusilli_conv(words: Sequence[str]) -> bool:
+    """Tell fusilli's `conv` from MIOpenDriver's, where a line names neither driver."""
+    try:
+        return _REQUIRED_OF_CONV.keys() <= CommandOptions(
+            words, _CONV_OPTIONS, _CONV_SWITCHES
+        ).given.keys() or _has_type(words)
+    except InputError:
+        return _has_type(words)
+
+
+def _has_type(words: Sequence[str]) -> bool:
+    return "--fp16" in words or "--bf16" in words
+
+
+def read_fusilli_conv(words: Sequence[str]) -> list[ConvProblem]:
+    options = CommandOptions(words, _CONV_OPTIONS, _CONV_SWITCHES)
+    if {"fp16", "bf16"} <= options.given.keys():
+        raise InputError("--fp16 and --bf16 cannot go together")
+    plain = PLAIN_LAYOUTS[int(options.choice("spatial_dim", ("2", "3")))]
+    layouts = (plain, f"N{plain[2:]}C")
+    image, weights, out = (options.choice(f"{name}_layout", layouts) for name in ("in", "fil", "out"))
+    mode, bias = options.choice("mode", _GRADIENTS), "bias" in options.given
+    # The driver gives its result the layout of its first operand, whatever the option for that result says.
+    image, weights, out = {"1": (image, weights, image), "2": (out, weights, out), "4": (image, out, out)}[
+        mode
+    ]
+    conv = ConvProblem(
+        library="fusilli",
+        element="f16" if "fp16" in options.given else "bf16" if "bf16" in options.given else "f32",
+        batch=options.number("batchsize"),
+        in_channels=options.number("in_channels"),
+        out_channels=options.number("out_channels"),
+        groups=options.number("group_count", 1),
+        image=options.along("in", plain, None),
+        window=options.along("fil", plain, None),
+        strides=options.along("conv_stride", plain, None),
+        pads=options.along("pad", plain, None, least=0),
+        dilations=options.along("dilation", plain, None),
+        in_layout=image,
+        filter_layout=weights,
+        out_layout=out,
+        gradients=(*_GRADIENTS[mode], "bias") if bias and mode != "1" else _GRADIENTS[mode],
+        adds_bias=bias and mode == "1",
+    )
+    return [checked_convolution(conv)]
+
+
+def read_fusilli_matmul(words: Sequence[str]) -> list[MatmulProblem]:
+    options = CommandOptions(words, _MATMUL_OPTIONS, ("transA", "transB", "bias"))
+    m, n, k, batch = options.number("m"), options.number("n"), options.number("k"), options.number("b", 1)
+    a, b, out = (options.choice(f"{name}_type", _ELEMENTS) for name in ("a", "b", "out"))
+    if a != b and batch == 1:
+        raise InputError("fusilli takes different types for A and B only in a batch, with -B 2 or more")
+    check_shapes((batch, m, k), (batch, k, n), (batch, m, n))
+    bias = options.choice("bias_type", _ELEMENTS) if "bias" in options.given else None
+    transposed = ("transA" in options.given, "transB" in options.given)
+    return [MatmulProblem("fusilli", m, n, k, batch, (a, b, out), transposed, bias)]

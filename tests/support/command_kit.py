@@ -1,0 +1,34 @@
+"""Commands of each kind, the model that is made of some, and what a spec sees of it."""
+
+import os
+from pathlib import Path
+
+from specmgr.compiler.flags import with_flags
+from specmgr.compiler.target import Target
+from specmgr.dispatch.extract import Selection, lower_model
+from specmgr.files import Source
+from specmgr.frontend.command_log import read_commands
+
+from support.spec_kit import compiler
+
+NHWC = "--in_layout NHWC --fil_layout NHWC --out_layout NHWC"
+NCHW = NHWC.replace("NHWC", "NCHW")
+NDHWC = NHWC.replace("NHWC", "NDHWC")
+
+
+def log_of(*lines):
+    return read_commands(Source("convs.txt", "\n".join(lines).encode()))
+
+
+def model_of(*lines):
+    return Source("convs.mlir", "\n".join(log_of(*lines).functions()).encode())
+
+
+def flags_of(lines, target="gfx942", flags=()):
+    return with_flags(log_of(*lines).flags(Target.parse(target)), tuple(flags))
+
+
+def lowered(source, flags, target="gfx942"):
+    """Return a model's dispatches."""
+    worker, chip = compiler(target, flags)
+    return worker.call(lower_model, source, chip, Selection(), Path(os.devnull)).dispatches
