@@ -1,7 +1,7 @@
 """Apply specs to a model with IREE's own pipeline, and say who chose each dispatch's config."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
 from specmgr.compiler.release import REMARK_FLAG, SPLIT_SPEC_FLAG
@@ -10,6 +10,7 @@ from specmgr.compiler.target import start_compiler
 from specmgr.devices import resolve_target
 from specmgr.errors import CompileError, Diagnostic, InputError, SpecmgrError
 from specmgr.files import Source, StrPath
+from specmgr.frontend.imported import ImportedModel
 from specmgr.frontend.model import open_model, parse_model
 from specmgr.release_check import require_working_release
 from specmgr.specs.apply import Choice, configure_with, embedded_specs
@@ -36,10 +37,12 @@ class MaterializeResult:
     """Warnings about the specs."""
     diagnostics: tuple[Diagnostic, ...]
     """What IREE said while it configured the dispatches."""
+    parameters: str | None = None
+    """The archive of an imported model's weights, which the output loads when it runs. It is in specmgr's cache."""
 
 
 def materialize(
-    model: StrPath,
+    model: StrPath | Source,
     specs: Sequence[StrPath],
     *,
     target: str = "auto",
@@ -61,7 +64,10 @@ def materialize(
     chosen = resolve_target(target, flags)
     worker, _ = start_compiler(chosen, flags)
     with worker:
-        return worker.call(_materialize, model_source, sources, emit, chosen.name)
+        result = worker.call(_materialize, model_source, sources, emit, chosen.name)
+    if isinstance(model_source, ImportedModel) and model_source.archive:
+        return replace(result, parameters=str(model_source.archive))
+    return result
 
 
 def _materialize(

@@ -9,7 +9,7 @@ from typer import Option
 
 from specmgr.cli.arguments import ModelArgument, OutputOption, TargetOption, VerboseOption
 from specmgr.cli.printing import check_release, tell, write_output
-from specmgr.errors import InputError
+from specmgr.errors import InputError, printable
 from specmgr.files import check_output
 
 
@@ -32,16 +32,27 @@ def materialize(
 ) -> None:
     """Apply specs to a model, and say who chose each dispatch's config."""
     check_release()
+    from specmgr.compiler.importers import SCOPE
+    from specmgr.frontend.imported import ImportedModel
+    from specmgr.frontend.kept_import import keep_import
+    from specmgr.frontend.model import open_model
     from specmgr.materialize import materialize
 
     if output:
         check_output(output, [model, *specs])
     elif emit == "vmfb" and sys.stdout.isatty():
         raise InputError("a vmfb is binary; name a file with -o")
+    source = open_model(model)
+    if output and isinstance(source, ImportedModel):
+        check_output(output, source.files)
     result = materialize(
-        model, specs, target=target, emit=emit, iree_remarks=iree_remarks, compiler_flags=ctx.obj
+        source, specs, target=target, emit=emit, iree_remarks=iree_remarks, compiler_flags=ctx.obj
     )
     if target.lower() == "auto":
         tell(f"target: {result.target}")
     tell(*result.findings, *result.diagnostics, *(choice.remark for choice in result.choices))
     write_output(output, result.output)
+    if isinstance(source, ImportedModel) and (archive := source.archive):
+        if output and output.is_file():
+            archive = keep_import(source, output)[1]
+        tell(printable(f"the output loads its weights when it runs: --parameters={SCOPE}={archive}"))

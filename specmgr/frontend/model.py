@@ -1,26 +1,51 @@
 """Open a user's model, and say what is wrong with a file that is not one."""
 
+import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from specmgr.compiler.mlir import find_ops
 from specmgr.compiler.release import CODE_OPS, COMPILER_VERSION
 from specmgr.compiler.session import Compiler
 from specmgr.errors import CompileError, InputError
 from specmgr.files import Source, StrPath
+from specmgr.frontend.imported import FRONT_ENDS, import_file, import_object
+
+if TYPE_CHECKING:
+    import torch
+
+Model: TypeAlias = "StrPath | torch.nn.Module | torch.export.ExportedProgram"
+
+_CHECKPOINTS = (".pt", ".pth", ".ckpt", ".safetensors")
 
 
-def open_model(path: StrPath) -> Source:
-    """Refuse at once the files that are most often given in place of MLIR."""
-    source = Source.open(path)
+def open_model(
+    model: "Model | Source", example_inputs: object = None, dynamic_shapes: object = None
+) -> Source:
+    """Open MLIR, or import a model of ONNX or PyTorch. Refuse at once what is often given in place of one."""
+    if isinstance(model, Source):
+        return model
+    if not isinstance(model, str | os.PathLike):
+        return import_object(model, example_inputs, dynamic_shapes)
+    if example_inputs is not None or dynamic_shapes is not None:
+        raise InputError(
+            "`example_inputs` and `dynamic_shapes` are for a torch.nn.Module; a file takes `inputs`"
+        )
+    source = Source.open(model)
     head, suffix = source.read(4096), Path(source.name).suffix.lower()
     if not head:
-        raise InputError(f"{source.name} is empty; give a model in MLIR text or bytecode")
-    if suffix == ".onnx" or head.startswith(b"\x08"):
+        raise InputError(f"{source.name} is empty; give a model in MLIR, ONNX or .pt2")
+    if head.startswith(b"version https://git-lfs"):
+        raise InputError(f"{source.name} is only a Git LFS pointer; fetch the model with `git lfs pull`")
+    if suffix in _CHECKPOINTS:
         raise InputError(
-            f"{source.name} is an ONNX file; convert it first with "
-            "`iree-import-onnx MODEL.onnx --opset-version 17 -o MODEL.mlir`"
+            f"{source.name} is a checkpoint, not an exported model; write a .pt2 with "
+            "`torch.export.save(torch.export.export(module, example_inputs), 'model.pt2')`"
         )
+    if front_end := FRONT_ENDS.get(suffix) or (head.startswith(b"\x08") and "onnx"):
+        if source.content is not None:
+            raise InputError(f"{source.name} has to be imported, which needs a file and not a pipe")
+        return import_file(source.name, front_end)
     if suffix == ".vmfb" or head.startswith(b"PK\x03\x04") or head[8:12] == b"IREE":
         raise InputError(f"{source.name} is a compiled module or an archive; give the MLIR that it came from")
     return source

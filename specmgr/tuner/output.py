@@ -9,6 +9,7 @@ from pathlib import Path
 from specmgr.database.store import default_path
 from specmgr.errors import InputError
 from specmgr.files import Source, StrPath, check_output, file_path, unused_name, write_atomically
+from specmgr.frontend.imported import ImportedModel
 from specmgr.frontend.input_syntax import input_files
 from specmgr.frontend.inputs import read_parameter_files
 from specmgr.options import Options
@@ -47,8 +48,9 @@ class SpecFile:
         return self.path.read_bytes() if self.path.is_file() else b""
 
 
-def output_path(model: StrPath, options: Options) -> Path:
-    stem = "stdin" if os.fspath(model) == "-" else Path(model).stem
+def output_path(model: StrPath | Source, options: Options) -> Path:
+    name = model.name if isinstance(model, Source) else os.fspath(model)
+    stem = "stdin" if name in ("-", "<stdin>") else Path(name).stem
     return file_path(options.output or f"{stem}.spec.mlir")
 
 
@@ -64,12 +66,13 @@ def store_path(options: Options) -> Path:
     return file_path(options.db or default_path())
 
 
-def check_outputs(model: StrPath, options: Options, report: Path | None = None) -> None:
+def check_outputs(model: StrPath | Source, options: Options, report: Path | None = None) -> None:
     """Refuse an output that cannot be written, or that would replace an input or another output."""
     if options.dry_run:
         return
     spec, store = output_path(model, options), store_path(options)
-    inputs: list[StrPath] = [model, *input_files(options.inputs)]
+    inputs: list[StrPath] = [model.name if isinstance(model, Source) else model]
+    inputs += (*(model.files if isinstance(model, ImportedModel) else ()), *input_files(options.inputs))
     inputs += (path for _, path in read_parameter_files(options.parameters))
     inputs += (flag[1:] for flag in options.compiler_flags if flag.startswith("@"))
     if store.parent.is_dir():  # Otherwise opening the store makes its folder.
@@ -93,9 +96,11 @@ def check_outputs(model: StrPath, options: Options, report: Path | None = None) 
             outputs.append(other)
 
 
+def module_name(spec: Path) -> str:
+    return f"./{spec.name.partition('.')[0] or 'model'}.vmfb"
+
+
 def compile_command(model: Source, spec: Path, flags: Flags) -> str:
     """Spell the command that compiles the model with these flags, to a module that is named after the spec."""
     name = "-" if model.name == "<stdin>" else f"./{model.name}" if model.name[0] in "-@" else model.name
-    return shlex.join(
-        ["iree-compile", name, *flags, "-o", f"./{spec.name.partition('.')[0] or 'model'}.vmfb"]
-    )
+    return shlex.join(["iree-compile", name, *flags, "-o", module_name(spec)])

@@ -18,7 +18,7 @@ TEXT = matmul()
         ("absent.mlir", None, [], "cannot read absent.mlir: No such file"),
         ("model.mlir", b"", [], "is empty"),
         ("model.mlir", b"// nothing\n", [], "not a model"),
-        ("model.onnx", b"\x08\x07\x12", [], "iree-import-onnx"),
+        ("model.onnx", b"\x08\x07\x12", [], "model.onnx: it is not an ONNX model"),
         ("model.vmfb", b"PK\x03\x04", [], "give the MLIR"),
         ("model.mlir", (CASES / "helper_a.mlir").read_bytes(), [], "is a tuning spec, not a model"),
         ("model.mlir", TEXT.encode(), ["--spec", "model.mlir"], "is a model, not a tuning spec"),
