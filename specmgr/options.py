@@ -64,6 +64,8 @@ class Options(ModelOptions):
     """The most candidates for each dispatch, the default and stored ones included."""
     seed: int = 0
     only: Sequence[str] = ()
+    knobs: Sequence[str] = ()
+    """The only values to try of some knobs, as `waves_per_eu=2,4`."""
     max_spill_words: int = 32
     flush_denormals: bool = False
     db: StrPath | None = None

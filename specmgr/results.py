@@ -69,6 +69,8 @@ class DispatchResult:
     spill_bytes: tuple[int, int] | None = None
     floor_us: float | None = None
     """The least time that one call could take, from its FLOPs and bytes and the device's measured peaks."""
+    knobs: Mapping[str, tuple[str, ...]] | None = None
+    """The values of each knob in its space, as `--knob` spells them. Only a dry run lists them."""
 
     @property
     def time_us(self) -> float | None:

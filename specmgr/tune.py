@@ -21,6 +21,7 @@ from specmgr.options import Options
 from specmgr.release_check import require_working_release
 from specmgr.results import Phase, PipelineResult, Progress, SearchResult, TuneResult
 from specmgr.spaces.descriptors import PRETRAINED_BACKEND
+from specmgr.spaces.narrowing import KnobFilter
 from specmgr.specs.read import is_split_spec, open_specs
 from specmgr.tuner.budget import Budget
 from specmgr.tuner.build_files import BuildFiles, Written
@@ -30,7 +31,7 @@ from specmgr.tuner.early_races import EarlyRaces
 from specmgr.tuner.incumbent import find_old_specs
 from specmgr.tuner.model_builds import ModelBuilds
 from specmgr.tuner.output import check_outputs, output_path, store_path
-from specmgr.tuner.plan import Plan, make_plan
+from specmgr.tuner.plan import Plan, check_knobs, make_plan
 from specmgr.tuner.scheduler import TaskScheduler
 from specmgr.tuner.select_rules import RuleSelection
 from specmgr.tuner.step_times import StepTimes
@@ -61,6 +62,7 @@ def tune(
     """
     options, started = options or Options(), started or time.monotonic()
     require_working_release(runs=options.times_candidates)
+    KnobFilter(options.knobs)  # One that is not well formed should not wait for the model to be read.
     source, specs = open_model(model), open_specs(options.specs) if options.specs else []
     check_outputs(model, options)
     output, runs = output_path(model, options), options.times_candidates
@@ -78,7 +80,9 @@ def tune(
         def run(choice: PipelineChoice | None) -> TuneResult:
             under = replace(context, added=choice.added if choice else ())
             _refuse_embedded_spec(under)
-            plan = make_plan(under.dispatches, context.chip, options.only, options.flush_denormals)
+            plan = make_plan(
+                under.dispatches, context.chip, options.only, options.flush_denormals, options.knobs
+            )
             return TuningRun(
                 under, plan, options, output, specs, started, on_progress, stop, hurry, choice
             ).run()
@@ -88,10 +92,12 @@ def tune(
             return not (stop.is_set() or hurry.is_set())
 
         if not options.pipeline:
+            check_knobs(context.dispatches, context.chip, options)
             return run(None)
         clock = Clock(options.time_limit_s, lambda: time.monotonic() - started, goes_on, hurry.is_set)
         with contextlib.closing(PipelineChooser(context, options, output, clock)) as chooser:
             _refuse_embedded_spec(chooser.context)
+            check_knobs(chooser.context.dispatches, context.chip, options)
             choice = chooser.choose(specs, started)
             try:
                 return run(choice)
@@ -142,6 +148,7 @@ class TuningRun:
         self._scheduler: TaskScheduler | None = None
         self._phase: Phase = "reading"
         if options.dry_run:
+            self._summary.add_knobs(self.plan)
             return self._conclude((), None, Validation())
         with Store(store_path(options)) as store:
             conditions = Conditions.of(

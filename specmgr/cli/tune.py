@@ -54,6 +54,10 @@ def tune(
         list[str] | None,
         Option(metavar="GLOB", help="Tune dispatches of this name or kind. May be repeated."),
     ] = None,
+    knobs: Annotated[
+        list[str] | None,
+        Option("--knob", metavar="NAME=VALUES", help="Try only these values of a knob. May be repeated."),
+    ] = None,
     function: arguments.FunctionOption = None,
     inputs: arguments.InputOption = None,
     parameters: arguments.ParametersOption = None,
@@ -82,7 +86,7 @@ def tune(
         Path | None, Option("--report", parser=file_path, metavar="FILE", help="Also write the HTML report.")
     ] = None,
     fresh: Annotated[bool, Option("--fresh", help="Ignore stored trials.")] = False,
-    dry_run: Annotated[bool, Option("--dry-run", help="Only list the dispatches and their spaces.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only list the dispatches and their knobs.")] = False,
     compile_only: Annotated[
         bool, Option("--compile-only", help="Build candidates without running them. Needs no GPU.")
     ] = False,
@@ -109,6 +113,7 @@ def tune(
         specs=specs or (),
         in_place=in_place,
         only=only or (),
+        knobs=knobs or (),
         function=function,
         inputs=inputs or (),
         parameters=parameters or (),

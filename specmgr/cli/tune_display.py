@@ -9,6 +9,7 @@ from typing import Self
 from rich.status import Status
 from rich.text import Text
 
+from specmgr.cli.knob_display import print_knobs
 from specmgr.cli.pipeline_display import option_lines, print_variants
 from specmgr.cli.printing import duration, short_names, verdict_words
 from specmgr.cli.tables import console, print_table
@@ -86,6 +87,7 @@ def print_summary(result: TuneResult, options: Options) -> None:
     if shown and options.dry_run:
         rows = ([names[d.name], d.kind, str(d.calls), f"{d.space_size:,}"] for d in shown)
         print_table(["dispatch", "kind", "calls", "configs"], rows, text_columns=2)
+        print_knobs(shown)
     elif shown and options.compile_only:
         print_table(
             ["dispatch", "built", "failed", "spill", "registers", "spill bytes"],

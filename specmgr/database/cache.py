@@ -174,6 +174,8 @@ class TrialCache:
         if trial.config == DEFAULT:
             wanted = "compiled" if options.compile_only else "ok"
             return trial.status == wanted and not dispatch.default_spec
+        if not space.allows(knobs):
+            return False
         if HEURISTIC not in knobs and (space.tiling_of(knobs) is None or space.config(knobs) != trial.config):
             return False
         if trial.status == "spills":

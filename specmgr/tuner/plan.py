@@ -9,9 +9,11 @@ from specmgr.compiler.miscompiles import is_miscompiled
 from specmgr.compiler.target import Chip
 from specmgr.dispatch.existing_rules import ExistingRules
 from specmgr.errors import InputError, printable
+from specmgr.options import Options
 from specmgr.records import Dispatch
 from specmgr.results import short_name
 from specmgr.spaces import build_space, replacement_for, why_no_space
+from specmgr.spaces.narrowing import KnobFilter
 from specmgr.specs.dispatch_signature import DispatchSignature
 from specmgr.specs.matcher import Matcher
 from specmgr.tuner.task import Task
@@ -38,13 +40,26 @@ class Plan:
         return replace(self, tasks=tuple(tasks))
 
 
-def make_plan(dispatches: Sequence[Dispatch], chip: Chip, only: Sequence[str], flush_denormals: bool) -> Plan:
+def make_plan(
+    dispatches: Sequence[Dispatch],
+    chip: Chip,
+    only: Sequence[str],
+    flush_denormals: bool,
+    knobs: Sequence[str] = (),
+) -> Plan:
     for pattern in only:
         if not any(_is_selected(dispatch, [pattern]) for dispatch in dispatches):
             raise InputError(f"--only '{pattern}' matches no dispatch's name or kind; --dry-run lists them")
     matched, unmatched = match_dispatches(dispatches, chip)
-    plan = plan_tasks(matched, chip, only, flush_denormals)
+    plan = plan_tasks(matched, chip, only, flush_denormals, knobs)
     return Plan(plan.tasks, {**unmatched, **plan.skipped})
+
+
+def check_knobs(dispatches: Sequence[Dispatch], chip: Chip, options: Options) -> None:
+    """Refuse a `--knob` that would narrow nothing, or leave nothing."""
+    if knobs := KnobFilter(options.knobs):
+        tasks = make_plan(dispatches, chip, options.only, options.flush_denormals).tasks
+        knobs.check([task.space for task in tasks if task.searched])
 
 
 def match_dispatches(dispatches: Sequence[Dispatch], chip: Chip) -> tuple[Matched, dict[str, str]]:
@@ -70,7 +85,9 @@ def match_dispatches(dispatches: Sequence[Dispatch], chip: Chip) -> tuple[Matche
     return matched, skipped
 
 
-def plan_tasks(matched: Matched, chip: Chip, only: Sequence[str], flush_denormals: bool) -> Plan:
+def plan_tasks(
+    matched: Matched, chip: Chip, only: Sequence[str], flush_denormals: bool, knobs: Sequence[str] = ()
+) -> Plan:
     tasks, skipped = [], dict[str, str]()
     for matcher, members in matched.items():
         representative = members[0]
@@ -84,8 +101,13 @@ def plan_tasks(matched: Matched, chip: Chip, only: Sequence[str], flush_denormal
             reason = "--only leaves it out"
         elif not (space := build_space(representative, chip, flush_denormals)).tilings:
             reason = "no config but the default fits it"
+        elif not ((narrowed := KnobFilter(knobs).narrow(space)).tilings or distrusted):
+            reason = "--knob leaves it no config but the default"
         else:
             replacement = replacement_for(representative, space) if distrusted else None
+            # A wrong default needs a repair, even where --knob leaves nothing to search.
+            selected &= bool(narrowed.tilings)
+            space = narrowed if narrowed.tilings else replace(space, allows=narrowed.allows)
             tasks.append(Task(tuple(members), matcher, space, replacement, searched=selected))
             continue
         skipped |= {member.id: reason for member in members}

@@ -10,6 +10,7 @@ from specmgr.dispatch.existing_rules import ExistingRule, ExistingRules
 from specmgr.dispatch.extract import UNCONFIGURABLE
 from specmgr.records import DEFAULT, Dispatch
 from specmgr.results import DispatchResult
+from specmgr.spaces.narrowing import knob_values, spelt_values
 from specmgr.tuner.confirm import Confirmation
 from specmgr.tuner.diagnosis import common_failure
 from specmgr.tuner.plan import Plan
@@ -29,6 +30,12 @@ class Summary:
         for task in plan.tasks:
             for member in task.members:
                 self._set(member.id, outcome="not_run", space_size=task.space.size)
+
+    def add_knobs(self, plan: Plan) -> None:
+        for task in plan.tasks:
+            knobs = {name: spelt_values(values) for name, values in knob_values(task.space).items()}
+            for member in task.members:
+                self._set(member.id, knobs=knobs)
 
     def add_search(self, state: TaskState, timed: bool) -> None:
         """Add the counts of a task's trials, and what went wrong in its search as the reason."""

@@ -156,7 +156,7 @@ class TaskState:
     def offer(self, config: Config) -> None:
         """Queue a config that is not from the space, ahead of those that are."""
         most = math.inf if self.most_trials is None else self.most_trials // _TRIALS_PER_OFFER
-        if config not in self.offered and len(self.offered) < most:
+        if config not in self.offered and len(self.offered) < most and self.task.space.allows(config.knobs):
             self.offered.append(config)
             self.strategy.exclude(config.knobs)
             self._untried += [config] * (config not in self.own_trials)

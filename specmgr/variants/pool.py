@@ -172,7 +172,8 @@ class TaskPool:
         }
         earlier = {state.task.matcher: state for state in self._states()}
         matched = {matcher: members for matcher, members in groups.items() if members}
-        for task in plan_tasks(matched, self._context.chip, (), self._options.flush_denormals).tasks:
+        options = self._options
+        for task in plan_tasks(matched, self._context.chip, (), options.flush_denormals, options.knobs).tasks:
             # A default of a kind that is known to be wrong is replaced at once. The chosen variant's are checked later.
             state = self.scheduler.add(
                 task.repaired(task.suggested_repair) if task.suggested_repair else task
