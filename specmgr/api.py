@@ -6,6 +6,9 @@ from specmgr.doctor import DoctorCheck, DoctorResult, doctor
 from specmgr.errors import Diagnostic, InputError, SpecmgrError
 from specmgr.materialize import MaterializeResult, materialize
 from specmgr.options import ModelOptions, Options
+from specmgr.project.named_models import Project, ProjectModel
+from specmgr.project.project_check import check_project
+from specmgr.project.project_file import load_project
 from specmgr.report import report
 from specmgr.results import (
     CheckBasis,
@@ -20,6 +23,8 @@ from specmgr.results import (
 )
 from specmgr.specs.apply import Choice
 from specmgr.specs.link import LinkResult, link
+from specmgr.specs.lint.check_results import RuleUse
+from specmgr.specs.lint.finding_formats import format_findings
 from specmgr.specs.spec import Finding
 from specmgr.timer import Timing
 from specmgr.tune import tune
@@ -45,8 +50,11 @@ __all__ = [
     "Options",
     "PipelineResult",
     "Progress",
+    "Project",
+    "ProjectModel",
     "RuleMatches",
     "RuleReport",
+    "RuleUse",
     "SearchResult",
     "SpecmgrError",
     "Timing",
@@ -56,8 +64,11 @@ __all__ = [
     "VariantResult",
     "bench",
     "check",
+    "check_project",
     "doctor",
+    "format_findings",
     "link",
+    "load_project",
     "materialize",
     "report",
     "tune",

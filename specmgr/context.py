@@ -10,6 +10,7 @@ from specmgr import numerics
 from specmgr.compiler.flags import checked_flags, with_flags
 from specmgr.compiler.target import Chip, Target, start_compiler
 from specmgr.devices import resolve_target, target_name
+from specmgr.devices.compatibility import runs_on
 from specmgr.dispatch.extract import Selection
 from specmgr.errors import InputError
 from specmgr.files import Source
@@ -169,8 +170,7 @@ def _choose(executor: Executor, options: ModelOptions) -> tuple[Target, DeviceIn
 
 
 def _check_device(target: Target, chip: Chip, device: DeviceInfo, options: ModelOptions) -> None:
-    too_new = target.backend == "cuda" and int(chip.arch[3:]) > int(device.arch[3:])  # Both are like sm_80.
-    if too_new or (target.backend == "hip" and chip.arch != device.arch):
+    if not runs_on(chip, device):
         problem = f"code for {target.name} does not run on this {device.product} ({device.arch})"
         raise InputError(f"{problem}; use --target auto, or --compile-only")
     if options.timing.timer == "rocprof" and target.backend != "hip":

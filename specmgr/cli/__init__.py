@@ -58,7 +58,7 @@ def _warn_of_repeats(arguments: list[str]) -> None:
     """Say so where an option that takes one file or target is given several, since only the last counts."""
     given = Counter(argument.partition("=")[0] for argument in arguments)
     repeated = [name for name in ("--model", "--target", "--function", "--db") if given[name] > 1]
-    warn(f"only the last {name} counts" for name in repeated if (arguments[0], name) != ("check", "--model"))
+    warn(f"only the last {name} counts" for name in repeated if arguments[0] != "check")
 
 
 def main() -> None:

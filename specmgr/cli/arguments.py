@@ -1,17 +1,14 @@
 """The arguments that several commands share, and how their values are read. Compiler flags are in Typer's `ctx.obj`."""
 
-import re
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 from typer import Option
 
+from specmgr.durations import seconds as seconds
 from specmgr.errors import InputError
 from specmgr.files import file_path
-
-_UNITS_S = {"h": 3600, "m": 60, "s": 1, "ms": 0.001}
-_NUMBER = r"\d+\.?\d*|\.\d+"
 
 ModelArgument = Annotated[
     Path, typer.Argument(metavar="MODEL", help="Whatever iree-compile reads, or - for standard input.")
@@ -63,17 +60,6 @@ RunTimeoutOption = Annotated[
     str | None,
     Option("--run-timeout", metavar="TIME", help="For one launch. [default: 3s + 10x the default's time]"),
 ]
-
-
-def seconds(option: str, text: str) -> float:
-    """Read a duration such as 90, 90s, 5m or 1h30m."""
-    compact = "".join(text.lower().split())
-    if re.fullmatch(_NUMBER, compact):
-        return float(compact)
-    part = rf"({_NUMBER})(h|ms|m|s)"
-    if not re.fullmatch(f"(?:{part})+", compact):
-        raise InputError(f"{option} '{text}' is not a duration; write it like 90, 90s, 5m or 1h30m")
-    return sum(float(number) * _UNITS_S[unit] for number, unit in re.findall(part, compact))
 
 
 def optional_seconds(option: str, text: str | None) -> float | None:

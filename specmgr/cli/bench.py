@@ -8,11 +8,13 @@ from typer import Option
 
 from specmgr.cli import arguments
 from specmgr.cli.printing import check_release, duration, print_json, short_names, verdict_words, warn
+from specmgr.cli.project import ProjectOption, takes_names
 
 if TYPE_CHECKING:
     from specmgr.compare import BenchResult, Measurement
 
 
+@takes_names
 def bench(
     ctx: typer.Context,
     model: arguments.ModelArgument,
@@ -33,6 +35,7 @@ def bench(
     sleep_us: arguments.SleepOption = None,
     compile_timeout: arguments.CompileTimeoutOption = "30s",
     run_timeout: arguments.RunTimeoutOption = None,
+    project: ProjectOption = None,
     as_json: arguments.JsonOption = False,
     verbose: arguments.VerboseOption = False,
 ) -> None:

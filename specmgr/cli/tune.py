@@ -10,10 +10,12 @@ from typer import Option
 from specmgr.cli import arguments
 from specmgr.cli.printing import check_release, print_json, warn
 from specmgr.cli.process import Interruption
+from specmgr.cli.project import ProjectOption, takes_names
 from specmgr.errors import InputError, SpecmgrError
 from specmgr.files import file_path, write_atomically
 
 
+@takes_names
 def tune(
     ctx: typer.Context,
     model: arguments.ModelArgument,
@@ -27,7 +29,12 @@ def tune(
         Option(metavar="TIME", help="Wall time for the whole run, as 90s or 1h30m. [default: 5m]"),
     ] = None,
     pipeline: Annotated[
-        bool, Option("--pipeline", help="Also choose compiler options, and write them to a flags file.")
+        bool,
+        Option(
+            "--pipeline/--no-pipeline",
+            show_default=False,
+            help="Also choose compiler options, and write them to a flags file.",
+        ),
     ] = False,
     allow: Annotated[
         list[str] | None,
@@ -90,6 +97,7 @@ def tune(
     compile_only: Annotated[
         bool, Option("--compile-only", help="Build candidates without running them. Needs no GPU.")
     ] = False,
+    project: ProjectOption = None,
     as_json: arguments.JsonOption = False,
     verbose: arguments.VerboseOption = False,
 ) -> None:

@@ -28,8 +28,9 @@ def breaks(released, current, path=""):
     elif isinstance(released, dict):
         for key, value in released.items():
             yield from breaks(value, current[key], f"{path}.{key}") if key in current else [f"{path}.{key}"]
-    elif path.endswith(".usage"):  # An option may come to take more values.
-        if current not in (released, released.replace("repeats False", "repeats True")):
+    elif path.endswith(".usage"):  # An option may come to take more values, or to be optional.
+        repeating = released.replace("repeats False", "repeats True")
+        if current not in (released, repeating, released.replace("required True", "required False")):
             yield path
     elif not (set(released) <= set(current) if isinstance(released, list) else released == current):
         yield path
