@@ -13,6 +13,7 @@ from specmgr.report import report
 from specmgr.results import (
     CheckBasis,
     DispatchResult,
+    ImportResult,
     ModelResult,
     OptionResult,
     PipelineResult,
@@ -40,6 +41,7 @@ __all__ = [
     "DoctorCheck",
     "DoctorResult",
     "Finding",
+    "ImportResult",
     "InputError",
     "LinkResult",
     "MaterializeResult",

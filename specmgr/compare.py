@@ -24,6 +24,7 @@ from specmgr.release_check import require_working_release
 from specmgr.specs.flags_file import FlagsFile, is_flags_file, take_specs
 from specmgr.specs.read import is_split_spec, open_specs
 from specmgr.stats import KERNEL_MARGIN, MODEL_MARGIN, Rounds
+from specmgr.tuner.imported_model import with_imported_data
 from specmgr.tuner.model_builds import start_build
 from specmgr.tuner.plan import make_plan
 from specmgr.tuner.select_rules import repair_spec
@@ -123,7 +124,7 @@ def bench(
     if options.timing.timer != "do-bench" and not dispatches:
         raise InputError(f"--timer {options.timing.timer} times single kernels; add --dispatches")
     source, (flags, named) = open_model(model), take_specs(options.compiler_flags)
-    options = replace(options, compiler_flags=flags)
+    options = with_imported_data(replace(options, compiler_flags=flags), source)
     paths = [*specs, *(name for name in named if not any(is_same_file(name, spec) for spec in specs))]
     contestants = list(map(_open_contestant, paths))
     if dispatches and (other := next((one for one in contestants if one.flags), None)):

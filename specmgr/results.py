@@ -119,6 +119,17 @@ class PipelineResult:
 
 
 @dataclass(frozen=True)
+class ImportResult:
+    """The files that were made of an ONNX or PyTorch model."""
+
+    mlir: str
+    parameters: str | None
+    """The archive of its weights, if it has any."""
+    run_command: str | None
+    """The `iree-run-module` command that runs the compiled module with them."""
+
+
+@dataclass(frozen=True)
 class TuneResult:
     """What a run found, and the spec that it wrote."""
 
@@ -142,6 +153,7 @@ class TuneResult:
     pipeline: PipelineResult | None = None
     vmfb: str | None = None
     """The compiled module that was written."""
+    imported: ImportResult | None = None
 
 
 @dataclass(frozen=True)

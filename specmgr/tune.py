@@ -15,8 +15,8 @@ from specmgr.database.run_log import RunLog
 from specmgr.database.store import Store
 from specmgr.dispatch.extract import Selection
 from specmgr.errors import InputError, SpecmgrError
-from specmgr.files import Source, StrPath, is_same_file
-from specmgr.frontend.model import open_model
+from specmgr.files import Source, is_same_file
+from specmgr.frontend.model import Model, open_model
 from specmgr.options import Options
 from specmgr.release_check import require_working_release
 from specmgr.results import Phase, PipelineResult, Progress, SearchResult, TuneResult
@@ -28,6 +28,7 @@ from specmgr.tuner.build_files import BuildFiles, Written
 from specmgr.tuner.confirm import confirm, finalists
 from specmgr.tuner.diagnosis import far_off_warnings, host_time_warnings, wrong_default_warnings
 from specmgr.tuner.early_races import EarlyRaces
+from specmgr.tuner.imported_model import basis_with_kept_archive, with_imported_data
 from specmgr.tuner.incumbent import find_old_specs
 from specmgr.tuner.model_builds import ModelBuilds
 from specmgr.tuner.output import check_outputs, output_path, store_path
@@ -46,29 +47,33 @@ from specmgr.worker import in_background
 
 
 def tune(
-    model: StrPath,
+    model: Model,
     options: Options | None = None,
     *,
     on_progress: Callable[[Progress], None] = lambda progress: None,
     stop: threading.Event | None = None,
     hurry: threading.Event | None = None,
     started: float | None = None,
+    example_inputs: object = None,
+    dynamic_shapes: object = None,
 ) -> TuneResult:
     """Tune a model, and write the spec if it is right and no slower.
 
     Setting `stop` ends the search early. What it has found by then is still confirmed, validated and written.
     Setting `hurry` does the same in as little time as it can, for a process that is about to be killed.
     The budget counts from `started`, a reading of `time.monotonic`, or else from now.
+    A `torch.nn.Module` is exported with `example_inputs` and `dynamic_shapes`.
     """
     options, started = options or Options(), started or time.monotonic()
     require_working_release(runs=options.times_candidates)
     KnobFilter(options.knobs)  # One that is not well formed should not wait for the model to be read.
-    source, specs = open_model(model), open_specs(options.specs) if options.specs else []
-    check_outputs(model, options)
-    output, runs = output_path(model, options), options.times_candidates
+    on_progress(Progress("reading", 0.0))
+    source = open_model(model, example_inputs, dynamic_shapes)
+    options, specs = with_imported_data(options, source), open_specs(options.specs) if options.specs else []
+    check_outputs(source, options)
+    output, runs = output_path(source, options), options.times_candidates
     if not options.dry_run:  # A bad store should not wait for the model to be read.
         Store(store_path(options)).close()
-    on_progress(Progress("reading", 0.0))
     if split := next(filter(is_split_spec, specs), None):
         raise InputError(f"{split.name} is a split spec; give it after -- as {SPLIT_SPEC_FLAG}={split.name}")
     selection = Selection(options.function, tuple(options.inputs), assume_sizes=not runs)
@@ -295,10 +300,11 @@ class TuningRun:
             dispatches=tuple(summary.results.values()),
             warnings=tuple(dict.fromkeys(warnings)),
             interrupted=self._interrupted,
-            basis=context.basis,
+            basis=basis_with_kept_archive(context, written.imported),
             failed=not self.options.dry_run and every_default_failed(context.dispatches, states, final),
             pipeline=self._pipeline_result(written),
             vmfb=_name(written.vmfb),
+            imported=written.imported,
         )
 
     def _pipeline_result(self, written: Written) -> PipelineResult | None:

@@ -11,7 +11,7 @@ from specmgr.errors import InputError
 from specmgr.files import file_path
 
 ModelArgument = Annotated[
-    Path, typer.Argument(metavar="MODEL", help="Whatever iree-compile reads, or - for standard input.")
+    Path, typer.Argument(metavar="MODEL", help="MLIR, .onnx, .pt2, or - for standard input.")
 ]
 TargetOption = Annotated[
     str, Option("--target", metavar="T", help="auto, cpu, or a chip such as gfx942, mi300x or sm_80.")

@@ -114,6 +114,8 @@ def print_summary(result: TuneResult, options: Options) -> None:
         print(printable(line))
     if result.command:
         print(f"\n  {result.command}")
+    if result.imported and result.imported.run_command:
+        print(f"\nTo run it:\n\n  {result.imported.run_command}")
 
 
 def _built(names: dict[str, str], dispatch: DispatchResult) -> list[str]:
@@ -156,6 +158,9 @@ def _closing_lines(result: TuneResult, options: Options) -> list[str]:
         old = f", and {duration(model.incumbent_us)} with the old rules" if model.incumbent_us else ""
         lines.append(f"Model:  {change} ({model.speedup:.2f}x, {verdict}){old}")
         lines.append(f"Check:  outputs match, on {_basis_words(result.basis)}")
+    if imported := result.imported:
+        weights = f", and its weights are in {imported.parameters}" * bool(imported.parameters)
+        lines.append(f"The imported model is {imported.mlir}{weights}.")
     if result.vmfb:
         lines.append(f"The compiled module is {result.vmfb}.")
     if result.pipeline and result.pipeline.file:

@@ -8,13 +8,17 @@ from specmgr.compiler.flags import asked_backends, named_values, spelled, with_f
 from specmgr.compiler.release import PASSES_FLAG, SPLIT_SPEC_FLAG
 from specmgr.context import TuneContext
 from specmgr.errors import InputError
-from specmgr.files import is_same_file, write_atomically
+from specmgr.files import Source, is_same_file, write_atomically
+from specmgr.frontend.imported import ImportedModel
+from specmgr.frontend.kept_import import keep_import
 from specmgr.options import Options
 from specmgr.records import Flags
+from specmgr.results import ImportResult
 from specmgr.specs.flags_file import FlagsFile
+from specmgr.tuner.imported_model import import_result
 from specmgr.tuner.incumbent import OldSpecs
 from specmgr.tuner.model_builds import ModelBuilds
-from specmgr.tuner.output import SpecFile, compile_command, flags_path, split_path
+from specmgr.tuner.output import SpecFile, compile_command, flags_path, module_name, split_path
 from specmgr.tuner.select_rules import REPLACED
 from specmgr.tuner.validate import Validation
 
@@ -29,6 +33,7 @@ class Written:
     """What the flags file adds to the run's flags and the tuning spec."""
     command: str | None = None
     vmfb: Path | None = None
+    imported: ImportResult | None = None
     warnings: list[str] = field(default_factory=list)
 
 
@@ -81,10 +86,6 @@ class BuildFiles:
             written.warnings.append(
                 "no new spec was written, so the old specs still hold the rules that are named above"
             )
-        if written.flags_file or written.spec:
-            applying = with_spec(self._flags, self._path, self._context.target.backend)
-            flags = (f"@{written.flags_file}",) if written.flags_file else applying
-            written.command = compile_command(self._context.source, self._path, flags)
         if self._options.vmfb:
             if module := final.vmfb or (not final.spec and builds.baseline().vmfb):
                 write_atomically(self._options.vmfb, module)
@@ -93,7 +94,20 @@ class BuildFiles:
                 written.warnings.append(
                     f"{self._options.vmfb} was not written, since the model does not compile"
                 )
+        self._hand_over_model(written)
         return written
+
+    def _hand_over_model(self, written: Written) -> None:
+        """Spell the command that builds the model. One that was imported is first put where that can name it."""
+        model, builds = self._context.source, written.flags_file or written.spec
+        if isinstance(model, ImportedModel):
+            mlir, archive = keep_import(model, self._path)
+            vmfb = str(written.vmfb) if written.vmfb else module_name(self._path) if builds else None
+            model, written.imported = Source(str(mlir)), import_result(self._context, mlir, archive, vmfb)
+        if builds:
+            applying = with_spec(self._flags, self._path, self._context.target.backend)
+            flags = (f"@{written.flags_file}",) if written.flags_file else applying
+            written.command = compile_command(model, self._path, flags)
 
     def _keep_old_build(self, name: str, written: Written) -> None:
         """Leave the files as they are. An old spec that has no flags file gets one."""
