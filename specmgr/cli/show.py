@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from specmgr.specs.show import ShownRule
 
 # One long cell should not widen its column for every row.
-_WIDEST_COLUMN = 64
+_WIDEST_COLUMN = 88
 
 
 def show(

@@ -62,9 +62,10 @@ def db_merge(stores: Sequence[StrPath], db: StrPath | None = None) -> MergeResul
 
 def _merge(ours: sqlite3.Connection, other: Store) -> MergedStore:
     with other.transaction(writes=False):
+        other.runs()  # A run that cannot be read should not get into ours.
         theirs = list(other.rows("SELECT * FROM runs ORDER BY id"))
         known = _same_runs(ours, other, theirs)
-        runs = {run["id"]: _put_run(ours, other, run, known.get(run["id"])) for run in theirs}
+        runs = {run["id"]: _put_run(ours, run, known.get(run["id"])) for run in theirs}
         added = {
             table: _insert(ours, table, (row for _, row in _missing(ours, other, table, "run", runs, known)))
             for table in ("trials", "winners")
@@ -109,7 +110,7 @@ def _same_runs(ours: sqlite3.Connection, other: Store, theirs: Sequence[sqlite3.
             taken.add(owner)
     for run in (run for run in theirs if run["id"] not in same):
         for own in (own for own in alike.get(_identity(run), ()) if own["id"] not in taken):
-            results = _result(other, run), _result(other, own)
+            results = _result(run), _result(own)
             undecided = None in results and not (run["id"] in their_busy and own["id"] in our_busy)
             if undecided or (results[0] is not None and results[0] == results[1]):
                 same[run["id"]] = own["id"]
@@ -122,25 +123,20 @@ def _identity(run: sqlite3.Row) -> tuple[object, ...]:
     return tuple(run[column] for column in _IDENTITY)
 
 
-def _result(store: Store, run: sqlite3.Row, number: int | None = None) -> dict[str, Any] | None:
+def _result(run: sqlite3.Row, number: int | None = None) -> dict[str, Any] | None:
     """Return a run's result as it would be under another number."""
-    try:
-        result: dict[str, Any] | None = json.loads(run["result"] or "null")
-        return result and result | ({"run": number} if "run" in result else {})
-    except (ValueError, TypeError) as error:
-        raise InputError(
-            f"the results store {store.path} is damaged: run {run['id']} has no valid result"
-        ) from error
+    result: dict[str, Any] | None = json.loads(run["result"] or "null")
+    return result and result | ({"run": number} if "run" in result else {})
 
 
-def _put_run(ours: sqlite3.Connection, other: Store, run: sqlite3.Row, number: int | None) -> int:
+def _put_run(ours: sqlite3.Connection, run: sqlite3.Row, number: int | None) -> int:
     """Add a run or, if it is there under `number` and had not ended, bring it up to date. Return its number."""
     if number is None:
         number = _insert_one(ours, "runs", [*(dict(run) | {"id": None, "result": None}).values()])
     if run["result"]:
         ours.execute(
             "UPDATE runs SET result = ?, peaks = ?, dispatches = ? WHERE id = ? AND result IS NULL",
-            (json.dumps(_result(other, run, number)), run["peaks"], run["dispatches"], number),
+            (json.dumps(_result(run, number)), run["peaks"], run["dispatches"], number),
         )
     return number
 

@@ -186,7 +186,10 @@ class Store:
 
     def runs(self) -> list[StoredRun]:
         rows = self._query("SELECT id, started, model, setup, dispatches, result FROM runs ORDER BY id")
-        return [StoredRun(*row[:3], *(json.loads(text or "null") for text in row[3:])) for row in rows]
+        try:
+            return [StoredRun(*row[:3], *(json.loads(text or "null") for text in row[3:])) for row in rows]
+        except ValueError as error:
+            raise self._damaged(f"a run is not valid JSON: {error}") from error
 
     def confirmed(self, dispatch_keys: Sequence[str]) -> list[StoredWinner]:
         """Return the winners of these dispatches, the oldest first."""

@@ -1,12 +1,13 @@
 """Say in a few words which ops a matcher takes."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
+from specmgr.compiler.classify import ROLES
 from specmgr.compiler.mlir import DYNAMIC, ir, loop_terms, loops_of
 from specmgr.records import Kind
 from specmgr.specs.dispatch_signature import DispatchSignature, OpSignature
-from specmgr.specs.matcher import TYPE_OPERANDS, Matcher, Sizes, maps_of, results_of
+from specmgr.specs.matcher import TYPE_OPERANDS, Matcher, Sizes, maps_of
 
 _KINDS_BY_NAME: dict[str, Kind] = {
     **dict.fromkeys(("matmul", "matvec", "vecmat", "mmt4d", "inner_tiled", "contract"), "contraction"),
@@ -25,23 +26,27 @@ def describe_matcher(matcher: Matcher) -> tuple[Kind, str]:
 
 def _of_op(matcher: Matcher) -> tuple[Kind, str]:
     traits = matcher.traits
-    name = str(traits.get("op", ""))
     if (structured := str(traits.get("kind", ""))) in TYPE_OPERANDS:
-        kind = _KINDS_BY_NAME.get(str(matcher.kind), "convolution" if "conv" in structured else "contraction")
-        roles = [role for role in results_of(structured) if role not in ("strides", "dilations")]
-        sizes = (f"{role}={_sizes(found)}" for role in roles if (found := traits.get(role)))
-        operands = (
-            index for role, index in TYPE_OPERANDS[structured].items() if role not in ("scale", "max", "sum")
-        )
-        types = "x".join(str(traits.get(f"operand {index} type", "?")) for index in operands)
-        label = _contraction_name(matcher) if kind == "contraction" else kind
-        return kind, " ".join([label, *(list(sizes) or _operands(matcher)), types])
-    iterators = str(traits.get("iterator types", ""))
-    fallback: Kind = "reduction" if "reduction" in iterators else "elementwise" if iterators else "other"
-    operands_text = " ".join(_operands(matcher, with_types=True))
-    return _kind_by_name(
-        name
-    ) or fallback, f"{name or ('some op' if matcher.conditions else 'any op')} {operands_text}".strip()
+        return _of_structured(matcher, structured)
+    name, iterators = str(traits.get("op", "")), str(traits.get("iterator types", ""))
+    kind: Kind = "reduction" if "reduction" in iterators else "elementwise" if iterators else "other"
+    label = name or ("some op" if matcher.conditions else "any op")
+    return _kind_by_name(name) or kind, " ".join([label, *_operands(matcher, with_types=True)])
+
+
+def _of_structured(matcher: Matcher, structured: str) -> tuple[Kind, str]:
+    """Give the sizes by their roles, and the operands' shapes too where the roles leave some size open."""
+    traits, kind = matcher.traits, cast(Kind, matcher.kind)
+    roles = {role: traits[role] for role in ROLES[kind] if traits.get(role)}
+    sizes = [f"{role}={_sizes(found)}" for role, found in roles.items()]
+    known = [size is not None for found in roles.values() for size in found]
+    if (operands := list(_operands(matcher))) and not (known and all(known)):
+        sizes = [*sizes, *operands] if any(known) else operands
+    typed = (
+        index for role, index in TYPE_OPERANDS[structured].items() if role not in ("scale", "max", "sum")
+    )
+    types = "x".join(str(traits.get(f"operand {index} type", "?")) for index in typed)
+    return kind, " ".join([_contraction_name(matcher) if kind == "contraction" else kind, *sizes, types])
 
 
 def _contraction_name(matcher: Matcher) -> str:

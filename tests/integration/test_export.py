@@ -1,0 +1,164 @@
+"""`db export`, from runs that are written to the store as `tune` writes them."""
+
+import json
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from specmgr.api import InputError, Options, Timing, check, db_export, db_prune, show
+from specmgr.compiler.target import Target
+from specmgr.database.cache import Conditions, TrialCache
+from specmgr.database.run_log import Winner
+from specmgr.database.store import Store
+from specmgr.records import DEFAULT, Candidate, DeviceInfo, Trial
+from specmgr.results import DispatchResult, ModelResult, SearchResult, TuneResult
+
+from support.models import elementwise, matmul, matmul_then, read, tasks, write
+from support.runs import KERNEL
+from support.spec_kit import compiler
+
+PLAIN, SCALED = matmul(name="plain"), matmul_then("mulf", name="scaled")
+
+
+def config_with(text, threads):
+    [task] = tasks(text)
+    return task.space.config(next(tiling for tiling in task.space.tilings if tiling["threads"] == threads))
+
+
+def store_run(db, text, config, *, tuned_us=50.0, validated=True, repaired=False, status="ok", **setup):
+    """Add a run of a model with one dispatch. With no `tuned_us`, its config is a repair that won no race."""
+    [dispatch], target = read(text).dispatches, Target.parse("gfx942")
+    dispatch = replace(dispatch, default_spec="the repair's spec" if repaired else None)
+    device = DeviceInfo("Instinct MI300X", "gfx942", 2**30, 304)
+    conditions = Conditions.of(
+        target, compiler()[1], (*target.flags, *setup.pop("flags", ())), device, Timing()
+    )
+    with Store(db) as store:
+        cache = TrialCache(store, replace(conditions, setup={**conditions.setup, **setup}), Options())
+        log = cache.begin_run("model.mlir", [dispatch], 0.0)
+        log.record([Trial(dispatch.id, DEFAULT, "ok", 100.0), Trial(dispatch.id, config, status, tuned_us)])
+        log.record_winners(
+            [Winner(Candidate(dispatch, config, ""), 100.0, tuned_us, validated)] if tuned_us else []
+        )
+        in_spec = validated and config != DEFAULT
+        outcome = DispatchResult(dispatch.name, dispatch.kind, 1, "improved" if in_spec else "kept_default")
+        outcomes = (replace(outcome, config=config.text if in_spec else None),)
+        header = ("spec.mlir" if in_spec else None, None, "gfx942", device.product, 1.0)
+        log.end(TuneResult(*header, SearchResult("", ""), ModelResult(), outcomes), None)
+
+
+@pytest.fixture
+def export(db, tmp_path):
+    def run(text, target="gfx942", **options):
+        return db_export(write(tmp_path, text), target, db=db, output=tmp_path / "out.mlir", **options)
+
+    return run
+
+
+def threads_of(result):
+    return [rule.knobs["workgroup_size"][0] for rule in show([result.spec]).rules]
+
+
+def test_the_best_winner_that_still_holds_is_exported_and_the_rest_is_named(db, export):
+    small, large, dropped, wrong = (config_with(PLAIN, threads) for threads in (64, 128, 512, 1024))
+    store_run(db, PLAIN, small, tuned_us=40.0)
+    store_run(db, PLAIN, large, tuned_us=60.0)
+    for config, later in (
+        (dropped, {"validated": False}),
+        (wrong, {"tuned_us": None, "status": "wrong_result"}),
+    ):
+        store_run(db, PLAIN, config, tuned_us=10.0)
+        store_run(db, PLAIN, config, **later)
+    for setup in (
+        {"compiler": "3.1.0"},
+        {"flags": ["--iree-llvmgpu-prefetch-num-stages=3"]},
+        {"arch": "gfx950"},
+    ):
+        store_run(db, PLAIN, large, tuned_us=1.0, **setup)
+    store_run(db, elementwise(), DEFAULT, tuned_us=None)
+    result = export(matmul(name="renamed") + elementwise(name="known") + elementwise("64x64xf32", name="new"))
+    assert [(one.covered, one.tuned_us, one.run, one.reason) for one in result.dispatches] == [
+        (True, 40.0, 1, None),
+        (False, None, None, "no config that beat the default was confirmed"),
+        (False, None, None, "the store has no trial of it"),
+    ]
+    assert threads_of(result) == [64] and not result.failed
+    assert (
+        "not run or timed as a whole" in result.warnings[-1] and "prefetch-num-stages=3" in result.warnings[0]
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("scaled", "threads"), [(None, [64]), (64, [64]), (128, [64, 128])])
+def test_a_rule_lands_only_on_dispatches_that_its_config_was_confirmed_on(
+    db, export, tmp_path, scaled, threads
+):
+    store_run(db, PLAIN, config_with(PLAIN, 64))
+    if scaled:
+        store_run(db, SCALED, config_with(PLAIN, scaled))
+    result = export(PLAIN + SCALED)
+    checked = check([result.spec], model=tmp_path / "model.mlir")
+    assert threads_of(result) == threads and not checked.findings
+    assert sum(len(rule.matches) for rule in checked.rules) == 1 + bool(scaled)
+    assert [one.covered for one in result.dispatches] == [True, bool(scaled)]
+
+
+@pytest.mark.slow
+def test_a_wrong_default_gets_its_repair_and_not_a_config_that_agreed_with_it(db, export):
+    store_run(db, PLAIN, config_with(PLAIN, 64), tuned_us=1.0)
+    store_run(db, PLAIN, DEFAULT, tuned_us=None, repaired=True)
+    result = export(PLAIN)
+    assert result.spec is None and "WRONG RESULTS" in result.warnings[0]
+    store_run(db, PLAIN, config_with(PLAIN, 128), tuned_us=None, repaired=True, device="Instinct MI308X")
+    result = export(PLAIN, device="mi300x")
+    assert threads_of(result) == [128] and show([result.spec]).rules[0].repair
+    assert result.warnings[0].startswith("DO NOT COMPILE THIS MODEL WITHOUT THE SPEC")
+
+
+@pytest.mark.slow
+def test_a_store_with_several_products_asks_which(db, export):
+    store_run(db, PLAIN, config_with(PLAIN, 64))
+    store_run(db, PLAIN, config_with(PLAIN, 128), device="Instinct MI308X")
+    for device, message in (
+        (None, "choose one with --device"),
+        ("instinct", "--device"),
+        ("h100", "not among"),
+    ):
+        with pytest.raises(InputError, match=message) as raised:
+            export(PLAIN, device=device)
+        assert "'Instinct MI300X', 'Instinct MI308X'" in str(raised.value)
+    result = export(PLAIN, device="MI308X")
+    assert threads_of(result) == [128] and "// device: Instinct MI308X" in Path(result.spec).read_text()
+    assert "so that is now" in export(PLAIN, device="300x").warnings[0]  # The earlier spec is kept.
+    with pytest.raises(InputError, match="no run that timed sm_80; it has gfx942"):
+        export(PLAIN, "sm_80")
+
+
+@pytest.mark.slow
+def test_a_rule_that_breaks_the_model_is_dropped(db, export):
+    other, good = matmul(256, name="other"), config_with(PLAIN, 64)
+    lacking = re.sub(r"<\w*MFMA_\w+>", "<WMMAR3_F32_16x16x16_F16>", good.compilation_info)
+    store_run(db, PLAIN, replace(good, compilation_info=lacking))
+    store_run(db, other, config_with(other, 128))
+    result = export(PLAIN + other)
+    assert [one.covered for one in result.dispatches] == [False, True] and threads_of(result) == [128]
+    assert "does not compile" in result.dispatches[0].reason
+
+
+@pytest.mark.slow
+def test_an_export_from_a_colleague_s_store_is_the_spec_that_they_tuned(hip, run_tune, cli, db, monkeypatch):
+    flags = ("--iree-opt-level=O3",)
+    run_tune(KERNEL, compiler_flags=flags)
+    tuned = Path(run_tune(KERNEL, compiler_flags=flags, output=db.with_name("again.mlir")).spec).read_text()
+    db_prune(db, runs=[1])  # The second run reused its trials.
+    monkeypatch.delenv("ROCM_PATH")
+    assert "added 1 run" in cli("db", "merge", db).stdout
+    [run] = json.loads(cli("db", "list", "--json").stdout)["runs"]
+    assert (run["winners"], run["target"]) == (1, "gfx942") and "0 runs" in cli("db", "prune").stdout
+    missed = cli("db", "export", "model.mlir", "--target", "gfx942", status=1)
+    assert "not covered" in missed.stdout and "`-- --iree-opt-level=O3`" in missed.stderr
+    done = cli("db", "export", "model.mlir", "--target", "gfx942", "--", *flags)
+    assert "covers 1 of 1" in done.stdout and "not run or timed" in done.stderr
+    assert db.with_name("model.spec.mlir").read_text() == tuned
