@@ -2,6 +2,8 @@
 
 from specmgr.check import CheckResult, RuleMatches, check
 from specmgr.compare import BenchResult, Measurement, bench
+from specmgr.database.merge import MergedStore, MergeResult, db_merge
+from specmgr.database.upkeep import PruneResult, RunSummary, StoreListing, db_list, db_prune
 from specmgr.doctor import DoctorCheck, DoctorResult, doctor
 from specmgr.errors import Diagnostic, InputError, SpecmgrError
 from specmgr.materialize import MaterializeResult, materialize
@@ -23,29 +25,40 @@ from specmgr.results import (
     VariantResult,
 )
 from specmgr.specs.apply import Choice
+from specmgr.specs.diff import ChangedRule, DiffResult, diff
 from specmgr.specs.link import LinkResult, link
+from specmgr.specs.link_inputs import LeftOutRule
 from specmgr.specs.lint.check_results import RuleUse
 from specmgr.specs.lint.finding_formats import format_findings
+from specmgr.specs.show import ShownRule, ShowResult, show
 from specmgr.specs.spec import Finding
 from specmgr.timer import Timing
 from specmgr.tune import tune
+from specmgr.tuner.export_spec import ExportedDispatch, ExportResult, db_export
 from specmgr.upgrade import RuleReport, UpgradedSpec, UpgradeResult, upgrade
 
 __all__ = [
     "BenchResult",
+    "ChangedRule",
     "CheckBasis",
     "CheckResult",
     "Choice",
     "Diagnostic",
+    "DiffResult",
     "DispatchResult",
     "DoctorCheck",
     "DoctorResult",
+    "ExportResult",
+    "ExportedDispatch",
     "Finding",
     "ImportResult",
     "InputError",
+    "LeftOutRule",
     "LinkResult",
     "MaterializeResult",
     "Measurement",
+    "MergeResult",
+    "MergedStore",
     "ModelOptions",
     "ModelResult",
     "OptionResult",
@@ -54,11 +67,16 @@ __all__ = [
     "Progress",
     "Project",
     "ProjectModel",
+    "PruneResult",
     "RuleMatches",
     "RuleReport",
     "RuleUse",
+    "RunSummary",
     "SearchResult",
+    "ShowResult",
+    "ShownRule",
     "SpecmgrError",
+    "StoreListing",
     "Timing",
     "TuneResult",
     "UpgradeResult",
@@ -67,12 +85,18 @@ __all__ = [
     "bench",
     "check",
     "check_project",
+    "db_export",
+    "db_list",
+    "db_merge",
+    "db_prune",
+    "diff",
     "doctor",
     "format_findings",
     "link",
     "load_project",
     "materialize",
     "report",
+    "show",
     "tune",
     "upgrade",
 ]

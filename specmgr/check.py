@@ -26,6 +26,7 @@ from specmgr.specs.lint.on_model import ModelMatches, split_findings
 from specmgr.specs.lint.static import lint, shadowed
 from specmgr.specs.lint.tuned_options import other_options
 from specmgr.specs.read import read_header, read_spec
+from specmgr.specs.rule_targets import for_chip
 from specmgr.specs.spec import Finding, Rule, Spec, SpecError, Stage
 from specmgr.specs.split_rules import split_dispatch_sources
 from specmgr.worker import Worker
@@ -150,7 +151,8 @@ def inspect(
     specs, findings = [], []
     for source in sources:
         try:
-            specs.append(_without_targets(read_spec(compiler, source), other_targets))
+            spec = _without_targets(read_spec(compiler, source), other_targets)
+            specs.append(for_chip(spec, chip) if chip else spec)
         except SpecError as error:
             findings.append(error.finding)
     with compiler.context:

@@ -15,12 +15,14 @@ from typer import Option
 from specmgr import __version__
 from specmgr.cli.bench import bench
 from specmgr.cli.check import check
+from specmgr.cli.db import db
 from specmgr.cli.doctor import doctor
 from specmgr.cli.link import link
 from specmgr.cli.materialize import materialize
 from specmgr.cli.printing import warn
 from specmgr.cli.process import Interruption, survive_closed_streams
 from specmgr.cli.report import report
+from specmgr.cli.show import diff, show
 from specmgr.cli.tune import tune
 from specmgr.cli.upgrade import upgrade
 from specmgr.errors import SpecmgrError
@@ -32,9 +34,21 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-COMMANDS: tuple[Callable[..., None], ...] = (tune, link, materialize, check, bench, upgrade, report, doctor)
+COMMANDS: tuple[Callable[..., None], ...] = (
+    tune,
+    link,
+    show,
+    diff,
+    materialize,
+    check,
+    bench,
+    upgrade,
+    report,
+    doctor,
+)
 for command in COMMANDS:
     app.command()(command)
+app.add_typer(db)
 
 
 def _print_version(wanted: bool) -> None:

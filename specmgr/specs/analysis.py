@@ -170,8 +170,8 @@ class _Reader:
         parts = [op.name, *(term.name for term in operands), *(str(op.attributes[n]) for n in op.attributes)]
         if len(op.regions):
             parts.append(op.get_asm(use_local_scope=True, assume_verified=True))
-        if symbol_uses(walk(op)):  # A name means nothing outside its own spec.
-            parts.append(str(id(symbol)))
+        # A name means nothing outside its own spec.
+        parts += (symbol.uses[use].content_hash for use in symbol_uses(walk(op)) if use in symbol.uses)
         digest = hashlib.sha256("\0".join([*parts, str(len(op.results))]).encode()).hexdigest()
         self._others.add(digest)
         return [Term(f"{digest}#{index}") for index in range(len(op.results))]

@@ -10,6 +10,7 @@ from specmgr.compiler.migrations import migrate, removed_feature
 from specmgr.compiler.mlir import ANY_OP, walk
 from specmgr.compiler.release import ENTRY, ENTRY_MARK
 from specmgr.compiler.session import Compiler
+from specmgr.compiler.target_attributes import implied_target, instructions
 from specmgr.compiler.text import Edit
 from specmgr.files import Source
 from specmgr.specs.analysis import RuleAnalysis, analyze
@@ -21,7 +22,7 @@ from specmgr.upgrade.old_keys import rewrite_keys
 from specmgr.upgrade.old_matchers import NamedEdit, rewrite_matcher
 from specmgr.upgrade.outline import VALUE, Outline
 from specmgr.upgrade.samples import sample_of
-from specmgr.upgrade.verify_rules import RuleTest, implied_target, instructions
+from specmgr.upgrade.verify_rules import RuleTest
 
 
 @dataclass(frozen=True)

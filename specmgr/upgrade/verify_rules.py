@@ -1,14 +1,12 @@
 """Show that a rule matches the op that it describes, and that the op compiles with its config."""
 
 import os
-import re
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
-from specmgr.compiler.config_reader import config_families, lowering_configs
 from specmgr.compiler.session import Compiler
 from specmgr.compiler.target import Chip, Target, start_compiler
 from specmgr.errors import CompileError, InputError, WorkerCrashedError, WorkerTimeoutError
@@ -23,14 +21,6 @@ TIMEOUT_S = 120.0
 
 _TESTS_PER_WORKER = 8
 _MAX_WORKERS = 8
-# Unless a target is given, a rule is taken to be for the first chip here that has one of its instructions.
-_IMPLIED_TARGETS = {
-    r"NV_": "sm_80",
-    r"WMMAR3_": "gfx1100",
-    r"WMMAR4_": "gfx1201",
-    r"WMMA_": "gfx1250",
-    r"MFMA_(?:F32_(?:16x16x32|32x32x16)_B?F16|I32_(?:16x16x64|32x32x32)_I8|\w+_F8(?:E5M2|E4M3FN))$": "gfx950",
-}
 
 
 @dataclass(frozen=True)
@@ -52,17 +42,6 @@ class RuleTestResult:
 
     outcome: Literal["proved", "unproved", "dead"]
     reason: str
-
-
-def instructions(ops: Sequence[Any]) -> frozenset[str]:
-    return frozenset(config.mma.name for config in lowering_configs(ops) if config.mma)
-
-
-def implied_target(ops: Sequence[Any]) -> str | None:
-    """Return the target that the instructions or the pipeline of some rules imply."""
-    families, names = config_families(ops), instructions(ops)
-    chips = (chip for pattern, chip in _IMPLIED_TARGETS.items() if any(re.match(pattern, n) for n in names))
-    return "cpu" if "cpu" in families else next(chips, "gfx942" if "gpu" in families else None)
 
 
 def run_rule_tests(
