@@ -255,9 +255,9 @@ class Linker:
                 guard.add_include(
                     matcher, self._define(guard.DISPATCH_GUARD_NAME, guard.dispatch_guard(handle, _SELF))
                 )
-        for check in () if spec.splits else self._target_guards(rule):
-            if (key := (check.target, handle)) not in self._guard_names:
-                self._guard_names[key] = self._define(f"is_not_{check.target}", check.text(handle, _SELF))
+        for own in () if spec.splits else self._target_guards(rule):
+            if (key := (own.target, handle)) not in self._guard_names:
+                self._guard_names[key] = self._define(f"is_not_{own.target}", own.text(handle, _SELF))
             guard.add_include(matcher, self._guard_names[key])
         text = _printed(matcher)
         linked = self._rule_by_content.get(content := (text, action))

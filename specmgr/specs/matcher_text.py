@@ -60,8 +60,8 @@ def _contraction_name(matcher: Matcher) -> str:
 def _operands(matcher: Matcher, with_types: bool = False) -> Iterator[str]:
     traits = matcher.traits
     for index in sorted(int(name.split()[1]) for name in traits if name.endswith(" shape")):
-        element = traits.get(f"operand {index} type") if with_types else None
-        yield "x".join(filter(None, (_sizes(traits[f"operand {index} shape"]), element and str(element))))
+        element = str(traits.get(f"operand {index} type", "")) if with_types else ""
+        yield "x".join(filter(None, (_sizes(traits[f"operand {index} shape"]), element)))
 
 
 def _sizes(sizes: str | Sizes) -> str:

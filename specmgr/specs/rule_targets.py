@@ -5,6 +5,7 @@ import shlex
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from specmgr.compiler.config_reader import config_families, constants, lowering_configs, read_config
 from specmgr.compiler.mlir import top_level_ops
@@ -128,7 +129,7 @@ class ChipSeparation:
     def _add_implied(self, unstated: Sequence[tuple[Spec, Rule]]) -> None:
         """Add a chip for each file whose rules name none, and cannot run on those that other rules name."""
         known = list(filter(None, map(known_chip, self._names))) if unstated else []
-        ops_by_file = defaultdict(list)
+        ops_by_file: dict[str, list[Any]] = defaultdict(list)
         for spec, rule in unstated:
             if all(why_not_for(rule, self._targets[rule], chip) for chip in known):
                 ops_by_file[re.sub(r":\d+( \[.*\])?$", "", spec.origins(rule)[0])] += rule.ops

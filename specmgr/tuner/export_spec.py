@@ -127,7 +127,12 @@ def db_export(
         written = files.write(final, OldSpecs(), ModelBuilds(context))
         dispatches = export.results()
         return ExportResult(
-            *(written.spec and str(written.spec), written.command, context.target.name, finder.product),
+            *(
+                str(written.spec) if written.spec else None,
+                written.command,
+                context.target.name,
+                finder.product,
+            ),
             dispatches,
             (*export.warnings(), *written.warnings, *[NOT_TIMED] * bool(final.spec)),
             failed=not final.spec and not any(history.tried for history in export.histories.values()),
