@@ -65,10 +65,18 @@ def _options(command):
     }
 
 
+def all_commands():
+    """Return the program itself, under an empty name, and each command, such as `tune` or `db list`."""
+    found = {"": (root := typer.main.get_command(app))}
+    for name, command in root.commands.items():
+        inner = getattr(command, "commands", None)
+        found |= {f"{name} {word}": one for word, one in inner.items()} if inner else {name: command}
+    return found
+
+
 def interface():
     """A result's fields are also the keys of its `--json`."""
-    root = typer.main.get_command(app)
-    commands = {name: _options(command) for name, command in {"": root, **root.commands}.items()}
+    commands = {name: _options(command) for name, command in all_commands().items()}
     return {"api": {name: _describe(getattr(api, name)) for name in api.__all__}, "commands": commands}
 
 

@@ -1,17 +1,16 @@
 import re
 
 import pytest
-import typer.main
 
-from specmgr.cli import app
 from specmgr.compiler.pipeline_options import OPTIONS
 
+from support.interface import all_commands
 from support.paths import PAGES, ROOT
 
 
 def test_every_option_is_in_the_docs():
     words = set(re.findall(r"(?<![\w-])--[\w-]+", "".join(page.read_text() for page in PAGES)))
-    commands = typer.main.get_command(app).commands.values()
+    commands = [command for name, command in all_commands().items() if name]
     options = {name for command in commands for parameter in command.params for name in parameter.opts}
     assert {name for name in options if name.startswith("--")} - words == set()
 
