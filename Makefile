@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+# Only `make test-all` needs these. iree-turbine is for the tests that compare `--commands` with its BOO.
+TORCH := torch==2.13.0 iree-turbine==3.9.0
 OLDEST_IREE := 3.13.0
 OLDEST := .venv-oldest
 # These run on the oldest IREE, after the quick tests. They compile each kind of dispatch, and run each command.
@@ -11,6 +13,8 @@ OLDEST_TESTS := tests/slow/test_compile_matrix.py tests/slow/test_lit.py \
   tests/slow/test_pipeline.py::test_the_compiler_takes_every_option_of_the_table \
   tests/slow/test_pipeline.py::test_a_linear_layer_on_images_becomes_one_matmul_and_every_command_takes_the_result \
   tests/slow/test_compare.py::test_the_cpu_times_a_whole_model_and_notices_a_spec_that_does_nothing \
+  tests/integration/test_onnx_models.py::test_an_imported_model_computes_what_onnx_runtime_does \
+  tests/slow/test_torch_models.py::test_a_pt2_computes_what_pytorch_does_and_brings_its_examples \
   tests/slow/test_untested_releases.py::test_the_installed_release_passes_every_step
 
 .PHONY: demo bytecode test test-all test-oldest lint
@@ -25,10 +29,10 @@ bytecode: $(VENV)/installed-dev
 test: bytecode
 	$(BIN)/pytest -n auto --dist worksteal -m "not slow and not hardware and not rocm"
 
-test-all: bytecode
+test-all: bytecode $(VENV)/installed-torch
 	$(BIN)/pytest -n auto --dist worksteal
 
-test-oldest: bytecode $(OLDEST)/installed
+test-oldest: bytecode $(VENV)/installed-torch $(OLDEST)/installed
 	$(OLDEST)/bin/python tests/support/require_iree.py $(OLDEST_IREE)
 	$(OLDEST)/bin/python -m pytest -n auto --dist worksteal -m "not slow and not hardware and not rocm"
 	$(OLDEST)/bin/python -m pytest -n auto --dist worksteal $(OLDEST_TESTS)
@@ -49,6 +53,10 @@ $(VENV)/installed: pyproject.toml | $(BIN)/python
 $(VENV)/installed-dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
 	touch $@ $(VENV)/installed
+
+$(VENV)/installed-torch: $(VENV)/installed-dev Makefile
+	$(BIN)/python -m pip install --quiet --editable '.[dev,torch]' $(TORCH)
+	touch $@
 
 # This holds the oldest IREE, and the commands that the tests look for beside their Python. All other packages
 # come from $(VENV), which the .pth file puts later on the path.

@@ -3,7 +3,6 @@
 Each importer needs its framework's package, so it is imported only when it is used.
 """
 
-import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -56,9 +55,11 @@ def import_fx(program: Any, tensors: Mapping[str, Any]) -> tuple[Any, ParameterN
 
     class Hooks(FxImporterHooks):  # type: ignore[misc]
         def resolve_literal(self, graph: Any, literal: Any, info: Any = None) -> Any:
-            if id(literal) not in names or math.prod(literal.shape) < FEWEST_ELEMENTS:
+            # A buffer of booleans comes here as a copy in bytes.
+            name = names.get(id(literal)) or (info and info.input_spec.target)
+            if not name or (literal.numel() < FEWEST_ELEMENTS and not literal.is_meta):
                 return None
-            name, element = names[id(literal)], ir.Type.parse(element_name(literal.dtype))
+            element = ir.Type.parse(element_name(literal.dtype))
             stored = ir.RankedTensorType.get(list(literal.shape), element)
             loaded = _load_parameter(importer.module, stored, declared=name in keys, key=keys[name])
             kind = graph._cc.tensor_to_vtensor_type(literal)

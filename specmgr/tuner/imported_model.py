@@ -1,6 +1,7 @@
 """What differs in a run on an imported model: it brings weights and inputs, and its files are handed over too."""
 
 import shlex
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
@@ -10,6 +11,7 @@ from specmgr.compiler.importers import SCOPE
 from specmgr.context import TuneContext
 from specmgr.files import Source
 from specmgr.frontend.imported import ImportedModel
+from specmgr.frontend.inputs import read_parameter_files
 from specmgr.options import ModelOptions
 from specmgr.results import CheckBasis, ImportResult
 
@@ -20,9 +22,18 @@ def with_imported_data(options: _AnyOptions, model: Source) -> _AnyOptions:
     """Add an imported model's weights and example inputs. The user's own come first."""
     if not isinstance(model, ImportedModel):
         return options
-    parameters = [*options.parameters, *([f"{SCOPE}={model.archive}"] if model.archive else [])]
-    inputs = options.inputs or (() if options.sizes else model.inputs)
-    return replace(options, parameters=parameters, inputs=inputs)
+    if model.archive and not _has_every_weight(options.parameters, model.archive):
+        options = replace(options, parameters=[*options.parameters, f"{SCOPE}={model.archive}"])
+    return options if options.inputs or options.sizes else replace(options, inputs=model.inputs)
+
+
+def _has_every_weight(parameters: Sequence[str], archive: Path) -> bool:
+    if not (files := [file for file in read_parameter_files(parameters) if file[0] == SCOPE]):
+        return False
+    from specmgr.devices.model_runtime import parameter_keys  # IREE's runtime takes a second to import.
+
+    [wanted] = parameter_keys([(SCOPE, str(archive))]).values()
+    return not wanted.difference(*parameter_keys(files).values())
 
 
 def import_result(context: TuneContext, mlir: Path, archive: Path | None, vmfb: str | None) -> ImportResult:

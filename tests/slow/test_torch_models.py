@@ -1,0 +1,136 @@
+"""PyTorch's modules and programs. `make test-all` installs PyTorch, and `make test` does without."""
+
+import gc
+import re
+import subprocess
+import sys
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+
+from specmgr.api import InputError, Options, Timing, tune
+from specmgr.frontend.input_syntax import read_inputs
+from specmgr.frontend.model import open_model
+
+from support.onnx_models import run_imported, run_module
+from support.paths import ROOT, TOOLS
+
+
+@pytest.fixture
+def torch():
+    """Importing PyTorch takes seconds, which collecting the quick tests should not."""
+    module = pytest.importorskip("torch", reason="`make test-all` installs PyTorch")
+    module.manual_seed(0)
+    return module
+
+
+def brief(tmp_path, **more):
+    timing = Timing(warmup_ms=1, rep_ms=5)
+    return Options(target="cpu", jobs=1, trials=2, timing=timing, db=tmp_path / "trials.db", **more)
+
+
+def test_a_module_is_tuned_for_inference_and_left_as_it_was(torch, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    nn = torch.nn
+    module = nn.Sequential(nn.Conv2d(4, 8, 3), nn.BatchNorm2d(8), nn.Dropout(), nn.ReLU())
+    module[1].running_mean.normal_()
+    module[3].eval()
+    options, shapes = brief(tmp_path, vmfb="net.vmfb"), [{0: torch.export.Dim("batch", max=16)}]
+    result = tune(module, options, example_inputs=torch.randn(2, 4, 8, 8), dynamic_shapes=shapes)
+
+    assert [part.training for part in module] == [True, True, True, False]
+    assert result.imported.mlir == "Sequential.imported.mlir"
+    assert result.basis.weights_by_file == {result.imported.parameters: 1} and result.basis.given_inputs == 1
+    gc.collect()
+    assert not list(tmp_path.glob("cache/specmgr/imports/*"))
+    subprocess.run(result.imported.run_command, shell=True, env=TOOLS, check=True)
+    x = torch.randn(5, 4, 8, 8)
+    [actual] = run_module(tmp_path / "net.vmfb", result.imported.parameters, x.numpy())
+    np.testing.assert_allclose(actual, module.eval()(x).detach(), atol=1e-4)
+
+
+def test_a_pt2_computes_what_pytorch_does_and_brings_its_examples(torch, tmp_path):
+    @dataclass
+    class Scores:
+        """The worker that reads the file does not have this class."""
+
+        logits: torch.Tensor
+        spread: torch.Tensor
+
+    torch.export.register_dataclass(Scores, serialized_type_name="elsewhere.Scores")
+
+    class Net(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed, self.head = torch.nn.Embedding(32, 16), torch.nn.Linear(16, 32, bias=False)
+            self.head.weight = self.embed.weight
+            self.register_buffer("allowed", torch.rand(4, 32) > 0.3, persistent=False)
+            self.mixer = torch.randn(16, 16).to(torch.bfloat16).t()
+
+        def forward(self, ids, scale, *, bias):
+            hidden = self.embed(ids) @ self.mixer.float() * scale + bias
+            logits = self.head(torch.nn.functional.layer_norm(hidden, [16]))
+            # IREE has no `nansum`, but PyTorch can decompose it.
+            return Scores(logits * self.allowed, logits.nansum(-1))
+
+    net, ids, batch = Net(), torch.randint(32, (3, 4)), torch.export.Dim("batch", max=8)
+    shapes = {"ids": {0: batch}, "scale": None, "bias": None}
+    program = torch.export.export(net, (ids, 0.5), {"bias": torch.zeros(16)}, dynamic_shapes=shapes)
+    torch.export.save(program, path := tmp_path / "net.pt2")
+
+    imported = open_model(path)
+    first, second = (given.value for given in read_inputs(imported.inputs))
+    assert first.data.tolist() == ids.tolist() and (second.shape, second.data) == ((16,), None)
+    assert imported.read().count(b"parameter.named") == 3  # The tied weight is there once.
+    ids, bias = torch.randint(32, (7, 4)), torch.randn(16)
+    expected = net(ids, 0.5, bias=bias)
+    logits, spread = run_imported(imported, tmp_path, ids.numpy(), bias.numpy(), results=2)
+    np.testing.assert_allclose(logits, expected.logits.detach(), atol=1e-3)
+    np.testing.assert_allclose(spread, expected.spread.detach(), atol=1e-3)
+
+    assert tune(path, brief(tmp_path, dry_run=True)).warnings == ()
+    with pytest.raises(InputError, match="assumes a range"):
+        tune(path, brief(tmp_path, dry_run=True, inputs=["9x4xi64"]))
+
+
+def test_weights_on_the_meta_device_are_synthetic(torch, tmp_path):
+    with torch.device("meta"):
+        program = torch.export.export(torch.nn.Linear(16, 16), (torch.empty(4, 16),))
+    basis = tune(program, brief(tmp_path, dry_run=True)).basis
+    assert (basis.synthetic_weights, basis.weights_by_file, basis.synthetic_inputs) == (2, {}, 1)
+
+
+def test_what_cannot_be_imported_gets_one_short_line(torch, tmp_path):
+    class Eigenvalues(torch.nn.Module):
+        def forward(self, x):
+            return torch.linalg.eigvalsh(x.relu()) + 1
+
+    class Branching(torch.nn.Module):
+        def forward(self, x):
+            return x if x.sum() > 0 else -x
+
+    x = torch.randn(4, 4)
+    training = torch.export.export(torch.nn.BatchNorm1d(4), (x,))
+    (cut := tmp_path / "cut.pt2").write_bytes(b"PK\x03\x04")
+    torch.save({"weight": x}, checkpoint := tmp_path / "checkpoint.pt2")
+    for model, example, message in [
+        (Eigenvalues(), x, r"Eigenvalues: IREE cannot import the op aten\._linalg_eigh$"),
+        (Branching(), x, "PyTorch cannot export Branching: .*data-dependent"),
+        (Branching(), None, "needs `example_inputs`"),
+        (training, None, "updates its buffer 'running_mean'"),
+        (training, x, "has its own shapes"),
+        (cut, None, "is cut short"),
+        (checkpoint, None, "holds no program"),
+    ]:
+        with pytest.raises(InputError, match=message) as caught:
+            tune(model, brief(tmp_path, dry_run=True), example_inputs=example)
+        assert len(str(caught.value)) < 400 and "\n" not in str(caught.value)
+    assert not list(tmp_path.glob("cache/specmgr/imports/*"))
+
+
+def test_the_example_in_the_docs_runs_and_the_command_line_takes_its_file(torch, cli, tmp_path):
+    [example] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/frontends.md").read_text(), re.DOTALL)
+    done = subprocess.run([sys.executable, "-c", example], cwd=tmp_path, capture_output=True, text=True)
+    assert "--input=32x64xf32" in done.stdout, done.stderr
+    assert "contraction" in cli("tune", "mlp.pt2", "--target", "gfx942", "--dry-run").stdout
