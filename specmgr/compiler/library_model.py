@@ -1,14 +1,18 @@
 """Print a function for each problem of a kernel library, and give the flags with which that library compiles it."""
 
+import re
 from collections.abc import Collection
+from typing import Any
 
 from specmgr.compiler.boo_ops import boo_convolution
 from specmgr.compiler.flags import passes_flag
 from specmgr.compiler.fusilli_ops import fusilli_convolution
+from specmgr.compiler.mlir import attribute, symbol_name, top_level_ops
 from specmgr.compiler.problems import REPEATS, Library, MatmulProblem, Problem
 from specmgr.compiler.release import SPLIT_REDUCTION_FLAG
 from specmgr.compiler.target import Target
 from specmgr.compiler.torch_text import TorchFunction, TorchTensor
+from specmgr.errors import InputError
 from specmgr.records import Flags
 
 _BOTH_ON_AMD = (
@@ -52,6 +56,17 @@ def problem_function(problem: Problem, name: str, repeats: int, file: str, line:
         results = (boo_convolution if problem.library == "BOO" else fusilli_convolution)(function, problem)
     strict = "torch.assume_strict_symbolic_shapes, " * (problem.library == "fusilli")
     return function.text(name, results, f'{strict}iree.reflection = {{{REPEATS} = "{repeats}"}}')
+
+
+def stated_repeats(module: Any, function: str) -> int:
+    """Return how many times a run calls a function: once, unless `problem_function` printed it."""
+    [op] = (op for op in top_level_ops(module) if op.name == "util.func" and symbol_name(op) == function)
+    stated = {entry.name: entry.attr for entry in attribute(op, "iree.reflection") or ()}
+    if REPEATS not in stated:
+        return 1
+    if not re.fullmatch("[1-9][0-9]*", text := str(getattr(stated[REPEATS], "value", ""))):
+        raise InputError(f"{REPEATS} of @{function} must be a whole number above 0, not {stated[REPEATS]}")
+    return int(text)
 
 
 def _matmul(function: TorchFunction, matmul: MatmulProblem) -> TorchTensor:

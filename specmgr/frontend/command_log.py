@@ -6,15 +6,13 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from specmgr.compiler.library_model import library_flags, problem_function
+from specmgr.compiler.library_model import problem_function
 from specmgr.compiler.problems import Library, Problem
-from specmgr.compiler.target import Target
 from specmgr.errors import Diagnostic, InputError, printable
 from specmgr.files import Source
 from specmgr.frontend.command_options import UnsupportedCommandError
 from specmgr.frontend.fusilli_commands import is_fusilli_conv, read_fusilli_conv, read_fusilli_matmul
 from specmgr.frontend.miopen_commands import CONV_ELEMENTS, GEMM_ELEMENTS, read_miopen_conv, read_miopen_gemm
-from specmgr.records import Flags
 
 _MOST_LISTED = 20
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
@@ -53,9 +51,6 @@ class CommandLog:
     @property
     def libraries(self) -> set[Library]:
         return {problem.library for problem in self.problems}
-
-    def flags(self, target: Target) -> Flags:
-        return library_flags(self.libraries, target)
 
     def functions(self) -> Iterator[str]:
         for problem, first in self.problems.items():

@@ -4,10 +4,12 @@ import os
 from pathlib import Path
 
 from specmgr.compiler.flags import with_flags
+from specmgr.compiler.library_model import library_flags
 from specmgr.compiler.target import Target
 from specmgr.dispatch.extract import Selection, lower_model
 from specmgr.files import Source
 from specmgr.frontend.command_log import read_commands
+from specmgr.frontend.model import parse_model
 
 from support.spec_kit import compiler
 
@@ -25,10 +27,22 @@ def model_of(*lines):
 
 
 def flags_of(lines, target="gfx942", flags=()):
-    return with_flags(log_of(*lines).flags(Target.parse(target)), tuple(flags))
+    return with_flags(library_flags(log_of(*lines).libraries, Target.parse(target)), tuple(flags))
 
 
 def lowered(source, flags, target="gfx942"):
     """Return a model's dispatches."""
     worker, chip = compiler(target, flags)
     return worker.call(lower_model, source, chip, Selection(), Path(os.devnull)).dispatches
+
+
+def cpu_module(command):
+    """Return a command's model, compiled for this CPU, and the call that a run makes of it."""
+    worker, chip = compiler("cpu", flags_of([command], "cpu"))
+    return worker.call(_compile, model_of(command), chip)
+
+
+def _compile(session, source, chip):
+    [call] = lower_model(session, source, chip, Selection(), Path(os.devnull)).calls
+    session.run(module := parse_model(session, source))
+    return session.vmfb(module), call

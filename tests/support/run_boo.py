@@ -23,8 +23,17 @@ def stop_at_compiler(_name, _flags, source):
     raise ReachedCompilerError
 
 
-# iree-turbine 3.9 calls a method that MLIR's bindings have since dropped.
-ir.Type.isinstance = ir.Attribute.isinstance = classmethod(lambda kind, value: isinstance(value, kind))
+def export_with_tracing(*arguments, export=torch.export.export, **options):
+    key = torch._C.DispatchKey.PreDispatch
+    with torch._C._SetExcludeDispatchKeyGuard(key, False):
+        return export(*arguments, **options)
+
+
+# iree-turbine 3.9 calls a method that MLIR's bindings have since dropped. It also exports from within a compiled
+# function, where PyTorch 2.11 and later switch off the tracing that this needs. Later releases mend both.
+torch.export.export = export_with_tracing
+for base in (ir.Type, ir.Attribute, ir.Value):
+    base.isinstance = classmethod(lambda kind, value: isinstance(value, kind))
 launch.user_flags_jit_callback = stop_at_compiler
 
 sources = []
