@@ -10,6 +10,7 @@ from typer import Argument, Option
 
 from specmgr.cli.arguments import FunctionOption, InputOption, JsonOption, ModelArgument, VerboseOption
 from specmgr.cli.printing import check_release, duration, print_json, short_names, warn
+from specmgr.cli.project import ProjectOption, takes_names
 from specmgr.cli.show import print_columns
 from specmgr.errors import InputError, counted, printable
 from specmgr.files import file_path
@@ -101,6 +102,7 @@ def prune(
 
 
 @db.command()
+@takes_names
 def export(
     ctx: typer.Context,
     model: ModelArgument,
@@ -116,6 +118,7 @@ def export(
     ] = None,
     function: FunctionOption = None,
     inputs: InputOption = None,
+    project: ProjectOption = None,
     store: StoreOption = None,
     as_json: JsonOption = False,
     verbose: VerboseOption = False,
@@ -146,8 +149,8 @@ def export(
             rows.append([names[one.name], one.kind, str(one.calls), outcome])
         print_columns(["dispatch", "kind", "calls", "rule"], rows)
         share = f"{sum(one.covered for one in result.dispatches)} of {len(result.dispatches)} dispatches"
-        done = f"wrote {result.spec}, which covers {share}" if result.spec else "wrote no spec"
-        print(printable(f"{done}, from the times of the {result.device}"))
+        done = f"wrote {result.spec}" if result.spec else "wrote no spec"
+        print(printable(f"{done}: the store covers {share} on the {result.device}"))
         if result.command:
             print(printable(f"compile with: {result.command}"))
     if result.failed:

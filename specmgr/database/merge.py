@@ -51,10 +51,10 @@ def db_merge(stores: Sequence[StrPath], db: StrPath | None = None) -> MergeResul
         raise InputError("give at least one store to merge")
     if path.parent.is_dir():  # Otherwise opening the store makes its folder.
         check_output(path, stores, "name the store to merge into with --db")
-    for missing in (name for name in stores if not Path(name).is_file()):
-        raise InputError(f"there is no results store at {missing}")
     with contextlib.ExitStack() as owned:
-        others = [owned.enter_context(Store(Path(name), read_only=True)) for name in stores]
+        others = [
+            owned.enter_context(Store(Path(name), True, "leave it out of the merge")) for name in stores
+        ]
         with owned.enter_context(Store(path)).transaction() as ours:
             ours.execute(f"PRAGMA cache_size = -{_CACHE_KIB}")  # The indexes are filled in no order.
             return MergeResult(str(path), tuple(_merge(ours, other) for other in others))

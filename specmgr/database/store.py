@@ -82,16 +82,16 @@ class Store:
     It has a rollback journal, since a write-ahead log fails on NFS.
     """
 
-    def __init__(self, path: Path, read_only: bool = False) -> None:
-        self.path = path
+    def __init__(self, path: Path, read_only: bool = False, advice: str = "name another with --db") -> None:
+        """`advice` says what to do about a file that cannot be used."""
+        self.path, self._advice = path, advice
         if read_only and not path.is_file():
-            advice = "run `specmgr tune` first, or name one with --db"
-            raise InputError(f"there is no results store at {path}; {advice}")
+            raise InputError(f"there is no results store at {path}; run `specmgr tune` first, or {advice}")
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             self._db = sqlite3.connect(path, timeout=_BUSY_TIMEOUT_S, isolation_level=None)
         except (OSError, sqlite3.Error) as error:
-            message = f"cannot open the results store {path}: {error}; name another with --db"
+            message = f"cannot open the results store {path}: {error}; {advice}"
             raise InputError(message) from error
         self._db.row_factory = sqlite3.Row
         try:
@@ -237,11 +237,11 @@ class Store:
                         self._db.execute(statement)
         application, version, _ = identity()
         if application != APPLICATION_ID or version < 1:
-            raise InputError(f"{self.path} is not a specmgr results store; name another file with --db")
+            raise InputError(f"{self.path} is not a specmgr results store; {self._advice}")
         if version > VERSION:
             raise InputError(
                 f"{self.path} was written by a newer specmgr (format {version}; this one reads {VERSION}). "
-                "Upgrade specmgr, or name another store with --db"
+                f"Upgrade specmgr, or {self._advice}"
             )
         if (verdict := self._query("PRAGMA quick_check(1)")[0][0]) != "ok":
             raise self._damaged(verdict)
@@ -280,7 +280,7 @@ class Store:
     def _damaged(self, cause: str) -> InputError:
         return InputError(
             f"the results store {self.path} is damaged ({' '.join(cause.split())}), and has been left as it is. "
-            "Move it away, or name another with --db"
+            f"Move it away, or {self._advice}"
         )
 
 

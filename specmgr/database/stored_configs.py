@@ -50,7 +50,8 @@ class ConfigFinder:
         self._runs = {run.id: run for run in on_chip if run.setup.get("compiler") == COMPILER_VERSION}
         if not self._runs:
             raise InputError(_nothing_for(store, chip, timed, on_chip))
-        self.product = _choose_product(list(self._runs.values()), target, device)
+        product_name = target.name if target.name not in (chip.arch, "cpu") else None
+        self.product = _choose_product(list(self._runs.values()), device, product_name)
         self._target = target
         variants = store.variant_flags()
         setups = (
@@ -139,9 +140,10 @@ def _read_config(text: str) -> Config:
     return Config(root, tuple(Annotation(int(op), name, value) for op, name, value in parts))
 
 
-def _choose_product(runs: Sequence[StoredRun], target: Target, device: str | None) -> str:
+def _choose_product(runs: Sequence[StoredRun], device: str | None, target: str | None) -> str:
+    """Return the product that `device` names, or else the only one, or else the one that the target names."""
     products = sorted({str(run.setup["device"]) for run in runs})
-    wanted = (target.name if device is None else device).lower()
+    wanted = (device or target or "").lower()
     named = [name for name in products if name.lower() == wanted]
     named = named or [name for name in products if wanted in name.lower()]
     if len(choices := named if named or device is not None else products) == 1:

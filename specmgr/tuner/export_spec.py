@@ -23,6 +23,7 @@ from specmgr.specs.matcher import Matcher
 from specmgr.specs.tuned_rules import REPAIR_NOTE, TunedRule
 from specmgr.tuner.build_files import BuildFiles
 from specmgr.tuner.diagnosis import wrong_default_warnings
+from specmgr.tuner.imported_model import with_imported_data
 from specmgr.tuner.incumbent import OldSpecs
 from specmgr.tuner.model_builds import ModelBuilds
 from specmgr.tuner.output import check_outputs, output_path
@@ -110,12 +111,12 @@ def db_export(
     require_working_release()
     source, (flags, _) = open_model(model), take_specs(compiler_flags)
     options = Options(target=target, output=output, db=db, inputs=inputs, compiler_flags=compiler_flags)
-    check_outputs(model, options)
-    options = replace(options, compiler_flags=flags)
+    check_outputs(source, options)
+    options = with_imported_data(replace(options, compiler_flags=flags), source)
     with (
         Store(named_store(db), read_only=True) as store,
         open_context(
-            source, options, Selection(function, tuple(inputs)), compiles=False, runs=False
+            source, options, Selection(function, tuple(options.inputs)), compiles=False, runs=False
         ) as context,
     ):
         finder = ConfigFinder(store, context.target, context.chip, context.flags, device)
@@ -123,7 +124,7 @@ def db_export(
             raise InputError(f"{source.name} has a spec embedded, which a new one would replace")
         export = _Export(context, finder)
         final = Validation(spec=export.checked_spec())
-        files = BuildFiles(context, output_path(model, options), options)
+        files = BuildFiles(context, output_path(source, options), options)
         written = files.write(final, OldSpecs(), ModelBuilds(context))
         dispatches = export.results()
         return ExportResult(
