@@ -7,7 +7,7 @@ from typing import Any
 from specmgr.compiler.boo_ops import boo_convolution
 from specmgr.compiler.flags import passes_flag
 from specmgr.compiler.fusilli_ops import fusilli_convolution
-from specmgr.compiler.mlir import attribute, symbol_name, top_level_ops
+from specmgr.compiler.mlir import attribute, symbol_name
 from specmgr.compiler.problems import REPEATS, Library, MatmulProblem, Problem
 from specmgr.compiler.release import SPLIT_REDUCTION_FLAG
 from specmgr.compiler.target import Target
@@ -58,14 +58,13 @@ def problem_function(problem: Problem, name: str, repeats: int, file: str, line:
     return function.text(name, results, f'{strict}iree.reflection = {{{REPEATS} = "{repeats}"}}')
 
 
-def stated_repeats(module: Any, function: str) -> int:
+def stated_repeats(function: Any) -> int:
     """Return how many times a run calls a function: once, unless `problem_function` printed it."""
-    [op] = (op for op in top_level_ops(module) if op.name == "util.func" and symbol_name(op) == function)
-    stated = {entry.name: entry.attr for entry in attribute(op, "iree.reflection") or ()}
+    stated = {entry.name: entry.attr for entry in attribute(function, "iree.reflection") or ()}
     if REPEATS not in stated:
         return 1
     if not re.fullmatch("[1-9][0-9]*", text := str(getattr(stated[REPEATS], "value", ""))):
-        raise InputError(f"{REPEATS} of @{function} must be a whole number above 0, not {stated[REPEATS]}")
+        raise InputError(f"{REPEATS} of @{symbol_name(function)} must be a whole number above 0")
     return int(text)
 
 

@@ -26,7 +26,7 @@ def squeezed(shape):
 
 
 def assert_computes(command, element, inputs, expected, result=None):
-    """Run a command's function on the CPU. Arrays are compared as they lie in memory, whatever their unit dimensions."""
+    """Run a command's function on the CPU. Dimensions of size 1 may be anywhere."""
     vmfb, call = cpu_module(command)
     config = runtime.Config("local-sync")
     module = runtime.VmModule.copy_buffer(config.vm_instance, vmfb)
@@ -102,8 +102,8 @@ class Conv:
         words = [
             f"--{name}_{dim} {size}"
             for name in sizes
-            for dim, size in zip(self.plain[2:].lower(), sizes[name])
-        ]  # noqa: B905
+            for dim, size in zip(self.plain[2:].lower(), sizes[name], strict=True)
+        ]
         words += [
             f"--{name}_layout {layout}" for name, layout in zip(("in", "fil", "out"), layouts, strict=True)
         ]
