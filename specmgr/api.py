@@ -34,6 +34,7 @@ from specmgr.specs.show import ShownRule, ShowResult, show
 from specmgr.specs.spec import Finding
 from specmgr.timer import Timing
 from specmgr.tune import tune
+from specmgr.tune_commands import tune_commands
 from specmgr.tuner.export_spec import ExportedDispatch, ExportResult, db_export
 from specmgr.upgrade import RuleReport, UpgradedSpec, UpgradeResult, upgrade
 
@@ -98,5 +99,6 @@ __all__ = [
     "report",
     "show",
     "tune",
+    "tune_commands",
     "upgrade",
 ]

@@ -178,5 +178,5 @@ def time_shares(results: Iterable[DispatchResult]) -> dict[str, float]:
 
 
 def short_name(name: str) -> str:
-    """Return a dispatch's name without that of its function."""
-    return re.sub(r"^[^_].*?_dispatch_(?=\d)", "", name)
+    """Return a dispatch's name without that of its function. One from `--commands` keeps its line."""
+    return re.sub(r"^(line\d+_)?[^_].*?_dispatch_(?=\d)", r"\1", name)

@@ -10,9 +10,8 @@ from specmgr.durations import seconds as seconds
 from specmgr.errors import InputError
 from specmgr.files import file_path
 
-ModelArgument = Annotated[
-    Path, typer.Argument(metavar="MODEL", help="MLIR, .onnx, .pt2, or - for standard input.")
-]
+MODEL = typer.Argument(metavar="MODEL", help="MLIR, .onnx, .pt2, or - for standard input.")
+ModelArgument = Annotated[Path, MODEL]
 TargetOption = Annotated[
     str, Option("--target", metavar="T", help="auto, cpu, or a chip such as gfx942, mi300x or sm_80.")
 ]

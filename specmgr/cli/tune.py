@@ -18,7 +18,11 @@ from specmgr.files import file_path, write_atomically
 @takes_names
 def tune(
     ctx: typer.Context,
-    model: arguments.ModelArgument,
+    model: Annotated[Path | None, arguments.MODEL] = None,
+    commands: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="In place of a model, tune these MIOpenDriver or fusilli commands."),
+    ] = None,
     output: Annotated[
         Path | None,
         Option("--output", "-o", parser=file_path, metavar="SPEC", help="[default: <model>.spec.mlir]"),
@@ -103,12 +107,15 @@ def tune(
 ) -> None:
     """Find a spec that makes a model faster, and prove it. Flags after -- go to the compiler."""
     started = time.monotonic()
+    if (source := model or commands) is None or (model and commands):
+        raise InputError("give either a MODEL or --commands FILE")
     check_release(runs=not (compile_only or dry_run))
     from specmgr.cli.tune_display import ProgressLine, print_summary
     from specmgr.options import Options
     from specmgr.results import Progress
     from specmgr.timer import Timing
     from specmgr.tune import tune
+    from specmgr.tune_commands import tune_commands
     from specmgr.tuner.output import check_outputs
 
     options = Options(
@@ -144,7 +151,7 @@ def tune(
     )
     if report_file and dry_run:
         raise InputError("--dry-run makes no trials, so there is nothing for --report to show")
-    check_outputs(model, options, report_file)
+    check_outputs(source, options, report_file)
     interruption = Interruption(has_work=lambda: progress.phase not in ("", "reading"))
     with ProgressLine(options.time_limit_s, interruption.stop) as progress:
 
@@ -153,8 +160,8 @@ def tune(
                 interruption.listen()  # This is done again after reading, since Ray takes SIGTERM as it starts.
             progress.update(update)
 
-        result = tune(
-            model,
+        result = (tune_commands if commands else tune)(
+            source,
             options,
             on_progress=on_progress,
             stop=interruption.stop,

@@ -3,12 +3,13 @@
 import difflib
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from specmgr.calls import Argument, Call, Parameter
 from specmgr.compiler import mlir
 from specmgr.compiler.interpreter import Interpreter
+from specmgr.compiler.library_model import stated_repeats
 from specmgr.compiler.mlir import Shape, attribute, find_ops, operand_group, shape_and_element, symbol_name
 from specmgr.errors import InputError
 
@@ -50,6 +51,8 @@ class HostInterpreter(Interpreter):
         self.imports: dict[int, Any] = {}
         self.submissions = self.assertions = 0
         """How many pieces of work it has handed to the device, and how many assertions it has passed."""
+        self.repeats = 1
+        """How many times a run of the model makes the call."""
         self._functions = _functions(module)
         self._stack: list[str] = []
         self._branches = 0
@@ -62,6 +65,8 @@ class HostInterpreter(Interpreter):
             for position, given in enumerate(call.inputs)
         ]
         self.enter(call.function, values)
+        self.repeats = stated_repeats(self._functions[call.function])
+        self.sites = [replace(site, calls=site.calls * self.repeats) for site in self.sites]
         return self
 
     def enter(self, name: str, arguments: Sequence[Any]) -> Sequence[Any]:
