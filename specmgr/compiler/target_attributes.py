@@ -41,9 +41,6 @@ VARIANT_NAMES = {
     ),
 }
 
-TARGET_ATTRIBUTE = re.compile(rb"#hal\.executable\.target<.*>(?=\} in )")
-"""Finds the attribute in a line that `not_on_checks` printed."""
-
 _VARIANT = "hal.executable.variant"
 _BUILT_IN_ENTRY = re.compile(r"iree_codegen\.default_tuning_spec = #[\w.]+<[^>]*>,? ?")
 _BACKEND_FLAG = re.compile(r"--iree-(rocm|hip|cuda)-")

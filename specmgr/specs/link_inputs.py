@@ -15,7 +15,7 @@ from specmgr.specs.rule_targets import (
     keep_origins_for,
     take_targets,
     why_not_for,
-    without_target_attributes,
+    with_empty_guards,
 )
 from specmgr.specs.spec import Finding, Rule, Spec
 from specmgr.specs.tuned_rules import REPAIR_NOTE
@@ -46,7 +46,7 @@ def read_link_inputs(
 ) -> LinkInputs:
     chip, inputs, unused = None if target is None else named_chip(target), LinkInputs(), dict.fromkeys(drop)
     for source in sources:
-        spec, targets = take_targets(read_spec(compiler, without_target_attributes(source)))
+        spec, targets = take_targets(read_spec(compiler, with_empty_guards(source)))
         inputs.targets |= targets
         gone = set()
         for rule in spec.rules:

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import textwrap
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -12,7 +13,6 @@ from specmgr.compiler.mlir import top_level_ops
 from specmgr.compiler.symbol_uses import path_of
 from specmgr.compiler.target import Chip
 from specmgr.compiler.target_attributes import (
-    TARGET_ATTRIBUTE,
     VARIANT_NAMES,
     backend_conditions,
     chip_conditions,
@@ -29,7 +29,12 @@ from specmgr.specs.lint.config_faults import config_faults
 from specmgr.specs.read import BYTECODE_MAGIC
 from specmgr.specs.spec import Finding, Rule, Spec
 
-_GUARD_TEXT = re.compile(re.escape(guard.NOT_ON).encode() + rb".*\n(?:(?!.*named_sequence).*\n)*")
+# A target guard as `link` prints it. Another release of IREE may not parse it, so it is edited as text.
+_GUARD_TEXT = re.compile(
+    rf"^  transform\.named_sequence @(\w+)\(%arg0: (.*) {{transform\.readonly}}\) "
+    rf'attributes {{{guard.NOT_ON} = "(\w+)"}}.*\n(?:    .*\n)*  }}',
+    re.MULTILINE,
+)
 
 
 @dataclass(frozen=True)
@@ -42,11 +47,30 @@ class RuleTargets:
     """The chips and back ends that an earlier link kept it off."""
 
 
-def without_target_attributes(source: Source) -> Source:
-    """Blank the attributes that target guards compare, since another release of IREE may not parse them."""
+def with_empty_guards(source: Source) -> Source:
+    """Empty a library's target guards, for a reader that only needs to know which rules have which."""
     if (content := source.read()).startswith(BYTECODE_MAGIC) or guard.NOT_ON.encode() not in content:
         return source
-    return Source(source.name, _GUARD_TEXT.sub(lambda text: TARGET_ATTRIBUTE.sub(b"0", text[0]), content))
+
+    def emptied(found: re.Match[str]) -> str:
+        """Keep the lines after it where they are."""
+        return found[0].partition("\n")[0] + "\n" * found[0].count("\n") + "transform.yield }"
+
+    text = _GUARD_TEXT.sub(emptied, content.decode(errors="surrogateescape"))
+    return Source(source.name, text.encode(errors="surrogateescape"))
+
+
+def with_current_guards(text: str) -> str:
+    """Write again each target guard of a library that does not know its chip as this release spells it."""
+
+    def current(found: re.Match[str]) -> str:
+        name, handle, chip = found.groups()
+        conditions = [] if chip in VARIANT_NAMES else chip_conditions(chip, (), ())
+        if all(condition in found[0] for condition in conditions):
+            return found[0]
+        return textwrap.indent(TargetGuard(chip, tuple(conditions)).text(handle, name), "  ")
+
+    return _GUARD_TEXT.sub(current, text)
 
 
 def take_targets(spec: Spec) -> tuple[Spec, dict[Rule, RuleTargets]]:
@@ -158,7 +182,7 @@ class ChipSeparation:
         if self.chips and self._specs[0].splits:
             limit = "A split spec cannot test the target, so every rule applies on each"
         elif unknown:
-            limit = f"IREE does not know {unknown[0]}, so no rule is kept off it"
+            limit = f"IREE does not know {unknown[0]}, so its rules are off wherever the others apply"
         elif len(set(backends)) < len(backends):
             limit = (
                 "Chips of one vendor are told apart only under this release of IREE and the options that "

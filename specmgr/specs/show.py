@@ -15,7 +15,7 @@ from specmgr.specs.matcher import Matcher
 from specmgr.specs.matcher_text import describe_matcher
 from specmgr.specs.read import read_spec
 from specmgr.specs.rule_settings import rule_settings, short_config
-from specmgr.specs.rule_targets import take_targets, without_target_attributes
+from specmgr.specs.rule_targets import take_targets, with_empty_guards
 from specmgr.specs.spec import Rule, Spec
 from specmgr.specs.tuned_rules import REPAIR_NOTE
 from specmgr.worker import Worker
@@ -81,7 +81,7 @@ def show_sources(compiler: Compiler, sources: Sequence[Source]) -> ShowResult:
 
 
 def read_rules(compiler: Compiler, source: Source) -> list[ReadRule]:
-    spec, targets = take_targets(read_spec(compiler, without_target_attributes(source)))
+    spec, targets = take_targets(read_spec(compiler, with_empty_guards(source)))
     with compiler.context:
         return [_read_rule(spec, rule, ", ".join(targets[rule].stated) or None) for rule in spec.rules]
 

@@ -14,6 +14,7 @@ from specmgr.specs.diff import diff_sources
 from specmgr.specs.link import link_library
 from specmgr.specs.show import show_sources
 from specmgr.specs.tuned_rules import REPAIR_NOTE, emit_spec
+from specmgr.upgrade.draft import write_draft
 from specmgr.worker import Worker
 
 from support import models
@@ -120,6 +121,15 @@ def test_a_library_splits_into_what_was_linked(link, diff, worker, form):
         changes = diff(original, part.text)
         assert (changes.added, changes.removed, changes.changed) == ((), (), ())
         assert "is_not_" not in part.text and part.rules + len(part.left_out) == 4
+
+
+def test_upgrade_writes_the_guards_of_another_release_again(link, worker, show):
+    library = link(GFX950, SM_80, MI300X).text
+    old = library.replace("max_workgroup_sizes", "gone")
+    assert worker.call(write_draft, "old.mlir", old).text == library
+    assert [one.line for one in show(old)] == [
+        library[: library.index(f"@{one.name}(")].count("\n") + 1 for one in show(old)
+    ]
 
 
 def test_a_rule_that_names_no_target_is_kept_where_its_config_can_run(link):
