@@ -42,7 +42,7 @@ def project_naming(argument: Path, file: Path | None) -> "Project | None":
 
 
 def takes_names(command: Callable[..., None]) -> Callable[..., None]:
-    """Give `tune` or `bench` the project's value for each option that the command line leaves out."""
+    """Give `tune`, `bench` or `db export` the project's value for each option that the command line leaves out."""
 
     @functools.wraps(command)
     def run(ctx: typer.Context, **given: Any) -> None:
@@ -69,7 +69,7 @@ def _from_project(ctx: typer.Context, project: "Project", given: dict[str, Any])
     stated["budget"] = options.budget_s and f"{options.budget_s:f}"
     if ctx.info_name == "bench" and "specs" not in typed:
         stated["specs"] = project.contestants(model.name, options.target)
-    if ctx.info_name == "tune" and runs and "output" not in typed:
+    if ctx.info_name in ("tune", "export") and runs and "output" not in typed:
         model.output(options.target).parent.mkdir(parents=True, exist_ok=True)
     where = "" if options.target == "auto" else f", for {options.target}"
     tell(printable(f"{project.file}: {model.name} is {model.file}{where}"))

@@ -16,6 +16,7 @@ from specmgr.files import Source
 from specmgr.specs.analysis import RuleAnalysis, analyze
 from specmgr.specs.link import Linker
 from specmgr.specs.read import read_spec
+from specmgr.specs.rule_targets import with_current_guards
 from specmgr.specs.spec import Rule, Spec, SpecError, Stage, reachable
 from specmgr.upgrade.collapsed_variant import SUFFIX, add_variant
 from specmgr.upgrade.old_keys import rewrite_keys
@@ -55,7 +56,8 @@ def as_text(compiler: Compiler, source: Source) -> str:
 
 def write_draft(compiler: Compiler, file: str, text: str) -> Draft:
     text, applied = migrate(text)
-    draft = Draft(text, [migration.name for migration, _ in applied], {}, [])
+    draft = Draft(with_current_guards(text), [migration.name for migration, _ in applied], {}, [])
+    draft.changes += ["target-guards"] * (draft.text != text)
     with compiler.context:
         if (spec := _load(compiler, file, draft)) is None:
             return draft
