@@ -23,11 +23,11 @@ from specmgr.specs.lint.check_results import CheckResult as CheckResult
 from specmgr.specs.lint.check_results import RuleMatches as RuleMatches
 from specmgr.specs.lint.check_results import RuleUse, merged
 from specmgr.specs.lint.on_model import ModelMatches, split_findings
+from specmgr.specs.lint.own_rules import OwnRules
 from specmgr.specs.lint.static import lint, shadowed
 from specmgr.specs.lint.tuned_options import other_options
 from specmgr.specs.read import read_header, read_spec
-from specmgr.specs.rule_targets import for_chip
-from specmgr.specs.spec import Finding, Rule, Spec, SpecError, Stage
+from specmgr.specs.spec import Finding, Rule, Spec, SpecError
 from specmgr.specs.split_rules import split_dispatch_sources
 from specmgr.worker import Worker
 
@@ -93,17 +93,15 @@ def implied_targets(sources: Sequence[Source], flags: Flags) -> list[str]:
 
 def check_cases(cases: Sequence[CheckCase]) -> list[CheckResult]:
     """Check each case by itself. Those with the same target and flags share a compiler."""
-    # This also refuses a misspelt target before the others' models are compiled.
-    shared = dict.fromkeys(name for case in cases if len(case.all_targets) > 1 for name in case.all_targets)
-    arches = {name: chip_of(name).arch for name in shared}
+    for target in list(dict.fromkeys(case.target for case in cases))[1:]:
+        chip_of(target)  # A misspelt name should not wait until the first target's models are compiled.
     results: dict[int, CheckResult] = {}
     for target, flags in dict.fromkeys((case.target, case.flags) for case in cases):
         worker, chip = start_compiler(Target.parse(target), flags)
         with worker:
             for index, case in enumerate(cases):
                 if (case.target, case.flags) == (target, flags):
-                    names = {word for name in case.all_targets for word in (name, arches.get(name, name))}
-                    results[index] = _check_case(worker, chip, case, names - {target, chip.arch})
+                    results[index] = _check_case(worker, chip, case)
     return [results[index] for index in range(len(cases))]
 
 
@@ -113,26 +111,15 @@ def chip_of(target: str) -> Chip:
     return chip
 
 
-def _check_case(
-    worker: Worker[Compiler], chip: Chip, case: CheckCase, other_targets: Collection[str]
-) -> CheckResult:
+def _check_case(worker: Worker[Compiler], chip: Chip, case: CheckCase) -> CheckResult:
+    other_targets = [name for name in case.all_targets if name != case.target]
     in_use = case.flags if case.model or case.flags else None
     result, choices = worker.call(inspect, case.sources, case.model, chip, case.target, in_use, other_targets)
     loaded = [spec for spec in case.sources if any(rule.file == spec.name for rule in result.rules)]
     if case.model is None or choices is None:
         return result
-    failures = compile_findings(worker, case.model, loaded, choices, other_targets)
+    failures = compile_findings(worker, case.model, loaded, choices, OwnRules(chip, other_targets))
     return replace(result, findings=(*result.findings, *failures))
-
-
-def _without_targets(spec: Spec, targets: Collection[str]) -> Spec:
-    """Leave out the rules that were tuned for these targets."""
-
-    def kept(stage: Stage) -> Stage:
-        rules = (r for r in stage.rules if spec.tuned_for(r).get("target", "").lower() not in targets)
-        return replace(stage, rules=tuple(rules))
-
-    return replace(spec, steps=tuple(kept(step) if isinstance(step, Stage) else step for step in spec.steps))
 
 
 def inspect(
@@ -151,8 +138,7 @@ def inspect(
     specs, findings = [], []
     for source in sources:
         try:
-            spec = _without_targets(read_spec(compiler, source), other_targets)
-            specs.append(for_chip(spec, chip) if chip else spec)
+            specs.append(_read(compiler, source, OwnRules(chip, other_targets) if chip else None))
         except SpecError as error:
             findings.append(error.finding)
     with compiler.context:
@@ -196,26 +182,31 @@ def inspect(
     return CheckResult(tuple(findings), rules, target, targets, models), choices
 
 
+def _read(compiler: Compiler, source: Source, own: OwnRules | None) -> Spec:
+    spec = read_spec(compiler, source)
+    return own.of(spec) if own else spec
+
+
 def compile_findings(
     worker: Worker[Compiler],
     model: Source,
     sources: Sequence[Source],
     choices: Sequence[Choice],
-    other_targets: Collection[str] = (),
+    own: OwnRules | None = None,
 ) -> list[Finding]:
     """Compile the model with the specs and, if that fails, find the rules at fault."""
-    failure = _compile_failure(worker, model, sources, None, other_targets)
+    failure = _compile_failure(worker, model, sources, None, own)
     if failure is None:
         return []
     suspects = [choice for choice in choices if choice.chosen_by == "rule"]
     failures = [
-        (choice, _compile_failure(worker, model, sources, choice.dispatch, other_targets))
-        for choice in suspects
+        (choice, _compile_failure(worker, model, sources, choice.dispatch, own)) for choice in suspects
     ]
     if findings := [_failure(model, choice, reason) for choice, reason in failures if reason]:
         return findings
-    if baseline := _compile_failure(worker, model, (), None, ()):
-        raise InputError(f"{model.name} does not compile even with no spec: {baseline}")
+    if baseline := _compile_failure(worker, model, (), None, None):
+        where = f" for {own.chip.arch}" if own and own.chip.backend != "cpu" else ""
+        raise InputError(f"{model.name} does not compile{where} even with no spec: {baseline}")
     return [_failure(model, None, failure)]
 
 
@@ -233,10 +224,10 @@ def _compile_failure(
     model: Source,
     sources: Sequence[Source],
     dispatch: str | None,
-    other_targets: Collection[str],
+    own: OwnRules | None,
 ) -> str | None:
     try:
-        worker.call(_compile, model, sources, dispatch, other_targets)
+        worker.call(_compile, model, sources, dispatch, own)
     except CompileError as error:
         return error.first.message
     except WorkerError as error:
@@ -249,10 +240,10 @@ def _compile(
     model: Source,
     sources: Sequence[Source],
     dispatch: str | None,
-    other_targets: Collection[str],
+    own: OwnRules | None,
 ) -> None:
     """Compile the whole model, or only the executable that holds one dispatch."""
-    specs = [_without_targets(read_spec(compiler, source), other_targets) for source in sources]
+    specs = [_read(compiler, source, own) for source in sources]
     module, _ = split_dispatch_sources(compiler, model, specs)
     if dispatch:
         keep_only(module, dispatch)

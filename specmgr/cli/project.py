@@ -69,6 +69,8 @@ def _from_project(ctx: typer.Context, project: "Project", given: dict[str, Any])
     stated["budget"] = options.budget_s and f"{options.budget_s:f}"
     if ctx.info_name == "bench" and "specs" not in typed:
         stated["specs"] = project.contestants(model.name, options.target)
+        if not stated["specs"]:
+            warn([f"there is no {options.output} yet, so only the untuned model is timed"])
     if ctx.info_name in ("tune", "export") and runs and "output" not in typed:
         model.output(options.target).parent.mkdir(parents=True, exist_ok=True)
     where = "" if options.target == "auto" else f", for {options.target}"

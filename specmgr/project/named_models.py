@@ -41,6 +41,8 @@ class ProjectModel:
     own_flags: Flags
     output_pattern: str
     spec_patterns: tuple[str, ...]
+    needs_spec: bool
+    """False with `specs = []`, which says that the model may have none."""
     budget_s: float | None
     pipeline: bool
 

@@ -68,7 +68,7 @@ def check_project(
                 builds = [_SpecSet(sources, model.flags(flags), shared=True)]
             else:
                 builds = _builds(project, model, target, compiler_flags)
-            if not builds:
+            if not builds and model.needs_spec:
                 missing.append(_missing_spec(project, model, target))
             for sources, flags, shared in builds:
                 implied = implied_targets(sources, flags) if target == "auto" else []
@@ -109,7 +109,7 @@ def _opened(paths: Sequence[Path], flags: Flags, *, shared: bool) -> _SpecSet:
 def _missing_spec(project: Project, model: ProjectModel, target: str) -> Finding:
     where, option = ("", "") if target == "auto" else (f" for {target}", f" --target {target}")
     advice = f"`specmgr tune {model.name}{option}` writes {model.output(target)}"
-    message = f"{model.name} has no spec{where}; {advice}"
+    message = f"{model.name} has no spec{where}; {advice}, and `specs = []` says that it needs none"
     return Finding("missing-spec", "warning", str(project.file), model.line, None, message)
 
 

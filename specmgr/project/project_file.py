@@ -101,6 +101,8 @@ class _TomlTable:
             words |= {word: word for word in known}
             if key in _MODEL_KEYS and "models" in known:
                 advice = f"it belongs in [{'.'.join((*self.path, 'models'))}.NAME]"
+            elif "file" in known and isinstance(self.values[key], dict) and "file" in self.values[key]:
+                advice = f'for a name with a dot, write [{".".join(self.path[:-1])}."{self.path[-1]}.{key}"]'
             elif key == "spec":
                 advice = "did you mean 'output', which tune writes, or 'specs', which it starts from?"
             elif close := difflib.get_close_matches(key.lower(), words, n=1, cutoff=0.7):
@@ -165,7 +167,13 @@ def _model(name: str, listed: _TomlTable, top: _TomlTable) -> ProjectModel:
     if "auto" in targets:
         advice = "leave 'targets' out to use whatever the machine has"
         raise table["targets"].error(f"'auto' is no target of its own; {advice}", "targets")
+    if joined := next((target for target in targets if not re.fullmatch(r"[\w.+-]+", target)), None):
+        raise table["targets"].error(
+            f"'{joined}' is not one target; make each an item of the list", "targets"
+        )
     output = table["output"].string("output") or (f"{NAME}.{TARGET}" if targets else NAME) + ".spec.mlir"
+    if output.endswith("/"):
+        raise table["output"].error(f"'output' must name a file, such as {output}{NAME}.spec.mlir", "output")
     specs = table["specs"].strings("specs")
     for key, pattern in [("output", output), *(("specs", spec) for spec in specs)]:
         if other := next((p for p in re.findall(r"\{\w*\}", pattern) if p not in (NAME, TARGET)), None):
@@ -190,6 +198,7 @@ def _model(name: str, listed: _TomlTable, top: _TomlTable) -> ProjectModel:
         own_flags=_flags(own),
         output_pattern=output.replace(NAME, name),
         spec_patterns=tuple(spec.replace(NAME, name) for spec in specs),
+        needs_spec=table["specs"].values.get("specs") != [],
         budget_s=table["budget"].duration_s("budget"),
         pipeline=table["pipeline"].boolean("pipeline"),
     )

@@ -21,6 +21,7 @@ from specmgr.errors import counted
 from specmgr.specs import guard
 from specmgr.specs.analysis import RuleAnalysis
 from specmgr.specs.lint.config_faults import Fault, config_faults, unknown_keys
+from specmgr.specs.lint.own_rules import chip_name
 from specmgr.specs.spec import Finding, Rule, Spec, Stage, reachable
 
 Analyses = dict[Rule, RuleAnalysis | None]
@@ -100,10 +101,16 @@ def _header_findings(spec: Spec, names: Sequence[str]) -> Iterator[Finding]:
         if version not in (COMPILER_VERSION, COMPILER_VERSION.partition("rc")[0], *told):
             message = f"tuned with IREE {version}, but this is {COMPILER_VERSION}; measure it again"
             yield Finding("compiler-mismatch", "warning", spec.file, line, name, message)
-        if names and target and target.lower() not in names and target not in told:
+        if names and target and target not in told and not _is_tuned_for(spec, rule, names):
             message = f"tuned for {target}, but the target is {names[0]}"
             yield Finding("target-mismatch", "warning", spec.file, line, name, message)
         told.update((version, target))
+
+
+def _is_tuned_for(spec: Spec, rule: Rule, names: Sequence[str]) -> bool:
+    """Whether the rule, or an equal one that was merged into it, is for the chip or for one of its products."""
+    stated = [header.get("target", "").lower() for header in spec.all_tuned_for(rule)]
+    return any(name in ("", *names) or chip_name(name) in names for name in stated)
 
 
 def _rule_findings(
