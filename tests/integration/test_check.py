@@ -4,6 +4,7 @@ import pytest
 
 from specmgr.check import compile_findings, inspect
 from specmgr.files import Source
+from specmgr.specs.lint.check_results import merged
 
 from support.spec_kit import (
     CASES,
@@ -29,6 +30,16 @@ GOOD = spec(matcher("match", GUARD + conditions(512), config(32)))
 def check(*specs, model=None, target="gfx942"):
     worker, chip = compiler(target)
     return worker.call(inspect, sources(*specs), model and Source(str(model)), chip, target)[0]
+
+
+def check_all(*specs, models=(None,), targets=("gfx942",)):
+    """Check on each model and target, with the compilers that the tests share."""
+    results = []
+    for target in targets:
+        (worker, chip), others = compiler(target), set(targets) - {target}
+        for model in (path and Source(str(path)) for path in models):
+            results.append(worker.call(inspect, sources(*specs), model, chip, target, None, others)[0])
+    return merged(results)
 
 
 def messages(result, code):
@@ -156,6 +167,35 @@ def test_shadowing_that_only_the_model_shows():
 def test_an_idle_rule_is_told_with_the_nearest_dispatch(source, nearest, difference):
     [message] = messages(check(source, model=MODEL), "no-match")
     assert f"nearest is {nearest}" in message and message.endswith(difference)
+
+
+def test_a_rule_is_dead_only_if_no_model_has_it_and_the_nearest_model_explains_that():
+    layer = EXAMPLES / "layer.mlir"
+    result = check_all(spec(rule("live", 1024, 32), rule("dead", 640, 32)), models=[layer, MODEL])
+    [message] = messages(result, "no-match")
+    assert message.startswith(f"@dead matches nothing in any of the 2 models, not even {MODEL}; nearest is")
+    assert [[use.model for use in found.uses] for found in result.rules] == [[str(MODEL)], []]
+
+
+def test_a_rule_that_loses_in_one_model_is_not_also_told_that_another_lacks_it():
+    result = check_all(case("overrides_user"), models=[EXAMPLES / "layer.mlir", MODEL])
+    assert not messages(result, "no-match")
+    assert messages(result, "shadowed")[0].endswith(f"(in {MODEL})")
+
+
+def test_each_target_is_checked_with_its_own_rules():
+    for_rdna = GOOD.replace("MFMA_F32_16x16x16_F16", "WMMAR3_F32_16x16x16_F16")
+    specs = "// target: mi300x\n" + GOOD, "// target: gfx1100\n" + for_rdna
+    for given in (specs, [link(*specs).text]):
+        result = check_all(*given, targets=["gfx942", "gfx1100"])
+        assert (result.findings, len(result.rules), result.targets) == ((), 2, ("gfx942", "gfx1100"))
+    assert {found.code for found in check_all(*specs).findings} >= {"target-mismatch", "invalid-config"}
+
+
+def test_a_finding_is_told_once_and_names_its_target_unless_it_holds_for_all():
+    result = check_all(GOOD.replace(GUARD, ""), targets=["gfx942", "gfx1100"])
+    assert [found.code for found in result.findings] == ["unguarded", "invalid-config"]
+    assert [found.message.endswith("(on gfx1100)") for found in result.findings] == [False, True]
 
 
 def test_two_matches_in_one_dispatch():
