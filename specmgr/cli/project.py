@@ -35,9 +35,9 @@ def project_naming(argument: Path, file: Path | None) -> "Project | None":
     if not (file := file or find_project()):
         return None
     project = load_project(file)
-    if name not in project.models and argument.suffix:
+    if name not in project.models and (argument.suffix or argument.exists()):
         return None
-    project.model(name)
+    project.model(name)  # A misspelt name gets a suggestion.
     return project
 
 

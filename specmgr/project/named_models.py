@@ -22,6 +22,9 @@ from specmgr.tuner.output import flags_path
 
 NAME, TARGET = "{name}", "{target}"
 
+_BESIDE_OUTPUT = r"(\.split)?(\.(old|partial)\d*)?(\.mlir|\.flags)?"
+_KEPT_IMPORT = r"\.imported\d*\.(mlir|irpa)"
+
 
 @dataclass(frozen=True, kw_only=True)
 class ProjectModel:
@@ -149,9 +152,11 @@ class Project:
         """Whether a file is a model, or one's output, or among those that `tune` keeps beside an output."""
         for model in self.models.values():
             stem = os.path.realpath(model.root / model.output_pattern).removesuffix(".mlir")
-            pattern = re.escape(stem).replace(re.escape(TARGET), r"[^/.]+")
-            beside = r"(\.split)?(\.(old|partial)\d*)?(\.mlir|\.flags)?"
-            if re.fullmatch(pattern + beside, os.path.realpath(path)) or is_same_file(path, model.file):
+            names = (
+                re.escape(stem) + _BESIDE_OUTPUT + "|" + re.escape(stem.removesuffix(".spec")) + _KEPT_IMPORT
+            )
+            pattern = names.replace(re.escape(TARGET), r"[^/.]+")
+            if re.fullmatch(pattern, os.path.realpath(path)) or is_same_file(path, model.file):
                 return True
         return False
 

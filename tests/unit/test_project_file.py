@@ -78,7 +78,7 @@ def test_later_flags_and_a_given_target_win(load):
 
 def test_a_wildcard_takes_nothing_that_tune_writes(load, write):
     written = ["net.cpu.mlir", "net.cpu.old.mlir", "net.cpu.partial2.mlir", "net.cpu.split.old.mlir"]
-    for name in ["b.mlir", "a[1].mlir", "other.gfx942.mlir", *written]:
+    for name in ["b.mlir", "a[1].mlir", "other.gfx942.mlir", "other.cpu.imported.mlir", *written]:
         write(f"s/{name}")
     shared = (
         'targets = "cpu"\noutput = "s/{name}.{target}.mlir"\nspecs = ["s/b.mlir", "s/a[1].mlir", "s/*"]\n'
