@@ -38,7 +38,7 @@ def _has_every_weight(parameters: Sequence[str], archive: Path) -> bool:
 
 def import_result(context: TuneContext, mlir: Path, archive: Path | None, vmfb: str | None) -> ImportResult:
     """`vmfb` is the module that the run wrote, or that its command will."""
-    backend, [call] = context.target.backend, context.compiler.lowering.calls
+    backend, call = context.target.backend, context.compiler.lowering.calls[0]
     inputs = (one.data if one.shape is None else Argument(one.element, one.shape) for one in call.inputs)
     command = [
         *("iree-run-module", f"--module={vmfb}", f"--device={'local-task' if backend == 'cpu' else backend}"),
