@@ -19,7 +19,7 @@ NDHWC = NHWC.replace("NHWC", "NDHWC")
 
 
 def log_of(*lines):
-    return read_commands(Source("convs.txt", "\n".join(lines).encode()))
+    return read_commands(Source("convs.txt", "\n".join([*lines, ""]).encode()))
 
 
 def model_of(*lines):

@@ -1,0 +1,182 @@
+"""Reading files of MIOpenDriver's and fusilli's commands."""
+
+import random
+import re
+from dataclasses import replace
+
+import pytest
+
+from specmgr.compiler.library_model import library_flags
+from specmgr.compiler.target import Target
+from specmgr.errors import InputError
+from specmgr.files import Source
+from specmgr.frontend.command_log import read_commands
+
+from support.command_kit import NHWC, log_of
+from support.paths import ROOT
+
+SIZES = "-n 2 -c 8 -H 9 -W 7 -k 16 -y 3 -x 3 -p 1 -q 0 -u 2 -v 1 -l 1 -j 1"
+CONV = f"convfp16 {SIZES} -m conv -g 1 -F 1 -t 1"
+LOGGED = f"MIOpen(HIP): Command [LogCmdConvolution] ./bin/MIOpenDriver {CONV}"
+FUSILLI = f"conv -F 1 {SIZES} {NHWC} --spatial_dim 2"
+MATMUL = "matmul -M 4 -N 8 -K 2 --a_type f16 --b_type f16 --out_type f32"
+
+
+def problem(line):
+    [found] = log_of(line).problems
+    return found
+
+
+def repeats(log):
+    return [(first.line, first.repeats) for first in log.problems.values()]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        LOGGED,
+        f"[rank3]: 2026-01-05 12:00:01 worker #2 {LOGGED} -S 107",
+        f"1767614401 {LOGGED}",
+        f"epoch 1:  10%|##   | 1/10\r\x1b[32m{LOGGED}\x1b[0m",
+        f"MIOPEN_FIND_MODE=1 /opt/rocm/bin/MIOpenDriver {CONV} -V 0 -i 5 > out.txt 2>&1",
+        f'"C:\\rocm\\MIOpenDriver.exe" {CONV}',
+        f"iree-boo-driver {CONV} --iter=100  # the first layer, which isn't padded much",
+        f">>> {CONV}",
+        CONV.replace(" ", "\t"),
+        CONV.replace(" -y", " \\\r\n  -y"),
+        "convfp16 --batchsize=2 -c8 --in_h 9 -W 7 -k 16 -p 1 -u 2 --in_layout 'NCHW' -# 5",
+    ],
+)
+def test_a_command_is_found_as_logs_and_scripts_hold_it(line):
+    assert problem(line) == problem(CONV)
+    assert repeats(log_of(line)) == [(1, 1)]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_repeats_become_weights(encoding, end):
+    lines = [
+        "# größe",
+        "",
+        CONV,
+        f"[SKIP] {MATMUL}",
+        f"// {MATMUL}",
+        f"# {LOGGED}",
+        LOGGED,
+        f"  40 {LOGGED}",
+        MATMUL,
+    ]
+    log = read_commands(Source("convs.txt", end.join(lines).encode(encoding)))
+    assert (repeats(log), log.warnings) == ([(3, 42), (9, 1)], ())
+
+
+def test_a_line_with_several_passes_has_a_function_for_each():
+    log = log_of(CONV.replace("-F 1", "-F 0"), CONV.replace("-F 1", "-F 4"))
+    names = [re.search(r"@(\w+)", text)[1] for text in log.functions()]
+    assert (names, repeats(log)) == (["line1_fwd", "line1_bwd", "line1_wrw"], [(1, 1), (1, 1), (1, 2)])
+
+
+@pytest.mark.parametrize(
+    ("line", "library"),
+    [
+        (FUSILLI, "fusilli"),
+        (f"{FUSILLI} --bias", "fusilli"),
+        (f"--device 0 --iter 2 {FUSILLI}", "fusilli"),
+        (f"build/bin/fusilli_benchmark_driver --dump -i 2 {FUSILLI}", "fusilli"),
+        (f"MIOpenDriver {FUSILLI}", "BOO"),
+        (f"{FUSILLI} -m conv -t 1", "BOO"),
+        (f"{FUSILLI} -b 1", "BOO"),
+        (f"conv {SIZES}", "BOO"),
+    ],
+)
+def test_the_two_drivers_convolutions_are_told_apart(line, library):
+    assert problem(line).library == library
+
+
+def test_the_drivers_own_readings_are_followed():
+    assert problem("convfp16 -H 8 -W 9 -y 5 -x 5 -u 2 -v 2 -z same").pads == (1, 2)
+    assert problem("convfp16 -p 3 -z valid").pads == (0, 0)
+    assert problem("convfp16 -p 3 -l 2 -z valid").pads == (3, 0)
+    assert problem("conv -I NDHWC -! 4").image == (4, 32, 32)
+    assert problem(FUSILLI.replace("--out_layout NHWC", "--out_layout NCHW")) == problem(FUSILLI)
+    assert problem("gemm -k 2 -m 3 -n 4 -A 1.0 -B 0") == replace(problem("gemm"), m=2, k=3, n=4)
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("this is prose", "'this' is not a command"),
+        (f"MIOpenDriver convfp61 {SIZES}", "'convfp61' is not a command"),
+        (f"{CONV} --in_layot NHWC", "did you mean --in_layout?"),
+        (f"{CONV} -n", "-n needs a value"),
+        ("conv -n -c 3", "-n needs a value"),
+        (f"{CONV} -n two", "-n is 'two'"),
+        (f"{CONV} -u 0", "-u is '0'"),
+        (f"{CONV} -p -1", "-p is '-1'"),
+        (f"{CONV} -n {'9' * 5000}", "whole number"),
+        (f"{CONV} -n 2000000000 -H 2000000000", "too large"),
+        (f"{CONV} -g 3", "3 groups do not divide 8 input and 16 output channels"),
+        (f"{CONV} -x 8", "no output"),
+        (f"{CONV} -F 11", "-F is '11'"),
+        (f"{CONV} -I NHWX", "-I is 'NHWX'"),
+        (f"{CONV} -I NDHWC -O NHWC", "-O is 'NHWC'"),
+        ("gemm -A much", "--alpha is 'much'"),
+        ("conv --bf16 -n 2", "--spatial_dim is missing"),
+        (f"{FUSILLI} --fp16 --bf16", "cannot go together"),
+        (f"{MATMUL} --bias", "--bias_type is missing"),
+        (f"{MATMUL} --b_type bf16", "only in a batch"),
+    ],
+)
+def test_a_wrong_line_is_named_with_its_number(line, words):
+    with pytest.raises(InputError, match=f"^convs.txt:3:1: error: .*{re.escape(words)}"):
+        log_of(CONV, "", line)
+
+
+def test_all_wrong_lines_are_named_at_once_and_cannot_steer_the_terminal():
+    with pytest.raises(InputError) as error:
+        log_of("conv -n \x07", CONV, *["what"] * 30)
+    first, second, *_, last = str(error.value).splitlines()
+    assert "\\x07" in first and second.startswith("convs.txt:3:1") and last == "and 11 more lines"
+
+
+def test_a_log_s_other_lines_are_skipped_with_their_numbers():
+    other = "MIOpen(HIP): Command [LogCmdBNorm] ./bin/MIOpenDriver bnormfp16 -n 2"
+    log = log_of("loss is 0.3", LOGGED, other, "conv layers: 3", other, f"{LOGGED} -U fp8", "convfp8 -n 2")
+    assert repeats(log) == [(2, 1)]
+    assert log.warnings == (
+        "convs.txt: skipped lines 1, 4: there is no command",
+        "convs.txt: skipped lines 3, 5: bnormfp16 is not supported",
+        "convs.txt: skipped line 6: --in_cast_type fp8 is not supported",
+        "convs.txt: skipped line 7: convfp8 is not supported",
+    )
+    with pytest.raises(InputError, match=r"convs.txt:2:1: error: -c needs a value"):
+        log_of(LOGGED, LOGGED.partition(" 8")[0])
+
+
+@pytest.mark.parametrize("lines", [[], ["# nothing"], ["--iter 2 sdpa -B 1"]])
+def test_a_file_with_nothing_to_tune_is_refused(lines):
+    with pytest.raises(InputError, match="has no convolution or matmul"):
+        log_of(*lines)
+
+
+def test_a_damaged_line_is_read_or_refused_but_never_crashes():
+    generator, outcomes = random.Random(0), set()
+    extras = ["0", "1", "-1", "3", "trans", "NHC", "-m", "-g", "-F", "-z", "same", "-", "--", "é", "\\", "-Y"]
+    for _ in range(600):
+        words = generator.choice([CONV, LOGGED, FUSILLI, MATMUL, "gemm -m 3 -F 2"]).split()
+        for _ in range(generator.randint(1, 2)):
+            words[generator.randrange(len(words))] = generator.choice(extras)
+        try:
+            outcomes.add(bool(list(log_of(" ".join(words)).functions())))
+        except InputError:
+            outcomes.add("refused")
+    assert outcomes == {True, "refused"}
+
+
+def test_the_docs_have_the_libraries_flags_and_a_file_that_can_be_read():
+    page = (ROOT / "docs/miopen.md").read_text()
+    flags = [library_flags(["BOO", "fusilli"], Target.parse(name)) for name in ("gfx942", "rx9070xt", "cpu")]
+    assert set(re.findall(r"`(--iree-[^`]*)`", page)) == set().union(*flags)
+    assert len(flags[1]) == len(flags[0]) + 1
+    example = re.search(r"```\n(# A list.*?)```", page, re.DOTALL)[1]
+    assert repeats(log_of(example)) == [(2, 1), (3, 1), (4, 40), (5, 1)]
