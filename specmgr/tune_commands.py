@@ -53,9 +53,8 @@ def tune_commands(
     warnings = (*log.warnings, *[_MIXED.format(name=log.name)] * is_mixed)
 
     output, content = output_path(commands, options), _signed("\n".join(log.functions()).encode())
-    model = _model_path(
-        output if output.is_file() or not output.exists() else Path(Path(log.name).name), options
-    )
+    is_stream = output.exists() and not output.is_file()  # It is /dev/null or a pipe.
+    model = _model_path(output_path(commands, Options()) if is_stream else output, options)
     result = tune(
         Source(str(model), content),
         replace(options, output=output, compiler_flags=with_flags(flags, own_flags)),

@@ -1,6 +1,7 @@
 """Make a model of a list or a log of MIOpenDriver's and fusilli's commands, with a function for each problem."""
 
 import codecs
+import functools
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -69,8 +70,9 @@ def read_commands(source: Source) -> CommandLog:
     skipped: dict[str, list[int]] = defaultdict(list)
     for number, text in lines:
         count = _COUNT.match(text)
+        command, library = _without_prefix(text[count.end() :] if count else text)
         try:
-            found, command = _read_line(text[count.end() :] if count else text, is_log)
+            found = _read_command(command, library, is_log)
         except UnsupportedCommandError as error:
             skipped[printable(str(error))].append(number)
         except InputError as error:
@@ -114,32 +116,38 @@ def _lines(source: Source) -> Iterator[tuple[int, str]]:
             first, parts = number + 1, []
 
 
-def _read_line(text: str, is_log: bool) -> tuple[Sequence[Problem], str]:
-    """Return the problems of a line, and its command without the prefix."""
+def _without_prefix(line: str) -> tuple[str, Library | None]:
+    """Return a line's command, and its library if the line names a driver or has the options of one."""
     text = (
-        re.sub(r"[\"']", "", text).strip().removeprefix(">>> ")
+        re.sub(r"[\"']", "", line).strip().removeprefix(">>> ")
     )  # BOO's driver prints each command like this.
     driver = _DRIVER.search(text)
     text = _SHELL_SYNTAX.split(text[driver.end() :] if driver else text)[0]
     run_options = _FUSILLI_RUN_OPTIONS.match(text)
-    command, *words = text[run_options.end() if run_options else 0 :].split() or [""]
-    named = driver[1].startswith("fusilli") if driver else True if run_options else None
-    whole = " ".join([command, *words])
-    if not is_log or driver or (words and words[0].startswith("-")):
-        if command == "matmul":
-            return read_fusilli_matmul(words), whole
-        if command == "conv" and (is_fusilli_conv(words) if named is None else named):
-            return read_fusilli_conv(words), whole
-        if command in CONV_ELEMENTS:
-            return read_miopen_conv(command, words), whole
-        if command in GEMM_ELEMENTS:
-            return read_miopen_gemm(command, words), whole
-        if _OTHER_OPS.fullmatch(command) or (driver and re.fullmatch(r"(?!conv|gemm|matm)\w+", command)):
-            raise UnsupportedCommandError(f"{command} is not supported")
-    if is_log and not (driver and command.startswith(("conv", "gemm"))):
+    command = " ".join(text[run_options.end() if run_options else 0 :].split())
+    if driver:
+        return command, "fusilli" if driver[1].startswith("fusilli") else "BOO"
+    return command, "fusilli" if run_options else None
+
+
+@functools.lru_cache(maxsize=4096)  # The log of a training run has the same commands for each step.
+def _read_command(command: str, library: Library | None, is_log: bool) -> Sequence[Problem]:
+    name, *words = command.split() or [""]
+    if not is_log or library or (words and words[0].startswith("-")):
+        if name == "matmul":
+            return read_fusilli_matmul(words)
+        if name == "conv" and (library == "fusilli" if library else is_fusilli_conv(words)):
+            return read_fusilli_conv(words)
+        if name in CONV_ELEMENTS:
+            return read_miopen_conv(name, words)
+        if name in GEMM_ELEMENTS:
+            return read_miopen_gemm(name, words)
+        if _OTHER_OPS.fullmatch(name) or (library and re.fullmatch(r"(?!conv|gemm|matm)\w+", name)):
+            raise UnsupportedCommandError(f"{name} is not supported")
+    if is_log and not (library and name.startswith(("conv", "gemm"))):
         raise UnsupportedCommandError("there is no command")
     known = ", ".join([*CONV_ELEMENTS, *GEMM_ELEMENTS, "matmul"])
-    raise InputError(f"'{command[:40]}' is not a command; the commands are {known}")
+    raise InputError(f"'{name[:40]}' is not a command; the commands are {known}")
 
 
 def _line_numbers(numbers: Sequence[int]) -> str:

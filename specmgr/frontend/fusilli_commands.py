@@ -28,16 +28,13 @@ _GRADIENTS: Mapping[str, tuple[Gradient, ...]] = {"1": (), "2": ("input",), "4":
 
 def is_fusilli_conv(words: Sequence[str]) -> bool:
     """Tell fusilli's `conv` from MIOpenDriver's, where a line names neither driver."""
+    if "--fp16" in words or "--bf16" in words:
+        return True
     try:
-        return _REQUIRED_OF_CONV.keys() <= CommandOptions(
-            words, _CONV_OPTIONS, _CONV_SWITCHES
-        ).given.keys() or _has_type(words)
+        given = CommandOptions(words, _CONV_OPTIONS, _CONV_SWITCHES).given
     except InputError:
-        return _has_type(words)
-
-
-def _has_type(words: Sequence[str]) -> bool:
-    return "--fp16" in words or "--bf16" in words
+        return False
+    return given.keys() >= _REQUIRED_OF_CONV.keys()
 
 
 def read_fusilli_conv(words: Sequence[str]) -> list[ConvProblem]:
