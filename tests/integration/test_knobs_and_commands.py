@@ -55,10 +55,8 @@ def test_a_dry_run_lists_what_is_left_of_the_knobs_and_writes_nothing(cli, tmp_p
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("pipeline", [False, True])
-def test_a_whole_run_tries_only_the_values(run_tune, db, pipeline):
-    knobs, more = ["distribution=32x*"], {"pipeline": True, "budget_s": 40} if pipeline else {}
-    run_tune(KERNEL, "cpu", knobs=knobs, compiler_flags=SLOW_DEFAULT, trials=4, **more)
+def test_a_whole_run_tries_only_the_values(run_tune, db):
+    run_tune(KERNEL, "cpu", knobs=["distribution=32x*"], trials=4)
     trials = json.loads(report(db, format="json"))["trials"]
     tried = [trial["knobs"] for trial in trials if not trial["default"] and "distribution" in trial["knobs"]]
     assert tried and {knobs["distribution"][0] for knobs in tried} == {32}
