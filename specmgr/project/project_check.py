@@ -61,18 +61,17 @@ def check_project(
         if asked and not own:
             continue
         source = open_model(model.file)
-        # With no target named, the specs say what they are for.
         for target in own or model.targets or ["auto"]:
             if given_specs:
-                sources, flags = given_specs
-                builds = [_SpecSet(sources, model.flags(flags), shared=True)]
+                builds = [_SpecSet(given_specs[0], model.flags(given_specs[1]), shared=True)]
             else:
                 builds = _builds(project, model, target, compiler_flags)
             if not builds and model.needs_spec:
                 missing.append(_missing_spec(project, model, target))
-            for sources, flags, shared in builds:
-                implied = implied_targets(sources, flags) if target == "auto" else []
-                chosen = target_names(implied or [target], flags)
+            # With no target named, the specs say what they are for. Those that say nothing follow the output.
+            stated = [implied_targets(one.sources, one.flags) if target == "auto" else [] for one in builds]
+            for (sources, flags, shared), implied in zip(builds, stated, strict=True):
+                chosen = target_names(implied or stated[0] or [target], flags)
                 others = list(dict.fromkeys([*listed, *asked, *chosen])) if shared else []
                 cases += (CheckCase(sources, source, name, flags, others) for name in chosen)
     result = merged(check_cases(cases))

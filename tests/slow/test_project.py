@@ -99,6 +99,13 @@ def test_a_flags_file_from_another_machine_is_checked_with_the_spec_beside_it(pr
     assert (result["targets"], len(result["rules"][0]["matches"])) == (["gfx942"], 1)
 
 
+def test_specs_that_name_no_target_are_checked_for_that_of_the_output(project, cli, tmp_path):
+    project(LAYER + 'specs = "plain.mlir"')
+    (tmp_path / "layer.spec.mlir").write_text(UP)
+    (tmp_path / "plain.mlir").write_text(UP.replace("// target: gfx942", ""))
+    assert report(cli, "check", "--strict")["targets"] == ["gfx942"]
+
+
 def test_every_format_has_the_same_findings_and_status(project, cli, tmp_path):
     (tmp_path / "typo.mlir").write_text(UP.replace("promote_operands", "promote_operand"))
     given = "check", "typo.mlir", "--target", "gfx942", "--target", "gfx950"
