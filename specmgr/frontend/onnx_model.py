@@ -39,7 +39,8 @@ def convert(compiler: Compiler, path: Path) -> Conversion:
         weights = {tensor.name: _take_data(tensor, path.parent) for tensor in large}
         onnx.load_external_data_for_model(model, str(path.parent))
     except (onnx.checker.ValidationError, ValueError) as error:
-        raise UnusableModelError(f"cannot read its weights: {brief(error)}") from error
+        advice = " Put a copy of that file in the link's place." * any(map(Path.is_symlink, data_files))
+        raise UnusableModelError(f"cannot read its weights: {brief(error)}{advice}") from error
 
     module, keys = import_onnx(model := _prepared(model, large))
     if rejected := rejected_op(compiler, module):

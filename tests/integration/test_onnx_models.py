@@ -195,6 +195,7 @@ def test_a_file_is_imported_again_only_when_it_or_its_data_or_the_archive_change
     assert list(second.folder.parent.iterdir()) == [second.folder]
 
 
+@pytest.mark.slow
 def test_only_an_unedited_import_of_the_same_model_is_replaced(tmp_path):
     def keep(model):
         return [path.name for path in keep_import(model, tmp_path / "out.spec.mlir")]
@@ -223,6 +224,10 @@ def _with_data(change):
     return write
 
 
+def _link(data):
+    data.symlink_to(data.rename(data.with_name("blob")))
+
+
 def _with_op(op, **attributes):
     nodes = [node("Relu", ["x"], ["r"]), node(op, ["r"], ["h"], **attributes), node("Neg", ["h"], ["y"])]
     return lambda path: save(graph_model(nodes, {}), path)
@@ -238,6 +243,7 @@ def _with_op(op, **attributes):
             for case in [
                 (lambda path: path.write_bytes(linear().SerializeToString()[:500]), "is cut short"),
                 (_with_op("Hardmax2"), "IREE cannot import the op onnx.Hardmax2"),
+                (_with_data(_link), "Put a copy of that file"),
                 (_with_data(Path.unlink), "m.data, which is missing"),
                 (_with_data(lambda data: os.truncate(data, 100)), "cannot read its weights"),
             ]
