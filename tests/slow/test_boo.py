@@ -8,12 +8,11 @@ import sys
 import pytest
 
 from specmgr.compiler.flags import named_values
-from specmgr.dispatch.existing_rules import find_existing_rules
 from specmgr.files import Source
 from specmgr.specs.tuned_rules import emit_spec
 from specmgr.tuner.plan import make_plan
 
-from support.command_kit import NDHWC, NHWC, flags_of, lowered, model_of
+from support.command_kit import NDHWC, NHWC, flags_of, gets_config, lowered, model_of
 from support.models import compiled
 from support.paths import ROOT
 from support.spec_kit import compiler
@@ -59,13 +58,9 @@ def test_rules_tuned_on_the_commands_take_effect_on_what_boo_compiles(boo):
         assert {d.fingerprint for d in ours} == {d.fingerprint for d in theirs}
         tasks = make_plan(ours, chip, (), False).tasks
         configs = {task: task.space.config(task.space.tilings[0]) for task in tasks}
-        spec = Source(
-            "spec.mlir", emit_spec([task.rule(config) for task, config in configs.items()]).encode()
-        )
-        wanted = {d.fingerprint: configs[task].knobs["workgroup"] for task in tasks for d in task.members}
-        for dispatch in theirs:
-            [rule] = worker.call(find_existing_rules, [dispatch], [spec]).values()
-            assert rule.candidate.config.knobs["workgroup"] == wanted[dispatch.fingerprint]
+        spec = emit_spec([task.rule(config) for task, config in configs.items()])
+        wanted = {member.fingerprint: configs[task] for task in tasks for member in task.members}
+        assert [d.name for d in theirs if not worker.call(gets_config, d, spec, wanted[d.fingerprint])] == []
 
 
 def test_fusilli_s_flags_leave_boo_s_dispatches_as_they_are():

@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+from specmgr.compiler.config_reader import carries
+from specmgr.compiler.executables import launched_functions
 from specmgr.compiler.flags import with_flags
 from specmgr.compiler.library_model import library_flags
 from specmgr.compiler.target import Target
@@ -10,6 +12,7 @@ from specmgr.dispatch.extract import Selection, lower_model
 from specmgr.files import Source
 from specmgr.frontend.command_log import read_commands
 from specmgr.frontend.model import parse_model
+from specmgr.specs.apply import apply_spec
 
 from support.spec_kit import compiler
 
@@ -34,6 +37,12 @@ def lowered(source, flags, target="gfx942"):
     """Return a model's dispatches."""
     worker, chip = compiler(target, flags)
     return worker.call(lower_model, source, chip, Selection(), Path(os.devnull)).dispatches
+
+
+def gets_config(session, dispatch, spec, config):
+    """In a worker, tell whether a spec gives a dispatch this config."""
+    [function] = launched_functions(apply_spec(session, dispatch.module, spec), [dispatch])
+    return carries(function, config)
 
 
 def cpu_module(command):
