@@ -1,6 +1,7 @@
 """Open a user's model, and say what is wrong with a file that is not one."""
 
 import os
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -57,6 +58,10 @@ def parse_model(compiler: Compiler, source: Source) -> Any:
     except CompileError as error:
         if b"transform.named_sequence" in source.read(1 << 20):
             raise _is_a_spec(source) from error
+        if re.search(
+            rb"MIOpenDriver |^(--.* )?(conv|gemm|matmul)\w*\s+-", source.read(1 << 20), re.MULTILINE
+        ):
+            raise InputError(f"{source.name} has commands, not a model; give it with --commands") from error
         raise InputError(
             f"{error}\nIREE {COMPILER_VERSION} cannot parse this model. "
             "If it was written for another release, export it again with this one."

@@ -1,6 +1,7 @@
 """Whole runs of `tune --pipeline` on made-up lowerings, whose dispatches have known times."""
 
 import contextlib
+import json
 import shlex
 import sqlite3
 import threading
@@ -305,3 +306,12 @@ def test_an_option_that_only_saves_submissions_is_chosen_once_it_is_allowed(run)
     stripped = tuned(allow=["strip-assertions"])
     assert chosen(stripped) == {"strip-assertions"}
     assert not any("outside its kernels" in warning for warning in stripped.warnings)
+
+
+def test_a_knob_narrows_the_space_of_every_variant(run, tmp_path):
+    assert chosen(run(needs_both, knobs=["reduction=4"])) == {"im2col", "data-tiling"}
+    with contextlib.closing(sqlite3.connect(tmp_path / "trials.db")) as store:
+        rows = store.execute("SELECT knobs FROM trials WHERE compilation_info != ''").fetchall()
+    assert len(rows) > 12 and {tuple(json.loads(knobs)["reduction"]) for (knobs,) in rows} == {(4,)}
+    with pytest.raises(InputError, match="no config has that value"):
+        run(needs_both, knobs=["reduction=3"])
