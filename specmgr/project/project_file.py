@@ -191,7 +191,7 @@ def _model(name: str, listed: _TomlTable, top: _TomlTable) -> ProjectModel:
         file=root / file,
         function=own.string("function"),
         inputs=tuple(_rooted_input(root, text) for text in own.strings("inputs")),
-        sizes=own.strings("sizes"),
+        sizes=tuple(_rooted_size(root, text) for text in own.strings("sizes")),
         parameters=tuple(_rooted_parameters(root, text) for text in own.strings("parameters")),
         targets=targets,
         shared_flags=_flags(top),
@@ -214,6 +214,11 @@ def _flags(table: _TomlTable) -> tuple[str, ...]:
 def _rooted_input(root: Path, text: str) -> str:
     found = re.fullmatch(r"((?:[^=@+*]*=)?[@+*])(.+)", text.strip())
     return f"{found[1]}{root / found[2]}" if found else text
+
+
+def _rooted_size(root: Path, text: str) -> str:
+    """Each of a size's shapes is spelt as an input is, so it may be a file."""
+    return ",".join(_rooted_input(root, shape) for shape in text.split(","))
 
 
 def _rooted_parameters(root: Path, text: str) -> str:

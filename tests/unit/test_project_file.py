@@ -35,7 +35,7 @@ def test_paths_start_at_the_project_file_wherever_the_command_runs(write, monkey
     keys = """
         inputs = ["2x3xf32", "@x.npy", "4xf32=@raw.bin", "2xf32=1e+3 2"]
         parameters = ["scope=w.irpa", "plain.irpa"]
-        sizes = ["1x8xi64:3"]
+        sizes = ["1x8xi64,@ids.npy:3"]
         targets = "GFX942"
         flags = ["@build.flags"]
         specs = ["lib/*.mlir"]
@@ -47,7 +47,7 @@ def test_paths_start_at_the_project_file_wherever_the_command_runs(write, monkey
     assert project.model("net").file == Path("../../net.mlir")
     assert options.inputs == ("2x3xf32", "@../../x.npy", "4xf32=@../../raw.bin", "2xf32=1e+3 2")
     assert options.parameters == ("scope=../../w.irpa", "../../plain.irpa")
-    assert (options.target, options.sizes, options.budget_s) == ("gfx942", ("1x8xi64:3",), 90)
+    assert (options.target, options.sizes, options.budget_s) == ("gfx942", ("1x8xi64,@../../ids.npy:3",), 90)
     assert (options.compiler_flags, options.specs) == (("--a=1",), [Path("../../lib/one.mlir")])
     assert options.output == Path("../../net.gfx942.spec.mlir")
 
