@@ -6,10 +6,11 @@ import os
 import re
 import shutil
 import uuid
+from collections.abc import Collection
 from pathlib import Path
 
 from specmgr.errors import SpecmgrError, printable
-from specmgr.files import write_atomically
+from specmgr.files import is_same_file, write_atomically
 from specmgr.frontend.imported import ImportedModel, file_digest
 
 # The checksums tell a file that is as specmgr wrote it from one that has been edited or replaced since.
@@ -21,10 +22,11 @@ _HEADER = """\
 _HEADER_PATTERN = re.compile(_HEADER.format(origin="(.*)", body=r"(\w+)", archive=r"(\w+)").encode())
 
 
-def keep_import(model: ImportedModel, output: Path) -> tuple[Path, Path | None]:
+def keep_import(model: ImportedModel, output: Path, inputs: Collection[str] = ()) -> tuple[Path, Path | None]:
     """Write `NAME.imported.mlir` and `NAME.imported.irpa`, or `NAME.imported2...` and so on if those are taken.
 
-    NAME is the output's. An earlier import of the same model is replaced, unless it has been edited.
+    NAME is the output's. An earlier import of the same model is replaced, unless it has been edited or its
+    archive is one of the run's `inputs`.
     """
     if output.exists() and not output.is_file():  # It is /dev/null or a pipe.
         output = Path(Path(model.name).name)
@@ -34,7 +36,8 @@ def keep_import(model: ImportedModel, output: Path) -> tuple[Path, Path | None]:
     header = _HEADER.format(origin=origin, body=_sha256(body), archive=model.archive_digest or "none")
     for number in itertools.chain([""], itertools.count(2)):
         mlir, archive = (base.with_name(f"{base.name}.imported{number}{end}") for end in (".mlir", ".irpa"))
-        if _may_write(model, origin, mlir, archive):
+        is_input = any(is_same_file(archive, file) for file in inputs)
+        if _may_write(model, origin, mlir, archive, is_input):
             break
     # The archive goes first. If the run ends in between, the next finds the new archive and finishes the job.
     if model.archive and not (archive.exists() and archive.samefile(model.archive)):
@@ -44,7 +47,7 @@ def keep_import(model: ImportedModel, output: Path) -> tuple[Path, Path | None]:
     return mlir, archive if model.archive else None
 
 
-def _may_write(model: ImportedModel, origin: str, mlir: Path, archive: Path) -> bool:
+def _may_write(model: ImportedModel, origin: str, mlir: Path, archive: Path, is_input: bool) -> bool:
     if any(os.path.lexists(path) and (path.is_symlink() or not path.is_file()) for path in (mlir, archive)):
         return False
     replaceable = {model.archive_digest}
@@ -53,7 +56,7 @@ def _may_write(model: ImportedModel, origin: str, mlir: Path, archive: Path) -> 
         if not found or found[2].decode() != _sha256(body := text[found.end() :]):
             return False
         is_same = body == model.read() and found[3].decode() == (model.archive_digest or "none")
-        if not is_same and found[1] != origin.encode():
+        if not is_same and (is_input or found[1] != origin.encode()):
             return False
         replaceable.add(found[3].decode())
     if not (model.archive and archive.exists()):

@@ -101,7 +101,7 @@ class BuildFiles:
         """Spell the command that builds the model. One that was imported is first put where that can name it."""
         model, builds = self._context.source, written.flags_file or written.spec
         if isinstance(model, ImportedModel):
-            mlir, archive = keep_import(model, self._path)
+            mlir, archive = keep_import(model, self._path, [file for _, file in self._context.parameter_keys])
             vmfb = str(written.vmfb) if written.vmfb else module_name(self._path) if builds else None
             model, written.imported = Source(str(mlir)), import_result(self._context, mlir, archive, vmfb)
         if builds:

@@ -210,6 +210,10 @@ def test_only_an_unedited_import_of_the_same_model_is_replaced(tmp_path):
     assert keep(changed) == named("") and archive.read_bytes() == changed.archive.read_bytes()
     assert keep(open_model(save(linear(seed=2), tmp_path / "b/model.onnx"))) == named(2)
 
+    assert keep_import(open_model(save(linear(seed=3), path)), tmp_path / "out.vmfb", [archive])[1] != archive
+    for name in named(3):
+        (tmp_path / name).unlink()
+    changed = open_model(path)
     mlir.write_text(edited := mlir.read_text() + "// An edit.\n")
     (tmp_path / "out.imported3.irpa").write_text("mine")
     (tmp_path / "out.imported4.mlir").symlink_to("elsewhere")
