@@ -21,6 +21,7 @@ from specmgr.results import (
     PipelineResult,
     Progress,
     SearchResult,
+    SizeResult,
     TuneResult,
     VariantResult,
 )
@@ -76,6 +77,7 @@ __all__ = [
     "SearchResult",
     "ShowResult",
     "ShownRule",
+    "SizeResult",
     "SpecmgrError",
     "StoreListing",
     "Timing",

@@ -1,5 +1,7 @@
-"""Records that say how a model is called: its arguments, their values, and its weights."""
+"""Records that say how a model is called: its arguments, their values and sizes, and its weights."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -45,6 +47,49 @@ class Call:
 
     function: str
     inputs: tuple[Input, ...]
+
+
+@dataclass(frozen=True)
+class Size:
+    """A call of a dynamic model at one of the sizes that it is tuned for."""
+
+    at: str
+    """The shapes of its dynamic arguments, as `--at` spells them."""
+    weight: float
+    """Its share of the model's runs."""
+    call: Call
+
+
+@dataclass(frozen=True)
+class SizeUse:
+    """How a run of a dynamic model at one size launches a dispatch."""
+
+    at: str
+    launch: int
+    """An index into the dispatch's launches."""
+    calls: int
+    tuned: bool = True
+    """False for a size that only shows how a winner does beyond the one that it was tuned for."""
+
+
+@dataclass(frozen=True)
+class SizeRange:
+    """The sizes that one dimension may have."""
+
+    low: int = 0
+    high: int | None = None
+    multiple: int = 1
+
+    def __and__(self, other: "SizeRange") -> "SizeRange":
+        high = min((end for end in (self.high, other.high) if end is not None), default=None)
+        return SizeRange(max(self.low, other.low), high, math.lcm(self.multiple, other.multiple))
+
+    @classmethod
+    def around(cls, ranges: Sequence["SizeRange"]) -> "SizeRange":
+        """Return the narrowest range that holds all of these."""
+        highs = [own.high for own in ranges if own.high is not None]
+        high = max(highs) if len(highs) == len(ranges) else None
+        return cls(min(own.low for own in ranges), high, math.gcd(*(own.multiple for own in ranges)))
 
 
 @dataclass(frozen=True)

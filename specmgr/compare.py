@@ -2,10 +2,12 @@
 
 import math
 import os
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from specmgr import stats
+from specmgr.calls import SizeUse
 from specmgr.compiler.flags import named_target, with_flags
 from specmgr.compiler.miscompiles import is_miscompiled
 from specmgr.compiler.release import SPLIT_SPEC_FLAG
@@ -62,6 +64,8 @@ class Measurement:
     """Why it was not measured."""
     conclusive: bool | None = None
     """False where the verdict is `same` only because the noise is too large to tell."""
+    at: str | None = None
+    """The size of `--at` that it is for. With several sizes, a whole model's rows with none are the weighted means."""
 
 
 @dataclass(frozen=True)
@@ -135,7 +139,7 @@ def bench(
         options = replace(
             options, target=next(filter(None, (named_target(c.flags) for c in contestants)), "auto")
         )
-    selection = Selection(options.function, tuple(options.inputs), needs_one_function=not dispatches)
+    selection = Selection(options.function, tuple(options.inputs), not dispatches, sizes=tuple(options.sizes))
     with open_context(source, options, selection, compiles=dispatches, runs=True) as context:
         warnings = context.basis_warnings
         repaired = _repaired_tasks(context, warnings)
@@ -192,9 +196,15 @@ def _bench_model(
         race = context.race_models([builds[index].vmfb or b"" for index in starters])
         if race.rounds:
             warnings += [*race.warnings, *_drift_warning("the model", race.drift)]
-            rounds = dict(zip(starters, race.rounds, strict=True))
-            rows = ((name, rounds.get(index, ()), problems[index]) for index, name in enumerate(names))
-            return [_measurement(name, own, rounds[0], MODEL_MARGIN, fault) for name, own, fault in rows]
+            sizes = [size.at for size in context.compiler.lowering.sizes]
+            tables = [(None, race.rounds)] * (len(sizes) != 1) + list(zip(sizes, race.by_size, strict=True))
+            return [
+                replace(
+                    _measurement(name, rounds.get(index, ()), rounds[0], MODEL_MARGIN, problems[index]), at=at
+                )
+                for at, rounds in ((at, dict(zip(starters, table, strict=True))) for at, table in tables)
+                for index, name in enumerate(names)
+            ]
         # After a crash, those that come later have not had their turn.
         first = next(place for place, fault in enumerate(race.faults) if fault)
         problems[starters[first]] = race.faults[first]
@@ -212,32 +222,41 @@ def _bench_dispatches(
     called = [replaced.get(d.id, d) for d in context.dispatches if d.calls]
     runnable, names = [d for d in called if d.launches], [None, *(spec.name for spec in specs)]
     context.check_memory(runnable)
-    candidates, results = [], []
+    candidates, results, sizes = [], [], [size.at for size in context.compiler.lowering.sizes]
     for d in runnable:
         unruled = Candidate(replace(d, default_spec=None), DEFAULT)
         ruled = (own[d.id].candidate if d.id in own else unruled for own in rules)
         candidates += [Candidate(d, DEFAULT), *ruled]
     built = iter(context.evaluator.build(candidates))
     for dispatch in runnable:
-        race = _settled_race(context.evaluator, dispatch, [next(built) for _ in names])
-        warnings += _drift_warning(dispatch.name, race.drift)
-        for name, entry in zip(names, race.entries, strict=True):
-            problem = f"{entry.failure.status}: {entry.failure.message}" if entry.failure else None
-            found = _measurement(name, entry.rounds, race.entries[0].rounds, KERNEL_MARGIN, problem)
-            results.append(_for_dispatch(replace(found, bank_conflicts=entry.bank_conflicts), dispatch))
-    totals = {name: sum(_weight(r) for r in results if r.spec == name) for name in names}
-    results = [replace(r, share=_weight(r) / totals[r.spec]) if r.median_us else r for r in results]
+        code = [next(built) for _ in names]
+        for use in dispatch.sizes if sizes else [SizeUse("", 0, dispatch.calls)]:
+            race = _settled_race(context.evaluator, dispatch, use.launch, code)
+            warnings += _drift_warning(dispatch.name, race.drift)
+            for name, entry in zip(names, race.entries, strict=True):
+                problem = f"{entry.failure.status}: {entry.failure.message}" if entry.failure else None
+                found = _measurement(name, entry.rounds, race.entries[0].rounds, KERNEL_MARGIN, problem)
+                results.append(
+                    _for_dispatch(replace(found, bank_conflicts=entry.bank_conflicts), dispatch, use)
+                )
+    totals = defaultdict[object, float](float)
+    for found in results:
+        totals[found.spec, found.at] += _weight(found)
+    results = [replace(r, share=_weight(r) / totals[r.spec, r.at]) if r.median_us else r for r in results]
+    results.sort(key=lambda found: sizes.index(found.at) if found.at else 0)
     for d in (d for d in called if not d.launches):
         problem = d.skip_reason or "its sizes depend on the model's data"
-        results.append(_for_dispatch(Measurement(BASELINE, problem=problem), d))
+        results.append(_for_dispatch(Measurement(BASELINE, problem=problem), d, SizeUse("", 0, d.calls)))
     return results
 
 
-def _settled_race(evaluator: Evaluator, dispatch: Dispatch, built: Sequence[Built]) -> Race:
+def _settled_race(evaluator: Evaluator, dispatch: Dispatch, launch: int, built: Sequence[Built]) -> Race:
     def medians_us(races: Sequence[Race]) -> list[list[float]]:
         return [stats.medians(e.rounds) for e in races[0].entries if all(e.rounds) and not e.failure]
 
-    return until_settled(lambda: [race_dispatch(evaluator, dispatch, 0, built, drift=True)], medians_us)[0]
+    return until_settled(lambda: [race_dispatch(evaluator, dispatch, launch, built, drift=True)], medians_us)[
+        0
+    ]
 
 
 def _measurement(
@@ -255,15 +274,17 @@ def _measurement(
     return replace(found, conclusive=gain.conclusive)
 
 
-def _for_dispatch(found: Measurement, dispatch: Dispatch) -> Measurement:
+def _for_dispatch(found: Measurement, dispatch: Dispatch, use: SizeUse) -> Measurement:
     name = f"{dispatch.name} {found.spec}" if found.spec else dispatch.name
-    found = replace(found, name=name, dispatch=dispatch.name, calls=dispatch.calls)
+    found = replace(found, name=name, dispatch=dispatch.name, calls=use.calls, at=use.at or None)
     if found.median_us is None:
         return found
-    op, flops = dispatch.op, sum(dispatch.work.matmul_flops.values())
+    op, flops = dispatch.op, sum(dispatch.work_at(use.launch).matmul_flops.values())
     if op.kind in ("attention", "contraction", "convolution"):
         return replace(found, tflops=(flops or 2 * math.prod(op.sizes)) / found.median_us / 1e6)
-    moved = sum(tensor.size_bytes * (tensor.read + tensor.written) for tensor in dispatch.launches[0].tensors)
+    moved = sum(
+        tensor.size_bytes * (tensor.read + tensor.written) for tensor in dispatch.launches[use.launch].tensors
+    )
     # A gather reads only some rows of its table.
     return found if dispatch.indexed else replace(found, gb_per_s=moved / found.median_us / 1000)
 

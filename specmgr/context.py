@@ -78,6 +78,7 @@ class TuneContext:
         own = self.compiler.lowering
         calling = (own.calls, own.other_calls, own.parameters, tuple(self.parameter_keys))
         job = ModelJob(tuple(modules), *calling, slack * numerics.tolerance(own.dispatches), timed, time_s)
+        job = replace(job, weights=tuple(size.weight for size in own.sizes))
         return self.evaluator.on_device(lambda runner: runner.race_models(job))
 
     def can_run(self, dispatch: Dispatch) -> bool:

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from specmgr.calls import SizeRange, SizeUse
+
 Backend = Literal["hip", "cuda", "cpu"]
 Flags = tuple[str, ...]
 Kind = Literal["contraction", "convolution", "attention", "reduction", "elementwise", "other"]
@@ -21,6 +23,7 @@ Status = Literal[
     "compiled",
     "duplicate",
     "spills",
+    "regresses",
     "compile_error",
     "compile_timeout",
     "wrong_result",
@@ -222,6 +225,30 @@ class Dispatch:
     """The share of its calls that each of the first launches stands for. These are timed, and the rest only checked."""
     parts: int = 1
     """Into how many parts its reduction is split. Its ops have the sizes of one part."""
+    uses: tuple[SizeUse, ...] = ()
+    """Its launch at each size of a dynamic model: those that are tuned, and then some around them."""
+    frequency: float = 1.0
+    """The share of `calls` that a run makes on average. It is below 1 if only some of the sizes launch it."""
+    larger: int = 0
+    """How many of the last launches are so large that only a winner is run at them."""
+    export: str = ""
+    """Where IREE specializes a dispatch, this is one of its kernels, and the model launches it by this name."""
+    ranges: tuple[tuple[int, int, SizeRange], ...] = ()
+    """The sizes that such a kernel is for, each after an operand and a dimension of the root op that specs see."""
+    works: tuple[Work, ...] = ()
+    """For each of several timed launches. Then `work` is their weighted mean."""
+
+    def work_at(self, launch: int) -> Work:
+        return self.works[launch] if self.works else self.work
+
+    @property
+    def mean_calls(self) -> float:
+        return self.calls * self.frequency
+
+    @property
+    def sizes(self) -> list[SizeUse]:
+        """Its uses at the sizes that are tuned."""
+        return [use for use in self.uses if use.tuned]
 
     @property
     def id(self) -> str:

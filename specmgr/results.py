@@ -29,6 +29,20 @@ class ModelResult:
 
 
 @dataclass(frozen=True)
+class SizeResult:
+    """The whole model's time at one of the sizes of `--at`, without the spec and with it."""
+
+    at: str
+    weight: float
+    """Its share of all the sizes' weights."""
+    baseline_us: float | None = None
+    tuned_us: float | None = None
+    speedup: float | None = None
+    verdict: Literal["faster", "same", "slower", "not_run"] = "not_run"
+    conclusive: bool | None = None
+
+
+@dataclass(frozen=True)
 class CheckBasis:
     """The weights and the inputs that the whole model runs with. Weights that are inline are its own."""
 
@@ -71,11 +85,20 @@ class DispatchResult:
     """The least time that one call could take, from its FLOPs and bytes and the device's measured peaks."""
     knobs: Mapping[str, tuple[str, ...]] | None = None
     """The values of each knob in its space, as `--knob` spells them. Only a dry run lists them."""
+    at: tuple[str, ...] = ()
+    """The sizes of a dynamic model that launch it. Its times are weighted means over those."""
+    frequency: float = 1.0
+    """The share of `calls` that a run makes on average. It is below 1 if only some of the sizes launch it."""
 
     @property
     def time_us(self) -> float | None:
         """What one call takes with the spec."""
         return self.best_us or self.baseline_us
+
+    @property
+    def total_us(self) -> float:
+        """What it takes with the spec in one run of the model, or 0 if it was not timed."""
+        return self.calls * self.frequency * (self.time_us or 0)
 
 
 @dataclass(frozen=True)
@@ -154,6 +177,8 @@ class TuneResult:
     vmfb: str | None = None
     """The compiled module that was written."""
     imported: ImportResult | None = None
+    sizes: tuple[SizeResult, ...] = ()
+    """With any, the times in `model` are weighted means over these."""
 
 
 @dataclass(frozen=True)
@@ -172,7 +197,7 @@ class Progress:
 
 def time_shares(results: Iterable[DispatchResult]) -> dict[str, float]:
     """Return each timed dispatch's share of the tuned model's kernel time."""
-    times_us = {result.name: result.calls * result.time_us for result in results if result.time_us}
+    times_us = {result.name: result.total_us for result in results if result.time_us}
     total_us = sum(times_us.values())
     return {name: time_us / total_us if total_us else 0.0 for name, time_us in times_us.items()}
 

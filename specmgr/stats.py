@@ -16,6 +16,8 @@ KERNEL_MARGIN = 0.01
 """The share by which a kernel must differ from another to be called faster or slower."""
 MODEL_MARGIN = 0.02
 """The same for a whole model, which the host's clock times."""
+SIZE_MARGIN = 0.05
+"""The share by which what is tuned for several sizes may be slower than the default at one of them."""
 FEWEST_ROUNDS = 9
 """The sign test needs 8 rounds to reach `CONFIDENCE`, and an odd count has a middle one."""
 MOST_RACES = 4

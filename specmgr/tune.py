@@ -19,7 +19,7 @@ from specmgr.files import Source, is_same_file
 from specmgr.frontend.model import Model, open_model
 from specmgr.options import Options
 from specmgr.release_check import require_working_release
-from specmgr.results import Phase, PipelineResult, Progress, SearchResult, TuneResult
+from specmgr.results import Phase, PipelineResult, Progress, SearchResult, SizeResult, TuneResult
 from specmgr.spaces.descriptors import PRETRAINED_BACKEND
 from specmgr.spaces.narrowing import KnobFilter
 from specmgr.specs.read import is_split_spec, open_specs
@@ -76,7 +76,9 @@ def tune(
         Store(store_path(options)).close()
     if split := next(filter(is_split_spec, specs), None):
         raise InputError(f"{split.name} is a split spec; give it after -- as {SPLIT_SPEC_FLAG}={split.name}")
-    selection = Selection(options.function, tuple(options.inputs), assume_sizes=not runs)
+    selection = Selection(
+        options.function, tuple(options.inputs), assume_sizes=not runs, sizes=tuple(options.sizes)
+    )
     stop, hurry = stop or threading.Event(), hurry or threading.Event()
     with open_context(source, options, selection, compiles=not options.dry_run, runs=runs) as context:
         if options.search == "guided" and runs and context.target.backend != PRETRAINED_BACKEND:
@@ -141,7 +143,9 @@ class TuningRun:
         context, options, choice = self.context, self.options, self.choice
         context.check_memory(member for task in self.plan.tasks for member in task.runnable)
         self._early_warnings = [*context.basis_warnings, *(choice.warnings if choice else ())]
-        self._files = BuildFiles(context, self.output, options, choice.split_spec if choice else None)
+        self._files = BuildFiles(
+            context, self.output, options, *((choice.split_spec, choice.range_spec) if choice else ())
+        )
         in_place = any(is_same_file(spec.name, self.output) for spec in self.specs)
         starts_from_output = context.device and (in_place or self._files.spec_is_for_these_options)
         self._old = find_old_specs(context, self.specs, self.output if starts_from_output else None)
@@ -305,6 +309,7 @@ class TuningRun:
             pipeline=self._pipeline_result(written),
             vmfb=_name(written.vmfb),
             imported=written.imported,
+            sizes=final.sizes or tuple(SizeResult(s.at, s.weight) for s in context.compiler.lowering.sizes),
         )
 
     def _pipeline_result(self, written: Written) -> PipelineResult | None:

@@ -22,6 +22,14 @@ InputOption = Annotated[
     list[str] | None,
     Option("--input", metavar="VALUE", help="An argument, as 8x128xi64 or @file.npy. Repeat in order."),
 ]
+SizesOption = Annotated[
+    list[str] | None,
+    Option(
+        "--at",
+        metavar="SHAPES[:WEIGHT]",
+        help="One size of a dynamic model, as 8x128 or 8x128xi64,8x64xf16:3. Repeat for each size.",
+    ),
+]
 ParametersOption = Annotated[
     list[str] | None,
     Option("--parameters", metavar="SCOPE=FILE", help="A weights file. Missing weights are synthetic."),

@@ -25,6 +25,7 @@ def bench(
     dispatches: Annotated[bool, Option("--dispatches", help="Time each dispatch by itself.")] = False,
     function: arguments.FunctionOption = None,
     inputs: arguments.InputOption = None,
+    sizes: arguments.SizesOption = None,
     parameters: arguments.ParametersOption = None,
     device: Annotated[int, Option("--device", metavar="N", help="Which GPU to use.")] = 0,
     jobs: arguments.JobsOption = None,
@@ -49,6 +50,7 @@ def bench(
         target=target,
         function=function,
         inputs=inputs or (),
+        sizes=sizes or (),
         parameters=parameters or (),
         compiler_flags=ctx.obj,
         timing=Timing(timer, warmup, rep, flush, sleep_us),
@@ -73,7 +75,7 @@ def _print_results(result: "BenchResult", dispatches: bool, profiled: bool) -> N
     names = short_names([found.dispatch for found in result.results if found.dispatch])
 
     def row(found: "Measurement") -> dict[str, str]:
-        cells = {}
+        cells = {"size": found.at or "weighted mean"} if any(other.at for other in result.results) else {}
         if dispatches:
             cells["dispatch"] = f"  {found.spec}" if found.spec else names[found.dispatch or ""]
             cells["calls"] = "" if found.spec else str(found.calls)
@@ -98,7 +100,7 @@ def _print_results(result: "BenchResult", dispatches: bool, profiled: bool) -> N
 
     rows = [row(found) for found in result.results]
     if rows:
-        print_table(list(rows[0]), (list(cells.values()) for cells in rows))
+        print_table(list(rows[0]), (list(cells.values()) for cells in rows), 1 + ("size" in rows[0]))
     print(f"\nTarget: {result.target}, on {result.device}")
 
 

@@ -71,6 +71,7 @@ def tune(
     ] = None,
     function: arguments.FunctionOption = None,
     inputs: arguments.InputOption = None,
+    sizes: arguments.SizesOption = None,
     parameters: arguments.ParametersOption = None,
     max_spill: Annotated[
         int, Option(metavar="WORDS", help="Do not time what spills this much more than the default.")
@@ -131,6 +132,7 @@ def tune(
         knobs=knobs or (),
         function=function,
         inputs=inputs or (),
+        sizes=sizes or (),
         parameters=parameters or (),
         compiler_flags=ctx.obj,
         max_spill_words=max_spill,

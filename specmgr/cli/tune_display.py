@@ -15,7 +15,7 @@ from specmgr.cli.printing import duration, short_names, verdict_words
 from specmgr.cli.tables import console, print_table
 from specmgr.errors import counted, printable
 from specmgr.options import Options
-from specmgr.results import CheckBasis, DispatchResult, Progress, TuneResult, time_shares
+from specmgr.results import CheckBasis, DispatchResult, Progress, SizeResult, TuneResult, time_shares
 
 _LOG_EVERY_S = 10.0
 _PHASES = {
@@ -94,12 +94,16 @@ def print_summary(result: TuneResult, options: Options) -> None:
             (_built(names, d) for d in shown),
         )
     elif shown:
-        shown.sort(key=lambda d: -d.calls * (d.baseline_us or 0))
+        shown.sort(key=lambda d: -d.calls * d.frequency * (d.baseline_us or 0))
         shares = time_shares(shown)
         print_table(
             ["dispatch", "calls", "trials", "default", "tuned", "speedup", "floor", "share"],
             (_timed(names, d, shares.get(d.name)) for d in shown),
         )
+
+    if any(size.speedup for size in result.sizes):
+        print()
+        print_table(["size", "weight", "untuned", "tuned", "speedup"], map(_size, result.sizes))
 
     reasons = defaultdict(list)
     for dispatch in result.dispatches:
@@ -135,6 +139,11 @@ def _timed(names: dict[str, str], dispatch: DispatchResult, share: float | None)
     return [names[dispatch.name], *counts, *times, gain, duration(dispatch.floor_us), percent]
 
 
+def _size(size: SizeResult) -> list[str]:
+    gain = f"{size.speedup:.2f}x {verdict_words(size.verdict, size.conclusive)}"
+    return [size.at, f"{size.weight:.0%}", duration(size.baseline_us), duration(size.tuned_us), gain]
+
+
 def _closing_lines(result: TuneResult, options: Options) -> list[str]:
     lines = [f"Target: {result.target}" + (f", on {result.device}" if result.device else "")]
     if options.dry_run:
@@ -156,6 +165,7 @@ def _closing_lines(result: TuneResult, options: Options) -> list[str]:
             "no clear change" if model.verdict == "same" else model.verdict, model.conclusive
         )
         old = f", and {duration(model.incumbent_us)} with the old rules" if model.incumbent_us else ""
+        change += " on the weighted mean" * (len(result.sizes) > 1)
         lines.append(f"Model:  {change} ({model.speedup:.2f}x, {verdict}){old}")
         lines.append(f"Check:  outputs match, on {_basis_words(result.basis)}")
     if imported := result.imported:

@@ -7,7 +7,13 @@ import shlex
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from specmgr.compiler.release import EMBED_SPEC_PASS, PASSES_FLAG, SPEC_PATH_FLAG
+from specmgr.compiler.release import (
+    EMBED_SPEC_PASS,
+    PASSES_FLAG,
+    PREPROCESSING_SPEC_PASS,
+    RANGE_SPEC_FLAG,
+    SPEC_PATH_FLAG,
+)
 from specmgr.errors import InputError
 from specmgr.files import StrPath
 from specmgr.records import Backend, Flags
@@ -28,7 +34,7 @@ _BACKENDS: dict[str, Backend] = {
 _BEFORE_CODEGEN = re.compile(
     r"--iree-(input|preprocessing|global-opt|dispatch-creation|flow|hal-dump|opt-const)-"
     r"|--iree-opt-(aggressively-propagate-transposes|generalize-matmul|outer-dim-concat|strip-assertions)$"
-    r"|--iree-opt-(experimental-early-)?data-tiling$"
+    r"|--iree-opt-(experimental-early-)?data-tiling$|--iree-hal-preprocess-executables-with$"
 )
 # These choose the target or ask for output, so they are no part of the options that a spec is tuned under.
 _NOT_OPTIONS = re.compile(
@@ -98,6 +104,21 @@ def with_spec(flags: Flags, spec: StrPath, backend: Backend) -> Flags:
         return (*flags, f"{SPEC_PATH_FLAG}={spec}")
     embed = f"{EMBED_SPEC_PASS}{{tuning-spec-path={json.dumps(os.fspath(spec), ensure_ascii=False)}}}"
     return with_flags(flags, passes_flag(passes_in(flags), embed))
+
+
+def range_spec_flag(spec: StrPath) -> str:
+    """Return the flag that runs a range spec on each executable."""
+    path = json.dumps(os.fspath(spec), ensure_ascii=False)
+    return f"{RANGE_SPEC_FLAG}=builtin.module({PREPROCESSING_SPEC_PASS}{{transform-spec-path={path}}})"
+
+
+def range_spec_in(flags: Sequence[str]) -> str | None:
+    """Return the path of the range spec that the flags name, if they name one."""
+    value = dict(named_values(flags)).get(RANGE_SPEC_FLAG, "")
+    found = re.fullmatch(
+        rf'builtin\.module\({PREPROCESSING_SPEC_PASS}{{transform-spec-path=(".*")}}\)', value
+    )
+    return str(json.loads(found[1])) if found else None
 
 
 def without_spec(flags: Flags) -> tuple[Flags, str | None]:

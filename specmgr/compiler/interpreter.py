@@ -19,7 +19,7 @@ from specmgr.compiler.mlir import Shape, operand_group, shape_and_element
 Known = Sequence[int | None]
 """Integers, with None for those that are not known."""
 
-_ORDINAL = "iree_tensor_ext.dispatch.workload.ordinal"
+ORDINAL = "iree_tensor_ext.dispatch.workload.ordinal"
 _BINARY: dict[str, Callable[[int, int], int]] = {
     "arith.addi": operator.add,
     "arith.subi": operator.sub,
@@ -50,7 +50,7 @@ _AFFINE: dict[Any, Callable[[int, int], int]] = {
 }
 _AFFINE_OPS: dict[str, Any] = {"affine.apply": sum, "affine.min": min, "affine.max": max}
 _CASTS = {"arith.extui", "arith.extsi", "arith.index_castui", "arith.index_cast", "arith.trunci"}
-_IDENTITIES = {"util.assume.int", "util.optimization_barrier", _ORDINAL}
+_IDENTITIES = {"util.assume.int", "util.optimization_barrier", ORDINAL}
 # Which group of operands holds the sizes of the result's dynamic dimensions.
 _SIZE_OPERANDS = {
     "hal.interface.binding.subspan": 1,

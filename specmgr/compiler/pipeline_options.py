@@ -1,11 +1,19 @@
 """The options of IREE's pass pipeline that `tune --pipeline` chooses among. To add one, add a row to `OPTIONS`."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from specmgr.compiler.flags import codegen_flags, named_values, options_among, passes_flag, passes_in
+from specmgr.compiler.flags import (
+    codegen_flags,
+    named_values,
+    options_among,
+    passes_flag,
+    passes_in,
+    range_spec_in,
+)
 from specmgr.compiler.release import (
     IM2COL_FLAG,
+    RANGE_SPEC_FLAG,
     SPLIT_REDUCTION_FLAG,
     SPLIT_SPEC_FLAG,
     STRIP_ASSERTIONS_FLAG,
@@ -37,6 +45,7 @@ class PipelineOption:
     changes_code_of: Callable[[Dispatch], bool] | None = None
     """For an option that acts after the dispatches are made, which of them it can change, if not all."""
     split: Split | None = None
+    range_spec: str | None = field(default=None, repr=False)
     since: str = ""
     """The first release of IREE that has it, unless every supported one does."""
 
@@ -213,7 +222,7 @@ def available_options(
 
 
 def flags_of(options: Sequence[PipelineOption], fixed: Flags = ()) -> Flags:
-    """Return what the options add to the `fixed` flags, but for splits. Their passes run after the user's."""
+    """Return what the options add to the `fixed` flags, but for splits and ranges. Their passes run after the user's."""
     passes = [option.passes for option in options if option.passes]
     flags = (flag for option in options for flag in option.flags)
     return (*flags, *(passes_flag(passes_in(fixed), *passes) if passes else ()))
@@ -246,6 +255,7 @@ def _settings(flags: Flags) -> dict[str, str]:
     names = [name for own, added in _LEVELS.items() if own <= level for name in added]
     implied = {flag: "" for option in OPTIONS if option.name in names for flag in option.flags}
     booleans = {"": "true", "1": "true", "0": "false"}
-    # A split spec may have been moved or linked, so its path says nothing.
+    # A split spec or a range spec may have been moved or linked, so its path says nothing.
     values = implied | given | ({SPLIT_SPEC_FLAG: ""} if SPLIT_SPEC_FLAG in given else {})
+    values |= {RANGE_SPEC_FLAG: ""} if range_spec_in(flags) else {}
     return {name: booleans.get(value, value) for name, value in values.items()}

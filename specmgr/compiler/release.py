@@ -68,11 +68,12 @@ MICROKERNEL = "iree_codegen.ukernel"
 DENORMAL_MODE = "iree_codegen.denormal_fp_math_f32"
 PREPROCESSING_ENTRY = "__transform_main"
 SPLIT_SIZES = "iree_linalg_ext.split_reduction"
+SPECIALIZATION_RANGES = "iree_codegen.specialization_ranges"
 CONFIG_ANNOTATIONS = frozenset({"compilation_info", "lowering_config", "translation_info"})
 KNOWN_ANNOTATIONS = (
     *sorted(CONFIG_ANNOTATIONS),
     *("indexing_maps", "decomposition_config", MICROKERNEL, "iree_codegen_external_symbols"),
-    *("transform.with_named_sequence", DENORMAL_MODE, "llvm_func_attrs", SPLIT_SIZES),
+    *("transform.with_named_sequence", DENORMAL_MODE, "llvm_func_attrs", SPLIT_SIZES, SPECIALIZATION_RANGES),
 )
 
 MATCH = "transform.iree.match."
@@ -96,5 +97,6 @@ GENERIC_CPU_FLAG = "--iree-llvmcpu-target-cpu=generic"
 CPU_STACK_FLAG = "--iree-llvmcpu-stack-allocation-limit"
 PASSES_FLAG = "--iree-preprocessing-pass-pipeline"
 SPLIT_SPEC_FLAG = "--iree-preprocessing-transform-spec-filename"
+RANGE_SPEC_FLAG = "--iree-hal-preprocess-executables-with"
 EMBED_SPEC_PASS = "iree-codegen-materialize-tuning-specs"
 PREPROCESSING_SPEC_PASS = "iree-preprocessing-transform-interpreter"

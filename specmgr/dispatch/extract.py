@@ -1,4 +1,4 @@
-"""Lower a model to its dispatches, and read what tuning needs to know of each."""
+"""Lower a model to its dispatches, and find where and at which sizes it launches each."""
 
 import os
 from collections import defaultdict
@@ -7,32 +7,27 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from specmgr.calls import ASSUMED_SIZES, Argument, Call, Parameter
+from specmgr.calls import ASSUMED_SIZES, Argument, Call, Parameter, Size
 from specmgr.compiler import dumps, executables, host_code, rewrites
-from specmgr.compiler.config_reader import applied_config, has_config
+from specmgr.compiler.config_reader import applied_config
 from specmgr.compiler.embedded_specs import as_a_spec_sees
 from specmgr.compiler.executables import launched_function
 from specmgr.compiler.host_code import CallSite, HostInterpreter
 from specmgr.compiler.mlir import bytecode
-from specmgr.compiler.op_counts import count_work
-from specmgr.compiler.ops import compute_ops, describe, fingerprint, root_index, uses_indices
+from specmgr.compiler.ops import compute_ops
 from specmgr.compiler.probe_kernels import probe_model
-from specmgr.compiler.release import EMBEDDED_SPEC, MICROKERNEL
+from specmgr.compiler.release import EMBEDDED_SPEC
 from specmgr.compiler.session import Compiler
-from specmgr.compiler.split_ops import part_count
 from specmgr.compiler.target import Chip
+from specmgr.dispatch.kernels import Sites, read_kernels
 from specmgr.errors import CompileError, InputError, LoweringError
 from specmgr.files import Source, write_atomically
 from specmgr.frontend.input_syntax import GivenInput, read_inputs
-from specmgr.frontend.inputs import at_other_sizes, bind_inputs, missing_inputs
+from specmgr.frontend.inputs import bind_inputs, missing_inputs
 from specmgr.frontend.model import parse_model
-from specmgr.records import DEFAULT, Backend, Config, Dispatch, Flags, Launch, Rewrite
+from specmgr.frontend.sizes import at_larger_sizes, at_other_sizes, bind_sizes, label
+from specmgr.records import DEFAULT, Config, Dispatch, Flags
 from specmgr.specs.apply import apply_spec
-
-UNCONFIGURABLE = "IREE cannot configure it"
-_MOST_LAUNCHES = 8
-
-_Sites = list[CallSite]
 
 
 @dataclass(frozen=True)
@@ -43,6 +38,7 @@ class Selection:
     inputs: tuple[str, ...] = ()
     needs_one_function: bool = False
     assume_sizes: bool = False
+    sizes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -64,6 +60,8 @@ class Lowering:
     """How many times a run hands work to the device, beyond once for each function."""
     assertions: int = 0
     """How many a run checks. IREE moves no work across one, so each can end a submission."""
+    sizes: tuple[Size, ...] = ()
+    """Those of `--at`. With any, a run of the model is one of the `calls`, and not all of them."""
 
 
 def lower_model(
@@ -82,46 +80,90 @@ def lower_model(
             f"{error}\nIREE cannot compile this model, so there is nothing to tune."
         ) from error
 
-    given = read_inputs(selection.inputs)
-    needs_one = selection.needs_one_function or bool(selection.inputs)
-    chosen = host_code.select_functions(module, selection.function, needs_one)
-    calls, other_calls, warnings = [], [], []
-    tuned: list[CallSite] = []
-    resized: list[CallSite] = []
-    extra_submissions = assertions = 0
-    idle = host_code.initializer_sites(module)
-    for function in host_code.entry_points(module):
-        arguments = host_code.signature(module, function)
-        if function not in chosen:
-            idle += HostInterpreter(module).call(_assume_sizes(module, function, arguments, ())).sites
-            continue
-        missing = missing_inputs(function, arguments, len(given))
-        if missing and selection.assume_sizes:
-            call = _assume_sizes(module, function, arguments, given)
-            warnings.append(f"{missing}. For now they are assumed.")
-        else:
-            call = bind_inputs(function, arguments, given)
-        run = HostInterpreter(module).call(call)
-        if not run.consistent and not missing:
-            problem = "assumes a range or a divisor of its sizes that --input does not meet"
-            raise InputError(f"@{function} {problem}")
-        calls.append(call)
-        tuned += run.sites
-        extra_submissions += max(run.submissions - 1, 0)
-        assertions += run.assertions
-        others = {other: HostInterpreter(module).call(other) for other in at_other_sizes(call, arguments)}
-        other_calls += [other for other, run in others.items() if run.consistent][:1]
-        resized += [site for run in others.values() if run.consistent for site in run.sites]
-
-    sites = _by_export([*tuned, *(replace(site, calls=0) for site in idle)])
-    other_sites, code = _by_export(resized), executables.cut_out_each(module)
+    runs = _Runs(module, selection)
+    code, by_export = executables.cut_out_each(module), _by_export(runs.by_size)
+    executable = {site.export: site.executable for size in runs.by_size for site in size.sites}
     dispatches = tuple(
-        _read_dispatch(compiler, chip.backend, code[found[0].executable], flags, found, other_sites[export])
-        for export, found in sites.items()
+        kernel
+        for export, by_size in by_export.items()
+        for kernel in read_kernels(compiler, chip.backend, code[executable[export]], flags, by_size)
     )
     write_atomically(path, bytecode(module))
-    calling, embeds = (tuple(calls), tuple(other_calls), parameters), EMBEDDED_SPEC in module.attributes
-    return Lowering(flags, path, dispatches, *calling, embeds, tuple(warnings), extra_submissions, assertions)
+    calling = (tuple(runs.calls), tuple(runs.other_calls), parameters)
+    counts = (runs.extra_submissions, runs.assertions)
+    embeds = EMBEDDED_SPEC in module.attributes
+    return Lowering(
+        flags, path, dispatches, *calling, embeds, tuple(runs.warnings), *counts, tuple(runs.sizes)
+    )
+
+
+class _Runs:
+    """Follows a model's entry points at the selected sizes, and at some others, to where they launch dispatches."""
+
+    def __init__(self, module: Any, selection: Selection) -> None:
+        self.calls: list[Call] = []
+        self.other_calls: list[Call] = []
+        self.sizes: list[Size] = []
+        self.warnings: list[str] = []
+        self.extra_submissions = self.assertions = 0
+        self._module, self._selection, self._given = module, selection, read_inputs(selection.inputs)
+        self._tuned: list[Sites] = []
+        self._others: list[Sites] = []
+        needs_one = selection.needs_one_function or bool(selection.inputs or selection.sizes)
+        chosen = host_code.select_functions(module, selection.function, needs_one)
+        idle = host_code.initializer_sites(module)
+        for function in host_code.entry_points(module):
+            arguments = host_code.signature(module, function)
+            if function in chosen:
+                self._follow(function, arguments)
+            else:
+                idle += self._run(_assume_sizes(module, function, arguments, ())).sites
+        if not self.sizes:  # Then one run of the model calls each of the chosen functions.
+            at = next((own.at for own in self._tuned if own.at), "")
+            self._tuned = [Sites(at, [site for own in self._tuned for site in own.sites], 1.0)]
+        first, *rest = self._tuned
+        first = replace(first, sites=[*first.sites, *(replace(site, calls=0) for site in idle)])
+        self.by_size = [first, *rest, *self._others]
+
+    def _run(self, call: Call) -> HostInterpreter:
+        return HostInterpreter(self._module).call(call)
+
+    def _follow(self, function: str, arguments: Sequence[Argument]) -> None:
+        given, selection = self._given, self._selection
+        missing = None if selection.sizes else missing_inputs(function, arguments, len(given))
+        if selection.sizes:
+            sizes = self.sizes = bind_sizes(function, arguments, given, selection.sizes)
+        elif missing and selection.assume_sizes:
+            sizes = [Size("", 1.0, _assume_sizes(self._module, function, arguments, given))]
+            self.warnings.append(f"{missing}. For now they are assumed.")
+        else:
+            call = bind_inputs(function, arguments, given)
+            sizes = [Size(label(call, arguments), 1.0, call)]
+        for size in sizes:
+            run = self._run(size.call)
+            if not run.consistent and not missing:
+                option = f"--at {size.at}" if selection.sizes else "--input"
+                raise InputError(
+                    f"@{function} assumes a range or a divisor of its sizes that {option} does not meet"
+                )
+            self.calls.append(size.call)
+            self._tuned.append(Sites(size.at, run.sites, size.weight))
+        self.extra_submissions += max(run.submissions - 1, 0)
+        self.assertions += run.assertions
+        for size in sizes:
+            self._follow_others(size.call, arguments, with_larger=len(sizes) == 1 and not missing)
+
+    def _follow_others(self, call: Call, arguments: Sequence[Argument], with_larger: bool) -> None:
+        others = {
+            other: self._run(other) for other in at_other_sizes(call, arguments) if other not in self.calls
+        }
+        others = {other: run for other, run in others.items() if run.consistent}
+        self.other_calls += [other for other in others if other not in self.other_calls][:1]
+        self._others += (Sites(label(other, arguments), run.sites) for other, run in others.items())
+        for other in (
+            at_larger_sizes(call, arguments, lambda one: self._run(one).consistent) if with_larger else ()
+        ):
+            self._others.append(Sites(label(other, arguments), self._run(other).sites, larger=True))
 
 
 def make_probes(compiler: Compiler, chip: Chip, matmul_types: Collection[str]) -> Mapping[str, Dispatch]:
@@ -159,71 +201,14 @@ def _assume_sizes(
     return next((call for call in calls if HostInterpreter(module).call(call).consistent), calls[0])
 
 
-def _by_export(sites: Sequence[CallSite]) -> dict[str, list[CallSite]]:
-    found = defaultdict(list)
-    for site in sites:
-        found[site.export].append(site)
-    return found
-
-
-def _read_dispatch(
-    compiler: Compiler, backend: Backend, code: bytes, flags: Flags, sites: _Sites, other_sites: _Sites
-) -> Dispatch:
-    name, calls = sites[0].export, sum(site.calls for site in sites)
-    sites = [site for site in sites if site.calls] or sites
-    bare = Dispatch(name, calls, code, "", (), None, DEFAULT, (), flags=flags)
-    try:
-        configured = apply_spec(compiler, code, None)
-    except CompileError as error:
-        return replace(bare, skip_reason=f"{UNCONFIGURABLE}: {error.first.message}")
-    if launched_function(configured, name, sites[0].workload) is None:
-        return replace(bare, skip_reason="it was compiled outside of IREE")
-    launches = _launches(configured, sites)
-    site = next(iter(launches.values()), sites[0])
-
-    workloads = {launch.workload for launch in launches}
-    others = [launch for launch in _launches(configured, other_sites) if launch.workload not in workloads]
-    default = applied_config(launched_function(configured, name, site.workload))
-    kept = (*launches, *others)[:_MOST_LAUNCHES] if launches else ()
-    dispatch = replace(bare, default=default, launches=kept)
-    return _with_ops(compiler, backend, dispatch, site)
-
-
-def _with_ops(compiler: Compiler, backend: Backend, dispatch: Dispatch, site: CallSite) -> Dispatch:
-    """Fill in what is read from the dispatch's function as a spec sees it."""
-    module = compiler.parse(dispatch.module)
-    from_model = any(map(has_config, executables.dispatch_functions(module)))
-    function: Any = launched_function(as_a_spec_sees(compiler, module), dispatch.name, site.workload)
-
-    def described(bare: Dispatch) -> Dispatch:
-        values = executables.interpret(function, site.constants)
-        ops = tuple(describe(op, values) for op in compute_ops(function))
-        digest = bare.fingerprint or fingerprint(function, values)
-        work = count_work(function, ops, values, parts := part_count(function))
-        return replace(bare, fingerprint=digest, ops=ops, root=root_index(ops), work=work, parts=parts)
-
-    names = {name for op in compute_ops(function) for name in op.attributes}
-    dispatch = replace(
-        described(dispatch), indexed=uses_indices(function), may_be_empty=executables.may_be_empty(function)
-    )
-    if "translation_info" in function.attributes or "compilation_info" in names:
-        if MICROKERNEL in names and not from_model:
-            return replace(dispatch, microkernel=True)
-        return replace(dispatch, skip_reason="the model gives its config")
-    if not (passes := rewrites.passes_for(dispatch.ops, backend)):
-        return dispatch
-    rewrites.apply(compiler, module, passes)
-    rewritten = replace(described(dispatch), rewrite=Rewrite(passes, dispatch.ops))
-    return dispatch if rewritten.ops == dispatch.ops else rewritten
-
-
-def _launches(configured: Any, sites: _Sites) -> dict[Launch, CallSite]:
-    """Return one launch for each set of sizes, the largest first. Of equals, take the one that needs least memory."""
-    found, by_sizes = {}, dict[object, Launch]()
-    for site in dict.fromkeys(sites):
-        function = launched_function(configured, site.export, site.workload)
-        if launch := executables.read_launch(function, site.workload, site.constants):
-            found[launch] = site
-    for launch in sorted(found, key=lambda x: (-sum(t.size_bytes for t in x.tensors), sum(x.binding_bytes))):
-        by_sizes.setdefault(launch.workload, launch)
-    return {launch: found[launch] for launch in by_sizes.values()}
+def _by_export(by_size: Sequence[Sites]) -> dict[str, list[Sites]]:
+    """Return, for each dispatch that is launched at a size that is tuned, its own sites at every size."""
+    own: list[dict[str, list[CallSite]]] = [defaultdict(list) for _ in by_size]
+    for found, size in zip(own, by_size, strict=True):
+        for site in size.sites:
+            found[site.export].append(site)
+    names = [name for found, size in zip(own, by_size, strict=True) if size.weight for name in found]
+    return {
+        name: [replace(size, sites=found[name]) for found, size in zip(own, by_size, strict=True)]
+        for name in names
+    }

@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -15,7 +14,10 @@ from specmgr.frontend.input_syntax import NULLS, SPELLINGS, GivenInput, read_sca
 
 
 def bind_inputs(
-    function: str, arguments: Sequence[Argument], given: Sequence[GivenInput], assumed_size: int | None = None
+    function: str,
+    arguments: Sequence[Argument],
+    given: Sequence[GivenInput | None],
+    assumed_size: int | None = None,
 ) -> Call:
     """Match `--input` values to arguments in order. Static arguments after the last one need none."""
     if len(given) > len(arguments):
@@ -25,13 +27,11 @@ def bind_inputs(
         )
     if assumed_size is None and (missing := missing_inputs(function, arguments, len(given))):
         raise InputError(missing)
-    bound = [_bind(value, arguments[i], f"argument {i} of @{function}") for i, value in enumerate(given)]
-    bound = [
-        replace(one, given=not own.value or own.value.data is not None)
-        for one, own in zip(bound, given, strict=True)
-    ]
-    assumed = (_assumed(argument, assumed_size or 1) for argument in arguments[len(given) :])
-    return Call(function, (*bound, *assumed))
+    inputs = [_assumed(argument, assumed_size or 1) for argument in arguments]
+    for index, own in ((index, own) for index, own in enumerate(given) if own):
+        bound = _bind(own, arguments[index], f"argument {index} of @{function}")
+        inputs[index] = replace(bound, given=not own.value or own.value.data is not None)
+    return Call(function, tuple(inputs))
 
 
 def missing_inputs(function: str, arguments: Sequence[Argument], given: int) -> str | None:
@@ -41,24 +41,8 @@ def missing_inputs(function: str, arguments: Sequence[Argument], given: int) -> 
         return None
     named = ", ".join(f"{i} ({arguments[i]})" for i in needy)
     example = " ".join(f"--input {a}".replace("?", "N") for a in arguments[: needy[-1] + 1])
-    return f"@{function} has dynamic sizes in argument {named}; give sizes in place of each N: `{example}`"
-
-
-def at_other_sizes(call: Call, arguments: Sequence[Argument]) -> list[Call]:
-    """Return the same call at other dynamic sizes, unaligned ones first. Sizes that were equal stay equal."""
-    if not any(argument.dynamic for argument in arguments):
-        return []
-
-    def resized(size_of: Any) -> Call:
-        inputs = list(call.inputs)
-        for index, argument in ((i, a) for i, a in enumerate(arguments) if a.dynamic and inputs[i].shape):
-            sizes = zip(argument.shape or (), inputs[index].shape or (), strict=True)
-            shape = tuple(size_of(n) if s < 0 else n for s, n in sizes)
-            inputs[index] = replace(inputs[index], shape=shape, data=None, given=False)
-        return replace(call, inputs=tuple(inputs))
-
-    changes = (lambda n: n * 2 // 7 | 1, lambda n: n + 5, lambda n: 1, lambda n: max(n // 2, 1))
-    return [other for other in dict.fromkeys(map(resized, changes)) if other != call]
+    advice = f"give sizes in place of each N: `{example}`, or several sizes with --at"
+    return f"@{function} has dynamic sizes in argument {named}; {advice}"
 
 
 def read_parameter_files(texts: Sequence[str]) -> tuple[tuple[str, str], ...]:

@@ -17,7 +17,8 @@ def check_basis(lowering: Lowering, files: ParameterKeys) -> CheckBasis:
         found = wanted & {(scope, key) for key in keys}
         counts[path] += len(found)
         wanted -= found
-    given = [value.given for call in lowering.calls for value in call.inputs if not value.storage]
+    calls = lowering.calls[:1] if lowering.sizes else lowering.calls
+    given = [value.given for call in calls for value in call.inputs if not value.storage]
     return CheckBasis(dict(counts), len(wanted), sum(given), len(given) - sum(given))
 
 

@@ -1,16 +1,19 @@
 """Compile candidates in a child process, so that whatever goes wrong in the compiler costs one trial."""
 
 import socket
+from dataclasses import replace
 
 import psutil
 
 from specmgr.compiler.code_objects import cpu_artifact, find_ptxas, gpu_artifact
 from specmgr.compiler.config_reader import carries
-from specmgr.compiler.executables import launched_function
+from specmgr.compiler.executables import launched_export, launched_function
 from specmgr.compiler.flags import codegen_flags, spelled, with_flags
+from specmgr.compiler.mlir import symbol_name
 from specmgr.compiler.overheads import allocator_environment, backend_flags
 from specmgr.compiler.release import ONE_THREAD_FLAG
 from specmgr.compiler.session import Compiler
+from specmgr.compiler.specializations import keep_only_kernel
 from specmgr.errors import CompileError, Diagnostic, SpecmgrError, WorkerCrashedError, WorkerTimeoutError
 from specmgr.measure.protocols import BuildSettings, Built, Failure
 from specmgr.records import Artifact, Backend, Candidate, Flags
@@ -103,6 +106,12 @@ def compile_candidate(
     """Compile one dispatch. Its config arrives as a user's would: as a spec, through IREE's own pipeline."""
     dispatch = candidate.dispatch
     module = apply_spec(compiler, dispatch.module, candidate.spec or dispatch.default_spec, verify)
+    if dispatch.export:
+        # The CPU's reference may have fewer kernels, since some targets specialize by themselves.
+        dispatch = replace(
+            dispatch, name=symbol_name(launched_export(module, dispatch.export, dispatch.workload))
+        )
+        keep_only_kernel(module, dispatch.export, dispatch.name)
     function = launched_function(module, dispatch.name, dispatch.workload)
     if candidate.spec is not None and not carries(function, candidate.config):
         raise CompileError([Diagnostic("error", "its rule did not take effect")])

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from specmgr.errors import LostError
 from specmgr.measure.adaptive_queue import AdaptiveQueue
 from specmgr.measure.dispatch_code import DispatchCode
-from specmgr.measure.protocols import Builder, Built, Failure, Runner
+from specmgr.measure.protocols import Builder, Built, Failure, Runner, regression
 from specmgr.records import DEFAULT, Artifact, Candidate, Resources, Status, Trial
 from specmgr.worker import in_background
 
@@ -23,6 +23,8 @@ _Result = TypeVar("_Result")
 _LARGEST_BATCH = 32
 # A device is retired once it has failed this many candidates that another device then ran.
 _STRIKES_TO_RETIRE = 3
+# Of several sizes, a candidate is out at the first where even its best sample is this many times the default's time.
+_REGRESSION = 1.08
 
 
 @dataclass(eq=False)
@@ -252,7 +254,8 @@ class Evaluator:
 
     def _run(self, slot: _DeviceSlot, job: _Job) -> None:
         device, median_us, default_us, samples = slot.runner.name, 0.0, 0.0, 0
-        for launch, weight in enumerate(job.candidate.dispatch.weights):
+        dispatch = job.candidate.dispatch
+        for launch, weight in enumerate(dispatch.weights):
             result = self._time(slot, job, launch)
             if isinstance(result, Failure) and job.failed_on is None and len(self._slots) > 1:
                 job.failed_on = device
@@ -261,10 +264,14 @@ class Evaluator:
                 return self._end(job, result, device=device)
             if not result:
                 return self._end(job, message="not measured: the profiler saw no kernel", device=device)
+            baseline_us = self._baseline_us[dispatch.key, launch]
+            at = next((use.at for use in dispatch.sizes if use.launch == launch), None)
+            if at and len(dispatch.weights) > 1 and min(result) > _REGRESSION * baseline_us:
+                return self._end(job, regression(at), device=device)
             median_us, samples = median_us + weight * statistics.median(result), samples + len(result)
-            default_us += weight * self._baseline_us[job.candidate.dispatch.key, launch]
+            default_us += weight * baseline_us
         assert isinstance(job.built, Artifact)
-        self._code[job.candidate.dispatch.key].keep(job.candidate, job.built, median_us)
+        self._code[dispatch.key].keep(job.candidate, job.built, median_us)
         self._end(job, "ok", median_us=median_us, default_us=default_us, samples=samples, device=device)
         for other in [other for other in self._slots if other.runner.name == job.failed_on]:
             other.strikes += 1

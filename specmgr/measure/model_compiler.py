@@ -13,6 +13,7 @@ from specmgr.compiler.flags import with_flags
 from specmgr.compiler.session import Compiler
 from specmgr.compiler.split_ops import SplittableOp, splittable_ops
 from specmgr.compiler.target import Chip
+from specmgr.dispatch.dynamic_ops import DynamicOp, dynamic_ops
 from specmgr.dispatch.existing_rules import ExistingRules, find_existing_rules
 from specmgr.dispatch.extract import Lowering, make_probes
 from specmgr.errors import CompileError, WorkerError, one_line
@@ -77,6 +78,9 @@ class LocalModelCompiler:
 
     def splittable_ops(self, source: Source) -> list[SplittableOp]:
         return self._call(_splittable_ops, source)
+
+    def dynamic_ops(self, dispatches: Sequence[Dispatch]) -> list[DynamicOp]:
+        return self._call(dynamic_ops, dispatches)
 
     def heuristic_configs(self, dispatches: Sequence[Dispatch]) -> AbstractContextManager[Heuristics]:
         return ask_heuristics(dispatches, self.chip, with_flags(self.settings.flags, self.lowering.flags))

@@ -4,17 +4,22 @@ import contextlib
 import functools
 import itertools
 import math
+import operator
 import statistics
 import time
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 from specmgr import stats
 from specmgr.errors import DeviceError, WorkerError
 from specmgr.measure.protocols import ModelJob, ModelRace
 from specmgr.records import Backend
-from specmgr.stats import FEWEST_ROUNDS
+from specmgr.stats import FEWEST_ROUNDS, Rounds
 from specmgr.timer import Timing, interleave
 from specmgr.worker import Worker
+
+_Value = TypeVar("_Value")
 
 _BASELINE_TIMEOUT_S = 1800.0
 _SHORTEST_TURN_US = 2000
@@ -62,7 +67,7 @@ class ModelWorker:
     def _load(self, job: ModelJob) -> None:
         runtime = self._runtime
         self._tolerance = min(job.tolerance * _ERROR_GROWTH, max(job.tolerance, _MOST_TOLERANCE))
-        self._calls = job.calls
+        self._calls, self._weights = job.calls, job.weights
         runtime.provide_parameters(job.parameters, job.parameter_files)
         self._models = [runtime.load(job.modules[0])]
         self._expected = {call: runtime.outputs(self._models[0], call) for call in job.calls}
@@ -79,10 +84,12 @@ class ModelWorker:
                     return f"in result {number} of @{call.function}, {difference}"
         return None
 
-    def race(self, timing: Timing, time_s: float) -> tuple[list[list[list[float]]], float | None]:
-        """Time the models in turns by the host's clock, as their user would. Also return the baseline's drift."""
+    def race(self, timing: Timing, time_s: float) -> ModelRace:
+        """Time the models in turns by the host's clock, as their user would. Each size has turns of its own."""
         deadline = time.monotonic() + max(time_s, _SHORTEST_RACE_S)
-        runs = [[self._runtime.bind(model, call) for call in self._calls] for model in self._models]
+        groups = [[call] for call in self._calls] if self._weights else [list(self._calls)]
+        runs = [[self._runtime.bind(m, call) for call in calls] for calls in groups for m in self._models]
+        models = len(self._models)
 
         def turn(index: int, count: int) -> list[float]:
             samples = []
@@ -93,27 +100,50 @@ class ModelWorker:
                 samples.append((time.perf_counter_ns() - started) / 1000)
             return samples
 
+        def by_size(values: Sequence[_Value]) -> list[Sequence[_Value]]:
+            return [values[start : start + models] for start in range(0, len(values), models)]
+
         # A slow model needs no warm-up beyond the run in which its outputs were compared.
         samples = interleave([functools.partial(turn, index, 1) for index in range(len(runs))], 1)
-        estimate_us = max(own[0][0] for own in samples)
-        if estimate_us < max(timing.warmup_ms * 1000, _SLOW_RUN_US):
-            warmups = math.ceil(timing.warmup_ms * 1000 / estimate_us) or 1
-            estimate_us = max(statistics.median(turn(index, warmups)) for index in range(len(runs)))
-            samples = [[] for _ in runs]
-        count = math.ceil(_SHORTEST_TURN_US / estimate_us)
-        turns = [functools.partial(turn, index, count) for index in range(len(runs))]
-        budget_us = RACE_TIME_FACTOR * timing.rep_ms * 1000
-        usual = stats.round_count(budget_us, count * estimate_us, FEWEST_ROUNDS, _MOST_ROUNDS)
+        estimates_us = [max(own[0][0] for own in size) for size in by_size(samples)]
+        if max(estimates_us) < max(timing.warmup_ms * 1000, _SLOW_RUN_US):
+            warmups = [math.ceil(timing.warmup_ms * 1000 / time_us) or 1 for time_us in estimates_us]
+            warm_us = [statistics.median(turn(index, warmups[index // models])) for index in range(len(runs))]
+            estimates_us, samples = list(map(max, by_size(warm_us))), [[] for _ in runs]
+        counts = [math.ceil(_SHORTEST_TURN_US / time_us) for time_us in estimates_us]
+        turns = [functools.partial(turn, index, counts[index // models]) for index in range(len(runs))]
+        turn_us = sum(map(operator.mul, counts, estimates_us))
+        usual = stats.round_count(
+            RACE_TIME_FACTOR * timing.rep_ms * 1000, turn_us, FEWEST_ROUNDS, _MOST_ROUNDS
+        )
         for races in range(1, stats.MOST_RACES + 1):
-            fit = (deadline - time.monotonic()) * 1e6 / (len(runs) * count * estimate_us)
+            fit = (deadline - time.monotonic()) * 1e6 / (models * turn_us)
             rounds = int(max(min(races * usual - len(samples[0]), fit), not samples[0]))
             samples = [[*old, *new] for old, new in zip(samples, interleave(turns, rounds), strict=True)]
-            pairs = itertools.combinations(map(stats.medians, samples), 2)
+            pairs = (
+                pair
+                for size in by_size(samples)
+                for pair in itertools.combinations(map(stats.medians, size), 2)
+            )
             if not any(stats.compare(*pair, stats.MODEL_MARGIN).unsettled for pair in pairs):
                 break
-        quarter = len(samples[0]) // 4
-        first, last = (stats.medians(part[:quarter]) for part in (samples[0], samples[0][::-1]))
-        return samples, stats.drift(first, last)
+        totals = _weighted(by_size(samples), self._weights) if len(groups) > 1 else samples
+        quarter = len(totals[0]) // 4
+        first, last = (stats.medians(part[:quarter]) for part in (totals[0], totals[0][::-1]))
+        return ModelRace(
+            (), totals, stats.drift(first, last), by_size=by_size(samples) if self._weights else ()
+        )
+
+
+def _weighted(by_size: Sequence[Sequence[Rounds]], weights: Sequence[float]) -> list[list[list[float]]]:
+    """Return each model's rounds, each with one sample: the weighted mean of its medians at the sizes."""
+    return [
+        [
+            [sum(map(operator.mul, weights, times_us))]
+            for times_us in zip(*map(stats.medians, sizes), strict=True)
+        ]
+        for sizes in zip(*by_size, strict=True)
+    ]
 
 
 def race_in_worker(worker: Worker[ModelWorker], job: ModelJob, timing: Timing) -> ModelRace:
@@ -134,7 +164,7 @@ def race_in_worker(worker: Worker[ModelWorker], job: ModelJob, timing: Timing) -
         )
         left_s = job.time_s - (time.monotonic() - started)
         raced = worker.call(ModelWorker.race, timing, left_s, timeout_s=stats.MOST_RACES * race_s)
-        return ModelRace(tuple(faults), *raced, warnings)
+        return replace(raced, faults=tuple(faults), warnings=warnings)
     except (DeviceError, WorkerError) as error:
         worker.kill()
         known = faults[: len(job.modules) - 1]

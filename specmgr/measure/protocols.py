@@ -13,6 +13,7 @@ from typing import Any, Protocol
 from specmgr.calls import Call, Parameter
 from specmgr.compiler.split_ops import SplittableOp
 from specmgr.compiler.target import Target
+from specmgr.dispatch.dynamic_ops import DynamicOp
 from specmgr.dispatch.existing_rules import ExistingRules
 from specmgr.dispatch.extract import Lowering
 from specmgr.files import Source
@@ -50,6 +51,11 @@ class Failure:
 
     def trial(self, dispatch: str, config: Config, **details: Any) -> Trial:
         return Trial(dispatch, config, **(asdict(self) | details))
+
+
+def regression(at: str) -> Failure:
+    """Return the failure of a config that is tuned for several sizes, and that loses at one of them."""
+    return Failure("regresses", f"it is clearly slower than the default at {at}")
 
 
 @dataclass(frozen=True)
@@ -118,6 +124,8 @@ class ModelJob:
     timed: bool = True
     time_s: float = math.inf
     """How long all of it may take. The race is cut short to fit, down to one round."""
+    weights: tuple[float, ...] = ()
+    """With these, the calls are one function at several sizes, and a run is their weighted mean and not their sum."""
 
 
 @dataclass(frozen=True)
@@ -129,6 +137,8 @@ class ModelRace:
     rounds: Sequence[Rounds] = ()
     drift: float | None = None
     warnings: tuple[str, ...] = ()
+    by_size: Sequence[Sequence[Rounds]] = ()
+    """For a job with weights, each module's rounds at each size."""
 
 
 Built = Artifact | Failure
@@ -224,6 +234,8 @@ class ModelCompiler(Protocol):
         """Return the dispatches whose times give the device's peak rates."""
 
     def splittable_ops(self, source: Source) -> list[SplittableOp]: ...
+
+    def dynamic_ops(self, dispatches: Sequence[Dispatch]) -> list[DynamicOp]: ...
 
     def heuristic_configs(self, dispatches: Sequence[Dispatch]) -> AbstractContextManager[Heuristics]:
         """Start asking compilers with other flags for their configs. Leaving the context stops them."""

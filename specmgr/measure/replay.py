@@ -14,6 +14,7 @@ from typing import Any
 
 from specmgr.compiler.config_reader import knobs_of_texts
 from specmgr.compiler.split_ops import SplittableOp
+from specmgr.dispatch.dynamic_ops import DynamicOp
 from specmgr.dispatch.existing_rules import ExistingRules
 from specmgr.dispatch.extract import Lowering
 from specmgr.errors import InputError
@@ -180,7 +181,7 @@ class ReplayCompiler:
         configs, total_us, failure = {dispatch.id: config for dispatch, config in expected}, 0.0, None
         for dispatch in (dispatch for dispatch in self.lowering.dispatches if dispatch.calls):
             found = self.recording(dispatch, configs.get(dispatch.id, DEFAULT))
-            total_us += dispatch.calls * sum(map(operator.mul, dispatch.weights, found.times_us))
+            total_us += dispatch.mean_calls * sum(map(operator.mul, dispatch.weights, found.times_us))
             failure = failure or found.failure
         return ModelBuild(pickle.dumps(Recorded([total_us], failure)), None, 0.0)
 
@@ -197,6 +198,9 @@ class ReplayCompiler:
         return {}
 
     def splittable_ops(self, source: Source) -> list[SplittableOp]:
+        return []
+
+    def dynamic_ops(self, dispatches: Sequence[Dispatch]) -> list[DynamicOp]:
         return []
 
     def heuristic_configs(

@@ -135,7 +135,7 @@ class LocalRunner:
         return Race(tuple(entries), stats.drift(before, after), finite)
 
     def _check_everywhere(self, dispatch: Dispatch, default: Artifact, artifact: Artifact) -> Failure | None:
-        for index, launch in enumerate(dispatch.launches):
+        for index, launch in enumerate(dispatch.launches[: len(dispatch.launches) - dispatch.larger]):
             try:
                 if index:
                     self._prepare(dispatch, index, default)

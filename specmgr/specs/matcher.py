@@ -5,12 +5,12 @@
 
 import functools
 import itertools
-import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from specmgr.calls import SizeRange
 from specmgr.compiler.classify import ROLES
 from specmgr.compiler.mlir import ANY_OP, DYNAMIC, ir
 from specmgr.compiler.ops import describe
@@ -34,19 +34,6 @@ TYPE_OPERANDS = {
 _STEPS = ("strides", "dilations")
 _CONVOLUTION_WORDS = {role: ROLES["convolution"][role] for role in ("image", "n", "channel", "group")}
 _ANY_VALUE, _SIZES = "!transform.any_value", "!transform.param<i64>"
-
-
-@dataclass(frozen=True)
-class SizeRange:
-    """The sizes that one dimension may have."""
-
-    low: int = 0
-    high: int | None = None
-    multiple: int = 1
-
-    def __and__(self, other: "SizeRange") -> "SizeRange":
-        high = min((end for end in (self.high, other.high) if end is not None), default=None)
-        return SizeRange(max(self.low, other.low), high, math.lcm(self.multiple, other.multiple))
 
 
 @dataclass(frozen=True)
@@ -121,6 +108,11 @@ class Matcher:
             lines.append(f'transform.match.operation_name {value} ["{traits["op"]}"] : {handle}')
         if "kind" in traits:
             lines += _structured_checks(traits, value, handle, taken)
+        return lines if self.dispatch else lines + self.operand_checks(value, handle)
+
+    def operand_checks(self, value: str = "%op", handle: str = ANY_OP) -> list[str]:
+        """Print the tests of shapes and ranges. With a `dispatch`, `checks` leaves these to its caller."""
+        traits, lines = self.traits, []
         shaped = {int(name.split()[1]) for name in traits if name.endswith(" shape")}
         for index in sorted(shaped | {operand for operand, _ in self.ranges}):
             operand = f"transform.get_operand {value}[{index}] : ({handle}) -> {_ANY_VALUE}"

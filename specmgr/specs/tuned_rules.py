@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from specmgr.compiler.mlir import ANY_OP
+from specmgr.compiler.ops import root_index
 from specmgr.compiler.release import OP_GUARD
 from specmgr.records import Config, Dispatch
 from specmgr.specs import guard
@@ -64,10 +65,13 @@ def _matcher(rule: TunedRule) -> str:
     handles += ("%op" if dispatch.rewrite or a.op == dispatch.root else f"%op{a.op}" for a in annotations)
     body, helpers = rule.matcher.checks(), []
     if rule.matcher.dispatch:  # Only match ops may stand in a matcher itself, but it can include anything.
-        others = list(dict.fromkeys(handle for handle in handles if handle != "%op"))
+        ranged = (
+            f"%op{root_index(dispatch.rewrite.before)}" if dispatch.rewrite and rule.matcher.ranges else "%op"
+        )
+        others = list(dict.fromkeys(handle for handle in (*handles, ranged) if handle != "%op"))
         helpers = [sequence(f"is_{rule.symbol}", body, {"%op": ANY_OP}, [(h, ANY_OP) for h in others])]
         call = include(f"is_{rule.symbol}", "%op", f"({ANY_OP}) -> ({', '.join([ANY_OP] * len(others))})")
-        body = [f"{', '.join(others)} = {call}" if others else call]
+        body = [f"{', '.join(others)} = {call}" if others else call, *rule.matcher.operand_checks(ranged)]
     if not dispatch.microkernel:  # The guards would take the microkernel's config for the user's.
         body = [f"{OP_GUARD} %op : {ANY_OP}", *body, include(guard.DISPATCH_GUARD_NAME, "%op")]
     values = {"%config": rule.config.compilation_info}

@@ -3,14 +3,15 @@
 import statistics
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from specmgr import stats
 from specmgr.dispatch.existing_rules import ExistingRules
 from specmgr.measure.evaluator import Evaluator
-from specmgr.measure.protocols import Built, Failure, Race, RaceEntry
+from specmgr.measure.protocols import Built, Failure, Race, RaceEntry, regression
 from specmgr.measure.race import any_unsettled, race_dispatch, until_settled
-from specmgr.records import DEFAULT, Backend, Candidate, Config, Trial
+from specmgr.records import DEFAULT, Artifact, Backend, Candidate, Config, Trial
+from specmgr.tuner.other_sizes import Slowdown, worst_slowdown
 from specmgr.tuner.task import Task, TaskState
 
 # If all of a task's finalists fail the fuller check, the next fastest are raced, up to this many times in all.
@@ -52,6 +53,8 @@ class Confirmation:
     """The finalists that passed their first check, but not this fuller one."""
     unsettled: float | None = None
     """With no winner, the speedup of a finalist that seemed much faster, in a race too noisy to tell."""
+    slowdown: Slowdown | None = None
+    """Where the winner is slower than the default, at a size that it was not tuned for."""
 
     @property
     def default_beats_existing(self) -> bool:
@@ -115,11 +118,10 @@ def confirm(
             if attempts and not pace.goes_on():
                 break
             task = state.task
-            timings = _race(
-                evaluator, task, rows, [[next(built) for _ in row] for row in rows], pace, backend
-            )
+            code = [[next(built) for _ in row] for row in rows]
             earlier = confirmations[task].failures if task in confirmations else ()
-            found = confirmations[task] = _judge(task, timings, existing, earlier)
+            found = _confirm_task(evaluator, task, rows, code, existing, backend, pace)
+            found = confirmations[task] = replace(found, failures=(*earlier, *found.failures))
             for trial in found.failures:
                 state.reject(trial)
             attempts[state] += 1
@@ -142,8 +144,34 @@ def race_finalists(
 ) -> Confirmation:
     """Race one task. This leaves its state alone, so it may run beside the search."""
     rows = _contestants(task, configs, existing)
-    timings = _race(evaluator, task, rows, list(map(evaluator.build, rows)), pace, backend)
-    return _judge(task, timings, existing, ())
+    return _confirm_task(evaluator, task, rows, list(map(evaluator.build, rows)), existing, backend, pace)
+
+
+def _confirm_task(
+    evaluator: Evaluator,
+    task: Task,
+    rows: list[list[Candidate]],
+    built: list[list[Built]],
+    existing: ExistingRules,
+    backend: Backend,
+    pace: Pace,
+) -> Confirmation:
+    """Of the finalists that clearly win, take the fastest that also holds up at other sizes, or else the fastest."""
+    found, clear = _judge(task, _race(evaluator, task, rows, built, pace, backend), existing)
+    own, code = task.representative, {row[0].config: made[0] for row, made in zip(rows, built, strict=True)}
+    for finalist in clear:
+        default, artifact = built[0][0], code[finalist.config]
+        assert isinstance(default, Artifact) and isinstance(artifact, Artifact)
+        worst = worst_slowdown(
+            evaluator, own, found.default.times_us[own.id], default, artifact, pace.goes_on
+        )
+        if isinstance(worst, Failure):
+            found = replace(found, failures=(*found.failures, worst.trial(own.id, finalist.config)))
+        elif worst is None:
+            return replace(found, winner=finalist, slowdown=None)
+        elif found.winner is None:
+            found = replace(found, winner=finalist, slowdown=worst)
+    return found
 
 
 def _gain_us(state: TaskState) -> float:
@@ -176,6 +204,9 @@ def _race(
     def timings(races: Sequence[Race]) -> list[ContestantTimes]:
         return [_timings(task, row, [race.entries[i] for race in races]) for i, row in enumerate(rows)]
 
+    def settled(races: Sequence[Race]) -> list[ContestantTimes]:
+        return [_unless_regressing(task, one, i, races) for i, one in enumerate(timings(races))]
+
     def is_open(totals_us: Sequence[Sequence[float]]) -> bool:
         rivals = totals_us[:2]  # The second is the existing rule, if there is one.
         pairs = ((rival, own) for rival in rivals for own in totals_us[1:] if rival and own)
@@ -183,7 +214,7 @@ def _race(
         may_yet_win = any(one.verdict == "same" and one.speedup > 1 + stats.KERNEL_MARGIN for one in found)
         return any_unsettled(totals_us) or (may_yet_win and pace.share_on(backend) < pace.share)
 
-    return timings(
+    return settled(
         until_settled(run, lambda races: [one.totals_us for one in timings(races)], pace.goes_on, is_open)
     )
 
@@ -202,20 +233,34 @@ def _timings(task: Task, row: Sequence[Candidate], entries: Sequence[RaceEntry])
     return ContestantTimes(row[0].config, dict(times_us), list(map(sum, zip(*weighted, strict=False))))
 
 
+def _unless_regressing(
+    task: Task, own: ContestantTimes, index: int, races: Sequence[Race]
+) -> ContestantTimes:
+    """Fail a contestant that is clearly slower than the default at one of several sizes."""
+    for (member, launch, _), race in zip(task.launches, races, strict=True) if len(task.sizes) > 1 else ():
+        before, after = race.entries[0], race.entries[index]
+        if own.failure or before.failure or not all(before.rounds):
+            break
+        found = stats.compare(stats.medians(before.rounds), stats.medians(after.rounds), stats.SIZE_MARGIN)
+        if found.verdict == "slower":
+            at = next(use.at for use in member.sizes if use.launch == launch)
+            return ContestantTimes(own.config, failure=regression(at).trial(member.id, own.config))
+    return own
+
+
 def _judge(
-    task: Task, timings: list[ContestantTimes], rules: ExistingRules, earlier: tuple[Trial, ...]
-) -> Confirmation:
+    task: Task, timings: list[ContestantTimes], rules: ExistingRules
+) -> tuple[Confirmation, list[ContestantTimes]]:
+    """Return the race's result with no winner yet, and the finalists that could be it, the fastest first."""
     default, *challengers = timings
     existing = challengers.pop(0) if any(member.id in rules for member in task.runnable) else None
     if default.failure:
-        return Confirmation(task, default, failures=earlier)
+        return Confirmation(task, default), []
     rivals = [default, *([existing] if existing and not existing.failure else [])]
     ran = [challenger for challenger in challengers if not challenger.failure]
     clear = [one for one in ran if all(one.against(rival).verdict == "faster" for rival in rivals)]
-    winner = max(clear, key=lambda challenger: challenger.against(default).speedup, default=None)
+    clear.sort(key=lambda challenger: -challenger.against(default).speedup)
     failures = (challenger.failure for challenger in challengers if challenger.failure)
     closest = [min((one.against(rival) for rival in rivals), key=lambda c: c.speedup) for one in ran]
-    unsettled = max(
-        (c.speedup for c in closest if c.unsettled and c.speedup > 1 and not winner), default=None
-    )
-    return Confirmation(task, default, existing, winner, (*earlier, *failures), unsettled)
+    unsettled = max((c.speedup for c in closest if c.unsettled and c.speedup > 1 and not clear), default=None)
+    return Confirmation(task, default, existing, None, tuple(failures), unsettled), clear

@@ -38,7 +38,7 @@ def host_time_warnings(
     lowering: Lowering, results: Iterable[DispatchResult], model_us: float | None
 ) -> Iterator[str]:
     """Warn if assertions seem to keep much of the model's time outside its kernels, where no spec reaches."""
-    kernels_us = sum(result.calls * (result.time_us or 0) for result in results)
+    kernels_us = sum(result.total_us for result in results)
     outside = 1 - kernels_us / model_us if model_us else 0
     if (
         outside > _MUCH_HOST_TIME

@@ -79,9 +79,10 @@ def match_dispatches(dispatches: Sequence[Dispatch], chip: Chip) -> tuple[Matche
             matcher = None if dispatch.rewrite or dispatch.microkernel else Matcher.for_op(dispatch.op)
             if matcher is None or matcher in ambiguous:
                 matcher = Matcher(dispatch=DispatchSignature.of(dispatch))
-            matched[matcher].append(dispatch)
+            ranges = {(operand, dimension): sizes for operand, dimension, sizes in dispatch.ranges}
+            matched[replace(matcher, ranges=ranges)].append(dispatch)
     for members in matched.values():
-        members.sort(key=lambda member: (not member.launches, -member.calls))
+        members.sort(key=lambda member: (not member.launches, -member.mean_calls))
     return matched, skipped
 
 
@@ -93,7 +94,9 @@ def plan_tasks(
         representative = members[0]
         selected = any(_is_selected(member, only) for member in members)
         distrusted = any(is_miscompiled(member, chip, member.default) for member in members)
-        if not representative.launches:
+        if representative.export and not representative.calls:
+            reason = "none of the sizes selects this kernel"
+        elif not representative.launches:
             reason = "its sizes depend on the model's data"
         elif not representative.calls:
             reason = "it runs only when the model loads, or in another function"

@@ -215,7 +215,7 @@ class TaskScheduler:
 
     def _set_floor(self, state: TaskState) -> None:
         if self._untuned and (peaks := self._untuned.peaks):
-            state.stats.floor_us = sum(m.calls * peaks.floor_us(m.work) for m in state.task.runnable)
+            state.stats.floor_us = sum(m.mean_calls * peaks.floor_us(m.work) for m in state.task.runnable)
 
     def in_doubt(self, state: TaskState) -> bool:
         """Whether a task's default seems wrong, and has yet to be checked."""

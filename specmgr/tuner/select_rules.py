@@ -5,20 +5,24 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from specmgr.compiler.miscompiles import is_miscompiled
 from specmgr.compiler.release import COMPILER_VERSION
+from specmgr.compiler.target import Chip
 from specmgr.context import TuneContext
 from specmgr.dispatch.existing_rules import ExistingRule, ExistingRules
 from specmgr.errors import counted
 from specmgr.files import Source
 from specmgr.measure.protocols import Expected
-from specmgr.records import DEFAULT
+from specmgr.records import DEFAULT, Config, Dispatch
 from specmgr.specs.link import RuleName
 from specmgr.specs.lint.tuned_options import options_field
 from specmgr.specs.tuned_rules import REPAIR_NOTE, TunedRule, emit_spec
 from specmgr.tuner.confirm import Confirmation
+from specmgr.tuner.plan import match_dispatches
 from specmgr.tuner.task import Task, first_and_count
 
 REPLACED = "is replaced by a faster one"
+_KEEPING_NOTE = "this keeps the config of a kernel for fewer sizes, which a later rule would match too"
 
 
 @dataclass(frozen=True)
@@ -45,7 +49,9 @@ class RuleSelection:
             "options": options_field(context.all_flags),
             "date": datetime.date.today().isoformat(),
         }
-        new = emit_rules([rule for _, rule in self._new_rules(winners)], header)
+        rules = [rule for _, rule in self._new_rules(winners)]
+        kept = {key: old.candidate.config for key, old in self._kept(winners).items()}
+        new = emit_rules([*rules, *keeping_rules(rules, context.dispatches, context.chip, kept)], header)
         return context.compiler.link(new, self.specs, set(self.left_out(winners))) if self.specs else new
 
     def expected(self, winners: Sequence[Confirmation]) -> Expected:
@@ -54,6 +60,9 @@ class RuleSelection:
         configs |= {m.id: rule.config for task, rule in self._new_rules(winners) for m in task.members}
         # A later rule of the old specs may take the place of one that is left out.
         unknown = self.existing.keys() - configs.keys()
+        unknown |= {
+            d.id for d in self.context.dispatches if takes_wider_rule(d, self.context.chip)
+        } - configs.keys()
         known = (d for d in self.context.dispatches if d.ops and d.id not in unknown)
         return [(dispatch, configs.get(dispatch.id, DEFAULT)) for dispatch in known]
 
@@ -97,8 +106,36 @@ def repair_spec(tasks: Sequence[Task]) -> str | None:
 
 
 def emit_rules(rules: Sequence[TunedRule], header: Mapping[str, str]) -> str | None:
-    """Print the rules, if there are any. One for a whole dispatch is narrower than one for an op, so it goes first."""
-    return emit_spec(sorted(rules, key=lambda rule: not rule.matcher.dispatch), header) if rules else None
+    """Print the rules, if there are any. The narrower go first: those for a whole dispatch, or for fewer sizes."""
+
+    def order(rule: TunedRule) -> tuple[bool, int]:
+        wider = sum(other.matcher.covers(rule.matcher) for other in rules) if rule.matcher.ranges else 0
+        return not rule.matcher.dispatch, -wider
+
+    return emit_spec(sorted(rules, key=order), header) if rules else None
+
+
+def keeping_rules(
+    rules: Sequence[TunedRule], dispatches: Sequence[Dispatch], chip: Chip, kept: Mapping[str, Config]
+) -> list[TunedRule]:
+    """Return rules that keep the config of each specialized kernel on which a rule for more sizes would land.
+
+    A matcher can ask that a kernel's sizes are within a range, but not that they go beyond one.
+    """
+    if not any(dispatch.ranges for dispatch in dispatches):
+        return []
+    ruled = {rule.matcher for rule in rules}
+    return [
+        TunedRule(own, matcher, kept.get(own.id, own.default), f"{own.name}: {_KEEPING_NOTE}")
+        for matcher, (own, *_) in match_dispatches(dispatches, chip)[0].items()
+        if matcher not in ruled and any(other.covers(matcher) for other in ruled)
+        if own.id in kept or not takes_wider_rule(own, chip)
+    ]
+
+
+def takes_wider_rule(dispatch: Dispatch, chip: Chip) -> bool:
+    """Whether it is a specialized kernel whose default is known to be wrong, and so is not to be kept."""
+    return bool(dispatch.ranges) and is_miscompiled(dispatch, chip, dispatch.default)
 
 
 def _repair_rule(task: Task) -> TunedRule:
@@ -111,4 +148,5 @@ def _winning_rule(found: Confirmation) -> TunedRule:
     members = found.task.members
     times = " -> ".join(f"{run.times_us[members[0].id]:.1f} us" for run in (found.default, found.winner))
     comment = f"{first_and_count(members)}: {times}, {counted(sum(m.calls for m in members), 'call')}"
+    comment += f", at {' and '.join(sizes)}" if (sizes := found.task.sizes) else ""
     return found.task.rule(found.winner.config, f"{comment}; {REPAIR_NOTE}" if found.task.repair else comment)

@@ -13,6 +13,7 @@ from specmgr.stats import FEWEST_ROUNDS
 from specmgr.tuner.confirm import Pace, finalists
 from specmgr.tuner.incumbent import OldSpecs
 from specmgr.tuner.model_builds import ModelBuilds
+from specmgr.tuner.other_sizes import untuned_sizes
 from specmgr.tuner.task import TaskState
 from specmgr.tuner.untuned import UntunedTimes
 
@@ -84,6 +85,7 @@ class StepTimes:
             for trial in (state.own_trials[DEFAULT], *raced) if raced else ():
                 launches_s = _LAUNCHES_IN_A_RACE * (trial.median_us or 0) / 1e6
                 racing_s += (_CHECK_S + max(timing_s, launches_s)) * len(state.task.launches)
+            racing_s += bool(raced) * _other_sizes_s(state)
         building_s = _in_parallel_s(compiles_s, len(self.context.evaluator.builders))
         return _WORKERS_START_S + building_s + racing_s
 
@@ -109,7 +111,8 @@ class StepTimes:
         skipped_us = self.untuned.skipped_us
         untuned_us = skipped_us + sum(state.default_us or 0 for state in states)
         tuned_us = skipped_us + sum(state.stats.best_us or 0 for state in states)
-        return (untuned_us + (1 + bool(self.builds.rival_name)) * tuned_us) / 1e6
+        sizes = len(self.context.compiler.lowering.sizes) or 1
+        return sizes * (untuned_us + (1 + bool(self.builds.rival_name)) * tuned_us) / 1e6
 
     def model_race_s(self, states: Sequence[TaskState]) -> float:
         timing, models = self.options.timing, 2 + bool(self.builds.rival_name)
@@ -124,6 +127,13 @@ class StepTimes:
         unknown_s = [usual_s] * (len(timed) - len(known))
         untuned_s = [state.own_trials[DEFAULT].compile_s for state in known]
         return untuned_s + unknown_s, [_fastest(state).compile_s for state in known] + unknown_s
+
+
+def _other_sizes_s(state: TaskState) -> float:
+    """Return about how long the default and one finalist take at the sizes that are not tuned."""
+    return (
+        2 * _CHECK_S * len(untuned_sizes(state.task.representative, state.own_trials[DEFAULT].median_us or 0))
+    )
 
 
 def _fastest(state: TaskState) -> Trial:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from specmgr.dispatch.existing_rules import ExistingRule, ExistingRules
-from specmgr.dispatch.extract import UNCONFIGURABLE
+from specmgr.dispatch.kernels import UNCONFIGURABLE
 from specmgr.records import DEFAULT, Dispatch
 from specmgr.results import DispatchResult
 from specmgr.spaces.narrowing import knob_values, spelt_values
@@ -25,7 +25,12 @@ class Summary:
     def __init__(self, dispatches: Sequence[Dispatch], plan: Plan) -> None:
         self._dispatches, reasons = dispatches, plan.skipped
         self.results = {
-            d.id: DispatchResult(d.name, d.kind, d.calls, "skipped", reasons.get(d.id)) for d in dispatches
+            d.id: DispatchResult(
+                *(d.name, d.kind, d.calls, "skipped", reasons.get(d.id)),
+                at=tuple(use.at for use in d.sizes),
+                frequency=d.frequency,
+            )
+            for d in dispatches
         }
         for task in plan.tasks:
             for member in task.members:

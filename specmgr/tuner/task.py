@@ -47,7 +47,14 @@ class Task:
     @property
     def launches(self) -> list[tuple[Dispatch, int, float]]:
         """Each timed launch as its member, its index there, and how often one run of the model makes it."""
-        return [(m, index, m.calls * weight) for m in self.runnable for index, weight in enumerate(m.weights)]
+        return [
+            (m, index, m.mean_calls * weight) for m in self.runnable for index, weight in enumerate(m.weights)
+        ]
+
+    @property
+    def sizes(self) -> list[str]:
+        """The sizes of a dynamic model that it is tuned for, unless its dispatches are the same at all sizes."""
+        return list(dict.fromkeys(use.at for m in self.runnable if m.workload for use in m.sizes))
 
     def rule(self, config: Config, comment: str = "") -> TunedRule:
         return TunedRule(self.representative, self.matcher, config, comment)
@@ -120,7 +127,7 @@ class TaskState:
         self._untried: list[Config] = []
         self._rejected: set[Config] = set()
         self._called = [member for member in task.runnable if member.calls]
-        self._calls = sum(member.calls for member in self._called)
+        self._calls = sum(member.mean_calls for member in self._called)
         self._due = [(member, DEFAULT) for member in self._called]
         self._times_us: dict[Config, float] = {}
         self._scale_us: dict[str, float] = {}
@@ -222,7 +229,7 @@ class TaskState:
         failed = any(trial and trial.status not in ("ok", "duplicate") for _, trial in trials)
         if own_us is None or failed or config in self._rejected:
             return None
-        return sum(member.calls * ((trial and trial.median_us) or own_us) for member, trial in trials)
+        return sum(member.mean_calls * ((trial and trial.median_us) or own_us) for member, trial in trials)
 
     def leaders(self) -> list[tuple[float, Config]]:
         """Return the configs that beat the default, fastest first: the best, and those that all members tried."""

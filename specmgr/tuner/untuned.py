@@ -37,7 +37,7 @@ class UntunedTimes:
 
     @property
     def skipped_us(self) -> float:
-        return sum(dispatch.calls * self.times_us.get(dispatch.id, 0) for dispatch in self._skipped)
+        return sum(dispatch.mean_calls * self.times_us.get(dispatch.id, 0) for dispatch in self._skipped)
 
     @property
     def warnings(self) -> list[str]:

@@ -9,7 +9,7 @@ from specmgr import stats
 from specmgr.database.run_log import Winner
 from specmgr.errors import SpecmgrError
 from specmgr.measure.protocols import ModelRace
-from specmgr.results import ModelResult
+from specmgr.results import ModelResult, SizeResult
 from specmgr.specs.link import RuleName
 from specmgr.tuner.budget import Budget
 from specmgr.tuner.confirm import Confirmation
@@ -34,6 +34,7 @@ class Validation:
     confirmations: Mapping[Task, Confirmation] = field(default_factory=dict)
     spec: str | None = None
     model: ModelResult = field(default_factory=ModelResult)
+    sizes: tuple[SizeResult, ...] = ()
     rejected: dict[Confirmation, str] = field(default_factory=dict)
     """The winners that failed in the whole model, and how."""
     left_out: Mapping[RuleName, str] = field(default_factory=dict)
@@ -106,6 +107,7 @@ class Validator:
         self._require_sound(fault)
         result.spec, result.left_out = selection.spec(winners), (left_out := selection.left_out(winners))
         result.vmfb = self._vmfb
+        result.warnings += _slowdown_warning(winners)
         result.warnings += (reason for reason in left_out.values() if not reason.endswith(REPLACED))
         if fault := self._baseline_fault:
             limit = "the rules were checked on their own dispatches only"
@@ -123,12 +125,26 @@ class Validator:
         result.model = replace(model, incumbent_us=median(old[0]) if old else None)
         result.loses_to_baseline, result.loses_to_old_specs = _loses(found), any(map(_loses, against_old))
         result.warnings += race.warnings
+        self._judge_sizes(race, result)
         if len(after) < stats.FEWEST_ROUNDS and not found.conclusive:
             had = f"there was time for {len(after)} of the {stats.FEWEST_ROUNDS} rounds that a verdict needs"
             result.warnings.append(f"cannot tell whether the whole model is faster: {had}")
         elif found.unsettled:
             seemed = f"it seemed {found.speedup:.2f} times as fast, but {len(after)} rounds were too noisy to be sure"
             result.warnings.append(f"cannot tell whether the whole model is faster: {seemed}")
+
+    def _judge_sizes(self, race: ModelRace, result: Validation) -> None:
+        """A model that is clearly slower at one of its sizes loses, whatever it gains at the others."""
+        sizes = []
+        for size, rounds in zip(self._selection.context.compiler.lowering.sizes, race.by_size, strict=False):
+            before, after, *_ = map(stats.medians, rounds)
+            found = stats.compare(before, after, stats.MODEL_MARGIN)
+            times = (median(before), median(after), found.speedup, found.verdict, found.conclusive)
+            sizes.append(SizeResult(size.at, size.weight, *times))
+            if stats.compare(before, after, stats.SIZE_MARGIN).verdict == "slower":
+                result.loses_to_baseline = True
+                result.warnings.append(f"the model took {1 / found.speedup:.2f} times as long at {size.at}")
+        result.sizes = tuple(sizes)
 
     def _attempt(self, winners: Sequence[Confirmation], timed: bool) -> tuple[str | None, ModelRace | None]:
         """Build the model with these winners, and return what is wrong with it and its race, if it had one."""
@@ -172,6 +188,19 @@ class Validator:
         if fault:
             rules = "the rules of --spec" if self._selection.specs else "rules that have just passed"
             raise UnsoundSpecError(rules, fault)
+
+
+def _slowdown_warning(winners: Sequence[Confirmation]) -> list[str]:
+    """Warn of the rule that does worst at a size that it was not tuned for."""
+    slower = [(found.slowdown, found.task.representative.name) for found in winners if found.slowdown]
+    if not slower:
+        return []
+    worst, name = max(slower, key=lambda pair: pair[0].factor)
+    others = f", and {len(slower) - 1} more lose at some size too" if len(slower) > 1 else ""
+    return [
+        f"at {worst.at}, {name} takes {worst.factor:.1f} times as long with its rule as without{others}; "
+        "if the model runs at other sizes, give each with --at"
+    ]
 
 
 def _loses(comparison: stats.Comparison) -> bool:

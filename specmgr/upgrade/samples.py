@@ -4,11 +4,12 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from specmgr.calls import SizeRange
 from specmgr.compiler.classify import roles_of
 from specmgr.compiler.mlir import DYNAMIC, affine_map, loop_terms, loops_of
 from specmgr.compiler.release import ATTENTION
 from specmgr.specs.analysis import RuleAnalysis
-from specmgr.specs.matcher import SizeRange, maps_of
+from specmgr.specs.matcher import maps_of
 from specmgr.upgrade.old_keys import attention_loops
 
 # The least size for a loop that the matcher leaves open. Other loops get enough for a few instructions.

@@ -31,6 +31,7 @@ from specmgr.variants.halving import Clock, Halving
 from specmgr.variants.listing import option_results, variant_result
 from specmgr.variants.moves import Moves, split_options
 from specmgr.variants.pool import TaskPool
+from specmgr.variants.specialize import OTHER_OPTIONS_SHARE, Specializer, first_grouping, range_option
 from specmgr.variants.variant import Variant, Variants
 from specmgr.variants.whole_models import WholeModels
 from specmgr.worker import in_background
@@ -52,6 +53,7 @@ class PipelineChoice:
     probes: Future[Mapping[str, Dispatch]] | None = None
     warnings: tuple[str, ...] = ()
     own_flags_work: bool = True
+    range_spec: str | None = None
 
     def withdrawn(self, reason: str) -> "PipelineChoice":
         """Go back to the user's own flags, since the chosen options failed the last check."""
@@ -63,7 +65,7 @@ class PipelineChoice:
 
         result = PipelineResult(None, (), tuple(map(changed, self.result.tried)))
         warnings = (*self.warnings, f"the options that were chosen are not used: {reason}")
-        return replace(self, added=(), result=result, split_spec=None, warnings=warnings)
+        return replace(self, added=(), result=result, split_spec=None, range_spec=None, warnings=warnings)
 
 
 class PipelineChooser:
@@ -119,7 +121,9 @@ class PipelineChooser:
     def _list(self) -> PipelineChoice:
         """Lower the model with each option and its partners, and with `--compile-only` build each distinct variant."""
         context, goes_on, compiles = self.context, self._clock.goes_on, not self._options.dry_run
-        self._variants.lower(map(self._variants.get, self._moves.additions(())), goes_on, goes_on)
+        ranges = range_option(context, "kernel-for-each-size", first_grouping(context, self._own))
+        listed = [*([frozenset([ranges])] if ranges else []), *self._moves.additions(())]
+        self._variants.lower(map(self._variants.get, listed), goes_on, goes_on)
         status: VariantStatus = "compiled" if compiles else "distinct"
         distinct = [
             v for v in self._variants.all if v.dispatches is not None and not (v.failure or v.same_as)
@@ -128,9 +132,8 @@ class PipelineChooser:
         while unbuilt and self._clock.is_before(_BUILDING_END):
             variant = unbuilt.pop(0)
             variant.failure = start_build(context, variant.flags, None).result().fault
-        split = split_path(self._output)
         tried = (
-            variant_result(v, self._own, {}, split, "distinct" if v in unbuilt else status)
+            variant_result(v, self._own, {}, self._output, "distinct" if v in unbuilt else status)
             for v in self._variants.all
         )
         working = [variant.name for variant in distinct if not variant.failure]
@@ -145,29 +148,46 @@ class PipelineChooser:
         with context.compiler.references(workers=max(len(context.evaluator.builders) // 2, 1)) as references:
             pool = TaskPool(context, cache, log, self._options, UntunedTimes(probes, []), references)
             models = WholeModels(context, pool, own)
-            halving = Halving(variants, self._moves, pool, models, self._clock, context.target.backend)
-            winner = halving.choose([self._moves.among(files.old_added or ())])
+            clock, range_reason = self._clock, ""
+            if first_grouping(context, own):
+                clock = replace(clock, limit_s=OTHER_OPTIONS_SHARE * clock.limit_s)
+            halving = Halving(variants, self._moves, pool, models, clock, context.target.backend)
+            if winner := halving.choose([self._moves.among(files.old_added or ())]):
+                winner, range_reason = Specializer(context, variants, pool, models, self._clock).choose(
+                    winner
+                )
         chosen = winner or next(variant for variant in variants.all if variant.flags == context.added)
-        times, split = pool.times(variants.all), split_path(self._output)
+        times, spec = pool.times(variants.all), self._output
         tried = {
-            variant: variant_result(variant, chosen, times, split, "not_reached") for variant in variants.all
+            variant: variant_result(variant, chosen, times, spec, "not_reached") for variant in variants.all
         }
         others = (variant for variant in variants.all if variant is not chosen)
         log.record_other_variants([(tried[variant], _calls_by_key(variant, cache)) for variant in others])
         builds = OtherBuilds(models.baseline, *self._old_build(chosen, specs))
         variants.release_all_but([chosen])
         result = PipelineResult(
-            None, (), tuple(tried.values()), tuple(option_results(chosen, variants.all, times, split))
+            None,
+            (),
+            tuple(tried.values()),
+            tuple(option_results(chosen, variants.all, times, spec, range_reason)),
         )
         warnings = self._own_flags_warning(chosen.name) if winner else ()
         return PipelineChoice(
-            chosen.flags, result, chosen.split_spec, builds, log.run, probes, warnings, not own.failure
+            chosen.flags,
+            result,
+            chosen.split_spec,
+            builds,
+            log.run,
+            probes,
+            warnings,
+            not own.failure,
+            chosen.range_spec,
         )
 
     def _old_build(self, chosen: Variant, specs: Sequence[Source]) -> tuple[ModelBuild | None, str]:
         """Compile what the user had before this run, and name it, if that is not under the chosen options."""
         context = replace(self.context, added=chosen.flags)
-        files = BuildFiles(context, self._output, self._options, chosen.split_spec)
+        files = BuildFiles(context, self._output, self._options, chosen.split_spec, chosen.range_spec)
         try:
             if files.old and files.old_added is not None and not files.old_is_this_build:
                 added, name = files.old_added, str(flags_path(self._output))

@@ -3,11 +3,12 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from specmgr.compiler.flags import range_spec_flag
 from specmgr.compiler.pipeline_options import PipelineOption, flags_of
 from specmgr.compiler.release import SPLIT_SPEC_FLAG
-from specmgr.records import Flags
 from specmgr.results import OptionResult, VariantResult, VariantStatus
-from specmgr.tuner.build_files import with_split_path
+from specmgr.tuner.output import split_path
+from specmgr.tuner.side_specs import ranges_path, with_final_paths
 from specmgr.variants.pool import KernelTimes
 from specmgr.variants.variant import Variant
 
@@ -15,9 +16,9 @@ Times = Mapping[Variant, KernelTimes]
 
 
 def variant_result(
-    variant: Variant, chosen: Variant, times: Times, split_spec: Path, untimed: VariantStatus
+    variant: Variant, chosen: Variant, times: Times, spec: Path, untimed: VariantStatus
 ) -> VariantResult:
-    """`untimed` is the status of a variant that was only lowered. `split_spec` is where a split spec would go."""
+    """`untimed` is the status of a variant that was only lowered. `spec` is where the tuning spec would go."""
     status, reason, own = untimed, None, times.get(variant)
     if variant.failure:
         status, reason = "failed", variant.failure
@@ -34,7 +35,7 @@ def variant_result(
     elif untimed == "not_reached":
         reason = "there was no time to time its dispatches"
     return VariantResult(
-        with_split_path(variant.flags, split_spec),
+        with_final_paths(variant.flags, spec),
         status,
         own.untuned_us if own else None,
         own.tuned_us if own else None,
@@ -46,14 +47,15 @@ def variant_result(
 
 
 def option_results(
-    chosen: Variant, variants: Sequence[Variant], times: Times, split_spec: Path
+    chosen: Variant, variants: Sequence[Variant], times: Times, spec: Path, range_reason: str
 ) -> list[OptionResult]:
-    def flags(option: PipelineOption) -> Flags:
-        return (f"{SPLIT_SPEC_FLAG}={split_spec.absolute()}",) if option.split else flags_of([option])
+    def result(option: PipelineOption) -> OptionResult:
+        if option.range_spec:
+            return OptionResult(option.name, (range_spec_flag(ranges_path(spec).absolute()),), range_reason)
+        flags = (f"{SPLIT_SPEC_FLAG}={split_path(spec).absolute()}",) if option.split else flags_of([option])
+        return OptionResult(option.name, flags, _reason(option, chosen, variants, times))
 
-    return [
-        OptionResult(one.name, flags(one), _reason(one, chosen, variants, times)) for one in chosen.options
-    ]
+    return list(map(result, chosen.options))
 
 
 def _reason(option: PipelineOption, chosen: Variant, variants: Sequence[Variant], times: Times) -> str:

@@ -3,7 +3,7 @@
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -12,12 +12,12 @@ from specmgr.database.cache import TrialCache, family
 from specmgr.database.run_log import RunLog
 from specmgr.measure.protocols import Expected, Reference, ReferenceOf
 from specmgr.options import Options
-from specmgr.records import DEFAULT, Config, Dispatch
+from specmgr.records import DEFAULT, HEURISTIC, Config, Dispatch
 from specmgr.spaces import why_no_space
 from specmgr.specs.tuned_rules import TunedRule
 from specmgr.tuner.plan import Matched, match_dispatches, plan_tasks
 from specmgr.tuner.scheduler import TaskScheduler
-from specmgr.tuner.select_rules import emit_rules
+from specmgr.tuner.select_rules import emit_rules, keeping_rules
 from specmgr.tuner.stored_experience import stored_experience
 from specmgr.tuner.task import TaskState
 from specmgr.tuner.untuned import UntunedTimes
@@ -127,12 +127,12 @@ class TaskPool:
         ):
             totals = np.array([0, 0, _SUBMISSION_US * variant.extra_submissions, 0], float)
             for dispatch in (dispatch for dispatch in variant.called if self._context.can_run(dispatch)):
-                if (measured := self._measured_us(dispatch)) is None:
+                if (measured := self.measured_us(dispatch)) is None:
                     break
-                state = self._state_of(dispatch)
+                state = self.state_of(dispatch)
                 reach_us = measured[1] * (shares.get(state.task.representative.id, 1) if state else 1)
                 floor_us = min(peaks.floor_us(dispatch.work), reach_us) if peaks else 0
-                totals += dispatch.calls * np.array([*measured, reach_us, floor_us])
+                totals += dispatch.mean_calls * np.array([*measured, reach_us, floor_us])
             else:
                 found[variant] = KernelTimes(*map(float, totals))
         return found
@@ -141,12 +141,26 @@ class TaskPool:
         """Return a spec with a variant's repairs and, if `tuned`, its best configs so far, which are unconfirmed."""
         rules, expected = [], list[tuple[Dispatch, Config]]()
         for matcher, members in self._match(variant).items():
-            if state := self._state_of(members[0]):
+            if state := self.state_of(members[0]):
                 best = [config for _, config in state.leaders()[:1] if tuned]
                 if config := next(iter(best), state.task.repair):
                     rules.append(TunedRule(members[0], matcher, config))
                     expected += ((member, config) for member in members)
+        rules += keeping_rules(rules, variant.dispatches or (), self._context.chip, {})
         return emit_rules(rules, {}), expected
+
+    def offer(self, dispatch: Dispatch, config: Config) -> None:
+        """Have a dispatch try a config that another has found, when it is next tuned."""
+        if config != DEFAULT:
+            self._offers[identity(dispatch)].append(
+                replace(config, knobs={**config.knobs, HEURISTIC: "--at"})
+            )
+
+    def member_for(self, dispatch: Dispatch) -> Dispatch:
+        """Return the member of a task that stands for a dispatch."""
+        state, key = self.state_of(dispatch), self._pooled[identity(dispatch)].id
+        assert state is not None
+        return next(member for member in state.task.members if member.id == key)
 
     def _reference(self, dispatch: Dispatch) -> Reference | str:
         """A default that the options have broken fails its variant on the CPU, where a repair can take minutes."""
@@ -182,10 +196,10 @@ class TaskPool:
             if (sibling := earlier.get(task.matcher)) and sibling.best_config != DEFAULT:
                 state.strategy.hint(sibling.best_config.knobs)
         pooled = (self._pooled.get(identity(dispatch)) for dispatch in variant.called)
-        self._untuned.add(dispatch for dispatch in pooled if dispatch and not self._state_of(dispatch))
+        self._untuned.add(dispatch for dispatch in pooled if dispatch and not self.state_of(dispatch))
 
     def _focus(self, variants: Sequence[Variant]) -> None:
-        states = (self._state_of(dispatch) for variant in variants for dispatch in variant.called)
+        states = (self.state_of(dispatch) for variant in variants for dispatch in variant.called)
         self.scheduler.focus(filter(None, states))
         for state in self.scheduler.states:
             for config in self._offers.pop(identity(state.task.representative), ()):
@@ -200,7 +214,7 @@ class TaskPool:
         return [v for v in variants if not v.failure and not (v in times and times[v].floor_us > least_us)]
 
     def _failure(self, dispatch: Dispatch) -> str | None:
-        pooled, state = self._pooled.get(identity(dispatch)), self._state_of(dispatch)
+        pooled, state = self._pooled.get(identity(dispatch)), self.state_of(dispatch)
         if pooled is None or (state and self.scheduler.in_doubt(state)):
             return None
         trial = state.trials[pooled.id].get(DEFAULT) if state else self._untuned.failures.get(pooled.id)
@@ -218,18 +232,18 @@ class TaskPool:
         settled = not any(map(self.scheduler.in_doubt, self.scheduler.states))
         return settled and had >= _ENOUGH * sum(own.best_us or 0 for own in stats)
 
-    def _state_of(self, dispatch: Dispatch) -> TaskState | None:
+    def state_of(self, dispatch: Dispatch) -> TaskState | None:
         pooled = self._pooled.get(identity(dispatch))
         return self.scheduler.state_of(pooled.id) if pooled else None
 
     def _states(self) -> list[TaskState]:
         return list(filter(None, map(self.scheduler.state_of, self._costs)))
 
-    def _measured_us(self, dispatch: Dispatch) -> tuple[float, float] | None:
+    def measured_us(self, dispatch: Dispatch) -> tuple[float, float] | None:
         """Return the time of one call with the default config and with the best so far, if it has been timed."""
         if (pooled := self._pooled.get(identity(dispatch))) is None:
             return None
-        if (state := self._state_of(dispatch)) is None:
+        if (state := self.state_of(dispatch)) is None:
             time_us = self._untuned.times_us.get(pooled.id)
             return (time_us, time_us) if time_us else None
         trials = state.trials[pooled.id]
@@ -240,7 +254,7 @@ class TaskPool:
         peaks, found = self._untuned.peaks, {}
         for state in self._states():
             own = state.task.representative
-            if measured := self._measured_us(own):
+            if measured := self.measured_us(own):
                 floor_us, trials = peaks.floor_us(own.work) if peaks else None, state.stats.ended - 1
                 found[own.id] = TaskOutlook(
                     repr(family(own)), own.kind, measured[1], trials, floor_us, self._costs[own.id]

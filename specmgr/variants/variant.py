@@ -8,10 +8,11 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
 
+from specmgr.compiler.flags import range_spec_flag
 from specmgr.compiler.pipeline_options import OPTIONS, PipelineOption, flags_acting_on, flags_of
 from specmgr.compiler.release import COMPILER_VERSION, SPLIT_SPEC_FLAG
 from specmgr.context import TuneContext
-from specmgr.dispatch.extract import UNCONFIGURABLE
+from specmgr.dispatch.kernels import UNCONFIGURABLE
 from specmgr.errors import LoweringError
 from specmgr.files import write_atomically
 from specmgr.measure.protocols import ModelCompiler
@@ -43,6 +44,10 @@ class Variant:
         return " + ".join(option.name for option in self.options) or "your flags alone"
 
     @property
+    def range_spec(self) -> str | None:
+        return next(filter(None, (option.range_spec for option in self.options)), None)
+
+    @property
     def original(self) -> "Variant":
         return self.same_as or self
 
@@ -52,8 +57,9 @@ class Variant:
 
 
 def identity(dispatch: Dispatch) -> Hashable:
-    """Return what is equal for the dispatches, in whichever variants, that compile to the same kernel."""
-    return dispatch.fingerprint or dispatch.name, dispatch.default.text, *flags_acting_on(dispatch)
+    """Return what is equal for the dispatches, in whichever variants, that are one kernel timed at the same sizes."""
+    sizes = tuple(use.at for use in dispatch.sizes)
+    return dispatch.fingerprint or dispatch.name, dispatch.default.text, sizes, *flags_acting_on(dispatch)
 
 
 class Variants:
@@ -79,10 +85,15 @@ class Variants:
             if splits := [option.split for option in ordered if option.split]:
                 header = {"compiler": COMPILER_VERSION, "target": self._context.target.name}
                 variant.split_spec = emit_split_spec(splits, header)
-                (folder := self._folder / str(len(self._by_options))).mkdir()
-                write_atomically(folder / self._split_name, variant.split_spec)
-                variant.flags += (f"{SPLIT_SPEC_FLAG}={folder / self._split_name}",)
+                variant.flags += (f"{SPLIT_SPEC_FLAG}={self._written(self._split_name, variant.split_spec)}",)
+            if variant.range_spec:
+                variant.flags += (range_spec_flag(self._written("ranges.mlir", variant.range_spec)),)
         return self._by_options[key]
+
+    def _written(self, name: str, spec: str) -> Path:
+        (folder := self._folder / str(len(self._by_options))).mkdir(exist_ok=True)
+        write_atomically(folder / name, spec)
+        return folder / name
 
     def lower(
         self, variants: Iterable[Variant], may_start: Callable[[], bool], goes_on: Callable[[], bool]

@@ -79,6 +79,17 @@ class WholeModels:
                 best = variant
         return best
 
+    def is_slower(self, variant: Variant, other: Variant, time_s: float) -> bool:
+        """Race two variants that have passed `check`, and say whether the first clearly loses."""
+        modules = [self._modules[other], self._modules[variant]]
+        race = self._under(variant).race_models(modules, time_s=time_s, slack=2)
+        if not race.rounds:
+            variant.failure = f"in the race, {next(filter(None, race.faults))}"
+            return True
+        before, after = map(stats.medians, race.rounds)
+        other.model_us, variant.model_us = median(before), median(after)
+        return stats.compare(before, after, stats.MODEL_MARGIN).verdict == "slower"
+
     def _start(self, variant: Variant, tuned: bool, limit_s: float | None) -> Future[ModelBuild]:
         return start_build(self._context, variant.flags, *self._pool.spec(variant, tuned), limit_s)
 

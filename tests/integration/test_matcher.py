@@ -2,11 +2,12 @@
 
 import pytest
 
+from specmgr.calls import SizeRange
 from specmgr.check import inspect
 from specmgr.compiler.mlir import DYNAMIC
 from specmgr.files import Source
 from specmgr.specs.analysis import analyze
-from specmgr.specs.matcher import Matcher, SizeRange
+from specmgr.specs.matcher import Matcher
 from specmgr.specs.read import read_spec
 from specmgr.specs.tuned_rules import emit_spec
 

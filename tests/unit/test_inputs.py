@@ -6,7 +6,7 @@ from specmgr.cli.arguments import seconds
 from specmgr.errors import InputError
 from specmgr.frontend import inputs
 from specmgr.frontend.input_syntax import input_files, read_inputs
-from specmgr.frontend.inputs import at_other_sizes
+from specmgr.frontend.sizes import at_other_sizes
 
 TOKENS = [Argument("i64", (-1, -1)), Argument("f32", (2,)), Argument("i32", None)]
 

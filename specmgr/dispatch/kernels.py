@@ -1,0 +1,183 @@
+"""Read what tuning needs to know of one dispatch: its launches at each size, its ops, and its default config."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from specmgr.calls import SizeUse
+from specmgr.compiler import executables, rewrites
+from specmgr.compiler.config_reader import applied_config, has_config
+from specmgr.compiler.embedded_specs import as_a_spec_sees
+from specmgr.compiler.executables import launched_export, launched_function
+from specmgr.compiler.host_code import CallSite
+from specmgr.compiler.mlir import symbol_name
+from specmgr.compiler.op_counts import count_work
+from specmgr.compiler.ops import compute_ops, describe, fingerprint, root_index, uses_indices
+from specmgr.compiler.release import MICROKERNEL
+from specmgr.compiler.session import Compiler
+from specmgr.compiler.specializations import kernel_names, operand_ranges
+from specmgr.compiler.split_ops import part_count
+from specmgr.errors import CompileError
+from specmgr.records import DEFAULT, Backend, Dispatch, Flags, Launch, Rewrite, Work
+from specmgr.specs.apply import apply_spec
+
+UNCONFIGURABLE = "IREE cannot configure it"
+_MOST_LAUNCHES = 8
+
+
+@dataclass(frozen=True)
+class Sites:
+    """The places that launch a dispatch when the model is called at one size."""
+
+    at: str
+    """The size, as `--at` spells it. It is empty for a static model."""
+    sites: Sequence[CallSite]
+    weight: float = 0.0
+    """The share of the model's runs that have this size. It is 0 for a size that is not tuned."""
+    larger: bool = False
+    """Whether it is so much larger than those that are tuned that only a winner is run at it."""
+
+
+def read_kernels(
+    compiler: Compiler, backend: Backend, code: bytes, flags: Flags, by_size: Sequence[Sites]
+) -> list[Dispatch]:
+    """Return one dispatch or, where IREE specializes it for ranges of its sizes, one for each of its kernels."""
+    first = next(site for own in by_size for site in own.sites)
+    bare = Dispatch(first.export, _calls(by_size), code, "", (), None, DEFAULT, (), flags=flags)
+    try:
+        configured = apply_spec(compiler, code, None)
+    except CompileError as error:
+        return [replace(bare, skip_reason=f"{UNCONFIGURABLE}: {error.first.message}")]
+    if launched_function(configured, bare.name, first.workload) is None:
+        return [replace(bare, skip_reason="it was compiled outside of IREE")]
+    if len(names := kernel_names(configured, bare.name)) == 1:
+        return [_read_kernel(compiler, backend, configured, bare, by_size)]
+
+    def selects(name: str, site: CallSite) -> bool:
+        return symbol_name(launched_export(configured, site.export, site.workload)) == name
+
+    kernels = []
+    for name in names:
+        own = [replace(one, sites=[site for site in one.sites if selects(name, site)]) for one in by_size]
+        kernel = replace(bare, name=name, export=bare.name, calls=_calls(own))
+        kernels.append(_read_kernel(compiler, backend, configured, kernel, own, name != names[-1]))
+    return kernels
+
+
+def _calls(by_size: Sequence[Sites]) -> int:
+    return max(sum(site.calls for site in own.sites) for own in by_size if own.weight)
+
+
+def _read_kernel(
+    compiler: Compiler,
+    backend: Backend,
+    configured: Any,
+    bare: Dispatch,
+    by_size: Sequence[Sites],
+    has_range: bool = False,
+) -> Dispatch:
+    site_of: dict[Launch, CallSite] = {}
+    by_workload: dict[object, Launch] = {}
+    uses, runs = [], defaultdict[Launch, float](float)
+    for own in by_size:
+        called = [site for site in own.sites if site.calls]
+        found = _launches(configured, called if bare.calls or not own.weight else own.sites)
+        launches = [by_workload.setdefault(launch.workload, launch) for launch in found]
+        site_of |= found
+        if launches and (own.weight or (runs and launches[0].workload)):
+            uses.append((own, launches[0], count := sum(site.calls for site in called)))
+            runs[launches[0]] += own.weight * count
+    timed = sorted({launch for own, launch, _ in uses if own.weight}, key=_order)
+    larger = [launch for launch in by_workload.values() if _only_in_larger(launch, by_size)]
+    others = [launch for launch in by_workload.values() if launch not in (*timed, *larger)]
+    checked = [*timed, *others[: max(_MOST_LAUNCHES - len(timed), 2)]] if timed else []
+    kept = (*checked, *larger) if timed else ()
+    total = sum(runs[launch] for launch in timed)
+    unlaunched = next((site.constants for own in by_size if own.weight for site in own.sites), ())
+    constants = [site_of[launch].constants for launch in timed] or [unlaunched]
+    dispatch = replace(
+        bare,
+        default=applied_config(launched_function(configured, bare.name, ())),
+        launches=kept,
+        larger=len(kept) - len(checked),
+        weights=tuple(runs[launch] / total for launch in timed) if total else (1.0,),
+        frequency=round(total / bare.calls, 9) if total else 1.0,
+        uses=tuple(
+            SizeUse(own.at, kept.index(launch), count, bool(own.weight))
+            for own, launch, count in uses
+            if own.at and launch in kept
+        ),
+    )
+    return _with_ops(compiler, backend, dispatch, constants, has_range)
+
+
+def _only_in_larger(launch: Launch, by_size: Sequence[Sites]) -> bool:
+    return not any(
+        site.workload == launch.workload for own in by_size if not own.larger for site in own.sites
+    )
+
+
+def _with_ops(
+    compiler: Compiler, backend: Backend, dispatch: Dispatch, constants: Sequence[Any], has_range: bool
+) -> Dispatch:
+    """Fill in what is read from the function as a spec sees it. `constants` are those of each timed launch."""
+    module = compiler.parse(dispatch.module)
+    from_model = any(map(has_config, executables.dispatch_functions(module)))
+    function: Any = launched_function(as_a_spec_sees(compiler, module), dispatch.name, ())
+
+    def described(bare: Dispatch) -> Dispatch:
+        values = [executables.interpret(function, own) for own in constants]
+        ops = [tuple(describe(op, own) for op in compute_ops(function)) for own in values]
+        digest, parts = bare.fingerprint or fingerprint(function, values[0]), part_count(function)
+        works = tuple(count_work(function, *pair, parts) for pair in zip(ops, values, strict=True))
+        counted = replace(bare, work=_mean(works, bare.weights), works=works if len(works) > 1 else ())
+        return replace(counted, fingerprint=digest, ops=ops[0], root=root_index(ops[0]), parts=parts)
+
+    names = {name for op in compute_ops(function) for name in op.attributes}
+    dispatch = replace(
+        described(dispatch), indexed=uses_indices(function), may_be_empty=executables.may_be_empty(function)
+    )
+    if has_range and dispatch.root is not None:
+        ranges = operand_ranges(function, compute_ops(function)[dispatch.root])
+        digest = hashlib.sha256(repr((dispatch.fingerprint, ranges)).encode()).hexdigest()
+        dispatch = replace(dispatch, ranges=ranges, fingerprint=digest)
+    if "translation_info" in function.attributes or "compilation_info" in names:
+        if MICROKERNEL in names and not from_model:
+            return replace(dispatch, microkernel=True)
+        return replace(dispatch, skip_reason="the model gives its config")
+    if not (passes := rewrites.passes_for(dispatch.ops, backend)):
+        return dispatch
+    rewrites.apply(compiler, module, passes)
+    rewritten = replace(described(dispatch), rewrite=Rewrite(passes, dispatch.ops))
+    return dispatch if rewritten.ops == dispatch.ops else rewritten
+
+
+def _mean(works: Sequence[Work], weights: Sequence[float]) -> Work:
+    if len(works) == 1:
+        return works[0]
+    pairs, flops = list(zip(weights, works, strict=True)), defaultdict[str, int](int)
+    for weight, work in pairs:
+        for element, count in work.matmul_flops.items():
+            flops[element] += round(weight * count)
+    moved, other = (
+        sum(w * getattr(work, name) for w, work in pairs) for name in ("moved_bytes", "other_ops")
+    )
+    return Work(round(moved), dict(flops), round(other))
+
+
+def _launches(configured: Any, sites: Sequence[CallSite]) -> dict[Launch, CallSite]:
+    """Return one launch for each set of sizes, the largest first. Of equals, take the one that needs least memory."""
+    found, by_sizes = {}, dict[object, Launch]()
+    for site in dict.fromkeys(sites):
+        function = launched_function(configured, site.export, site.workload)
+        if launch := executables.read_launch(function, site.workload, site.constants):
+            found[launch] = site
+    for launch in sorted(found, key=_order):
+        by_sizes.setdefault(launch.workload, launch)
+    return {launch: found[launch] for launch in by_sizes.values()}
+
+
+def _order(launch: Launch) -> tuple[object, ...]:
+    return -sum(tensor.size_bytes for tensor in launch.tensors), sum(launch.binding_bytes), launch.workload

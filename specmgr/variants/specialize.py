@@ -1,0 +1,174 @@
+"""The last option that `--pipeline` tries: kernels of their own for the sizes that want different configs."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from statistics import median
+
+from specmgr import stats
+from specmgr.compiler.flags import named_values
+from specmgr.compiler.pipeline_options import PipelineOption
+from specmgr.compiler.release import COMPILER_VERSION, RANGE_SPEC_FLAG
+from specmgr.context import TuneContext
+from specmgr.dispatch.dynamic_ops import DynamicOp, Point
+from specmgr.errors import counted
+from specmgr.measure.race import race_dispatch
+from specmgr.records import DEFAULT, Config, Dispatch
+from specmgr.spaces import why_no_space
+from specmgr.specs.range_rules import emit_range_spec
+from specmgr.variants.halving import Clock
+from specmgr.variants.pool import TaskPool
+from specmgr.variants.size_groups import (
+    SizeGroup,
+    Times,
+    best_shared,
+    first_groups,
+    merged_groups,
+    range_rule,
+)
+from specmgr.variants.variant import Variant, Variants
+from specmgr.variants.whole_models import WholeModels
+
+OTHER_OPTIONS_SHARE = 0.5
+"""Where there are sizes to specialize for, the other options are chosen as if the budget were this share of itself."""
+
+# The search of each size's kernels, the races among their configs and the last check end at these shares of the budget.
+_SEARCH_END, _RACES_END, _END = 0.55, 0.66, 0.7
+_TRIALS, _LAST_TRIALS = 48, 3
+_RACE_SHARE, _MODEL_RACE = 0.25, 0.04
+# Sizes share a kernel if one config takes at most this many times as long as the fastest at each of them.
+_SLACK = {"cpu": 1.1, "hip": 1.04, "cuda": 1.04}
+
+Grouping = Mapping[DynamicOp, Sequence[SizeGroup]]
+
+
+def first_grouping(context: TuneContext, variant: Variant) -> Grouping:
+    """Give each size of each op a kernel. IREE's flag may already be the user's, and then there is none."""
+    tunable = [
+        d for d in variant.called if d.workload and not (d.skip_reason or why_no_space(d, context.chip))
+    ]
+    if not tunable or RANGE_SPEC_FLAG in dict(named_values(context.flags)):
+        return {}
+    products = {d.name for d in tunable if d.kind in ("contraction", "convolution", "attention")}
+    on_gpu = context.target.backend != "cpu"
+    groups = {
+        op: first_groups(op, on_gpu and op.name in products) for op in context.compiler.dynamic_ops(tunable)
+    }
+    return {op: own for op, own in groups.items() if range_rule(op, own)}
+
+
+def range_option(context: TuneContext, name: str, grouping: Grouping) -> PipelineOption | None:
+    rules = [rule for op, groups in grouping.items() if (rule := range_rule(op, groups))]
+    header = {"compiler": COMPILER_VERSION, "target": context.target.name}
+    return PipelineOption(name, range_spec=emit_range_spec(rules, header)) if rules else None
+
+
+@dataclass
+class Specializer:
+    """Tunes a kernel for each size, and keeps those for which no other size's config will do."""
+
+    context: TuneContext
+    variants: Variants
+    pool: TaskPool
+    models: WholeModels
+    clock: Clock
+
+    def choose(self, plain: Variant) -> tuple[Variant, str]:
+        """Return the variant to go on with, which may be `plain`, and the measurement that speaks for its ranges."""
+        grouping = first_grouping(self.context, plain) if self.clock.is_before(_SEARCH_END) else {}
+        if not (each := self._lowered(plain, "kernel-for-each-size", grouping)):
+            return plain, ""
+        self.pool.tune([each], _TRIALS, self.clock.until(_SEARCH_END), self.clock.hurried)
+        goes_on, decided = self.clock.until(_RACES_END), dict(grouping)
+        shared: list[tuple[tuple[str, str], Config]] = []
+        losses = []
+        for op in sorted(grouping, key=lambda op: -self._best_us(plain, next(iter(op.points.values())))):
+            if each.failure or not goes_on():
+                break  # The ops that there is no time to race keep a kernel for each size.
+            configs, times = self._race(op, grouping[op], plain, each)
+            if all(min(own) < math.inf for own in times.values()):
+                decided[op], loss = self._decide(op, grouping[op], times, each)
+                losses += [(loss, op.name)] * bool(range_rule(op, decided[op]))
+                for group in (group for group in decided[op] if not group.aligned):
+                    shared.append((op.points[group.points[-1]], configs[best_shared(group.points, times)[0]]))
+        chosen = each if decided == grouping else self._lowered(plain, "kernels-for-some-sizes", decided)
+        for place, config in shared:
+            if kernel := _kernel(chosen or plain, place):
+                self.pool.offer(kernel, config)
+        if each.failure or not self.clock.goes_on():
+            return plain, ""
+        self.pool.tune([chosen or plain], _LAST_TRIALS, self.clock.until(_END), self.clock.hurried)
+        if not (chosen and self._is_sound(plain, chosen)):
+            return plain, ""
+        count = counted(sum(bool(range_rule(*pair)) for pair in decided.items()), "op")
+        if not losses:
+            return chosen, f"{count} had no time to try the configs of other sizes"
+        loss, name = max(losses)
+        return (
+            chosen,
+            f"with one kernel for all sizes, {count} would lose at some size, and {name} by {loss:.2f} times",
+        )
+
+    def _lowered(self, plain: Variant, name: str, grouping: Grouping) -> Variant | None:
+        if not (option := range_option(self.context, name, grouping)):
+            return None
+        variant = self.variants.get([*plain.options, option])
+        self.variants.lower([variant], self.clock.goes_on, self.clock.goes_on)
+        return variant if variant.dispatches is not None and not variant.failure else None
+
+    def _race(
+        self, op: DynamicOp, groups: Sequence[SizeGroup], plain: Variant, each: Variant
+    ) -> tuple[list[Config], Times]:
+        """Race the best config of each size's kernel in the one kernel for all sizes, at each point."""
+        owners = [(each, group.points[-1]) for group in groups if not group.aligned] + [
+            (plain, groups[-1].points[-1])
+        ]
+        states = (
+            kernel and self.pool.state_of(kernel) for kernel in (_kernel(v, op.points[p]) for v, p in owners)
+        )
+        configs = list(dict.fromkeys([DEFAULT, *(state.best_config for state in states if state)]))
+        evaluator, built = self.context.evaluator, {}
+        times: dict[Point, Sequence[float]] = dict.fromkeys(op.points, (math.inf,) * len(configs))
+        for point, (name, at) in op.points.items():
+            own = _kernel(plain, (name, at))
+            if own is None or (state := self.pool.state_of(own)) is None:
+                continue
+            member = self.pool.member_for(own)
+            if name not in built:
+                built[name] = evaluator.build([state.task.candidate(member, config) for config in configs])
+            launch = next(use.launch for use in member.sizes if use.at == at)
+            entries = race_dispatch(evaluator, member, launch, built[name], share=_RACE_SHARE).entries
+            times[point] = [
+                median(stats.medians(e.rounds)) if e.rounds and all(e.rounds) else math.inf for e in entries
+            ]
+        return configs, times
+
+    def _decide(
+        self, op: DynamicOp, groups: Sequence[SizeGroup], times: Times, each: Variant
+    ) -> tuple[list[SizeGroup], float]:
+        """Return the groups to keep, and the most that one kernel for all sizes would lose at one of them."""
+        slack, gains = _SLACK[self.context.target.backend], {}
+        for group in (group for group in groups if group.aligned):
+            last = group.points[-1]
+            gains[group] = min(times[last]) / self._best_us(each, op.points[last])
+        kept = [replace(group, aligned=gains.get(group, 0) > slack) for group in groups]
+        return merged_groups(kept, times, slack), max(best_shared(list(times), times)[1], 1, *gains.values())
+
+    def _best_us(self, variant: Variant, place: tuple[str, str]) -> float:
+        """Return the best time of one call so far."""
+        kernel = _kernel(variant, place)
+        measured = self.pool.measured_us(kernel) if kernel else None
+        return measured[1] if measured else math.inf
+
+    def _is_sound(self, plain: Variant, chosen: Variant) -> bool:
+        """Whether the model is right with the ranges, and no slower for having to choose among kernels."""
+        if self.models.check([plain, chosen]) != [plain, chosen]:
+            return False
+        return not self.models.is_slower(chosen, plain, _MODEL_RACE * self.clock.limit_s)
+
+
+def _kernel(variant: Variant, place: tuple[str, str]) -> Dispatch | None:
+    """Return the kernel that a dispatch's name and one of the model's sizes select."""
+    name, at = place
+    own = (d for d in variant.called if name == (d.export or d.name))
+    return next((d for d in own if any(use.at == at for use in d.sizes)), None)
