@@ -1,11 +1,14 @@
-"""Write what a run hands over: the spec, the flags file, the split spec and the module. No earlier build is lost."""
+"""Write what a run hands over: the spec, the flags file, the specs that it names, and the module.
+
+No earlier build is lost.
+"""
 
 import contextlib
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from specmgr.compiler.flags import asked_backends, named_values, spelled, with_flags, with_spec
-from specmgr.compiler.release import PASSES_FLAG, SPLIT_SPEC_FLAG
+from specmgr.compiler.release import PASSES_FLAG
 from specmgr.context import TuneContext
 from specmgr.errors import InputError
 from specmgr.files import Source, is_same_file, write_atomically
@@ -18,8 +21,9 @@ from specmgr.specs.flags_file import FlagsFile
 from specmgr.tuner.imported_model import import_result
 from specmgr.tuner.incumbent import OldSpecs
 from specmgr.tuner.model_builds import ModelBuilds
-from specmgr.tuner.output import SpecFile, compile_command, flags_path, module_name, split_path
+from specmgr.tuner.output import SpecFile, compile_command, flags_path, module_name
 from specmgr.tuner.select_rules import REPLACED
+from specmgr.tuner.side_specs import ranges_path, split_path, with_final_paths, with_moved_spec
 from specmgr.tuner.validate import Validation
 
 
@@ -41,20 +45,27 @@ class BuildFiles:
     """The files at and beside a spec's path. A flags file that is there says which options that spec is for."""
 
     def __init__(
-        self, context: TuneContext, path: Path, options: Options, split_spec: str | None = None
+        self,
+        context: TuneContext,
+        path: Path,
+        options: Options,
+        split_spec: str | None = None,
+        range_spec: str | None = None,
     ) -> None:
-        """`split_spec` is the text of the one that the context's added flags name."""
+        """`split_spec` and `range_spec` are the texts of those that the context's added flags name."""
         self.spec_file = SpecFile(path)
-        self._context, self._options, self._split_spec = context, options, split_spec
-        self._path, self._flags_path, self._split_path = path, flags_path(path), split_path(path)
-        self.added = with_split_path(context.added, self._split_path) if split_spec else context.added
+        self._context, self._options = context, options
+        self._path, self._flags_path = path, flags_path(path)
+        sides = {split_path(path): split_spec, ranges_path(path): range_spec}
+        self._sides = {side: text for side, text in sides.items() if text}
+        self.added = with_final_paths(context.added, path) if self._sides else context.added
         self._flags = with_flags(context.flags, self.added)
         self.old: FlagsFile | None = None
         with contextlib.suppress(InputError):  # Whatever else has that name is kept as it is.
             self.old = FlagsFile.read(self._flags_path) if self._flags_path.is_file() else None
         self._old_names_spec = bool(self.old and self.old.spec and is_same_file(self.old.spec, path))
-        same_splits = not split_spec or _content(self._split_path) == split_spec.encode()
-        self._same_options = bool(self.old and sorted(self.old.flags) == sorted(self._flags) and same_splits)
+        same_sides = all(_content(side) == text.encode() for side, text in self._sides.items())
+        self._same_options = bool(self.old and sorted(self.old.flags) == sorted(self._flags) and same_sides)
 
     @property
     def spec_is_for_these_options(self) -> bool:
@@ -141,12 +152,10 @@ class BuildFiles:
                 written.warnings.append(f"{self._flags_path} has other options, so it now names {kept}")
         if not self._options.pipeline:
             return
-        if self._split_spec and (
-            kept := SpecFile(self._split_path).write(self._split_spec, supersedes=False)
-        ):
-            named = dict(named_values(old.flags)).get(SPLIT_SPEC_FLAG) if old else None
-            if old and named and is_same_file(named, self._split_path):
-                self._write_flags(self._flags_path, replace(old, flags=with_split_path(old.flags, kept)))
+        for path, text in self._sides.items():
+            kept = SpecFile(path).write(text, supersedes=False)
+            if old and kept and (moved := with_moved_spec(old.flags, path, kept)) != old.flags:
+                self._write_flags(self._flags_path, old := replace(old, flags=moved))
         new = FlagsFile(self._flags, str(self._path.absolute()) if final.spec else None)
         if kept := SpecFile(self._flags_path).write(
             new.text(self._context.target.backend), self.old_is_this_build
@@ -157,12 +166,6 @@ class BuildFiles:
     def _write_flags(self, path: Path, flags: FlagsFile) -> None:
         backend = next(iter(asked_backends(flags.flags)), self._context.target.backend)
         write_atomically(path, flags.text(backend))
-
-
-def with_split_path(flags: Flags, path: Path) -> Flags:
-    """Point the flag of the split spec, if there is one, at a file."""
-    named = f"{SPLIT_SPEC_FLAG}={path.absolute()}"
-    return tuple(named if flag.startswith(f"{SPLIT_SPEC_FLAG}=") else flag for flag in flags)
 
 
 def _content(path: Path) -> bytes:

@@ -15,6 +15,7 @@ from specmgr.frontend.inputs import read_parameter_files
 from specmgr.options import Options
 from specmgr.records import Flags
 from specmgr.specs.flags_file import SUFFIX
+from specmgr.tuner.side_specs import ranges_path, split_path
 
 
 class SpecFile:
@@ -58,10 +59,6 @@ def flags_path(spec: Path) -> Path:
     return spec.with_name(spec.name.removesuffix(".mlir") + SUFFIX)
 
 
-def split_path(spec: Path) -> Path:
-    return spec.with_name(spec.name.removesuffix(".mlir") + ".split.mlir")
-
-
 def store_path(options: Options) -> Path:
     return file_path(options.db or default_path())
 
@@ -87,7 +84,7 @@ def check_outputs(model: StrPath | Source, options: Options, report: Path | None
             raise InputError(
                 f"--pipeline writes a flags file beside the spec, so {spec} must be a plain file"
             )
-        for path in (flags_path(spec), split_path(spec)):
+        for path in (flags_path(spec), split_path(spec), ranges_path(spec)):
             check_output(path, [*inputs, *options.specs, *outputs])
             outputs.append(path)
     for option, other in (("--vmfb", options.vmfb), ("--report", report)):
