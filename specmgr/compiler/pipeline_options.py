@@ -222,7 +222,7 @@ def available_options(
 
 
 def flags_of(options: Sequence[PipelineOption], fixed: Flags = ()) -> Flags:
-    """Return what the options add to the `fixed` flags, but for splits and ranges. Their passes run after the user's."""
+    """Return what the options add to the `fixed` flags, but for any specs. Their passes run after the user's."""
     passes = [option.passes for option in options if option.passes]
     flags = (flag for option in options for flag in option.flags)
     return (*flags, *(passes_flag(passes_in(fixed), *passes) if passes else ()))

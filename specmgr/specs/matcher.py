@@ -128,8 +128,9 @@ class Matcher:
             if allowed.multiple > 1:
                 yield f"dim_is_multiple_of %operand{index}[{dimension}], {allowed.multiple}"
             if allowed.low or allowed.high is not None:
+                low = f"umin = {allowed.low}" if allowed.low else "none"
                 high = "none" if allowed.high is None else f"umax = {allowed.high}"
-                yield f"dim_bounds %operand{index}[{dimension}], umin = {allowed.low}, {high}"
+                yield f"dim_bounds %operand{index}[{dimension}], {low}, {high}"
 
 
 def traits_of(op: Op) -> dict[str, str | Sizes]:

@@ -21,9 +21,9 @@ from specmgr.specs.flags_file import FlagsFile
 from specmgr.tuner.imported_model import import_result
 from specmgr.tuner.incumbent import OldSpecs
 from specmgr.tuner.model_builds import ModelBuilds
-from specmgr.tuner.output import SpecFile, compile_command, flags_path, module_name
+from specmgr.tuner.output import SpecFile, compile_command, flags_path, module_name, ranges_path, split_path
 from specmgr.tuner.select_rules import REPLACED
-from specmgr.tuner.side_specs import ranges_path, split_path, with_final_paths, with_moved_spec
+from specmgr.tuner.side_specs import with_final_paths, with_moved_spec
 from specmgr.tuner.validate import Validation
 
 

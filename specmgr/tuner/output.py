@@ -15,7 +15,6 @@ from specmgr.frontend.inputs import read_parameter_files
 from specmgr.options import Options
 from specmgr.records import Flags
 from specmgr.specs.flags_file import SUFFIX
-from specmgr.tuner.side_specs import ranges_path, split_path
 
 
 class SpecFile:
@@ -57,6 +56,14 @@ def output_path(model: StrPath | Source, options: Options) -> Path:
 
 def flags_path(spec: Path) -> Path:
     return spec.with_name(spec.name.removesuffix(".mlir") + SUFFIX)
+
+
+def split_path(spec: Path) -> Path:
+    return spec.with_name(spec.name.removesuffix(".mlir") + ".split.mlir")
+
+
+def ranges_path(spec: Path) -> Path:
+    return spec.with_name(spec.name.removesuffix(".mlir") + ".ranges.mlir")
 
 
 def store_path(options: Options) -> Path:

@@ -1,4 +1,4 @@
-"""The split spec and the range spec that a flags file may name, beside the tuning spec."""
+"""Point flags at the split spec and the range spec that lie beside a tuning spec."""
 
 from pathlib import Path
 
@@ -6,14 +6,7 @@ from specmgr.compiler.flags import named_values, range_spec_flag, range_spec_in
 from specmgr.compiler.release import SPLIT_SPEC_FLAG
 from specmgr.files import is_same_file
 from specmgr.records import Flags
-
-
-def split_path(spec: Path) -> Path:
-    return spec.with_name(spec.name.removesuffix(".mlir") + ".split.mlir")
-
-
-def ranges_path(spec: Path) -> Path:
-    return spec.with_name(spec.name.removesuffix(".mlir") + ".ranges.mlir")
+from specmgr.tuner.output import ranges_path, split_path
 
 
 def with_final_paths(flags: Flags, spec: Path) -> Flags:

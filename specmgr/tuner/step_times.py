@@ -131,9 +131,7 @@ class StepTimes:
 
 def _other_sizes_s(state: TaskState) -> float:
     """Return about how long the default and one finalist take at the sizes that are not tuned."""
-    return (
-        2 * _CHECK_S * len(untuned_sizes(state.task.representative, state.own_trials[DEFAULT].median_us or 0))
-    )
+    return 2 * _CHECK_S * len(untuned_sizes(state.task.representative))
 
 
 def _fastest(state: TaskState) -> Trial:

@@ -25,8 +25,7 @@ from specmgr.specs.read import open_specs
 from specmgr.tuner.build_files import BuildFiles
 from specmgr.tuner.incumbent import find_old_specs
 from specmgr.tuner.model_builds import OtherBuilds, start_build
-from specmgr.tuner.output import flags_path, store_path
-from specmgr.tuner.side_specs import split_path
+from specmgr.tuner.output import flags_path, split_path, store_path
 from specmgr.tuner.untuned import UntunedTimes
 from specmgr.variants.halving import Clock, Halving
 from specmgr.variants.listing import option_results, variant_result

@@ -7,7 +7,8 @@ from specmgr.compiler.flags import range_spec_flag
 from specmgr.compiler.pipeline_options import PipelineOption, flags_of
 from specmgr.compiler.release import SPLIT_SPEC_FLAG
 from specmgr.results import OptionResult, VariantResult, VariantStatus
-from specmgr.tuner.side_specs import ranges_path, split_path, with_final_paths
+from specmgr.tuner.output import ranges_path, split_path
+from specmgr.tuner.side_specs import with_final_paths
 from specmgr.variants.pool import KernelTimes
 from specmgr.variants.variant import Variant
 

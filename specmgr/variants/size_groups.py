@@ -28,7 +28,8 @@ class SizeGroup:
 
 def first_groups(op: DynamicOp, may_align: bool) -> list[SizeGroup]:
     """Give each point a kernel, the smallest first. Where that makes too many, the closest share one."""
-    groups = [(point,) for point in sorted(op.points, key=lambda point: (math.prod(point), point))]
+    ordered = sorted(op.points, key=lambda point: (math.prod(point), point))
+    groups: list[tuple[Point, ...]] = [(point,) for point in ordered]
     while len(groups) > _MOST_KERNELS:
         spans = [math.prod(after[-1]) / math.prod(before[0]) for before, after in itertools.pairwise(groups)]
         index = spans.index(min(spans))
