@@ -8,13 +8,14 @@ from dataclasses import dataclass, replace
 from specmgr.compiler.mlir import ANY_OP
 from specmgr.compiler.ops import root_index
 from specmgr.compiler.release import OP_GUARD
-from specmgr.records import Config, Dispatch
+from specmgr.records import DEFAULT, Config, Dispatch
 from specmgr.specs import guard
 from specmgr.specs.matcher import Matcher
 from specmgr.specs.printer import PARAM, comment, foreach_match, include, laid_out, print_spec, sequence
 
 REPAIR_NOTE = "keep this rule, since IREE's own config is wrong or does not compile"
 """This ends the comment above the rule of a repaired dispatch. Later runs recognize a repair by it."""
+_LEAVE = "leave_to_the_compiler"
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class TunedRule:
     """One of those dispatches. It names the rule."""
     matcher: Matcher
     config: Config
+    """With `DEFAULT`, the rule sets nothing, and only keeps later rules off what it matches."""
     comment: str = ""
     suffix: str = ""
     """Tells it from an earlier rule whose dispatch's name makes the same symbol."""
@@ -74,15 +76,18 @@ def _matcher(rule: TunedRule) -> str:
         body = [f"{', '.join(others)} = {call}" if others else call, *rule.matcher.operand_checks(ranged)]
     if not dispatch.microkernel:  # The guards would take the microkernel's config for the user's.
         body = [f"{OP_GUARD} %op : {ANY_OP}", *body, include(guard.DISPATCH_GUARD_NAME, "%op")]
-    values = {"%config": rule.config.compilation_info}
+    values = {} if rule.config == DEFAULT else {"%config": rule.config.compilation_info}
     values |= {f"%extra{index}": annotation.value for index, annotation in enumerate(annotations)}
     body += (f"{name} = transform.param.constant {value} -> {PARAM}" for name, value in values.items())
-    results = [pair for h, name in zip(handles, values, strict=True) for pair in ((h, ANY_OP), (name, PARAM))]
+    pairs = zip(handles, values, strict=False)
+    results = [pair for h, name in pairs for pair in ((h, ANY_OP), (name, PARAM))] or [("%op", ANY_OP)]
     text = "\n\n".join([laid_out(sequence(rule.name, body, {"%op": ANY_OP}, results)), *helpers])
     return f"{comment(rule.comment)}\n{text}" if rule.comment else text
 
 
 def _action_name(rule: TunedRule) -> str:
+    if rule.config == DEFAULT:
+        return _LEAVE
     if rule.dispatch.rewrite:
         return f"rewrite_{rule.symbol}"
     names = (a.name.replace(".", "_").removesuffix("_config") for a in rule.config.annotations)
@@ -90,6 +95,8 @@ def _action_name(rule: TunedRule) -> str:
 
 
 def _action(rule: TunedRule) -> str:
+    if rule.config == DEFAULT:
+        return sequence(_LEAVE, [], {"%op": ANY_OP})
     dispatch, annotations = rule.dispatch, rule.config.annotations
     names = ["compilation_info", *(annotation.name for annotation in annotations)]
     kinds = {"%op": ANY_OP, "%value": PARAM}

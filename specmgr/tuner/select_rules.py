@@ -22,7 +22,7 @@ from specmgr.tuner.plan import match_dispatches
 from specmgr.tuner.task import Task, first_and_count
 
 REPLACED = "is replaced by a faster one"
-_KEEPING_NOTE = "this keeps the config of a kernel for fewer sizes, which a later rule would match too"
+_KEEPING_NOTE = "this keeps a later rule, which is for other sizes, off this kernel"
 
 
 @dataclass(frozen=True)
@@ -126,7 +126,7 @@ def keeping_rules(
         return []
     ruled = {rule.matcher for rule in rules}
     return [
-        TunedRule(own, matcher, kept.get(own.id, own.default), f"{own.name}: {_KEEPING_NOTE}")
+        TunedRule(own, matcher, kept.get(own.id, DEFAULT), f"{own.name}: {_KEEPING_NOTE}")
         for matcher, (own, *_) in match_dispatches(dispatches, chip)[0].items()
         if matcher not in ruled and any(other.covers(matcher) for other in ruled)
         if own.id in kept or not takes_wider_rule(own, chip)

@@ -12,6 +12,7 @@
 //   DOUBLE_PARTS    how many devices in a row are partitions of one chip, and so have one PCI address
 //   DOUBLE_COMPUTE  if set, an f32 matmul gives its true results
 //   DOUBLE_US       every kernel's time, in place of the formula
+//   DOUBLE_ROWS     if set, a kernel with one dynamic size takes 20 us times the ratio between that and its threads
 //   DOUBLE_DRIFT    how much slower each launch makes those after it
 //   DOUBLE_CALLS    "call,n,action;..." the nth such call fails, or sleeps for `action` milliseconds
 //   DOUBLE_KERNELS  "threads,fault;..." for workgroups of that size, or with a minus sign of any other:
@@ -256,6 +257,10 @@ int hipModuleLaunchKernel(Function *function, unsigned gx, unsigned gy, unsigned
   if (has_fault(function->name, threads, "overrun")) blocks[block_of(output)].start[blocks[block_of(output)].size - 1] = 0;
 
   double time_us = getenv("DOUBLE_US") ? atof(getenv("DOUBLE_US")) : 20 + threads / 4.0;
+  if (getenv("DOUBLE_ROWS") && function->constants) {
+    double ratio = (double)*(uint32_t *)arguments[function->buffers] / threads;
+    time_us = 20 * (ratio < 1 ? 1 / ratio : ratio);
+  }
   if (has_fault(function->name, threads, "slow")) time_us *= 10;
   devices[current].slowness += atof(setting("DOUBLE_DRIFT", "0"));
   clock_us += time_us *= devices[current].slowness;

@@ -1,0 +1,77 @@
+"""Dispatches that IREE specializes for ranges of their sizes, and rules that tell their kernels apart."""
+
+import pytest
+
+from specmgr.api import check, materialize
+from specmgr.calls import SizeRange
+from specmgr.errors import InputError
+from specmgr.records import Artifact
+from specmgr.tuner.select_rules import emit_rules, keeping_rules
+
+from support.models import compiled, compiler, matmul, read, tasks, write
+
+RANGES = "[[<umax = 16>, <umin = 1>, <umin = 1>], [<umin = 128, udiv = 64>, <umin = 1>, <umin = 1>]]"
+ATTRIBUTE = f"{{iree_codegen.specialization_ranges = #util<int.assumption.multi_array{RANGES}>}}"
+MODEL = matmul("?", 64, 32).replace("linalg.matmul", f"linalg.matmul {ATTRIBUTE}")
+SIZES = ("8x32", "64x32", "256x32:2", "512x32:4")
+
+
+def test_a_dispatch_is_timed_at_each_size_by_its_weight():
+    [dispatch] = read(matmul("?", 64, 32), "sm_80", sizes=("8x32:3", "512x32")).dispatches
+    timed = [launch.workload for launch in dispatch.launches[:2]]
+    assert (timed, dispatch.weights, dispatch.calls) == ([(512,), (8,)], (0.25, 0.75), 1)
+    assert dispatch.work.matmul_flops == {"f16": 2 * 134 * 64 * 32}
+
+
+def test_a_size_that_the_model_rules_out_is_named():
+    assumption = "%rows = util.assume.int %any<umax = 64> : index\n  %init_zero"
+    model = matmul("?", 64, 32).replace("%rows =", "%any =").replace("%init_zero", assumption, 1)
+    with pytest.raises(InputError, match="that --at 100x32xf16 does not meet"):
+        read(model, "sm_80", sizes=("8x32", "100x32"))
+
+
+def test_each_kernel_is_a_dispatch_with_the_sizes_that_select_it():
+    small, aligned, rest = read(MODEL, "cpu", sizes=SIZES).dispatches
+    assert [[use.at for use in kernel.sizes] for kernel in (small, aligned, rest)] == [
+        ["8x32xf16"],
+        ["256x32xf16", "512x32xf16"],
+        ["64x32xf16"],
+    ]
+    assert (small.frequency, aligned.frequency, aligned.weights) == (
+        0.125,
+        0.75,
+        pytest.approx((2 / 3, 1 / 3)),
+    )
+    assert [[sizes for *_, sizes in kernel.ranges] for kernel in (small, aligned, rest)] == [
+        [SizeRange(high=16)],
+        [SizeRange(128, None, 64)],
+        [],
+    ]
+    assert all(launch.workload[0] <= 16 for launch in small.launches)
+
+
+@pytest.mark.parametrize("target", ["gfx942", "cpu"])
+def test_each_kernel_s_rule_takes_effect_on_it(target):
+    for task in tasks(MODEL, target, sizes=SIZES):
+        artifact = compiled(
+            task.candidate(task.representative, task.space.config(task.space.tilings[0])), target
+        )
+        assert isinstance(artifact, Artifact)
+        assert target == "cpu" or {kernel.entry for kernel in artifact.kernels} == {task.representative.name}
+
+
+@pytest.mark.parametrize("target", ["gfx942", "cpu"])
+def test_a_rule_for_the_kernel_that_takes_any_size_leaves_the_others_as_they_were(target, tmp_path):
+    dispatches = read(MODEL, target, inputs=("64x32xf16",)).dispatches
+    [task] = tasks(MODEL, target, inputs=("64x32xf16",))
+    rules = [task.rule(task.space.config(task.space.tilings[0]))]
+    model = write(tmp_path, MODEL)
+
+    def chosen_by(rules):
+        spec = write(tmp_path, emit_rules(rules, {}), "spec.mlir")
+        return [choice.chosen_by for choice in materialize(model, [spec], target=target).choices]
+
+    assert chosen_by(rules)[0] == "rule"
+    rules += keeping_rules(rules, dispatches, compiler(target)[1], {})
+    assert chosen_by(rules) == ["heuristics", "heuristics", "rule"]
+    assert check([tmp_path / "spec.mlir"], model=model, target=target).findings == ()

@@ -1,0 +1,83 @@
+"""Whole runs with `--at`. On the HIP double, a workgroup is fastest with as many threads as the matmul has rows."""
+
+import json
+import shlex
+import subprocess
+from pathlib import Path
+
+from specmgr.api import ModelOptions, Timing, bench, check, materialize
+from specmgr.compiler.flags import range_spec_in
+
+from support.models import matmul, write
+from support.paths import TOOLS
+from support.runs import threads
+
+MODEL = matmul("?", 512, 256)
+PLAIN = ["--iree-rocm-specialize-dispatches=false"]
+SIZES = ["64x256", "512x256"]
+BRIEF = Timing(warmup_ms=1, rep_ms=10)
+
+
+def stock(*arguments):
+    done = subprocess.run(arguments, env=TOOLS, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_sizes_that_want_different_configs_get_a_kernel_each(hip, run_tune, tmp_path):
+    hip.set(rows=1)
+    options = {"sizes": SIZES, "compiler_flags": PLAIN, "knobs": ["threads=64,512"], "jobs": 2}
+    result = run_tune(MODEL, pipeline=True, **options)
+    assert {(d.at, threads(d.config)) for d in result.dispatches} == {
+        (("64x256xf16",), 64),
+        (("512x256xf16",), 512),
+    }
+    assert [(size.at, size.verdict) for size in result.sizes] == [(f"{s}xf16", "faster") for s in SIZES]
+    assert range_spec_in(result.pipeline.flags) == str(tmp_path / "spec.ranges.mlir")
+    assert "would lose at some size" in result.pipeline.options[-1].reason
+
+    model, flags = tmp_path / "model.mlir", Path(result.pipeline.file)
+    stock(*shlex.split(result.command)[:-1], tmp_path / "stock.vmfb")
+    assert [choice.chosen_by for choice in materialize(model, [flags]).choices] == ["rule", "rule"]
+    assert check([flags], model=model).findings == ()
+    settings = ModelOptions(sizes=SIZES, timing=BRIEF, compiler_flags=[f"@{flags}"])
+    tuned = [found for found in bench(model, (), settings, dispatches=True).results if found.spec]
+    assert [(found.at, round(found.median_us)) for found in tuned] == [
+        ("64x256xf16", 20),
+        ("512x256xf16", 20),
+    ]
+
+    files = {path: path.read_bytes() for path in tmp_path.glob("spec.*")}
+    run_tune(MODEL, pipeline=True, **options)
+    assert {path: path.read_bytes() for path in tmp_path.glob("spec.*")} == files
+
+
+def test_sizes_that_want_one_config_share_a_kernel(hip, run_tune, tmp_path):
+    result = run_tune(MODEL, pipeline=True, sizes=SIZES, compiler_flags=PLAIN, knobs=["threads=64"], jobs=2)
+    [dispatch] = result.dispatches
+    assert (dispatch.outcome, len(dispatch.at)) == ("improved", 2)
+    assert not range_spec_in(result.pipeline.flags) and not (tmp_path / "spec.ranges.mlir").exists()
+    assert ("kernel-for-each-size",) in [variant.options for variant in result.pipeline.tried]
+
+
+def test_without_pipeline_no_rule_is_written_that_loses_at_a_size(hip, run_tune):
+    hip.set(rows=1)
+    result = run_tune(MODEL, sizes=SIZES, compiler_flags=PLAIN, knobs=["threads=64"])
+    [dispatch] = result.dispatches
+    assert result.spec is None and dispatch.trials["regresses"] and "at 512x256xf16" in dispatch.reason
+
+
+def test_on_the_cpu_a_range_spec_gives_right_results_inside_and_outside_its_ranges(cli, tmp_path):
+    model = write(tmp_path, matmul("?", 64, 32, "f32"))
+    sizes = ["--at", "1x32", "--at", "512x32:0.1"]
+    brief = ["--trials", "4", "--rep", "10", "--warmup", "1", "--db", "trials.db", "--target", "cpu"]
+    result = json.loads(cli("tune", model, *sizes, *brief, "--pipeline", "--json").stdout)
+    assert [size["at"] for size in result["sizes"]] == ["1x32xf32", "512x32xf32"]
+    [each] = [one for one in result["pipeline"]["tried"] if one["options"][-1:] == ["kernel-for-each-size"]]
+    assert each["status"] in ("chosen", "not_faster")
+    stock("iree-compile", model, f"@{tmp_path / result['pipeline']['file']}", "-o", tmp_path / "stock.vmfb")
+    for rows in (1, 7, 37, 512, 1001):
+        values = [f"--input={rows}x32xf32=1", "--input=32x64xf32=0.5", f"--expected_output={rows}x64xf32=16"]
+        assert "SUCCESS" in stock("iree-run-module", f"--module={tmp_path / 'stock.vmfb'}", *values)
+    table = cli("bench", model, *sizes, "--target", "cpu", "--rep", "10").stdout
+    assert all(row in table for row in ("weighted mean", "1x32xf32", "512x32xf32"))
