@@ -13,7 +13,8 @@ from typing import Any, TypeVar
 from specmgr.errors import LostError
 from specmgr.measure.adaptive_queue import AdaptiveQueue
 from specmgr.measure.dispatch_code import DispatchCode
-from specmgr.measure.protocols import Builder, Built, Failure, Runner, regression
+from specmgr.measure.protocols import Builder, Built, Failure, Runner
+from specmgr.measure.regressions import unless_regressing
 from specmgr.records import DEFAULT, Artifact, Candidate, Resources, Status, Trial
 from specmgr.worker import in_background
 
@@ -23,8 +24,6 @@ _Result = TypeVar("_Result")
 _LARGEST_BATCH = 32
 # A device is retired once it has failed this many candidates that another device then ran.
 _STRIKES_TO_RETIRE = 3
-# Of several sizes, a candidate is out at the first where even its best sample is this many times the default's time.
-_REGRESSION = 1.08
 
 
 @dataclass(eq=False)
@@ -257,19 +256,16 @@ class Evaluator:
         dispatch = job.candidate.dispatch
         for launch, weight in enumerate(dispatch.weights):
             result = self._time(slot, job, launch)
-            if isinstance(result, Failure) and job.failed_on is None and len(self._slots) > 1:
+            fault = isinstance(result, Failure) and result.status != "regresses"
+            if fault and job.failed_on is None and len(self._slots) > 1:
                 job.failed_on = device
                 return self._to_run.put(job, wait=False)
             if isinstance(result, Failure):
                 return self._end(job, result, device=device)
             if not result:
                 return self._end(job, message="not measured: the profiler saw no kernel", device=device)
-            baseline_us = self._baseline_us[dispatch.key, launch]
-            at = next((use.at for use in dispatch.sizes if use.launch == launch), None)
-            if at and len(dispatch.weights) > 1 and min(result) > _REGRESSION * baseline_us:
-                return self._end(job, regression(at), device=device)
             median_us, samples = median_us + weight * statistics.median(result), samples + len(result)
-            default_us += weight * baseline_us
+            default_us += weight * self._baseline_us[dispatch.key, launch]
         assert isinstance(job.built, Artifact)
         self._code[dispatch.key].keep(job.candidate, job.built, median_us)
         self._end(job, "ok", median_us=median_us, default_us=default_us, samples=samples, device=device)
@@ -298,6 +294,7 @@ class Evaluator:
             timed = result
             if artifact is not default:
                 timed = runner.trial(dispatch, launch, default, artifact, best_us / scale)
+                timed = unless_regressing(runner, dispatch, launch, default, result, timed)
         if isinstance(timed, Failure) or not timed:
             return timed
         self._best_us[key] = min(statistics.median(timed) * scale, self._best_us[key])

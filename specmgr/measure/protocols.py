@@ -53,11 +53,6 @@ class Failure:
         return Trial(dispatch, config, **(asdict(self) | details))
 
 
-def regression(at: str) -> Failure:
-    """Return the failure of a config that is tuned for several sizes, and that loses at one of them."""
-    return Failure("regresses", f"it is clearly slower than the default at {at}")
-
-
 @dataclass(frozen=True)
 class RunSettings:
     """How a runner times."""

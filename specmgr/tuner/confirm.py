@@ -8,8 +8,9 @@ from dataclasses import dataclass, field, replace
 from specmgr import stats
 from specmgr.dispatch.existing_rules import ExistingRules
 from specmgr.measure.evaluator import Evaluator
-from specmgr.measure.protocols import Built, Failure, Race, RaceEntry, regression
+from specmgr.measure.protocols import Built, Failure, Race, RaceEntry
 from specmgr.measure.race import any_unsettled, race_dispatch, until_settled
+from specmgr.measure.regressions import regression
 from specmgr.records import DEFAULT, Artifact, Backend, Candidate, Config, Trial
 from specmgr.tuner.other_sizes import Slowdown, worst_slowdown
 from specmgr.tuner.task import Task, TaskState
@@ -243,8 +244,9 @@ def _unless_regressing(
             break
         found = stats.compare(stats.medians(before.rounds), stats.medians(after.rounds), stats.SIZE_MARGIN)
         if found.verdict == "slower":
-            at = next(use.at for use in member.sizes if use.launch == launch)
-            return ContestantTimes(own.config, failure=regression(at).trial(member.id, own.config))
+            return ContestantTimes(
+                own.config, failure=regression(member, launch).trial(member.id, own.config)
+            )
     return own
 
 

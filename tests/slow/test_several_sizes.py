@@ -14,7 +14,7 @@ from support.runs import threads
 
 MODEL = matmul("?", 512, 256)
 PLAIN = ["--iree-rocm-specialize-dispatches=false"]
-SIZES = ["64x256", "512x256"]
+SIZES = ["128x256", "512x256"]
 BRIEF = Timing(warmup_ms=1, rep_ms=10)
 
 
@@ -26,10 +26,10 @@ def stock(*arguments):
 
 def test_sizes_that_want_different_configs_get_a_kernel_each(hip, run_tune, tmp_path):
     hip.set(rows=1)
-    options = {"sizes": SIZES, "compiler_flags": PLAIN, "knobs": ["threads=64,512"], "jobs": 2}
+    options = {"sizes": SIZES, "compiler_flags": PLAIN, "knobs": ["threads=128,512"], "jobs": 2}
     result = run_tune(MODEL, pipeline=True, **options)
     assert {(d.at, threads(d.config)) for d in result.dispatches} == {
-        (("64x256xf16",), 64),
+        (("128x256xf16",), 128),
         (("512x256xf16",), 512),
     }
     assert [(size.at, size.verdict) for size in result.sizes] == [(f"{s}xf16", "faster") for s in SIZES]
@@ -43,7 +43,7 @@ def test_sizes_that_want_different_configs_get_a_kernel_each(hip, run_tune, tmp_
     settings = ModelOptions(sizes=SIZES, timing=BRIEF, compiler_flags=[f"@{flags}"])
     tuned = [found for found in bench(model, (), settings, dispatches=True).results if found.spec]
     assert [(found.at, round(found.median_us)) for found in tuned] == [
-        ("64x256xf16", 20),
+        ("128x256xf16", 20),
         ("512x256xf16", 20),
     ]
 
@@ -53,7 +53,8 @@ def test_sizes_that_want_different_configs_get_a_kernel_each(hip, run_tune, tmp_
 
 
 def test_sizes_that_want_one_config_share_a_kernel(hip, run_tune, tmp_path):
-    result = run_tune(MODEL, pipeline=True, sizes=SIZES, compiler_flags=PLAIN, knobs=["threads=64"], jobs=2)
+    hip.set(kernels="-128,slow")
+    result = run_tune(MODEL, pipeline=True, sizes=SIZES, compiler_flags=PLAIN, knobs=["threads=128"], jobs=2)
     [dispatch] = result.dispatches
     assert (dispatch.outcome, len(dispatch.at)) == ("improved", 2)
     assert not range_spec_in(result.pipeline.flags) and not (tmp_path / "spec.ranges.mlir").exists()
@@ -62,9 +63,9 @@ def test_sizes_that_want_one_config_share_a_kernel(hip, run_tune, tmp_path):
 
 def test_without_pipeline_no_rule_is_written_that_loses_at_a_size(hip, run_tune):
     hip.set(rows=1)
-    result = run_tune(MODEL, sizes=SIZES, compiler_flags=PLAIN, knobs=["threads=64"])
+    result = run_tune(MODEL, sizes=SIZES, compiler_flags=PLAIN, knobs=["threads=512"])
     [dispatch] = result.dispatches
-    assert result.spec is None and dispatch.trials["regresses"] and "at 512x256xf16" in dispatch.reason
+    assert result.spec is None and dispatch.trials["regresses"] and "at 128x256xf16" in dispatch.reason
 
 
 def test_on_the_cpu_a_range_spec_gives_right_results_inside_and_outside_its_ranges(cli, tmp_path):
