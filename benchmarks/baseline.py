@@ -36,7 +36,7 @@ def time_candidate(vmfb: Path, target: Target) -> None:
     command = [
         rt.benchmark_exe(),
         f"--module={vmfb}",
-        f"--device={target.backend}",
+        f"--device={'local-task' if target.backend == 'cpu' else target.backend}",
         "--benchmark_repetitions=3",
     ]
     subprocess.run(command, capture_output=True, check=True)
