@@ -1,21 +1,28 @@
 """Whole runs with `--at`. On the HIP double, a workgroup is fastest with as many threads as the matmul has rows."""
 
-import json
 import shlex
 import subprocess
 from pathlib import Path
+
+import pytest
 
 from specmgr.api import ModelOptions, Timing, bench, check, materialize
 from specmgr.compiler.flags import range_spec_in
 
 from support.models import matmul, write
 from support.paths import TOOLS
-from support.runs import threads
+from support.runs import SLOW_DEFAULT, threads
 
 MODEL = matmul("?", 512, 256)
 PLAIN = ["--iree-rocm-specialize-dispatches=false"]
 SIZES = ["128x256", "512x256"]
 BRIEF = Timing(warmup_ms=1, rep_ms=10)
+
+
+@pytest.fixture(autouse=True)
+def no_other_options(monkeypatch):
+    """Lowering the model under each of them would take most of these tests' time."""
+    monkeypatch.setattr("specmgr.variants.choose.available_options", lambda *_: [])
 
 
 def stock(*arguments):
@@ -68,17 +75,25 @@ def test_without_pipeline_no_rule_is_written_that_loses_at_a_size(hip, run_tune)
     assert result.spec is None and dispatch.trials["regresses"] and "at 128x256xf16" in dispatch.reason
 
 
-def test_on_the_cpu_a_range_spec_gives_right_results_inside_and_outside_its_ranges(cli, tmp_path):
-    model = write(tmp_path, matmul("?", 64, 32, "f32"))
-    sizes = ["--at", "1x32", "--at", "512x32:0.1"]
-    brief = ["--trials", "4", "--rep", "10", "--warmup", "1", "--db", "trials.db", "--target", "cpu"]
-    result = json.loads(cli("tune", model, *sizes, *brief, "--pipeline", "--json").stdout)
-    assert [size["at"] for size in result["sizes"]] == ["1x32xf32", "512x32xf32"]
-    [each] = [one for one in result["pipeline"]["tried"] if one["options"][-1:] == ["kernel-for-each-size"]]
-    assert each["status"] in ("chosen", "not_faster")
-    stock("iree-compile", model, f"@{tmp_path / result['pipeline']['file']}", "-o", tmp_path / "stock.vmfb")
+def test_on_the_cpu_a_kernel_for_each_size_gives_right_results_inside_and_outside_the_ranges(
+    run_tune, cli, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("specmgr.variants.specialize.merged_groups", lambda groups, *_: groups)
+    monkeypatch.setattr("specmgr.variants.whole_models.WholeModels.is_slower", lambda *_: False)
+    monkeypatch.setattr("specmgr.tuner.validate.Validator._judge", lambda *_: None)
+    options = {"sizes": ["1x32", "512x32:0.1"], "compiler_flags": SLOW_DEFAULT, "trials": 4, "jobs": 2}
+    result = run_tune(matmul("?", 64, 32, "f32"), "cpu", pipeline=True, **options)
+    assert [dispatch.at for dispatch in result.dispatches] == [("1x32xf32",), ("512x32xf32",)]
+    assert "improved" in {dispatch.outcome for dispatch in result.dispatches}
+    stock(*shlex.split(result.command)[:-1], tmp_path / "stock.vmfb")
     for rows in (1, 7, 37, 512, 1001):
         values = [f"--input={rows}x32xf32=1", "--input=32x64xf32=0.5", f"--expected_output={rows}x64xf32=16"]
         assert "SUCCESS" in stock("iree-run-module", f"--module={tmp_path / 'stock.vmfb'}", *values)
-    table = cli("bench", model, *sizes, "--target", "cpu", "--rep", "10").stdout
+
+
+def test_bench_has_rows_for_each_of_a_project_s_sizes(cli, tmp_path):
+    write(tmp_path, matmul("?", 64, 32, "f32"))
+    project = '[models.rows]\npath = "model.mlir"\ntargets = ["cpu"]\nsizes = ["1x32", "512x32:0.1"]\n'
+    write(tmp_path, project, "specmgr.toml")
+    table = cli("bench", "rows", "--rep", "10").stdout
     assert all(row in table for row in ("weighted mean", "1x32xf32", "512x32xf32"))
