@@ -98,6 +98,8 @@ class Op:
     outputs: int = 1
     inner_volume: int = 1
     """The multiply-adds in one iteration, for an op whose loops count whole tiles."""
+    k_multiple: int = 1
+    """What the length of its last reduction is known to be a multiple of, where that is dynamic."""
 
     @property
     def parallel(self) -> tuple[int, ...]:
@@ -235,6 +237,8 @@ class Dispatch:
     """Where IREE specializes a dispatch, this is one of its kernels, and the model launches it by this name."""
     ranges: tuple[tuple[int, int, SizeRange], ...] = ()
     """The sizes that such a kernel is for, each after an operand and a dimension of the root op that specs see."""
+    assumptions: tuple[str, ...] = ()
+    """All that such a kernel assumes, as attributes, where a matcher cannot test one of its ranges by itself."""
     works: tuple[Work, ...] = ()
     """For each of several timed launches. Then `work` is their weighted mean."""
 

@@ -80,6 +80,7 @@ MATCH = "transform.iree.match."
 OP_GUARD = f"{MATCH}has_no_lowering_config"
 DAG_MATCH = f"{MATCH}cast_compatible_dag_from_root"
 ATTENTION, ONLINE_ATTENTION = "iree_linalg_ext.attention", "iree_linalg_ext.online_attention"
+ASSUMPTION = "util.assume.int"
 ARGMAX = "iree_linalg_ext.arg_compare"
 CODE_OPS = ("func.func", "util.func", "hal.executable", "hal.executable.source")
 RETURN_OPS = ("func.return", "util.return")

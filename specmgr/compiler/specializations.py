@@ -1,6 +1,7 @@
 """Read the kernels that IREE makes of one dispatch for ranges of its dynamic sizes, and spell such ranges."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from iree.compiler import ir
@@ -16,6 +17,8 @@ from specmgr.compiler.mlir import (
     symbol_name,
 )
 from specmgr.compiler.ops import describe
+from specmgr.compiler.release import ASSUMPTION
+from specmgr.records import Op
 
 # IREE spells "no upper bound" as one of several numbers, all of which are larger than this.
 _UNBOUNDED = 2**40
@@ -62,8 +65,12 @@ def assumed_ranges(function: Any) -> dict[int, SizeRange]:
     return {op.attributes["ordinal"].value: _assumed(op.operands[0]) for op in find_ops(function, ORDINAL)}
 
 
+def _is_assumed(value: Any) -> bool:
+    return isinstance(value, ir.OpResult) and value.owner.operation.name == ASSUMPTION
+
+
 def _assumed(value: Any) -> SizeRange:
-    if not (isinstance(value, ir.OpResult) and value.owner.operation.name == "util.assume.int"):
+    if not _is_assumed(value):
         return SizeRange()
     rows = assumptions(value.owner.operation)[value.result_number]
     each = [SizeRange(row.get("umin", 0), row.get("umax"), row.get("udiv") or 1) for row in rows]
@@ -86,14 +93,14 @@ class _Corner(Interpreter):
         )
 
 
-def operand_ranges(function: Any, op: Any) -> tuple[tuple[int, int, SizeRange], ...]:
-    """Return the range of each of an op's dynamic loops that has one, after the operand and dimension to test."""
+def operand_ranges(function: Any, op: Any) -> list[tuple[object, int, int, SizeRange]]:
+    """Return each dynamic dimension of an op's operands that has a range: its loops, operand, dimension and range."""
     assumed = assumed_ranges(function)
     low = _Corner(function, {ordinal: own.low for ordinal, own in assumed.items()})
     high = _Corner(function, {ordinal: own.high or _SMALLEST_UNBOUNDED for ordinal, own in assumed.items()})
     step = _Corner(function, {ordinal: own.multiple for ordinal, own in assumed.items()})
-    found: dict[object, tuple[int, int, SizeRange]] = {}
-    for index, operand in reversed(list(enumerate(describe(op).operands))):
+    found: list[tuple[object, int, int, SizeRange]] = []
+    for index, operand in enumerate(describe(op).operands):
         value = op.operands[index]
         for dimension in (d for d, size in enumerate(shape_and_element(value.type)[0]) if size is None):
             least, most, multiple = (corner.shape(value)[dimension] for corner in (low, high, step))
@@ -103,10 +110,25 @@ def operand_ranges(function: Any, op: Any) -> tuple[tuple[int, int, SizeRange], 
                 least or 0, most if most and most < _UNBOUNDED else None, multiple or 1 if whole else 1
             )
             if own != SizeRange():
-                found.setdefault(
-                    operand.loops[dimension] if operand.loops else dimension, (index, dimension, own)
+                found.append(
+                    (operand.loops[dimension] if operand.loops else dimension, index, dimension, own)
                 )
-    return tuple(sorted(found.values(), key=lambda one: one[:2]))
+    return found
+
+
+def assumption_attributes(function: Any) -> tuple[str, ...]:
+    """Spell what the ops that state the ranges of a function's workload assume."""
+    owners = (op.operands[0].owner for op in find_ops(function, ORDINAL) if _is_assumed(op.operands[0]))
+    return tuple(dict.fromkeys(str(owner.attributes["assumptions"]) for owner in owners))
+
+
+def with_k_multiple(function: Any, op: Any, described: Op) -> Op:
+    """Add what a contraction's last reduction is assumed to be a multiple of."""
+    if described.kind != "contraction" or not described.dynamic[loop := described.roles["k"][-1]]:
+        return described
+    multiples = {ordinal: own.multiple for ordinal, own in assumed_ranges(function).items()}
+    multiple = describe(op, _Corner(function, multiples)).sizes[loop]
+    return replace(described, k_multiple=multiple) if multiple in multiples.values() else described
 
 
 def loop_sizes(op: Any, values: Interpreter | None) -> Shape:

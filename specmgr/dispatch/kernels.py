@@ -17,11 +17,17 @@ from specmgr.compiler.op_counts import count_work
 from specmgr.compiler.ops import compute_ops, describe, fingerprint, root_index, uses_indices
 from specmgr.compiler.release import MICROKERNEL
 from specmgr.compiler.session import Compiler
-from specmgr.compiler.specializations import kernel_names, operand_ranges
+from specmgr.compiler.specializations import (
+    assumption_attributes,
+    kernel_names,
+    operand_ranges,
+    with_k_multiple,
+)
 from specmgr.compiler.split_ops import part_count
 from specmgr.errors import CompileError
 from specmgr.records import DEFAULT, Backend, Dispatch, Flags, Launch, Rewrite, Work
 from specmgr.specs.apply import apply_spec
+from specmgr.specs.provable_ranges import provable_ranges
 
 UNCONFIGURABLE = "IREE cannot configure it"
 _MOST_LAUNCHES = 8
@@ -129,7 +135,10 @@ def _with_ops(
 
     def described(bare: Dispatch) -> Dispatch:
         values = [executables.interpret(function, own) for own in constants]
-        ops = [tuple(describe(op, own) for op in compute_ops(function)) for own in values]
+        ops = [
+            tuple(with_k_multiple(function, op, describe(op, own)) for op in compute_ops(function))
+            for own in values
+        ]
         digest, parts = bare.fingerprint or fingerprint(function, values[0]), part_count(function)
         works = tuple(count_work(function, *pair, parts) for pair in zip(ops, values, strict=True))
         counted = replace(bare, work=_mean(works, bare.weights), works=works if len(works) > 1 else ())
@@ -140,9 +149,7 @@ def _with_ops(
         described(dispatch), indexed=uses_indices(function), may_be_empty=executables.may_be_empty(function)
     )
     if has_range and dispatch.root is not None:
-        ranges = operand_ranges(function, compute_ops(function)[dispatch.root])
-        digest = hashlib.sha256(repr((dispatch.fingerprint, ranges)).encode()).hexdigest()
-        dispatch = replace(dispatch, ranges=ranges, fingerprint=digest)
+        dispatch = _with_ranges(compiler, module, function, dispatch, compute_ops(function)[dispatch.root])
     if "translation_info" in function.attributes or "compilation_info" in names:
         if MICROKERNEL in names and not from_model:
             return replace(dispatch, microkernel=True)
@@ -152,6 +159,19 @@ def _with_ops(
     rewrites.apply(compiler, module, passes)
     rewritten = replace(described(dispatch), rewrite=Rewrite(passes, dispatch.ops))
     return dispatch if rewritten.ops == dispatch.ops else rewritten
+
+
+def _with_ranges(compiler: Compiler, module: Any, function: Any, dispatch: Dispatch, root: Any) -> Dispatch:
+    stated = operand_ranges(function, root)
+    provable = provable_ranges(compiler, module, root, stated)
+    return replace(
+        dispatch,
+        fingerprint=hashlib.sha256(repr((dispatch.fingerprint, stated)).encode()).hexdigest(),
+        ranges=provable,
+        assumptions=assumption_attributes(function)
+        if len(provable) < len({own[0] for own in stated})
+        else (),
+    )
 
 
 def _mean(works: Sequence[Work], weights: Sequence[float]) -> Work:

@@ -115,7 +115,9 @@ def mma_tilings(op: Op, chip: Chip, distributed: bool, **fixed: int) -> Iterator
                     padding = {} if whole else {"padding": tuple(map(max, workgroup, in_elements[k]))}
                     levels: Knobs = {"reduction": in_instructions[count], "subgroup": subgroup}
                     yield {"pipeline": "TileAndFuse", **levels, **common, **padding}
-                if distributed and whole and _distributes(op, mma, m, n, k, threads):
+                # TileAndFuse spills a whole tile of a dynamic K, even of one that is known to be a multiple.
+                known = m.whole and n.whole and op.k_multiple % k == 0
+                if distributed and (whole or known) and _distributes(op, mma, m, n, k, threads):
                     levels = {"reduction": in_elements[k], "subgroup_basis": counts}
                     yield {"pipeline": "VectorDistribute", **levels, **common}
 

@@ -14,7 +14,7 @@ from specmgr.calls import SizeRange
 from specmgr.compiler.classify import ROLES
 from specmgr.compiler.mlir import ANY_OP, DYNAMIC, ir
 from specmgr.compiler.ops import describe
-from specmgr.compiler.release import MATCH, ONLINE_ATTENTION
+from specmgr.compiler.release import ASSUMPTION, MATCH, ONLINE_ATTENTION
 from specmgr.records import Op
 from specmgr.specs.dispatch_signature import DispatchSignature
 
@@ -47,6 +47,8 @@ class Matcher:
     """What the whole dispatch around the op must be."""
     others: frozenset[str] = frozenset()
     """The conditions that specmgr cannot read. Equal strings mean equal conditions."""
+    assumptions: tuple[str, ...] = ()
+    """What the op's function must assume of its sizes, as attributes. Once printed, they are read as `others`."""
 
     def __hash__(self) -> int:
         return hash(self.conditions)
@@ -68,7 +70,7 @@ class Matcher:
     @functools.cached_property
     def conditions(self) -> frozenset[object]:
         """All of its conditions but the ranges, each of which is either met exactly or not at all."""
-        found: set[object] = {*self.others, *filter(None, [self.dispatch])}
+        found: set[object] = {*self.others, *self.assumptions, *filter(None, [self.dispatch])}
         for name, value in self.traits.items():
             if isinstance(value, str):
                 found.add((name, value))
@@ -118,6 +120,18 @@ class Matcher:
             operand = f"transform.get_operand {value}[{index}] : ({handle}) -> {_ANY_VALUE}"
             lines.append(f"%operand{index} = {operand}")
             lines += (f"{MATCH}{check} : {_ANY_VALUE}" for check in self._operand_checks(index))
+        return lines
+
+    def assumption_checks(self) -> list[str]:
+        """Print the tests of `assumptions`, which have to stand in a sequence that the matcher includes."""
+        signature = f"({ANY_OP}) -> {ANY_OP}"
+        lines = [f'%function = transform.get_parent_op %op <op_name = "func.func"> : {signature}']
+        for index, value in enumerate(self.assumptions):
+            lines += [
+                f'%same{index} = transform.structured.match ops{{["{ASSUMPTION}"]}}',
+                f"  attributes {{assumptions = {value}}} in %function : {signature}",
+                f"%found{index} = transform.split_handle %same{index} pass_through_empty_handle = false : {signature}",
+            ]
         return lines
 
     def _operand_checks(self, index: int) -> Iterator[str]:

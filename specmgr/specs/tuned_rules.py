@@ -74,6 +74,9 @@ def _matcher(rule: TunedRule) -> str:
         helpers = [sequence(f"is_{rule.symbol}", body, {"%op": ANY_OP}, [(h, ANY_OP) for h in others])]
         call = include(f"is_{rule.symbol}", "%op", f"({ANY_OP}) -> ({', '.join([ANY_OP] * len(others))})")
         body = [f"{', '.join(others)} = {call}" if others else call, *rule.matcher.operand_checks(ranged)]
+    if rule.matcher.assumptions:
+        helpers.append(sequence(f"assumes_{rule.symbol}", rule.matcher.assumption_checks(), {"%op": ANY_OP}))
+        body.append(include(f"assumes_{rule.symbol}", "%op"))
     if not dispatch.microkernel:  # The guards would take the microkernel's config for the user's.
         body = [f"{OP_GUARD} %op : {ANY_OP}", *body, include(guard.DISPATCH_GUARD_NAME, "%op")]
     values = {} if rule.config == DEFAULT else {"%config": rule.config.compilation_info}

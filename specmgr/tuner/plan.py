@@ -80,7 +80,7 @@ def match_dispatches(dispatches: Sequence[Dispatch], chip: Chip) -> tuple[Matche
             if matcher is None or matcher in ambiguous:
                 matcher = Matcher(dispatch=DispatchSignature.of(dispatch))
             ranges = {(operand, dimension): sizes for operand, dimension, sizes in dispatch.ranges}
-            matched[replace(matcher, ranges=ranges)].append(dispatch)
+            matched[replace(matcher, ranges=ranges, assumptions=dispatch.assumptions)].append(dispatch)
     for members in matched.values():
         members.sort(key=lambda member: (not member.launches, -member.mean_calls))
     return matched, skipped

@@ -109,7 +109,7 @@ def emit_rules(rules: Sequence[TunedRule], header: Mapping[str, str]) -> str | N
     """Print the rules, if there are any. The narrower go first: those for a whole dispatch, or for fewer sizes."""
 
     def order(rule: TunedRule) -> tuple[bool, int]:
-        wider = sum(other.matcher.covers(rule.matcher) for other in rules) if rule.matcher.ranges else 0
+        wider = sum(other.matcher.covers(rule.matcher) for other in rules) if rule.dispatch.export else 0
         return not rule.matcher.dispatch, -wider
 
     return emit_spec(sorted(rules, key=order), header) if rules else None
@@ -122,7 +122,7 @@ def keeping_rules(
 
     A matcher can ask that a kernel's sizes are within a range, but not that they go beyond one.
     """
-    if not any(dispatch.ranges for dispatch in dispatches):
+    if not any(dispatch.export for dispatch in dispatches):
         return []
     ruled = {rule.matcher for rule in rules}
     return [
@@ -135,7 +135,7 @@ def keeping_rules(
 
 def takes_wider_rule(dispatch: Dispatch, chip: Chip) -> bool:
     """Whether it is a specialized kernel whose default is known to be wrong, and so is not to be kept."""
-    return bool(dispatch.ranges) and is_miscompiled(dispatch, chip, dispatch.default)
+    return bool(dispatch.ranges or dispatch.assumptions) and is_miscompiled(dispatch, chip, dispatch.default)
 
 
 def _repair_rule(task: Task) -> TunedRule:

@@ -9,11 +9,11 @@ from specmgr.calls import SizeRange
 from specmgr.dispatch.dynamic_ops import DynamicOp, Point
 from specmgr.specs.range_rules import RangeRule
 
-MULTIPLE = 16
-"""Matrix instructions need a reduction whose length is known to be a multiple of theirs, which is at most this."""
+# Matrix instructions need a reduction whose length is known to be a multiple of a tile's. These are worth promising.
+_LEAST_MULTIPLE, _MOST_MULTIPLE = 16, 64
 _MOST_KERNELS = 4
 
-Times = Mapping[Point, Sequence[float]]
+PointTimes = Mapping[Point, Sequence[float]]
 """At each point, the time of each of some configs, in the same order. It is infinite for one that fails."""
 
 
@@ -22,8 +22,12 @@ class SizeGroup:
     """The points that one kernel is for."""
 
     points: tuple[Point, ...]
-    aligned: bool = False
-    """Whether the kernel is only for reductions whose length is a multiple of `MULTIPLE`."""
+    multiple: int = 1
+    """What the length of each dynamic reduction has to be a multiple of."""
+
+    @property
+    def aligned(self) -> bool:
+        return self.multiple > 1
 
 
 def first_groups(op: DynamicOp, may_align: bool) -> list[SizeGroup]:
@@ -34,15 +38,16 @@ def first_groups(op: DynamicOp, may_align: bool) -> list[SizeGroup]:
         spans = [math.prod(after[-1]) / math.prod(before[0]) for before, after in itertools.pairwise(groups)]
         index = spans.index(min(spans))
         groups[index : index + 2] = [groups[index] + groups[index + 1]]
-    lengths = [loop for loop in op.reductions if (own := op.assumed[loop]) and own.multiple % MULTIPLE]
+    lengths = [loop for loop in op.reductions if (own := op.assumed[loop]) and own.multiple % _LEAST_MULTIPLE]
 
-    def can_align(points: Sequence[Point]) -> bool:
-        return may_align and bool(lengths) and not any(p[loop] % MULTIPLE for p in points for loop in lengths)
+    def multiple(points: Sequence[Point]) -> int:
+        common = math.gcd(_MOST_MULTIPLE, *(point[loop] for point in points for loop in lengths))
+        return common if may_align and lengths and common >= _LEAST_MULTIPLE else 1
 
-    return [SizeGroup(points, can_align(points)) for points in groups]
+    return [SizeGroup(points, multiple(points)) for points in groups]
 
 
-def merged_groups(groups: Sequence[SizeGroup], times: Times, slack: float) -> list[SizeGroup]:
+def merged_groups(groups: Sequence[SizeGroup], times: PointTimes, slack: float) -> list[SizeGroup]:
     """Join neighbors for as long as one config is within `slack` of the fastest at all of their points."""
     merged: list[SizeGroup] = []
     for group in groups:
@@ -54,7 +59,7 @@ def merged_groups(groups: Sequence[SizeGroup], times: Times, slack: float) -> li
     return merged
 
 
-def best_shared(points: Sequence[Point], times: Times) -> tuple[int, float]:
+def best_shared(points: Sequence[Point], times: PointTimes) -> tuple[int, float]:
     """Return the config that is least behind the fastest at any of the points, and by what factor it is."""
     ratios = ([time_us / min(times[point]) for time_us in times[point]] for point in points)
     worst = [max(own) for own in zip(*ratios, strict=True)]
@@ -84,6 +89,6 @@ def _ranges(op: DynamicOp, group: SizeGroup, later: Sequence[SizeGroup]) -> list
             all(p[loop] == p[other] for p in op.points) for other in op.reductions if op.assumed[other]
         )
         own = SizeRange(1, math.isqrt(most * min(larger)) if larger else None)
-        aligned = SizeRange(multiple=MULTIPLE if group.aligned and is_length else 1)
+        aligned = SizeRange(multiple=group.multiple if is_length else 1)
         found.append(assumed & own & aligned if assumed else SizeRange())
     return found

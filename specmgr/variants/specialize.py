@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from statistics import median
 
 from specmgr import stats
@@ -19,8 +19,8 @@ from specmgr.specs.range_rules import emit_range_spec
 from specmgr.variants.halving import Clock
 from specmgr.variants.pool import TaskPool
 from specmgr.variants.size_groups import (
+    PointTimes,
     SizeGroup,
-    Times,
     best_shared,
     first_groups,
     merged_groups,
@@ -118,7 +118,7 @@ class Specializer:
 
     def _race(
         self, op: DynamicOp, groups: Sequence[SizeGroup], plain: Variant, each: Variant
-    ) -> tuple[list[Config], Times]:
+    ) -> tuple[list[Config], PointTimes]:
         """Race the best config of each size's kernel in the one kernel for all sizes, at each point."""
         owners = [(each, group.points[-1]) for group in groups if not group.aligned] + [
             (plain, groups[-1].points[-1])
@@ -144,14 +144,14 @@ class Specializer:
         return configs, times
 
     def _decide(
-        self, op: DynamicOp, groups: Sequence[SizeGroup], times: Times, each: Variant
+        self, op: DynamicOp, groups: Sequence[SizeGroup], times: PointTimes, each: Variant
     ) -> tuple[list[SizeGroup], float]:
         """Return the groups to keep, and the most that one kernel for all sizes would lose at one of them."""
         slack, gains = _SLACK[self.context.target.backend], {}
         for group in (group for group in groups if group.aligned):
             last = group.points[-1]
             gains[group] = min(times[last]) / self._best_us(each, op.points[last])
-        kept = [replace(group, aligned=gains.get(group, 0) > slack) for group in groups]
+        kept = [group if gains.get(group, 0) > slack else SizeGroup(group.points) for group in groups]
         return merged_groups(kept, times, slack), max(best_shared(list(times), times)[1], 1, *gains.values())
 
     def _best_us(self, variant: Variant, place: tuple[str, str]) -> float:

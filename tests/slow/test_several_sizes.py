@@ -93,7 +93,21 @@ def test_on_the_cpu_a_kernel_for_each_size_gives_right_results_inside_and_outsid
 
 def test_bench_has_rows_for_each_of_a_project_s_sizes(cli, tmp_path):
     write(tmp_path, matmul("?", 64, 32, "f32"))
-    project = '[models.rows]\npath = "model.mlir"\ntargets = ["cpu"]\nsizes = ["1x32", "512x32:0.1"]\n'
+    project = '[models.rows]\nfile = "model.mlir"\ntargets = ["cpu"]\nsizes = ["1x32", "512x32:0.1"]\n'
     write(tmp_path, project, "specmgr.toml")
     table = cli("bench", "rows", "--rep", "10").stdout
     assert all(row in table for row in ("weighted mean", "1x32xf32", "512x32xf32"))
+
+
+def test_a_promise_of_a_multiple_gives_a_dynamic_reduction_matrix_instructions(hip, run_tune):
+    hip.set(kernels="-128,slow")
+    options = {"sizes": ["256x512,512x256"], "compiler_flags": PLAIN, "jobs": 2}
+    model = matmul(256, 256, "?")
+    assert "mma_kind" not in run_tune(model, dry_run=True, **options).dispatches[0].knobs
+    knobs = ["threads=128", "mma_kind=MFMA_F32_16x16x16_F16"]
+    result = run_tune(model, pipeline=True, knobs=knobs, **options)
+    aligned, rest = result.dispatches
+    assert (
+        "MFMA_F32_16x16x16_F16" in aligned.config and rest.reason == "none of the sizes selects this kernel"
+    )
+    assert "udiv = 16" in Path(range_spec_in(result.pipeline.flags)).read_text()

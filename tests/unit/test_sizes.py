@@ -151,7 +151,7 @@ def test_a_range_repeats_what_the_model_assumes_and_aligns_the_loops_that_share_
     op = dynamic_op([(12, 16, 32, 16), (96, 128, 32, 128)], assumed, reductions=(3,))
     first, second = range_rule(op, first_groups(op, may_align=True)).ranges
     assert first == [SizeRange(1, 33, 12), SizeRange(1, 45, 16), SizeRange(), SizeRange(1, 45, 16)]
-    assert second == [SizeRange(1, 9600, 12), SizeRange(1, None, 16), SizeRange(), SizeRange(1, None, 16)]
+    assert second == [SizeRange(1, 9600, 12), SizeRange(1, None, 64), SizeRange(), SizeRange(1, None, 64)]
     assert len(range_rule(op, first_groups(op, may_align=False)).ranges) == 1
 
 
