@@ -8,7 +8,14 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
-from specmgr.cli.arguments import FunctionOption, InputOption, JsonOption, ModelArgument, VerboseOption
+from specmgr.cli.arguments import (
+    FunctionOption,
+    InputOption,
+    JsonOption,
+    ModelArgument,
+    SizesOption,
+    VerboseOption,
+)
 from specmgr.cli.printing import check_release, duration, print_json, short_names, warn
 from specmgr.cli.project import ProjectOption, takes_names
 from specmgr.cli.show import print_columns
@@ -118,6 +125,7 @@ def export(
     ] = None,
     function: FunctionOption = None,
     inputs: InputOption = None,
+    sizes: SizesOption = None,
     project: ProjectOption = None,
     store: StoreOption = None,
     as_json: JsonOption = False,
@@ -134,6 +142,7 @@ def export(
         device=device,
         function=function,
         inputs=inputs or (),
+        sizes=sizes or (),
         compiler_flags=ctx.obj,
     )
     warn(result.warnings)

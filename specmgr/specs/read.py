@@ -165,7 +165,12 @@ def _entries(file: str, symbols: list[Symbol], splits: bool) -> tuple[Symbol, ..
     called = set(reachable(used for s in candidates for used in s.uses.values() if used is not s))
     entries = tuple(symbol for symbol in candidates if symbol not in called)
     if not entries:
-        raise _entry_error(file, 0, f"no entry point: name a sequence @{ENTRY}, or mark it {ENTRY_MARK}")
+        message = f"no entry point: name a sequence @{ENTRY}, or mark it {ENTRY_MARK}"
+        if any(symbol.name == PREPROCESSING_ENTRY for symbol in symbols):
+            message += (
+                f". With @{PREPROCESSING_ENTRY}, it looks like a spec for preprocessing, not for tuning"
+            )
+        raise _entry_error(file, 0, message)
     for entry in entries:
         if entry.body is None or len(entry.body.arguments) != 1:
             message = f"the entry point @{entry.name} must be a sequence with a body and one argument"

@@ -28,7 +28,7 @@ from specmgr.tuner.incumbent import OldSpecs
 from specmgr.tuner.model_builds import ModelBuilds
 from specmgr.tuner.output import check_outputs, output_path
 from specmgr.tuner.plan import match_dispatches
-from specmgr.tuner.select_rules import emit_rules
+from specmgr.tuner.select_rules import emit_rules, keeping_rules, takes_wider_rule
 from specmgr.tuner.task import first_and_count
 from specmgr.tuner.validate import Validation
 
@@ -86,7 +86,9 @@ class _Group:
         found = self.sources[first.id]
         if found.default_us and found.tuned_us:
             calls = counted(sum(member.calls for member in self.members), "call")
-            notes.append(f"{found.default_us:.1f} us -> {found.tuned_us:.1f} us, {calls}")
+            sizes = dict.fromkeys(use.at for m in self.members if m.workload for use in m.sizes)
+            at = f", at {' and '.join(sizes)}" if sizes else ""
+            notes.append(f"{found.default_us:.1f} us -> {found.tuned_us:.1f} us, {calls}{at}")
         name = first_and_count(self.members)
         comment = f"{name}: {'; '.join(notes + [REPAIR_NOTE] * self.is_repair)}"
         return TunedRule(first, self.matcher, found.config, comment)
@@ -101,6 +103,7 @@ def db_export(
     device: str | None = None,
     function: str | None = None,
     inputs: Sequence[str] = (),
+    sizes: Sequence[str] = (),
     compiler_flags: Sequence[str] = (),
 ) -> ExportResult:
     """Write a spec with the stored winner of each dispatch that has one, after compiling the model with it.
@@ -110,14 +113,15 @@ def db_export(
     """
     require_working_release()
     source, (flags, _) = open_model(model), take_specs(compiler_flags)
-    options = Options(target=target, output=output, db=db, inputs=inputs, compiler_flags=compiler_flags)
+    options = Options(
+        target=target, output=output, db=db, inputs=inputs, sizes=sizes, compiler_flags=compiler_flags
+    )
     check_outputs(source, options)
     options = with_imported_data(replace(options, compiler_flags=flags), source)
+    selection = Selection(function, tuple(options.inputs), sizes=tuple(sizes))
     with (
         Store(named_store(db), read_only=True) as store,
-        open_context(
-            source, options, Selection(function, tuple(options.inputs)), compiles=False, runs=False
-        ) as context,
+        open_context(source, options, selection, compiles=False, runs=False) as context,
     ):
         finder = ConfigFinder(store, context.target, context.chip, context.flags, device)
         if context.compiler.lowering.embeds_spec:
@@ -236,12 +240,15 @@ class _Export:
             "options": options_field(self._context.flags),
             "date": datetime.date.today().isoformat(),
         }
-        return emit_rules([group.rule for group in groups], header)
+        rules, context = [group.rule for group in groups], self._context
+        return emit_rules([*rules, *keeping_rules(rules, context.dispatches, context.chip, {})], header)
 
     def _fault(self, groups: Sequence[_Group]) -> str | None:
         """Compile the model, and check that each dispatch gets its own rule's config and no other."""
         configs = {member.id: group.rule.config for group in groups for member in group.members}
-        expected = [(d, configs.get(d.id, DEFAULT)) for d in self._context.dispatches if d.ops]
+        chip, described = self._context.chip, (d for d in self._context.dispatches if d.ops)
+        known = (d for d in described if d.id in configs or not takes_wider_rule(d, chip))
+        expected = [(dispatch, configs.get(dispatch.id, DEFAULT)) for dispatch in known]
         return self._context.compiler.build(self._spec(groups), expected).fault
 
     def _sound(self, good: list[_Group], suspects: list[_Group], fault: str) -> list[_Group]:
