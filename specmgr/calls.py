@@ -47,6 +47,8 @@ class Call:
 
     function: str
     inputs: tuple[Input, ...]
+    repeats: int = field(default=1, compare=False)
+    """How many times a run makes it. A model that was made of commands says so."""
 
 
 @dataclass(frozen=True)

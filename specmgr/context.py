@@ -78,8 +78,10 @@ class TuneContext:
         own = self.compiler.lowering
         calling = (own.calls, own.other_calls, own.parameters, tuple(self.parameter_keys))
         job = ModelJob(tuple(modules), *calling, slack * numerics.tolerance(own.dispatches), timed, time_s)
-        job = replace(job, weights=tuple(size.weight for size in own.sizes))
-        return self.evaluator.on_device(lambda runner: runner.race_models(job))
+        repeats = [call.repeats for call in own.calls if any(other.repeats > 1 for other in own.calls)]
+        job = replace(job, weights=tuple([size.weight for size in own.sizes] or repeats))
+        race = self.evaluator.on_device(lambda runner: runner.race_models(job))
+        return race if own.sizes else replace(race, by_size=())
 
     def can_run(self, dispatch: Dispatch) -> bool:
         """Whether its sizes are known, and its tensors leave half of the device's memory free."""

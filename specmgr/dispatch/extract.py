@@ -1,9 +1,9 @@
 """Lower a model to its dispatches, and find where and at which sizes it launches each."""
 
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -62,6 +62,8 @@ class Lowering:
     """How many a run checks. IREE moves no work across one, so each can end a submission."""
     sizes: tuple[Size, ...] = ()
     """Those of `--at`. With any, a run of the model is one of the `calls`, and not all of them."""
+    real_calls: Mapping[str, int] = field(default_factory=dict)
+    """Where calls have repeats, which are weighed and not run, how often each dispatch is really launched."""
 
 
 def lower_model(
@@ -92,8 +94,17 @@ def lower_model(
     calling = (tuple(runs.calls), tuple(runs.other_calls), parameters)
     counts = (runs.extra_submissions, runs.assertions)
     embeds = EMBEDDED_SPEC in module.attributes
+    real_calls = runs.real_calls if any(call.repeats > 1 for call in runs.calls) else Counter()
     return Lowering(
-        flags, path, dispatches, *calling, embeds, tuple(runs.warnings), *counts, tuple(runs.sizes)
+        flags,
+        path,
+        dispatches,
+        *calling,
+        embeds,
+        tuple(runs.warnings),
+        *counts,
+        tuple(runs.sizes),
+        real_calls,
     )
 
 
@@ -105,6 +116,7 @@ class _Runs:
         self.other_calls: list[Call] = []
         self.sizes: list[Size] = []
         self.warnings: list[str] = []
+        self.real_calls = Counter[str]()
         self.extra_submissions = self.assertions = 0
         self._module, self._selection, self._given = module, selection, read_inputs(selection.inputs)
         self._tuned: list[Sites] = []
@@ -146,10 +158,11 @@ class _Runs:
                 raise InputError(
                     f"@{function} assumes a range or a divisor of its sizes that {option} does not meet"
                 )
-            self.calls.append(size.call)
+            self.calls.append(replace(size.call, repeats=run.repeats))
             self._tuned.append(Sites(size.at, run.sites, size.weight))
         self.extra_submissions += max(run.submissions - 1, 0)
         self.assertions += run.assertions
+        self.real_calls.update(site.export for site in run.sites)
         for size in sizes:
             self._follow_others(size.call, arguments, with_larger=len(sizes) == 1 and not missing)
 

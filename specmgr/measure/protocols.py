@@ -120,7 +120,7 @@ class ModelJob:
     time_s: float = math.inf
     """How long all of it may take. The race is cut short to fit, down to one round."""
     weights: tuple[float, ...] = ()
-    """With these, the calls are one function at several sizes, and a run is their weighted mean and not their sum."""
+    """With these, a run is the weighted sum of the calls: the shares of a function's sizes, or repeats."""
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from statistics import fmean
 from specmgr.context import TuneContext
 from specmgr.measure.model_worker import RACE_TIME_FACTOR
 from specmgr.options import Options
-from specmgr.records import DEFAULT, Trial
+from specmgr.records import DEFAULT, Dispatch, Trial
 from specmgr.stats import FEWEST_ROUNDS
 from specmgr.tuner.confirm import Pace, finalists
 from specmgr.tuner.incumbent import OldSpecs
@@ -108,11 +108,19 @@ class StepTimes:
 
     def round_s(self, states: Sequence[TaskState]) -> float:
         """Return how long it takes to run each of the models once."""
-        skipped_us = self.untuned.skipped_us
-        untuned_us = skipped_us + sum(state.default_us or 0 for state in states)
-        tuned_us = skipped_us + sum(state.stats.best_us or 0 for state in states)
+        tuned = {member.id for state in states for member in state.task.members}
+        skipped = [dispatch for dispatch in self.context.dispatches if dispatch.id not in tuned]
+        skipped_us = self.untuned.skipped_us * self._share_run(skipped)
+        shares = {state: self._share_run(state.task.members) for state in states}
+        untuned_us = skipped_us + sum(share * (state.default_us or 0) for state, share in shares.items())
+        tuned_us = skipped_us + sum(share * (state.stats.best_us or 0) for state, share in shares.items())
         sizes = len(self.context.compiler.lowering.sizes) or 1
         return sizes * (untuned_us + (1 + bool(self.builds.rival_name)) * tuned_us) / 1e6
+
+    def _share_run(self, dispatches: Sequence[Dispatch]) -> float:
+        """Return the share of their calls that a run really makes, which leaves out the repeats of commands."""
+        real, calls = self.context.compiler.lowering.real_calls, sum(d.calls for d in dispatches)
+        return sum(real.get(d.name, 0) for d in dispatches) / calls if real and calls else 1.0
 
     def model_race_s(self, states: Sequence[TaskState]) -> float:
         timing, models = self.options.timing, 2 + bool(self.builds.rival_name)
