@@ -21,7 +21,8 @@ from published_winners import TARGET, Winner, read_winners
 
 from specmgr.compiler.target import Chip, start_compiler
 from specmgr.cost_model.pretrained import PretrainedCosts
-from specmgr.records import Dispatch, Knobs, Op, tiles
+from specmgr.op_records import Op
+from specmgr.records import Dispatch, Knobs, tiles
 from specmgr.spaces import build_space
 from specmgr.spaces.descriptors import describe
 

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from specmgr.records import Kind, Status
+from specmgr.op_records import Kind
+from specmgr.records import Status
 
 Phase = Literal["reading", "choosing", "searching", "racing", "proving"]
 VariantStatus = Literal["chosen", "not_faster", "duplicate", "failed", "not_reached", "distinct", "compiled"]

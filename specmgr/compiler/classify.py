@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from iree.compiler.dialects import iree_codegen, linalg
 
 from specmgr.compiler.release import ATTENTION, ONLINE_ATTENTION
-from specmgr.records import Form, Kind
+from specmgr.op_records import Form, Kind
 
 _MULTIPLY_ADDS = ({"arith.mulf", "arith.addf"}, {"arith.muli", "arith.addi"})
 _SCALED_INPUTS = 4

@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from specmgr.compiler.target import Chip
-from specmgr.records import Config, Dispatch, Op, tiles
+from specmgr.op_records import Op
+from specmgr.records import Config, Dispatch, tiles
 
 
 def is_miscompiled(dispatch: Dispatch, chip: Chip, config: Config) -> bool:

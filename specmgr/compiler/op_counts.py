@@ -9,7 +9,8 @@ from specmgr import elements
 from specmgr.compiler.executables import STORES
 from specmgr.compiler.interpreter import Interpreter
 from specmgr.compiler.mlir import find_ops, shape_and_element
-from specmgr.records import Op, Work
+from specmgr.op_records import Op
+from specmgr.records import Work
 
 _PARTIAL_READS = ("tensor.extract", "tensor.extract_slice", "iree_linalg_ext.gather")
 _LOADS = ("iree_codegen.load_from_buffer", "iree_tensor_ext.dispatch.tensor.load")

@@ -17,7 +17,7 @@ from specmgr.compiler.classify import Classification, classify, roles_of
 from specmgr.compiler.interpreter import Interpreter
 from specmgr.compiler.mlir import attribute, find_ops, loop_terms, loops_of, shape_and_element, walk
 from specmgr.compiler.release import ARGMAX, ATTENTION, ONLINE_ATTENTION
-from specmgr.records import Op, Operand
+from specmgr.op_records import Op, Operand
 
 CONFIG_ATTRIBUTES = ("lowering_config", "decomposition_config")
 _INCIDENTAL = {*CONFIG_ATTRIBUTES, "compilation_info", "linalg.memoized_indexing_maps", "operandSegmentSizes"}

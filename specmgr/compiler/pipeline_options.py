@@ -20,7 +20,8 @@ from specmgr.compiler.release import (
     is_at_least,
 )
 from specmgr.compiler.split_ops import Split
-from specmgr.records import Backend, Dispatch, Flags, Kind
+from specmgr.op_records import Kind
+from specmgr.records import Backend, Dispatch, Flags
 
 
 @dataclass(frozen=True)

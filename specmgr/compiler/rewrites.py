@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from specmgr.compiler.session import Compiler
-from specmgr.records import Backend, Op
+from specmgr.op_records import Op
+from specmgr.records import Backend
 
 # This turns a strided 1x1 convolution into a strided slice and a contraction. IREE runs it too, but
 # it declines there if an elementwise op computes the input, as a ReLU does in every residual network.

@@ -18,7 +18,7 @@ from specmgr.compiler.mlir import (
 )
 from specmgr.compiler.ops import describe
 from specmgr.compiler.release import ASSUMPTION
-from specmgr.records import Op
+from specmgr.op_records import Op
 
 # IREE spells "no upper bound" as one of several numbers, all of which are larger than this.
 _UNBOUNDED = 2**40

@@ -10,7 +10,7 @@ from iree.compiler import ir
 from specmgr.compiler.mlir import find_ops
 from specmgr.compiler.ops import compute_ops, describe
 from specmgr.compiler.release import CONFIG_ANNOTATIONS, SPLIT_SIZES
-from specmgr.records import Op
+from specmgr.op_records import Op
 
 
 @dataclass(frozen=True)

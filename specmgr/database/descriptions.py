@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-from specmgr.records import Config, Dispatch, Op, Operand, Work, knobs_from_json
+from specmgr.op_records import Op, Operand
+from specmgr.records import Config, Dispatch, Work, knobs_from_json
 
 
 def description(dispatch: Dispatch) -> dict[str, object]:

@@ -135,10 +135,8 @@ def _with_ops(
 
     def described(bare: Dispatch) -> Dispatch:
         values = [executables.interpret(function, own) for own in constants]
-        ops = [
-            tuple(with_k_multiple(function, op, describe(op, own)) for op in compute_ops(function))
-            for own in values
-        ]
+        found = compute_ops(function)
+        ops = [tuple(with_k_multiple(function, op, describe(op, own)) for op in found) for own in values]
         digest, parts = bare.fingerprint or fingerprint(function, values[0]), part_count(function)
         works = tuple(count_work(function, *pair, parts) for pair in zip(ops, values, strict=True))
         counted = replace(bare, work=_mean(works, bare.weights), works=works if len(works) > 1 else ())

@@ -10,7 +10,8 @@ from functools import partial
 from specmgr.compiler.miscompiles import is_miscompiled, is_transposed
 from specmgr.compiler.release import MICROKERNEL
 from specmgr.compiler.target import Chip
-from specmgr.records import Annotation, Config, Dispatch, Kind, Knobs
+from specmgr.op_records import Kind
+from specmgr.records import Annotation, Config, Dispatch, Knobs
 from specmgr.spaces import (
     attention,
     contraction,

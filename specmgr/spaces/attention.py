@@ -8,7 +8,8 @@ import numpy as np
 from specmgr import elements
 from specmgr.compiler.config_printer import PLAIN_COPY, basis, gpu_config, gpu_lowering, mma_attribute
 from specmgr.compiler.target import Chip
-from specmgr.records import Annotation, Config, Dispatch, Knobs, Op, tiles
+from specmgr.op_records import Op
+from specmgr.records import Annotation, Config, Dispatch, Knobs, tiles
 from specmgr.spaces import attention_tilings, gpu_estimate, mfma_prior
 from specmgr.spaces.space import Choices, Estimate, Space
 from specmgr.spaces.tile_arithmetic import Table

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 
 from specmgr import elements
 from specmgr.compiler.target import Chip, Mma, shared_bytes
-from specmgr.records import Dispatch, Knobs, Op, Operand
+from specmgr.op_records import Op, Operand
+from specmgr.records import Dispatch, Knobs
 from specmgr.spaces import gpu_estimate
 from specmgr.spaces.shared_memory_copies import can_share_copy
 from specmgr.spaces.space import gpu_knobs

@@ -7,7 +7,8 @@ import numpy as np
 
 from specmgr.compiler.miscompiles import is_transposed
 from specmgr.compiler.target import Chip
-from specmgr.records import Config, Dispatch, Knobs, Op
+from specmgr.op_records import Op
+from specmgr.records import Config, Dispatch, Knobs
 from specmgr.spaces import matmul_config, matmul_cost, matmul_tilings, mfma_prior, thread_tiles
 from specmgr.spaces.space import Estimate, Space
 from specmgr.spaces.thread_tiles import block_tilings

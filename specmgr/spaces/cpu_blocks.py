@@ -10,7 +10,8 @@ import numpy as np
 from specmgr import elements
 from specmgr.compiler.config_printer import cpu_config
 from specmgr.compiler.target import Chip
-from specmgr.records import Dispatch, Knobs, Op, tiles
+from specmgr.op_records import Op
+from specmgr.records import Dispatch, Knobs, tiles
 from specmgr.spaces.space import Column, Estimate, Space
 from specmgr.spaces.tile_arithmetic import Table, divides, powers_of_two, spread
 

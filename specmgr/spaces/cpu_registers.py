@@ -10,7 +10,8 @@ import numpy as np
 from specmgr import elements
 from specmgr.compiler.config_printer import cpu_config, cpu_lowering
 from specmgr.compiler.target import Chip
-from specmgr.records import Annotation, Config, Dispatch, Knobs, Op, tiles
+from specmgr.op_records import Op
+from specmgr.records import Annotation, Config, Dispatch, Knobs, tiles
 from specmgr.spaces.cpu_blocks import balance
 from specmgr.spaces.space import Column, Estimate, Space
 from specmgr.spaces.tile_arithmetic import Table, divides, spread

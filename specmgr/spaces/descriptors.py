@@ -7,7 +7,8 @@ import numpy as np
 
 from specmgr import elements
 from specmgr.compiler.target import Chip
-from specmgr.records import Dispatch, Knobs, Op, Operand, tiles
+from specmgr.op_records import Op, Operand
+from specmgr.records import Dispatch, Knobs, tiles
 from specmgr.spaces.mfma_prior import has_mfma
 from specmgr.spaces.space import Column, Descriptors, Estimate
 from specmgr.spaces.tile_arithmetic import Table

@@ -8,7 +8,8 @@ its channels first is such a matmul, and IREE's own config for it is wrong too.
 from collections.abc import Sequence
 from dataclasses import replace
 
-from specmgr.records import Annotation, Config, Knobs, Op, tiles
+from specmgr.op_records import Op
+from specmgr.records import Annotation, Config, Knobs, tiles
 
 
 def safe_order(op: Op) -> tuple[int, ...]:

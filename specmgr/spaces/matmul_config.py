@@ -6,7 +6,8 @@ from collections.abc import Callable, Hashable
 from specmgr.compiler import config_printer
 from specmgr.compiler.config_printer import DIRECT_LOAD, PLAIN_COPY, gpu_config, gpu_lowering, swizzled_copy
 from specmgr.compiler.target import Chip, shared_bytes
-from specmgr.records import Config, Knobs, Op, tiles
+from specmgr.op_records import Op
+from specmgr.records import Config, Knobs, tiles
 from specmgr.spaces.gpu_estimate import CACHE_LINE_BYTES
 from specmgr.spaces.matmul_tilings import COPY_BYTES, widths
 from specmgr.spaces.space import Choices

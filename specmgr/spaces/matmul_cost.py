@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from specmgr.compiler.target import Chip, shared_bytes
-from specmgr.records import Knobs, Op
+from specmgr.op_records import Op
+from specmgr.records import Knobs
 from specmgr.spaces import gpu_estimate, mfma_prior
 from specmgr.spaces.matmul_tilings import COPY_BYTES, widths
 from specmgr.spaces.space import Column, Estimate

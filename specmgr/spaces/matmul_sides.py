@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from specmgr.records import Op
+from specmgr.op_records import Op
 from specmgr.spaces.tile_arithmetic import covers, divides, fits
 
 _LONGEST_TILE = 512

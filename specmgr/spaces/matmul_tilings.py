@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from specmgr import elements
 from specmgr.compiler.target import Chip, Mma, shared_bytes
-from specmgr.records import Knobs, Op
+from specmgr.op_records import Op
+from specmgr.records import Knobs
 from specmgr.spaces import gpu_estimate
 from specmgr.spaces.matmul_sides import Side, all_subgroup_sides, common_subgroup_sides, thread_sides
 from specmgr.spaces.shared_memory_copies import can_share_copy

@@ -10,7 +10,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from specmgr.compiler.target import Chip
-from specmgr.records import Knobs, Op
+from specmgr.op_records import Op
+from specmgr.records import Knobs
 from specmgr.spaces.matmul_tilings import widths
 from specmgr.spaces.space import Column
 from specmgr.spaces.tile_arithmetic import Table, divides

@@ -9,7 +9,8 @@ from specmgr import elements
 from specmgr.compiler.config_printer import gpu_config, gpu_lowering
 from specmgr.compiler.release import ARGMAX
 from specmgr.compiler.target import Chip
-from specmgr.records import Annotation, Config, Dispatch, Knobs, Op, tiles
+from specmgr.op_records import Op
+from specmgr.records import Annotation, Config, Dispatch, Knobs, tiles
 from specmgr.spaces import thread_tiles
 from specmgr.spaces.space import Space, gpu_knobs
 from specmgr.spaces.thread_tiles import block_tilings

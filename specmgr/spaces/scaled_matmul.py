@@ -7,7 +7,8 @@ from specmgr import elements
 from specmgr.compiler import config_printer
 from specmgr.compiler.config_printer import PLAIN_COPY, gpu_config, gpu_lowering, swizzled_copy
 from specmgr.compiler.target import Chip
-from specmgr.records import Config, Knobs, Op, Operand, tiles
+from specmgr.op_records import Op, Operand
+from specmgr.records import Config, Knobs, tiles
 from specmgr.spaces import matmul_cost, matmul_tilings
 from specmgr.spaces.gpu_estimate import CACHE_LINE_BYTES
 from specmgr.spaces.space import Choices, Space

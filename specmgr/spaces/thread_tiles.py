@@ -9,7 +9,8 @@ import numpy as np
 from specmgr import elements
 from specmgr.compiler.config_printer import gpu_config
 from specmgr.compiler.target import Chip
-from specmgr.records import Config, Dispatch, Knobs, Op, tiles
+from specmgr.op_records import Op
+from specmgr.records import Config, Dispatch, Knobs, tiles
 from specmgr.spaces import gpu_estimate
 from specmgr.spaces.space import Column, Estimate, Space, gpu_knobs
 from specmgr.spaces.tile_arithmetic import Table, divides, fits, powers_of_two, spread

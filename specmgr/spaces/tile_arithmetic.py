@@ -4,7 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from specmgr.records import Knobs, Op, tiles
+from specmgr.op_records import Op
+from specmgr.records import Knobs, tiles
 from specmgr.spaces.space import Column
 
 # Past this share of extra work, a padded tile cannot win.

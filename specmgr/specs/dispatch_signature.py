@@ -10,7 +10,8 @@ from typing import Any
 
 from specmgr.compiler.mlir import ANY_OP, attribute, find_ops
 from specmgr.compiler.ops import attribute_list
-from specmgr.records import Dispatch, Op
+from specmgr.op_records import Op
+from specmgr.records import Dispatch
 
 _SIGNATURE = f"({ANY_OP}) -> {ANY_OP}"
 

@@ -15,7 +15,7 @@ from specmgr.compiler.classify import ROLES
 from specmgr.compiler.mlir import ANY_OP, DYNAMIC, ir
 from specmgr.compiler.ops import describe
 from specmgr.compiler.release import ASSUMPTION, MATCH, ONLINE_ATTENTION
-from specmgr.records import Op
+from specmgr.op_records import Op
 from specmgr.specs.dispatch_signature import DispatchSignature
 
 Sizes = tuple[int | None, ...]

@@ -5,7 +5,7 @@ from typing import Any, cast
 
 from specmgr.compiler.classify import ROLES
 from specmgr.compiler.mlir import DYNAMIC, ir, loop_terms, loops_of
-from specmgr.records import Kind
+from specmgr.op_records import Kind
 from specmgr.specs.dispatch_signature import DispatchSignature, OpSignature
 from specmgr.specs.matcher import TYPE_OPERANDS, Matcher, Sizes, maps_of
 

@@ -1,6 +1,6 @@
 """Find which of a specialized kernel's ranges a matcher can test, by trying each.
 
-IREE proves a bound by following a tensor back to its sizes, and it cannot follow every op, such as a load from a binding.
+IREE proves a bound by following a tensor back to its sizes, and it cannot follow one that is loaded from a binding.
 """
 
 import json

@@ -8,7 +8,7 @@ from typing import Any
 from specmgr.compiler.mlir import top_level_ops
 from specmgr.compiler.session import Compiler
 from specmgr.files import Source, StrPath
-from specmgr.records import Kind
+from specmgr.op_records import Kind
 from specmgr.specs.analysis import analyze
 from specmgr.specs.flags_file import unpack_flags_files
 from specmgr.specs.matcher import Matcher

@@ -9,7 +9,8 @@ from specmgr.compiler.release import IM2COL_FLAG, SPLIT_REDUCTION_FLAG, STRIP_AS
 from specmgr.compiler.target import Chip
 from specmgr.cost_model.roofline import FAR_OFF, LARGE_SHARE
 from specmgr.dispatch.extract import Lowering
-from specmgr.records import DEFAULT, Dispatch, Op
+from specmgr.op_records import Op
+from specmgr.records import DEFAULT, Dispatch
 from specmgr.results import DispatchResult, time_shares
 from specmgr.tuner.task import TaskState, first_and_count
 

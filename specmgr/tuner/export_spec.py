@@ -13,8 +13,9 @@ from specmgr.dispatch.extract import Selection
 from specmgr.errors import InputError, SpecmgrError, counted
 from specmgr.files import StrPath
 from specmgr.frontend.model import open_model
+from specmgr.op_records import Kind
 from specmgr.options import Options
-from specmgr.records import DEFAULT, Dispatch, Kind
+from specmgr.records import DEFAULT, Dispatch
 from specmgr.release_check import require_working_release
 from specmgr.specs.dispatch_signature import DispatchSignature
 from specmgr.specs.flags_file import take_specs

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import geometric_mean, median
 
-from specmgr.records import Kind
+from specmgr.op_records import Kind
 
 # A task with this many trials is taken to show what others like it can reach.
 _TUNED_TRIALS = 8

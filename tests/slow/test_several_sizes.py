@@ -99,15 +99,22 @@ def test_bench_has_rows_for_each_of_a_project_s_sizes(cli, tmp_path):
     assert all(row in table for row in ("weighted mean", "1x32xf32", "512x32xf32"))
 
 
-def test_a_promise_of_a_multiple_gives_a_dynamic_reduction_matrix_instructions(hip, run_tune):
+def test_a_promise_of_a_multiple_gives_a_dynamic_reduction_matrix_instructions(
+    hip, run_tune, monkeypatch, tmp_path
+):
     hip.set(kernels="-128,slow")
+    monkeypatch.setattr(
+        "specmgr.variants.specialize._SLACK", {"hip": 0.5}
+    )  # The double's times ignore instructions.
     options = {"sizes": ["256x512,512x256"], "compiler_flags": PLAIN, "jobs": 2}
     model = matmul(256, 256, "?")
     assert "mma_kind" not in run_tune(model, dry_run=True, **options).dispatches[0].knobs
-    knobs = ["threads=128", "mma_kind=MFMA_F32_16x16x16_F16"]
+    knobs = ["threads=128"]
     result = run_tune(model, pipeline=True, knobs=knobs, **options)
     aligned, rest = result.dispatches
-    assert (
-        "MFMA_F32_16x16x16_F16" in aligned.config and rest.reason == "none of the sizes selects this kernel"
-    )
-    assert "udiv = 16" in Path(range_spec_in(result.pipeline.flags)).read_text()
+    assert aligned.outcome == "improved" and rest.reason == "none of the sizes selects this kernel"
+    choices = materialize(tmp_path / "model.mlir", [result.pipeline.file]).choices
+    assert [choice.chosen_by for choice in choices] == ["rule", "heuristics"]
+    flags = [*PLAIN, *result.pipeline.flags]
+    specialized = run_tune(model, dry_run=True, **options | {"compiler_flags": flags})
+    assert "MFMA_F32_16x16x16_F16" in specialized.dispatches[0].knobs["mma_kind"]

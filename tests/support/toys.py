@@ -12,8 +12,9 @@ from specmgr.files import Source
 from specmgr.measure.evaluator import Evaluator
 from specmgr.measure.protocols import Failure
 from specmgr.measure.replay import Recorded, ReplayBuilder, ReplayCompiler, ReplayRunner
+from specmgr.op_records import Op, Operand
 from specmgr.options import Options
-from specmgr.records import DEFAULT, Config, Dispatch, Launch, Op, Operand, Trial
+from specmgr.records import DEFAULT, Config, Dispatch, Launch, Trial
 from specmgr.search import create_strategy
 from specmgr.spaces.space import Estimate, Space
 from specmgr.specs.matcher import Matcher

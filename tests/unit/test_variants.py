@@ -17,7 +17,8 @@ from specmgr.dispatch.extract import Lowering
 from specmgr.errors import LoweringError
 from specmgr.measure.protocols import Failure, ModelBuild
 from specmgr.measure.replay import Recorded, ReplayCompiler
-from specmgr.records import DEFAULT, Operand
+from specmgr.op_records import Operand
+from specmgr.records import DEFAULT
 
 from support.toys import CHIP, WRONG, replay_context, toy_dispatch, toy_space, toy_time
 

@@ -9,7 +9,7 @@ from specmgr.compiler.executables import dispatch_functions
 from specmgr.compiler.mlir import file_position, symbol_name
 from specmgr.compiler.ops import compute_ops, describe
 from specmgr.compiler.release import CONFIG_ANNOTATIONS
-from specmgr.records import Op
+from specmgr.op_records import Op
 from specmgr.specs import guard
 from specmgr.specs.analysis import RuleAnalysis
 from specmgr.specs.apply import Choice

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from specmgr.compiler.flags import named_values, options_among, spelled
+from specmgr.compiler.flags import named_values, options_among, range_spec_flag, range_spec_in, spelled
 from specmgr.compiler.pipeline_options import option_differences
 from specmgr.compiler.release import SPLIT_SPEC_FLAG
 from specmgr.records import Flags
@@ -15,7 +15,8 @@ _NO_OPTIONS = "none"
 
 def options_field(flags: Flags) -> str:
     """Return the header's value for a run with these flags. It has no path of the machine that made it."""
-    pairs = named_values(options_among(flags))
+    ranges = (range_spec_flag(Path(path).name) if (path := range_spec_in([flag])) else flag for flag in flags)
+    pairs = named_values(options_among(list(ranges)))
     listed = spelled((name, Path(value).name if name == SPLIT_SPEC_FLAG else value) for name, value in pairs)
     return shlex.join(listed) or _NO_OPTIONS
 
