@@ -36,8 +36,8 @@ def kernels_us(model: Path, size: str, flags: str) -> float:
     results = run("bench", model, *at([size]), "--dispatches", "--rep", 30, "--json", "--", f"@{flags}")[
         "results"
     ]
-    last = {found["dispatch"]: found for found in results}  # The spec's row follows the baseline's.
-    return sum(found["calls"] * found["median_us"] for found in last.values())
+    tuned = [found for found in results if found["spec"]] or results
+    return sum(found["calls"] * (found["median_us"] or 0) for found in tuned)
 
 
 def main() -> None:

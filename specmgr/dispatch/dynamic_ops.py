@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from specmgr.calls import SizeRange
 from specmgr.compiler.executables import interpret, launched_function
@@ -15,6 +16,14 @@ Point = tuple[int, ...]
 """The trip count of each of an op's loops."""
 
 
+class Place(NamedTuple):
+    """One launch of a dispatch, in a run of the model at one size."""
+
+    dispatch: str
+    at: str
+    workload: tuple[int, ...]
+
+
 @dataclass(frozen=True)
 class DynamicOp:
     """The root op of the dispatches that are alike, with the sizes at which the model is tuned."""
@@ -25,8 +34,8 @@ class DynamicOp:
     assumed: tuple[SizeRange | None, ...]
     """What the model says of each loop. It is None for a static one."""
     reductions: tuple[int, ...]
-    points: Mapping[Point, tuple[str, str]] = field(compare=False)
-    """For each, the name of a dispatch that is launched so, and at which of the model's sizes."""
+    points: Mapping[Point, Place] = field(compare=False)
+    """For each, a launch that has it."""
 
 
 def dynamic_ops(compiler: Compiler, dispatches: Sequence[Dispatch]) -> list[DynamicOp]:
@@ -65,6 +74,8 @@ def _read(compiler: Compiler, dispatch: Dispatch) -> DynamicOp | None:
     if not any(assumed):
         return None
     signature = DispatchSignature(tuple(map(OpSignature.of, described)), root)
-    uses = zip(points, dispatch.sizes, strict=True)
-    places = {tuple(size or 0 for size in point): (dispatch.name, use.at) for point, use in uses}
+    places = {
+        tuple(size or 0 for size in point): Place(dispatch.name, use.at, launch.workload)
+        for point, use, launch in zip(points, dispatch.sizes, launches, strict=True)
+    }
     return DynamicOp(dispatch.name, signature, tuple(assumed), described[root].reductions, places)

@@ -31,6 +31,8 @@ from specmgr.specs.provable_ranges import provable_ranges
 
 UNCONFIGURABLE = "IREE cannot configure it"
 _MOST_LAUNCHES = 8
+# One run may launch a dispatch at several sizes. With `--at`, so many of the largest are timed, and otherwise one.
+_MOST_TIMED = 3
 
 
 @dataclass(frozen=True)
@@ -93,8 +95,10 @@ def _read_kernel(
         launches = [by_workload.setdefault(launch.workload, launch) for launch in found]
         site_of |= found
         if launches and (own.weight or (runs and launches[0].workload)):
-            uses.append((own, launches[0], count := sum(site.calls for site in called)))
-            runs[launches[0]] += own.weight * count
+            several = bool(own.weight) and sum(bool(size.weight) for size in by_size) > 1
+            for launch, count in _counts(launches[: _MOST_TIMED if several else 1], called).items():
+                uses.append((own, launch, count))
+                runs[launch] += own.weight * count
     timed = sorted({launch for own, launch, _ in uses if own.weight}, key=_order)
     larger = [launch for launch in by_workload.values() if _only_in_larger(launch, by_size)]
     others = [launch for launch in by_workload.values() if launch not in (*timed, *larger)]
@@ -117,6 +121,14 @@ def _read_kernel(
         ),
     )
     return _with_ops(compiler, backend, dispatch, constants, has_range)
+
+
+def _counts(launches: Sequence[Launch], sites: Sequence[CallSite]) -> dict[Launch, int]:
+    """Count each launch's calls in one run. The last also stands for those that are not listed."""
+    counts = dict.fromkeys(launches, 0)
+    for site in sites:
+        counts[next((one for one in launches if one.workload == site.workload), launches[-1])] += site.calls
+    return counts
 
 
 def _only_in_larger(launch: Launch, by_size: Sequence[Sites]) -> bool:

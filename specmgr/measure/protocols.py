@@ -21,7 +21,7 @@ from specmgr.options import DeviceChoice
 from specmgr.records import Artifact, Backend, Candidate, Config, DeviceInfo, Dispatch, Flags, Status, Trial
 from specmgr.specs.link import RuleName
 from specmgr.specs.spec import Finding
-from specmgr.stats import Rounds
+from specmgr.stats import SIZE_MARGIN, Rounds, compare, medians
 from specmgr.timer import Timing
 
 
@@ -134,6 +134,11 @@ class ModelRace:
     warnings: tuple[str, ...] = ()
     by_size: Sequence[Sequence[Rounds]] = ()
     """For a job with weights, each module's rounds at each size."""
+
+    def loses_at_a_size(self, index: int) -> bool:
+        """Whether a module is clearly slower than the first at one of the sizes."""
+        found = (compare(medians(size[0]), medians(size[index]), SIZE_MARGIN) for size in self.by_size)
+        return any(one.verdict == "slower" for one in found)
 
 
 Built = Artifact | Failure

@@ -11,7 +11,7 @@ from specmgr.compiler.flags import asked_backends, named_values, spelled, with_f
 from specmgr.compiler.release import PASSES_FLAG
 from specmgr.context import TuneContext
 from specmgr.errors import InputError
-from specmgr.files import Source, is_same_file, write_atomically
+from specmgr.files import Source, is_same_file, unused_name, write_atomically
 from specmgr.frontend.imported import ImportedModel
 from specmgr.frontend.kept_import import keep_import
 from specmgr.options import Options
@@ -23,7 +23,7 @@ from specmgr.tuner.incumbent import OldSpecs
 from specmgr.tuner.model_builds import ModelBuilds
 from specmgr.tuner.output import SpecFile, compile_command, flags_path, module_name, ranges_path, split_path
 from specmgr.tuner.select_rules import REPLACED
-from specmgr.tuner.side_specs import with_final_paths, with_moved_spec
+from specmgr.tuner.side_specs import names_spec, with_final_paths, with_moved_spec
 from specmgr.tuner.validate import Validation
 
 
@@ -152,8 +152,11 @@ class BuildFiles:
                 written.warnings.append(f"{self._flags_path} has other options, so it now names {kept}")
         if not self._options.pipeline:
             return
-        for path, text in self._sides.items():
-            kept = SpecFile(path).write(text, supersedes=False)
+        for path in (split_path(self._path), ranges_path(self._path)):
+            kept = SpecFile(path).write(self._sides[path], supersedes=False) if path in self._sides else None
+            in_use = names_spec(self._flags, path)
+            if old and names_spec(old.flags, path) and not in_use:
+                kept = path.rename(unused_name(path, "old"))  # A later run may write another under its name.
             if old and kept and (moved := with_moved_spec(old.flags, path, kept)) != old.flags:
                 self._write_flags(self._flags_path, old := replace(old, flags=moved))
         new = FlagsFile(self._flags, str(self._path.absolute()) if final.spec else None)

@@ -24,7 +24,7 @@ def with_imported_data(options: _AnyOptions, model: Source) -> _AnyOptions:
         return options
     if model.archive and not _has_every_weight(options.parameters, model.archive):
         options = replace(options, parameters=[*options.parameters, f"{SCOPE}={model.archive}"])
-    return options if options.inputs or options.sizes else replace(options, inputs=model.inputs)
+    return options if options.inputs else replace(options, inputs=model.inputs)
 
 
 def _has_every_weight(parameters: Sequence[str], archive: Path) -> bool:

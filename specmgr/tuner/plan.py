@@ -128,6 +128,7 @@ def _transposes_result(dispatch: Dispatch) -> bool:
 
 def _is_selected(dispatch: Dispatch, only: Sequence[str]) -> bool:
     """Whether `--only` gives its kind, or a pattern for its name in full or as a table prints it."""
-    names = {dispatch.name, printable(dispatch.name), printable(short_name(dispatch.name))}
+    own = filter(None, (dispatch.name, dispatch.export))
+    names = {spelling for name in own for spelling in (name, printable(name), printable(short_name(name)))}
     matches = (glob in {dispatch.kind, *names} or fnmatch.filter(names, glob) for glob in only)
     return not only or any(matches)

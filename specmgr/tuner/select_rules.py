@@ -51,6 +51,7 @@ class RuleSelection:
         }
         rules = [rule for _, rule in self._new_rules(winners)]
         kept = {key: old.candidate.config for key, old in self._kept(winners).items()}
+        kept |= dict.fromkeys(self.existing.keys() - kept.keys() if kept else (), DEFAULT)
         new = emit_rules([*rules, *keeping_rules(rules, context.dispatches, context.chip, kept)], header)
         return context.compiler.link(new, self.specs, set(self.left_out(winners))) if self.specs else new
 
@@ -120,7 +121,8 @@ def keeping_rules(
 ) -> list[TunedRule]:
     """Return rules that keep the config of each specialized kernel on which a rule for more sizes would land.
 
-    A matcher can ask that a kernel's sizes are within a range, but not that they go beyond one.
+    A matcher can ask that a kernel's sizes are within a range, but not that they go beyond one. `kept` has the configs
+    of old rules, and `DEFAULT` where one is left out, since a wider one of those could then take its place.
     """
     if not any(dispatch.export for dispatch in dispatches):
         return []
@@ -128,14 +130,19 @@ def keeping_rules(
     return [
         TunedRule(own, matcher, kept.get(own.id, DEFAULT), f"{own.name}: {_KEEPING_NOTE}")
         for matcher, (own, *_) in match_dispatches(dispatches, chip)[0].items()
-        if matcher not in ruled and any(other.covers(matcher) for other in ruled)
-        if own.id in kept or not takes_wider_rule(own, chip)
+        if matcher not in ruled
+        if any(other.covers(matcher) for other in ruled) or (kept.get(own.id) == DEFAULT and _has_range(own))
+        if kept.get(own.id, DEFAULT) != DEFAULT or not takes_wider_rule(own, chip)
     ]
+
+
+def _has_range(dispatch: Dispatch) -> bool:
+    return bool(dispatch.ranges or dispatch.assumptions)
 
 
 def takes_wider_rule(dispatch: Dispatch, chip: Chip) -> bool:
     """Whether it is a specialized kernel whose default is known to be wrong, and so is not to be kept."""
-    return bool(dispatch.ranges or dispatch.assumptions) and is_miscompiled(dispatch, chip, dispatch.default)
+    return _has_range(dispatch) and is_miscompiled(dispatch, chip, dispatch.default)
 
 
 def _repair_rule(task: Task) -> TunedRule:

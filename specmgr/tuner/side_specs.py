@@ -19,6 +19,10 @@ def with_final_paths(flags: Flags, spec: Path) -> Flags:
     )
 
 
+def names_spec(flags: Flags, path: Path) -> bool:
+    return path.is_file() and any(is_same_file(named, path) for named in filter(None, map(_named, flags)))
+
+
 def with_moved_spec(flags: Flags, old: Path, new: Path) -> Flags:
     return tuple(_naming(flag, new) if is_same_file(_named(flag) or new, old) else flag for flag in flags)
 

@@ -27,7 +27,7 @@ class Summary:
         self.results = {
             d.id: DispatchResult(
                 *(d.name, d.kind, d.calls, "skipped", reasons.get(d.id)),
-                at=tuple(use.at for use in d.sizes),
+                at=tuple(dict.fromkeys(use.at for use in d.sizes)),
                 frequency=d.frequency,
             )
             for d in dispatches

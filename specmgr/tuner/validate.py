@@ -124,6 +124,8 @@ class Validator:
         )
         result.model = replace(model, incumbent_us=median(old[0]) if old else None)
         result.loses_to_baseline, result.loses_to_old_specs = _loses(found), any(map(_loses, against_old))
+        # Old specs that lose at one of the sizes set no standard, however fast they are at the others.
+        result.loses_to_old_specs &= not (old and race.loses_at_a_size(2))
         result.warnings += race.warnings
         self._judge_sizes(race, result)
         if len(after) < stats.FEWEST_ROUNDS and not found.conclusive:

@@ -71,7 +71,7 @@ def range_rule(op: DynamicOp, groups: Sequence[SizeGroup]) -> RangeRule | None:
     ranges = [_ranges(op, group, groups[index + 1 :]) for index, group in enumerate(groups)]
     if not (ranges := ranges if groups[-1].aligned else ranges[:-1]):
         return None
-    sizes = (" and ".join(dict.fromkeys(op.points[point][1] for point in group.points)) for group in groups)
+    sizes = (" and ".join(dict.fromkeys(op.points[point].at for point in group.points)) for group in groups)
     return RangeRule(op.name, op.signature, ranges, "; ".join(f"a kernel for {own}" for own in sizes))
 
 

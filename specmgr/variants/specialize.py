@@ -10,7 +10,7 @@ from specmgr.compiler.flags import named_values
 from specmgr.compiler.pipeline_options import PipelineOption
 from specmgr.compiler.release import COMPILER_VERSION, RANGE_SPEC_FLAG
 from specmgr.context import TuneContext
-from specmgr.dispatch.dynamic_ops import DynamicOp, Point
+from specmgr.dispatch.dynamic_ops import DynamicOp, Place, Point
 from specmgr.errors import counted
 from specmgr.measure.race import race_dispatch
 from specmgr.records import DEFAULT, Config, Dispatch
@@ -80,7 +80,7 @@ class Specializer:
             return plain, ""
         self.pool.tune([each], _TRIALS, self.clock.until(_SEARCH_END), self.clock.hurried)
         goes_on, decided = self.clock.until(_RACES_END), dict(grouping)
-        shared: list[tuple[tuple[str, str], Config]] = []
+        shared: list[tuple[Place, Config]] = []
         losses = []
         for op in sorted(grouping, key=lambda op: -self._best_us(plain, next(iter(op.points.values())))):
             if each.failure or not goes_on():
@@ -120,23 +120,20 @@ class Specializer:
         self, op: DynamicOp, groups: Sequence[SizeGroup], plain: Variant, each: Variant
     ) -> tuple[list[Config], PointTimes]:
         """Race the best config of each size's kernel in the one kernel for all sizes, at each point."""
-        owners = [(each, group.points[-1]) for group in groups if not group.aligned] + [
-            (plain, groups[-1].points[-1])
-        ]
-        states = (
-            kernel and self.pool.state_of(kernel) for kernel in (_kernel(v, op.points[p]) for v, p in owners)
-        )
+        kernels = [_kernel(each, op.points[group.points[-1]]) for group in groups if not group.aligned]
+        kernels.append(_kernel(plain, op.points[groups[-1].points[-1]]))
+        states = map(self.pool.state_of, filter(None, kernels))
         configs = list(dict.fromkeys([DEFAULT, *(state.best_config for state in states if state)]))
         evaluator, built = self.context.evaluator, {}
         times: dict[Point, Sequence[float]] = dict.fromkeys(op.points, (math.inf,) * len(configs))
-        for point, (name, at) in op.points.items():
-            own = _kernel(plain, (name, at))
+        for point, place in op.points.items():
+            own, name = _kernel(plain, place), place.dispatch
             if own is None or (state := self.pool.state_of(own)) is None:
                 continue
             member = self.pool.member_for(own)
             if name not in built:
                 built[name] = evaluator.build([state.task.candidate(member, config) for config in configs])
-            launch = next(use.launch for use in member.sizes if use.at == at)
+            launch = _launch(member, place) or 0
             entries = race_dispatch(evaluator, member, launch, built[name], share=_RACE_SHARE).entries
             times[point] = [
                 median(stats.medians(e.rounds)) if e.rounds and all(e.rounds) else math.inf for e in entries
@@ -154,7 +151,7 @@ class Specializer:
         kept = [group if gains.get(group, 0) > slack else SizeGroup(group.points) for group in groups]
         return merged_groups(kept, times, slack), max(best_shared(list(times), times)[1], 1, *gains.values())
 
-    def _best_us(self, variant: Variant, place: tuple[str, str]) -> float:
+    def _best_us(self, variant: Variant, place: Place) -> float:
         """Return the best time of one call so far."""
         kernel = _kernel(variant, place)
         measured = self.pool.measured_us(kernel) if kernel else None
@@ -167,8 +164,12 @@ class Specializer:
         return not self.models.is_slower(chosen, plain, _MODEL_RACE * self.clock.limit_s)
 
 
-def _kernel(variant: Variant, place: tuple[str, str]) -> Dispatch | None:
-    """Return the kernel that a dispatch's name and one of the model's sizes select."""
-    name, at = place
-    own = (d for d in variant.called if name == (d.export or d.name))
-    return next((d for d in own if any(use.at == at for use in d.sizes)), None)
+def _kernel(variant: Variant, place: Place) -> Dispatch | None:
+    """Return the kernel that a launch selects."""
+    own = (d for d in variant.called if place.dispatch == (d.export or d.name))
+    return next((d for d in own if _launch(d, place) is not None), None)
+
+
+def _launch(dispatch: Dispatch, place: Place) -> int | None:
+    timed = (use.launch for use in dispatch.sizes)
+    return next((index for index in timed if dispatch.launches[index].workload == place.workload), None)

@@ -58,7 +58,7 @@ class Variant:
 
 def identity(dispatch: Dispatch) -> Hashable:
     """Return what is equal for the dispatches, in whichever variants, that are one kernel timed at the same sizes."""
-    sizes = tuple(use.at for use in dispatch.sizes)
+    sizes = tuple((use.at, dispatch.launches[use.launch].workload) for use in dispatch.sizes)
     return dispatch.fingerprint or dispatch.name, dispatch.default.text, sizes, *flags_acting_on(dispatch)
 
 

@@ -72,8 +72,10 @@ class WholeModels:
             failed.failure = f"in the race, {fault}"
             return self.fastest([variant for variant in ordered if variant is not failed], time_s)
         times_us = dict(zip(ordered, map(stats.medians, race.rounds), strict=True))
-        for variant in ordered:
+        for index, variant in enumerate(ordered):
             variant.model_us = median(times_us[variant])
+            if ordered[0] is self._own and race.loses_at_a_size(index):
+                continue
             found = stats.compare(times_us[best], times_us[variant], stats.MODEL_MARGIN)
             if found.verdict == "faster" or (found.unsettled and found.speedup > 1):
                 best = variant
@@ -88,7 +90,7 @@ class WholeModels:
             return True
         before, after = map(stats.medians, race.rounds)
         other.model_us, variant.model_us = median(before), median(after)
-        return stats.compare(before, after, stats.MODEL_MARGIN).verdict == "slower"
+        return stats.compare(before, after, stats.MODEL_MARGIN).verdict == "slower" or race.loses_at_a_size(1)
 
     def _start(self, variant: Variant, tuned: bool, limit_s: float | None) -> Future[ModelBuild]:
         return start_build(self._context, variant.flags, *self._pool.spec(variant, tuned), limit_s)

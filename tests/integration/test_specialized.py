@@ -5,7 +5,8 @@ import pytest
 from specmgr.api import check, materialize
 from specmgr.calls import SizeRange
 from specmgr.errors import InputError
-from specmgr.records import Artifact
+from specmgr.records import DEFAULT, Artifact
+from specmgr.tuner.plan import make_plan
 from specmgr.tuner.select_rules import emit_rules, keeping_rules
 
 from support.models import compiled, compiler, matmul, read, tasks, write
@@ -75,3 +76,32 @@ def test_a_rule_for_the_kernel_that_takes_any_size_leaves_the_others_as_they_wer
     rules += keeping_rules(rules, dispatches, compiler(target)[1], {})
     assert chosen_by(rules) == ["heuristics", "heuristics", "rule"]
     assert check([tmp_path / "spec.mlir"], model=model, target=target).findings == ()
+
+
+def test_a_dispatch_that_one_run_launches_at_two_sizes_is_timed_at_both():
+    own = matmul("?", 64, 32, name="one").replace("func.func", "func.func private")
+    kinds = "(tensor<?x32xf16>, tensor<32x64xf16>) -> tensor<?x64xf32>"
+    model = f"""{own}
+func.func @main(%a: tensor<?x32xf16>, %c: tensor<?x32xf16>, %b: tensor<32x64xf16>)
+    -> (tensor<?x64xf32>, tensor<?x64xf32>) {{
+  %x = func.call @one(%a, %b) : {kinds}
+  %y = func.call @one(%c, %b) : {kinds}
+  return %x, %y : tensor<?x64xf32>, tensor<?x64xf32>
+}}"""
+    [dispatch] = read(model, "cpu", sizes=("1x32,512x32", "2x32,512x32")).dispatches
+    timed = {
+        launch.workload[0]: weight
+        for launch, weight in zip(dispatch.launches, dispatch.weights, strict=False)
+    }
+    assert (dispatch.calls, timed) == (2, {512: 0.5, 2: 0.25, 1: 0.25})
+
+
+def test_only_takes_all_the_kernels_of_a_dispatch_by_its_name():
+    dispatches = read(MODEL, "cpu", sizes=SIZES).dispatches
+    assert len(make_plan(dispatches, compiler("cpu")[1], [dispatches[0].name], False).tasks) == 3
+
+
+def test_a_kernel_whose_old_rule_is_left_out_is_kept_from_a_wider_old_rule():
+    small, _, rest = dispatches = read(MODEL, "cpu", sizes=SIZES).dispatches
+    [rule] = keeping_rules([], dispatches, compiler("cpu")[1], {small.id: DEFAULT, rest.id: rest.default})
+    assert (rule.dispatch, rule.config) == (small, DEFAULT)

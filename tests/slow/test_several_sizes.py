@@ -8,6 +8,7 @@ import pytest
 
 from specmgr.api import ModelOptions, Timing, bench, check, materialize
 from specmgr.compiler.flags import range_spec_in
+from specmgr.specs.flags_file import FlagsFile
 
 from support.models import matmul, write
 from support.paths import TOOLS
@@ -57,6 +58,13 @@ def test_sizes_that_want_different_configs_get_a_kernel_each(hip, run_tune, tmp_
     files = {path: path.read_bytes() for path in tmp_path.glob("spec.*")}
     run_tune(MODEL, pipeline=True, **options)
     assert {path: path.read_bytes() for path in tmp_path.glob("spec.*")} == files
+
+    # A build with no ranges takes its place, and the old flags file keeps its ranges under another name.
+    hip.set(us=100)
+    run_tune(matmul(64, 64, 64), pipeline=True, compiler_flags=[], jobs=2)
+    kept = range_spec_in(FlagsFile.read(tmp_path / "spec.old.flags").flags)
+    assert Path(kept).read_bytes() == files[tmp_path / "spec.ranges.mlir"]
+    assert not (tmp_path / "spec.ranges.mlir").exists()
 
 
 def test_sizes_that_want_one_config_share_a_kernel(hip, run_tune, tmp_path):
@@ -118,3 +126,11 @@ def test_a_promise_of_a_multiple_gives_a_dynamic_reduction_matrix_instructions(
     flags = [*PLAIN, *result.pipeline.flags]
     specialized = run_tune(model, dry_run=True, **options | {"compiler_flags": flags})
     assert "MFMA_F32_16x16x16_F16" in specialized.dispatches[0].knobs["mma_kind"]
+
+
+def test_an_old_spec_that_loses_at_a_new_size_gives_way_to_one_that_is_slower_on_the_mean(hip, run_tune):
+    hip.set(rows=1)
+    run_tune(MODEL, sizes=["1024x256"], compiler_flags=PLAIN, knobs=["threads=1024"])
+    result = run_tune(MODEL, sizes=["1024x256:9", "192x256"], compiler_flags=PLAIN, knobs=["threads=512"])
+    assert result.spec and threads(result.dispatches[0].config) == 512
+    assert "slower" not in {size.verdict for size in result.sizes}

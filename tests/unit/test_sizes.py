@@ -6,7 +6,7 @@ import random
 import pytest
 
 from specmgr.calls import Argument, SizeRange, SizeUse
-from specmgr.dispatch.dynamic_ops import DynamicOp
+from specmgr.dispatch.dynamic_ops import DynamicOp, Place
 from specmgr.errors import InputError
 from specmgr.frontend.input_syntax import read_inputs
 from specmgr.frontend.sizes import at_larger_sizes, bind_sizes
@@ -120,7 +120,7 @@ def test_where_none_holds_up_the_fastest_wins_with_a_warning(tmp_path):
 
 def dynamic_op(points, assumed=None, reductions=()):
     assumed = assumed or [SizeRange()] * len(points[0])
-    places = {point: ("a", str(point)) for point in points}
+    places = {point: Place("a", str(point), point) for point in points}
     return DynamicOp("a", DispatchSignature((), 0), tuple(assumed), reductions, places)
 
 
