@@ -3,9 +3,10 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from numpy.typing import NDArray
+if TYPE_CHECKING:  # `specmgr --help` imports this file, and should not wait for NumPy.
+    from numpy.typing import NDArray
 
 ASSUMED_SIZES = (128, 32, 8, 2, 1)
 """What stands in for a dynamic size where nothing has to run: the first that the model accepts."""
@@ -35,7 +36,7 @@ class Input:
 
     element: str
     shape: tuple[int, ...] | None
-    data: NDArray[Any] | None = field(default=None, repr=False, compare=False)
+    data: "NDArray[Any] | None" = field(default=None, repr=False, compare=False)
     storage: bool = False
     given: bool = field(default=False, compare=False)
     """Whether its data is the user's."""
