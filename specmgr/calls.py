@@ -103,3 +103,15 @@ class Parameter:
     key: str
     element: str
     shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where in a model a dispatch comes from."""
+
+    source: str | None = None
+    """As `file:line`."""
+    node: str | None = None
+    """The name that the model gives the op, as ONNX does its nodes."""
+    weights: tuple[str, ...] = ()
+    """The names of the weights that its launches read."""

@@ -270,6 +270,9 @@ def _measurement(
     if spec is None or not all(baseline):
         return found
     gain = stats.compare(stats.medians(baseline), stats.medians(rounds), margin)
+    # As in `stats.paired_time_us`, the times are scaled so that their ratio to the baseline's is the speedup.
+    scale = stats.percentiles([sample for one in baseline for sample in one])[0] / gain.speedup / median_us
+    found = replace(found, median_us=scale * median_us, p20_us=scale * p20_us, p80_us=scale * p80_us)
     found = replace(found, speedup=gain.speedup, verdict=gain.verdict, interval=(gain.low, gain.high))
     return replace(found, conclusive=gain.conclusive)
 

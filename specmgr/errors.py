@@ -88,8 +88,8 @@ def one_line(error: Exception) -> str:
     return " ".join(str(error).split())
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    return f"{count} {noun if count == 1 else plural or f'{noun}s'}"
 
 
 def require_choice(noun: str, value: str, choices: Sequence[str]) -> None:

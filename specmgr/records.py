@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from specmgr.calls import SizeRange, SizeUse
+from specmgr.calls import Origin, SizeRange, SizeUse
 from specmgr.op_records import Kind, Op
 
 Backend = Literal["hip", "cuda", "cpu"]
@@ -167,6 +167,7 @@ class Dispatch:
     """All that such a kernel assumes, as attributes, where a matcher cannot test one of its ranges by itself."""
     works: tuple[Work, ...] = ()
     """For each of several timed launches. Then `work` is their weighted mean."""
+    origin: Origin = field(default=Origin(), compare=False)
 
     def work_at(self, launch: int) -> Work:
         return self.works[launch] if self.works else self.work

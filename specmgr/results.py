@@ -1,10 +1,12 @@
 """What `tune` returns. `dataclasses.asdict` of it is what `--json` prints."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from specmgr.errors import counted
 from specmgr.op_records import Kind
 from specmgr.records import Status
 
@@ -24,9 +26,15 @@ class ModelResult:
     conclusive: bool | None = None
     """False where the verdict is `same` only because the race was too noisy or too short to tell."""
     outputs_match: bool | None = None
-    """None if they were not compared."""
+    """None if they were not compared. False if they differed with every winner, so that none was kept."""
     incumbent_us: float | None = None
     """The model's time with the specs that the run started from, if the new spec differs from them."""
+    interval: tuple[float, float] | None = None
+    """The 99% confidence interval of the speedup. None if the race had too few rounds for one."""
+    kernel_us: float | None = None
+    """The sum of the dispatches' times with the spec, each timed alone."""
+    reason: str | None = None
+    """Why the whole model was not timed."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +49,7 @@ class SizeResult:
     speedup: float | None = None
     verdict: Literal["faster", "same", "slower", "not_run"] = "not_run"
     conclusive: bool | None = None
+    interval: tuple[float, float] | None = None
 
 
 @dataclass(frozen=True)
@@ -51,6 +60,13 @@ class CheckBasis:
     synthetic_weights: int = 0
     given_inputs: int = 0
     synthetic_inputs: int = 0
+
+    def __str__(self) -> str:
+        counts = {"given input": self.given_inputs, "synthetic input": self.synthetic_inputs}
+        parts = [counted(count, noun) for noun, count in counts.items() if count]
+        parts += (f"{counted(count, 'weight')} from {file}" for file, count in self.weights_by_file.items())
+        parts += [counted(self.synthetic_weights, "synthetic weight")] * bool(self.synthetic_weights)
+        return ", ".join(parts) or "the model's own constants"
 
 
 @dataclass(frozen=True)
@@ -90,6 +106,18 @@ class DispatchResult:
     """The sizes of a dynamic model that launch it. Its times are weighted means over those."""
     frequency: float = 1.0
     """The share of `calls` that a run makes on average. It is below 1 if only some of the sizes launch it."""
+    interval: tuple[float, float] | None = None
+    """The 99% confidence interval of `baseline_us / best_us`, where the spec gives it a config."""
+    source: str | None = None
+    """Where the model has its op, as `file:line`. Of several places that share it, this is the first."""
+    node: str | None = None
+    """The model's own name for that op, such as that of an ONNX node."""
+    weights: tuple[str, ...] = ()
+    """The names of the weights that its calls read."""
+    flops: int | None = None
+    """The arithmetic of one call. A multiply-add counts as two in a matmul, and as one elsewhere."""
+    moved_bytes: int | None = None
+    """What one call has to read and write."""
 
     @property
     def time_us(self) -> float | None:
@@ -154,6 +182,21 @@ class ImportResult:
 
 
 @dataclass(frozen=True)
+class Remaining:
+    """Where the model's time goes after tuning, in shares that add up to 1, and what to try next."""
+
+    tuned: float
+    untuned: float
+    """Of the dispatches that could have been tuned, but keep their default."""
+    skipped: float
+    outside_kernels: float | None
+    """None if the whole model was not timed. The other shares are then of the kernels' time."""
+    untimed_dispatches: int
+    """How many dispatches of a run have no time. Theirs counts as outside the kernels."""
+    next_step: str
+
+
+@dataclass(frozen=True)
 class TuneResult:
     """What a run found, and the spec that it wrote."""
 
@@ -180,6 +223,8 @@ class TuneResult:
     imported: ImportResult | None = None
     sizes: tuple[SizeResult, ...] = ()
     """With any, the times in `model` are weighted means over these."""
+    remaining: Remaining | None = None
+    """None if nothing was timed."""
 
 
 @dataclass(frozen=True)
@@ -190,7 +235,7 @@ class Progress:
     elapsed_s: float
     trials: int = 0
     speedup: float | None = None
-    """Of the dispatches that are being tuned, as far as the search can tell."""
+    """An estimate for the whole model, from the search's times. None until every dispatch has been timed."""
     device: str | None = None
     warnings: tuple[str, ...] = ()
     """Those so far that a user should see before the run ends. The result has them too."""
@@ -203,6 +248,38 @@ def time_shares(results: Iterable[DispatchResult]) -> dict[str, float]:
     return {name: time_us / total_us if total_us else 0.0 for name, time_us in times_us.items()}
 
 
+def check_words(outputs_match: bool | None, basis: CheckBasis | None) -> str:
+    """Say whether the whole model's outputs matched, and on what inputs and weights, if those are known."""
+    if outputs_match is None:
+        return "the whole model's outputs were not compared"
+    words = "outputs match" if outputs_match else "outputs differed with every winner"
+    return f"{words}, on {basis}" if basis else words
+
+
 def short_name(name: str) -> str:
     """Return a dispatch's name without that of its function. One from `--commands` keeps its line."""
     return re.sub(r"^(line\d+_)?[^_].*?_dispatch_(?=\d)", r"\1", name)
+
+
+def short_names(names: Sequence[str]) -> dict[str, str]:
+    """Drop the function's name from the front of each dispatch's, where the rest tells them apart."""
+    short = {name: short_name(name) for name in names}
+    return short if len(set(short.values())) == len(short) else {name: name for name in names}
+
+
+def origin_label(source: str | None, node: str | None, weights: Sequence[str]) -> str:
+    """Say in a few words where a dispatch comes from. Weights that differ only in a layer's number count as one."""
+    groups = defaultdict(list)
+    for name in weights:
+        groups[re.sub(r"\d+", "0", name)].append(name)
+    names = [own[0] if len(own) == 1 else _with_wildcards(own) for own in groups.values()]
+    # An exporter numbers the weights that it has transposed. One with a path of modules in its name says more.
+    first = next((name for name in names if "." in name), names[0] if names else "")
+    others = f" and {len(names) - 1} more" if len(names) > 1 else ""
+    return ", ".join(filter(None, [node or (source or "").rpartition("/")[2], first + others]))
+
+
+def _with_wildcards(names: Sequence[str]) -> str:
+    """Put a star for each number in which the names differ."""
+    parts = zip(*(re.split(r"(\d+)", name) for name in names), strict=True)
+    return "".join(part[0] if len(set(part)) == 1 else "*" for part in parts)

@@ -43,6 +43,11 @@ class Comparison:
         return self.verdict != "same" or 1 / LARGE_DIFFERENCE < self.low <= self.high < LARGE_DIFFERENCE
 
     @property
+    def interval(self) -> tuple[float, float] | None:
+        """The confidence interval, or None if there were too few rounds for one."""
+        return (self.low, self.high) if self.low else None
+
+    @property
     def unsettled(self) -> bool:
         """Whether there seems to be a large difference, which the noise keeps from being a verdict."""
         return self.verdict == "same" and not 1 / LARGE_DIFFERENCE < self.speedup < LARGE_DIFFERENCE
@@ -77,6 +82,15 @@ def compare(baseline_us: Sequence[float], contestant_us: Sequence[float], margin
     low, high = (ratios[rank], ratios[-1 - rank]) if rank >= 0 else (0.0, math.inf)
     verdict: Verdict = "faster" if low > 1 + margin else "slower" if high < 1 / (1 + margin) else "same"
     return Comparison(statistics.median(ratios), low, high, verdict)
+
+
+def paired_time_us(baseline_us: Sequence[float], contestant_us: Sequence[float]) -> float:
+    """Return a contestant's time beside the baseline's median, such that their ratio is the speedup.
+
+    On a device whose speed wanders, the contestant's own median may come from a faster or a slower spell
+    than the baseline's, and the two would then contradict the verdict.
+    """
+    return statistics.median(baseline_us) / compare(baseline_us, contestant_us, 0).speedup
 
 
 def _outermost_rank(count: int) -> int:

@@ -7,7 +7,14 @@ import typer
 from typer import Option
 
 from specmgr.cli import arguments
-from specmgr.cli.printing import check_release, duration, print_json, short_names, verdict_words, warn
+from specmgr.cli.printing import (
+    check_release,
+    duration,
+    print_json,
+    speedup_words,
+    verdict_words,
+    warn,
+)
 from specmgr.cli.project import ProjectOption, takes_names
 
 if TYPE_CHECKING:
@@ -71,6 +78,7 @@ def bench(
 
 def _print_results(result: "BenchResult", dispatches: bool, profiled: bool) -> None:
     from specmgr.cli.tables import print_table
+    from specmgr.results import short_names
 
     names = short_names([found.dispatch for found in result.results if found.dispatch])
 
@@ -91,10 +99,9 @@ def _print_results(result: "BenchResult", dispatches: bool, profiled: bool) -> N
             conflicts = found.bank_conflicts
             cells["bank conflicts"] = "not measured" if conflicts is None else f"{conflicts:.1f}%"
         if any(other.spec for other in result.results):
-            low, high = found.interval or (0, 0)
             verdict = verdict_words(found.verdict, found.conclusive)
             cells["speedup"] = (
-                f"{found.speedup:.2f}x ({low:.2f}-{high:.2f}) {verdict}" if found.speedup else ""
+                f"{speedup_words(found.speedup, found.interval)} {verdict}" if found.speedup else ""
             )
         return cells
 

@@ -16,11 +16,12 @@ from specmgr.cli.arguments import (
     SizesOption,
     VerboseOption,
 )
-from specmgr.cli.printing import check_release, duration, print_json, short_names, warn
+from specmgr.cli.printing import check_release, duration, print_json, warn
 from specmgr.cli.project import ProjectOption, takes_names
 from specmgr.cli.show import print_columns
 from specmgr.errors import InputError, counted, printable
 from specmgr.files import file_path
+from specmgr.results import short_names
 
 if TYPE_CHECKING:
     from specmgr.database.upkeep import RunSummary

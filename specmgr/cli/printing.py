@@ -3,13 +3,12 @@
 import dataclasses
 import json
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from specmgr.errors import printable
 from specmgr.files import write_atomically
-from specmgr.results import short_name
 
 
 def print_json(result: Any) -> None:
@@ -33,13 +32,7 @@ def duration(time_us: float | None) -> str:
         return "-"
     if time_us >= 1e6:
         return f"{time_us / 1e6:.2f} s"
-    return f"{time_us / 1000:.2f} ms" if time_us >= 1000 else f"{time_us:.1f} us"
-
-
-def short_names(names: Sequence[str]) -> dict[str, str]:
-    """Drop the function's name from the front of each dispatch's, where the rest tells them apart."""
-    short = {name: short_name(name) for name in names}
-    return short if len(set(short.values())) == len(short) else {name: name for name in names}
+    return f"{time_us / 1000:.2f} ms" if time_us >= 1000 else f"{time_us:.{1 if time_us >= 10 else 2}f} us"
 
 
 def write_output(output: Path | None, content: bytes) -> None:
@@ -56,3 +49,8 @@ def tell(*lines: object) -> None:
 
 def verdict_words(verdict: str | None, conclusive: bool | None) -> str:
     return "cannot tell" if conclusive is False else str(verdict)
+
+
+def speedup_words(speedup: float, interval: tuple[float, float] | None) -> str:
+    """Spell a speedup with its confidence interval, if it has one."""
+    return f"{speedup:.2f}x" + (f" ({interval[0]:.2f}-{interval[1]:.2f})" if interval else "")

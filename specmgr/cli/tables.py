@@ -2,6 +2,7 @@
 
 import os
 import sys
+import textwrap
 from collections.abc import Iterable, Sequence
 
 from rich.console import Console
@@ -30,3 +31,11 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[str | Text]], te
     for row in rows:
         table.add_row(*(cell if isinstance(cell, Text) else Text(printable(cell)) for cell in row))
     console().print(table)
+
+
+def print_wrapped(line: str, indent: int) -> None:
+    """Print a line that may be long. No name or option is broken, so each can be copied."""
+    wrapper = textwrap.TextWrapper(
+        console().width, "", " " * indent, break_long_words=False, break_on_hyphens=False
+    )
+    print(wrapper.fill(printable(line)))

@@ -111,7 +111,8 @@ def tune(
     if (source := model or commands) is None or (model and commands):
         raise InputError("give either a MODEL or --commands FILE")
     check_release(runs=not (compile_only or dry_run))
-    from specmgr.cli.tune_display import ProgressLine, print_summary
+    from specmgr.cli.progress_line import ProgressLine
+    from specmgr.cli.tune_display import print_summary
     from specmgr.options import Options
     from specmgr.results import Progress
     from specmgr.timer import Timing

@@ -179,15 +179,18 @@ def initializer_sites(module: Any) -> list[CallSite]:
 
 def parameters(module: Any) -> tuple[Parameter, ...]:
     """List the weights of a module at the phase `abi`. Later phases forget their types."""
-    found = []
-    for op in find_ops(module, "util.global", "flow.tensor.constant", "stream.tensor.constant"):
-        key = "initial_value" if op.name == "util.global" else "value"
-        # Inline weights have a class of their own, so this never prints them.
-        value = attribute(op, key)
-        if value.__class__.__name__ == "Attribute" and (named := _PARAMETER.match(str(value))):
-            shape, element = shape_and_element(value.type)
-            found.append(Parameter(named[1] or "", named[2], element, tuple(size or 0 for size in shape)))
-    return tuple(dict.fromkeys(found))
+    ops = find_ops(module, "util.global", "flow.tensor.constant", "stream.tensor.constant")
+    values = (attribute(op, "initial_value" if op.name == "util.global" else "value") for op in ops)
+    return tuple(dict.fromkeys(filter(None, map(named_parameter, values))))
+
+
+def named_parameter(value: Any) -> Parameter | None:
+    """Return the weight that an attribute names, if it names one."""
+    # Inline weights have a class of their own, so this never prints them.
+    if value.__class__.__name__ != "Attribute" or not (named := _PARAMETER.match(str(value))):
+        return None
+    shape, element = shape_and_element(value.type)
+    return Parameter(named[1] or "", named[2], element, tuple(size or 0 for size in shape))
 
 
 def _functions(module: Any) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import io
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from iree.compiler import ir
@@ -101,10 +101,9 @@ def bytecode(op: Any) -> bytes:
     return buffer.getvalue()
 
 
-def file_position(location: Any) -> tuple[str, int, int]:
-    """Return the first file, line and column within a location, or blanks if it has none."""
-    if isinstance(location, ir.FileLineColLoc):
-        return location.filename, location.start_line, location.start_col
+def location_parts(location: Any) -> Iterator[Any]:
+    """Yield a location and all those within it. A callee comes before its caller."""
+    yield location
     inner = []
     if isinstance(location, ir.NameLoc):
         inner = [location.child_loc]
@@ -112,7 +111,14 @@ def file_position(location: Any) -> tuple[str, int, int]:
         inner = [location.callee, location.caller]
     elif isinstance(location, ir.FusedLoc):
         inner = location.locations
-    return next((place for place in map(file_position, inner) if place[0]), ("", 0, 0))
+    for part in inner:
+        yield from location_parts(part)
+
+
+def file_position(location: Any) -> tuple[str, int, int]:
+    """Return the first file, line and column within a location, or blanks if it has none."""
+    places = (part for part in location_parts(location) if isinstance(part, ir.FileLineColLoc))
+    return next(((p.filename, p.start_line, p.start_col) for p in places if p.filename), ("", 0, 0))
 
 
 def symbol_name(op: Any) -> str:

@@ -18,6 +18,7 @@ CompilePhase = Literal[
     "start",
     "abi",
     "preprocessing",
+    "flow",
     "executable-sources",
     "executable-configurations",
     "executable-targets",

@@ -11,6 +11,8 @@ FAR_OFF = 10
 """A dispatch is far off if it takes more than this many times its floor."""
 LARGE_SHARE = 0.05
 """A dispatch holds much of the model's time if it takes more than this share."""
+SUBMISSION_US = 50
+"""About what the host spends on one more submission, with its allocations and its fences."""
 
 
 @dataclass(frozen=True)

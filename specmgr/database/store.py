@@ -32,6 +32,8 @@ class StoredRun:
     setup: Mapping[str, Any]
     dispatches: Sequence[Mapping[str, Any]]
     result: Mapping[str, Any] | None
+    peaks: Mapping[str, Any] | None = None
+    """The device's `Peaks`, if the run measured them."""
 
 
 @dataclass(frozen=True)
@@ -185,7 +187,9 @@ class Store:
         return [(row["dispatch_key"], json.loads(row["description"])) for row in rows]
 
     def runs(self) -> list[StoredRun]:
-        rows = self._query("SELECT id, started, model, setup, dispatches, result FROM runs ORDER BY id")
+        rows = self._query(
+            "SELECT id, started, model, setup, dispatches, result, peaks FROM runs ORDER BY id"
+        )
         try:
             return [StoredRun(*row[:3], *(json.loads(text or "null") for text in row[3:])) for row in rows]
         except ValueError as error:

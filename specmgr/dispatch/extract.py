@@ -15,6 +15,7 @@ from specmgr.compiler.executables import launched_function
 from specmgr.compiler.host_code import CallSite, HostInterpreter
 from specmgr.compiler.mlir import bytecode
 from specmgr.compiler.ops import compute_ops
+from specmgr.compiler.origins import read_origins
 from specmgr.compiler.probe_kernels import probe_model
 from specmgr.compiler.release import EMBEDDED_SPEC
 from specmgr.compiler.session import Compiler
@@ -76,7 +77,9 @@ def lower_model(
             module = dumps.as_model(compiler, module, source.name, chip)
         compiler.run(module, stop="abi")
         parameters = host_code.parameters(module)
-        compiler.run(module, "abi", "executable-sources")
+        compiler.run(module, "abi", "flow")
+        origins = read_origins(module)
+        compiler.run(module, "flow", "executable-sources")
     except CompileError as error:
         raise LoweringError(
             f"{error}\nIREE cannot compile this model, so there is nothing to tune."
@@ -86,7 +89,7 @@ def lower_model(
     code, by_export = executables.cut_out_each(module), _by_export(runs.by_size)
     executable = {site.export: site.executable for size in runs.by_size for site in size.sites}
     dispatches = tuple(
-        kernel
+        replace(kernel, origin=origins.get(export, kernel.origin))
         for export, by_size in by_export.items()
         for kernel in read_kernels(compiler, chip.backend, code[executable[export]], flags, by_size)
     )

@@ -1,20 +1,11 @@
-// The charts. Each function gives Plotly's traces and layout, or null where there is nothing to draw.
-"use strict";
+// The charts of one dispatch. Each function gives Plotly's traces and layout, or null if there is nothing to draw.
 
 const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`);
-const count = (number) => number.toLocaleString("en-US");
-const unitFor = (us) => (us >= 1e6 ? ["s", 1e6] : us >= 1e3 ? ["ms", 1e3] : ["µs", 1]);
-
-function duration(us) {
-  const [unit, size] = unitFor(us);
-  return `${(us / size).toFixed(size === 1 ? 1 : 2)}\u00a0${unit}`;
-}
-
 // Plotly reads tags and entities in any text.
 const plain = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;");
-const clipped = (text, most) => (text.length > most ? `${text.slice(0, most - 1)}…` : text);
 
-function draw(section, chart) {
+// A trace's `customdata` has a number for each dot. A click calls `onClick` with those of all the dots at that spot.
+function draw(section, chart, onClick) {
   const element = section.querySelector(".chart");
   section.hidden = !chart;
   if (!chart) return Plotly.purge(element);
@@ -26,38 +17,75 @@ function draw(section, chart) {
     ...own,
   });
   const layout = {
-    height: 240,
+    height: 260,
     margin: { l: 8, r: 12, t: 24, b: 8 },
     font: { family: "system-ui, sans-serif", size: 12, color: colour("quiet") },
     paper_bgcolor: colour("card"),
     plot_bgcolor: colour("card"),
-    legend: { orientation: "h", x: 1, xanchor: "right", y: 1, yanchor: "bottom" },
+    legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom", itemwidth: 30 },
     ...chart.layout,
     xaxis: axis(chart.layout.xaxis),
     yaxis: axis(chart.layout.yaxis),
   };
   element.style.height = `${layout.height}px`;
-  Plotly.newPlot(element, chart.traces, layout, { displayModeBar: false, responsive: true });
+  Plotly.newPlot(element, chart.traces, layout, { displayModeBar: false, responsive: true, doubleClickDelay: 0 });
+  element.on("plotly_click", ({ points: [{ x, y }] }) => {
+    const here = (trace) => (trace.customdata ?? []).filter((_, i) => trace.x[i] === x && trace.y[i] === y);
+    const numbers = chart.traces.toReversed().flatMap(here); // The last trace is drawn on top.
+    if (numbers.length) onClick(numbers);
+  });
+}
+
+function dotWords(dot) {
+  return joined(
+    dot.role !== "candidate" && dot.role,
+    dot.us && duration(dot.us),
+    dot.registers !== null && `${dot.registers} registers`,
+    dot.spill_bytes && `spilled ${count(dot.spill_bytes)} bytes`,
+    REJECTIONS[dot.status],
+  );
+}
+
+// `kinds` has a marker for each name in the legend, and `kindOf` gives the name for a candidate.
+function dotTraces(dispatch, dots, place, kindOf, kinds) {
+  const markers = {
+    ...kinds,
+    default: { color: colour("ink"), size: 10, symbol: "diamond" },
+    winner: { color: colour("good"), size: 14, symbol: "star" },
+  };
+  return Object.entries(markers).map(([name, marker]) => {
+    const own = dots.filter((dot) => (dot.role === "candidate" ? kindOf(dot) : dot.role) === name);
+    return {
+      name,
+      mode: "markers",
+      marker,
+      x: own.map((dot) => place(dot)[0]),
+      y: own.map((dot) => place(dot)[1]),
+      customdata: own.map((dot) => dispatch.dots.indexOf(dot)),
+      hovertext: own.map(dotWords),
+      hoverinfo: "text",
+    };
+  });
 }
 
 // Times are drawn in the unit of the dispatch's best, on a logarithmic axis: losers can be 100 times slower.
 function timeScale(dispatch, ceiling = Infinity) {
   const best = dispatch.progress.at(-1)[1];
-  const worst = Math.min(Math.max(...pointsOf(dispatch).map((point) => point.us)), ceiling);
+  const worst = Math.min(Math.max(...dispatch.dots.map((dot) => dot.us)), ceiling);
   const [unit, size] = unitFor(best);
   const dtick = worst > 6 * best ? "D2" : undefined; // 1, 2 and 5, where every digit would be too many.
   const axis = { title: `time (${unit})`, type: "log", minorloglabels: "complete", dtick };
-  return { of: (us) => us / size, unit, axis };
+  return { of: (us) => Math.min(us, ceiling) / size, axis };
 }
 
-function defaultLine(dispatch, scale, along) {
+function defaultLine(dispatch, scale, along, showlegend) {
   if (!dispatch.default_us) return [];
   const [at, across] = [scale.of(dispatch.default_us), along === "x" ? "y" : "x"];
   return [
     {
       type: "line",
       name: "default",
-      showlegend: true,
+      showlegend,
       line: { color: colour("ink"), width: 1.5, dash: "dot" },
       [`${along}0`]: at,
       [`${along}1`]: at,
@@ -68,74 +96,57 @@ function defaultLine(dispatch, scale, along) {
   ];
 }
 
-const pointsOf = (dispatch) =>
-  dispatch.points.map(([elapsed, us, registers, spill, isDefault]) => ({ elapsed, us, registers, spill, isDefault }));
-
-function categories(labels) {
-  const rows = labels.map((_, row) => row);
-  return {
-    rows,
-    axis: { tickvals: rows, ticktext: labels.map(plain), autorange: "reversed", showgrid: false, ticklabelstandoff: 6 },
-  };
-}
-
-function modelChart(dispatches, narrow) {
-  const bars = dispatches.map((d) => ({ label: d.label, before: d.calls * d.before_us, after: d.calls * d.after_us }));
-  if (!bars.length) return null;
-  const [unit, size] = unitFor(bars[0].before);
-  const { rows, axis } = categories(bars.map((bar) => clipped(bar.label, narrow ? 18 : 42)));
-  const trace = (side, name) => ({
-    type: "bar",
-    orientation: "h",
-    name,
-    marker: { color: colour(name) },
-    y: rows,
-    x: bars.map((bar) => bar[side] / size),
-    hovertext: bars.map((bar) => `${plain(bar.label)}<br>${name}: ${duration(bar[side])}`),
-    hoverinfo: "text",
-  });
-  return {
-    traces: [trace("before", "default"), trace("after", "tuned")],
-    layout: {
-      height: 90 + 26 * Math.max(bars.length, 3),
-      bargap: 0.3,
-      xaxis: { title: `all its calls (${unit})` },
-      yaxis: axis,
-    },
-  };
-}
-
 function progressChart(dispatch) {
-  if (!dispatch.progress.length) return null;
-  const ceiling = 2 * Math.max(dispatch.default_us, dispatch.progress[0][1]); // The spread shows the slower ones.
+  const timed = dispatch.dots.filter((dot) => dot.us);
+  if (timed.length < 2) return null;
+  // Slower trials stand at the top edge, where they do not squeeze the rest.
+  const ceiling = 2 * Math.max(dispatch.default_us, dispatch.progress[0][1]);
   const scale = timeScale(dispatch, ceiling);
-  const timed = pointsOf(dispatch).filter((point) => point.us && point.us <= ceiling);
-  const hovertemplate = `%{y:.4~g} ${scale.unit} at %{x:.1f} s<extra></extra>`;
-  return {
-    traces: [
-      {
-        name: "trial",
-        mode: "markers",
-        marker: { color: colour("dot"), size: 5 },
-        hovertemplate,
-        x: timed.map((point) => point.elapsed),
-        y: timed.map((point) => scale.of(point.us)),
-      },
-      {
-        name: "best so far",
-        mode: "lines",
-        line: { color: colour("tuned"), shape: "hv", width: 2.5 },
-        hovertemplate,
-        x: dispatch.progress.map(([elapsed]) => elapsed),
-        y: dispatch.progress.map(([, us]) => scale.of(us)),
-      },
-    ],
-    layout: { xaxis: { title: "elapsed (s)" }, yaxis: scale.axis, shapes: defaultLine(dispatch, scale, "y") },
+  const best = {
+    name: "best so far",
+    mode: "lines",
+    line: { color: colour("tuned"), shape: "hv", width: 2 },
+    hoverinfo: "skip",
+    x: dispatch.progress.map(([elapsed]) => elapsed),
+    y: dispatch.progress.map(([, us]) => scale.of(us)),
   };
+  const dots = dotTraces(
+    dispatch,
+    timed,
+    (dot) => [dot.elapsed_s, scale.of(dot.us)],
+    (dot) => (dot.us > ceiling ? "off scale" : "trial"),
+    {
+      trial: { color: colour("dot"), size: 6 },
+      "off scale": { color: colour("default"), size: 7, symbol: "triangle-up" },
+    },
+  );
+  const shapes = defaultLine(dispatch, scale, "y", false);
+  return { traces: [best, ...dots], layout: { xaxis: { title: "elapsed (s)" }, yaxis: scale.axis, shapes } };
+}
+
+// Registers are drawn against time. If nothing was timed, they are drawn against spills.
+function resourceChart(dispatch) {
+  const scale = dispatch.spread && timeScale(dispatch);
+  const dots = dispatch.dots.filter((dot) => dot.registers !== null && (dot.us || !scale));
+  if (dots.length < 2) return null;
+  const most = Math.max(64, ...dots.map((dot) => dot.spill_bytes));
+  const yaxis = scale ? scale.axis : { title: "bytes spilled", range: [-0.08 * most, 1.08 * most] };
+  const traces = dotTraces(
+    dispatch,
+    dots,
+    (dot) => [dot.registers, scale ? scale.of(dot.us) : (dot.spill_bytes ?? 0)],
+    (dot) => (dot.status === "spills" ? REJECTIONS.spills : dot.spill_bytes ? "spilled" : "no spills"),
+    {
+      "no spills": { color: colour("dot"), size: 6 },
+      spilled: { color: colour("spill"), size: 7, symbol: "triangle-up" },
+      [REJECTIONS.spills]: { color: colour("bad"), size: 7, symbol: "x" },
+    },
+  );
+  return { traces, layout: { showlegend: true, xaxis: { title: "registers" }, yaxis } };
 }
 
 function spreadChart(dispatch) {
-  if (!dispatch.spread) return null;
+  if (!dispatch.spread || sum(dispatch.spread.counts) < 2) return null;
   const scale = timeScale(dispatch);
   const { edges_us: edges, counts } = dispatch.spread;
   return {
@@ -154,16 +165,17 @@ function spreadChart(dispatch) {
     ],
     layout: {
       showlegend: true,
-      shapes: defaultLine(dispatch, scale, "x"),
+      shapes: defaultLine(dispatch, scale, "x", true),
       xaxis: scale.axis,
       yaxis: { title: "candidates", dtick: Math.max(...counts) < 6 ? 1 : undefined },
     },
   };
 }
 
-function knobChart(dispatch) {
-  if (!dispatch.knobs.length) return null;
-  const { rows, axis } = categories(dispatch.knobs.map((effect) => effect.knob));
+function knobChart({ knobs }) {
+  if (!knobs.length) return null;
+  const rows = knobs.map((_, index) => index);
+  const ticktext = knobs.map((effect) => plain(effect.knob));
   return {
     traces: [
       {
@@ -171,8 +183,8 @@ function knobChart(dispatch) {
         orientation: "h",
         marker: { color: colour("tuned") },
         y: rows,
-        x: dispatch.knobs.map((effect) => effect.share),
-        text: dispatch.knobs.map((effect) => (effect.share >= 0.05 ? `best: ${plain(effect.best_value)}` : "")),
+        x: knobs.map((effect) => effect.share),
+        text: knobs.map((effect) => (effect.share >= 0.05 ? `best: ${plain(effect.best_value)}` : "")),
         textposition: "auto",
         textangle: 0,
         constraintext: "none",
@@ -180,37 +192,9 @@ function knobChart(dispatch) {
         hovertemplate: "%{x:.0%}<extra></extra>",
       },
     ],
-    layout: { xaxis: { title: "share of variance", range: [0, 1.04], tickformat: ".0%" }, yaxis: axis },
-  };
-}
-
-// Against time where there is one. With nothing timed, spills are drawn against registers.
-function resourceChart(dispatch) {
-  const scale = dispatch.progress.length ? timeScale(dispatch) : null;
-  const points = pointsOf(dispatch).filter((point) => point.registers !== null && (point.us || !scale));
-  if (!points.length) return null;
-  const trace = (name, belongs, marker) => {
-    const own = points.filter(belongs);
-    return {
-      name,
-      mode: "markers",
-      marker,
-      hoverinfo: "text",
-      x: own.map((point) => point.registers),
-      y: own.map((point) => (scale ? scale.of(point.us) : (point.spill ?? 0))),
-      hovertext: own.map(
-        (p) => `${p.registers} registers, ${p.spill ?? 0} bytes spilled${p.us ? `, ${duration(p.us)}` : ""}`,
-      ),
-    };
-  };
-  const most = Math.max(64, ...points.map((point) => point.spill));
-  const yaxis = scale ? scale.axis : { title: "bytes spilled", range: [-0.08 * most, 1.08 * most] };
-  return {
-    traces: [
-      trace("no spills", (p) => !p.isDefault && !p.spill, { color: colour("dot"), size: 6 }),
-      trace("spills", (p) => !p.isDefault && p.spill, { color: colour("spill"), size: 7, symbol: "triangle-up" }),
-      trace("default", (p) => p.isDefault, { color: colour("ink"), size: 10, symbol: "diamond" }),
-    ],
-    layout: { showlegend: true, xaxis: { title: "registers" }, yaxis },
+    layout: {
+      xaxis: { title: "share of variance", range: [0, 1.04], tickformat: ".0%" },
+      yaxis: { tickvals: rows, ticktext, autorange: "reversed", showgrid: false, ticklabelstandoff: 6 },
+    },
   };
 }

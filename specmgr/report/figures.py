@@ -1,97 +1,84 @@
-"""Boil a dispatch's trials down to what the page draws, which stays small however many there are."""
+"""Reduce a dispatch's trials to the figures that the page draws, which stay few however many trials there are."""
 
 import dataclasses
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from specmgr.compiler.config_reader import knobs_of_texts
 from specmgr.database.store import StoredTrial
 from specmgr.records import DEFAULT, Trial
+from specmgr.report import dots
 from specmgr.report.knobs import knob_effects
 from specmgr.report.load import DispatchTrials
+from specmgr.results import origin_label
 
-_MOST_POINTS = 300
 _MOST_BINS = 40
 _MOST_KNOBS = 8
 _MOST_CAUSES = 12
 _NO_FAILURE = ("ok", "compiled", "duplicate")
 _NUMBER = re.compile(r"-?\b(0x[\da-f]+|\d+(\.\d+)?(e[-+]?\d+)?)\b")
+# The result of a run that an older release stored lacks some of these.
+_FROM_RESULT = ("reason", "space_size", "interval", "floor_us", "flops", "moved_bytes", "source", "node")
 
 
-def summarize(dispatch: DispatchTrials, run: int) -> dict[str, Any]:
+def summarize(dispatch: DispatchTrials, run: int, most_dots: int) -> dict[str, Any]:
     result, trials = dispatch.result, [stored.trial for stored in dispatch.stored]
     timed = [(trial, trial.median_us) for trial in trials if trial.median_us]
     candidates = [(trial, time_us) for trial, time_us in timed if trial.config != DEFAULT]
     default_us = next((time_us for trial, time_us in timed if trial.config == DEFAULT), None)
-    fastest = min(candidates, key=lambda pair: pair[1])[0] if candidates else None
     before_us = result.get("baseline_us") or default_us
     # With no result there was no final race, so the search's own figures are all that there is.
     after_us = result.get("best_us") if result else min((time_us for _, time_us in timed), default=None)
-    in_spec = result.get("config")
-    shown = in_spec or (fastest.config.text if fastest else "")
     effects = knob_effects([(trial.config.knobs, time_us) for trial, time_us in candidates])
-    return {
+    winner, weights, drawable = (
+        result.get("config"),
+        result.get("weights", ()),
+        dots.drawable(dispatch.stored),
+    )
+    sample = dots.sample(drawable, winner, most_dots)
+    return {key: result.get(key) for key in _FROM_RESULT} | {
         "name": dispatch.name,
         "kind": dispatch.kind,
         "calls": dispatch.calls,
+        "mean_calls": dispatch.calls * result.get("frequency", 1),
+        "at": result.get("at", ()),
+        "weights": weights,
+        "origin": origin_label(result.get("source"), result.get("node"), weights),
         "outcome": result.get("outcome", "unfinished"),
-        "reason": result.get("reason"),
-        "space_size": result.get("space_size"),
         "before_us": before_us,
         "after_us": before_us and (after_us or before_us),
         "default_us": default_us,
         "statuses": dict(Counter(trial.status for trial in trials).most_common()),
         "reused": sum(stored.run != run for stored in dispatch.stored),
         "progress": _progress(dispatch.stored, run),
-        "points": [_point(stored, run) for stored in _sample(dispatch.stored)],
+        "dots": [dots.as_dot(stored, run, dispatch.default_config, winner) for stored in sample],
+        "sampled": len(sample) < len(drawable),
         "spread": _spread([time_us for _, time_us in candidates]),
         "knobs": [dataclasses.asdict(effect) for effect in effects[:_MOST_KNOBS]],
-        "configs": {"in_spec": bool(in_spec), "texts": [dispatch.default_config, shown]},
+        "default": dispatch.default_config,
+        "winner": winner,
         "failures": _failures(trials),
     }
 
 
-def add_knobs(summaries: Sequence[dict[str, Any]]) -> None:
-    """Add to each summary's two configs a table of their knobs."""
-    knobs = knobs_of_texts(text for summary in summaries for text in summary["configs"]["texts"])
-    for configs in (summary["configs"] for summary in summaries):
-        default, other = (knobs[text] for text in configs["texts"])
-        configs["knobs"] = [(name, default.get(name), other.get(name)) for name in sorted({*default, *other})]
-
-
-def _elapsed_s(stored: StoredTrial, run: int) -> float:
-    """Return when a trial ended in this run. One that was reused counts from the start."""
-    return round(stored.elapsed_s, 2) if stored.run == run else 0.0
+def config_texts(summary: Mapping[str, Any]) -> Iterator[str]:
+    """Yield every config that the page can show for a dispatch."""
+    others = (one["config"] for one in (*summary["dots"], *summary["failures"]))
+    return filter(None, (summary["default"], summary["winner"], *others))
 
 
 def _progress(trials: Sequence[StoredTrial], run: int) -> list[tuple[float, float]]:
     """Return the best time so far, at each moment that it fell, and at the last trial."""
-    timed = sorted((_elapsed_s(s, run), s.trial.median_us) for s in trials if s.trial.median_us)
+    timed = sorted((dots.elapsed_s(s, run), s.trial.median_us) for s in trials if s.trial.median_us)
     steps = timed[:1]
     for elapsed_s, time_us in timed:
         if time_us < steps[-1][1]:
             steps.append((elapsed_s, time_us))
     return [*steps, (timed[-1][0], steps[-1][1])] if steps else []
-
-
-def _sample(trials: Sequence[StoredTrial]) -> list[StoredTrial]:
-    """Return the default, the fastest, and the others at even steps."""
-    drawn = [s for s in trials if s.trial.median_us or s.trial.resources.registers is not None]
-    drawn.sort(key=lambda s: (s.trial.config != DEFAULT, s.trial.median_us or math.inf))
-    leaders, others = drawn[: _MOST_POINTS // 6], drawn[_MOST_POINTS // 6 :]
-    return leaders + others[:: math.ceil(len(others) / (_MOST_POINTS - len(leaders))) or 1]
-
-
-def _point(stored: StoredTrial, run: int) -> tuple[object, ...]:
-    trial = stored.trial
-    time_us = trial.median_us and round(trial.median_us, 3)
-    used = trial.resources
-    return _elapsed_s(stored, run), time_us, used.registers, used.spill_bytes, int(trial.config == DEFAULT)
 
 
 def _spread(times_us: Sequence[float]) -> dict[str, list[float]] | None:
@@ -103,14 +90,20 @@ def _spread(times_us: Sequence[float]) -> dict[str, list[float]] | None:
     return {"edges_us": edges.round(4).tolist(), "counts": np.histogram(times_us, edges)[0].tolist()}
 
 
-def _failures(trials: Sequence[Trial]) -> list[tuple[str, int, str]]:
-    """Return each cause's status, count and first message. Messages that differ only in numbers have one cause."""
-    causes: dict[tuple[str, str], list[str]] = defaultdict(list)
+def _failures(trials: Sequence[Trial]) -> list[dict[str, Any]]:
+    """Return each cause with its first trial as the example. Messages that differ only in numbers have one cause."""
+    causes: dict[tuple[str, str], list[Trial]] = defaultdict(list)
     for trial in trials:
         if trial.status not in _NO_FAILURE:
-            causes[trial.status, _NUMBER.sub("N", trial.message.partition("\n")[0])].append(trial.message)
-    rows = [(status, len(messages), messages[0]) for (status, _), messages in causes.items()]
-    rows.sort(key=lambda row: -row[1])
-    if rest := rows[_MOST_CAUSES:]:
-        rows[_MOST_CAUSES:] = [("others", sum(row[1] for row in rest), f"{len(rest)} rarer causes")]
+            causes[trial.status, _NUMBER.sub("N", trial.message.partition("\n")[0])].append(trial)
+    groups = sorted(causes.values(), key=lambda own: -len(own))
+    rows = [
+        _cause(own[0].status, len(own), own[0].message, own[0].config.text) for own in groups[:_MOST_CAUSES]
+    ]
+    if rest := groups[_MOST_CAUSES:]:
+        rows.append(_cause("others", sum(map(len, rest)), f"{len(rest)} rarer causes", ""))
     return rows
+
+
+def _cause(status: str, count: int, message: str, config: str) -> dict[str, Any]:
+    return {"status": status, "count": count, "message": message, "config": config}

@@ -37,9 +37,26 @@ class ContestantTimes:
     totals_us: Sequence[float] = ()
     """For each round, the task's time in one run of the model."""
     failure: Trial | None = None
+    rounds_us: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    """For one call of each member, its time in each round."""
 
     def against(self, other: "ContestantTimes") -> stats.Comparison:
         return stats.compare(other.totals_us, self.totals_us, stats.KERNEL_MARGIN)
+
+    def paired_with(self, default: "ContestantTimes") -> "ContestantTimes":
+        """Return these times such that each member's ratio to the default's is its speedup in the race."""
+        if self.failure or default.failure:
+            return self
+        times_us = {
+            key: stats.paired_time_us(default.rounds_us[key], own) for key, own in self.rounds_us.items()
+        }
+        return replace(self, times_us=times_us)
+
+    def interval(self, default: "ContestantTimes", key: str) -> tuple[float, float] | None:
+        """Return the confidence interval of one member's speedup."""
+        if key not in self.rounds_us or key not in default.rounds_us:
+            return None
+        return stats.compare(default.rounds_us[key], self.rounds_us[key], stats.KERNEL_MARGIN).interval
 
 
 @dataclass(frozen=True, eq=False)
@@ -206,7 +223,8 @@ def _race(
         return [_timings(task, row, [race.entries[i] for race in races]) for i, row in enumerate(rows)]
 
     def settled(races: Sequence[Race]) -> list[ContestantTimes]:
-        return [_unless_regressing(task, one, i, races) for i, one in enumerate(timings(races))]
+        found = timings(races)
+        return [_unless_regressing(task, one.paired_with(found[0]), i, races) for i, one in enumerate(found)]
 
     def is_open(totals_us: Sequence[Sequence[float]]) -> bool:
         rivals = totals_us[:2]  # The second is the existing rule, if there is one.
@@ -222,16 +240,23 @@ def _race(
 
 def _timings(task: Task, row: Sequence[Candidate], entries: Sequence[RaceEntry]) -> ContestantTimes:
     """Sum up one contestant's entries in the races of the task's launches."""
-    times_us: dict[str, float] = defaultdict(float)
+    by_member: dict[str, list[list[float]]] = defaultdict(list)
     weighted = []
     for (member, launch, count), entry in zip(task.launches, entries, strict=True):
         if failure := entry.failure or (None if all(entry.rounds) else Failure("compiled", "not measured")):
             config = next(candidate.config for candidate in row if candidate.dispatch.id == member.id)
             return ContestantTimes(row[0].config, failure=failure.trial(member.id, config))
         medians = stats.medians(entry.rounds)
-        times_us[member.id] += member.weights[launch] * statistics.median(medians)
+        by_member[member.id].append([member.weights[launch] * time_us for time_us in medians])
         weighted.append([count * time_us for time_us in medians])
-    return ContestantTimes(row[0].config, dict(times_us), list(map(sum, zip(*weighted, strict=False))))
+    rounds_us = {key: _sums(launches) for key, launches in by_member.items()}
+    times_us = {key: statistics.median(own) for key, own in rounds_us.items()}
+    return ContestantTimes(row[0].config, times_us, _sums(weighted), rounds_us=rounds_us)
+
+
+def _sums(launches: Sequence[Sequence[float]]) -> list[float]:
+    """Add up the launches' times, round by round."""
+    return list(map(sum, zip(*launches, strict=False)))
 
 
 def _unless_regressing(

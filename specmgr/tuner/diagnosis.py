@@ -10,29 +10,39 @@ from specmgr.compiler.target import Chip
 from specmgr.cost_model.roofline import FAR_OFF, LARGE_SHARE
 from specmgr.dispatch.extract import Lowering
 from specmgr.op_records import Op
-from specmgr.records import DEFAULT, Dispatch
+from specmgr.records import DEFAULT, Dispatch, Status
 from specmgr.results import DispatchResult, time_shares
 from specmgr.tuner.task import TaskState, first_and_count
 
-_FAIR_SEARCH_TRIALS = 24
+FAIR_SEARCH_TRIALS = 24
+"""A search with fewer trials says little of what a dispatch can reach."""
 _LONG_REDUCTION = 1024
 _FEW_CHANNELS = 16
 _MUCH_HOST_TIME = 0.15
 _MANY_SUBMISSIONS = 4
 
 
+def commonest_failure(state: TaskState) -> Status | None:
+    """Return the one way in which most of a task's candidates were rejected or failed, if there is one."""
+    statuses = Counter(trial.status for trial in state.own_trials.values() if trial.config != DEFAULT)
+    most = (status for status, count in statuses.items() if 2 * count > statuses.total())
+    return next((status for status in most if status not in ("ok", "compiled", "duplicate")), None)
+
+
 def common_failure(state: TaskState) -> str | None:
-    """Describe the one way in which most of a task's candidates were rejected or failed, if there is one."""
-    trials = [t for t in state.own_trials.values() if t.config != DEFAULT]
-    failed = [trial for trial in trials if trial.status not in ("ok", "compiled", "duplicate")]
-    for status, count in Counter(trial.status for trial in failed).most_common(1):
-        if 2 * count > len(trials):
-            some = f"{count} of {len(trials)} candidates"
-            if status == "spills":
-                return f"{some} were not timed, since they spill more than --max-spill allows"
-            [(message, _)] = Counter(t.message for t in failed if t.status == status).most_common(1)
-            return f"{some} ended in {status}: {message}"
-    return None
+    """Describe a task's `commonest_failure`."""
+    if (status := commonest_failure(state)) is None:
+        return None
+    trials = [trial for trial in state.own_trials.values() if trial.config != DEFAULT]
+    messages = Counter(trial.message for trial in trials if trial.status == status)
+    some = f"{messages.total()} of {len(trials)} candidates"
+    if status == "spills":
+        return f"{some} were not timed, since they spill more than --max-spill allows"
+    return f"{some} ended in {status}: {messages.most_common(1)[0][0]}"
+
+
+def assertions_split_the_run(lowering: Lowering) -> bool:
+    return min(lowering.assertions, lowering.extra_submissions) >= _MANY_SUBMISSIONS
 
 
 def host_time_warnings(
@@ -41,10 +51,7 @@ def host_time_warnings(
     """Warn if assertions seem to keep much of the model's time outside its kernels, where no spec reaches."""
     kernels_us = sum(result.total_us for result in results)
     outside = 1 - kernels_us / model_us if model_us else 0
-    if (
-        outside > _MUCH_HOST_TIME
-        and min(lowering.assertions, lowering.extra_submissions) >= _MANY_SUBMISSIONS
-    ):
+    if outside > _MUCH_HOST_TIME and assertions_split_the_run(lowering):
         yield (
             f"{outside:.0%} of the model's time is outside its kernels. The likely cause is that its "
             f"{lowering.assertions} assertions make each run hand work to the device {lowering.extra_submissions} "
@@ -94,7 +101,7 @@ def far_off_warnings(
                 inherent = dispatch.op.sizes and _of_op(dispatch, chip, has_mma=True)
                 cause = inherent or f"it was not tuned: {result.reason}"
             yield (
-                f"{dispatch.name} takes {share:.0%} of the model's time, and is {ratio:.0f} times off its floor "
+                f"{dispatch.name} takes {share:.0%} of the kernels' time, and is {ratio:.0f} times off its floor "
                 f"of {result.floor_us:.1f} us. The likely cause is that {cause}"
             )
 
@@ -105,7 +112,7 @@ def _of_search(state: TaskState, dispatch: Dispatch, chip: Chip) -> str:
         return failure
     if cause := _of_op(dispatch, chip, any(knobs.keys() & {"mma_kind", "qk_mma"} for knobs in space.tilings)):
         return cause
-    if tried < min(_FAIR_SEARCH_TRIALS, len(space.tilings)):
+    if tried < min(FAIR_SEARCH_TRIALS, len(space.tilings)):
         count = max(tried, 0)
         return f"only {count} of its configs were tried; give the run a larger --budget or more --trials"
     return _of_layout(dispatch) or (

@@ -18,6 +18,10 @@ from specmgr.specs.dispatch_signature import DispatchSignature
 from specmgr.specs.matcher import Matcher
 from specmgr.tuner.task import Task
 
+NOT_IN_A_RUN = "it runs only when the model loads, or in another function"
+LEFT_OUT_BY_ONLY = "--only leaves it out"
+LEFT_OUT_BY_KNOB = "--knob leaves it no config but the default"
+
 Matched = Mapping[Matcher, Sequence[Dispatch]]
 """The dispatches that each matcher takes, with the representative first."""
 
@@ -99,13 +103,13 @@ def plan_tasks(
         elif not representative.launches:
             reason = "its sizes depend on the model's data"
         elif not representative.calls:
-            reason = "it runs only when the model loads, or in another function"
+            reason = NOT_IN_A_RUN
         elif not (selected or distrusted):
-            reason = "--only leaves it out"
+            reason = LEFT_OUT_BY_ONLY
         elif not (space := build_space(representative, chip, flush_denormals)).tilings:
             reason = "no config but the default fits it"
         elif not ((narrowed := KnobFilter(knobs).narrow(space)).tilings or distrusted):
-            reason = "--knob leaves it no config but the default"
+            reason = LEFT_OUT_BY_KNOB
         else:
             replacement = replacement_for(representative, space) if distrusted else None
             # A wrong default needs a repair, even where --knob leaves nothing to search.

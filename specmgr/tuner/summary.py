@@ -8,8 +8,9 @@ from typing import Any
 
 from specmgr.dispatch.existing_rules import ExistingRule, ExistingRules
 from specmgr.dispatch.kernels import UNCONFIGURABLE
+from specmgr.options import Options
 from specmgr.records import DEFAULT, Dispatch
-from specmgr.results import DispatchResult
+from specmgr.results import DispatchResult, ModelResult
 from specmgr.spaces.narrowing import knob_values, spelt_values
 from specmgr.tuner.confirm import Confirmation
 from specmgr.tuner.diagnosis import common_failure
@@ -29,6 +30,11 @@ class Summary:
                 *(d.name, d.kind, d.calls, "skipped", reasons.get(d.id)),
                 at=tuple(dict.fromkeys(use.at for use in d.sizes)),
                 frequency=d.frequency,
+                source=d.origin.source,
+                node=d.origin.node,
+                weights=d.origin.weights,
+                flops=sum(d.work.matmul_flops.values()) + d.work.other_ops if d.launches else None,
+                moved_bytes=d.work.moved_bytes if d.launches else None,
             )
             for d in dispatches
         }
@@ -93,6 +99,22 @@ class Summary:
                 time_us = self.results[dispatch.id].time_us or math.inf
                 self._set(dispatch.id, floor_us=min(untuned.peaks.floor_us(dispatch.work), time_us))
 
+    def model(self, final: Validation, options: Options) -> ModelResult:
+        """Return the whole model's result with its kernels' time, and with a reason if it was not timed."""
+        model, outcomes = final.model, {result.outcome for result in self.results.values()}
+        if model.speedup or model.reason:
+            reason = model.reason
+        elif not options.times_candidates:
+            reason = f"{'--dry-run' if options.dry_run else '--compile-only'} runs nothing"
+        elif "kept_default" in outcomes:
+            reason = "no config beat the defaults, so the model is unchanged"
+        elif "not_run" in outcomes:
+            reason = "no candidate was timed and confirmed, so the model is unchanged"
+        else:
+            reason = "no dispatch could be tuned, so the model is unchanged"
+        kernel_us = sum(result.total_us for result in self.results.values())
+        return replace(model, kernel_us=kernel_us or None, reason=reason)
+
     def _add_race(self, key: str, race: Confirmation, final: Validation, old: ExistingRule | None) -> None:
         if failure := race.default.failure:
             reason = f"its default config ends in {failure.status}: {failure.message}"
@@ -102,6 +124,7 @@ class Summary:
         if final.spec and race.winner and race not in final.rejected:
             time_us = race.winner.times_us.get(key)
             self._set(key, outcome="improved", best_us=time_us, config=race.winner.config.text)
+            self._set(key, interval=race.winner.interval(race.default, key))
         elif old and stays and race.existing and not race.existing.failure:
             verdict = race.existing.against(race.default).verdict
             rule = f"the rule @{old.name[1]} of {old.name[0]}"
@@ -111,6 +134,7 @@ class Summary:
             reason = final.rejected.get(race, reason)
             self._set(key, outcome="improved" if verdict == "faster" else "kept_default", reason=reason)
             self._set(key, best_us=race.existing.times_us.get(key), config=old.candidate.config.text)
+            self._set(key, interval=race.existing.interval(race.default, key))
         else:
             failed = "".join(f"; a finalist ended in {t.status}: {t.message}" for t in race.failures[:1])
             reason = self.results[key].reason or f"nothing clearly beat the default{failed}"

@@ -40,6 +40,11 @@ class UntunedTimes:
         return sum(dispatch.mean_calls * self.times_us.get(dispatch.id, 0) for dispatch in self._skipped)
 
     @property
+    def has_all_skipped(self) -> bool:
+        """Whether every skipped dispatch has been timed, or has failed."""
+        return all(dispatch.id in self.times_us or dispatch.id in self.failures for dispatch in self._skipped)
+
+    @property
     def warnings(self) -> list[str]:
         found = []
         if self._problem and not self.peaks:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from statistics import median
 
 from specmgr import stats
@@ -17,6 +17,8 @@ from specmgr.tuner.model_builds import ModelBuilds
 from specmgr.tuner.select_rules import REPLACED, RuleSelection
 from specmgr.tuner.task import Task
 from specmgr.worker import in_background
+
+_DIFFERS = "the model's run differs"
 
 
 class UnsoundSpecError(SpecmgrError):
@@ -44,6 +46,13 @@ class Validation:
     loses_to_old_specs: bool = False
     vmfb: bytes | None = field(default=None, repr=False)
     """The module that the user is left with, unless that is the untuned one."""
+
+    @property
+    def delivered_us(self) -> float | None:
+        """The time of the model that the user is left with, if it was raced."""
+        if self.loses_to_old_specs:
+            return self.model.incumbent_us
+        return self.model.baseline_us if self.loses_to_baseline and not self.spec else self.model.tuned_us
 
     @property
     def winners(self) -> list[Winner]:
@@ -111,18 +120,26 @@ class Validator:
         result.warnings += (reason for reason in left_out.values() if not reason.endswith(REPLACED))
         if fault := self._baseline_fault:
             limit = "the rules were checked on their own dispatches only"
+            result.model = ModelResult(reason=f"even untuned, {fault}")
             result.warnings.append(f"even untuned, {fault}. So {limit}")
         if race and race.rounds:
             self._judge(race, result)
+        elif result.rejected and not result.model.reason:
+            differed = any(cause.startswith(_DIFFERS) for cause in result.rejected.values())
+            reason = "every winner was dropped after a check of the whole model"
+            result.model = ModelResult(outputs_match=False if differed else None, reason=reason)
         return result
 
     def _judge(self, race: ModelRace, result: Validation) -> None:
         before, after, *old = map(stats.medians, race.rounds)
         found, *against_old = (stats.compare(other, after, stats.MODEL_MARGIN) for other in (before, *old))
-        model = ModelResult(
-            median(before), median(after), found.speedup, found.verdict, found.conclusive, True
+        tuned_us = stats.paired_time_us(before, after)
+        result.model = ModelResult(
+            *(median(before), tuned_us, found.speedup, found.verdict, found.conclusive),
+            outputs_match=True,
+            incumbent_us=tuned_us * against_old[0].speedup if old else None,
+            interval=found.interval,
         )
-        result.model = replace(model, incumbent_us=median(old[0]) if old else None)
         result.loses_to_baseline, result.loses_to_old_specs = _loses(found), any(map(_loses, against_old))
         # Old specs that lose at one of the sizes set no standard, however fast they are at the others.
         result.loses_to_old_specs &= not (old and race.loses_at_a_size(2))
@@ -141,8 +158,9 @@ class Validator:
         for size, rounds in zip(self._selection.context.compiler.lowering.sizes, race.by_size, strict=False):
             before, after, *_ = map(stats.medians, rounds)
             found = stats.compare(before, after, stats.MODEL_MARGIN)
-            times = (median(before), median(after), found.speedup, found.verdict, found.conclusive)
-            sizes.append(SizeResult(size.at, size.weight, *times))
+            times_us = (median(before), stats.paired_time_us(before, after))
+            judged = (*times_us, found.speedup, found.verdict, found.conclusive, found.interval)
+            sizes.append(SizeResult(size.at, size.weight, *judged))
             if stats.compare(before, after, stats.SIZE_MARGIN).verdict == "slower":
                 result.loses_to_baseline = True
                 result.warnings.append(f"the model took {1 / found.speedup:.2f} times as long at {size.at}")
@@ -171,7 +189,7 @@ class Validator:
         race = context.race_models(modules, timed, self._budget.model_race_s)
         if rival and race.faults[2] and not race.faults[1]:  # Old specs that break the model set no standard.
             race = context.race_models(modules[:2], timed, self._budget.model_race_s)
-        return race.faults[1] and f"the model's run differs: {race.faults[1]}", race
+        return race.faults[1] and f"{_DIFFERS}: {race.faults[1]}", race
 
     def _bisect(
         self, good: list[Confirmation], suspects: list[Confirmation], fault: str

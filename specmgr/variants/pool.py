@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from specmgr.context import TuneContext
+from specmgr.cost_model.roofline import SUBMISSION_US
 from specmgr.database.cache import TrialCache, family
 from specmgr.database.run_log import RunLog
 from specmgr.measure.protocols import Expected, Reference, ReferenceOf
@@ -27,8 +28,6 @@ from specmgr.variants.variant import Variant, identity
 # A round is over once the tasks have had this share of their trials, weighted by their times.
 _ENOUGH = 0.9
 _LOOK_EVERY_S = 0.25
-# About what the host spends on one more submission, with its allocations and its fences.
-_SUBMISSION_US = 50
 
 
 @dataclass(frozen=True)
@@ -125,7 +124,7 @@ class TaskPool:
         for variant in (
             variant for variant in variants if variant.dispatches is not None and not variant.failure
         ):
-            totals = np.array([0, 0, _SUBMISSION_US * variant.extra_submissions, 0], float)
+            totals = np.array([0, 0, SUBMISSION_US * variant.extra_submissions, 0], float)
             for dispatch in (dispatch for dispatch in variant.called if self._context.can_run(dispatch)):
                 if (measured := self.measured_us(dispatch)) is None:
                     break

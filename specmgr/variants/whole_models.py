@@ -73,7 +73,7 @@ class WholeModels:
             return self.fastest([variant for variant in ordered if variant is not failed], time_s)
         times_us = dict(zip(ordered, map(stats.medians, race.rounds), strict=True))
         for index, variant in enumerate(ordered):
-            variant.model_us = median(times_us[variant])
+            variant.model_us = stats.paired_time_us(times_us[ordered[0]], times_us[variant])
             if ordered[0] is self._own and race.loses_at_a_size(index):
                 continue
             found = stats.compare(times_us[best], times_us[variant], stats.MODEL_MARGIN)
@@ -89,7 +89,7 @@ class WholeModels:
             variant.failure = f"in the race, {next(filter(None, race.faults))}"
             return True
         before, after = map(stats.medians, race.rounds)
-        other.model_us, variant.model_us = median(before), median(after)
+        other.model_us, variant.model_us = median(before), stats.paired_time_us(before, after)
         return stats.compare(before, after, stats.MODEL_MARGIN).verdict == "slower" or race.loses_at_a_size(1)
 
     def _start(self, variant: Variant, tuned: bool, limit_s: float | None) -> Future[ModelBuild]:

@@ -18,9 +18,9 @@ from specmgr.records import DEFAULT, Config, Dispatch, Launch, Trial
 from specmgr.search import create_strategy
 from specmgr.spaces.space import Estimate, Space
 from specmgr.specs.matcher import Matcher
-from specmgr.tune import TuningRun
 from specmgr.tuner.plan import Plan
 from specmgr.tuner.task import Task, TaskState
+from specmgr.tuning_run import TuningRun
 
 SIZES = [1, 2, 4, 8, 16, 32, 64, 128]
 GRID = [{"workgroup": (m, n), "reduction": (k,)} for m in SIZES for n in SIZES for k in SIZES]

@@ -1,0 +1,58 @@
+// The table that compares one of a dispatch's configs with its default, knob by knob.
+
+// Returns the configs that the reader can choose among. The winner, or else the fastest, comes first.
+function choicesOf(d) {
+  const candidates = d.dots.filter((dot) => dot.role === "candidate");
+  const winner = d.dots.find((dot) => dot.role === "winner");
+  const examples = d.failures.filter((cause) => cause.config && !candidates.some((dot) => dot.config === cause.config));
+  return [
+    d.winner && { config: d.winner, header: "winner", label: winner ? dotWords(winner) : "winner" },
+    ...candidates.map((dot, index) => {
+      const header = `candidate ${index + 1}`;
+      return { config: dot.config, header, label: joined(header, dotWords(dot)) };
+    }),
+    ...examples.map(({ config, status }) => ({ config, header: words(status), label: `example of ${words(status)}` })),
+    d.default && { config: d.default, label: "default" },
+  ].filter(Boolean);
+}
+
+function showConfig(d, { config, header }) {
+  const texts = header ? [d.default, config] : [d.default];
+  const tables = texts.map((text) => run.knob_tables[text] ?? {});
+  const rows = [...new Set(tables.flatMap(Object.keys))].map((knob) => {
+    const values = tables.map((own) => own[knob] ?? "–");
+    return row([knob, ...values], values[0] === values.at(-1) ? "" : "differs");
+  });
+  const theDefault = element("details", "", element("summary", "", "The default as MLIR"), copyable(d.default));
+  fill(
+    "config",
+    rows.length && table(["knob", "default", header].filter(Boolean), rows),
+    copyable(config),
+    header && d.default && theDefault,
+  );
+}
+
+// Sets up the list of a dispatch's configs. Returns a function that shows the next of some configs, given as text.
+function offerConfigs(d) {
+  const [choices, select] = [choicesOf(d), byId("candidate")];
+  const show = () => {
+    byId("stacked").replaceChildren();
+    showConfig(d, choices[select.selectedIndex]);
+  };
+  select.replaceChildren(...choices.map((choice) => new Option(choice.label)));
+  select.hidden = choices.length < 2;
+  select.onchange = show;
+  if (choices.length) show();
+  else fill("config");
+  return (configs) => {
+    const found = configs.map((config) => choices.findIndex((choice) => choice.config === config));
+    const indices = [...new Set(found)].filter((index) => index >= 0);
+    if (!indices.length) return;
+    const next = (indices.indexOf(select.selectedIndex) + 1) % indices.length;
+    select.selectedIndex = indices[next];
+    show();
+    if (indices.length > 1)
+      byId("stacked").append(`This is ${next + 1} of ${indices.length} at that spot. Click it again for the next.`);
+    byId("config").scrollIntoView({ block: "nearest" });
+  };
+}

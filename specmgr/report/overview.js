@@ -1,0 +1,171 @@
+// The parts of the page that are about the whole model.
+
+const MOST_BARS = 10;
+const MOST_LARGEST = 3;
+
+function showHeader() {
+  document.title = `${run.title} · specmgr`;
+  byId("title").append(run.title);
+  const started = `${run.started.slice(0, 16).replace("T", " ")} UTC`;
+  const elapsed = run.result && `${run.result.elapsed_s.toFixed(0)} s`;
+  byId("subtitle").append(joined(run.setup.device, `specmgr run ${run.id}`, started, elapsed));
+  byId("notes").append(...run.notes.map((note) => element("p", "", note)));
+}
+
+function addTile(id, label, figure, className, ...details) {
+  const lines = details.filter(Boolean).map((detail) => element("p", "", detail));
+  const tile = element("div", "card", element("span", "quiet", label), element("b", className, figure), ...lines);
+  byId("tiles").append(Object.assign(tile, { id }));
+}
+
+function showModelTiles({ model, sizes }) {
+  const { baseline_us: before, tuned_us: after } = model;
+  if (model.speedup) {
+    addTile(
+      "whole",
+      `Whole model: ${verdictWords(model)}`,
+      speedup(before, after),
+      { faster: "good", slower: "bad" }[model.verdict] ?? "",
+      `${change(before, after)}${sizes?.length > 1 ? " on the weighted mean" : ""}`,
+      intervalWords(model.interval),
+      model.incumbent_us && `${duration(model.incumbent_us)} with the old rules`,
+    );
+  } else {
+    addTile("whole", "Whole model", "Not timed", "", model.reason && sentence(model.reason));
+  }
+  const outputs = { true: ["Match", "good"], false: ["Differ", "bad"] }[model.outputs_match] ?? ["Not compared", ""];
+  addTile("check", "Outputs", ...outputs, model.outputs_match != null && sentence(run.check));
+}
+
+function showTiles() {
+  if (run.result) showModelTiles(run.result);
+  const [before, after] = totals(dispatches);
+  const tried = dispatches.filter(trials).length;
+  if (before) {
+    const improved = dispatches.filter((d) => d.outcome === "improved").length;
+    addTile(
+      "kernels",
+      run.result?.pipeline?.flags.length ? "Kernels, under the chosen options" : "Kernels, each timed alone",
+      speedup(before, after),
+      "",
+      change(before, after),
+      run.result && `${count(improved)} of ${counted(dispatches.length, "dispatch", "dispatches")} improved`,
+    );
+  }
+  const reused = sum(dispatches.map((d) => d.reused));
+  const all = count(sum(dispatches.map(trials)));
+  const spread = joined(`on ${counted(tried, "dispatch", "dispatches")}`, reused && `${count(reused)} reused`);
+  addTile("trials", "Trials", all, "", spread, failureWords(dispatches) || "none failed");
+}
+
+function showApply() {
+  const { command, imported } = run.result ?? {};
+  const runs = imported?.run_command;
+  fill("apply", command && copyable(command), runs && element("h3", "", "To run it"), runs && copyable(runs));
+}
+
+function showLeft() {
+  const left = run.result?.remaining;
+  if (!left) return fill("left");
+  const untimed = left.untimed_dispatches;
+  const parts = [
+    [left.tuned, "in tuned dispatches", "tuned"],
+    [left.untuned, "in untuned ones", "default"],
+    [left.skipped, "in skipped ones", "spill"],
+    [left.outside_kernels, "outside kernels", "line"],
+  ].filter(([share]) => share !== null);
+  const swatch = (hue, style = "") => Object.assign(element("i", ""), { style: `background: var(--${hue}); ${style}` });
+  const legend = parts.map(([share, label, hue]) => element("span", "", swatch(hue), `${percent(share)} ${label}`));
+  const largest = ranked("after_us")
+    .slice(0, MOST_LARGEST)
+    .filter((d) => total(d, "after_us"))
+    .map((d) => [linkTo(d, breakable(d.label)), " takes ", joined(duration(total(d, "after_us")), floorWords(d))]);
+  fill(
+    "left",
+    element("p", "quiet", `The ${left.outside_kernels === null ? "kernels'" : "model's"} time after tuning`),
+    element("div", "shares", ...parts.map(([share, , hue]) => swatch(hue, `flex: ${share}`))),
+    element("div", "legend", ...legend),
+    untimed && element("p", "quiet", `${counted(untimed, "dispatch was", "dispatches were")} not timed.`),
+    element("h3", "", "The largest dispatches"),
+    ...largest.map((line) => element("p", "", ...line)),
+    element("h3", "", "Next step"),
+    element("p", "", sentence(left.next_step)),
+  );
+}
+
+function showSizes() {
+  const sizes = run.result?.sizes ?? [];
+  const rows = sizes.map((size) => {
+    const { baseline_us: before, tuned_us: after } = size;
+    const ratio = size.speedup ? joined(speedup(before, after), intervalWords(size.interval)) : "–";
+    return row([size.at, percent(size.weight), duration(before), duration(after), ratio, verdictWords(size)]);
+  });
+  fill("sizes", rows.length && table(["size", "weight", "untuned", "tuned", "speedup", "verdict"], rows));
+}
+
+function showVariants() {
+  const { tried = [], options = [] } = run.result?.pipeline ?? {};
+  const variantRow = (variant) => {
+    const name = element("span", "", variant.options.join(" + ") || "your flags alone");
+    name.title = variant.flags.join("\n");
+    const times = [variant.untuned_us, variant.tuned_us, variant.model_us].map(duration);
+    const outcome = joined(words(variant.status), variant.reason);
+    return row([name, String(variant.launches ?? "–"), ...times, outcome], variant.status === "chosen" ? "chosen" : "");
+  };
+  const headers = ["options", "launches", "kernels, untuned", "briefly tuned", "whole model", "outcome"];
+  const place = (variant) => (variant.status === "chosen" ? 0 : (variant.tuned_us ?? Number.MAX_VALUE));
+  const sorted = tried.toSorted((a, b) => place(a) - place(b));
+  const { shown = [], folded = [] } = Object.groupBy(sorted, (variant, index) =>
+    variant.status === "failed" || !variant.options.length || (index < MOST_BARS && variant.status !== "duplicate")
+      ? "shown"
+      : "folded",
+  );
+  const more = element("summary", "", counted(folded.length, "more variant"));
+  fill(
+    "variants",
+    ...options.map((option) => element("p", "", "Chosen: ", element("b", "", option.name), `. ${sentence(option.reason)}`)),
+    shown.length && table(headers, shown.map(variantRow)),
+    folded.length && element("details", "", more, table(headers, folded.map(variantRow))),
+  );
+}
+
+function showBars(side) {
+  const timed = ranked(side).filter((d) => total(d, side));
+  const rest = timed.splice(MOST_BARS);
+  const longest = Math.max(...timed.flatMap((d) => totals([d])));
+  const bar = (name, us) => {
+    const style = `background: var(--${name}); --share: ${us / longest}`;
+    return element("div", "bar", Object.assign(element("i", ""), { style }), `${name} ${duration(us)}`);
+  };
+  const bars = timed.map((d) => {
+    const [before, after] = totals([d]);
+    const about = element("p", "quiet small", joined(d.origin, counted(d.calls, "call")));
+    const tuned = d.outcome === "skipped" || d.outcome === "not_run" ? "" : bar("tuned", after);
+    return linkTo(d, element("div", "", breakable(d.label), about), element("div", "", bar("default", before), tuned));
+  });
+  const untimed = dispatches.filter((d) => !d.before_us && d.calls).length;
+  const leftOut = joined(
+    rest.length && `${count(rest.length)} smaller (${change(...totals(rest))})`,
+    untimed && `${count(untimed)} not timed`,
+  );
+  byId("model").hidden = !bars.length;
+  byId("bars").replaceChildren(...bars);
+  const scope = "Each time is of all the calls in one run of the model.";
+  byId("left-out").replaceChildren(scope, leftOut && ` Not drawn: ${leftOut}.`);
+}
+
+function showSetup() {
+  const { setup, result } = run;
+  const timing = setup.timing;
+  const flush = setup.target === "cpu" ? "" : `, flush ${timing?.flush}`;
+  fillFacts("setup", {
+    Device: setup.device ?? "none",
+    Target: setup.target === setup.arch ? setup.target : `${setup.target} (${setup.arch})`,
+    Compiler: `IREE ${setup.compiler}`,
+    Timer: timing && `${timing.timer}, ${timing.warmup_ms} ms warm-up, ${timing.rep_ms} ms timed${flush}`,
+    Search: result?.search.effective,
+    Model: run.model,
+    Spec: result && (result.spec ?? "none written"),
+    Flags: setup.flags.join("\n"),
+  });
+}

@@ -1,0 +1,100 @@
+// The run's figures, and how to put them into words and elements. Names only ever become text nodes.
+
+const byId = (id) => document.getElementById(id);
+const run = JSON.parse(byId("data").textContent);
+const dispatches = run.dispatches;
+
+const REJECTIONS = { spills: "rejected for spilling", regresses: "rejected as slower at another size" };
+const SUCCESSES = ["ok", "compiled", "duplicate"];
+
+const sum = (numbers) => numbers.reduce((total, number) => total + number, 0);
+const count = (number) => number.toLocaleString("en-US");
+const counted = (number, noun, plural = `${noun}s`) => `${count(number)} ${number === 1 ? noun : plural}`;
+const percent = (share) => `${(100 * share).toFixed(0)}%`;
+const joined = (...parts) => parts.filter(Boolean).join(" · ");
+const sentence = (text) => `${text[0].toUpperCase()}${text.slice(1)}.`;
+const words = (key) => REJECTIONS[key] ?? key.replaceAll("_", " ");
+const unitFor = (us) => (us >= 1e6 ? ["s", 1e6] : us >= 1e3 ? ["ms", 1e3] : ["µs", 1]);
+
+function duration(us) {
+  if (!us) return "–";
+  const [unit, size] = unitFor(us);
+  return `${(us / size).toFixed(size === 1 && us >= 10 ? 1 : 2)}\u00a0${unit}`;
+}
+
+const change = (before, after) => `${duration(before)} → ${duration(after)}`;
+// A speedup is always worked out from the two times that stand beside it.
+const speedup = (before, after) => `${(before / after).toFixed(2)}×`;
+const intervalWords = (interval) => interval && `99% interval ${interval.map((end) => end.toFixed(2)).join("–")}`;
+
+function verdictWords({ verdict, conclusive }) {
+  if (verdict !== "same") return words(verdict);
+  return conclusive === false ? "cannot tell" : "no clear change";
+}
+
+// `side` is "before_us" or "after_us". This is the time of all the calls in one run of the model.
+const total = (d, side) => d.mean_calls * (d[side] ?? 0);
+const totals = (some) => ["before_us", "after_us"].map((side) => sum(some.map((d) => total(d, side))));
+const ranked = (side) => dispatches.toSorted((a, b) => total(b, side) - total(a, side) || trials(b) - trials(a));
+const trials = (d) => sum(Object.values(d.statuses));
+const gain = (d) => (d.after_us < d.before_us ? speedup(d.before_us, d.after_us) : "");
+const tone = (d) => (d.outcome === "improved" ? "good" : "");
+const floorWords = (d) => d.floor_us && d.after_us && `${(d.after_us / d.floor_us).toFixed(1)} times its floor`;
+const hashOf = (d) => `#${encodeURIComponent(d.name)}`;
+
+// Returns words such as "2 failed · 3 rejected for spilling", or "" if there were neither.
+function failureWords(some) {
+  const statuses = some.flatMap((d) => Object.entries(d.statuses));
+  const tally = (belongs, label) => {
+    const number = sum(statuses.filter(([status]) => belongs(status)).map(([, own]) => own));
+    return number && `${count(number)} ${label}`;
+  };
+  return joined(
+    tally((status) => !SUCCESSES.includes(status) && !REJECTIONS[status], "failed"),
+    ...Object.entries(REJECTIONS).map(([rejection, label]) => tally((status) => status === rejection, label)),
+  );
+}
+
+function element(tag, className, ...children) {
+  const made = Object.assign(document.createElement(tag), { className });
+  made.append(...children.filter(Boolean));
+  return made;
+}
+
+// A long name then breaks after an underscore, a dot or a slash, and not within a word.
+const breakable = (name) =>
+  element("span", "", ...name.split(/(?<=[_./])/).flatMap((part) => [part, element("wbr", "")]));
+const linkTo = (d, ...children) => Object.assign(element("a", "", ...children), { href: hashOf(d) });
+const row = (cells, className = "") => element("tr", className, ...cells.map((cell) => element("td", "", cell)));
+
+function table(headers, rows) {
+  const head = element("tr", "", ...headers.map((header) => element("th", "", header)));
+  return element("div", "table", element("table", "", head, ...rows));
+}
+
+// Puts the children into a section's last element, and hides the section if there are none.
+function fill(id, ...children) {
+  const shown = children.filter(Boolean);
+  byId(id).hidden = !shown.length;
+  byId(id).lastElementChild.replaceChildren(...shown);
+}
+
+function fillFacts(id, facts) {
+  const known = Object.entries(facts).filter(([, value]) => value);
+  byId(id).replaceChildren(...known.flatMap(([name, value]) => [element("dt", "", name), element("dd", "", value)]));
+}
+
+function copyable(text) {
+  const [block, button] = [element("pre", "", text), element("button", "", "Copy")];
+  button.addEventListener("click", async () => {
+    try {
+      await navigator.clipboard.writeText(text);
+      button.textContent = "Copied";
+    } catch {
+      // A page that is served over plain HTTP may not write to the clipboard.
+      getSelection().selectAllChildren(block);
+      button.textContent = "Press Ctrl-C";
+    }
+  });
+  return element("div", "copyable", block, button);
+}
