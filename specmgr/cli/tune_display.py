@@ -65,7 +65,8 @@ def _run_facts(result: TuneResult, options: Options) -> Iterator[_Fact]:
     reused = sum(dispatch.reused for dispatch in result.dispatches)
     words = {"spills": "rejected for spilling"}
     statuses = ", ".join(f"{count} {words.get(name, name)}" for name, count in counts.most_common()) or "none"
-    statuses += f" ({reused} from the store)" if reused else ""
+    origin = "earlier runs or the choice of options" if result.pipeline else "the store"
+    statuses += f" ({reused} from {origin})" if reused else ""
     yield "Trials", f"{statuses}, in {result.elapsed_s:.0f} s"
     if (search := result.search).effective != search.requested:
         yield "Search", f"{search.effective}, since {search.requested} could not apply everywhere"

@@ -40,12 +40,13 @@ _ANNOTATION = re.compile(r"(\d+): (\S+) = (.*)", re.DOTALL)
 _ATTENTION_MATMUL = re.compile(r"^decomposition_config\.(qk|pv)_attrs\.(lowering_config\.)?")
 _COLUMN_MAJOR = ", col_major = true"
 _DIALECT = re.compile(r"#iree_\w+\.")
+_ENUM = re.compile(r"^<(\w+)>$")
 
 
 def knob_tables(texts: Iterable[str]) -> dict[str, KnobTable]:
     """Read configs that were kept as text, perhaps by an older release. This starts a worker."""
     with Worker(Compiler) as worker:
-        return worker.call(_read_each, set(texts))
+        return worker.call(_read_each, sorted(set(texts)))
 
 
 def _read_each(compiler: Compiler, texts: Iterable[str]) -> dict[str, KnobTable]:
@@ -87,4 +88,4 @@ def _as_knobs(settings: Mapping[str, Any]) -> KnobTable:
 def _spelt(value: Any) -> str:
     if isinstance(value, list):
         return f"[{', '.join(map(_spelt, value))}]"
-    return "1" if value is True else _DIALECT.sub("", str(value))
+    return "1" if value is True else _ENUM.sub(r"\1", _DIALECT.sub("", str(value)))

@@ -5,9 +5,10 @@ const gflops = (flopsPerUs) => flopsPerUs / 1e3;
 // Returns a line for each kind of arithmetic. It rises with the memory's bandwidth until it meets that kind's peak.
 function roofs(peaks, least, most) {
   const matrix = Object.entries(peaks.matmul_flops_per_us).map(([type, rate]) => [`${type} matmul peak`, rate]);
-  return [...matrix, ["f32 multiply-add peak", 2 * peaks.ops_per_us]].map(([name, rate], index) => {
-    const ridge = rate / peaks.bytes_per_us;
-    const x = [Math.min(least, ridge) / 2, ridge, Math.max(most, ridge) * 2];
+  const rates = [...matrix, ["f32 multiply-add peak", 2 * peaks.ops_per_us]];
+  const ridges = rates.map(([, rate]) => rate / peaks.bytes_per_us);
+  return rates.map(([name, rate], index) => {
+    const x = [Math.min(least, ...ridges) / 2, ridges[index], Math.max(most, ...ridges) * 2];
     return {
       name,
       mode: "lines",
@@ -36,6 +37,7 @@ function rooflineChart(drawn) {
     }),
     hoverinfo: "text",
   });
+  const axis = { type: "log", minorloglabels: "complete", nticks: 6 };
   const improved = drawn.filter(gain);
   const gains = {
     mode: "lines",
@@ -55,8 +57,8 @@ function rooflineChart(drawn) {
     layout: {
       height: 280,
       showlegend: true,
-      xaxis: { title: "FLOPs for each byte moved", type: "log", dtick: 1 },
-      yaxis: { title: "GFLOP/s", type: "log", dtick: 1 },
+      xaxis: { title: "FLOPs for each byte moved", ...axis },
+      yaxis: { title: "GFLOP/s", ...axis },
     },
   };
 }

@@ -7,10 +7,10 @@ import random
 
 import pytest
 
-from specmgr.database.store import Store
+from specmgr.database.store import Store, StoredTrial
 from specmgr.errors import InputError
-from specmgr.records import Trial
-from specmgr.report import report
+from specmgr.records import Resources, Trial
+from specmgr.report import dots, report
 from specmgr.report.knobs import knob_effects
 
 from support.stored_runs import add_run, figures, from_fixture, rows_config, searched
@@ -18,13 +18,16 @@ from support.stored_runs import add_run, figures, from_fixture, rows_config, sea
 
 def test_a_dispatch_is_summed_up(db):
     add_run(db, {"a": searched("a")})
-    (dispatch,) = figures(db)["dispatches"]
+    found = figures(db)
+    (dispatch,) = found["dispatches"]
     assert (dispatch["before_us"], dispatch["after_us"], dispatch["default_us"]) == (102, 51, 100)
     assert dispatch["progress"] == [[1, 100], [4, 80], [5, 40], [9, 40]]
     assert sum(dispatch["spread"]["counts"]) == 12
     assert [(k["knob"], k["best_value"]) for k in dispatch["knobs"]] == [("workgroup[0]", "128")]
-    assert ["workgroup", [8, 64, 0], [128, 64, 0]] in dispatch["configs"]["knobs"]
-    assert [failure[:2] for failure in dispatch["failures"]] == [["compile_error", 2], ["wrong_result", 1]]
+    tables = [found["knob_tables"][dispatch[role]] for role in ("default", "winner")]
+    assert [table["workgroup"] for table in tables] == ["[8, 64, 0]", "[128, 64, 0]"]
+    causes = [(cause["status"], cause["count"]) for cause in dispatch["failures"]]
+    assert causes == [("compile_error", 2), ("wrong_result", 1)]
 
 
 def test_knobs_are_ranked_by_their_effect_and_not_by_how_many_values_they_have():
@@ -66,18 +69,37 @@ def test_a_killed_run_shows_what_its_search_found(db):
     found = figures(db)
     assert "did not end" in found["notes"][0]
     assert [(d["before_us"], d["after_us"]) for d in found["dispatches"]] == [(100, 40), (None, None)]
-    assert not found["dispatches"][0]["configs"]["in_spec"]
+    assert not found["dispatches"][0]["winner"]
 
 
 def test_the_page_does_not_grow_with_the_trials_but_the_export_has_them_all(db):
     add_run(db, {"a": searched("a", timed=5000)})
     (dispatch,) = figures(db)["dispatches"]
-    assert len(json.dumps(dispatch)) < 20_000
-    assert {100, 40} <= {point[1] for point in dispatch["points"]} and max(
-        p[1] for p in dispatch["points"]
-    ) > 200
+    assert dispatch["sampled"] and 150 <= len(dispatch["dots"]) <= 300
     assert sum(dispatch["spread"]["counts"]) == 5000
     assert len(json.loads(report(db, format="json"))["trials"]) == 5004
+
+
+def test_a_sample_keeps_the_winner_and_both_ends_of_every_axis():
+    chance = random.Random(0)
+
+    def made_up(number):
+        resources = Resources(chance.randrange(10_000), chance.randrange(10_000))
+        status, time_us = ("ok", chance.uniform(1, 100)) if number % 5 else ("spills", None)
+        return StoredTrial(Trial("a", rows_config(number), status, time_us, 1, resources), 1, chance.random())
+
+    trials = dots.drawable([made_up(number) for number in range(1, 2001)])
+    winner = trials[777].trial.config.text
+    kept = [dots.as_dot(one, 1, "", winner) for one in dots.sample(trials, winner, 30)]
+    every = [dots.as_dot(one, 1, "", winner) for one in trials]
+    assert len(kept) <= 30 and [dot["config"] for dot in kept if dot["role"] == "winner"] == [winner]
+    for axis in ("us", "elapsed_s", "registers", "spill_bytes"):
+        for statuses in (["ok"], ["ok", "spills"]):
+            drawn, whole = (
+                [dot[axis] for dot in some if dot["status"] in statuses and dot[axis] is not None]
+                for some in (kept, every)
+            )
+            assert (min(drawn), max(drawn)) == (min(whole), max(whole))
 
 
 def test_names_stay_text_in_a_spreadsheet(db):

@@ -56,7 +56,7 @@ def test_the_race_decides_and_not_the_search(state):
     found = race(state, {BEST: 30})
     assert (found.winner.config, found.winner.times_us, found.default.times_us) == (
         SECOND,
-        {"a": 11},
+        {"a": pytest.approx(11)},
         {"a": 100},
     )
 

@@ -51,7 +51,7 @@ def test_a_spec_that_is_right_and_faster_is_kept_whole():
     result = validate("ab", {})
     assert (ruled(result), result.model, result.warnings) == (
         "ab",
-        ModelResult(200, 20, 10, "faster", True, True),
+        ModelResult(200, 20, 10, "faster", True, True, interval=(10, 10)),
         [],
     )
 
