@@ -101,7 +101,7 @@ class TuningRun:
             )
             result = replace(self._conclude(states, untuned, final), run=log.run)
             log.record_winners(final.winners)
-            log.record_variant(context.compiler.lowering, result.model)
+            log.record_variant(context.compiler.lowering, result)
             log.end(result, untuned.peaks if untuned else None)
             return result
 

@@ -6,11 +6,12 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from specmgr.calls import Call
 from specmgr.cost_model.roofline import Peaks
 from specmgr.database.store import Store, digest
 from specmgr.dispatch.extract import Lowering
 from specmgr.records import Candidate, Trial
-from specmgr.results import ModelResult, TuneResult, VariantResult
+from specmgr.results import ModelResult, SizeResult, TuneResult, VariantResult
 
 
 @dataclass(frozen=True)
@@ -53,16 +54,16 @@ class RunLog:
 
         self.store.insert("winners", list(map(row, winners)))
 
-    def record_variant(self, lowering: Lowering, model: ModelResult) -> None:
-        """Record a lowering, and the whole model's times at the sizes of its calls."""
+    def record_variant(self, lowering: Lowering, result: TuneResult) -> None:
+        """Record a lowering, and the whole model's times at each of its sizes, or else at those of its calls."""
         calls: Counter[str] = Counter()
         for dispatch in lowering.dispatches:
             calls[self.keys[dispatch.id][0]] += dispatch.calls
-        row = {"run": self.run, "flags": lowering.flags, "dispatches": calls, "status": model.verdict}
+        row = {"run": self.run, "flags": lowering.flags, "dispatches": calls, "status": result.model.verdict}
         variant = self.store.insert("variants", [row])
-        shapes = {call.function: [given.shape for given in call.inputs] for call in lowering.calls}
-        times = {"untuned_us": model.baseline_us, "tuned_us": model.tuned_us}
-        self.store.insert("sizes", [{"variant": variant, "shapes": shapes, "weight": 1.0, **times}])
+        pairs = zip(lowering.sizes, result.sizes, strict=True)
+        rows = [_size_row(variant, [size.call], size.weight, times) for size, times in pairs]
+        self.store.insert("sizes", rows or [_size_row(variant, lowering.calls, 1.0, result.model)])
 
     def record_other_variants(self, variants: Sequence[tuple[VariantResult, Mapping[str, int]]]) -> None:
         """Record the variants that were not chosen, each with the calls of its dispatches by their keys."""
@@ -73,3 +74,11 @@ class RunLog:
 
     def end(self, result: TuneResult, peaks: Peaks | None) -> None:
         self.store.end_run(self.run, dataclasses.asdict(result), dataclasses.asdict(peaks) if peaks else None)
+
+
+def _size_row(
+    variant: int, calls: Sequence[Call], weight: float, times: ModelResult | SizeResult
+) -> dict[str, object]:
+    shapes = {call.function: [given.shape for given in call.inputs] for call in calls}
+    row = {"variant": variant, "shapes": shapes, "weight": weight}
+    return row | {"untuned_us": times.baseline_us, "tuned_us": times.tuned_us}

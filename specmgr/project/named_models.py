@@ -22,7 +22,7 @@ from specmgr.tuner.output import flags_path
 
 NAME, TARGET = "{name}", "{target}"
 
-_BESIDE_OUTPUT = r"(\.split)?(\.(old|partial)\d*)?(\.mlir|\.flags)?"
+_BESIDE_OUTPUT = r"(\.split|\.ranges)?(\.(old|partial)\d*)?(\.mlir|\.flags)?"
 _KEPT_IMPORT = r"\.imported\d*\.(mlir|irpa)"
 
 

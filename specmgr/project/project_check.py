@@ -11,6 +11,7 @@ from specmgr.compiler.flags import (
     expanded_flags,
     named_target,
     named_values,
+    range_spec_in,
     spelled,
     with_flags,
 )
@@ -23,7 +24,8 @@ from specmgr.release_check import require_working_release
 from specmgr.specs.flags_file import FlagsFile, unpack_flags_files
 from specmgr.specs.lint.check_results import IDLE_CODES, CheckResult, RuleMatches, merged
 from specmgr.specs.spec import Finding
-from specmgr.tuner.output import split_path
+from specmgr.tuner.output import ranges_path, split_path
+from specmgr.tuner.side_specs import with_moved_spec
 
 
 class _SpecSet(NamedTuple):
@@ -87,7 +89,7 @@ def _builds(project: Project, model: ProjectModel, target: str, given: Sequence[
     if path := model.flags_file(target):
         # Its paths are those of the machine that wrote it, so the files beside it are taken in their place.
         found, split = FlagsFile.read(path), split_path(output)
-        paths, pairs = [output] if found.spec else [], named_values(found.flags)
+        paths, pairs = [output] if found.spec else [], named_values(_with_local_ranges(found.flags, output))
         if Path(dict(pairs).get(SPLIT_SPEC_FLAG, "")).name == split.name:
             paths, pairs = [*paths, split], [pair for pair in pairs if pair[0] != SPLIT_SPEC_FLAG]
         tuned = replace(model, own_flags=with_flags(expanded_flags(model.own_flags), spelled(pairs)))
@@ -98,6 +100,11 @@ def _builds(project: Project, model: ProjectModel, target: str, given: Sequence[
     if starting := project.specs(model.name, target):
         builds.append(_opened(starting, model.flags(given), shared=True))
     return builds
+
+
+def _with_local_ranges(flags: Flags, output: Path) -> Flags:
+    named, local = range_spec_in(flags), ranges_path(output)
+    return with_moved_spec(flags, Path(named), local) if named and Path(named).name == local.name else flags
 
 
 def _opened(paths: Sequence[Path], flags: Flags, *, shared: bool) -> _SpecSet:

@@ -1,6 +1,9 @@
 """Whole runs with `--at`. On the HIP double, a workgroup is fastest with as many threads as the matmul has rows."""
 
+import contextlib
+import json
 import shlex
+import sqlite3
 import subprocess
 from pathlib import Path
 
@@ -41,6 +44,9 @@ def test_sizes_that_want_different_configs_get_a_kernel_each(hip, run_tune, tmp_
         (("512x256xf16",), 512),
     }
     assert [(size.at, size.verdict) for size in result.sizes] == [(f"{s}xf16", "faster") for s in SIZES]
+    with contextlib.closing(sqlite3.connect(tmp_path / "trials.db")) as db:
+        stored = db.execute("SELECT shapes ->> '$.main[0][0]', weight, tuned_us FROM sizes").fetchall()
+    assert stored == [(128, 0.5, result.sizes[0].tuned_us), (512, 0.5, result.sizes[1].tuned_us)]
     assert range_spec_in(result.pipeline.flags) == str(tmp_path / "spec.ranges.mlir")
     assert "would lose at some size" in result.pipeline.options[-1].reason
 
@@ -65,6 +71,17 @@ def test_sizes_that_want_different_configs_get_a_kernel_each(hip, run_tune, tmp_
     kept = range_spec_in(FlagsFile.read(tmp_path / "spec.old.flags").flags)
     assert Path(kept).read_bytes() == files[tmp_path / "spec.ranges.mlir"]
     assert not (tmp_path / "spec.ranges.mlir").exists()
+
+
+def test_a_project_with_a_kernel_for_each_size_is_checked_after_it_has_moved(hip, run_tune, cli, tmp_path):
+    hip.set(rows=1)
+    run_tune(MODEL, pipeline=True, sizes=SIZES, compiler_flags=PLAIN, knobs=["threads=128,512"], jobs=2)
+    (moved := tmp_path / "moved").mkdir()
+    for path in list(tmp_path.glob("spec.*")):
+        path.rename(moved / path.name)
+    write(tmp_path, '[models.rows]\nfile = "model.mlir"\noutput = "moved/spec.mlir"\n', "specmgr.toml")
+    rules = json.loads(cli("check", "--strict", "--json").stdout)["rules"]
+    assert [len(rule["matches"]) for rule in rules] == [1, 1]
 
 
 def test_sizes_that_want_one_config_share_a_kernel(hip, run_tune, tmp_path):

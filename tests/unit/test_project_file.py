@@ -78,6 +78,7 @@ def test_later_flags_and_a_given_target_win(load):
 
 def test_a_wildcard_takes_nothing_that_tune_writes(load, write):
     written = ["net.cpu.mlir", "net.cpu.old.mlir", "net.cpu.partial2.mlir", "net.cpu.split.old.mlir"]
+    written += ["net.cpu.ranges.mlir", "net.cpu.flags"]
     for name in ["b.mlir", "a[1].mlir", "other.gfx942.mlir", "other.cpu.imported.mlir", *written]:
         write(f"s/{name}")
     shared = (

@@ -45,3 +45,10 @@ def test_cannot_tell_is_not_the_same():
         ("same", False, True),
         ("same", True, False),
     ]
+
+
+def test_the_paired_time_fits_the_speedup_when_the_device_changes_speed():
+    """The device slows down in the middle of the eighth round, so the two medians come from different spells."""
+    baseline, contestant = [100] * 8 + [200] * 7, [80] * 7 + [160] * 8
+    assert np.median(baseline) < np.median(contestant)
+    assert stats.paired_time_us(baseline, contestant) == pytest.approx(80)

@@ -1,0 +1,57 @@
+"""Which line, node and weights of a model each dispatch is tied to."""
+
+import pytest
+from onnx import helper
+
+from specmgr.api import Options, tune
+from specmgr.results import origin_label
+
+from support.models import SQUARE, function, language_model, read, square
+from support.onnx_models import graph_model, save, values
+
+
+def weight(name):
+    return f'util.global private @{name} = #flow.parameter.named<"model"::"{name}.weight"> : {SQUARE}\n'
+
+
+def test_a_shared_dispatch_has_the_weights_of_all_its_calls_and_the_line_of_the_first():
+    lines = [number for number, line in enumerate(language_model().splitlines(), 1) if "matmul" in line]
+    assert [(one.origin.source, one.origin.weights) for one in read(language_model()).dispatches] == [
+        (f"model.mlir:{lines[0]}", ("layers.0.weight", "layers.1.weight")),
+        (f"model.mlir:{lines[2]}", ("lm_head.weight",)),
+    ]
+
+
+def test_a_weight_keeps_its_name_through_work_at_load_time_and_does_not_pass_to_later_layers():
+    body = f"""%raw = util.global.load @head : {SQUARE}
+    %empty = tensor.empty() : {SQUARE}
+    %w = linalg.exp ins(%raw : {SQUARE}) outs(%empty : {SQUARE}) -> {SQUARE}
+    {square("h", "x")}
+    %y = linalg.softmax dimension(1) ins(%h : {SQUARE}) outs(%empty : {SQUARE}) -> {SQUARE}"""
+    dispatches = read(weight("head") + function(body, f"%x: {SQUARE}")).dispatches
+    assert [(one.calls, one.origin.weights) for one in dispatches] == [
+        (0, ("head.weight",)),
+        (1, ("head.weight",)),
+        (1, ()),
+    ]
+
+
+def test_a_dispatch_of_an_onnx_model_has_its_node_s_name(tmp_path):
+    nodes = [helper.make_node("MatMul", ["x", "encoder.dense"], ["y"], name="/encoder/MatMul")]
+    save(graph_model(nodes, {"encoder.dense": values(16, 16)}, rows=8), tmp_path / "net.onnx")
+    [dispatch] = tune(tmp_path / "net.onnx", Options(target="gfx942", dry_run=True)).dispatches
+    assert (dispatch.node, dispatch.weights) == ("/encoder/MatMul", ("encoder.dense",))
+
+
+@pytest.mark.parametrize(
+    ("source", "node", "weights", "label"),
+    [
+        ("/home/a/net.py:7", None, [], "net.py:7"),
+        ("net.mlir:7", "/fc/Gemm", ["fc.weight", "fc.bias"], "/fc/Gemm, fc.weight and 1 more"),
+        (None, None, ["h.0.fc1.weight", "h.11.fc1.weight"], "h.*.fc1.weight"),
+        (None, None, ["onnx::MatMul_7", "onnx::MatMul_9", "up.bias"], "up.bias and 1 more"),
+        (None, None, [], ""),
+    ],
+)
+def test_a_label_is_short(source, node, weights, label):
+    assert origin_label(source, node, weights) == label

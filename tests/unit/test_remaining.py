@@ -1,0 +1,55 @@
+"""What a run says of the whole model: its speedup so far, the time that is left, and the next step."""
+
+import threading
+
+import pytest
+
+from specmgr.measure.protocols import Failure
+from specmgr.measure.replay import Recorded
+from specmgr.records import DEFAULT
+
+from support.toys import DEFAULT_US, GRID, replay_run, toy_dispatch, toy_recording, toy_task
+
+
+def test_the_live_speedup_is_the_whole_model_s_and_ends_near_the_result(tmp_path):
+    """The tuned dispatch gains about eightfold, but is only a tenth of the model."""
+    seen = []
+    skipped = [toy_dispatch("rest", calls=9)]
+    result = replay_run(tmp_path, [toy_task()], skipped=skipped, run={"on_progress": seen.append})
+    speedups = [progress.speedup for progress in seen if progress.speedup]
+    assert result.dispatches[0].best_us < DEFAULT_US / 5 and max(speedups) < 10 / 9
+    assert speedups[-1] == pytest.approx(result.model.speedup, rel=0.01)
+
+
+def test_the_shares_are_those_of_the_tuned_model(tmp_path):
+    def recording(dispatch, config):
+        return toy_recording(dispatch, config if dispatch.name == "gains" else DEFAULT)
+
+    tasks = [toy_task(toy_dispatch("gains", calls=2)), toy_task(toy_dispatch("stays"))]
+    result = replay_run(tmp_path, tasks, recording, skipped=[toy_dispatch("rest", calls=3)])
+    left, times_us = result.remaining, [2 * result.dispatches[0].best_us, DEFAULT_US, 3 * DEFAULT_US, 0]
+    shares = [left.tuned, left.untuned, left.skipped, left.outside_kernels]
+    assert shares == pytest.approx([time_us / sum(times_us) for time_us in times_us])
+
+
+def test_a_search_that_its_trials_cut_short_is_told_to_take_more(tmp_path):
+    assert "more --trials" in replay_run(tmp_path, [toy_task()], trials=4).remaining.next_step
+
+
+def test_a_search_that_was_stopped_is_told_to_go_on(tmp_path):
+    stop = threading.Event()
+    run = {"stop": stop, "on_progress": lambda progress: progress.trials > 2 and stop.set()}
+    assert "larger --budget" in replay_run(tmp_path, [toy_task()], run=run, trials=None).remaining.next_step
+
+
+def test_a_space_that_was_searched_whole_leaves_the_compiler_s_options(tmp_path):
+    result = replay_run(tmp_path, [toy_task(tilings=GRID[:4])], trials=None)
+    assert "--pipeline" in result.remaining.next_step
+
+
+def test_a_limit_that_stopped_most_candidates_is_named(tmp_path):
+    def recording(dispatch, config):
+        slow = Recorded(failure=Failure("compile_timeout", "it took too long"))
+        return toy_recording(dispatch, config) if config == DEFAULT else slow
+
+    assert "--compile-timeout" in replay_run(tmp_path, [toy_task()], recording).remaining.next_step
