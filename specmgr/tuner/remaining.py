@@ -25,7 +25,7 @@ _LEAST_GAIN = 0.02
 
 _LIMITS = {"spills": "--max-spill", "compile_timeout": "--compile-timeout"}
 _NOTHING = (
-    "No option of specmgr is likely to gain much more. What is left needs a change to the model, such as a "
+    "More search is not likely to gain much. What is left needs a change to the model, such as a "
     "smaller element type, or to the compiler"
 )
 

@@ -6,7 +6,7 @@ from onnx import helper
 from specmgr.api import Options, tune
 from specmgr.results import origin_label
 
-from support.models import SQUARE, function, language_model, read, square
+from support.models import SQUARE, function, language_model, pointwise, read, square
 from support.onnx_models import graph_model, save, values
 
 
@@ -25,7 +25,7 @@ def test_a_shared_dispatch_has_the_weights_of_all_its_calls_and_the_line_of_the_
 def test_a_weight_keeps_its_name_through_work_at_load_time_and_does_not_pass_to_later_layers():
     body = f"""%raw = util.global.load @head : {SQUARE}
     %empty = tensor.empty() : {SQUARE}
-    %w = linalg.exp ins(%raw : {SQUARE}) outs(%empty : {SQUARE}) -> {SQUARE}
+    {pointwise("w", "raw", "64x64xf32", "mulf")}
     {square("h", "x")}
     %y = linalg.softmax dimension(1) ins(%h : {SQUARE}) outs(%empty : {SQUARE}) -> {SQUARE}"""
     dispatches = read(weight("head") + function(body, f"%x: {SQUARE}")).dispatches

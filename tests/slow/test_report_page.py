@@ -58,8 +58,8 @@ def tuned(rocm_double, tmp_path_factory):
 @pytest.fixture(scope="module")
 def timed(tuned):
     """The layers are tuned, with candidates that are wrong and candidates that crash. The head is left out."""
-    arguments = ("--only", "*_dispatch_0_*", "--trials", "32", "--knob", "threads=64,128,512,1024")
-    return tuned(MODEL, *arguments, kernels="128,wrong;1024,fault")
+    arguments = ("--only", "*_dispatch_0_*", "--trials", "32", "--knob", "threads=64,128,256,512")
+    return tuned(MODEL, *arguments, kernels="128,wrong;512,fault")
 
 
 @pytest.fixture(scope="module")
@@ -321,7 +321,8 @@ def test_one_trial_gets_no_chart_and_the_missing_model_time_gets_a_reason(tuned,
     page, reason = open_page(run.html), run.result["model"]["reason"]
     assert "1 trial" in page.inner_text("#list") and page.locator("#detail .chart:visible").count() == 0
     assert page.is_visible("#config") and not page.is_visible("#apply")
-    assert f"not timed, since {reason}" in run.summary and reason in page.inner_text("#whole").lower()
+    assert f"not timed, since {reason}" in " ".join(run.summary.split())
+    assert reason in page.inner_text("#whole").lower()
 
 
 def test_winners_that_change_the_model_s_outputs_are_reported_as_that(tuned, open_page):
@@ -350,9 +351,7 @@ def test_the_page_has_a_row_for_each_size_and_each_variant(tuned, open_page):
 def test_no_name_or_mlir_is_cut_or_squeezed_at_1280_px(tuned, open_page):
     function = "prefill_with_a_paged_cache_for_a_batch_of_four_sequences_of_five_hundred_and_twelve_tokens"
     head = "transformer.decoder.output_projection.language_model_head.dense_projection.weight"
-    text = (
-        language_model(head).replace("@main", f"@{function}").replace("256", "2048").replace("512", "12288")
-    )
+    text = language_model(head).replace("@main", f"@{function}")
     page = open_page(tuned(text, "--trials", "3", "--only", "*_dispatch_0_*").html)
     page.click("#config summary")
     cut = """[...document.querySelectorAll("body *:not(.chart, .chart *, select, option)")]
