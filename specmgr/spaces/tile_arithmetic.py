@@ -8,7 +8,7 @@ from specmgr.op_records import Op
 from specmgr.records import Knobs, tiles
 from specmgr.spaces.space import Column
 
-# Past this share of extra work, a padded tile cannot win.
+# A padded tile with more than this share of extra work is unlikely to win, so it is left out.
 _MOST_WASTE = 0.35
 
 

@@ -24,11 +24,10 @@ def test_a_shared_dispatch_has_the_weights_of_all_its_calls_and_the_line_of_the_
 
 def test_a_weight_keeps_its_name_through_work_at_load_time_and_does_not_pass_to_later_layers():
     body = f"""%raw = util.global.load @head : {SQUARE}
-    %empty = tensor.empty() : {SQUARE}
     {pointwise("w", "raw", "64x64xf32", "mulf")}
     {square("h", "x")}
-    %y = linalg.softmax dimension(1) ins(%h : {SQUARE}) outs(%empty : {SQUARE}) -> {SQUARE}"""
-    dispatches = read(weight("head") + function(body, f"%x: {SQUARE}")).dispatches
+    {square("y", "h", "h")}"""
+    dispatches = read(weight("head") + function(body, f"%x: {SQUARE}"), flags=("--iree-opt-level=O2",)).dispatches
     assert [(one.calls, one.origin.weights) for one in dispatches] == [
         (0, ("head.weight",)),
         (1, ("head.weight",)),

@@ -140,6 +140,7 @@ def click(page, dot):
     dot.scroll_into_view_if_needed()
     box = dot.bounding_box()
     page.mouse.move(0, 0)
+    page.evaluate("document.querySelectorAll('.js-plotly-plot').forEach(chart => Plotly.Fx.unhover(chart))")
     page.wait_for_selector(".hovertext", state="detached")
     page.mouse.move(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
     page.wait_for_selector(".hovertext", state="attached")
@@ -217,10 +218,10 @@ def test_the_roofline_has_each_dispatch_and_leads_to_it(timed, open_page):
     traces = page.eval_on_selector("#roofline .chart", "chart => chart.data.map(t => [t.name, t.x, t.y])")
     assert [
         "tuned",
-        [pytest.approx(256 / 3)],
+        [pytest.approx(256 / 6)],
         [pytest.approx(2 * 256**3 / layers["best_us"] / 1e3)],
     ] in traces
-    assert "f16 matmul peak" in page.text_content("#roofline .legend")
+    assert "f32 matmul peak" in page.text_content("#roofline .legend")
     click(page, dots(page, "roofline", "tuned"))
     wait_for_dispatch(page, layers["name"])
 

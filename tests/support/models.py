@@ -178,8 +178,8 @@ def language_model(head="lm_head.weight"):
     """Two equal layers, which share a dispatch, and then a head. Each has a named weight, and a line of its own."""
     names, square, wide = (
         ["layers.0.weight", "layers.1.weight", head],
-        "tensor<256x256xf16>",
-        "tensor<256x512xf16>",
+        "tensor<256x256xf32>",
+        "tensor<256x512xf32>",
     )
     lines, body = [], []
     for index, (name, kind) in enumerate(zip(names, (square, square, wide), strict=True)):
@@ -187,9 +187,9 @@ def language_model(head="lm_head.weight"):
         body += [
             f"%w{index} = util.global.load @w{index} : {kind}",
             f"%e{index} = tensor.empty() : {kind}",
-            f"%z{index} = linalg.fill ins(%zero : f16) outs(%e{index} : {kind}) -> {kind}",
+            f"%z{index} = linalg.fill ins(%zero : f32) outs(%e{index} : {kind}) -> {kind}",
             f"%x{index + 1} = linalg.matmul ins(%x{index}, %w{index} : {square}, {kind}) "
             f"outs(%z{index} : {kind}) -> {kind}",
         ]
-    lines += [f"func.func @main(%x0: {square}) -> {wide} {{", "%zero = arith.constant 0.0 : f16", *body]
+    lines += [f"func.func @main(%x0: {square}) -> {wide} {{", "%zero = arith.constant 0.0 : f32", *body]
     return "\n".join([*lines, f"return %x3 : {wide}", "}"])
