@@ -4,6 +4,9 @@ const colour = (name) => getComputedStyle(document.documentElement).getPropertyV
 // Plotly reads tags and entities in any text.
 const plain = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;");
 
+// Dots this close can hide each other from the mouse, so they count as one spot.
+const SPOT_PIXELS = 7;
+
 // A trace's `customdata` has a number for each dot. A click calls `onClick` with those of all the dots at that spot.
 function draw(section, chart, onClick) {
   const element = section.querySelector(".chart");
@@ -29,8 +32,9 @@ function draw(section, chart, onClick) {
   };
   element.style.height = `${layout.height}px`;
   Plotly.newPlot(element, chart.traces, layout, { displayModeBar: false, responsive: true, doubleClickDelay: 0 });
-  element.on("plotly_click", ({ points: [{ x, y }] }) => {
-    const here = (trace) => (trace.customdata ?? []).filter((_, i) => trace.x[i] === x && trace.y[i] === y);
+  element.on("plotly_click", ({ points: [{ x, y, xaxis, yaxis }] }) => {
+    const pixels = (otherX, otherY) => Math.hypot(xaxis.d2p(otherX) - xaxis.d2p(x), yaxis.d2p(otherY) - yaxis.d2p(y));
+    const here = (trace) => (trace.customdata ?? []).filter((_, i) => pixels(trace.x[i], trace.y[i]) <= SPOT_PIXELS);
     const numbers = chart.traces.toReversed().flatMap(here); // The last trace is drawn on top.
     if (numbers.length) onClick(numbers);
   });

@@ -27,11 +27,11 @@ def test_a_weight_keeps_its_name_through_work_at_load_time_and_does_not_pass_to_
     {pointwise("w", "raw", "64x64xf32", "mulf")}
     {square("h", "x")}
     {square("y", "h", "h")}"""
-    dispatches = read(weight("head") + function(body, f"%x: {SQUARE}"), flags=("--iree-opt-level=O2",)).dispatches
+    dispatches = read(weight("head") + function(body, f"%x: {SQUARE}")).dispatches
     assert [(one.calls, one.origin.weights) for one in dispatches] == [
-        (0, ("head.weight",)),
         (1, ("head.weight",)),
         (1, ()),
+        (0, ("head.weight",)),
     ]
 
 

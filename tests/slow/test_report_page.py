@@ -149,11 +149,15 @@ def click(page, dot):
 
 
 def configs_behind_the_dots(page, chart):
-    """Click each dot. Where several share a spot, each click shows the next."""
-    shown = set()
-    for dot in page.locator(f"#{chart} .scatterlayer .point").all():
-        click(page, dot)
-        shown.add(page.locator("#config pre").first.inner_text())
+    """Click each spot. Where several dots share one, each click shows the next."""
+    shown, all_dots = set(), page.locator(f"#{chart} .scatterlayer .point").all()
+    for dot in {dot.get_attribute("transform"): dot for dot in all_dots}.values():
+        clicks, there = 0, 1
+        while clicks < there:
+            click(page, dot)
+            shown.add(page.locator("#config pre").first.inner_text())
+            stacked = re.search(r"of (\d+) at that spot", page.text_content("#stacked"))
+            clicks, there = clicks + 1, int(stacked[1]) if stacked else 1
     return shown
 
 
