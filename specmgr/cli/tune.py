@@ -106,7 +106,7 @@ def tune(
     as_json: arguments.JsonOption = False,
     verbose: arguments.VerboseOption = False,
 ) -> None:
-    """Find a spec that makes a model faster, and prove it. Flags after -- go to the compiler."""
+    """Find a spec that makes a model faster, and check it. Flags after -- go to the compiler."""
     started = time.monotonic()
     if (source := model or commands) is None or (model and commands):
         raise InputError("give either a MODEL or --commands FILE")
