@@ -1,17 +1,27 @@
 """Which line, node and weights of a model each dispatch is tied to."""
 
+import re
+
 import pytest
 from onnx import helper
 
 from specmgr.api import Options, tune
 from specmgr.results import origin_label
 
-from support.models import SQUARE, function, language_model, pointwise, read, square
+from support.models import SQUARE, function, language_model, pointwise, read, square, write
 from support.onnx_models import graph_model, save, values
 
 
 def weight(name):
     return f'util.global private @{name} = #flow.parameter.named<"model"::"{name}.weight"> : {SQUARE}\n'
+
+
+def scaled_at_load_time():
+    body = f"""%raw = util.global.load @head : {SQUARE}
+    {pointwise("w", "raw", "64x64xf32", "mulf")}
+    {square("h", "x")}
+    {square("y", "h", "h")}"""
+    return weight("head") + function(body, f"%x: {SQUARE}")
 
 
 def test_a_shared_dispatch_has_the_weights_of_all_its_calls_and_the_line_of_the_first():
@@ -23,16 +33,17 @@ def test_a_shared_dispatch_has_the_weights_of_all_its_calls_and_the_line_of_the_
 
 
 def test_a_weight_keeps_its_name_through_work_at_load_time_and_does_not_pass_to_later_layers():
-    body = f"""%raw = util.global.load @head : {SQUARE}
-    {pointwise("w", "raw", "64x64xf32", "mulf")}
-    {square("h", "x")}
-    {square("y", "h", "h")}"""
-    dispatches = read(weight("head") + function(body, f"%x: {SQUARE}")).dispatches
-    assert [(one.calls, one.origin.weights) for one in dispatches] == [
+    assert [(one.calls, one.origin.weights) for one in read(scaled_at_load_time()).dispatches] == [
         (1, ("head.weight",)),
         (1, ()),
         (0, ("head.weight",)),
     ]
+
+
+def test_the_summary_names_weights_and_only_counts_the_dispatches_of_load_time(cli, tmp_path):
+    summary = cli("tune", write(tmp_path, scaled_at_load_time()), "--target", "gfx942", "--dry-run").stdout
+    assert "head.weight" in summary and "_initializer" not in summary
+    assert re.search(r"Skipped \(it runs only when the model loads.*\): 1 dispatch\n", summary)
 
 
 def test_a_dispatch_of_an_onnx_model_has_its_node_s_name(tmp_path):

@@ -27,6 +27,7 @@ class Run:
     """What `specmgr tune` printed, what it stored, and its page."""
 
     summary: str
+    progress: str
     result: dict
     trials: list
     html: str
@@ -50,7 +51,8 @@ def tuned(rocm_double, tmp_path_factory):
         with Store(folder / "trials.db") as store:
             [stored] = store.runs()
         trials = json.loads(report(folder / "trials.db", format="json"))["trials"]
-        return Run(done.stdout, stored.result, trials, (folder / "report.html").read_text(encoding="utf-8"))
+        html = (folder / "report.html").read_text(encoding="utf-8")
+        return Run(done.stdout, done.stderr, stored.result, trials, html)
 
     return run
 
@@ -184,6 +186,12 @@ def test_the_terminal_the_json_and_the_page_agree_on_the_whole_model(timed, open
     for text in (timed.summary, page.inner_text("#check")):
         assert "utputs match, on 1 synthetic input, 3 synthetic weights" in text
     assert copied(page, "#apply") == timed.result["command"] and timed.result["command"] in timed.summary
+
+
+def test_the_live_speedup_counts_the_head_that_was_left_out(timed):
+    """The layers go from 168 to 72 us, and the head stays at 84."""
+    speedups = list(map(float, re.findall(r"whole model about ([\d.]+)x so far", timed.progress)))
+    assert speedups and 1 < max(speedups) <= (168 + 84) / (72 + 84)
 
 
 def test_each_dispatch_is_tied_to_its_line_and_its_weights_which_stay_text(timed, open_page):
