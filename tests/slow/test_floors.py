@@ -32,7 +32,7 @@ def test_a_dispatch_that_cannot_be_tuned_is_timed_and_warned_of(run_tune):
     [sort] = [d for d in result.dispatches if "sort" in d.name]
     assert sort.outcome == "skipped" and 0 < sort.floor_us < sort.baseline_us
     [warning] = [warning for warning in result.warnings if sort.name in warning]
-    assert "% of the model's time" in warning and "each row of iree_linalg_ext.sort on one thread" in warning
+    assert "% of the kernels' time" in warning and "each row of iree_linalg_ext.sort on one thread" in warning
 
 
 def test_a_way_in_which_most_candidates_fail_is_the_reason(hip, run_tune):

@@ -41,11 +41,11 @@ def tuned(rocm_double, tmp_path_factory):
     def run(text, *arguments, **double):
         folder = tmp_path_factory.mktemp("run")
         settings = {f"DOUBLE_{name.upper()}": value for name, value in double.items()}
-        environment = os.environ | settings | {"ROCM_PATH": str(rocm_double), "XDG_CACHE_HOME": str(folder)}
+        settings |= {"ROCM_PATH": str(rocm_double), "XDG_CACHE_HOME": str(folder), "COLUMNS": "200"}
         files = (write(folder, text).name, "--db", "trials.db", "--report", "report.html")
         command = [sys.executable, "-m", "specmgr", "tune", *files, *BRIEF, *arguments]
         done = subprocess.run(
-            command, cwd=folder, env=environment, capture_output=True, text=True, timeout=900
+            command, cwd=folder, env=os.environ | settings, capture_output=True, text=True, timeout=900
         )
         assert done.returncode == 0, done.stderr
         with Store(folder / "trials.db") as store:

@@ -163,8 +163,9 @@ def test_a_model_with_an_output_buffer_and_a_file_that_gives_no_weight_is_checke
     weight = f'util.global private @w = #flow.parameter.named<"m"::"w"> : {kind}'
     model = write(tmp_path, f"{weight}\n{head}{{\n%b = util.global.load @w : {kind}\n{body}")
     done = cli("tune", model, "--target", "cpu", "--trials", 3, "--parameters", "w.irpa", "--", *SLOW_DEFAULT)
+    summary = " ".join(done.stdout.split())
     assert re.search(
-        r"outputs match, on 1 synthetic input, 0 weights from \S+w.irpa, 1 synthetic weight", done.stdout
+        r"outputs match, on 1 synthetic input, 0 weights from \S+w.irpa, 1 synthetic weight", summary
     )
     assert done.stderr.count("w.irpa gives none of the model's weights; write --parameters m=") == 1
 
