@@ -19,7 +19,7 @@ from specmgr.files import Source, StrPath, is_same_file
 from specmgr.frontend.model import open_model
 from specmgr.measure.evaluator import Evaluator
 from specmgr.measure.protocols import Built, Race
-from specmgr.measure.race import race_dispatch, until_settled
+from specmgr.measure.race import not_finite_warning, race_dispatch, until_settled
 from specmgr.options import ModelOptions
 from specmgr.records import DEFAULT, Candidate, Dispatch, Flags
 from specmgr.release_check import require_working_release
@@ -254,9 +254,12 @@ def _settled_race(evaluator: Evaluator, dispatch: Dispatch, launch: int, built: 
     def medians_us(races: Sequence[Race]) -> list[list[float]]:
         return [stats.medians(e.rounds) for e in races[0].entries if all(e.rounds) and not e.failure]
 
-    return until_settled(lambda: [race_dispatch(evaluator, dispatch, launch, built, drift=True)], medians_us)[
-        0
-    ]
+    [race] = until_settled(
+        lambda: [race_dispatch(evaluator, dispatch, launch, built, drift=True)], medians_us
+    )
+    if not race.finite:
+        evaluator.warnings.append(not_finite_warning(dispatch))
+    return race
 
 
 def _measurement(

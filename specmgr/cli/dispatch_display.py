@@ -8,10 +8,11 @@ from rich.text import Text
 from specmgr.cli.knob_display import print_knobs
 from specmgr.cli.printing import duration
 from specmgr.cli.tables import print_table, print_wrapped
-from specmgr.errors import counted, printable
+from specmgr.errors import counted
 from specmgr.options import Options
 from specmgr.results import DispatchResult, origin_label, short_names, time_shares
 from specmgr.tuner.plan import LEFT_OUT_BY_ONLY, NOT_IN_A_RUN
+from specmgr.tuner.summary import NO_BETTER_RULE
 
 # The table has every dispatch that was improved, and of the others so many of the largest.
 _MOST_UNIMPROVED_ROWS = 6
@@ -24,12 +25,12 @@ def print_dispatches(dispatches: Sequence[DispatchResult], options: Options) -> 
     if all(dispatch.outcome == "skipped" for dispatch in shown):
         print("No dispatch of this model can be tuned.")
     if shown and options.dry_run:
-        rows = ([_name(names, d), d.kind, str(d.calls), f"{d.space_size:,}"] for d in shown)
-        print_table(["dispatch", "kind", "calls", "configs"], rows, text_columns=2)
+        rows = ([names[d.name], d.kind, str(d.calls), f"{d.space_size:,}"] for d in shown)
+        print_table(["dispatch", "kind", "calls", "configs"], rows, text_columns=2, notes=_origins(shown))
         print_knobs(shown)
     elif shown and options.compile_only:
         headers = ["dispatch", "built", "failed", "over --max-spill", "registers", "spill bytes"]
-        print_table(headers, (_built(names, d) for d in shown))
+        print_table(headers, (_built(names, d) for d in shown), notes=_origins(shown))
     elif shown:
         _print_times(names, shown)
 
@@ -39,7 +40,7 @@ def print_reasons(dispatches: Sequence[DispatchResult]) -> None:
     names, reasons = short_names([dispatch.name for dispatch in dispatches]), defaultdict(list)
     for dispatch in sorted(dispatches, key=lambda dispatch: -dispatch.total_us):
         if dispatch.reason:
-            reasons[dispatch.outcome, dispatch.reason].append(names[dispatch.name])
+            reasons[_outcome_words(dispatch), dispatch.reason].append(names[dispatch.name])
     print(end="\n" if reasons else "")
     for (outcome, reason), own in reasons.items():
         listed = ", ".join(own[:_MOST_NAMES])
@@ -47,16 +48,26 @@ def print_reasons(dispatches: Sequence[DispatchResult]) -> None:
             listed = counted(len(own), "dispatch", "dispatches")
         elif len(own) > _MOST_NAMES:
             listed += f" and {len(own) - _MOST_NAMES} more"
-        print_wrapped(f"{outcome.replace('_', ' ').capitalize()} ({reason}): {listed}", indent=2)
+        print_wrapped(f"{outcome} ({reason}): {listed}", indent=2)
+
+
+def _outcome_words(dispatch: DispatchResult) -> str:
+    """A dispatch that was not improved has a config only if a rule that the run started from stays."""
+    if dispatch.config and (
+        dispatch.outcome != "improved" or (dispatch.reason or "").startswith(NO_BETTER_RULE)
+    ):
+        return "Kept an earlier rule"
+    return dispatch.outcome.replace("_", " ").capitalize()
 
 
 def _print_times(names: dict[str, str], dispatches: Sequence[DispatchResult]) -> None:
     ranked = sorted(dispatches, key=lambda d: -d.calls * d.frequency * (d.baseline_us or 0))
     folded = [d for d in ranked if d.outcome != "improved"][_MOST_UNIMPROVED_ROWS:]
-    shares = time_shares(dispatches)
+    shares, listed = time_shares(dispatches), [d for d in ranked if d not in folded]
     print_table(
         ["dispatch", "calls", "trials", "default", "tuned", "speedup", "floor", "share"],
-        (_timed(names, d, shares.get(d.name)) for d in ranked if d not in folded),
+        (_timed(names, d, shares.get(d.name)) for d in listed),
+        notes=_origins(listed),
     )
     if folded:
         share = sum(shares.get(d.name, 0) for d in folded)
@@ -65,19 +76,15 @@ def _print_times(names: dict[str, str], dispatches: Sequence[DispatchResult]) ->
         )
 
 
-def _name(names: dict[str, str], dispatch: DispatchResult) -> Text:
-    """Return a dispatch's name, and under it where the model has it."""
-    origin = origin_label(dispatch.source, dispatch.node, dispatch.weights)
-    return Text.assemble(
-        printable(names[dispatch.name]), (f"\n  {printable(origin)}" if origin else "", "dim")
-    )
+def _origins(dispatches: Sequence[DispatchResult]) -> list[str]:
+    return [origin_label(d.source, d.node, d.weights) for d in dispatches]
 
 
 def _built(names: dict[str, str], dispatch: DispatchResult) -> list[str | Text]:
     counts = Counter(dispatch.trials)
     failed = counts["compile_error"] + counts["compile_timeout"]
     spans = (f"{span[0]}-{span[1]}" if span else "-" for span in (dispatch.registers, dispatch.spill_bytes))
-    return [_name(names, dispatch), str(counts.total() - failed), str(failed), str(counts["spills"]), *spans]
+    return [names[dispatch.name], str(counts.total() - failed), str(failed), str(counts["spills"]), *spans]
 
 
 def _timed(names: dict[str, str], dispatch: DispatchResult, share: float | None) -> list[str | Text]:
@@ -87,4 +94,4 @@ def _timed(names: dict[str, str], dispatch: DispatchResult, share: float | None)
     counts = (str(dispatch.calls), str(sum(dispatch.trials.values())))
     times = (duration(dispatch.baseline_us), duration(dispatch.best_us))
     percent = "-" if share is None else f"{share:.0%}"
-    return [_name(names, dispatch), *counts, *times, gain, duration(dispatch.floor_us), percent]
+    return [names[dispatch.name], *counts, *times, gain, duration(dispatch.floor_us), percent]

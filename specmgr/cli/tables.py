@@ -12,6 +12,7 @@ from rich.text import Text
 from specmgr.errors import printable
 
 _LOG_WIDTH = 200
+_GAP = 2
 
 
 def console(stderr: bool = False) -> Console:
@@ -20,17 +21,43 @@ def console(stderr: bool = False) -> Console:
     return Console(stderr=stderr, width=width, markup=False, emoji=False, highlight=False)
 
 
-def print_table(headers: Sequence[str], rows: Iterable[Sequence[str | Text]], text_columns: int = 1) -> None:
-    """Print columns of text and then of figures. Only the first column wraps on a narrow screen."""
+def print_table(
+    headers: Sequence[str],
+    rows: Iterable[Sequence[str | Text]],
+    text_columns: int = 1,
+    notes: Sequence[str] = (),
+) -> None:
+    """Print columns of text and then of figures. Only the first column wraps on a narrow screen.
+
+    Each note goes under its row, and may run under all the columns.
+    """
+    cells = [[cell if isinstance(cell, Text) else Text(printable(cell)) for cell in row] for row in rows]
+    out = console()
+    if not any(notes):
+        out.print(_table(headers, cells, text_columns))
+        return
+    # A cell cannot span columns, so each row is a table of its own, with the same widths as the others.
+    longest, *widths = (max(map(len, column)) for column in zip(headers, *cells, strict=True))
+    first = min(longest, max(out.width - sum(widths) - _GAP * len(widths), len(headers[0])))
+    for index, (row, note) in enumerate(zip(cells, notes, strict=True)):
+        table = _table(headers, [row], text_columns)
+        table.show_header = index == 0
+        for column, width in zip(table.columns, (first, *widths), strict=True):
+            column.width = width
+        out.print(table)
+        if note:
+            out.print(Text(f"  {printable(note)}", "dim"), soft_wrap=True)
+
+
+def _table(headers: Sequence[str], rows: Iterable[Sequence[Text]], text_columns: int) -> Table:
     figures = [Column(header, justify="right", no_wrap=True) for header in headers[text_columns:]]
     texts = [
         Column(header, no_wrap=i > 0, overflow="fold") for i, header in enumerate(headers[:text_columns])
     ]
-    columns = [*texts, *figures]
-    table = Table(*columns, box=None, pad_edge=False, padding=(0, 2, 0, 0), header_style="bold")
+    table = Table(*texts, *figures, box=None, pad_edge=False, padding=(0, _GAP, 0, 0), header_style="bold")
     for row in rows:
-        table.add_row(*(cell if isinstance(cell, Text) else Text(printable(cell)) for cell in row))
-    console().print(table)
+        table.add_row(*row)
+    return table
 
 
 def print_wrapped(line: str, indent: int) -> None:

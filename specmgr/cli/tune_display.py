@@ -107,17 +107,21 @@ def _file_lines(result: TuneResult, options: Options) -> Iterator[str]:
 def _remaining_facts(result: TuneResult, remaining: Remaining) -> Iterator[_Fact]:
     parts = [f"{remaining.tuned:.0%} in tuned dispatches", f"{remaining.untuned:.0%} in untuned ones"]
     parts.append(f"{remaining.skipped:.0%} in skipped ones")
-    if remaining.outside_kernels is not None:
+    if remaining.outside_kernels:
         parts.append(f"{remaining.outside_kernels:.0%} outside kernels")
     if remaining.untimed_dispatches:
         parts[-1] += f" ({counted(remaining.untimed_dispatches, 'dispatch', 'dispatches')} not timed)"
-    whole = "kernels'" if remaining.outside_kernels is None else "model's"
+    whole = "model's" if remaining.outside_kernels else "kernels'"
     yield "Left", f"of the {whole} time, {', '.join(parts)}"
+    if remaining.outside_kernels == 0:
+        total = duration(result.model.kernel_us)
+        yield "", f"timed one by one, the kernels add up to {total}, which is more than the model takes"
     names = short_names([dispatch.name for dispatch in result.dispatches])
     for d in sorted(result.dispatches, key=lambda dispatch: -dispatch.total_us)[:_MOST_LARGEST]:
         if d.total_us:
             off = f", {d.time_us / d.floor_us:.1f} times its floor" if d.time_us and d.floor_us else ""
-            yield "", f"{names[d.name]} takes {duration(d.total_us)}{off}"
+            calls = f" in {d.calls} calls" * (d.calls > 1)
+            yield "", f"{names[d.name]} takes {duration(d.total_us)}{calls}{off}"
     yield "Next", remaining.next_step
     if not result.pipeline and "--pipeline" not in remaining.next_step:
         yield "Tip", "--pipeline also chooses compiler options, which can gain more than a spec"

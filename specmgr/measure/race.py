@@ -23,12 +23,17 @@ def race_dispatch(
         return Race((RaceEntry(failure=built[0]),) * len(built))
     artifacts = [artifact for artifact in built if isinstance(artifact, Artifact)]
     race = evaluator.on_device(lambda runner: runner.race(dispatch, launch, artifacts, drift, share))
-    if not race.finite:
-        problem = f"the outputs of {dispatch.name} are not finite on made-up inputs"
-        evaluator.warnings.append(f"{problem}, so comparing them shows little")
     ran = iter(race.entries)
     entries = (RaceEntry(failure=one) if isinstance(one, Failure) else next(ran) for one in built)
     return replace(race, entries=tuple(entries))
+
+
+def not_finite_warning(dispatch: Dispatch) -> str:
+    """Return the warning for a race whose check is weak, since the default's outputs were mostly NaN or infinite."""
+    return (
+        f"the outputs of {dispatch.name} are not finite on made-up inputs, so the check of that dispatch alone "
+        "shows little"
+    )
 
 
 def any_unsettled(totals_us: Sequence[Sequence[float]]) -> bool:

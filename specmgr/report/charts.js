@@ -43,7 +43,7 @@ function draw(section, chart, onClick) {
 function dotWords(dot) {
   return joined(
     dot.role !== "candidate" && dot.role,
-    dot.us && duration(dot.us),
+    dot.us && `${duration(dot.us)} in the search`,
     dot.registers !== null && `${dot.registers} registers`,
     dot.spill_bytes && `spilled ${count(dot.spill_bytes)} bytes`,
     REJECTIONS[dot.status],
@@ -188,7 +188,7 @@ function knobChart({ knobs }) {
         marker: { color: colour("tuned") },
         y: rows,
         x: knobs.map((effect) => effect.share),
-        text: knobs.map((effect) => (effect.share >= 0.05 ? `best: ${plain(effect.best_value)}` : "")),
+        text: knobs.map((effect) => (effect.share >= 0.05 ? `best on average: ${plain(effect.best_value)}` : "")),
         textposition: "auto",
         textangle: 0,
         constraintext: "none",

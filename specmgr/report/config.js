@@ -1,5 +1,9 @@
 // The table that compares one of a dispatch's configs with its default, knob by knob.
 
+const TABLE_NOTE =
+  "The marked rows differ. A dash means that the config does not set the knob. " +
+  "A row that starts with “op” is a setting of one of the dispatch's other ops.";
+
 // Returns the configs that the reader can choose among. The winner, or else the fastest, comes first.
 function choicesOf(d) {
   const candidates = d.dots.filter((dot) => dot.role === "candidate");
@@ -27,6 +31,7 @@ function showConfig(d, { config, header }) {
   fill(
     "config",
     rows.length && table(["knob", "default", header].filter(Boolean), rows),
+    rows.length && header && element("p", "quiet small", TABLE_NOTE),
     copyable(config),
     header && d.default && theDefault,
   );

@@ -9,7 +9,7 @@ function showHeader() {
   const started = `${run.started.slice(0, 16).replace("T", " ")} UTC`;
   const elapsed = run.result && `${run.result.elapsed_s.toFixed(0)} s`;
   byId("subtitle").append(joined(run.setup.device, `specmgr run ${run.id}`, started, elapsed));
-  byId("notes").append(...run.notes.map((note) => element("p", "", note)));
+  byId("notes").append(...run.notes.map((note) => element("p", "", ...withWholeFlags(note))));
 }
 
 function addTile(id, label, figure, className, ...details) {
@@ -72,24 +72,28 @@ function showLeft() {
     [left.tuned, "in tuned dispatches", "tuned"],
     [left.untuned, "in untuned ones", "default"],
     [left.skipped, "in skipped ones", "spill"],
-    [left.outside_kernels, "outside kernels", "line"],
-  ].filter(([share]) => share !== null);
+    ...(left.outside_kernels ? [[left.outside_kernels, "outside kernels", "line"]] : []),
+  ];
   const swatch = (hue, style = "") => Object.assign(element("i", ""), { style: `background: var(--${hue}); ${style}` });
   const legend = parts.map(([share, label, hue]) => element("span", "", swatch(hue), `${percent(share)} ${label}`));
   const largest = ranked("after_us")
     .slice(0, MOST_LARGEST)
     .filter((d) => total(d, "after_us"))
-    .map((d) => [linkTo(d, breakable(d.label)), " takes ", joined(duration(total(d, "after_us")), floorWords(d))]);
+    .map((d) => {
+      const time = `${duration(total(d, "after_us"))} in ${counted(d.calls, "call")}`;
+      return [linkTo(d, breakable(d.label)), " takes ", joined(time, floorWords(d))];
+    });
   fill(
     "left",
-    element("p", "quiet", `The ${left.outside_kernels === null ? "kernels'" : "model's"} time after tuning`),
+    element("p", "quiet", `The ${left.outside_kernels ? "model's" : "kernels'"} time after tuning`),
     element("div", "shares", ...parts.map(([share, , hue]) => swatch(hue, `flex: ${share}`))),
     element("div", "legend", ...legend),
+    left.outside_kernels === 0 && element("p", "quiet", "Timed one by one, the kernels take longer than the model."),
     untimed && element("p", "quiet", `${counted(untimed, "dispatch was", "dispatches were")} not timed.`),
     element("h3", "", "The largest dispatches"),
     ...largest.map((line) => element("p", "", ...line)),
     element("h3", "", "Next step"),
-    element("p", "", sentence(left.next_step)),
+    element("p", "", ...withWholeFlags(sentence(left.next_step))),
   );
 }
 

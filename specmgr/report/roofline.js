@@ -68,7 +68,8 @@ function showRoofline() {
   const drawn = timed.filter((d) => d.flops && d.moved_bytes);
   const others = timed.length - drawn.length;
   byId("roofline-note").replaceChildren(
-    "The lines are the peaks measured on this device. A larger dot takes more of the model's time.",
+    "The lines are the peaks measured on this device. Data that stays in a cache can beat them. ",
+    "A larger dot takes more of the model's time.",
     others ? ` Not drawn: ${counted(others, "dispatch", "dispatches")} with no arithmetic.` : "",
   );
   draw(byId("roofline"), rooflineChart(drawn), ([index]) => goTo(dispatches[index]));

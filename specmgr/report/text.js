@@ -64,6 +64,9 @@ function element(tag, className, ...children) {
 // A long name then breaks after an underscore, a dot or a slash, and not within a word.
 const breakable = (name) =>
   element("span", "", ...name.split(/(?<=[_./])/).flatMap((part) => [part, element("wbr", "")]));
+// A browser would otherwise break a line after any hyphen of a flag.
+const withWholeFlags = (text) =>
+  text.split(/(?<=\s)(--\S+)/).map((part, index) => (index % 2 ? element("span", "flag", part) : part));
 const linkTo = (d, ...children) => Object.assign(element("a", "", ...children), { href: hashOf(d) });
 const row = (cells, className = "") => element("tr", className, ...cells.map((cell) => element("td", "", cell)));
 
@@ -85,7 +88,7 @@ function fillFacts(id, facts) {
 }
 
 function copyable(text) {
-  const [block, button] = [element("pre", "", text), element("button", "", "Copy")];
+  const [block, button] = [element("pre", "", ...withWholeFlags(text)), element("button", "", "Copy")];
   button.addEventListener("click", async () => {
     try {
       await navigator.clipboard.writeText(text);

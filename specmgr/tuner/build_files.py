@@ -144,7 +144,7 @@ class BuildFiles:
             has_all = bool(incumbent) and all(why.endswith(REPLACED) for why in dropped)
             if kept := self.spec_file.write(final.spec, has_all and self.spec_is_for_these_options):
                 written.warnings.append(
-                    f"the new spec does not have all that was in {self._path}, so that is now {kept}"
+                    f"the previous {self._path} was saved as {kept}, since the new spec drops some of it"
                 )
         if old and kept and self._old_names_spec and not self._same_options:
             self._write_flags(self._flags_path, old := replace(old, spec=str(kept.absolute())))

@@ -15,11 +15,13 @@ from specmgr.records import DEFAULT, Artifact, Backend, Candidate, Config, Trial
 from specmgr.tuner.other_sizes import Slowdown, worst_slowdown
 from specmgr.tuner.task import Task, TaskState
 
-# If all of a task's finalists fail the fuller check, the next fastest are raced, up to this many times in all.
+# A task is raced up to this many times in all, if its finalists fail the fuller check or noise hides their gain.
 _MOST_ATTEMPTS = 3
 _BUILDS_PER_BUILDER = 3
 # A task with less than this share of the time has only one finalist.
 _MINOR_SHARE = 0.08
+# A winner that is slower at sizes that it was not tuned for must save this share of all the tasks' time.
+_GAIN_WORTH_A_SLOWDOWN = 0.01
 # Two of the search's timings of one config can differ by this share, so all that are as close to the best compete.
 _NOISE = {"cpu": 0.15, "hip": 0.02, "cuda": 0.02}
 # A GPU's times are steady, so this share of a race decides most. A close call is raced again, up to the whole.
@@ -39,6 +41,8 @@ class ContestantTimes:
     failure: Trial | None = None
     rounds_us: Mapping[str, Sequence[float]] = field(default_factory=dict)
     """For one call of each member, its time in each round."""
+    finite: bool = True
+    """False if the outputs that it was checked on were mostly NaN or infinite."""
 
     def against(self, other: "ContestantTimes") -> stats.Comparison:
         return stats.compare(other.totals_us, self.totals_us, stats.KERNEL_MARGIN)
@@ -72,7 +76,7 @@ class Confirmation:
     unsettled: float | None = None
     """With no winner, the speedup of a finalist that seemed much faster, in a race too noisy to tell."""
     slowdown: Slowdown | None = None
-    """Where the winner is slower than the default, at a size that it was not tuned for."""
+    """Where the best finalist is slower than the default, at a size that it was not tuned for."""
 
     @property
     def default_beats_existing(self) -> bool:
@@ -143,13 +147,15 @@ def confirm(
             for trial in found.failures:
                 state.reject(trial)
             attempts[state] += 1
-            if (
-                found.winner is None
-                and len(found.failures) > len(earlier)
-                and attempts[state] < _MOST_ATTEMPTS
-            ):
+            if found.winner or attempts[state] == _MOST_ATTEMPTS:
+                continue
+            if len(found.failures) > len(earlier):
                 waiting.appendleft(state)
-    return {state.task: confirmations[state.task] for state in states if state.task in confirmations}
+            elif found.unsettled:
+                waiting.append(state)  # The noise may have passed by the time that the others have raced.
+    least_gain_us = _GAIN_WORTH_A_SLOWDOWN * sum(state.stats.best_us or 0 for state in states)
+    raced = (confirmations[state.task] for state in states if state.task in confirmations)
+    return {found.task: _unless_poor_trade(found, least_gain_us) for found in raced}
 
 
 def race_finalists(
@@ -192,6 +198,15 @@ def _confirm_task(
     return found
 
 
+def _unless_poor_trade(found: Confirmation, least_gain_us: float) -> Confirmation:
+    """Drop a winner that gains little at the size that was tuned, and loses at another."""
+    if found.winner and found.slowdown:
+        gain_us = statistics.median(found.default.totals_us) - statistics.median(found.winner.totals_us)
+        if gain_us < least_gain_us:
+            return replace(found, winner=None)
+    return found
+
+
 def _gain_us(state: TaskState) -> float:
     return (state.default_us or 0) - (state.stats.best_us or 0)
 
@@ -223,7 +238,7 @@ def _race(
         return [_timings(task, row, [race.entries[i] for race in races]) for i, row in enumerate(rows)]
 
     def settled(races: Sequence[Race]) -> list[ContestantTimes]:
-        found = timings(races)
+        found = [replace(one, finite=all(race.finite for race in races)) for one in timings(races)]
         return [_unless_regressing(task, one.paired_with(found[0]), i, races) for i, one in enumerate(found)]
 
     def is_open(totals_us: Sequence[Sequence[float]]) -> bool:

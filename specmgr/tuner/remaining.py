@@ -24,6 +24,7 @@ _OPTIONS_NOT_REACHED = 0.05
 _LEAST_GAIN = 0.02
 
 _LIMITS = {"spills": "--max-spill", "compile_timeout": "--compile-timeout"}
+_PIPELINE = "Add --pipeline, which also chooses compiler options and can gain more than a spec"
 _NOTHING = (
     "More search is not likely to gain much. What is left needs a change to the model, such as a "
     "smaller element type, or to the compiler"
@@ -60,13 +61,16 @@ class RunEnd:
             return sum(result.total_us for result in results if result.outcome in outcomes) / total_us
 
         gain_us, step = max(self._steps(total_us - kernel_us), default=(0, ""))
+        if gain_us < _LEAST_GAIN * total_us:
+            # Other options can remove whole dispatches, so they may gain even where each is at its floor.
+            step = _NOTHING if self.pipeline else _PIPELINE
         return Remaining(
             tuned=share("improved"),
             untuned=share("kept_default", "not_run"),
             skipped=share("skipped"),
             outside_kernels=1 - kernel_us / total_us if model_us else None,
             untimed_dispatches=sum(bool(result.calls and not result.time_us) for result in results),
-            next_step=step if gain_us >= _LEAST_GAIN * total_us else _NOTHING,
+            next_step=step,
         )
 
     def _steps(self, outside_us: float) -> Iterator[_Step]:
@@ -87,8 +91,7 @@ class RunEnd:
             yield _FEWER_SUBMISSIONS * outside_us, f"{advice}, to cut the time outside the kernels"
         everything_us = _above_floors_us(results) + outside_us
         if self.pipeline is None:
-            advice = "Add --pipeline, which also chooses compiler options and can gain more than a spec"
-            yield _OTHER_OPTIONS * everything_us, advice
+            yield _OTHER_OPTIONS * everything_us, _PIPELINE
         elif any(variant.status == "not_reached" for variant in self.pipeline.tried):
             advice = "Run again with a larger --budget, since there was no time to try all compiler options"
             yield _OPTIONS_NOT_REACHED * everything_us, advice
@@ -102,7 +105,7 @@ class RunEnd:
             gain_us = sum(member.total_us for member in members) * (1 - 1 / race.unsettled)
             yield (
                 gain_us,
-                "Run again on a quieter machine, since noise kept a faster config from being confirmed",
+                "Run again, on a quieter machine if you can, since timing noise hid a likely gain",
             )
         if option := _LIMITS.get(commonest_failure(state) or ""):
             yield (

@@ -19,6 +19,8 @@ from specmgr.tuner.task import TaskState
 from specmgr.tuner.untuned import UntunedTimes
 from specmgr.tuner.validate import Validation
 
+NO_BETTER_RULE = "nothing clearly beat its rule in"
+
 
 class Summary:
     """Holds the `DispatchResult` of each dispatch, by its id. Each step of a run adds what it has found."""
@@ -128,7 +130,7 @@ class Summary:
         elif old and stays and race.existing and not race.existing.failure:
             verdict = race.existing.against(race.default).verdict
             rule = f"the rule @{old.name[1]} of {old.name[0]}"
-            reason = f"nothing clearly beat {rule}, which stays"
+            reason = f"{NO_BETTER_RULE} {old.name[0]}"
             if verdict == "slower":
                 reason = f"{rule} is slower than the default here, but stays for other dispatches"
             reason = final.rejected.get(race, reason)
@@ -139,7 +141,13 @@ class Summary:
             failed = "".join(f"; a finalist ended in {t.status}: {t.message}" for t in race.failures[:1])
             reason = self.results[key].reason or f"nothing clearly beat the default{failed}"
             if race.unsettled:
-                reason = f"cannot tell: a finalist seemed {race.unsettled:.2f} times as fast, in a noisy race"
+                reason = (
+                    f"a config seemed {race.unsettled:.2f} times as fast, but the race was too noisy to tell"
+                )
+            elif (worst := race.slowdown) and not race.winner:
+                reason = (
+                    f"its best config gains little, and takes {worst.factor:.1f} times as long at {worst.at}"
+                )
             self._keep_default(key, final.rejected.get(race, reason))
 
     def _keep_default(self, key: str, reason: str) -> None:

@@ -9,6 +9,7 @@ from specmgr import stats
 from specmgr.database.run_log import Winner
 from specmgr.errors import SpecmgrError
 from specmgr.measure.protocols import ModelRace
+from specmgr.measure.race import not_finite_warning
 from specmgr.results import ModelResult, SizeResult
 from specmgr.specs.link import RuleName
 from specmgr.tuner.budget import Budget
@@ -117,6 +118,9 @@ class Validator:
         result.spec, result.left_out = selection.spec(winners), (left_out := selection.left_out(winners))
         result.vmfb = self._vmfb
         result.warnings += _slowdown_warning(winners)
+        result.warnings += (
+            not_finite_warning(w.task.representative) for w in winners if not w.default.finite
+        )
         result.warnings += (reason for reason in left_out.values() if not reason.endswith(REPLACED))
         if fault := self._baseline_fault:
             limit = "the rules were checked on their own dispatches only"
@@ -218,8 +222,8 @@ def _slowdown_warning(winners: Sequence[Confirmation]) -> list[str]:
     worst, name = max(slower, key=lambda pair: pair[0].factor)
     others = f", and {len(slower) - 1} more lose at some size too" if len(slower) > 1 else ""
     return [
-        f"at {worst.at}, {name} takes {worst.factor:.1f} times as long with its rule as without{others}; "
-        "if the model runs at other sizes, give each with --at"
+        f"the spec is tuned for one size. In a test at another size, {worst.at}, {name} took {worst.factor:.1f} "
+        f"times as long with its rule as without{others}. If the model runs at several sizes, give each with --at"
     ]
 
 

@@ -7,6 +7,7 @@ from specmgr.compiler.flags import range_spec_flag
 from specmgr.compiler.pipeline_options import PipelineOption, flags_of
 from specmgr.compiler.release import SPLIT_SPEC_FLAG
 from specmgr.results import OptionResult, VariantResult, VariantStatus
+from specmgr.stats import KERNEL_MARGIN
 from specmgr.tuner.output import ranges_path, split_path
 from specmgr.tuner.side_specs import with_final_paths
 from specmgr.variants.pool import KernelTimes
@@ -83,6 +84,6 @@ def _reason(option: PipelineOption, chosen: Variant, variants: Sequence[Variant]
     if less.extra_submissions > more.extra_submissions:
         extra = less.extra_submissions - more.extra_submissions
         return f"without {without}, each run hands work to the device {extra} more times"
-    return (
-        f"without {without}, the kernels take {times[less].tuned_us / times[more].tuned_us:.2f} times as long"
-    )
+    if (ratio := times[less].tuned_us / times[more].tuned_us) < 1 + KERNEL_MARGIN:
+        return "it is part of the fastest variant, though no gain was measured from it alone"
+    return f"without {without}, the kernels take {ratio:.2f} times as long"

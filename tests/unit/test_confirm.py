@@ -115,7 +115,7 @@ class Stalling(ReplayRunner):
 
 @pytest.mark.parametrize(
     ("stalls", "races", "winner", "unsettled"),
-    [([0], 1, BEST, None), ([1, 0], 2, BEST, None), ([4] * 4, 4, None, 10)],
+    [([0], 1, BEST, None), ([1, 0], 2, BEST, None), ([4] * 4 + [0], 5, BEST, None), ([4] * 12, 12, None, 10)],
 )
 def test_a_race_goes_on_while_noise_hides_a_large_gain(state, stalls, races, winner, unsettled):
     runner = Stalling(stalls)
