@@ -10,7 +10,7 @@ import iree.runtime as rt
 import numpy as np
 import pytest
 
-from specmgr.api import check
+from specmgr.api import ModelOptions, bench, check
 from specmgr.compiler.release import COMPILER_VERSION
 from specmgr.compiler.target import Target
 from specmgr.database.store import Store
@@ -177,9 +177,9 @@ def test_a_run_in_which_every_default_fails_exits_with_1(hip, cli, tmp_path):
     )
 
 
-def test_outputs_that_are_not_finite_get_a_warning(run_tune):
+def test_outputs_that_are_not_finite_get_a_warning(tmp_path):
     text = matmul(96, 96, 96, "f32").replace("arith.constant 0.0", "arith.constant 0x7FC00000")
-    result = run_tune(text, "cpu", trials=3, compiler_flags=SLOW_DEFAULT)
+    result = bench(write(tmp_path, text), options=ModelOptions(target="cpu"), dispatches=True)
     assert any("f32 are not finite on made-up inputs" in warning for warning in result.warnings)
 
 

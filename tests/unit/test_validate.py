@@ -6,8 +6,8 @@ import re
 import pytest
 
 from specmgr.errors import SpecmgrError
-from specmgr.measure.protocols import ModelBuild
-from specmgr.measure.replay import Recorded, ReplayCompiler
+from specmgr.measure.protocols import ModelBuild, Race
+from specmgr.measure.replay import Recorded, ReplayCompiler, ReplayRunner
 from specmgr.records import DEFAULT
 from specmgr.results import ModelResult
 from specmgr.tuner.budget import Budget
@@ -16,7 +16,7 @@ from specmgr.tuner.model_builds import ModelBuilds
 from specmgr.tuner.select_rules import RuleSelection
 from specmgr.tuner.validate import Validator
 
-from support.toys import WRONG, replay_context, toy_config, toy_dispatch, toy_recording, toy_task
+from support.toys import WRONG, replay_context, replay_run, toy_config, toy_dispatch, toy_recording, toy_task
 
 NEW, REPAIR = toy_config(32), toy_config(4)
 
@@ -99,3 +99,20 @@ def test_a_fault_that_no_winner_causes_is_an_error():
 
     with pytest.raises(SpecmgrError, match=r"no spec was written.*it breaks"):
         validate("ab", {}, Broken, repaired="b")
+
+
+def test_outputs_that_are_not_finite_get_a_warning_only_where_there_is_a_rule(tmp_path, monkeypatch):
+    def recording(dispatch, config):
+        if dispatch.name == "gains":
+            return toy_recording(dispatch, config)
+        return Recorded([100 if config == DEFAULT else 50])
+
+    def race(self, dispatch, *arguments, true_race=ReplayRunner.race):
+        """The search's gain for `ties` does not hold up."""
+        entries = true_race(self, dispatch, *arguments).entries
+        return Race(entries if dispatch.name == "gains" else entries[:1] * len(entries), finite=False)
+
+    monkeypatch.setattr(ReplayRunner, "race", race)
+    result = replay_run(tmp_path, [toy_task(toy_dispatch(name)) for name in ("gains", "ties")], recording)
+    assert [dispatch.outcome for dispatch in result.dispatches] == ["improved", "kept_default"]
+    assert re.findall(r"outputs of (\w+) are not finite", " ".join(result.warnings)) == ["gains"]
