@@ -152,13 +152,16 @@ class TuningRun:
         context, old, backend = self.context, self._old, self.context.target.backend
         self._report("racing")
         self._builds.set_repairs(repaired := [state.task for state in states if state.task.repair])
+        # On the CPU, a process that compiles or starts up would take cores from the races.
         if backend != "cpu":
             self._builds.start()
-        context.evaluator.on_device(lambda runner: runner.prepare_models())
+            context.evaluator.on_device(lambda runner: runner.prepare_models())
         known = self._early.results(0 if self.hurry.is_set() else None)
         pace = budget.pace(states, self._interrupted)
         races = confirm(context.evaluator, states, old.rules, backend, pace, known)
         log.record([trial for race in races.values() for trial in race.failures])
+        if backend == "cpu":
+            context.evaluator.on_device(lambda runner: runner.prepare_models())
 
         selection = RuleSelection(context, list(races.values()), old.sources, old.rules, repaired)
         unchecked = selection.spec(selection.winners) if self.hurry.is_set() and selection.winners else None

@@ -52,7 +52,8 @@ class ProgressLine:
         line = _PHASES[progress.phase]
         if progress.phase != "reading":
             limit = f" of {self._limit_s:.0f}" if progress.elapsed_s <= self._limit_s < math.inf else ""
-            speedup = f", whole model about {progress.speedup:.2f}x so far" if progress.speedup else ""
+            estimate = progress.speedup if progress.phase != "proving" else None
+            speedup = f", whole model about {estimate:.1f}x by quick timings" if estimate else ""
             trials = f", {progress.trials} trials" * (progress.phase != "choosing")
             line += f": {progress.elapsed_s:.0f}{limit} s{trials}{speedup}"
         if self._status:

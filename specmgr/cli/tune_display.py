@@ -124,4 +124,4 @@ def _remaining_facts(result: TuneResult, remaining: Remaining) -> Iterator[_Fact
             yield "", f"{names[d.name]} takes {duration(d.total_us)}{calls}{off}"
     yield "Next", remaining.next_step
     if not result.pipeline and "--pipeline" not in remaining.next_step:
-        yield "Tip", "--pipeline also chooses compiler options, which can gain more than a spec"
+        yield "Tip", "--pipeline tunes the compiler's options too, which can gain more"

@@ -40,10 +40,15 @@ def keep_import(model: ImportedModel, output: Path, inputs: Collection[str] = ()
         if _may_write(model, origin, mlir, archive, is_input):
             break
     # The archive goes first. If the run ends in between, the next finds the new archive and finishes the job.
-    if model.archive and not (archive.exists() and archive.samefile(model.archive)):
+    is_new = model.archive and not (archive.exists() and archive.samefile(model.archive))
+    if model.archive and is_new:
         _link_or_copy(model.archive, archive)
     if not mlir.exists() or mlir.read_bytes() != header.encode() + body:  # A build system goes by its time.
         write_atomically(mlir, header.encode() + body)
+    if is_new:
+        shutil.copymode(
+            mlir, archive
+        )  # IREE makes an archive that other users cannot read, whatever the umask.
     return mlir, archive if model.archive else None
 
 

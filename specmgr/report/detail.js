@@ -54,6 +54,7 @@ function showCharts(d, choose) {
     (charts.progress || charts.resources) && "Click a dot to see its config.",
     d.sampled && "The dots are the fastest trials, the extremes, and an even sample of the others.",
     charts.progress && run.result && "The charts show the search's quick timings, which can differ from the final race's.",
+    charts.knobs && "Knobs change together, so their shares overlap.",
     charts.spread && !charts.knobs && `Knobs are ranked once ${run.fewest_for_knobs} candidates have been timed, and differ.`,
   ];
   byId("omitted").replaceChildren(notes.filter(Boolean).join(" "));

@@ -24,7 +24,7 @@ _OPTIONS_NOT_REACHED = 0.05
 _LEAST_GAIN = 0.02
 
 _LIMITS = {"spills": "--max-spill", "compile_timeout": "--compile-timeout"}
-_PIPELINE = "Add --pipeline, which also chooses compiler options and can gain more than a spec"
+_PIPELINE = "Add --pipeline to tune the compiler's options too, which can gain more"
 _NOTHING = (
     "More search is not likely to gain much. What is left needs a change to the model, such as a "
     "smaller element type, or to the compiler"

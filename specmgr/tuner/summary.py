@@ -19,6 +19,7 @@ from specmgr.tuner.task import TaskState
 from specmgr.tuner.untuned import UntunedTimes
 from specmgr.tuner.validate import Validation
 
+_NO_WINNER = "nothing clearly beat the default"
 NO_BETTER_RULE = "nothing clearly beat its rule in"
 
 
@@ -83,7 +84,7 @@ class Summary:
                     config=old and old.candidate.config.text,
                 )
             elif state.time_us(DEFAULT) and state.stats.ended > 1:
-                self._keep_default(key, reason or "nothing beat the default")
+                self._keep_default(key, reason or _NO_WINNER)
             else:
                 message = next((trial.message for trial in trials.values() if trial.message), None)
                 self._set(key, reason=reason or message or "the run ended before its turn")
@@ -139,7 +140,7 @@ class Summary:
             self._set(key, interval=race.existing.interval(race.default, key))
         else:
             failed = "".join(f"; a finalist ended in {t.status}: {t.message}" for t in race.failures[:1])
-            reason = self.results[key].reason or f"nothing clearly beat the default{failed}"
+            reason = self.results[key].reason or f"{_NO_WINNER}{failed}"
             if race.unsettled:
                 reason = (
                     f"a config seemed {race.unsettled:.2f} times as fast, but the race was too noisy to tell"

@@ -190,7 +190,7 @@ def test_the_terminal_the_json_and_the_page_agree_on_the_whole_model(timed, open
 
 def test_the_live_speedup_counts_the_head_that_was_left_out(timed):
     """The layers go from 168 to 72 us, and the head stays at 84."""
-    speedups = list(map(float, re.findall(r"whole model about ([\d.]+)x so far", timed.progress)))
+    speedups = list(map(float, re.findall(r"whole model about ([\d.]+)x by quick timings", timed.progress)))
     assert speedups and 1 < max(speedups) <= (168 + 84) / (72 + 84)
 
 

@@ -39,7 +39,7 @@ def test_a_run_writes_the_best_config_that_it_tried_and_sums_up_every_dispatch(t
 def test_when_nothing_beats_the_default_the_old_file_stays(tmp_path):
     (tmp_path / "spec.mlir").write_text("earlier")
     result = replay_run(tmp_path, [toy_task()], lambda *_: Recorded([50.0]))
-    assert (result.spec, result.dispatches[0].reason) == (None, "nothing beat the default")
+    assert (result.spec, result.dispatches[0].reason) == (None, "nothing clearly beat the default")
     assert (tmp_path / "spec.mlir").read_text() == "earlier"
 
 
