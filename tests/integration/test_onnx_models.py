@@ -143,6 +143,7 @@ def test_each_command_takes_an_onnx_file_and_the_printed_commands_work(cli, tmp_
     done = cli("tune", path, *brief, "--trials", "2", "--pipeline", "--budget", "20s", "--json")
     result, x = json.loads(done.stdout), values(3, 16)
     assert result["basis"]["weights_by_file"] == {"net.imported.irpa": 1}
+    assert len({file.stat().st_mode for file in tmp_path.glob("net.imported.*")}) == 1
     assert result["command"].startswith("iree-compile net.imported.mlir @net.spec.flags")
     for command in (result["command"], result["imported"]["run_command"]):
         subprocess.run(command, shell=True, cwd=tmp_path, env=TOOLS, check=True)

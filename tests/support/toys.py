@@ -87,11 +87,18 @@ def replay_context(dispatches, recording=toy_recording, compiler=ReplayCompiler,
 
 
 def replay_run(
-    folder, tasks, recording=toy_recording, skipped=(), compiler=ReplayCompiler, run=None, **options
+    folder,
+    tasks,
+    recording=toy_recording,
+    skipped=(),
+    compiler=ReplayCompiler,
+    run=None,
+    chip=CHIP,
+    **options,
 ):
     """Tune the tasks from a recording, with the spec and the store in `folder`. `run` has more for `TuningRun`."""
     members = [member for task in tasks for member in task.members]
     plan = Plan(tuple(tasks), {dispatch.id: "it is a toy" for dispatch in skipped})
     settings = Options(**{"search": "random", "trials": 12, "db": folder / "trials.db"} | options)
-    with replay_context([*members, *skipped], recording, compiler) as context:
+    with replay_context([*members, *skipped], recording, compiler, chip) as context:
         return TuningRun(context, plan, settings, folder / "spec.mlir", **(run or {})).run()

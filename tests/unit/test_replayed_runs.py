@@ -118,3 +118,17 @@ def test_no_config_is_compiled_twice_since_the_finalists_code_is_kept(tmp_path, 
     monkeypatch.setattr(ReplayBuilder, "build", noting)
     [dispatch] = replay_run(tmp_path, [toy_task()]).dispatches
     assert dispatch.outcome == "improved" and len(built) == len(set(built)) == 12
+
+
+@pytest.mark.parametrize(("backend", "order"), [("cpu", ["race", "start"]), ("hip", ["start", "race"])])
+def test_the_model_s_process_does_not_start_up_during_a_race_on_the_cpu(
+    backend, order, tmp_path, monkeypatch
+):
+    steps, true_race = [], ReplayRunner.race
+    monkeypatch.setattr(
+        ReplayRunner, "race", lambda *arguments: steps.append("race") or true_race(*arguments)
+    )
+    monkeypatch.setattr(ReplayRunner, "prepare_models", lambda self: steps.append("start"))
+    monkeypatch.setattr(EarlyRaces, "start", lambda *arguments: None)
+    replay_run(tmp_path, [toy_task()], chip=dataclasses.replace(CHIP, backend=backend))
+    assert steps == order
