@@ -115,6 +115,8 @@ def report(kernel: Kernel, options: argparse.Namespace) -> str:
     usual_trials, each_s = len(sample) / max(hits, 1), kernel.usual_cost_s(sample)
     runs = [kernel.specmgr(long["spec"], options.trials, seed) for seed in range(options.seeds)]
     wall_s, trials = map(statistics.median, zip(*runs, strict=True))
+    if wall_s == math.inf:
+        return f"most runs of up to {options.trials} trials missed the goal"
     bound = "" if hits else "over "
     return (
         f"on {long['device']}\n"

@@ -1,19 +1,23 @@
 """Whole runs, from the plan to the written spec, on recorded times."""
 
 import contextlib
+import dataclasses
 import itertools
 import json
 import sqlite3
 import threading
 from pathlib import Path
 
+import pytest
+
 from specmgr.database.store import Store
 from specmgr.measure.protocols import Failure
-from specmgr.measure.replay import Recorded, ReplayBuilder
+from specmgr.measure.replay import Recorded, ReplayBuilder, ReplayRunner
 from specmgr.records import DEFAULT
 from specmgr.specs.tuned_rules import REPAIR_NOTE
+from specmgr.tuner.early_races import EarlyRaces
 
-from support.toys import DEFAULT_US, GRID, WRONG, replay_run, toy_dispatch, toy_recording, toy_task
+from support.toys import CHIP, DEFAULT_US, GRID, WRONG, replay_run, toy_dispatch, toy_recording, toy_task
 
 
 def test_a_run_writes_the_best_config_that_it_tried_and_sums_up_every_dispatch(tmp_path):
