@@ -46,9 +46,8 @@ def keep_import(model: ImportedModel, output: Path, inputs: Collection[str] = ()
     if not mlir.exists() or mlir.read_bytes() != header.encode() + body:  # A build system goes by its time.
         write_atomically(mlir, header.encode() + body)
     if is_new:
-        shutil.copymode(
-            mlir, archive
-        )  # IREE makes an archive that other users cannot read, whatever the umask.
+        # IREE makes an archive that other users cannot read, whatever the umask.
+        shutil.copymode(mlir, archive)
     return mlir, archive if model.archive else None
 
 
