@@ -80,7 +80,7 @@ def _origins(dispatches: Sequence[DispatchResult]) -> list[str]:
     return [origin_label(d.source, d.node, d.weights) for d in dispatches]
 
 
-def _built(names: dict[str, str], dispatch: DispatchResult) -> list[str | Text]:
+def _built(names: dict[str, str], dispatch: DispatchResult) -> list[str]:
     counts = Counter(dispatch.trials)
     failed = counts["compile_error"] + counts["compile_timeout"]
     spans = (f"{span[0]}-{span[1]}" if span else "-" for span in (dispatch.registers, dispatch.spill_bytes))

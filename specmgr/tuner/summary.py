@@ -130,9 +130,9 @@ class Summary:
             self._set(key, interval=race.winner.interval(race.default, key))
         elif old and stays and race.existing and not race.existing.failure:
             verdict = race.existing.against(race.default).verdict
-            rule = f"the rule @{old.name[1]} of {old.name[0]}"
             reason = f"{NO_BETTER_RULE} {old.name[0]}"
             if verdict == "slower":
+                rule = f"the rule @{old.name[1]} of {old.name[0]}"
                 reason = f"{rule} is slower than the default here, but stays for other dispatches"
             reason = final.rejected.get(race, reason)
             self._set(key, outcome="improved" if verdict == "faster" else "kept_default", reason=reason)
