@@ -91,7 +91,8 @@ class CpuDevice:
         return (end[0] - start[0]) / 1000
 
     def synchronize(self) -> None:
-        """Do nothing, since no launch is ever pending."""
+        """No launch is ever pending, so this only prepares for the next batch."""
+        yield_to_workers()
 
     def close(self) -> None:
         self._buffers.clear()

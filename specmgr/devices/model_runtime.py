@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import iree.runtime as rt
@@ -33,6 +34,7 @@ _HAL_FLOATS = {
 
 # An argmax or a comparison can flip on a rounding error in the floats before it.
 _FLIPPED_INTEGERS = 0.02
+_LOAD = Path("/proc/loadavg")
 
 
 @contextlib.contextmanager
@@ -49,9 +51,14 @@ def yield_to_workers() -> None:
 
     It would then spin on a core whose worker it is waiting for, until the scheduler's next tick. That adds
     up to 4 ms to as many as a third of the calls. Some sandboxes have no other policy, and stay noisy.
+
+    While other programs want every core, the thread must preempt them, or each call would end only at a tick,
+    and a fast kernel would seem as slow as any other. So call this again between batches of samples.
     """
     with contextlib.suppress(OSError):
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        runnable = int(_LOAD.read_text().split()[3].partition("/")[0])
+        policy = os.SCHED_OTHER if runnable > (os.cpu_count() or 1) else os.SCHED_BATCH
+        os.sched_setscheduler(0, policy, os.sched_param(0))
 
 
 @dataclass(frozen=True)
@@ -114,10 +121,14 @@ class Runtime:
         with runtime_errors():
             self._device = driver.create_device(driver.query_available_devices()[ordinal])
             self._slots = [self._staging(), self._staging()]
-        if backend == "cpu":
-            yield_to_workers()
+        self._backend = backend
         self._instance = rt.VmInstance()
         self._modules: list[Any] = []
+
+    def prepare_to_time(self) -> None:
+        """Call this before each batch of timed calls."""
+        if self._backend == "cpu":
+            yield_to_workers()
 
     def provide_parameters(self, parameters: Sequence[Parameter], files: Sequence[tuple[str, str]]) -> None:
         """Load the weights that the files hold, and make up the others."""

@@ -92,6 +92,7 @@ class ModelWorker:
         models = len(self._models)
 
         def turn(index: int, count: int) -> list[float]:
+            self._runtime.prepare_to_time()
             samples = []
             for _ in range(count):
                 started = time.perf_counter_ns()

@@ -1,8 +1,12 @@
+import os
+from unittest import mock
+
 import pytest
 
+from specmgr.devices.cpu import CpuDevice
 from specmgr.errors import InputError
 from specmgr.measure import rocprof
-from specmgr.timer import Timing
+from specmgr.timer import Timer, Timing
 
 
 def test_a_missing_rocprof_is_named(monkeypatch, tmp_path):
@@ -29,3 +33,15 @@ def test_the_pause_between_configs_follows_the_timer():
 def test_a_timing_with_an_unknown_word_is_refused(field):
     with pytest.raises(InputError, match=f"there is no {field} 'bogus'; choose from"):
         Timing(**{field: "bogus"})
+
+
+def test_the_cpu_s_timing_thread_yields_only_while_no_other_program_wants_every_core(monkeypatch, tmp_path):
+    monkeypatch.setattr("specmgr.devices.model_runtime._LOAD", load := tmp_path / "loadavg")
+    monkeypatch.setattr(os, "sched_setscheduler", set_policy := mock.Mock())
+    monkeypatch.setattr(os, "cpu_count", lambda: 2)
+    timer, policies = Timer(CpuDevice(), Timing()), []
+    for runnable in (1, 2, 3, 1):
+        load.write_text(f"0.50 0.40 0.30 {runnable}/180 4321\n")
+        timer.sample(lambda: None, 1)
+        policies.append(set_policy.call_args.args[1])
+    assert policies == [os.SCHED_BATCH, os.SCHED_BATCH, os.SCHED_OTHER, os.SCHED_BATCH]
