@@ -106,12 +106,12 @@ def test_on_the_cpu_a_kernel_for_each_size_gives_right_results_inside_and_outsid
     monkeypatch.setattr("specmgr.variants.specialize.merged_groups", lambda groups, *_: groups)
     monkeypatch.setattr("specmgr.variants.whole_models.WholeModels.is_slower", lambda *_: False)
     monkeypatch.setattr("specmgr.tuner.validate.Validator._judge", lambda *_: None)
-    options = {"sizes": ["1x32", "512x32:0.1"], "compiler_flags": SLOW_DEFAULT, "trials": 4, "jobs": 2}
+    options = {"sizes": ["1x32", "8192x32:0.1"], "compiler_flags": SLOW_DEFAULT, "trials": 4, "jobs": 2}
     result = run_tune(matmul("?", 64, 32, "f32"), "cpu", pipeline=True, **options)
-    assert [dispatch.at for dispatch in result.dispatches] == [("1x32xf32",), ("512x32xf32",)]
+    assert [dispatch.at for dispatch in result.dispatches] == [("1x32xf32",), ("8192x32xf32",)]
     assert "improved" in {dispatch.outcome for dispatch in result.dispatches}
     stock(*shlex.split(result.command)[:-1], tmp_path / "stock.vmfb")
-    for rows in (1, 7, 37, 512, 1001):
+    for rows in (1, 7, 37, 1001, 8192, 8209):
         values = [f"--input={rows}x32xf32=1", "--input=32x64xf32=0.5", f"--expected_output={rows}x64xf32=16"]
         assert "SUCCESS" in stock("iree-run-module", f"--module={tmp_path / 'stock.vmfb'}", *values)
 

@@ -155,10 +155,10 @@ def test_a_model_with_an_output_buffer_and_a_file_that_gives_no_weight_is_checke
     cli, tmp_path
 ):
     index = rt.ParameterIndex()
-    index.add_buffer("w", np.ones((96, 96), np.float32))
+    index.add_buffer("w", np.ones((256, 256), np.float32))
     index.create_archive_file(str(tmp_path / "w.irpa"))
-    kind = "tensor<96x96xf32>"
-    head, _, body = matmul(96, 96, 96, "f32").partition("{\n")
+    kind = "tensor<256x256xf32>"
+    head, _, body = matmul(256, 256, 256, "f32").partition("{\n")
     head = head.replace(f"%b: {kind}", "%out: !hal.buffer {iree.abi.output = 0 : index}")
     weight = f'util.global private @w = #flow.parameter.named<"m"::"w"> : {kind}'
     model = write(tmp_path, f"{weight}\n{head}{{\n%b = util.global.load @w : {kind}\n{body}")

@@ -15,7 +15,8 @@ from support.models import matmul, tasks, write
 
 KERNEL = matmul(512, 512, 256)
 DEFAULT_THREADS = 256
-# The default is then several times slower than any candidate, so that no noise can hide the winner.
+# The default is then several times slower than any candidate. A busy machine can add a few milliseconds to every
+# launch, so a test that needs a winner also needs a kernel whose default takes much longer than that.
 SLOW_DEFAULT = ("--iree-llvmcpu-distribution-size=1",)
 
 
