@@ -41,8 +41,8 @@ class ContestantTimes:
     failure: Trial | None = None
     rounds_us: Mapping[str, Sequence[float]] = field(default_factory=dict)
     """For one call of each member, its time in each round."""
-    finite: bool = True
-    """False if the outputs that it was checked on were mostly NaN or infinite."""
+    not_finite: frozenset[str] = frozenset()
+    """The ids of the members whose outputs were mostly NaN or infinite when it was checked."""
 
     def against(self, other: "ContestantTimes") -> stats.Comparison:
         return stats.compare(other.totals_us, self.totals_us, stats.KERNEL_MARGIN)
@@ -238,7 +238,8 @@ def _race(
         return [_timings(task, row, [race.entries[i] for race in races]) for i, row in enumerate(rows)]
 
     def settled(races: Sequence[Race]) -> list[ContestantTimes]:
-        found = [replace(one, finite=all(race.finite for race in races)) for one in timings(races)]
+        ids = frozenset(m.id for (m, *_), race in zip(task.launches, races, strict=True) if not race.finite)
+        found = [replace(one, not_finite=ids) for one in timings(races)]
         return [_unless_regressing(task, one.paired_with(found[0]), i, races) for i, one in enumerate(found)]
 
     def is_open(totals_us: Sequence[Sequence[float]]) -> bool:

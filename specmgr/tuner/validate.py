@@ -118,8 +118,9 @@ class Validator:
         result.spec, result.left_out = selection.spec(winners), (left_out := selection.left_out(winners))
         result.vmfb = self._vmfb
         result.warnings += _slowdown_warning(winners)
+        ruled = (one for one in selection.confirmations if one in winners or one.task in selection.repaired)
         result.warnings += (
-            not_finite_warning(w.task.representative) for w in winners if not w.default.finite
+            not_finite_warning(m) for one in ruled for m in one.task.members if m.id in one.default.not_finite
         )
         result.warnings += (reason for reason in left_out.values() if not reason.endswith(REPLACED))
         if fault := self._baseline_fault:

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import pytest
 
+from specmgr.cli.dispatch_display import print_reasons
 from specmgr.files import Source
 from specmgr.measure.protocols import ModelBuild
 from specmgr.measure.replay import Recorded
@@ -51,10 +52,12 @@ def test_rules_stay_unless_beaten_and_so_do_those_that_the_run_does_not_reach(tm
     assert not result.warnings and not list(tmp_path.glob("*.old*"))
 
 
-def test_a_run_that_finds_nothing_better_leaves_the_file_as_it_is(tmp_path, spec):
+def test_a_run_that_finds_nothing_better_leaves_the_file_as_it_is(tmp_path, spec, capsys):
     spec.write_text(text := toy_spec({"a": BEST}) + "// A note.\n")
     result = run(tmp_path, "a")
     assert (result.spec, result.model.verdict, spec.read_text()) == (str(spec), "faster", text)
+    print_reasons(result.dispatches)
+    assert "Kept an earlier rule (nothing clearly beat its rule" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("in_place", [False, True])

@@ -116,3 +116,21 @@ def test_outputs_that_are_not_finite_get_a_warning_only_where_there_is_a_rule(tm
     result = replay_run(tmp_path, [toy_task(toy_dispatch(name)) for name in ("gains", "ties")], recording)
     assert [dispatch.outcome for dispatch in result.dispatches] == ["improved", "kept_default"]
     assert re.findall(r"outputs of (\w+) are not finite", " ".join(result.warnings)) == ["gains"]
+
+
+def test_the_warning_names_the_member_whose_outputs_are_not_finite(tmp_path, monkeypatch):
+    def race(self, dispatch, *arguments, true_race=ReplayRunner.race):
+        return Race(true_race(self, dispatch, *arguments).entries, finite=dispatch.name == "first")
+
+    monkeypatch.setattr(ReplayRunner, "race", race)
+    result = replay_run(tmp_path, [toy_task(toy_dispatch("first"), toy_dispatch("second"))])
+    assert re.findall(r"outputs of (\w+) are not finite", " ".join(result.warnings)) == ["second"]
+
+
+def test_a_repair_that_was_checked_on_such_outputs_gets_the_warning_too():
+    task = toy_task(dispatch := toy_dispatch("broken")).repaired(REPAIR)
+    race = Confirmation(task, ContestantTimes(DEFAULT, not_finite=frozenset([dispatch.id])))
+    with replay_context([dispatch], toy_recording, ReplayCompiler) as context:
+        selection = RuleSelection(context, [race], (), {}, [task])
+        result = Validator(selection, ModelBuilds(context), Budget(math.inf, 0)).validate()
+    assert ruled(result) == "broken" and "outputs of broken are not finite" in " ".join(result.warnings)
