@@ -63,7 +63,7 @@ def check(
         print_json(result)
     elif format == "text":
         for rule in (rule for rule in result.rules if rule.matches is not None):
-            print(printable(f"{rule.file}: @{rule.name}: {_dispatches(rule, result)}"))
+            print(printable(f"{rule.file}: @{rule.name} matches {_dispatches(rule, result)}"))
         print(_summary(result))
     else:
         tell(_summary(result))

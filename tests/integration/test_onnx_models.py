@@ -136,7 +136,8 @@ def test_each_command_takes_an_onnx_file_and_the_printed_commands_work(cli, tmp_
     cli("tune", path, *brief, "--dry-run")
     assert "baseline" in cli("bench", path, *brief).stdout
     assert (
-        "no dispatch" in cli("check", CASES / "helper_a.mlir", "--model", path, "--target", "gfx942").stdout
+        "matches no dispatch"
+        in cli("check", CASES / "helper_a.mlir", "--model", path, "--target", "gfx942").stdout
     )
     assert sorted(file.name for file in tmp_path.iterdir()) == ["cache", "in put", "net.mlir"]
 
