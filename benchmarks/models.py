@@ -5,18 +5,17 @@ Exporting needs PyTorch, transformers and iree-turbine, and no GPU. The race nee
 """
 
 import argparse
-import dataclasses
-import json
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 from architectures import ARCHITECTURES, Example, build
 from common import scratch
+from kept_runs import tune
 from stock import Run, flags_of, medians_us, stock_runs
 
-from specmgr.api import Options, TuneResult, tune
 from specmgr.cost_model.roofline import LARGE_SHARE
-from specmgr.results import time_shares
+from specmgr.results import DispatchResult, time_shares
 
 
 def export(example: Example, path: Path) -> None:
@@ -44,33 +43,31 @@ def pytorch_run(name: str) -> Run:
     return run
 
 
-def farthest_off(result: TuneResult) -> float:
+def farthest_off(result: dict) -> float:
     """The largest ratio of time to floor among the dispatches that hold much of the tuned time."""
-    shares = time_shares(result.dispatches)
-    large = (d for d in result.dispatches if d.floor_us and shares.get(d.name, 0) > LARGE_SHARE)
+    dispatches = [DispatchResult(**fields) for fields in result["dispatches"]]
+    shares = time_shares(dispatches)
+    large = (d for d in dispatches if d.floor_us and shares.get(d.name, 0) > LARGE_SHARE)
     return max((d.time_us / d.floor_us for d in large), default=1)
 
 
-def race(name: str, graph: Path, budget_s: float, pipeline: bool, folder: Path) -> None:
-    files = {"output": folder / f"{name}.spec.mlir", "db": folder / f"{name}.db"}
-    result = tune(graph, Options(budget_s=budget_s, pipeline=pipeline, fresh=True, **files))
-    (folder / f"{name}.json").write_text(json.dumps(dataclasses.asdict(result), indent=1))
-    model = result.model
-    if model.tuned_us is None:
-        print(f"{name:26} has no spec that was checked on the whole model")
-    else:
-        runs = [
-            *stock_runs(graph, result.target, [flags_of(result.command, result.target)]),
-            pytorch_run(name),
-        ]
-        tuned_us, vendor_us = medians_us(runs)
-        times = "".join(f"{us / 1000:9.3f}" for us in (model.baseline_us, tuned_us, vendor_us))
-        ratios = f"{model.speedup:14.2f} {tuned_us / vendor_us:14.2f} {farthest_off(result):12.1f}"
-        print(f"{name:26}{times} {ratios} {result.elapsed_s:8.0f}", flush=True)
-    for option in result.pipeline.options if result.pipeline else ():
-        print(f"  {option.name}: {option.reason}")
-    for warning in result.warnings:
-        print(f"  warning: {warning}", flush=True)
+def race(name: str, graph: Path, results: Sequence[dict]) -> None:
+    """Time what each run handed over, and PyTorch, in one race. The untuned time is the run's own."""
+    target = results[0]["target"]
+    runs = stock_runs(graph, target, [flags_of(result["command"], target) for result in results])
+    *times_us, vendor_us = medians_us([*runs, pytorch_run(name)])
+    for result, tuned_us in zip(results, times_us, strict=True):
+        label, untuned_us = name + " --pipeline" * bool(result["pipeline"]), result["model"]["baseline_us"]
+        if untuned_us is None:
+            print(f"{label:37} has no spec that was checked on the whole model")
+        else:
+            times = "".join(f"{us / 1000:9.3f}" for us in (untuned_us, tuned_us, vendor_us))
+            ratios = f"{result['model']['speedup']:14.2f} {tuned_us / vendor_us:14.2f} {farthest_off(result):12.1f}"
+            print(f"{label:37}{times} {ratios} {result['wall_s']:8.0f}", flush=True)
+        for option in result["pipeline"]["options"] if result["pipeline"] else ():
+            print(f"  {option['name']}: {option['reason']}")
+        for warning in result["warnings"]:
+            print(f"  warning: {warning}", flush=True)
 
 
 def main() -> None:
@@ -80,8 +77,8 @@ def main() -> None:
     parser.add_argument(
         "--graphs", type=Path, help="keep the exported models here, and use those that are here"
     )
-    parser.add_argument("--results", type=Path, help="keep each model's spec, trials and result here")
-    parser.add_argument("--pipeline", action="store_true", help="choose compiler options too")
+    parser.add_argument("--results", type=Path, help="keep each run here, and use those that are here")
+    parser.add_argument("--pipeline", action="store_true", help="also tune with --pipeline, and race both")
     parser.add_argument("--export-only", action="store_true")
     options = parser.parse_args()
     with scratch() as folder:
@@ -93,9 +90,10 @@ def main() -> None:
         if options.export_only:
             return
         print(f"On {torch.cuda.get_device_name()} with PyTorch {torch.__version__}, in milliseconds")
-        print(f"{'model':26}  untuned    tuned  PyTorch  untuned/tuned  tuned/PyTorch  tuned/floor  seconds")
+        print(f"{'model':37}  untuned    tuned  PyTorch  untuned/tuned  tuned/PyTorch  tuned/floor  seconds")
         for name, path in graphs.items():
-            race(name, path, options.budget, options.pipeline, options.results or folder)
+            ways = (False, True) if options.pipeline else (False,)
+            race(name, path, [tune(path, options.budget, options.results or folder, way) for way in ways])
 
 
 if __name__ == "__main__":

@@ -5,31 +5,11 @@ its last. Stock `iree-compile` builds both results, which then take turns.
 """
 
 import argparse
-import json
-import subprocess
-import time
 from pathlib import Path
 
-from common import SPECMGR, scratch
+from common import scratch
+from kept_runs import tune
 from stock import flags_of, medians_us, stock_runs
-
-from specmgr.database.store import Store
-
-
-def tune(model: Path, budget_s: float, folder: Path) -> dict:
-    """Return the run's JSON with its wall time, its search's and its trials. One that is in the folder is reused."""
-    kept = folder / f"{model.stem}.{budget_s:g}s.json"
-    if not kept.exists():
-        db, started = kept.with_suffix(".db"), time.monotonic()
-        files = ["--db", db, "--fresh", "-o", kept.with_suffix(".spec.mlir")]
-        command = [*SPECMGR, "tune", model, "--budget", f"{budget_s}s", *files, "--json"]
-        result = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
-        result["wall_s"] = time.monotonic() - started
-        with Store(db, read_only=True) as store:
-            keys = {d[key] for d in store.runs()[-1].dispatches for key in ("key", "repaired_key")}
-            ends_s = [found.elapsed_s for key in keys for found in store.trials(key, "")]
-        kept.write_text(json.dumps(result | {"search_s": max(ends_s) - min(ends_s), "trials": len(ends_s)}))
-    return json.loads(kept.read_text())
 
 
 def main() -> None:
@@ -39,7 +19,7 @@ def main() -> None:
     parser.add_argument("--results", type=Path, help="keep each run here, and use those that are here")
     options = parser.parse_args()
     with scratch() as temporary:
-        (folder := options.results or temporary).mkdir(parents=True, exist_ok=True)
+        folder = options.results or temporary
         runs = {
             model: [tune(model, budget_s, folder) for budget_s in options.budgets] for model in options.models
         }
