@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Protocol
 
 from specmgr.calls import Call, Parameter
@@ -134,6 +134,11 @@ class ModelRace:
     warnings: tuple[str, ...] = ()
     by_size: Sequence[Sequence[Rounds]] = ()
     """For a job with weights, each module's rounds at each size."""
+
+    def of(self, indices: Sequence[int]) -> "ModelRace":
+        """Return the race with these modules as its contestants. One may be given several times."""
+        rounds, *by_size = ([own[i] for i in indices] if own else () for own in (self.rounds, *self.by_size))
+        return replace(self, faults=tuple(self.faults[i] for i in indices), rounds=rounds, by_size=by_size)
 
     def loses_at_a_size(self, index: int) -> bool:
         """Whether a module is clearly slower than the first at one of the sizes."""

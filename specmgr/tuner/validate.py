@@ -97,7 +97,10 @@ class Validator:
             rival = self._builds.rival_of(result.spec) if result.loses_to_old_specs else None
             result.spec, result.vmfb = None, rival.vmfb if rival else None
         if result.loses_to_baseline and selection.specs:
-            result.warnings.append(f"the model is slower with {self._builds.rival_name} than with no spec")
+            verb = "is" if result.model.conclusive else "seems"
+            result.warnings.append(
+                f"the model {verb} slower with {self._builds.rival_name} than with no spec"
+            )
         return result
 
     def _validate(self, winners: list[Confirmation], rejected: dict[Confirmation, str]) -> Validation:
@@ -191,10 +194,16 @@ class Validator:
             return built.fault, None
         rival = old.vmfb if timed and (old := builds.rival_of(spec)) else None
         modules = [untuned, built.vmfb, *filter(None, [rival])]
-        race = context.race_models(modules, timed, self._budget.model_race_s)
+        race = self._race(modules, timed)
         if rival and race.faults[2] and not race.faults[1]:  # Old specs that break the model set no standard.
-            race = context.race_models(modules[:2], timed, self._budget.model_race_s)
+            race = self._race(modules[:2], timed)
         return race.faults[1] and f"{_DIFFERS}: {race.faults[1]}", race
+
+    def _race(self, modules: Sequence[bytes], timed: bool) -> ModelRace:
+        """Identical modules share one entry in the race, so that noise cannot make either of them lose."""
+        distinct = list(dict.fromkeys(modules))
+        race = self._selection.context.race_models(distinct, timed, self._budget.model_race_s)
+        return race.of([distinct.index(module) for module in modules])
 
     def _bisect(
         self, good: list[Confirmation], suspects: list[Confirmation], fault: str

@@ -12,7 +12,7 @@ import pytest
 from specmgr.cli.dispatch_display import print_reasons
 from specmgr.files import Source
 from specmgr.measure.protocols import ModelBuild
-from specmgr.measure.replay import Recorded
+from specmgr.measure.replay import Recorded, ReplayRunner
 from specmgr.records import DEFAULT
 
 from support.replayed_specs import SpecReplayCompiler, toy_rules, toy_spec
@@ -58,6 +58,20 @@ def test_a_run_that_finds_nothing_better_leaves_the_file_as_it_is(tmp_path, spec
     assert (result.spec, result.model.verdict, spec.read_text()) == (str(spec), "faster", text)
     print_reasons(result.dispatches)
     assert "Kept an earlier rule (nothing clearly beat its rule" in capsys.readouterr().out
+
+
+def test_noise_cannot_count_against_a_spec_that_leaves_the_module_as_it_is(tmp_path, spec, monkeypatch):
+    def race_models(self, job, true_race=ReplayRunner.race_models):
+        """Each contestant is timed as slower than the one before it."""
+        race = true_race(self, job)
+        slowed = [[[us * (1 + i) for us in turn] for turn in own] for i, own in enumerate(race.rounds)]
+        return replace(race, rounds=slowed)
+
+    monkeypatch.setattr(ReplayRunner, "race_models", race_models)
+    (start := tmp_path / "start.mlir").write_text(toy_spec({"elsewhere": POOR}))
+    result = run(tmp_path, "a", trials=1, run={"specs": [Source(str(start))]})
+    assert (result.model.speedup, result.warnings) == (1, ())
+    assert toy_rules(spec.read_text()) == {"elsewhere": POOR}
 
 
 @pytest.mark.parametrize("in_place", [False, True])
