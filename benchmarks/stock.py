@@ -38,7 +38,7 @@ def stock_runs(model: Path, target: str, builds: Iterable[Sequence[str]]) -> lis
         modules = pool.map(build, builds)
         lowering, runtime = read(model, target)[0], Runtime(Target.parse(target).backend, 0)
         runtime.provide_parameters(lowering.parameters, ())
-        runs = [runtime.bind(runtime.load(module), lowering.calls[0]) for module in modules]
+        runs = runtime.bind([runtime.load(module) for module in modules], lowering.calls[0])
     runtime.prepare_to_time()
     return runs
 

@@ -1,6 +1,7 @@
 """Whole models in IREE's runtime, on any of the three devices."""
 
 import contextlib
+import functools
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -148,16 +149,21 @@ class Runtime:
             module = rt.VmModule.copy_buffer(self._instance, vmfb)
             return module, rt.VmContext(self._instance, [*self._modules, module])
 
-    def bind(self, model: Any, call: Call) -> Run:
-        """Upload the inputs once, and give a function that calls the model and waits for it."""
-        module, context = model
-        function, arguments = module.lookup_function(call.function), self._arguments(call)
+    def bind(self, models: Sequence[Any], call: Call) -> list[Run]:
+        """Return, for each model, a function that calls it and waits for it.
 
-        def run() -> None:
+        They all read one copy of the inputs, since a kernel's time depends on where its inputs lie in memory.
+        """
+        arguments = self._arguments(call)
+
+        def run(context: Any, function: Any) -> None:
             with runtime_errors():
                 context.invoke(function, arguments, rt.VmVariantList(1))
 
-        return run
+        return [
+            functools.partial(run, context, module.lookup_function(call.function))
+            for module, context in models
+        ]
 
     def outputs(self, model: Any, call: Call) -> list[Output]:
         module, context = model

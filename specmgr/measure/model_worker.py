@@ -88,8 +88,9 @@ class ModelWorker:
         """Time the models in turns by the host's clock, as their user would. Each size has turns of its own."""
         deadline = time.monotonic() + max(time_s, _SHORTEST_RACE_S)
         groups = [[call] for call in self._calls] if self._weights else [list(self._calls)]
-        runs = [[self._runtime.bind(m, call) for call in calls] for calls in groups for m in self._models]
+        bound = {call: self._runtime.bind(self._models, call) for call in self._calls}
         models = len(self._models)
+        runs = [[bound[call][index] for call in calls] for calls in groups for index in range(models)]
 
         def turn(index: int, count: int) -> list[float]:
             self._runtime.prepare_to_time()
