@@ -3,9 +3,12 @@
 Run: python benchmarks/library_scaling.py [RULES [TRIALS]]
 
 The arguments are the smaller sizes. Each time is of the whole command, so that of a tiny input is printed too.
+It is the median of three runs, since a large merge waits for the disk. The stores take 3 GB of temporary space.
 """
 
+import os
 import random
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -17,7 +20,7 @@ from link_scaling import TEMPLATE, cpu_s
 from specmgr.database.store import Store, digest
 from specmgr.records import Config, Resources, Trial
 
-LIMIT_RATIO = 12.0
+LIMIT_RATIO, REPEATS = 12.0, 3
 TRIALS_PER_RUN, TRIALS_PER_DISPATCH, FAMILIES = 2_000, 100, 50
 
 
@@ -66,13 +69,20 @@ def measure(rules: int, trials: int) -> dict[str, tuple[float, float]]:
         write_store(folder / "theirs.db", trials)
         write_store(folder / "ours.db", trials)
         counts = f"{rules // 10} added, {rules // 10} removed, {rules // 10} changed"
-        merge = ("db", "merge", "theirs.db", "--db", "ours.db")
-        return {
-            "show": timed(folder, f"{rules} rules", "show", "old.mlir"),
-            "diff": timed(folder, counts, "diff", "old.mlir", "new.mlir"),
-            "db merge": timed(folder, f" {trials} trials", *merge),
-            "db merge again": timed(folder, " 0 trials", *merge),
-        }
+        merge = ("db", "merge", "theirs.db", "--db", "merged.db")
+
+        def once() -> dict[str, tuple[float, float]]:
+            shutil.copy(folder / "ours.db", folder / "merged.db")
+            os.sync()  # Otherwise the merge's commit would wait for the copy to be written.
+            return {
+                "show": timed(folder, f"{rules} rules", "show", "old.mlir"),
+                "diff": timed(folder, counts, "diff", "old.mlir", "new.mlir"),
+                "db merge": timed(folder, f" {trials} trials", *merge),
+                "db merge again": timed(folder, " 0 trials", *merge),
+            }
+
+        runs = [once() for _ in range(REPEATS)]
+    return {command: sorted(run[command] for run in runs)[REPEATS // 2] for command in runs[0]}
 
 
 def main(rules: int = 1_000, trials: int = 100_000) -> bool:
