@@ -63,7 +63,7 @@ def tune(
     stop, hurry = stop or threading.Event(), hurry or threading.Event()
     with open_context(source, options, selection, compiles=not options.dry_run, runs=runs) as context:
         if options.search == "guided" and runs and context.target.backend != PRETRAINED_BACKEND:
-            forest.preload()
+            forest.preload(wait=context.evaluator.pauses_builders)  # It would disturb the first timings.
 
         def run(choice: PipelineChoice | None) -> TuneResult:
             under = replace(context, added=choice.added if choice else ())

@@ -17,9 +17,12 @@ _TREES = 32
 _WORST_SLOWDOWN = 2.5
 
 
-def preload() -> None:
-    """Start importing scikit-learn, which takes a second or two, without waiting for it."""
-    threading.Thread(target=importlib.import_module, args=("sklearn.tree",), daemon=True).start()
+def preload(wait: bool = False) -> None:
+    """Start importing scikit-learn, which takes a core for a second or two."""
+    importing = threading.Thread(target=importlib.import_module, args=("sklearn.tree",), daemon=True)
+    importing.start()
+    if wait:
+        importing.join()
 
 
 class ForestModel:

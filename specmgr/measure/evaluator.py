@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 import queue
+import socket
 import statistics
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -24,6 +25,8 @@ _Result = TypeVar("_Result")
 _LARGEST_BATCH = 32
 # A device is retired once it has failed this many candidates that another device then ran.
 _STRIKES_TO_RETIRE = 3
+# On the CPU, a timing waits at most this long for the search to be idle.
+_LONGEST_WAIT_S = 1.0
 
 
 @dataclass(eq=False)
@@ -80,6 +83,7 @@ class Evaluator:
         self._changed = self._to_run.changed
         self._open: set[_Job] = set()
         self._ended: list[Trial] = []
+        self._search_waits = False
         self._error: BaseException | None = None
         self._busy: dict[Builder, _Job] = {}
         self._code: dict[str, DispatchCode] = {}
@@ -116,7 +120,10 @@ class Evaluator:
     def completed(self, timeout_s: float) -> list[Trial]:
         """Return the trials that have ended, waiting for one. An error comes only after them, so none is lost."""
         with self._changed:
+            self._search_waits = True
+            self._changed.notify_all()
             self._changed.wait_for(lambda: self._ended or self._error, timeout_s)
+            self._search_waits = False
             if self._error and not self._ended:
                 raise self._error
             ended, self._ended = self._ended, []
@@ -244,12 +251,19 @@ class Evaluator:
             while job := self._to_run.take(lambda job: job.failed_on != name or len(self._slots) == 1):
                 if slot not in self._slots:
                     raise LostError("it was retired")
+                if self.pauses_builders and slot.runner.host == socket.gethostname():
+                    self._wait_for_idle_search()
                 if job in self._open:
                     self._run(slot, job)
         except LostError as error:
             self._retire(slot, str(error))
             if job:
                 self._to_run.put(job, wait=False)
+
+    def _wait_for_idle_search(self) -> None:
+        """Learning from a trial and choosing the next takes a core, which can double a kernel's time."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._search_waits and not self._ended, _LONGEST_WAIT_S)
 
     def _run(self, slot: _DeviceSlot, job: _Job) -> None:
         device, median_us, default_us, samples = slot.runner.name, 0.0, 0.0, 0

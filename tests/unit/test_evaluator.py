@@ -1,6 +1,7 @@
 """The evaluator's queue, and what it does with several devices, launches and builders."""
 
 import contextlib
+import socket
 import threading
 
 import pytest
@@ -54,6 +55,28 @@ def test_only_new_code_within_the_spill_limit_is_timed():
 def test_a_trial_is_the_weighted_time_of_its_launches():
     [trial], _ = evaluate([toy_config(8)], lambda *_: Recorded([10, 50]), toy_dispatch(weights=(0.75, 0.25)))
     assert (trial.median_us, trial.samples) == (20, 2)
+
+
+@pytest.mark.parametrize(
+    ("on_cpu", "host", "waits"),
+    [(True, socket.gethostname(), True), (True, "elsewhere", False), (False, socket.gethostname(), False)],
+    ids=["this CPU", "another CPU", "a GPU"],
+)
+def test_a_timing_waits_for_the_search_only_if_they_share_the_cpu(monkeypatch, on_cpu, host, waits):
+    monkeypatch.setattr("specmgr.measure.evaluator._LONGEST_WAIT_S", 600)
+    timed, task = threading.Event(), toy_task(toy_dispatch())
+
+    class Watched(ReplayRunner):
+        def trial(self, *arguments):
+            timed.set()
+            return super().trial(*arguments)
+
+    runner = Watched()
+    runner.host = host
+    with contextlib.closing(Evaluator([ReplayBuilder(toy_recording)], [runner], on_cpu)) as evaluator:
+        evaluator.submit(task.candidate(task.representative, toy_config(8)))
+        assert timed.wait(0.3 if waits else 60) != waits
+        assert [trial.status for trial in evaluator.completed(60)] == ["ok"]
 
 
 class Device(ReplayRunner):
