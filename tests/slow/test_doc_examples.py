@@ -24,10 +24,11 @@ def beside_examples(tmp_path):
 
 def test_the_readme_s_commands_run_as_written(beside_examples, tmp_path):
     commands = re.findall(r"^specmgr (?:tune|link|check) .*", PAGES[0].read_text(), re.MULTILINE)
-    assert len(commands) == 3
+    assert len(commands) == 4
     for command in commands:
         done = subprocess.run(command, shell=True, **beside_examples)
         assert done.returncode == 0, done.stderr
+    assert "--iree-hal-target-device" in (tmp_path / "mlp.spec.flags").read_text()
     assert "transform.foreach_match" in (tmp_path / "linked.spec.mlir").read_text()
 
 
