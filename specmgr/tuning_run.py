@@ -141,7 +141,8 @@ class TuningRun:
                 searches = not self._interrupted and budget.allows_search(scheduler.states)
                 # The legacy timer goes by the host's clock, which busy compilers would disturb.
                 if searches and untuned and self.options.timing.timer != "legacy":
-                    self._early.start(scheduler.finished(), scheduler.states)
+                    ready = [*scheduler.finished(), *filter(budget.is_time_to_race, scheduler.trusted())]
+                    self._early.start(ready, scheduler.states)
                 return searches
 
             scheduler.run(goes_on, self.hurry.is_set)

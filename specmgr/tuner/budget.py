@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from specmgr.tuner.confirm import Pace
-from specmgr.tuner.step_times import StepTimes
+from specmgr.tuner.step_times import StepTimes, default_launches_s
 from specmgr.tuner.task import TaskState
 
 # The ways to confirm, from the most thorough to the quickest. The search leaves time for the second.
@@ -23,6 +23,8 @@ _SPARE = 1.2
 # Writing the results and ending the workers take this long.
 _EXIT_S = 0.5
 _ESTIMATE_EVERY_S = 0.25
+# The search is about to end once it has less than this long left.
+_LAST_SEARCH_S = 1.0
 # A run that is about to be killed spends at most this long on confirming, and this long on the race of the model.
 _HURRIED_S = 3.0
 _TO_TUNE = "to tune and check this model"
@@ -48,6 +50,8 @@ class Budget:
         self._searched_s: float | None = None
         """When the defaults had all been tried, so that the search proper began."""
         self._reserve_s = self._estimated_s = 0.0
+        self._search_is_ending = False
+        """Once set, this stays set, although each task that is confirmed early gives the search more time."""
 
     @property
     def elapsed_s(self) -> float:
@@ -80,7 +84,16 @@ class Budget:
                 self.need(least_s + (min(share_s, confirming_s) if self._has_searched else share_s), _TO_TUNE)
             self._reserve_s = confirming_s + checking_s + self._model_race_s(states)
             self._estimated_s = self.elapsed_s
-        return owed_s > 0 or self.left_s > self._reserve_s
+        searching_s = max(owed_s, self.left_s - self._reserve_s)
+        self._search_is_ending |= self._searched_s is not None and searching_s < _LAST_SEARCH_S
+        return searching_s > 0
+
+    def is_time_to_race(self, state: TaskState) -> bool:
+        """Whether to confirm a task that is still being searched.
+
+        A faster config may yet turn up, so the race has to be short enough to be run twice.
+        """
+        return self._search_is_ending and default_launches_s(state) < _SLACK * self.limit_s
 
     def pace(self, states: Sequence[TaskState], interrupted: bool) -> Pace:
         """Choose how thoroughly to confirm. If even the quickest way takes too long, the last tasks are not raced."""

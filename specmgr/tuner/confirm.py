@@ -119,10 +119,14 @@ def confirm(
 ) -> dict[Task, Confirmation]:
     """Race the tasks that have a finalist or an existing rule, those that gain most first, while there is time.
 
-    The races in `known` have been run already, and stand unless they have no winner because a finalist failed.
+    The races in `known` have been run already, and stand unless a failure or noise left them with no winner.
     """
     confirmations, attempts = dict(known or {}), Counter[TaskState]()
-    standing = {task for task, found in confirmations.items() if found.winner or not found.failures}
+    standing = {
+        task
+        for task, found in confirmations.items()
+        if found.winner or not (found.failures or found.unsettled)
+    }
     unraced = (state for state in states if not state.failure and state.task not in standing)
     waiting = deque(sorted(unraced, key=_gain_us, reverse=True))
     while waiting and (pace.goes_on() or not attempts):

@@ -1,4 +1,4 @@
-"""Confirm the tasks whose searches have ended while others are still searched, since a GPU then mostly waits."""
+"""Confirm tasks while the search goes on, since a GPU then mostly waits."""
 
 import concurrent.futures
 import functools
@@ -28,15 +28,27 @@ class EarlyRaces:
         self._pace = Pace(goes_on=lambda: not interrupted())
         self._races: dict[TaskState, tuple[list[Config], Future[Confirmation]]] = {}
 
-    def start(self, finished: Sequence[TaskState], everyone: Sequence[TaskState]) -> None:
-        """Start the race of one of the finished tasks, unless another is under way."""
+    def start(self, ready: Sequence[TaskState], everyone: Sequence[TaskState]) -> None:
+        """Start the race of one of the ready tasks, unless another is under way.
+
+        The smallest goes first, since it gets the fewest trials, and so its finalists are the least likely to change.
+        """
         if self._evaluator.pauses_builders or not all(race.done() for _, race in self._races.values()):
             return
-        for state in (state for state in finished if state not in self._races and not state.failure):
+        for state in sorted(filter(self._needs_race, ready), key=lambda state: state.stats.best_us or 0):
             if configs := finalists(state, everyone, self._backend, self._pace.finalists):
                 arguments = (self._evaluator, state.task, configs, self._existing, self._backend, self._pace)
                 self._races[state] = configs, in_background(functools.partial(race_finalists, *arguments))
                 return
+
+    def _needs_race(self, state: TaskState) -> bool:
+        """A race that has lapsed is run again, unless it ruled out a finalist, which `results` has yet to say."""
+        if state.failure or self.holds(state):
+            return False
+        if state not in self._races:
+            return True
+        found = self._races[state][1].result()
+        return not (found.failures or found.default.failure)
 
     def holds(self, state: TaskState) -> bool:
         """Whether a task has had its race, or is having it, and no faster config has turned up since."""

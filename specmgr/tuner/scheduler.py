@@ -109,7 +109,11 @@ class TaskScheduler:
 
     def finished(self) -> list[TaskState]:
         """Return the tasks that had nothing more to try when they were last asked, and have no trial under way."""
-        return [s for s in self.states if s in self._idle and not s.pending and not self.in_doubt(s)]
+        return [state for state in self.trusted() if state in self._idle and not state.pending]
+
+    def trusted(self) -> list[TaskState]:
+        """Return the tasks whose defaults are not in doubt."""
+        return [state for state in self.states if not self.in_doubt(state)]
 
     def run(
         self, goes_on: Callable[[], bool] = lambda: True, hurried: Callable[[], bool] = lambda: False
@@ -158,8 +162,7 @@ class TaskScheduler:
         return state
 
     def _feed(self) -> None:
-        evaluator, untuned = self._evaluator, self._untuned
-        trusted = [state for state in self.states if not self.in_doubt(state)]
+        evaluator, untuned, trusted = self._evaluator, self._untuned, self.trusted()
         due = [*(untuned.due() if untuned else ()), *(one for state in trusted for one in state.due())]
         for candidate in due:
             evaluator.submit(candidate)

@@ -137,6 +137,12 @@ class StepTimes:
         return untuned_s + unknown_s, [_fastest(state).compile_s for state in known] + unknown_s
 
 
+def default_launches_s(state: TaskState) -> float:
+    """Return how long the default's launches take in a task's race. No finalist's take longer."""
+    default = state.own_trials.get(DEFAULT)
+    return _LAUNCHES_IN_A_RACE * len(state.task.launches) * ((default and default.median_us) or 0) / 1e6
+
+
 def _other_sizes_s(state: TaskState) -> float:
     """Return about how long the default and one finalist take at the sizes that are not tuned."""
     return 2 * _CHECK_S * len(untuned_sizes(state.task.representative))

@@ -10,8 +10,10 @@ import pytest
 
 from specmgr.measure.evaluator import Evaluator
 from specmgr.measure.replay import Recorded, ReplayBuilder, ReplayCompiler, ReplayRunner
+from specmgr.records import DEFAULT
+from specmgr.tuner.budget import Budget
 
-from support.toys import replay_run, toy_dispatch, toy_recording, toy_task
+from support.toys import replay_run, searched_state, toy_config, toy_dispatch, toy_recording, toy_task
 
 
 @pytest.fixture
@@ -106,3 +108,21 @@ def test_a_budget_that_is_too_short_gets_an_early_warning_whose_time_holds(timed
     [(warning, at_s)] = warned.items()
     named_s = int(re.fullmatch(r"--budget 20s is too short .* will take about (\d+) s", warning)[1])
     assert result.spec and at_s < 10 and 20 < elapsed_s <= 1.1 * named_s and warning in result.warnings
+
+
+def test_tasks_with_short_races_are_confirmed_in_the_search_s_last_seconds(monkeypatch):
+    clock = [0.0]
+    monkeypatch.setattr("specmgr.tuner.budget.time", SimpleNamespace(monotonic=lambda: clock[0]))
+    quick, slow = (searched_state(toy_task(), toy_config(32)) for _ in range(2))
+    slow.own_trials[DEFAULT] = replace(slow.own_trials[DEFAULT], median_us=1e6)
+    steps = dict.fromkeys(["checking_s", "defaults_s", "round_s", "model_race_s"], lambda states: 0.0)
+    times = SimpleNamespace(**steps, can_estimate=lambda states: True, confirming_s=lambda *_: 5.0)
+    budget = Budget(30, 0.0, times)
+
+    def at(now_s):
+        clock[0] = now_s
+        return budget.allows_search([quick, slow]), *map(budget.is_time_to_race, (quick, slow))
+
+    assert [at(1), at(20), at(24)] == [(True, False, False), (True, False, False), (True, True, False)]
+    times.confirming_s = lambda *_: 1.0  # The races that have been run leave more time to search.
+    assert [at(26), at(29)] == [(True, True, False), (False, True, False)]

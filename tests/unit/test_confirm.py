@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+from dataclasses import replace
 
 import pytest
 
@@ -178,6 +179,25 @@ def test_an_early_race_lapses_once_a_faster_config_turns_up():
         assert early.results()[state.task].winner.config == THIRD
         state.tell(Trial("a", BEST, "ok", 5.0, default_us=100))
         assert early.results() == {}
+        early.start([state], [state])
+        assert early.results()[state.task].winner.config == BEST
+
+
+def test_an_early_race_that_holds_is_not_repeated_and_the_smallest_task_goes_first(state):
+    heavy = searched_state(toy_task(toy_dispatch("heavy", calls=100)), BEST)
+    with evaluator_with(runner := CountingRunner()) as evaluator:
+        early, raced = EarlyRaces(evaluator, {}, "cuda"), []
+        for _ in range(3):
+            early.start([heavy, state], [heavy, state])
+            raced.append(list(early.results()))
+    assert raced == [[state.task], *[[state.task, heavy.task]] * 2] and len(runner.shares) == 2
+
+
+def test_an_early_race_that_noise_left_open_is_run_again(state):
+    with evaluator_with(ReplayRunner()) as evaluator:
+        won = confirm(evaluator, [state], {}, "cuda", Pace())[state.task]
+        known = {state.task: replace(won, winner=None, unsettled=2.0)}
+        assert confirm(evaluator, [state], {}, "cuda", Pace(), known)[state.task].winner.config == BEST
 
 
 def test_a_finalist_that_fails_an_early_race_gets_no_second_chance(state):
