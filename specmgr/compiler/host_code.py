@@ -49,6 +49,8 @@ class HostInterpreter(Interpreter):
         super().__init__()
         self.sites: list[CallSite] = []
         self.imports: dict[int, Any] = {}
+        self.least_ranks: dict[int, int] = {}
+        """How many dimensions each argument has at least, going by those whose sizes were read."""
         self.submissions = self.assertions = 0
         """How many pieces of work it has handed to the device, and how many assertions it has passed."""
         self.repeats = 1
@@ -110,8 +112,10 @@ class HostInterpreter(Interpreter):
             path = op.attributes["entry_points"][0].value
             workload, constants = (tuple(map(self.known.get, operand_group(op, group))) for group in (0, 1))
             self.sites.append(CallSite(path[0], path[-1], 1, workload, constants))
-        elif name == "hal.buffer_view.dim" and isinstance(operands[0], _BufferView) and operands[0].shape:
-            return operands[0].shape[op.attributes["index"].value :]
+        elif name == "hal.buffer_view.dim" and isinstance(view := operands[0], _BufferView):
+            index = op.attributes["index"].value
+            self.least_ranks[view.position] = max(self.least_ranks.get(view.position, 0), index + 1)
+            return (view.shape or ())[index:]
         elif name == "stream.tensor.import" and isinstance(operands[0], _BufferView):
             self.imports[operands[0].position] = op.attributes["result_encoding"].value
         elif len(op.regions):
@@ -160,8 +164,9 @@ def signature(module: Any, function: str) -> list[Argument]:
     def argument(position: int, kind: str) -> Argument:
         if kind not in _BUFFERS:
             return Argument(kind, None)
-        if position not in host.imports:
-            return Argument("f32", (1,), used=False, storage=_BUFFERS[kind])
+        if position not in host.imports:  # Its values are not used, but its sizes may be.
+            sizes = (-1,) * host.least_ranks.get(position, 0)
+            return Argument("f32", sizes or (1,), used=False, storage=_BUFFERS[kind])
         shape, element = shape_and_element(host.imports[position])
         return Argument(
             element, tuple(-1 if size is None else size for size in shape), storage=_BUFFERS[kind]

@@ -68,12 +68,12 @@ def _bind(given: GivenInput, argument: Argument, place: str) -> Input:
         null = given.text in NULLS
         if argument.shape is None:
             return Input(argument.element, None, read_scalar("0" if null else given.text, argument.element))
-        if not (null and not argument.used):
+        if not null or argument.used or argument.dynamic:
             raise InputError(f"--input {given.text} is no tensor, but {place} is {argument}; {SPELLINGS}")
         return _assumed(argument)
-    if not argument.used:
-        return replace(value, storage=argument.storage)
     shape, wanted = value.shape or (), argument.shape or ()
+    if not argument.used and (not argument.dynamic or len(shape) >= len(wanted)):
+        return replace(value, storage=argument.storage)
     pairs = zip(shape, wanted, strict=False)
     fits = len(shape) == len(wanted) and all(w in (-1, size) and size > 0 for size, w in pairs)
     if argument.storage and not (fits or argument.dynamic):  # To IREE, storage has a size and nothing more.

@@ -1,11 +1,12 @@
 """Make the calls of a dynamic model at the sizes of `--at`, and at sizes around one that is given."""
 
+import itertools
 import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from specmgr.calls import Argument, Call, Size
+from specmgr.calls import Argument, Call, Input, Size
 from specmgr.errors import InputError, counted
 from specmgr.frontend.input_syntax import GivenInput, read_inputs
 from specmgr.frontend.inputs import bind_inputs
@@ -52,7 +53,7 @@ def at_other_sizes(call: Call, arguments: Sequence[Argument]) -> list[Call]:
 def at_larger_sizes(call: Call, arguments: Sequence[Argument], allowed: Callable[[Call], bool]) -> list[Call]:
     """Return the same call at up to two larger sizes. Each is halved until the model allows it."""
     dynamic = (
-        [size for stated, size in zip(argument.shape or (), value.shape or (), strict=True) if stated < 0]
+        [size for stated, size in _sizes(argument, value) if stated < 0]
         for value, argument in zip(call.inputs, arguments, strict=True)
         if argument.dynamic
     )
@@ -69,10 +70,16 @@ def at_larger_sizes(call: Call, arguments: Sequence[Argument], allowed: Callable
 def _resized(call: Call, arguments: Sequence[Argument], size_of: Callable[[int], int]) -> Call:
     inputs = list(call.inputs)
     for index, argument in ((i, a) for i, a in enumerate(arguments) if a.dynamic and inputs[i].shape):
-        sizes = zip(argument.shape or (), inputs[index].shape or (), strict=True)
-        shape = tuple(size_of(size) if stated < 0 else size for stated, size in sizes)
+        shape = tuple(
+            size_of(size) if stated < 0 else size for stated, size in _sizes(argument, inputs[index])
+        )
         inputs[index] = replace(inputs[index], shape=shape, data=None, given=False)
     return replace(call, inputs=tuple(inputs))
+
+
+def _sizes(argument: Argument, value: Input) -> list[tuple[int, int]]:
+    """Pair each stated size with the given one. An argument that is only measured may have more than it states."""
+    return list(itertools.zip_longest(argument.shape or (), value.shape or (), fillvalue=1))
 
 
 def _split_weight(text: str) -> tuple[str, float]:
