@@ -76,7 +76,8 @@ def _reason(option: PipelineOption, chosen: Variant, variants: Sequence[Variant]
     if not pairs:
         return "there was no time to measure the model without it"
     more, less = min(pairs, key=distance)
-    without = " and ".join(["it", *(one.name for one in more.options if one not in (option, *less.options))])
+    *first, last = "it", *(one.name for one in more.options if one not in (option, *less.options))
+    without = f"{', '.join(first)} and {last}" if first else last
     if less.failure:
         return f"without {without}, the model fails: {less.failure}"
     if less.model_us and more.model_us:
