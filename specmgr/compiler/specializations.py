@@ -23,6 +23,7 @@ from specmgr.op_records import Op
 # IREE spells "no upper bound" as one of several numbers, all of which are larger than this.
 _UNBOUNDED = 2**40
 _SMALLEST_UNBOUNDED = 2**53
+_LOAD = "iree_tensor_ext.dispatch.tensor.load"
 
 
 def kernel_names(module: Any, export: str) -> list[str]:
@@ -138,6 +139,16 @@ def loop_sizes(op: Any, values: Interpreter | None) -> Shape:
     found = describe(op, values)
     pairs = zip(found.sizes, found.dynamic, strict=True)
     return tuple(None if dynamic and values is None else size for size, dynamic in pairs)
+
+
+def is_sized_by_a_load(op: Any, loop: int) -> bool:
+    """Whether the first operand that has a loop is loaded, and not computed by the dispatch.
+
+    IREE looks for the loop's length there as it specializes the op, and crashes if it finds none.
+    """
+    holders = (index for index, operand in enumerate(describe(op).operands) if (loop,) in operand.loops)
+    value = op.operands[next(holders, 0)]
+    return isinstance(value, ir.OpResult) and value.owner.operation.name == _LOAD
 
 
 def ranges_attribute(ranges: Sequence[Sequence[SizeRange]]) -> str:

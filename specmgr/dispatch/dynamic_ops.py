@@ -8,7 +8,7 @@ from specmgr.calls import SizeRange
 from specmgr.compiler.executables import interpret, launched_function
 from specmgr.compiler.ops import compute_ops, describe, root_index
 from specmgr.compiler.session import Compiler
-from specmgr.compiler.specializations import assumed_ranges, loop_sizes
+from specmgr.compiler.specializations import assumed_ranges, is_sized_by_a_load, loop_sizes
 from specmgr.records import Dispatch
 from specmgr.specs.dispatch_signature import DispatchSignature, OpSignature
 
@@ -68,7 +68,7 @@ def _read(compiler: Compiler, dispatch: Dispatch) -> DynamicOp | None:
     for loop, static in enumerate(loop_sizes(ops[root], None)):
         sizes = [point[loop] for point in points]
         same = [own for i, own in by_ordinal.items() if [one.workload[i] for one in launches] == sizes]
-        if static is None and not same:
+        if static is None and not (same and is_sized_by_a_load(ops[root], loop)):
             return None
         assumed.append(SizeRange.around(same) if static is None else None)
     if not any(assumed):

@@ -9,6 +9,7 @@ from specmgr import stats
 from specmgr.compiler.flags import named_values
 from specmgr.compiler.pipeline_options import PipelineOption
 from specmgr.compiler.release import COMPILER_VERSION, RANGE_SPEC_FLAG
+from specmgr.compiler.target import Chip
 from specmgr.context import TuneContext
 from specmgr.dispatch.dynamic_ops import DynamicOp, Place, Point
 from specmgr.errors import counted
@@ -49,12 +50,17 @@ def first_grouping(context: TuneContext, variant: Variant) -> Grouping:
     ]
     if not tunable or RANGE_SPEC_FLAG in dict(named_values(context.flags)):
         return {}
-    products = {d.name for d in tunable if d.kind in ("contraction", "convolution", "attention")}
-    on_gpu = context.target.backend != "cpu"
-    groups = {
-        op: first_groups(op, on_gpu and op.name in products) for op in context.compiler.dynamic_ops(tunable)
-    }
+    products = {d.name for d in tunable if _has_matrix_instructions(d, context.chip)}
+    groups = {op: first_groups(op, op.name in products) for op in context.compiler.dynamic_ops(tunable)}
     return {op: own for op, own in groups.items() if range_rule(op, own)}
+
+
+def _has_matrix_instructions(dispatch: Dispatch, chip: Chip) -> bool:
+    """Only those are worth a kernel for aligned sizes, which leaves all other sizes to IREE's default config."""
+    if dispatch.kind not in ("contraction", "convolution", "attention"):
+        return False
+    types = tuple(operand.element for operand in dispatch.op.operands[:2])
+    return any(mma.types[:2] == types for mma in (*chip.mmas, *chip.scaled_mmas))
 
 
 def range_option(context: TuneContext, name: str, grouping: Grouping) -> PipelineOption | None:

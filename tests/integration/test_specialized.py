@@ -105,3 +105,54 @@ def test_a_kernel_whose_old_rule_is_left_out_is_kept_from_a_wider_old_rule():
     small, _, rest = dispatches = read(MODEL, "cpu", sizes=SIZES).dispatches
     [rule] = keeping_rules([], dispatches, compiler("cpu")[1], {small.id: DEFAULT, rest.id: rest.default})
     assert (rule.dispatch, rule.config) == (small, DEFAULT)
+
+
+def positions(sizes):
+    """A matmul, and an op whose number of rows is that of `%like`, but which reads no tensor that has them."""
+    return f"""func.func @main(%a: tensor<?x32xf32>, %b: tensor<32x64xf32>, %like: tensor<{sizes}xi64>)
+    -> (tensor<?x64xf32>, tensor<?xi32>) {{
+  %first = arith.constant 0 : index
+  %zero = arith.constant 0.0 : f32
+  %rows = tensor.dim %a, %first : tensor<?x32xf32>
+  %empty = tensor.empty(%rows) : tensor<?x64xf32>
+  %zeros = linalg.fill ins(%zero : f32) outs(%empty : tensor<?x64xf32>) -> tensor<?x64xf32>
+  %c = linalg.matmul ins(%a, %b : tensor<?x32xf32>, tensor<32x64xf32>)
+      outs(%zeros : tensor<?x64xf32>) -> tensor<?x64xf32>
+  %count = tensor.dim %like, %first : tensor<{sizes}xi64>
+  %init = tensor.empty(%count) : tensor<?xi32>
+  %numbers = linalg.generic {{indexing_maps = [affine_map<(i) -> (i)>], iterator_types = ["parallel"]}}
+      outs(%init : tensor<?xi32>) {{
+  ^bb0(%out: i32):
+    %index = linalg.index 0 : index
+    %number = arith.index_cast %index : index to i32
+    linalg.yield %number : i32
+  }} -> tensor<?xi32>
+  return %c, %numbers : tensor<?x64xf32>, tensor<?xi32>
+}}"""
+
+
+def range_variants(run_tune, monkeypatch, model, target, sizes):
+    monkeypatch.setattr("specmgr.variants.choose.available_options", lambda *_: [])
+    result = run_tune(model, target, pipeline=True, dry_run=True, sizes=sizes)
+    return [one.status for one in result.pipeline.tried if "kernel-for-each-size" in one.options]
+
+
+def test_an_op_that_iree_would_crash_on_does_not_cost_the_others_their_ranges(run_tune, monkeypatch):
+    sizes = ["8x32,8", "512x32,512"]
+    assert range_variants(run_tune, monkeypatch, positions("?"), "sm_80", sizes) == ["distinct"]
+
+
+@pytest.mark.parametrize(("element", "expected"), [("f16", ["distinct"]), ("f32", [])])
+def test_a_multiple_is_promised_only_where_the_chip_has_matrix_instructions(
+    element, expected, run_tune, monkeypatch
+):
+    model = matmul(64, 64, "?", element)
+    assert range_variants(run_tune, monkeypatch, model, "sm_80", ["64x128,128x64"]) == expected
+
+
+def test_an_argument_of_which_only_a_size_is_read_is_dynamic():
+    lowering = read(positions("?x4"), "sm_80", sizes=("8x32,40x4xi64",))
+    assert sorted(dispatch.launches[0].workload for dispatch in lowering.dispatches) == [(8,), (40,)]
+    assert [call.inputs[2].shape for call in lowering.other_calls] == [(11, 4)]
+    with pytest.raises(InputError, match="dynamic sizes in argument 2"):
+        read(positions("?x4"), "sm_80", inputs=("8x32xf32",))
