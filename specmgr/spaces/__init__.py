@@ -7,7 +7,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from specmgr.compiler.miscompiles import is_miscompiled, is_transposed
+from specmgr.compiler.miscompiles import is_miscompiled
 from specmgr.compiler.release import MICROKERNEL
 from specmgr.compiler.target import Chip
 from specmgr.op_records import Kind
@@ -56,13 +56,16 @@ def build_space(dispatch: Dispatch, chip: Chip, flush_denormals: bool = False) -
     root = dispatch.root or 0
     if dispatch.parts > 1 and chip.backend != "cpu":  # The parts of a split reduction share the chip.
         chip = dataclasses.replace(chip, compute_units=max(compute_units(chip) // dispatch.parts, 1))
-    interchanges = dispatch.kind == "contraction" and is_transposed(dispatch.op, chip)
+    interchanges = dispatch.kind == "contraction" and loop_order.needs_interchange(dispatch.op, chip)
     if interchanges:
         order = loop_order.safe_order(dispatch.op)
         default = loop_order.interchanged_knobs(default, order)
         ops = (loop_order.interchanged(op, order) if i == root else op for i, op in enumerate(dispatch.ops))
         dispatch = dataclasses.replace(dispatch, ops=tuple(ops))
     space = (cpu_kinds.space if chip.backend == "cpu" else _GPU_SPACES[dispatch.kind])(dispatch, chip)
+    if interchanges:
+        safe = partial(loop_order.survives_interchange, dispatch.op)
+        space = dataclasses.replace(space, tilings=list(filter(safe, space.tilings)))
     shared = function_knobs(chip, flush_denormals)
 
     def fine(tiling: Knobs) -> Choices:

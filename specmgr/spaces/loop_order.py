@@ -3,13 +3,31 @@
 IREE lays out the result's tile in the order of the loops, and never puts a thread's 2x2 fragment of it back in
 the order that `mma.sync` takes. Half of the results then land in the wrong places. Every 1x1 convolution with
 its channels first is such a matmul, and IREE's own config for it is wrong too.
+
+The interchange is for matrix instructions alone. It leaves the result's indexing map a permutation, and IREE's
+`ContractToChainFMA` then transposes each thread's tile of the result by mistake.
 """
 
 from collections.abc import Sequence
 from dataclasses import replace
 
+from specmgr.compiler.miscompiles import is_transposed
+from specmgr.compiler.target import Chip
 from specmgr.op_records import Op
 from specmgr.records import Annotation, Config, Knobs, tiles
+from specmgr.spaces.matmul_tilings import mma_tilings
+
+
+def needs_interchange(op: Op, chip: Chip) -> bool:
+    return is_transposed(op, chip) and any(
+        mma_tilings(interchanged(op, safe_order(op)), chip, distributed=True)
+    )
+
+
+def survives_interchange(op: Op, knobs: Knobs) -> bool:
+    """Whether a tiling has a matrix instruction, or else gives each thread a tile that is its own transpose."""
+    thread = tiles(knobs, "thread")
+    return "mma_kind" in knobs or sum(thread[loop] > 1 for loop in op.parallel if thread) < 2
 
 
 def safe_order(op: Op) -> tuple[int, ...]:

@@ -194,6 +194,45 @@ def test_iree_transposes_the_result_s_tile_of_a_1x1_convolution_and_the_repair_d
     assert found == [["1, 0"], ["0, 1"]]
 
 
+def _result_order(iree, loops):
+    """Lower a 2x2 product, and return the column that each result is taken from. `loops` should not matter."""
+    maps = ", ".join(f"affine_map<({loops}) -> ({own})>" for own in ("m, k", "k, n", "n, m"))
+    module = iree.parse(f"""func.func @main(%a: vector<2x1xf32>, %b: vector<1x2xf32>) -> vector<2x2xf32> {{
+  %zeros = arith.constant dense<0.0> : vector<2x2xf32>
+  %c = vector.contract {{indexing_maps = [{maps}], iterator_types = ["parallel", "parallel", "reduction"]}}
+      %a, %b, %zeros : vector<2x1xf32>, vector<1x2xf32> into vector<2x2xf32>
+  return %c : vector<2x2xf32>
+}}""")
+    iree.run_passes(module, "func.func(iree-llvmgpu-vector-lowering,canonicalize)")
+    return "".join(re.findall(r"#(\d)", str(module).rpartition("vector.from_elements")[2]))
+
+
+def test_iree_transposes_a_thread_s_tile_once_the_loops_are_interchanged():
+    worker = compiler("sm_80")[0]
+    orders = [worker.call(_result_order, loops) for loops in ("n, m, k", "m, n, k")]
+    assert orders == ["0101", "0011"]
+
+
+@pytest.mark.parametrize(("element", "interchanges"), [("f16", True), ("f32", False)])
+def test_only_an_op_with_matrix_instructions_is_interchanged(element, interchanges):
+    task = heaviest(special.pointwise_convolution().replace("f16", element), "sm_80")
+    blocks = [t for t in task.space.tilings if sum(size > 1 for size in t.get("thread", ())) > 1]
+    annotations = task.space.config((blocks or task.space.tilings)[0]).annotations
+    assert ("indexing_maps" in {one.name for one in annotations}, bool(blocks)) == (
+        interchanges,
+        not interchanges,
+    )
+    assert_some_compile(task, "sm_80")
+
+
+def test_a_small_interchanged_op_keeps_no_tiling_that_iree_would_transpose():
+    model = special.pointwise_convolution(channels=16).replace("32,", "16,").replace("16,16]", "4,4]")
+    tilings = heaviest(model, "sm_80").space.tilings
+    blocks = [tiling["thread"] for tiling in tilings if "thread" in tiling]
+    assert any("mma_kind" in tiling for tiling in tilings)
+    assert max(sum(size > 1 for size in thread) for thread in blocks) == 1
+
+
 @pytest.mark.parametrize(
     ("text", "target", "distrusted"),
     [
