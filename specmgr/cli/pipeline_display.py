@@ -19,13 +19,14 @@ def print_variants(pipeline: PipelineResult, timed: bool) -> None:
             [_name(one), str(one.launches), *map(duration, (one.untuned_us, one.tuned_us, one.model_us))]
             for one in shown[:_MOST_ROWS]
         )
-        print_table(["variant", "launches", "kernels, untuned", "briefly tuned", "whole model"], rows)
+        header, left = ["variant", "launches", "kernels, untuned", "briefly tuned", "whole model"], 1
     else:
         shown = [one for one in pipeline.tried if one.status in ("distinct", "compiled")]
-        print_table(
-            ["variant", "status", "launches"], ([_name(v), v.status, str(v.launches)] for v in shown), 2
-        )
-    print()
+        rows = ([_name(one), one.status, str(one.launches)] for one in shown)
+        header, left = ["variant", "status", "launches"], 2
+    if shown:
+        print_table(header, rows, left)
+        print()
     for one in (one for one in pipeline.tried if one.status == "failed"):
         print(printable(f"Failed ({_name(one)}): {one.reason}"))
     counts = Counter(one.status.replace("_", " ") for one in pipeline.tried)

@@ -63,7 +63,7 @@ def _run_facts(result: TuneResult, options: Options) -> Iterator[_Fact]:
         return
     counts = sum((Counter(dispatch.trials) for dispatch in result.dispatches), Counter[str]())
     reused = sum(dispatch.reused for dispatch in result.dispatches)
-    words = {"spills": "rejected for spilling"}
+    words = {"spills": "rejected for spilling", "regresses": "rejected as slower at another size"}
     statuses = ", ".join(f"{count} {words.get(name, name)}" for name, count in counts.most_common()) or "none"
     origin = "earlier runs or the choice of options" if result.pipeline else "the store"
     statuses += f" ({reused} from {origin})" if reused else ""

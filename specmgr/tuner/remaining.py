@@ -29,6 +29,9 @@ _NOTHING = (
     "More search is not likely to gain much. What is left needs a change to the model, such as a "
     "smaller element type, or to the compiler"
 )
+_MEND = "Make the model work first, since it fails even untuned"
+_MEND_WITH_PIPELINE = f"{_MEND}. Add --pipeline to look for compiler options under which it works"
+_MEND_BY_HAND = f"{_MEND}. No option that was tried mends it, so change the model or your compiler flags"
 
 _Step = tuple[float, str]
 """The microseconds that it is expected to save, and what to do."""
@@ -64,6 +67,8 @@ class RunEnd:
         if gain_us < _LEAST_GAIN * total_us:
             # Other options can remove whole dispatches, so they may gain even where each is at its floor.
             step = _NOTHING if self.pipeline else _PIPELINE
+        if self.final.fails_untuned:
+            step = _MEND_BY_HAND if self.pipeline else _MEND_WITH_PIPELINE
         return Remaining(
             tuned=share("improved"),
             untuned=share("kept_default", "not_run"),

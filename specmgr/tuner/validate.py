@@ -43,6 +43,8 @@ class Validation:
     left_out: Mapping[RuleName, str] = field(default_factory=dict)
     """The old rules that are not in the spec, and why."""
     warnings: list[str] = field(default_factory=list)
+    fails_untuned: bool = False
+    """Whether the whole model does not compile or run even without this run's rules."""
     loses_to_baseline: bool = False
     loses_to_old_specs: bool = False
     vmfb: bytes | None = field(default=None, repr=False)
@@ -128,7 +130,7 @@ class Validator:
         result.warnings += (reason for reason in left_out.values() if not reason.endswith(REPLACED))
         if fault := self._baseline_fault:
             limit = "the rules were checked on their own dispatches only"
-            result.model = ModelResult(reason=f"even untuned, {fault}")
+            result.model, result.fails_untuned = ModelResult(reason=f"even untuned, {fault}"), True
             result.warnings.append(f"even untuned, {fault}. So {limit}")
         if race and race.rounds:
             self._judge(race, result)

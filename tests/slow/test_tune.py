@@ -265,3 +265,4 @@ def test_a_model_whose_weights_were_stripped_is_checked_by_its_dispatches(hip, r
     )
     assert result.spec and result.model.verdict == "not_run"
     assert result.warnings[0].startswith("even untuned, the model does not compile")
+    assert result.remaining.next_step.startswith("Make the model work first")
