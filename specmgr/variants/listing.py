@@ -42,7 +42,7 @@ def variant_result(
         own.tuned_us if own else None,
         tuple(option.name for option in variant.options),
         reason,
-        None if variant.dispatches is None else sum(dispatch.calls for dispatch in variant.called),
+        None if variant.dispatches is None else variant.launches,
         variant.model_us,
     )
 

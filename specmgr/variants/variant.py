@@ -55,6 +55,16 @@ class Variant:
     def called(self) -> list[Dispatch]:
         return [dispatch for dispatch in self.dispatches or () if dispatch.calls]
 
+    @property
+    def launches(self) -> int:
+        """The most in one run of the model. Of a specialized dispatch, only the kernels that a size selects count."""
+        by_size, always = Counter[str](), 0
+        for dispatch in self.called:
+            for use in dispatch.sizes:
+                by_size[use.at] += use.calls
+            always += 0 if dispatch.sizes else dispatch.calls
+        return always + max(by_size.values(), default=0)
+
 
 def identity(dispatch: Dispatch) -> Hashable:
     """Return what is equal for the dispatches, in whichever variants, that are one kernel timed at the same sizes."""

@@ -49,6 +49,7 @@ def test_sizes_that_want_different_configs_get_a_kernel_each(hip, run_tune, tmp_
     assert stored == [(128, 0.5, result.sizes[0].tuned_us), (512, 0.5, result.sizes[1].tuned_us)]
     assert range_spec_in(result.pipeline.flags) == str(tmp_path / "spec.ranges.mlir")
     assert "would lose at some size" in result.pipeline.options[-1].reason
+    assert {variant.launches for variant in result.pipeline.tried} == {1}
 
     model, flags = tmp_path / "model.mlir", Path(result.pipeline.file)
     stock(*shlex.split(result.command)[:-1], tmp_path / "stock.vmfb")
