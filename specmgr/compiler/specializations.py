@@ -141,12 +141,12 @@ def loop_sizes(op: Any, values: Interpreter | None) -> Shape:
     return tuple(None if dynamic and values is None else size for size, dynamic in pairs)
 
 
-def is_sized_by_a_load(op: Any, loop: int) -> bool:
+def is_sized_by_a_load(op: Any, described: Op, loop: int) -> bool:
     """Whether the first operand that has a loop is loaded, and not computed by the dispatch.
 
     IREE looks for the loop's length there as it specializes the op, and crashes if it finds none.
     """
-    holders = (index for index, operand in enumerate(describe(op).operands) if (loop,) in operand.loops)
+    holders = (index for index, operand in enumerate(described.operands) if (loop,) in operand.loops)
     value = op.operands[next(holders, 0)]
     return isinstance(value, ir.OpResult) and value.owner.operation.name == _LOAD
 

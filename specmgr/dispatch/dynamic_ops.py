@@ -68,7 +68,7 @@ def _read(compiler: Compiler, dispatch: Dispatch) -> DynamicOp | None:
     for loop, static in enumerate(loop_sizes(ops[root], None)):
         sizes = [point[loop] for point in points]
         same = [own for i, own in by_ordinal.items() if [one.workload[i] for one in launches] == sizes]
-        if static is None and not (same and is_sized_by_a_load(ops[root], loop)):
+        if static is None and not (same and is_sized_by_a_load(ops[root], described[root], loop)):
             return None
         assumed.append(SizeRange.around(same) if static is None else None)
     if not any(assumed):
