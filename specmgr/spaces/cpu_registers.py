@@ -19,6 +19,7 @@ from specmgr.spaces.tile_arithmetic import Table, divides, spread
 _ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 14, 16)
 _THREAD_TILES = (16, 32, 48, 64, 96, 128, 192, 256)
 _MOST_UNROLLED_VECTORS = 256
+_MOST_ACCUMULATORS = 32
 _MOST_IMAGE_LINES = 16
 _LATENCY_CYCLES = 4
 # Round figures for a core's own cache, and for how fast it is filled from beyond that.
@@ -51,6 +52,11 @@ def _register_loops(op: Op) -> tuple[int | None, int | None, int]:
             rows = next(reversed(channels), None)
         return rows, columns, (op.roles["channel"] or op.reductions)[-1]
     return rows, columns, op.reductions[-1]
+
+
+def _reduces_rows(op: Op) -> bool:
+    """Whether it is contiguous along the loop that it reduces, so that its vectors run along that loop."""
+    return op.kind == "reduction" and op.reductions[-1] in op.operands[0].loops[-1]
 
 
 def _image_lines(op: Op) -> list[dict[int, int]]:
@@ -97,7 +103,9 @@ def _tilings(op: Op, chip: Chip, default: Knobs) -> Iterator[Knobs]:
     least = min(lanes, math.prod(map(max, choices)))
     for height, width, depth in itertools.product(*choices):
         unrolled = height * width * depth
-        if not least <= unrolled <= _MOST_UNROLLED_VECTORS * lanes or height * math.ceil(width / lanes) > 32:
+        # Each row that is reduced needs vectors of its own. A softmax with hundreds takes half a minute to compile.
+        vectors = width * math.ceil(depth / lanes) if _reduces_rows(op) else math.ceil(width / lanes)
+        if not least <= unrolled <= _MOST_UNROLLED_VECTORS * lanes or height * vectors > _MOST_ACCUMULATORS:
             continue
         vector = {loop: size for loop, size in ((rows, height), (columns, width)) if loop is not None}
         for *sizes, lines in itertools.product(
@@ -148,8 +156,7 @@ def _estimate(op: Op, chip: Chip, points: Sequence[Knobs]) -> Estimate:
         table.product("vector_common_parallel", [] if loop is None else [loop]) for loop in (rows, columns)
     )
     depth = table.product("vector_reduction", [reduced])
-    # A row reduction is contiguous along the loop that it reduces, so its vectors run along that.
-    along = op.kind == "reduction" and reduced in op.operands[0].loops[-1]
+    along = _reduces_rows(op)
     vectors = np.ceil((depth if along else width) / lanes)
     held = height * vectors * (width if along else 1)
     repeats = 1 if along else depth

@@ -183,3 +183,10 @@ def _llvm_text(iree, candidate):
     module = apply_spec(iree, candidate.dispatch.module, candidate.spec)
     iree.run(module, "executable-configurations", "executable-targets")
     return str(module)
+
+
+def test_a_softmax_on_the_cpu_holds_no_more_vectors_than_there_are_registers():
+    [task] = tasks(models.softmax("1536x128xf32"), "cpu")
+    lanes = compiler("cpu")[1].vector_bytes // 4
+    tiles = {(t["vector_common_parallel"][0], t["vector_reduction"][1]) for t in task.space.tilings}
+    assert max(rows * -(-length // lanes) for rows, length in tiles) == 32 and (1, 4 * lanes) in tiles
