@@ -70,9 +70,9 @@ def main() -> None:
     print(f"{'':24}      ms  speedup over untuned IREE")
     for name, own_ms in times_ms.items():
         found = stats.compare(times_ms["IREE, untuned"], own_ms, stats.MODEL_MARGIN)
-        print(
-            f"{name:24}{statistics.median(own_ms):8.1f}  {found.speedup:.2f} ({found.low:.2f} to {found.high:.2f})"
-        )
+        # On a host whose speed drifts, only a time that is paired with the untuned one fits the speedup.
+        paired_ms = statistics.median(times_ms["IREE, untuned"]) / found.speedup
+        print(f"{name:24}{paired_ms:8.1f}  {found.speedup:.2f} ({found.low:.2f} to {found.high:.2f})")
 
 
 if __name__ == "__main__":

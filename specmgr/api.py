@@ -5,7 +5,7 @@ from specmgr.compare import BenchResult, Measurement, bench
 from specmgr.database.merge import MergedStore, MergeResult, db_merge
 from specmgr.database.upkeep import PruneResult, RunSummary, StoreListing, db_list, db_prune
 from specmgr.doctor import DoctorCheck, DoctorResult, doctor
-from specmgr.errors import Diagnostic, InputError, SpecmgrError
+from specmgr.errors import Diagnostic, InputError, SpecmgrError, UntestedReleaseWarning
 from specmgr.materialize import MaterializeResult, materialize
 from specmgr.options import ModelOptions, Options
 from specmgr.project.named_models import Project, ProjectModel
@@ -84,6 +84,7 @@ __all__ = [
     "StoreListing",
     "Timing",
     "TuneResult",
+    "UntestedReleaseWarning",
     "UpgradeResult",
     "UpgradedSpec",
     "VariantResult",

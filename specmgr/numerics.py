@@ -75,9 +75,10 @@ def tolerance(dispatches: Iterable[Dispatch]) -> float:
     return max(found)
 
 
-def is_mostly_finite(data: NDArray[np.uint8], element: str) -> bool:
+def is_finite(data: NDArray[np.uint8], element: str, share: float = 0.9) -> bool:
+    """Whether more than this share of a sample of the values is finite."""
     values = data.view(elements.dtype(element))[::17]
-    return not elements.is_float(element) or bool(np.isfinite(_widen(values)).mean() > 0.9)
+    return not elements.is_float(element) or bool(np.isfinite(_widen(values)).mean() > share)
 
 
 def mismatch(

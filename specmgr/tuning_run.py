@@ -17,7 +17,12 @@ from specmgr.results import Phase, PipelineResult, Progress, SearchResult, SizeR
 from specmgr.tuner.budget import Budget
 from specmgr.tuner.build_files import BuildFiles, Written
 from specmgr.tuner.confirm import confirm, finalists
-from specmgr.tuner.diagnosis import far_off_warnings, host_time_warnings, wrong_default_warnings
+from specmgr.tuner.diagnosis import (
+    far_off_warnings,
+    host_time_warnings,
+    unsteady_speed_warnings,
+    wrong_default_warnings,
+)
 from specmgr.tuner.early_races import EarlyRaces
 from specmgr.tuner.imported_model import basis_with_kept_archive
 from specmgr.tuner.incumbent import find_old_specs
@@ -209,7 +214,7 @@ class TuningRun:
         warnings += wrong_default_warnings(context.dispatches, states, context.chip)
         if untuned:
             summary.add_floors(untuned)
-            warnings += untuned.warnings
+            warnings += [*untuned.warnings, *unsteady_speed_warnings(summary.results, states)]
             warnings += far_off_warnings(summary.results, context.dispatches, states, context.chip)
             warnings += host_time_warnings(
                 context.compiler.lowering, summary.results.values(), final.delivered_us

@@ -3,7 +3,7 @@
 // RUN: specmgr tune %s --pipeline --dry-run --target gfx942 | filecheck %s
 
 // CHECK: variant {{ *}}status {{ *}}launches
-// CHECK-NEXT: your flags alone {{ *}}distinct {{ *}}1
+// CHECK-NEXT: no added options {{ *}}distinct {{ *}}1
 // CHECK-NOT: early-truncation
 // CHECK: split-reduction {{ *}}distinct {{ *}}2
 // CHECK-NOT: early-truncation

@@ -199,8 +199,8 @@ def _print_runs(runs: Sequence["RunSummary"]) -> None:
             "target",
             "device",
             "compiler",
-            "trials",
-            "winners",
+            "new trials",
+            "new winners",
             "speedup",
         ]
         print_columns(headers, rows)

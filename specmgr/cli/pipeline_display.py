@@ -16,7 +16,11 @@ def print_variants(pipeline: PipelineResult, timed: bool) -> None:
         shown = [one for one in pipeline.tried if one.status in ("chosen", "not_faster")]
         shown.sort(key=lambda one: (one.status != "chosen", bool(one.options), one.tuned_us or 0))
         rows = (
-            [_name(one), str(one.launches), *map(duration, (one.untuned_us, one.tuned_us, one.model_us))]
+            [
+                _name(one) + " (chosen)" * (one.status == "chosen"),
+                str(one.launches),
+                *map(duration, (one.untuned_us, one.tuned_us, one.model_us)),
+            ]
             for one in shown[:_MOST_ROWS]
         )
         header, left = ["variant", "launches", "kernels, untuned", "briefly tuned", "whole model"], 1
@@ -42,4 +46,4 @@ def option_lines(pipeline: PipelineResult) -> list[str]:
 
 
 def _name(variant: VariantResult) -> str:
-    return " + ".join(variant.options) or "your flags alone"
+    return " + ".join(variant.options) or "no added options"

@@ -65,7 +65,7 @@ def _run_facts(result: TuneResult, options: Options) -> Iterator[_Fact]:
     reused = sum(dispatch.reused for dispatch in result.dispatches)
     words = {"spills": "rejected for spilling", "regresses": "rejected as slower at another size"}
     statuses = ", ".join(f"{count} {words.get(name, name)}" for name, count in counts.most_common()) or "none"
-    origin = "earlier runs or the choice of options" if result.pipeline else "the store"
+    origin = "earlier runs or the choice of options" if result.pipeline else "earlier runs"
     statuses += f" ({reused} from {origin})" if reused else ""
     yield "Trials", f"{statuses}, in {result.elapsed_s:.0f} s"
     if (search := result.search).effective != search.requested:

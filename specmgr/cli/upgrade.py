@@ -38,7 +38,7 @@ def upgrade(
     ] = None,
     target: StatedTargetOption = None,
     jobs: Annotated[
-        int | None, Option("--jobs", metavar="N", min=1, help="How many compilers prove rules at once.")
+        int | None, Option("--jobs", "-j", metavar="N", min=1, help="How many compilers prove rules at once.")
     ] = None,
     verbose: VerboseOption = False,
 ) -> None:

@@ -73,7 +73,7 @@ class Output:
 
     def is_mostly_finite(self) -> bool:
         size = min(self.size_bytes, PIECE_BYTES)
-        return not size or numerics.is_mostly_finite(self.read(0, size, 0), self.element)
+        return not size or numerics.is_finite(self.read(0, size, 0), self.element)
 
     def mismatch(self, expected: "Output", tolerance: float) -> str | None:
         if self.size_bytes != expected.size_bytes:

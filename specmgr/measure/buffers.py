@@ -12,6 +12,9 @@ from specmgr.records import Artifact, Dispatch, Launch, Tensor
 
 # Poisoned bytes after each binding, where a kernel that writes too far gives itself away.
 _GUARD_BYTES = 4096
+# Other inputs are tried unless the first share of the outputs is finite. The second is enough for a check, and is low
+# because half of a causal mask is infinite by design.
+_NEARLY_ALL, _ENOUGH_TO_CHECK = 0.9, 0.25
 
 
 def memory_needed(launch: Launch) -> int:
@@ -25,7 +28,7 @@ class Buffers:
         self.dispatch = dispatch
         self.launch = dispatch.launches[launch_index]
         self.finite = True
-        """Whether the expected outputs are mostly finite."""
+        """Whether enough of the expected outputs are finite for a comparison with them to show faults."""
         self._device = device
         self._index = launch_index
         self._tolerance = numerics.tolerance([dispatch])
@@ -69,12 +72,12 @@ class Buffers:
 
     def expect(self, default: Run) -> None:
         """Keep what the default has just computed. NaNs would hide faults, so try positive inputs if there are many."""
-        if not self._outputs_are_finite():
+        if not self._outputs_are_finite(_NEARLY_ALL):
             self._positive = True
             self.fill_inputs()
             self.reset_outputs()
             default()
-            self.finite = self._outputs_are_finite()
+            self.finite = self._outputs_are_finite(_ENOUGH_TO_CHECK)
         for tensor, expected in zip(self._outputs, self._expected, strict=True):
             self._device.copy(expected, self._address(tensor), tensor.size_bytes)
         self._device.synchronize()
@@ -108,9 +111,9 @@ class Buffers:
             return "it writes past the end of its output"
         return None
 
-    def _outputs_are_finite(self) -> bool:
+    def _outputs_are_finite(self, share: float) -> bool:
         firsts = ((next(self._pieces(self._address(t), t.size_bytes)), t.element) for t in self._outputs)
-        return all(numerics.is_mostly_finite(self._device.read(*piece, 0), kind) for piece, kind in firsts)
+        return all(numerics.is_finite(self._device.read(*piece, 0), kind, share) for piece, kind in firsts)
 
     def _address(self, tensor: Tensor) -> int:
         return self._buffers[tensor.binding] + tensor.offset

@@ -31,7 +31,7 @@ def race_dispatch(
 def not_finite_warning(dispatch: Dispatch) -> str:
     """Return the warning for a race whose check is weak, since the default's outputs were mostly NaN or infinite."""
     return (
-        f"the outputs of {dispatch.name} are not finite on made-up inputs, so the check of that dispatch alone "
+        f"most outputs of {dispatch.name} are not finite on made-up inputs, so the check of that dispatch alone "
         "shows little"
     )
 

@@ -110,7 +110,7 @@ function showSizes() {
 function showVariants() {
   const { tried = [], options = [] } = run.result?.pipeline ?? {};
   const variantRow = (variant) => {
-    const name = element("span", "", variant.options.join(" + ") || "your flags alone");
+    const name = element("span", "", variant.options.join(" + ") || "no added options");
     name.title = variant.flags.join("\n");
     const times = [variant.untuned_us, variant.tuned_us, variant.model_us].map(duration);
     const outcome = joined(words(variant.status), variant.reason);

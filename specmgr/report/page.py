@@ -55,7 +55,7 @@ def _check(result: Mapping[str, Any]) -> str:
 def _notes(run: StoredRun, dispatches: Sequence[DispatchTrials]) -> list[str]:
     if run.result is None:
         return ["This run did not end. Its times are the search's own, which no final race has confirmed."]
-    notes = list(run.result["warnings"])
+    notes = [f"Warning: {warning}" for warning in run.result["warnings"]]
     if run.result["interrupted"]:
         notes.append("This run was interrupted, so its search ended early.")
     if run.setup["device"] is None:

@@ -20,6 +20,8 @@ _LONG_REDUCTION = 1024
 _FEW_CHANNELS = 16
 _MUCH_HOST_TIME = 0.15
 _MANY_SUBMISSIONS = 4
+# A machine's speed counts as unsteady if it changed by this factor for dispatches with this share of the time.
+_UNSTEADY, _UNSTEADY_SHARE = 1.25, 0.2
 
 
 def commonest_failure(state: TaskState) -> Status | None:
@@ -54,8 +56,28 @@ def host_time_warnings(
     if outside > _MUCH_HOST_TIME and assertions_split_the_run(lowering):
         yield (
             f"{outside:.0%} of the model's time is outside its kernels. The likely cause is that its "
-            f"{lowering.assertions} assertions make each run hand work to the device {lowering.extra_submissions} "
-            f"more times. If its inputs are always valid, give `-- {STRIP_ASSERTIONS_FLAG}`"
+            f"{lowering.assertions} assertions, such as checks of its inputs' shapes, split each run into "
+            f"{lowering.extra_submissions + 1} submissions to the device. If you can do without those checks, "
+            f"give `-- {STRIP_ASSERTIONS_FLAG}`"
+        )
+
+
+def unsteady_speed_warnings(
+    results: Mapping[str, DispatchResult], states: Sequence[TaskState]
+) -> Iterator[str]:
+    """Warn if the defaults that hold much of the time ran at one speed in the search, and at another in their races."""
+    shares, changes = time_shares(results.values()), []
+    for key, trials in (pair for state in states for pair in state.trials.items()):
+        searched_us, result = trials[DEFAULT].median_us if DEFAULT in trials else None, results[key]
+        if searched_us and result.baseline_us:
+            factor = max(searched_us / result.baseline_us, result.baseline_us / searched_us)
+            changes += [(shares.get(result.name, 0), factor, result.name)] * (factor > _UNSTEADY)
+    if sum(share for share, _, _ in changes) > _UNSTEADY_SHARE:
+        _, factor, name = max(changes)
+        yield (
+            f"this machine's speed varied during the run: two timings of the default of {name} differ by a factor "
+            f"of {factor:.1f}. The speedups hold, since both sides of each were timed in turns, but the times, "
+            "floors and shares are rough"
         )
 
 

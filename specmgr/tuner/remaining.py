@@ -29,6 +29,10 @@ _NOTHING = (
     "More search is not likely to gain much. What is left needs a change to the model, such as a "
     "smaller element type, or to the compiler"
 )
+_ONLY_OUTSIDE = (
+    "More search is not likely to gain much. The kernels are near their floors, and no spec changes the time "
+    "outside them, which goes to launching them and allocating memory"
+)
 _MEND = "Make the model work first, since it fails even untuned"
 _MEND_WITH_PIPELINE = f"{_MEND}. Add --pipeline to look for compiler options under which it works"
 _MEND_BY_HAND = f"{_MEND}. No option that was tried mends it, so change the model or your compiler flags"
@@ -66,7 +70,8 @@ class RunEnd:
         gain_us, step = max(self._steps(total_us - kernel_us), default=(0, ""))
         if gain_us < _LEAST_GAIN * total_us:
             # Other options can remove whole dispatches, so they may gain even where each is at its floor.
-            step = _NOTHING if self.pipeline else _PIPELINE
+            near_floors = _above_floors_us(results) < min(total_us - kernel_us, kernel_us / 2)
+            step = (_ONLY_OUTSIDE if near_floors else _NOTHING) if self.pipeline else _PIPELINE
         if self.final.fails_untuned:
             step = _MEND_BY_HAND if self.pipeline else _MEND_WITH_PIPELINE
         return Remaining(
@@ -92,7 +97,7 @@ class RunEnd:
                 gains_us[step] += gain_us
         yield from ((gain_us, step) for step, gain_us in gains_us.items())
         if assertions_split_the_run(self.lowering):
-            advice = f"If the model's inputs are always valid, add `-- {STRIP_ASSERTIONS_FLAG}`"
+            advice = f"If you can do without the model's assertions, add `-- {STRIP_ASSERTIONS_FLAG}`"
             yield _FEWER_SUBMISSIONS * outside_us, f"{advice}, to cut the time outside the kernels"
         everything_us = _above_floors_us(results) + outside_us
         if self.pipeline is None:

@@ -20,7 +20,7 @@ from specmgr.tuner.untuned import UntunedTimes
 from specmgr.tuner.validate import Validation
 
 _NO_WINNER = "nothing clearly beat the default"
-NO_BETTER_RULE = "nothing clearly beat its rule in"
+NO_BETTER_RULE = "nothing clearly beat the config from"
 
 
 class Summary:

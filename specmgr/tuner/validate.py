@@ -7,7 +7,7 @@ from statistics import median
 
 from specmgr import stats
 from specmgr.database.run_log import Winner
-from specmgr.errors import SpecmgrError
+from specmgr.errors import SpecmgrError, counted
 from specmgr.measure.protocols import ModelRace
 from specmgr.measure.race import not_finite_warning
 from specmgr.results import ModelResult, SizeResult
@@ -232,10 +232,10 @@ def _slowdown_warning(winners: Sequence[Confirmation]) -> list[str]:
     if not slower:
         return []
     worst, name = max(slower, key=lambda pair: pair[0].factor)
-    others = f", and {len(slower) - 1} more lose at some size too" if len(slower) > 1 else ""
     return [
-        f"the spec is tuned for one size. In a test at another size, {worst.at}, {name} took {worst.factor:.1f} "
-        f"times as long with its rule as without{others}. If the model runs at several sizes, give each with --at"
+        f"the spec is tuned for one size, and makes {counted(len(slower), 'kernel')} slower at some other size. "
+        f"At worst, {name} takes {worst.factor:.1f} times as long at {worst.at}. This affects only speed. If the "
+        "speed at other sizes matters, give each of them with --at"
     ]
 
 

@@ -60,10 +60,14 @@ def option_results(
 
 
 def _reason(option: PipelineOption, chosen: Variant, variants: Sequence[Variant], times: Times) -> str:
-    """Compare the two variants that differ least by the option, and that are nearest to the chosen one."""
+    """Compare the two variants that differ least by the option, and that are nearest to the chosen one.
+
+    A variant with ranges is left out, since it has had more trials than those without.
+    """
     pairs = [
         (more, less)
         for more in times
+        if not more.range_spec
         for less in variants
         if option in more.options and option not in less.options and set(less.options) < set(more.options)
         if less in times or less.failure

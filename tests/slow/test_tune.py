@@ -58,7 +58,7 @@ def test_a_model_gets_a_spec_that_stock_iree_applies(hip, cli, tmp_path):
     assert output.read_text().count(f"workgroup_size = [{threads(first['config'])}, 1, 1]") == 2
 
     summary = cli(*arguments).stdout
-    assert "84.0 us" in summary and "from the store" in summary and result["command"] in summary
+    assert "84.0 us" in summary and "from earlier runs" in summary and result["command"] in summary
 
 
 def test_when_nothing_beats_the_default_no_spec_is_written_or_replaced(hip, run_tune, tmp_path):
@@ -266,3 +266,20 @@ def test_a_model_whose_weights_were_stripped_is_checked_by_its_dispatches(hip, r
     assert result.spec and result.model.verdict == "not_run"
     assert result.warnings[0].startswith("even untuned, the model does not compile")
     assert result.remaining.next_step.startswith("Make the model work first")
+
+
+def test_a_causal_mask_s_infinities_get_no_warning(tmp_path):
+    text = """func.func @main(%x: tensor<64x64xf32>) -> tensor<64x64xf32> {
+  %hidden = arith.constant 0xFF800000 : f32
+  %empty = tensor.empty() : tensor<64x64xf32>
+  %y = linalg.map ins(%x : tensor<64x64xf32>) outs(%empty : tensor<64x64xf32>) (%a: f32, %out: f32) {
+    %row = linalg.index 0 : index
+    %column = linalg.index 1 : index
+    %seen = arith.cmpi ule, %column, %row : index
+    %b = arith.select %seen, %a, %hidden : f32
+    linalg.yield %b : f32
+  }
+  return %y : tensor<64x64xf32>
+}"""
+    result = bench(write(tmp_path, text), options=ModelOptions(target="cpu"), dispatches=True)
+    assert result.results[0].median_us and not any("not finite" in warning for warning in result.warnings)

@@ -57,7 +57,7 @@ def test_a_run_that_finds_nothing_better_leaves_the_file_as_it_is(tmp_path, spec
     result = run(tmp_path, "a")
     assert (result.spec, result.model.verdict, spec.read_text()) == (str(spec), "faster", text)
     print_reasons(result.dispatches)
-    assert "Kept an earlier rule (nothing clearly beat its rule" in capsys.readouterr().out
+    assert "Kept an earlier rule (nothing clearly beat the config from" in capsys.readouterr().out
 
 
 def test_noise_cannot_count_against_a_spec_that_leaves_the_module_as_it_is(tmp_path, spec, monkeypatch):

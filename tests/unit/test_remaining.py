@@ -1,12 +1,18 @@
 """What a run says of the whole model: its speedup so far, the time that is left, and the next step."""
 
 import threading
+from pathlib import Path
 
 import pytest
 
-from specmgr.measure.protocols import Failure
-from specmgr.measure.replay import Recorded
+from specmgr.dispatch.extract import Lowering
+from specmgr.measure.protocols import Failure, Race, RaceEntry
+from specmgr.measure.replay import Recorded, ReplayRunner
+from specmgr.options import Options
 from specmgr.records import DEFAULT
+from specmgr.results import DispatchResult, ModelResult, PipelineResult
+from specmgr.tuner.remaining import RunEnd
+from specmgr.tuner.validate import Validation
 
 from support.toys import DEFAULT_US, GRID, replay_run, toy_dispatch, toy_recording, toy_task
 
@@ -53,3 +59,32 @@ def test_a_limit_that_stopped_most_candidates_is_named(tmp_path):
         return toy_recording(dispatch, config) if config == DEFAULT else slow
 
     assert "--compile-timeout" in replay_run(tmp_path, [toy_task()], recording).remaining.next_step
+
+
+@pytest.mark.parametrize(
+    ("floor_us", "model_us", "words"),
+    [(90, 150, "time outside them"), (90, 105, "change to the model"), (20, 300, "change to the model")],
+)
+def test_where_no_step_is_left_the_larger_cause_is_named(floor_us, model_us, words):
+    results = {"a": DispatchResult("a", "contraction", 1, "improved", best_us=100, floor_us=floor_us)}
+    final, lowering = (
+        Validation(model=ModelResult(tuned_us=model_us)),
+        Lowering((), Path(), (), (), (), (), False, ()),
+    )
+    end = RunEnd(results, (), (), final, lowering, Options(), PipelineResult(None, (), ()))
+    assert words in end.remaining().next_step
+
+
+@pytest.mark.parametrize(("slowdown", "warns"), [(1.1, False), (1.6, True), (0.6, True)])
+def test_a_machine_whose_speed_changes_after_the_search_gets_a_warning(
+    tmp_path, monkeypatch, slowdown, warns
+):
+    steady = ReplayRunner.race
+
+    def race(*arguments):
+        entries = steady(*arguments).entries
+        return Race(tuple(RaceEntry([[slowdown * us for us in own] for own in e.rounds]) for e in entries))
+
+    monkeypatch.setattr(ReplayRunner, "race", race)
+    result = replay_run(tmp_path, [toy_task()])
+    assert result.spec and any("speed varied" in warning for warning in result.warnings) == warns

@@ -115,7 +115,7 @@ def test_where_none_holds_up_the_fastest_wins_with_a_warning(tmp_path):
 
     result = replay_run(tmp_path, [toy_task(at_two_sizes(False))], recording)
     assert result.dispatches[0].outcome == "improved"
-    assert any("size, small, a took 3.0 times as long" in w and "--at" in w for w in result.warnings)
+    assert any("a takes 3.0 times as long at small" in w and "--at" in w for w in result.warnings)
 
 
 def test_a_winner_that_gains_little_of_the_model_and_loses_at_another_size_gets_no_rule(tmp_path):
