@@ -74,7 +74,9 @@ def config_texts(summary: Mapping[str, Any]) -> Iterator[str]:
 def _progress(trials: Sequence[StoredTrial], run: int) -> list[tuple[float, float]]:
     """Return the best time so far, at each moment that it fell, and at the last trial."""
     timed = sorted((dots.elapsed_s(s, run), s.trial.median_us) for s in trials if s.trial.median_us)
-    steps = timed[:1]
+    # The default is timed before any candidate, but only its latest timing is kept, and --pipeline times it twice.
+    defaults = [(timed[0][0], us) for s in trials if s.trial.config == DEFAULT and (us := s.trial.median_us)]
+    steps = sorted([*defaults, *timed])[:1]
     for elapsed_s, time_us in timed:
         if time_us < steps[-1][1]:
             steps.append((elapsed_s, time_us))

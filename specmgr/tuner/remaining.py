@@ -70,7 +70,7 @@ class RunEnd:
         gain_us, step = max(self._steps(total_us - kernel_us), default=(0, ""))
         if gain_us < _LEAST_GAIN * total_us:
             # Other options can remove whole dispatches, so they may gain even where each is at its floor.
-            near_floors = _above_floors_us(results) < min(total_us - kernel_us, kernel_us / 2)
+            near_floors = _above_floors_us(results) < min(total_us - kernel_us, kernel_us / 3)
             step = (_ONLY_OUTSIDE if near_floors else _NOTHING) if self.pipeline else _PIPELINE
         if self.final.fails_untuned:
             step = _MEND_BY_HAND if self.pipeline else _MEND_WITH_PIPELINE

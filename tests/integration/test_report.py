@@ -30,6 +30,15 @@ def test_a_dispatch_is_summed_up(db):
     assert causes == [("compile_error", 2), ("wrong_result", 1)]
 
 
+def test_the_best_time_so_far_starts_from_a_default_that_was_timed_again_later(db):
+    default = searched("a")[0]
+    add_run(
+        db,
+        {"a": [Trial("a", rows_config(16), "ok", 900.0), Trial("a", rows_config(32), "ok", 60.0), default]},
+    )
+    assert figures(db)["dispatches"][0]["progress"] == [[1, 100], [2, 60], [3, 60]]
+
+
 def test_knobs_are_ranked_by_their_effect_and_not_by_how_many_values_they_have():
     chance = random.Random(0)
     points = [
