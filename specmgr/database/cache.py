@@ -15,6 +15,7 @@ from specmgr.compiler.code_objects import assembler_version
 from specmgr.compiler.flags import codegen_flags, named_values
 from specmgr.compiler.release import COMPILER_VERSION
 from specmgr.compiler.target import Chip, Target
+from specmgr.database.calibration import calibrated
 from specmgr.database.descriptions import described_dispatch, description, timed_sizes
 from specmgr.database.run_log import RunLog
 from specmgr.database.store import Store, StoredTrial, digest, latest_trials
@@ -157,7 +158,8 @@ class TrialCache:
     def _stored(self, dispatch: Dispatch) -> list[StoredTrial]:
         keys = (self._format_1_keys(dispatch)[0], self.keys(dispatch)[0])
         stored = (found for key in keys for found in self._store.trials(key, dispatch.id))
-        return [found for found in stored if not self._options.fresh or found.run == self._run]
+        usable = [found for found in stored if not self._options.fresh or found.run == self._run]
+        return usable and calibrated(usable, self._store.confirmed(keys))
 
     def _format_1_keys(self, dispatch: Dispatch, repaired: bool = False) -> tuple[str, str]:
         """Return the keys that format 1 used. It sorted the flags, so they are empty where the order matters."""

@@ -1,10 +1,12 @@
 """Find a run in the store, and the trials that it made or reused."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from specmgr.database.store import Store, StoredRun, StoredTrial, latest_trials
+from specmgr.database.calibration import calibrated
+from specmgr.database.store import Store, StoredRun, StoredTrial, StoredWinner, latest_trials
 from specmgr.errors import InputError
 
 _RUNS_LISTED = 5
@@ -26,7 +28,9 @@ class DispatchTrials:
 def read_run(store: Store, number: int | None) -> tuple[StoredRun, list[DispatchTrials]]:
     run = _choose_run(store, number)
     results = {result["name"]: result for result in run.result["dispatches"]} if run.result else {}
-    dispatches = []
+    winners, dispatches = defaultdict[str, list[StoredWinner]](list), []
+    for won in store.confirmed([d.get(key, "") for d in run.dispatches for key in ("key", "repaired_key")]):
+        winners[won.dispatch_key] += [won] * (won.run < run.id)
     for listed in run.dispatches:
         name, result = listed["name"], results.get(listed["name"], {})
         reuses = result.get("reused", True)  # A run that did not end does not say, and most runs do.
@@ -39,7 +43,9 @@ def read_run(store: Store, number: int | None) -> tuple[StoredRun, list[Dispatch
             ]
             for which in ("repaired_key", "key")
         )
-        stored = latest_trials(repaired or plain)
+        # The run saw the earlier runs' trials as their races had corrected them, and its own as they were timed.
+        raced = winners[listed.get("repaired_key" if repaired else "key", "")]
+        stored = latest_trials(calibrated(repaired or plain, raced))
         kind, calls, default = listed["kind"], listed["calls"], listed["default"]
         dispatches.append(DispatchTrials(name, kind, calls, default, result, stored))
     return run, dispatches

@@ -88,7 +88,7 @@ function showLeft() {
     element("p", "quiet", `The ${left.outside_kernels ? "model's" : "kernels'"} time after tuning`),
     element("div", "shares", ...parts.map(([share, , hue]) => swatch(hue, `flex: ${share}`))),
     element("div", "legend", ...legend),
-    left.outside_kernels === 0 && element("p", "quiet", "Timed one by one, the kernels take longer than the model."),
+    left.outside_kernels === 0 && element("p", "quiet", "Timed one by one, the tuned kernels take longer than the model."),
     untimed && element("p", "quiet", `${counted(untimed, "dispatch was", "dispatches were")} not timed.`),
     element("h3", "", "The largest dispatches"),
     ...largest.map((line) => element("p", "", ...line)),

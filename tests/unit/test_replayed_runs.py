@@ -14,6 +14,7 @@ from specmgr.database.store import Store
 from specmgr.measure.protocols import Failure
 from specmgr.measure.replay import Recorded, ReplayBuilder, ReplayRunner
 from specmgr.records import DEFAULT
+from specmgr.report import report
 from specmgr.specs.tuned_rules import REPAIR_NOTE
 from specmgr.tuner.early_races import EarlyRaces
 
@@ -136,3 +137,19 @@ def test_the_model_s_process_does_not_start_up_during_a_race_on_the_cpu(
     monkeypatch.setattr(EarlyRaces, "start", lambda *arguments: None)
     replay_run(tmp_path, [toy_task()], chip=dataclasses.replace(CHIP, backend=backend))
     assert steps == order
+
+
+def test_one_slow_timing_of_the_default_does_not_flatter_the_stored_trials_in_later_runs(
+    tmp_path, monkeypatch
+):
+    steady, first = ReplayRunner.trial, itertools.count()
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            ReplayRunner, "trial", lambda *given: steady(*given) if next(first) else [2 * DEFAULT_US]
+        )
+        replay_run(tmp_path, [toy_task()], trials=3)
+    (tmp_path / "spec.mlir").unlink()
+    result = replay_run(tmp_path, [toy_task()], trials=40)
+    trials = json.loads(report(tmp_path / "trials.db", format="json"))["trials"]
+    earlier_us, later_us = (min(t["median_us"] for t in trials if t["run"] == run) for run in (1, 2))
+    assert result.dispatches[0].best_us == pytest.approx(later_us) and earlier_us / 2 < later_us < earlier_us
