@@ -27,6 +27,8 @@ _LARGEST_BATCH = 32
 _STRIKES_TO_RETIRE = 3
 # On the CPU, a timing waits at most this long for the search to be idle.
 _LONGEST_WAIT_S = 1.0
+# On the CPU, a default is timed this many times if one timing takes less than so long.
+_DEFAULT_TIMINGS, _SHORT_TIMING_US = 3, 50_000
 
 
 @dataclass(eq=False)
@@ -296,7 +298,8 @@ class Evaluator:
         with slot.exclusive() as runner:
             result = slot.baselines.get(key)
             if result is None:
-                timed = runner.trial(dispatch, launch, default, default, math.inf)
+                once = functools.partial(runner.trial, dispatch, launch, default, default, math.inf)
+                timed = _fastest_timing(once) if self.pauses_builders else once()
                 if isinstance(timed, Failure):  # Then a candidate has not run, and is not to blame.
                     unblamed = Failure("compiled", f"the default failed: {timed.message}")
                     return timed if artifact is default else unblamed
@@ -325,3 +328,15 @@ class Evaluator:
             self._fail(LostError(cause))
             raise LostError(cause)
         self.warnings.append(f"{cause}; it is retired, and its work has moved to the others")
+
+
+def _fastest_timing(once: Callable[[], list[float] | Failure]) -> list[float] | Failure:
+    """Repeat a short timing, since one busy moment would put all of a dispatch's stored trials on a wrong scale."""
+    timings = []
+    for _ in range(_DEFAULT_TIMINGS):
+        if isinstance(samples := once(), Failure) or not samples:
+            return samples
+        timings.append(samples)
+        if sum(timings[0]) > _SHORT_TIMING_US:
+            break
+    return min(timings, key=statistics.median)

@@ -120,3 +120,18 @@ def test_the_last_builder_that_is_lost_ends_the_run():
 
     with pytest.raises(LostError, match="no compiler is left: its node has gone"):
         evaluate([DEFAULT], builders=[Lost(toy_recording), Lost(toy_recording)])
+
+
+@pytest.mark.parametrize(
+    ("on_cpu", "times_us", "kept_us"),
+    [(True, [200, 100, 150], 100), (True, [90_000, 100], 90_000), (False, [200, 100], 200)],
+)
+def test_on_the_cpu_a_quick_default_gets_the_best_of_three_timings(on_cpu, times_us, kept_us):
+    left = iter(times_us)
+
+    class Unsteady(ReplayRunner):
+        def trial(self, *_):
+            return [next(left)]
+
+    [trial], _ = evaluate([DEFAULT], runners=[Unsteady()], on_cpu=on_cpu)
+    assert trial.median_us == kept_us
