@@ -182,6 +182,10 @@ class TuningRun:
                 raise VariantLostError(error.fault) from error
         if may_go_back and final.loses_to_baseline:
             raise VariantLostError("the whole model was slower with them")
+        if may_go_back and final.loses_to_old_specs and not self._files.old_added:
+            raise VariantLostError(
+                f"the whole model was faster with {self._builds.rival_name} and no options"
+            )
         return final
 
     def _validate(self, selection: RuleSelection, budget: Budget) -> Validation:
@@ -245,7 +249,7 @@ class TuningRun:
             vmfb=_name(written.vmfb),
             imported=written.imported,
             sizes=final.sizes or tuple(SizeResult(s.at, s.weight) for s in context.compiler.lowering.sizes),
-            remaining=end.remaining(),
+            remaining=None if final.loses_to_old_specs else end.remaining(),
         )
 
     def _pipeline_result(self, written: Written) -> PipelineResult | None:

@@ -35,7 +35,7 @@ def print_variants(pipeline: PipelineResult, timed: bool) -> None:
         print(printable(f"Failed ({_name(one)}): {one.reason}"))
     counts = Counter(one.status.replace("_", " ") for one in pipeline.tried)
     print(
-        f"Tried {counted(len(pipeline.tried), 'variant')}: {', '.join(f'{n} {s}' for s, n in counts.items())}\n"
+        f"Considered {counted(len(pipeline.tried), 'variant')}: {', '.join(f'{n} {s}' for s, n in counts.items())}\n"
     )
 
 

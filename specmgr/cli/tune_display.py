@@ -76,6 +76,10 @@ def _run_facts(result: TuneResult, options: Options) -> Iterator[_Fact]:
         change = f"{duration(model.baseline_us)} -> {duration(model.tuned_us)}"
         change += " on the weighted mean" * (len(result.sizes) > 1)
         old = f"; with the old rules, {duration(model.incumbent_us)}" if model.incumbent_us else ""
+        # Old rules that were clearly faster would have stayed, and the time after would then be theirs.
+        old += ", which is not clearly faster" * (
+            0 < (model.incumbent_us or 0) < 0.995 * (model.tuned_us or 0)
+        )
         yield "Model", f"{change}, {_gain(model)}{old}"
     else:
         yield "Model", f"not timed, since {model.reason}"

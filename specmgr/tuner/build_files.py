@@ -122,11 +122,12 @@ class BuildFiles:
 
     def _keep_old_build(self, name: str, written: Written) -> None:
         """Leave the files as they are. An old spec that has no flags file gets one."""
+        written.warnings.append(
+            f"{name} stays, since the model is faster with it than with what this run found. The model's time is "
+            f"that with {name}, but the dispatches are listed as this run found them"
+        )
         if not self._options.pipeline:
             return
-        written.warnings.append(
-            f"the model is faster with {name} than with what this run found, so that stays"
-        )
         if self.old_added is not None:
             written.flags_file, written.added = self._flags_path, self.old_added
         elif name == str(self._path) and not self._flags_path.exists():
@@ -143,8 +144,9 @@ class BuildFiles:
             )
             has_all = bool(incumbent) and all(why.endswith(REPLACED) for why in dropped)
             if kept := self.spec_file.write(final.spec, has_all and self.spec_is_for_these_options):
+                lack = "lacks some of its rules" if self.spec_is_for_these_options else "is for other options"
                 written.warnings.append(
-                    f"the previous {self._path} was saved as {kept}, since the new spec drops some of it"
+                    f"the previous {self._path} was saved as {kept}, since the new spec {lack}"
                 )
         if old and kept and self._old_names_spec and not self._same_options:
             self._write_flags(self._flags_path, old := replace(old, spec=str(kept.absolute())))

@@ -82,6 +82,7 @@ class Validator:
         self._baseline_fault: str | None = None
         self._attempt_s = 0.0
         self._vmfb: bytes | None = None
+        self._judged: ModelRace | None = None
 
     def validate(self) -> Validation:
         """Find the spec to write. If the winners make the model slower, that has only the old rules and the repairs."""
@@ -89,9 +90,11 @@ class Validator:
         result = self._validate(winners := selection.winners, {})
         if winners and (result.loses_to_baseline or result.loses_to_old_specs):
             than = "" if result.loses_to_baseline else f" than with {self._builds.rival_name}"
-            slower = dict.fromkeys(winners, f"it won alone, but the model as a whole got slower{than}")
-            result.rejected = slower | result.rejected
-            if selection.repaired or selection.specs or selection.context.added:
+            reason = f"a config was faster on the dispatch alone, but the whole model got slower{than}"
+            result.rejected = dict.fromkeys(winners, reason) | result.rejected
+            # If these options lose to an earlier build with rules that help, they would lose without the rules too.
+            may_do_alone = selection.context.added and result.loses_to_baseline
+            if selection.repaired or selection.specs or may_do_alone:
                 self._budget.need(self._attempt_s, "to check the model again without the new rules")
                 result = self._validate([], result.rejected)
                 result.warnings.append(f"the new rules were dropped, since they made the model slower{than}")
@@ -103,6 +106,9 @@ class Validator:
             result.warnings.append(
                 f"the model {verb} slower with {self._builds.rival_name} than with no spec"
             )
+        if result.loses_to_old_specs and self._judged:  # The result is to describe the build that stays.
+            self._judge(self._judged.of([0, 2, 2]), kept := Validation())
+            result.model, result.sizes = kept.model, kept.sizes
         return result
 
     def _validate(self, winners: list[Confirmation], rejected: dict[Confirmation, str]) -> Validation:
@@ -134,6 +140,7 @@ class Validator:
             result.warnings.append(f"even untuned, {fault}. So {limit}")
         if race and race.rounds:
             self._judge(race, result)
+            self._judged = race
         elif result.rejected and not result.model.reason:
             differed = any(cause.startswith(_DIFFERS) for cause in result.rejected.values())
             reason = "every winner was dropped after a check of the whole model"

@@ -3,6 +3,7 @@ import random
 
 import pytest
 
+from specmgr import __version__
 from specmgr.compiler.mlir import bytecode
 from specmgr.errors import InputError
 from specmgr.files import Source
@@ -160,7 +161,7 @@ def test_a_rule_keeps_its_origin_and_measurement_through_two_links():
     )
     tuned = header + spec("\n// mm: 90 us -> 60 us, 2 calls" + rule("match", 512, 32))
     once = link(tuned).text
-    assert once.startswith(header)
+    assert once.startswith(header.replace("0.1.0", __version__))
     twice = link(case("helper_b"), once).text
     assert "// target:" not in twice
     assert (

@@ -143,4 +143,20 @@ def test_runs_with_and_without_it_never_spoil_each_others_build(hip, run_tune, t
 
     before = flags.read_text()
     brief = run_tune(model, pipeline=True, fresh=True, trials=1, jobs=2)
-    assert flags.read_text() == before and any("so that stays" in w for w in brief.warnings)
+    assert flags.read_text() == before and any("spec.flags stays" in w for w in brief.warnings)
+    assert brief.model.tuned_us == brief.model.incumbent_us and brief.model.verdict == "faster"
+    assert brief.remaining is None
+
+
+def test_options_that_lose_to_an_earlier_spec_give_way_to_a_summary_of_that_spec(hip, run_tune, tmp_path):
+    """Untuned, splitting the reduction is far faster than not. The earlier spec is faster still."""
+    hip.set(only="main_dispatch_0_matmul_64x64x16384", kernels="-64,slow")
+    model, spec = matmul(64, 64, 16384), tmp_path / "spec.mlir"
+    assert run_tune(model, trials=3, knobs=["threads=64"], jobs=2).spec
+    earlier = spec.read_text()
+    result = run_tune(model, pipeline=True, fresh=True, trials=1, jobs=2)
+    assert any("are not used: the whole model was faster with" in warning for warning in result.warnings)
+    assert spec.read_text() == earlier and FlagsFile.read(tmp_path / "spec.flags").spec == str(spec)
+    assert [variant.options for variant in result.pipeline.tried if variant.status == "chosen"] == [()]
+    assert result.model.verdict == "faster" and result.remaining.tuned > 0
+    assert threads(result.dispatches[0].config) == 64
