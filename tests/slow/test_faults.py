@@ -182,7 +182,7 @@ def test_on_the_cpu_nothing_compiles_while_a_candidate_is_timed():
         Evaluator([builder], [Watcher()], on_cpu=True, max_spill_bytes=1 << 20)
     ) as evaluator:
         assert {trial.status for trial in evaluate(evaluator, candidates(64, 128))} == {"ok"}
-    assert states == [True] * 3
+    assert states == [True] * 5  # The default is timed three times.
 
 
 def test_a_finalist_that_faults_in_the_timed_rounds_costs_only_itself(hip):
