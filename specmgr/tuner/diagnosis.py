@@ -76,8 +76,8 @@ def unsteady_speed_warnings(
         _, factor, name = max(changes)
         yield (
             f"this machine's speed varied during the run: two timings of the default of {name} differ by a factor "
-            f"of {factor:.1f}. The speedups hold, since both sides of each were timed in turns, but the times, "
-            "floors and shares are rough"
+            f"of {factor:.1f}. So the times, floors and shares are rough, and the search may have missed "
+            "gains. The speedups' intervals allow for the noise"
         )
 
 
