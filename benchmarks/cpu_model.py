@@ -6,7 +6,6 @@ and iree-turbine unless the exported model is given.
 
 import argparse
 import functools
-import statistics
 import time
 from pathlib import Path
 
@@ -70,8 +69,7 @@ def main() -> None:
     print(f"{'':24}      ms  speedup over untuned IREE")
     for name, own_ms in times_ms.items():
         found = stats.compare(times_ms["IREE, untuned"], own_ms, stats.MODEL_MARGIN)
-        # On a host whose speed drifts, only a time that is paired with the untuned one fits the speedup.
-        paired_ms = statistics.median(times_ms["IREE, untuned"]) / found.speedup
+        paired_ms = stats.paired_time_us(times_ms["IREE, untuned"], own_ms)
         print(f"{name:24}{paired_ms:8.1f}  {found.speedup:.2f} ({found.low:.2f} to {found.high:.2f})")
 
 

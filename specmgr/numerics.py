@@ -16,6 +16,9 @@ POISON = 0x7B
 PATTERN_LENGTH = 131_071
 """Inputs repeat after this many elements. It is prime, so no stride or tile lands on the same values."""
 
+NEARLY_ALL = 0.9
+"""Unless more than this share of an output is finite, NaNs may hide faults."""
+
 # Relative to an element's size plus the tensor's typical size. This allows for sums in another order.
 _TOLERANCES = {"f64": 1e-11, "f32": 2e-4, "f16": 1e-2, "bf16": 4e-2}
 _TOLERANCES |= {f"complex<{part}>": _TOLERANCES[part] for part in ("f32", "f64")}
@@ -75,7 +78,7 @@ def tolerance(dispatches: Iterable[Dispatch]) -> float:
     return max(found)
 
 
-def is_finite(data: NDArray[np.uint8], element: str, share: float = 0.9) -> bool:
+def is_finite(data: NDArray[np.uint8], element: str, share: float = NEARLY_ALL) -> bool:
     """Whether more than this share of a sample of the values is finite."""
     values = data.view(elements.dtype(element))[::17]
     return not elements.is_float(element) or bool(np.isfinite(_widen(values)).mean() > share)

@@ -12,9 +12,8 @@ from specmgr.records import Artifact, Dispatch, Launch, Tensor
 
 # Poisoned bytes after each binding, where a kernel that writes too far gives itself away.
 _GUARD_BYTES = 4096
-# Other inputs are tried unless the first share of the outputs is finite. The second is enough for a check, and is low
-# because half of a causal mask is infinite by design.
-_NEARLY_ALL, _ENOUGH_TO_CHECK = 0.9, 0.25
+# This share of finite outputs is enough for a check. It is low because half of a causal mask is infinite by design.
+_ENOUGH_TO_CHECK = 0.25
 
 
 def memory_needed(launch: Launch) -> int:
@@ -72,7 +71,7 @@ class Buffers:
 
     def expect(self, default: Run) -> None:
         """Keep what the default has just computed. NaNs would hide faults, so try positive inputs if there are many."""
-        if not self._outputs_are_finite(_NEARLY_ALL):
+        if not self._outputs_are_finite(numerics.NEARLY_ALL):
             self._positive = True
             self.fill_inputs()
             self.reset_outputs()

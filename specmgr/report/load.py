@@ -30,7 +30,8 @@ def read_run(store: Store, number: int | None) -> tuple[StoredRun, list[Dispatch
     results = {result["name"]: result for result in run.result["dispatches"]} if run.result else {}
     winners, dispatches = defaultdict[str, list[StoredWinner]](list), []
     for won in store.confirmed([d.get(key, "") for d in run.dispatches for key in ("key", "repaired_key")]):
-        winners[won.dispatch_key] += [won] * (won.run < run.id)
+        if won.run < run.id:
+            winners[won.dispatch_key].append(won)
     for listed in run.dispatches:
         name, result = listed["name"], results.get(listed["name"], {})
         reuses = result.get("reused", True)  # A run that did not end does not say, and most runs do.
