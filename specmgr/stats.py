@@ -23,6 +23,8 @@ FEWEST_ROUNDS = 9
 MOST_RACES = 4
 """An unsettled race is run up to this many times in all. With 36 rounds, nine outliers at each end are set aside."""
 LARGE_DIFFERENCE = 1.1
+USUAL_NOISE = 1.25
+"""The factor by which a search's quick timing and a race may disagree on a machine whose speed is steady."""
 
 Rounds = Sequence[Sequence[float]]
 """One contestant's samples from each round of a race."""

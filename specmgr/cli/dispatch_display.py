@@ -71,8 +71,11 @@ def _print_times(names: dict[str, str], dispatches: Sequence[DispatchResult]) ->
     )
     if folded:
         share = sum(shares.get(d.name, 0) for d in folded)
-        print(
-            f"and {len(folded)} smaller, with a share of {share:.0%} in all; `specmgr report` shows every one"
+        percent = f"{share:.0%}" if share >= 0.01 else "under 1%"
+        print_wrapped(
+            f"Not listed: {counted(len(folded), 'smaller dispatch', 'smaller dispatches')}, with {percent} of "
+            "the kernels' time. `specmgr report` lists every dispatch.",
+            indent=2,
         )
 
 

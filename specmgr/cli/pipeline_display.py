@@ -40,9 +40,13 @@ def print_variants(pipeline: PipelineResult, timed: bool) -> None:
 
 
 def option_lines(pipeline: PipelineResult) -> list[str]:
-    if not pipeline.options:
-        return [f"Options: {' '.join(pipeline.flags) or 'none made the model faster'}"]
-    return ["Options:", *(f"  {one.name}: {one.reason}" for one in pipeline.options)]
+    if pipeline.options:
+        return ["Options:", *(f"  {one.name}: {one.reason}" for one in pipeline.options)]
+    if pipeline.flags:
+        return [f"Options: {' '.join(pipeline.flags)}"]
+    if untried := sum(one.status == "not_reached" for one in pipeline.tried):
+        return [f"Options: none was chosen, and there was no time to try {counted(untried, 'variant')}"]
+    return ["Options: none made the model faster"]
 
 
 def _name(variant: VariantResult) -> str:

@@ -65,9 +65,10 @@ def _run_facts(result: TuneResult, options: Options) -> Iterator[_Fact]:
     reused = sum(dispatch.reused for dispatch in result.dispatches)
     words = {"spills": "rejected for spilling", "regresses": "rejected as slower at another size"}
     statuses = ", ".join(f"{count} {words.get(name, name)}" for name, count in counts.most_common()) or "none"
-    origin = "earlier runs or the choice of options" if result.pipeline else "earlier runs"
-    statuses += f" ({reused} from {origin})" if reused else ""
     yield "Trials", f"{statuses}, in {result.elapsed_s:.0f} s"
+    if reused:
+        origin = "from earlier runs" + " or from comparing the variants" * bool(result.pipeline)
+        yield "", f"{reused} of these {counts.total()} came {origin}"
     if (search := result.search).effective != search.requested:
         yield "Search", f"{search.effective}, since {search.requested} could not apply everywhere"
     if options.compile_only:

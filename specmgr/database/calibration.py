@@ -9,9 +9,7 @@ from dataclasses import replace
 
 from specmgr.database.store import StoredTrial, StoredWinner, digest
 from specmgr.records import DEFAULT
-
-# The search's speedup of a winner and the race's may differ by this factor from ordinary noise.
-_USUAL_ERROR = 1.25
+from specmgr.stats import USUAL_NOISE
 
 
 def calibrated(stored: Sequence[StoredTrial], winners: Iterable[StoredWinner]) -> list[StoredTrial]:
@@ -22,7 +20,7 @@ def calibrated(stored: Sequence[StoredTrial], winners: Iterable[StoredWinner]) -
         trial, speedup = found.trial, raced.get((found.run, digest(found.trial.config.text)))
         if speedup and trial.median_us and trial.default_us:
             implied_us = speedup * trial.median_us
-            if not 1 / _USUAL_ERROR < implied_us / trial.default_us < _USUAL_ERROR:
+            if not 1 / USUAL_NOISE < implied_us / trial.default_us < USUAL_NOISE:
                 defaults_us[found.run] = implied_us
     return [
         replace(found, trial=replace(found.trial, default_us=defaults_us[found.run]))

@@ -81,7 +81,7 @@ class Race:
     drift: float | None = None
     """The default's time after the race over its time before."""
     finite: bool = True
-    """Whether the default's outputs are mostly finite. If not, comparing with them shows little."""
+    """Whether enough of the default's outputs are finite for a comparison with them to show faults."""
 
 
 @dataclass(frozen=True)

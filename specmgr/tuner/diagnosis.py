@@ -12,6 +12,7 @@ from specmgr.dispatch.extract import Lowering
 from specmgr.op_records import Op
 from specmgr.records import DEFAULT, Dispatch, Status
 from specmgr.results import DispatchResult, time_shares
+from specmgr.stats import USUAL_NOISE
 from specmgr.tuner.task import TaskState, first_and_count
 
 FAIR_SEARCH_TRIALS = 24
@@ -20,8 +21,8 @@ _LONG_REDUCTION = 1024
 _FEW_CHANNELS = 16
 _MUCH_HOST_TIME = 0.15
 _MANY_SUBMISSIONS = 4
-# A machine's speed counts as unsteady if it changed by this factor for dispatches with this share of the time.
-_UNSTEADY, _UNSTEADY_SHARE = 1.25, 0.2
+# A machine's speed counts as unsteady if it changed for dispatches with this share of the time.
+_UNSTEADY_SHARE = 0.2
 
 
 def commonest_failure(state: TaskState) -> Status | None:
@@ -71,7 +72,7 @@ def unsteady_speed_warnings(
         searched_us, result = trials[DEFAULT].median_us if DEFAULT in trials else None, results[key]
         if searched_us and result.baseline_us:
             factor = max(searched_us / result.baseline_us, result.baseline_us / searched_us)
-            changes += [(shares.get(result.name, 0), factor, result.name)] * (factor > _UNSTEADY)
+            changes += [(shares.get(result.name, 0), factor, result.name)] * (factor > USUAL_NOISE)
     if sum(share for share, _, _ in changes) > _UNSTEADY_SHARE:
         _, factor, name = max(changes)
         yield (

@@ -33,6 +33,10 @@ _ONLY_OUTSIDE = (
     "More search is not likely to gain much. The kernels are near their floors, and no spec changes the time "
     "outside them, which goes to launching them and allocating memory"
 )
+_CANNOT_TELL = (
+    "Run again, on a quieter machine or with a larger --budget, since this run cannot tell whether the model is "
+    "faster"
+)
 _MEND = "Make the model work first, since it fails even untuned"
 _MEND_WITH_PIPELINE = f"{_MEND}. Add --pipeline to look for compiler options under which it works"
 _MEND_BY_HAND = f"{_MEND}. No option that was tried mends it, so change the model or your compiler flags"
@@ -72,6 +76,8 @@ class RunEnd:
             # Other options can remove whole dispatches, so they may gain even where each is at its floor.
             near_floors = _above_floors_us(results) < min(total_us - kernel_us, kernel_us / 3)
             step = (_ONLY_OUTSIDE if near_floors else _NOTHING) if self.pipeline else _PIPELINE
+        if self.final.model.conclusive is False:
+            step = _CANNOT_TELL
         if self.final.fails_untuned:
             step = _MEND_BY_HAND if self.pipeline else _MEND_WITH_PIPELINE
         return Remaining(

@@ -49,6 +49,8 @@ class Validation:
     loses_to_old_specs: bool = False
     vmfb: bytes | None = field(default=None, repr=False)
     """The module that the user is left with, unless that is the untuned one."""
+    race: ModelRace | None = field(default=None, repr=False)
+    """The race of the untuned model, the tuned one and, if there is one, the model with the old specs."""
 
     @property
     def delivered_us(self) -> float | None:
@@ -82,7 +84,6 @@ class Validator:
         self._baseline_fault: str | None = None
         self._attempt_s = 0.0
         self._vmfb: bytes | None = None
-        self._judged: ModelRace | None = None
 
     def validate(self) -> Validation:
         """Find the spec to write. If the winners make the model slower, that has only the old rules and the repairs."""
@@ -106,8 +107,8 @@ class Validator:
             result.warnings.append(
                 f"the model {verb} slower with {self._builds.rival_name} than with no spec"
             )
-        if result.loses_to_old_specs and self._judged:  # The result is to describe the build that stays.
-            self._judge(self._judged.of([0, 2, 2]), kept := Validation())
+        if result.loses_to_old_specs and result.race:  # The result is to describe the build that stays.
+            self._judge(result.race.of([0, 2, 2]), kept := Validation())
             result.model, result.sizes = kept.model, kept.sizes
         return result
 
@@ -140,7 +141,7 @@ class Validator:
             result.warnings.append(f"even untuned, {fault}. So {limit}")
         if race and race.rounds:
             self._judge(race, result)
-            self._judged = race
+            result.race = race
         elif result.rejected and not result.model.reason:
             differed = any(cause.startswith(_DIFFERS) for cause in result.rejected.values())
             reason = "every winner was dropped after a check of the whole model"

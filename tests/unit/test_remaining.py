@@ -75,6 +75,14 @@ def test_where_no_step_is_left_the_larger_cause_is_named(floor_us, model_us, wor
     assert words in end.remaining().next_step
 
 
+@pytest.mark.parametrize("conclusive", [False, True, None])
+def test_a_run_that_cannot_tell_is_told_to_run_again(conclusive):
+    results = {"a": DispatchResult("a", "contraction", 1, "improved", best_us=100, floor_us=20)}
+    final = Validation(model=ModelResult(tuned_us=100, conclusive=conclusive))
+    end = RunEnd(results, (), (), final, Lowering((), Path(), (), (), (), (), False, ()), Options(), None)
+    assert ("cannot tell" in end.remaining().next_step) == (conclusive is False)
+
+
 @pytest.mark.parametrize(("slowdown", "warns"), [(1.1, False), (1.6, True), (0.6, True)])
 def test_a_machine_whose_speed_changes_after_the_search_gets_a_warning(
     tmp_path, monkeypatch, slowdown, warns

@@ -1,0 +1,16 @@
+"""What the summary says of the options that `--pipeline` chose."""
+
+import pytest
+
+from specmgr.cli.pipeline_display import option_lines
+from specmgr.results import PipelineResult, VariantResult
+
+
+@pytest.mark.parametrize(
+    ("status", "words"),
+    [("not_faster", "none made the model faster"), ("not_reached", "no time to try 1 variant")],
+)
+def test_no_option_is_called_useless_unless_it_was_tried(status, words):
+    tried = (VariantResult((), "chosen"), VariantResult(("--some-flag",), status))
+    [line] = option_lines(PipelineResult("model.spec.flags", (), tried))
+    assert words in line
