@@ -118,6 +118,8 @@ class DispatchResult:
     """The arithmetic of one call. A multiply-add counts as two in a matmul, and as one elsewhere."""
     moved_bytes: int | None = None
     """What one call has to read and write."""
+    kept_from: str | None = None
+    """The earlier spec whose rule it keeps, where this run gave it no new one."""
 
     @property
     def time_us(self) -> float | None:
@@ -225,6 +227,8 @@ class TuneResult:
     """With any, the times in `model` are weighted means over these."""
     remaining: Remaining | None = None
     """None if nothing was timed."""
+    spec_unchanged: bool = False
+    """Whether `spec` was there before the run, and was left as it was."""
 
 
 @dataclass(frozen=True)

@@ -250,6 +250,7 @@ class TuningRun:
             imported=written.imported,
             sizes=final.sizes or tuple(SizeResult(s.at, s.weight) for s in context.compiler.lowering.sizes),
             remaining=None if final.loses_to_old_specs else end.remaining(),
+            spec_unchanged=written.spec_unchanged,
         )
 
     def _pipeline_result(self, written: Written) -> PipelineResult | None:

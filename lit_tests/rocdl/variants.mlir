@@ -8,7 +8,7 @@
 // CHECK: split-reduction {{ *}}distinct {{ *}}2
 // CHECK-NOT: early-truncation
 // CHECK: split-contraction_64x64x16384_f16-in-64 {{ *}}distinct {{ *}}2
-// CHECK: Considered {{[0-9]+}} variants: {{[0-9]+}} distinct, {{[0-9]+}} duplicate
+// CHECK: Variants: {{[0-9]+}} distinct, {{[0-9]+}} duplicate
 func.func @main(%a: tensor<64x16384xf16>, %b: tensor<16384x64xf16>) -> tensor<64x64xf32> {
   %zero = arith.constant 0.0 : f32
   %empty = tensor.empty() : tensor<64x64xf32>

@@ -12,7 +12,6 @@ from specmgr.errors import counted
 from specmgr.options import Options
 from specmgr.results import DispatchResult, origin_label, short_names, time_shares
 from specmgr.tuner.plan import LEFT_OUT_BY_ONLY, NOT_IN_A_RUN
-from specmgr.tuner.summary import NO_BETTER_RULE
 
 # The table has every dispatch that was improved, and of the others so many of the largest.
 _MOST_UNIMPROVED_ROWS = 6
@@ -52,12 +51,7 @@ def print_reasons(dispatches: Sequence[DispatchResult]) -> None:
 
 
 def _outcome_words(dispatch: DispatchResult) -> str:
-    """A dispatch that was not improved has a config only if a rule that the run started from stays."""
-    if dispatch.config and (
-        dispatch.outcome != "improved" or (dispatch.reason or "").startswith(NO_BETTER_RULE)
-    ):
-        return "Kept an earlier rule"
-    return dispatch.outcome.replace("_", " ").capitalize()
+    return "Kept an earlier rule" if dispatch.kept_from else dispatch.outcome.replace("_", " ").capitalize()
 
 
 def _print_times(names: dict[str, str], dispatches: Sequence[DispatchResult]) -> None:

@@ -34,9 +34,7 @@ def print_variants(pipeline: PipelineResult, timed: bool) -> None:
     for one in (one for one in pipeline.tried if one.status == "failed"):
         print(printable(f"Failed ({_name(one)}): {one.reason}"))
     counts = Counter(one.status.replace("_", " ") for one in pipeline.tried)
-    print(
-        f"Considered {counted(len(pipeline.tried), 'variant')}: {', '.join(f'{n} {s}' for s, n in counts.items())}\n"
-    )
+    print(f"Variants: {', '.join(f'{count} {status}' for status, count in counts.items())}\n")
 
 
 def option_lines(pipeline: PipelineResult) -> list[str]:

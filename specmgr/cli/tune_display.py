@@ -94,13 +94,15 @@ def _file_lines(result: TuneResult, options: Options) -> Iterator[str]:
     if imported := result.imported:
         weights = f", and its weights are in {imported.parameters}" * bool(imported.parameters)
         yield f"The imported model is {imported.mlir}{weights}."
+    if result.spec_unchanged:
+        yield f"This run found no better rule, so {result.spec} is unchanged."
     if result.vmfb:
-        yield f"The compiled module is {result.vmfb}."
+        yield f"The compiled module is {result.vmfb}{', with the spec applied' * bool(result.spec)}."
     if result.pipeline and result.pipeline.file:
         yield from option_lines(result.pipeline)
         yield f"The flags file is {result.pipeline.file}. To build:"
     elif result.spec:
-        yield f"The spec is {result.spec}. To apply it:"
+        yield f"The spec is {result.spec}. To {'build the module again' if result.vmfb else 'apply it'}:"
     else:
         yield (
             "The model got slower, so no spec was written."

@@ -13,7 +13,7 @@ function showFacts(d) {
   const statuses = Object.entries(d.statuses).map(([status, number]) => `${count(number)} ${words(status)}`);
   const tuned = gain(d) && `tuned ${duration(d.after_us)}`;
   byId("name").replaceChildren(breakable(d.name));
-  byId("outcome").replaceChildren(element("b", tone(d), words(d.outcome)), d.reason ? `: ${d.reason}` : "");
+  byId("outcome").replaceChildren(element("b", tone(d), outcomeWords(d)), d.reason ? `: ${d.reason}` : "");
   fillFacts("facts", {
     "One call": d.before_us && joined(`default ${duration(d.before_us)}`, tuned, gain(d), intervalWords(d.interval)),
     Floor: floorWords(d) && `${duration(d.floor_us)} a call. It takes ${floorWords(d)}.`,

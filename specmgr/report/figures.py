@@ -22,7 +22,10 @@ _MOST_CAUSES = 12
 _NO_FAILURE = ("ok", "compiled", "duplicate")
 _NUMBER = re.compile(r"-?\b(0x[\da-f]+|\d+(\.\d+)?(e[-+]?\d+)?)\b")
 # The result of a run that an older release stored lacks some of these.
-_FROM_RESULT = ("reason", "space_size", "interval", "floor_us", "flops", "moved_bytes", "source", "node")
+_FROM_RESULT = (
+    *("reason", "kept_from", "space_size", "interval"),
+    *("floor_us", "flops", "moved_bytes", "source", "node"),
+)
 
 
 def summarize(dispatch: DispatchTrials, run: int, most_dots: int) -> dict[str, Any]:

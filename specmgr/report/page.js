@@ -12,14 +12,14 @@ function listRow(d) {
     element("b", tone(d), gain(d)),
     line("quiet", d.origin),
     line("quiet", joined(before && `default ${duration(before)}`, before && gain(d) && `tuned ${duration(after)}`)),
-    line("quiet", joined(words(d.outcome), trials(d) && counted(trials(d), "trial"))),
+    line("quiet", joined(outcomeWords(d), trials(d) && counted(trials(d), "trial"))),
     line("bad", failureWords([d])),
   );
 }
 
 function filterText(d) {
   const failures = d.failures.flatMap(({ status, message }) => [status, words(status), message]);
-  const facts = [d.name, d.kind, d.source, d.node, d.origin, ...d.weights, words(d.outcome), d.reason];
+  const facts = [d.name, d.kind, d.source, d.node, d.origin, ...d.weights, outcomeWords(d), d.reason];
   return joined(...facts, failureWords([d]), ...failures).toLowerCase();
 }
 

@@ -38,6 +38,7 @@ const totals = (some) => ["before_us", "after_us"].map((side) => sum(some.map((d
 const ranked = (side) => dispatches.toSorted((a, b) => total(b, side) - total(a, side) || trials(b) - trials(a));
 const trials = (d) => sum(Object.values(d.statuses));
 const gain = (d) => (d.after_us < d.before_us ? speedup(d.before_us, d.after_us) : "");
+const outcomeWords = (d) => (d.kept_from ? "kept an earlier rule" : words(d.outcome));
 const tone = (d) => (d.outcome === "improved" ? "good" : "");
 const floorWords = (d) => d.floor_us && d.after_us && `${(d.after_us / d.floor_us).toFixed(1)} times its floor`;
 const hashOf = (d) => `#${encodeURIComponent(d.name)}`;

@@ -32,6 +32,7 @@ class Written:
     """The files that the user is left with."""
 
     spec: Path | None = None
+    spec_unchanged: bool = False
     flags_file: Path | None = None
     added: Flags = ()
     """What the flags file adds to the run's flags and the tuning spec."""
@@ -138,7 +139,8 @@ class BuildFiles:
         self, final: Validation, old_specs: OldSpecs, builds: ModelBuilds, written: Written
     ) -> None:
         old, incumbent, kept = self.old, old_specs.incumbent, None
-        if final.spec and not (incumbent and final.spec == builds.rival_spec):
+        written.spec_unchanged = bool(final.spec and incumbent and final.spec == builds.rival_spec)
+        if final.spec and not written.spec_unchanged:
             dropped = (
                 why for (file, _), why in final.left_out.items() if incumbent and file == incumbent.name
             )

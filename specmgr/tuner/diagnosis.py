@@ -59,7 +59,7 @@ def host_time_warnings(
             f"{outside:.0%} of the model's time is outside its kernels. The likely cause is that its "
             f"{lowering.assertions} assertions, such as checks of its inputs' shapes, split each run into "
             f"{lowering.extra_submissions + 1} submissions to the device. If you can do without those checks, "
-            f"give `-- {STRIP_ASSERTIONS_FLAG}`"
+            f"end the command with `-- {STRIP_ASSERTIONS_FLAG}`"
         )
 
 

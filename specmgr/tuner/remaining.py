@@ -33,6 +33,10 @@ _ONLY_OUTSIDE = (
     "More search is not likely to gain much. The kernels are near their floors, and no spec changes the time "
     "outside them, which goes to launching them and allocating memory"
 )
+_STRIP_ASSERTIONS = (
+    f"If you can do without the model's assertions, run again with `-- {STRIP_ASSERTIONS_FLAG}` at the end of the "
+    "command. That cuts the time outside the kernels"
+)
 _CANNOT_TELL = (
     "Run again, on a quieter machine or with a larger --budget, since this run cannot tell whether the model is "
     "faster"
@@ -103,8 +107,7 @@ class RunEnd:
                 gains_us[step] += gain_us
         yield from ((gain_us, step) for step, gain_us in gains_us.items())
         if assertions_split_the_run(self.lowering):
-            advice = f"If you can do without the model's assertions, add `-- {STRIP_ASSERTIONS_FLAG}`"
-            yield _FEWER_SUBMISSIONS * outside_us, f"{advice}, to cut the time outside the kernels"
+            yield _FEWER_SUBMISSIONS * outside_us, _STRIP_ASSERTIONS
         everything_us = _above_floors_us(results) + outside_us
         if self.pipeline is None:
             yield _OTHER_OPTIONS * everything_us, _PIPELINE

@@ -20,7 +20,6 @@ from specmgr.tuner.untuned import UntunedTimes
 from specmgr.tuner.validate import Validation
 
 _NO_WINNER = "nothing clearly beat the default"
-NO_BETTER_RULE = "nothing clearly beat the config from"
 
 
 class Summary:
@@ -82,6 +81,7 @@ class Summary:
                     key,
                     reason=f"the run ended before its race{stays}",
                     config=old and old.candidate.config.text,
+                    kept_from=old and old.name[0],
                 )
             elif state.time_us(DEFAULT) and state.stats.ended > 1:
                 self._keep_default(key, reason or _NO_WINNER)
@@ -130,14 +130,14 @@ class Summary:
             self._set(key, interval=race.winner.interval(race.default, key))
         elif old and stays and race.existing and not race.existing.failure:
             verdict = race.existing.against(race.default).verdict
-            reason = f"{NO_BETTER_RULE} {old.name[0]}"
+            reason = f"nothing clearly beat the config from {old.name[0]}"
             if verdict == "slower":
                 rule = f"the rule @{old.name[1]} of {old.name[0]}"
                 reason = f"{rule} is slower than the default here, but stays for other dispatches"
             reason = final.rejected.get(race, reason)
             self._set(key, outcome="improved" if verdict == "faster" else "kept_default", reason=reason)
             self._set(key, best_us=race.existing.times_us.get(key), config=old.candidate.config.text)
-            self._set(key, interval=race.existing.interval(race.default, key))
+            self._set(key, interval=race.existing.interval(race.default, key), kept_from=old.name[0])
         else:
             failed = "".join(f"; a finalist ended in {t.status}: {t.message}" for t in race.failures[:1])
             reason = self.results[key].reason or f"{_NO_WINNER}{failed}"
@@ -147,7 +147,8 @@ class Summary:
                 )
             elif (worst := race.slowdown) and not race.winner:
                 reason = (
-                    f"its best config gains little, and takes {worst.factor:.1f} times as long at {worst.at}"
+                    f"its best config gains little, and takes {worst.factor:.1f} times as long at {worst.at}, "
+                    "another size that the model accepts"
                 )
             self._keep_default(key, final.rejected.get(race, reason))
 

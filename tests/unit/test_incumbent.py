@@ -9,10 +9,11 @@ from dataclasses import replace
 
 import pytest
 
-from specmgr.cli.dispatch_display import print_reasons
+from specmgr.cli.tune_display import print_summary
 from specmgr.files import Source
 from specmgr.measure.protocols import ModelBuild
 from specmgr.measure.replay import Recorded, ReplayRunner
+from specmgr.options import Options
 from specmgr.records import DEFAULT
 
 from support.replayed_specs import SpecReplayCompiler, toy_rules, toy_spec
@@ -50,14 +51,25 @@ def test_rules_stay_unless_beaten_and_so_do_those_that_the_run_does_not_reach(tm
     assert rules == {"a": BEST, "c": POOR, "elsewhere": POOR}
     assert result.model.tuned_us < result.model.incumbent_us < result.model.baseline_us
     assert not result.warnings and not list(tmp_path.glob("*.old*"))
+    assert [d.kept_from for d in result.dispatches[:2]] == [str(spec), None] and not result.spec_unchanged
 
 
 def test_a_run_that_finds_nothing_better_leaves_the_file_as_it_is(tmp_path, spec, capsys):
     spec.write_text(text := toy_spec({"a": BEST}) + "// A note.\n")
     result = run(tmp_path, "a")
     assert (result.spec, result.model.verdict, spec.read_text()) == (str(spec), "faster", text)
-    print_reasons(result.dispatches)
-    assert "Kept an earlier rule (nothing clearly beat the config from" in capsys.readouterr().out
+    print_summary(result, Options())
+    printed = capsys.readouterr().out
+    assert "Kept an earlier rule (nothing clearly beat" in printed and f"{spec} is unchanged" in printed
+
+
+def test_a_rule_whose_replacement_slows_the_model_is_said_to_be_kept(tmp_path, spec, capsys):
+    spec.write_text(toy_spec({"a": POOR}))
+    compiler = in_the_model(lambda rules: rules not in ({}, {"a": POOR}) and Recorded([90.0]))
+    result = run(tmp_path, "a", compiler=compiler)
+    assert result.spec_unchanged and result.dispatches[0].outcome == "improved"
+    print_summary(result, Options())
+    assert "Kept an earlier rule (a config was faster on the dispatch alone" in capsys.readouterr().out
 
 
 def test_noise_cannot_count_against_a_spec_that_leaves_the_module_as_it_is(tmp_path, spec, monkeypatch):
