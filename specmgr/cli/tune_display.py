@@ -105,7 +105,7 @@ def _file_lines(result: TuneResult, options: Options) -> Iterator[str]:
         yield f"The spec is {result.spec}. To {'build the module again' if result.vmfb else 'apply it'}:"
     else:
         yield (
-            "The model got slower, so no spec was written."
+            "This run's rules made the model slower, so no spec was written."
             if result.model.speedup
             else "No spec was written."
         )
