@@ -19,12 +19,12 @@ from typing import NamedTuple
 
 from published_winners import TARGET, Winner, read_winners
 
-from specmgr.compiler.target import Chip, start_compiler
-from specmgr.cost_model.pretrained import PretrainedCosts
-from specmgr.op_records import Op
-from specmgr.records import Dispatch, Knobs, tiles
-from specmgr.spaces import build_space
-from specmgr.spaces.descriptors import describe
+from specmgr.core.ops import Op
+from specmgr.core.records import Dispatch, Knobs, tiles
+from specmgr.generators.iree import build_space
+from specmgr.generators.iree.gpu.descriptors import describe
+from specmgr.iree.target import Chip, start_compiler
+from specmgr.search.cost_model.pretrained import PretrainedCosts
 
 HALVES = {
     "development": ("SDXL int8", "large-batch convnets"),

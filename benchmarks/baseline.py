@@ -6,11 +6,11 @@ from pathlib import Path
 import iree.runtime as rt
 from iree.compiler.tools.binaries import find_tool
 
-from specmgr.compiler.config_reader import strip_config
-from specmgr.compiler.mlir import find_ops
-from specmgr.compiler.session import Compiler
-from specmgr.compiler.target import Target
-from specmgr.files import Source
+from specmgr.core.files import Source
+from specmgr.iree.compiler import Compiler
+from specmgr.iree.configs import strip_config
+from specmgr.iree.ir.mlir import find_ops
+from specmgr.iree.target import Target
 
 
 def dump_dispatch(model: Path, target: Target, folder: Path) -> Path:

@@ -9,11 +9,11 @@ import baseline
 import psutil
 from common import KERNELS, read, scratch, spec_for
 
-from specmgr.compiler.target import Target
+from specmgr.core.records import Artifact, Candidate
+from specmgr.generators.iree import build_space
+from specmgr.iree.target import Target
 from specmgr.measure.builder import LocalBuilder
 from specmgr.measure.protocols import BuildSettings
-from specmgr.records import Artifact, Candidate
-from specmgr.spaces import build_space
 
 
 def children_cpu_s() -> float:

@@ -11,13 +11,12 @@ from pathlib import Path
 
 import psutil
 
-from specmgr.compiler.target import Chip, Target, start_compiler
-from specmgr.dispatch.extract import Lowering, Selection, lower_model
-from specmgr.frontend.model import open_model
-from specmgr.records import Annotation, Config, Dispatch
-from specmgr.specs.dispatch_signature import DispatchSignature
-from specmgr.specs.matcher import Matcher
-from specmgr.specs.tuned_rules import TunedRule, emit_spec
+from specmgr.core.records import Annotation, Config, Dispatch
+from specmgr.generators.rules import TunedRule, emit_spec
+from specmgr.iree.target import Chip, Target, start_compiler
+from specmgr.model.extract import Lowering, Selection, lower_model
+from specmgr.model.open import open_model
+from specmgr.specs.matcher import DispatchSignature, Matcher
 
 KERNELS = Path(__file__).parent / "kernels"
 SPACES = Path(__file__).parent / "spaces"

@@ -9,12 +9,12 @@ from pathlib import Path
 
 from common import KERNELS, read
 
-from specmgr.compiler.target import Target
+from specmgr.core.records import Artifact
+from specmgr.iree.target import Target
 from specmgr.measure.evaluator import Evaluator
 from specmgr.measure.local import LocalExecutor
 from specmgr.measure.protocols import BuildSettings
-from specmgr.records import Artifact
-from specmgr.tuner.plan import make_plan
+from specmgr.tuning.plan import make_plan
 
 
 def sample(model: Path, options: argparse.Namespace) -> None:

@@ -17,10 +17,10 @@ from common import scratch
 from models import export
 from stock import Run, stock_runs
 
-from specmgr import stats
 from specmgr.api import Options, tune
-from specmgr.compiler.target import Target
-from specmgr.timer import interleave
+from specmgr.bench import interleave
+from specmgr.core import stats
+from specmgr.iree.target import Target
 
 ROUNDS, SAMPLES = 41, 5
 # The threads of PyTorch and of ONNX Runtime spin for a while after a call, which would slow the next contestant.

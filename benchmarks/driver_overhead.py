@@ -16,19 +16,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from specmgr.context import open_context
-from specmgr.cost_model.forest import preload
-from specmgr.database.cache import Conditions, TrialCache
-from specmgr.database.store import Store
-from specmgr.dispatch.extract import Selection
-from specmgr.frontend.model import open_model
+from specmgr.core.records import DEFAULT, Artifact, Candidate, Dispatch
+from specmgr.measure.context import open_context
 from specmgr.measure.evaluator import Evaluator
 from specmgr.measure.replay import ReplayBuilder, ReplayRunner
+from specmgr.model.extract import Selection
+from specmgr.model.open import open_model
 from specmgr.options import Options
-from specmgr.records import DEFAULT, Artifact, Candidate, Dispatch
-from specmgr.tuner.plan import make_plan
-from specmgr.tuner.scheduler import TaskScheduler
-from specmgr.tuner.task import Task
+from specmgr.search.cost_model.forest import preload
+from specmgr.store import Store
+from specmgr.store.cache import Conditions, TrialCache
+from specmgr.tuning.plan import make_plan
+from specmgr.tuning.scheduler import TaskScheduler
+from specmgr.tuning.task import Task
 
 
 @contextlib.contextmanager
@@ -49,8 +49,8 @@ def instant(code: Mapping[str, Artifact], cores: int, gpus: int, on_ray: bool) -
     with contextlib.ExitStack() as owned:
         builders, runners = [make() for _ in range(cores)], [Runner(str(gpu)) for gpu in range(gpus)]
         if on_ray:
+            from specmgr.measure.ray import RemoteRunner, remote_builders
             from specmgr.measure.ray.connection import RayConnection
-            from specmgr.measure.ray.proxies import RemoteRunner, remote_builders
 
             connection = owned.enter_context(contextlib.closing(RayConnection("local")))
             (node,) = connection.nodes()

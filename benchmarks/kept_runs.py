@@ -7,7 +7,7 @@ from pathlib import Path
 
 from common import SPECMGR
 
-from specmgr.database.store import Store
+from specmgr.store import Store
 
 
 def tune(model: Path, budget_s: float, folder: Path, pipeline: bool = False) -> dict:

@@ -17,8 +17,8 @@ from pathlib import Path
 
 from link_scaling import TEMPLATE, cpu_s
 
-from specmgr.database.store import Store, digest
-from specmgr.records import Config, Resources, Trial
+from specmgr.core.records import Config, Resources, Trial
+from specmgr.store import Store, digest
 
 LIMIT_RATIO, REPEATS = 12.0, 3
 TRIALS_PER_RUN, TRIALS_PER_DISPATCH, FAMILIES = 2_000, 100, 50

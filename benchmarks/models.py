@@ -14,8 +14,8 @@ from common import scratch
 from kept_runs import tune
 from stock import Run, flags_of, medians_us, stock_runs
 
-from specmgr.cost_model.roofline import LARGE_SHARE
 from specmgr.results import DispatchResult, time_shares
+from specmgr.search.cost_model.roofline import LARGE_SHARE
 
 
 def export(example: Example, path: Path) -> None:

@@ -8,15 +8,15 @@ from pathlib import Path
 
 from iree.compiler import ir
 
-from specmgr.compiler.config_reader import read_decomposition
-from specmgr.compiler.session import Compiler
-from specmgr.compiler.target import Chip, Target, start_compiler
-from specmgr.dispatch.existing_rules import find_existing_rules
-from specmgr.dispatch.extract import Selection, lower_model
-from specmgr.files import Source
-from specmgr.records import Config, Dispatch, Knobs
-from specmgr.upgrade.draft import write_draft
-from specmgr.upgrade.verify_rules import RuleTest, run_rule_test
+from specmgr.commands.upgrade.draft import write_draft
+from specmgr.commands.upgrade.verify import RuleTest, run_rule_test
+from specmgr.core.files import Source
+from specmgr.core.records import Config, Dispatch, Knobs
+from specmgr.generators.rules import find_existing_rules
+from specmgr.iree.compiler import Compiler
+from specmgr.iree.configs import read_decomposition
+from specmgr.iree.target import Chip, Target, start_compiler
+from specmgr.model.extract import Selection, lower_model
 
 TARGET = Target.parse("gfx942")
 

@@ -14,18 +14,18 @@ from pathlib import Path
 from common import WIDE_SPACES, main_dispatch
 from layers import LAYERS
 
-from specmgr.context import TuneContext, open_context
-from specmgr.database.cache import Conditions, TrialCache
-from specmgr.database.store import Store
-from specmgr.dispatch.extract import Selection
-from specmgr.files import Source
+from specmgr.core.files import Source
+from specmgr.core.records import Knobs
+from specmgr.measure.context import TuneContext, open_context
 from specmgr.measure.replay import write_recorded_space
+from specmgr.model.extract import Selection
 from specmgr.options import Options
-from specmgr.records import Knobs
 from specmgr.search.guided import Guided
-from specmgr.tuner.plan import make_plan
-from specmgr.tuner.scheduler import TaskScheduler
-from specmgr.tuner.task import Task
+from specmgr.store import Store
+from specmgr.store.cache import Conditions, TrialCache
+from specmgr.tuning.plan import make_plan
+from specmgr.tuning.scheduler import TaskScheduler
+from specmgr.tuning.task import Task
 
 # Every layer gets this many more trials at a time, so that all have had about as many when the time is up.
 TRIALS_PER_ROUND = 12

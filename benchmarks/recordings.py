@@ -9,19 +9,19 @@ from pathlib import Path
 import numpy as np
 from common import main_dispatch, read, scratch
 
-from specmgr.database.cache import Conditions, TrialCache
-from specmgr.database.store import Store
+from specmgr.core.records import Candidate, Config, Knobs, Trial
+from specmgr.generators.iree import build_space
 from specmgr.measure.evaluator import Evaluator
 from specmgr.measure.replay import Recorded, ReplayBuilder, ReplayRunner, read_recorded_space, recorded_space
 from specmgr.options import Options
-from specmgr.records import Candidate, Config, Knobs, Trial
 from specmgr.search.guided import Guided
+from specmgr.search.space import Space
 from specmgr.search.strategy import Strategy
-from specmgr.spaces import build_space
-from specmgr.spaces.space import Space
 from specmgr.specs.matcher import Matcher
-from specmgr.tuner.scheduler import TaskScheduler
-from specmgr.tuner.task import Task
+from specmgr.store import Store
+from specmgr.store.cache import Conditions, TrialCache
+from specmgr.tuning.scheduler import TaskScheduler
+from specmgr.tuning.task import Task
 
 
 class Lockstep(Evaluator):

@@ -9,11 +9,11 @@ import tempfile
 import time
 from pathlib import Path
 
-from specmgr.compiler.config_printer import gpu_config
-from specmgr.database.store import Store
-from specmgr.records import DEFAULT, Resources, Trial
-from specmgr.report import report
-from specmgr.timer import Timing
+from specmgr.bench import Timing
+from specmgr.commands.report import report
+from specmgr.core.records import DEFAULT, Resources, Trial
+from specmgr.iree.knobs import gpu_config
+from specmgr.store import Store
 
 CHROMIUM_FLAGS = [
     "--disable-gpu",

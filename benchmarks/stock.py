@@ -12,10 +12,10 @@ from pathlib import Path
 from common import read
 from iree.compiler.tools.binaries import find_tool
 
-from specmgr import stats
-from specmgr.compiler.target import Target
-from specmgr.devices.model_runtime import Runtime
-from specmgr.timer import interleave
+from specmgr.bench import interleave
+from specmgr.core import stats
+from specmgr.devices.runtime import Runtime
+from specmgr.iree.target import Target
 
 ROUNDS, WARMUPS, SAMPLES = 15, 5, 15
 

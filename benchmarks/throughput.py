@@ -5,7 +5,7 @@ from pathlib import Path
 
 from common import KERNELS, run_watching_memory, scratch
 
-from specmgr.database.store import Store
+from specmgr.store import Store
 
 
 def main() -> None:

@@ -20,9 +20,9 @@ import baseline
 from common import KERNELS, SPECMGR, read, scratch, spec_for
 
 from specmgr.api import ModelOptions, bench
-from specmgr.compiler.target import Target
-from specmgr.database.store import Store
-from specmgr.records import DEFAULT, Trial
+from specmgr.core.records import DEFAULT, Trial
+from specmgr.iree.target import Target
+from specmgr.store import Store
 
 NEAR = 1.05
 FEWEST_TRIALS = 8

@@ -14,13 +14,13 @@ import torch
 from common import matmul, read, scratch
 from triton.testing import do_bench
 
-from specmgr.compiler.target import Target
+from specmgr.bench import Timer, Timing
+from specmgr.core.records import DEFAULT, Candidate
 from specmgr.devices import open_device
+from specmgr.iree.target import Target
 from specmgr.measure.buffers import Buffers
 from specmgr.measure.builder import LocalBuilder
 from specmgr.measure.protocols import BuildSettings
-from specmgr.records import DEFAULT, Candidate
-from specmgr.timer import Timer, Timing
 
 SHAPES = [(512, 512, 256), (1024, 1024, 512), (2048, 2048, 1024), (4096, 2048, 2048), (4096, 4096, 4608)]
 REPEATS = 3

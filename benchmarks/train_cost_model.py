@@ -13,8 +13,8 @@ import numpy as np
 from common import WIDE_SPACES
 from recordings import OTHERS, Recording
 
-from specmgr.cost_model.network import WEIGHTS, Network
 from specmgr.options import Options
+from specmgr.search.cost_model.pretrained import WEIGHTS, Network
 from specmgr.search.guided import PretrainedGuided
 
 PERCEPTRONS, WIDTH = 4, 64

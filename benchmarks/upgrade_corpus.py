@@ -12,12 +12,12 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from specmgr.compiler.release import ENTRY_MARK
-from specmgr.compiler.session import Compiler
-from specmgr.specs.link import link
-from specmgr.upgrade import RuleReport, UpgradedSpec, upgrade
-from specmgr.upgrade.draft import write_draft
-from specmgr.worker import Worker
+from specmgr.commands.link import link
+from specmgr.commands.upgrade import RuleReport, UpgradedSpec, upgrade
+from specmgr.commands.upgrade.draft import write_draft
+from specmgr.core.worker import Worker
+from specmgr.iree.compiler import Compiler
+from specmgr.iree.release import ENTRY_MARK
 
 
 def iree_loads(spec: Path) -> bool:

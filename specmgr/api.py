@@ -1,17 +1,31 @@
 """specmgr's public interface: one function for each command. Each returns its result and prints nothing."""
 
-from specmgr.check import CheckResult, RuleMatches, check
-from specmgr.compare import BenchResult, Measurement, bench
-from specmgr.database.merge import MergedStore, MergeResult, db_merge
-from specmgr.database.upkeep import PruneResult, RunSummary, StoreListing, db_list, db_prune
-from specmgr.doctor import DoctorCheck, DoctorResult, doctor
-from specmgr.errors import Diagnostic, InputError, SpecmgrError, UntestedReleaseWarning
+from specmgr.bench import Timing
+from specmgr.commands.bench import BenchResult, Measurement, bench
+from specmgr.commands.check import check
+from specmgr.commands.db import (
+    MergedStore,
+    MergeResult,
+    PruneResult,
+    RunSummary,
+    StoreListing,
+    db_list,
+    db_merge,
+    db_prune,
+)
+from specmgr.commands.db_export import ExportedDispatch, ExportResult, db_export
+from specmgr.commands.doctor import DoctorCheck, DoctorResult, doctor
+from specmgr.commands.link import link
+from specmgr.commands.project import Project, ProjectModel
+from specmgr.commands.project.check import check_project
+from specmgr.commands.project.file import load_project
+from specmgr.commands.report import report
+from specmgr.commands.show import ChangedRule, DiffResult, ShownRule, ShowResult, diff, show
+from specmgr.commands.tune import tune, tune_commands
+from specmgr.commands.upgrade import RuleReport, UpgradedSpec, UpgradeResult, upgrade
+from specmgr.core.errors import Diagnostic, InputError, SpecmgrError, UntestedReleaseWarning
 from specmgr.materialize import MaterializeResult, materialize
 from specmgr.options import ModelOptions, Options
-from specmgr.project.named_models import Project, ProjectModel
-from specmgr.project.project_check import check_project
-from specmgr.project.project_file import load_project
-from specmgr.report import report
 from specmgr.results import (
     CheckBasis,
     DispatchResult,
@@ -27,18 +41,9 @@ from specmgr.results import (
     VariantResult,
 )
 from specmgr.specs.apply import Choice
-from specmgr.specs.diff import ChangedRule, DiffResult, diff
-from specmgr.specs.link import LinkResult, link
-from specmgr.specs.link_inputs import LeftOutRule
-from specmgr.specs.lint.check_results import RuleUse
-from specmgr.specs.lint.finding_formats import format_findings
-from specmgr.specs.show import ShownRule, ShowResult, show
+from specmgr.specs.link import LeftOutRule, LinkResult
+from specmgr.specs.lint.results import CheckResult, RuleMatches, RuleUse, format_findings
 from specmgr.specs.spec import Finding
-from specmgr.timer import Timing
-from specmgr.tune import tune
-from specmgr.tune_commands import tune_commands
-from specmgr.tuner.export_spec import ExportedDispatch, ExportResult, db_export
-from specmgr.upgrade import RuleReport, UpgradedSpec, UpgradeResult, upgrade
 
 __all__ = [
     "BenchResult",

@@ -4,23 +4,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
-from specmgr.compiler.release import REMARK_FLAG, SPLIT_SPEC_FLAG
-from specmgr.compiler.session import Compiler
-from specmgr.compiler.target import start_compiler
+from specmgr.commands.release_check import require_working_release
+from specmgr.core.errors import CompileError, Diagnostic, InputError, SpecmgrError
+from specmgr.core.files import Source, StrPath
 from specmgr.devices import resolve_target
-from specmgr.errors import CompileError, Diagnostic, InputError, SpecmgrError
-from specmgr.files import Source, StrPath
-from specmgr.frontend.imported import ImportedModel
-from specmgr.frontend.model import open_model, parse_model
-from specmgr.release_check import require_working_release
+from specmgr.iree.compiler import Compiler
+from specmgr.iree.release import REMARK_FLAG, SPLIT_SPEC_FLAG
+from specmgr.iree.target import start_compiler
+from specmgr.model.importers import ImportedModel
+from specmgr.model.open import open_model, parse_model, split_dispatch_sources
 from specmgr.specs.apply import Choice, configure_with, embedded_specs
-from specmgr.specs.flags_file import unpack_flags_files
+from specmgr.specs.build import unpack_flags_files
 from specmgr.specs.link import Linker, link_findings
 from specmgr.specs.lint.on_model import split_findings
-from specmgr.specs.lint.tuned_options import other_options
+from specmgr.specs.lint.static import other_options
 from specmgr.specs.read import read_spec
 from specmgr.specs.spec import Finding
-from specmgr.specs.split_rules import split_dispatch_sources
 
 Emit = Literal["configured", "embedded", "vmfb"]
 

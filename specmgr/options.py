@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
-from specmgr.compiler.pipeline_options import RISKS
-from specmgr.errors import InputError, require_choice
-from specmgr.files import StrPath
-from specmgr.timer import Timing
+from specmgr.bench import Timing
+from specmgr.core.errors import InputError, require_choice
+from specmgr.core.files import StrPath
+from specmgr.iree.pipeline_options import RISKS
 
 Search = Literal["guided", "quick", "full", "exhaustive", "random", "greedy"]
 DeviceChoice = Sequence[int] | Literal["all"] | None

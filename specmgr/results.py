@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from specmgr.errors import counted
-from specmgr.op_records import Kind
-from specmgr.records import Status
+from specmgr.core.errors import counted
+from specmgr.core.ops import Kind
+from specmgr.core.records import Status
 
 Phase = Literal["reading", "choosing", "searching", "racing", "proving"]
 VariantStatus = Literal["chosen", "not_faster", "duplicate", "failed", "not_reached", "distinct", "compiled"]

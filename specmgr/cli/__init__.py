@@ -25,7 +25,7 @@ from specmgr.cli.report import report
 from specmgr.cli.show import diff, show
 from specmgr.cli.tune import tune
 from specmgr.cli.upgrade import upgrade
-from specmgr.errors import SpecmgrError
+from specmgr.core.errors import SpecmgrError
 
 app = typer.Typer(
     name="specmgr",

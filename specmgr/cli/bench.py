@@ -7,6 +7,7 @@ import typer
 from typer import Option
 
 from specmgr.cli import arguments
+from specmgr.cli.arguments import ProjectOption, takes_names
 from specmgr.cli.printing import (
     check_release,
     duration,
@@ -15,10 +16,10 @@ from specmgr.cli.printing import (
     verdict_words,
     warn,
 )
-from specmgr.cli.project import ProjectOption, takes_names
+from specmgr.core.deadline import seconds
 
 if TYPE_CHECKING:
-    from specmgr.compare import BenchResult, Measurement
+    from specmgr.commands.bench import BenchResult, Measurement
 
 
 @takes_names
@@ -49,9 +50,9 @@ def bench(
 ) -> None:
     """Time a model, and race it against itself with each spec. Flags after -- go to the compiler."""
     check_release(runs=True)
-    from specmgr.compare import bench
+    from specmgr.bench import Timing
+    from specmgr.commands.bench import bench
     from specmgr.options import ModelOptions
-    from specmgr.timer import Timing
 
     options = ModelOptions(
         target=target,
@@ -63,7 +64,7 @@ def bench(
         timing=Timing(timer, warmup, rep, flush, sleep_us),
         devices=(device,),
         jobs=jobs,
-        compile_timeout_s=arguments.seconds("--compile-timeout", compile_timeout),
+        compile_timeout_s=seconds("--compile-timeout", compile_timeout),
         run_timeout_s=arguments.optional_seconds("--run-timeout", run_timeout),
     )
     result = bench(model, specs or (), options, dispatches=dispatches)

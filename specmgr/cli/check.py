@@ -7,13 +7,12 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 from typer import Option
 
-from specmgr.cli.arguments import JsonOption, VerboseOption
+from specmgr.cli.arguments import JsonOption, ProjectOption, VerboseOption, project_naming
 from specmgr.cli.printing import check_release, print_json, tell, warn
-from specmgr.cli.project import ProjectOption, project_naming
-from specmgr.errors import InputError, counted, printable
+from specmgr.core.errors import InputError, counted, printable
 
 if TYPE_CHECKING:
-    from specmgr.specs.lint.check_results import CheckResult, RuleMatches
+    from specmgr.specs.lint.results import CheckResult, RuleMatches
 
 
 def check(
@@ -52,7 +51,7 @@ def check(
     if as_json and format != "text":
         raise InputError(f"--json and --format {format} both print to standard output; choose one")
     check_release()
-    from specmgr.specs.lint.finding_formats import format_findings
+    from specmgr.specs.lint.results import format_findings
 
     result = _run(specs or (), models or (), targets or (), ctx.obj, project)
     if format == "text":
@@ -79,7 +78,7 @@ def _run(
     project_file: Path | None,
 ) -> "CheckResult":
     """Check the project if the arguments name its models or are absent, and otherwise only what they name."""
-    from specmgr.check import check
+    from specmgr.commands.check import check
 
     named = {path: found for path in (*specs, *models) if (found := project_naming(path, project_file))}
     if specs and not named:
@@ -90,8 +89,8 @@ def _run(
             "name models of the project, or files, but not both" if named else "give the specs to check on it"
         )
         raise InputError(printable(f"--model {file} is not a model of the project; {advice}"))
-    from specmgr.project.project_check import check_project
-    from specmgr.project.project_file import find_project, load_project
+    from specmgr.commands.project.check import check_project
+    from specmgr.commands.project.file import find_project, load_project
 
     if not (project_file := project_file or find_project()):
         raise InputError("give the specs to check, or list models and their specs in a specmgr.toml")

@@ -13,18 +13,19 @@ from specmgr.cli.arguments import (
     InputOption,
     JsonOption,
     ModelArgument,
+    ProjectOption,
     SizesOption,
     VerboseOption,
+    takes_names,
 )
 from specmgr.cli.printing import check_release, duration, print_json, warn
-from specmgr.cli.project import ProjectOption, takes_names
 from specmgr.cli.show import print_columns
-from specmgr.errors import InputError, counted, printable
-from specmgr.files import file_path
+from specmgr.core.errors import InputError, counted, printable
+from specmgr.core.files import file_path
 from specmgr.results import short_names
 
 if TYPE_CHECKING:
-    from specmgr.database.upkeep import RunSummary
+    from specmgr.commands.db import RunSummary
 
 db = typer.Typer(
     name="db",
@@ -43,7 +44,7 @@ def list_runs(
     ctx: typer.Context, store: StoreOption = None, as_json: JsonOption = False, verbose: VerboseOption = False
 ) -> None:
     """List the runs in the store."""
-    from specmgr.database.upkeep import db_list
+    from specmgr.commands.db import db_list
 
     _refuse_flags(ctx)
     result = db_list(store)
@@ -63,7 +64,7 @@ def merge(
     verbose: VerboseOption = False,
 ) -> None:
     """Add other stores to this one, whole or not at all. What is there already is not added again."""
-    from specmgr.database.merge import db_merge
+    from specmgr.commands.db import db_merge
 
     _refuse_flags(ctx)
     result = db_merge(others, store)
@@ -96,7 +97,7 @@ def prune(
     verbose: VerboseOption = False,
 ) -> None:
     """Remove runs with their trials. By default, those of compilers older than the installed one."""
-    from specmgr.database.upkeep import db_prune
+    from specmgr.commands.db import db_prune
 
     _refuse_flags(ctx)
     result = db_prune(store, runs=runs or (), before=before.date() if before else None, dry_run=dry_run)
@@ -134,7 +135,7 @@ def export(
 ) -> None:
     """Write a model's spec from the store's confirmed winners. It needs no GPU. Flags after -- go to the compiler."""
     check_release()
-    from specmgr.tuner.export_spec import db_export
+    from specmgr.commands.db_export import db_export
 
     result = db_export(
         *(model, target),

@@ -6,15 +6,15 @@ import typer
 
 from specmgr.cli.arguments import JsonOption, VerboseOption
 from specmgr.cli.printing import print_json
-from specmgr.errors import counted, printable
+from specmgr.core.errors import counted, printable
 
 if TYPE_CHECKING:
-    from specmgr.doctor import DoctorCheck
+    from specmgr.commands.doctor import DoctorCheck
 
 
 def doctor(as_json: JsonOption = False, verbose: VerboseOption = False) -> None:
     """Check the installation and the devices, and print what a bug report needs."""
-    from specmgr.doctor import doctor
+    from specmgr.commands.doctor import doctor
 
     if as_json:
         print_json(result := doctor())

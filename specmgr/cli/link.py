@@ -8,8 +8,8 @@ from typer import Option
 
 from specmgr.cli.arguments import OutputOption, SpecsArgument, VerboseOption
 from specmgr.cli.printing import check_release, tell, write_output
-from specmgr.errors import InputError, counted, printable
-from specmgr.files import check_output
+from specmgr.core.errors import InputError, counted, printable
+from specmgr.core.files import check_output
 
 _MOST_NAMES = 8
 
@@ -30,7 +30,7 @@ def link(
 ) -> None:
     """Link specs into one. The first match wins, and a user's own config beats them all."""
     check_release()
-    from specmgr.specs.link import link
+    from specmgr.commands.link import link
 
     if ctx.obj:
         raise InputError("link takes no compiler flags; put every spec before `--`")

@@ -9,8 +9,8 @@ from typer import Option
 
 from specmgr.cli.arguments import ModelArgument, OutputOption, TargetOption, VerboseOption
 from specmgr.cli.printing import check_release, tell, write_output
-from specmgr.errors import InputError, printable
-from specmgr.files import check_output
+from specmgr.core.errors import InputError, printable
+from specmgr.core.files import check_output
 
 
 def materialize(
@@ -32,11 +32,11 @@ def materialize(
 ) -> None:
     """Apply specs to a model, and say who chose each dispatch's config."""
     check_release()
-    from specmgr.compiler.importers import SCOPE
-    from specmgr.frontend.imported import ImportedModel
-    from specmgr.frontend.kept_import import keep_import
-    from specmgr.frontend.model import open_model
+    from specmgr.iree.importers import SCOPE
     from specmgr.materialize import materialize
+    from specmgr.model.importers import ImportedModel
+    from specmgr.model.importers.keep import keep_import
+    from specmgr.model.open import open_model
 
     if output:
         check_output(output, [model, *specs])

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from specmgr.errors import printable
-from specmgr.files import write_atomically
+from specmgr.core.errors import printable
+from specmgr.core.files import write_atomically
 
 
 def print_json(result: Any) -> None:
@@ -22,7 +22,7 @@ def warn(warnings: Iterable[str]) -> None:
 
 def check_release(runs: bool = False) -> None:
     """Check IREE before a command imports it, and print as our own the warning that the API would raise."""
-    from specmgr.release_check import require_working_release
+    from specmgr.commands.release_check import require_working_release
 
     require_working_release(runs=runs, warn=lambda message: warn([message]))
 

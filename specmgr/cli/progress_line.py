@@ -8,7 +8,7 @@ from rich.status import Status
 from rich.text import Text
 
 from specmgr.cli.tables import console
-from specmgr.errors import printable
+from specmgr.core.errors import printable
 from specmgr.results import Progress
 
 _LOG_EVERY_S = 10.0

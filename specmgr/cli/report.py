@@ -8,8 +8,8 @@ from typer import Option
 
 from specmgr.cli.arguments import VerboseOption
 from specmgr.cli.printing import tell, write_output
-from specmgr.errors import InputError
-from specmgr.files import check_output, file_path
+from specmgr.core.errors import InputError
+from specmgr.core.files import check_output, file_path
 
 _Format = Literal["html", "csv", "json"]
 _FORMAT_OF_SUFFIX: dict[str, _Format] = {".csv": "csv", ".json": "json"}
@@ -37,8 +37,8 @@ def report(
     verbose: VerboseOption = False,
 ) -> None:
     """Show a tuning run as one HTML page that works offline, or export its trials."""
-    from specmgr.database.store import default_path
-    from specmgr.report import report
+    from specmgr.commands.report import report
+    from specmgr.store import default_path
 
     if ctx.obj:
         raise InputError("report takes no compiler flags")

@@ -10,10 +10,10 @@ from typer import Argument
 
 from specmgr.cli.arguments import JsonOption, SpecsArgument, VerboseOption
 from specmgr.cli.printing import check_release, duration, print_json
-from specmgr.errors import InputError, counted, printable
+from specmgr.core.errors import InputError, counted, printable
 
 if TYPE_CHECKING:
-    from specmgr.specs.show import ShownRule
+    from specmgr.commands.show import ShownRule
 
 # One long cell should not widen its column for every row.
 _WIDEST_COLUMN = 88
@@ -24,7 +24,7 @@ def show(
 ) -> None:
     """List the rules of specs: what each matches, its target, its config and what it gained."""
     check_release()
-    from specmgr.specs.show import show
+    from specmgr.commands.show import show
 
     if ctx.obj:
         raise InputError("show takes no compiler flags; put every spec before `--`")
@@ -54,7 +54,7 @@ def diff(
 ) -> None:
     """Show the rules that were added, removed and changed, paired by what they match."""
     check_release()
-    from specmgr.specs.diff import diff
+    from specmgr.commands.show import diff
 
     if ctx.obj:
         raise InputError("diff takes no compiler flags; put both specs before `--`")

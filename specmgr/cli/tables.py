@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from specmgr.errors import printable
+from specmgr.core.errors import printable
 
 _LOG_WIDTH = 200
 _GAP = 2

@@ -8,11 +8,12 @@ import typer
 from typer import Option
 
 from specmgr.cli import arguments
+from specmgr.cli.arguments import ProjectOption, takes_names
 from specmgr.cli.printing import check_release, print_json, warn
 from specmgr.cli.process import Interruption
-from specmgr.cli.project import ProjectOption, takes_names
-from specmgr.errors import InputError, SpecmgrError
-from specmgr.files import file_path, write_atomically
+from specmgr.core.deadline import seconds
+from specmgr.core.errors import InputError, SpecmgrError
+from specmgr.core.files import file_path, write_atomically
 
 
 @takes_names
@@ -111,14 +112,13 @@ def tune(
     if (source := model or commands) is None or (model and commands):
         raise InputError("give either a MODEL or --commands FILE")
     check_release(runs=not (compile_only or dry_run))
+    from specmgr.bench import Timing
     from specmgr.cli.progress_line import ProgressLine
-    from specmgr.cli.tune_display import print_summary
+    from specmgr.cli.summary import print_summary
+    from specmgr.commands.tune import tune, tune_commands
     from specmgr.options import Options
     from specmgr.results import Progress
-    from specmgr.timer import Timing
-    from specmgr.tune import tune
-    from specmgr.tune_commands import tune_commands
-    from specmgr.tuner.output import check_outputs
+    from specmgr.tuning.output import check_outputs
 
     options = Options(
         output=output,
@@ -142,7 +142,7 @@ def tune(
         jobs=jobs,
         ray=ray,
         timing=Timing(timer, warmup, rep, flush, sleep_us),
-        compile_timeout_s=arguments.seconds("--compile-timeout", compile_timeout),
+        compile_timeout_s=seconds("--compile-timeout", compile_timeout),
         run_timeout_s=arguments.optional_seconds("--run-timeout", run_timeout),
         db=db,
         fresh=fresh,
@@ -179,7 +179,7 @@ def tune(
             print_summary(result, options)
     finally:
         if report_file:
-            from specmgr.report import report
+            from specmgr.commands.report import report
 
             write_atomically(report_file, report(db, run=result.run))
     if result.interrupted:

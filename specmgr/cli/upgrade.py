@@ -9,11 +9,11 @@ from typer import Option
 
 from specmgr.cli.arguments import OutputOption, SpecsArgument, StatedTargetOption, VerboseOption
 from specmgr.cli.printing import check_release, tell, write_output
-from specmgr.errors import Diagnostic, InputError, Severity, SpecmgrError, counted, printable
-from specmgr.files import Source, check_output, write_atomically
+from specmgr.core.errors import Diagnostic, InputError, Severity, SpecmgrError, counted, printable
+from specmgr.core.files import Source, check_output, write_atomically
 
 if TYPE_CHECKING:
-    from specmgr.upgrade import UpgradedSpec
+    from specmgr.commands.upgrade import UpgradedSpec
 
 _WORDS = {
     "unchanged": "unchanged",
@@ -44,8 +44,8 @@ def upgrade(
 ) -> None:
     """Bring specs from older IREE releases back to life. Several are linked, unless --in-place."""
     check_release()
+    from specmgr.commands.upgrade import upgrade
     from specmgr.specs.read import BYTECODE_MAGIC
-    from specmgr.upgrade import upgrade
 
     if in_place and output:
         raise InputError("choose one of -o and --in-place")

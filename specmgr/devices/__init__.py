@@ -9,14 +9,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from specmgr.core.errors import DeviceError, InputError, LibraryError, WorkerError
+from specmgr.core.records import Backend, DeviceInfo, Flags
+from specmgr.core.worker import Worker
 from specmgr.devices import rocm
 from specmgr.devices.base import Device
-from specmgr.errors import DeviceError, InputError, LibraryError, WorkerError
-from specmgr.records import Backend, DeviceInfo, Flags
-from specmgr.worker import Worker
 
 if TYPE_CHECKING:
-    from specmgr.compiler.target import Target
+    from specmgr.iree.target import Chip, Target
 
 VENDORS = {"hip": "AMD", "cuda": "NVIDIA"}
 
@@ -44,7 +44,7 @@ def open_device(backend: Backend, ordinal: int, flushes: bool) -> Device:
 
 def find_devices(name: str) -> tuple["Target", list[DeviceInfo]]:
     """Return the target that a name, or `auto`, means here, and the visible devices of its kind."""
-    from specmgr.compiler.target import Target
+    from specmgr.iree.target import Target
 
     if name.strip().lower() != "auto":
         target = Target.parse(name)
@@ -64,14 +64,14 @@ def find_devices(name: str) -> tuple["Target", list[DeviceInfo]]:
 
 def target_name(name: str, flags: Flags) -> str:
     """Return the target that the compiler flags name in place of `auto`, and any other name as it is."""
-    from specmgr.compiler.flags import named_target
+    from specmgr.iree.flags import named_target
 
     return (named_target(flags) or "auto") if name.strip().lower() == "auto" else name
 
 
 def resolve_target(name: str, flags: Flags = ()) -> "Target":
     """Return the target that a name means here. Only `auto` needs a device, unless the flags name one."""
-    from specmgr.compiler.target import Target
+    from specmgr.iree.target import Target
 
     name = target_name(name, flags)
     return find_devices(name)[0] if name == "auto" else Target.parse(name)
@@ -108,3 +108,10 @@ def visible_devices(backend: Backend) -> list[DeviceInfo]:
     if not devices:
         raise DeviceError("none is visible")
     return devices
+
+
+def runs_on(chip: "Chip", device: DeviceInfo) -> bool:
+    """The device is of the chip's back end. NVIDIA's also run the code of older chips, and AMD's do not."""
+    if chip.backend == "cuda":
+        return int(chip.arch[3:]) <= int(device.arch[3:])  # Both are like sm_80.
+    return chip.backend == "cpu" or chip.arch == device.arch

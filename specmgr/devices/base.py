@@ -1,14 +1,16 @@
-"""The protocol that every device follows."""
+"""The protocol that every device follows, and loading a vendor's shared library."""
 
 import ctypes
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from specmgr.records import DeviceInfo, Kernel, Launch
+from specmgr.core.errors import DeviceError, LibraryError
+from specmgr.core.records import DeviceInfo, Kernel, Launch
 
 Bytes = NDArray[np.uint8]
 Run = Callable[[], None]
@@ -63,3 +65,20 @@ class Device(Protocol):
 
     def close(self) -> None:
         """Release what the device holds for itself."""
+
+
+def load_library(name: str) -> ctypes.CDLL:
+    """Load a vendor's library. Raise `LibraryError` with the loader's reason if it is there, but does not load."""
+    try:
+        return ctypes.CDLL(name)
+    except OSError as error:
+        if str(error).startswith(f"{name}: cannot open shared object file: No such file"):
+            raise DeviceError(f"{name} was not found") from error
+        raise LibraryError(f"{name} does not load: {str(error).removeprefix(f'{name}: ')}") from error
+
+
+def loaded_files(name: str) -> list[Path]:
+    """Return the files of a library that this process has loaded, in any version."""
+    lines = Path("/proc/self/maps").read_text().splitlines()
+    files = dict.fromkeys(Path(line[line.index("/") :]) for line in lines if "/" in line)
+    return [file for file in files if file.name.startswith(name)]

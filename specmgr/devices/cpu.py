@@ -13,9 +13,9 @@ import iree.runtime as rt
 import numpy as np
 import psutil
 
+from specmgr.core.records import DeviceInfo, Kernel, Launch
 from specmgr.devices.base import Bytes, Run, host_bytes
-from specmgr.devices.model_runtime import runtime_errors, yield_to_workers
-from specmgr.records import DeviceInfo, Kernel, Launch
+from specmgr.devices.runtime import runtime_errors, yield_to_workers
 
 
 def list_devices() -> list[DeviceInfo]:

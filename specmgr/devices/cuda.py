@@ -5,11 +5,10 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
-from specmgr.devices.base import PIECE_BYTES
+from specmgr.core.errors import LibraryError
+from specmgr.core.records import DeviceInfo, Kernel
+from specmgr.devices.base import PIECE_BYTES, load_library
 from specmgr.devices.gpu import GpuDevice, call, staging_slots, usable_memory
-from specmgr.devices.libraries import load_library
-from specmgr.errors import LibraryError
-from specmgr.records import DeviceInfo, Kernel
 
 _CUDA_LIBRARY = "libcuda.so.1"
 # cuda-bindings 13 needs a driver for CUDA 13, and so does the code that ptxas 13 assembles.

@@ -8,9 +8,9 @@ from typing import Any
 
 import psutil
 
+from specmgr.core.errors import DeviceError
+from specmgr.core.records import DeviceInfo, Kernel, Launch
 from specmgr.devices.base import PIECE_BYTES, Bytes, Run, host_bytes
-from specmgr.errors import DeviceError
-from specmgr.records import DeviceInfo, Kernel, Launch
 
 FLUSH_KERNEL = "specmgr_flush_instructions"
 

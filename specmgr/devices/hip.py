@@ -5,13 +5,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from hip import hip
+from hip import hip, hiprtc
 
-from specmgr.devices import icache, rocm
+from specmgr.core.errors import DeviceError, LibraryError, SpecmgrError, WorkerError
+from specmgr.core.records import DeviceInfo, Kernel, Launch
+from specmgr.core.worker import Worker
+from specmgr.devices import rocm
 from specmgr.devices.base import PIECE_BYTES, Run
-from specmgr.devices.gpu import GpuDevice, call, staging_slots, usable_memory
-from specmgr.errors import LibraryError, SpecmgrError
-from specmgr.records import DeviceInfo, Launch
+from specmgr.devices.gpu import FLUSH_KERNEL, GpuDevice, call, staging_slots, usable_memory
 
 # HIP reports one die's L2: 4 MiB on an MI300X, whose last-level cache holds 256 MiB. A flush of that size
 # has ranked the worst config first. Names are matched whole, since a prefix is not a family. Each size is
@@ -108,7 +109,7 @@ class HipDevice(GpuDevice):
 
     def _prepare_flush(self, owned: contextlib.ExitStack, properties: Any) -> None:
         try:
-            code, kernel = icache.build(properties.gcnArchName, self.info.compute_units, properties.warpSize)
+            code, kernel = build(properties.gcnArchName, self.info.compute_units, properties.warpSize)
             flush = owned.enter_context(self.load(code, kernel, Launch((), (), (), 0), ()))
             flush()
             self.synchronize()
@@ -129,3 +130,33 @@ class HipDevice(GpuDevice):
 
     def close(self) -> None:
         self._owned.close()
+
+
+# The no-ops run out whatever was fetched before the invalidation took effect.
+_SOURCE = f"""
+extern "C" __global__ void {FLUSH_KERNEL}() {{
+  asm volatile("s_icache_inv\\n.rept 16\\ns_nop 0\\n.endr");
+}}
+"""
+
+# Blocks cannot be pinned to compute units, so launch enough of them to reach every one.
+_BLOCKS_PER_COMPUTE_UNIT = 60
+
+
+def build(arch: str, compute_units: int, wave_size: int) -> tuple[bytes, Kernel]:
+    """Compile the kernel in a child process, since hiprtc segfaults for chips that are newer than itself."""
+    try:
+        with Worker(str, arch, environment=rocm.worker_environment()) as worker:
+            code = worker.call(compile_flush, timeout_s=60)
+    except WorkerError as error:
+        raise DeviceError(f"hiprtc failed for {arch}: {error}") from error
+    return code, Kernel(FLUSH_KERNEL, (_BLOCKS_PER_COMPUTE_UNIT * compute_units, 1, 1), (wave_size, 1, 1))
+
+
+def compile_flush(arch: str) -> bytes:
+    rocm.load_hiprtc()
+    program = call(hiprtc.hiprtcCreateProgram, _SOURCE.encode(), b"flush.hip", 0, [], [])
+    call(hiprtc.hiprtcCompileProgram, program, 1, [f"--offload-arch={arch}".encode()])
+    code = bytearray(call(hiprtc.hiprtcGetCodeSize, program))
+    call(hiprtc.hiprtcGetCode, program, code)
+    return bytes(code)

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from specmgr.devices.libraries import load_library, loaded_files
-from specmgr.errors import DeviceError, LibraryError
+from specmgr.core.errors import DeviceError, LibraryError
+from specmgr.devices.base import load_library, loaded_files
 
 IREE_VARIABLE = "IREE_HIP_DYLIB_PATH"
 HIP_LIBRARY = "libamdhip64.so"

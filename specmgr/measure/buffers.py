@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from specmgr import elements, numerics
+from specmgr.core import elements, numerics
+from specmgr.core.records import Artifact, Dispatch, Launch, Tensor
 from specmgr.devices.base import PIECE_BYTES, Device, Run
 from specmgr.measure.protocols import Reference
-from specmgr.records import Artifact, Dispatch, Launch, Tensor
 
 # Poisoned bytes after each binding, where a kernel that writes too far gives itself away.
 _GUARD_BYTES = 4096

@@ -5,20 +5,19 @@ from dataclasses import replace
 
 import psutil
 
-from specmgr.compiler.code_objects import cpu_artifact, find_ptxas, gpu_artifact
-from specmgr.compiler.config_reader import carries
-from specmgr.compiler.executables import launched_export, launched_function
-from specmgr.compiler.flags import codegen_flags, spelled, with_flags
-from specmgr.compiler.mlir import symbol_name
-from specmgr.compiler.overheads import allocator_environment, backend_flags
-from specmgr.compiler.release import ONE_THREAD_FLAG
-from specmgr.compiler.session import Compiler
-from specmgr.compiler.specializations import keep_only_kernel
-from specmgr.errors import CompileError, Diagnostic, SpecmgrError, WorkerCrashedError, WorkerTimeoutError
+from specmgr.core.errors import CompileError, Diagnostic, SpecmgrError, WorkerCrashedError, WorkerTimeoutError
+from specmgr.core.records import Artifact, Backend, Candidate, Flags
+from specmgr.core.worker import Worker
+from specmgr.iree.code_objects import cpu_artifact, find_ptxas, gpu_artifact
+from specmgr.iree.compiler import Compiler, allocator_environment, backend_flags
+from specmgr.iree.configs import carries
+from specmgr.iree.flags import codegen_flags, spelled, with_flags
+from specmgr.iree.ir.executables import launched_export, launched_function
+from specmgr.iree.ir.mlir import symbol_name
+from specmgr.iree.ir.specializations import keep_only_kernel
+from specmgr.iree.release import ONE_THREAD_FLAG
 from specmgr.measure.protocols import BuildSettings, Built, Failure
-from specmgr.records import Artifact, Backend, Candidate, Flags
 from specmgr.specs.apply import apply_spec
-from specmgr.worker import Worker
 
 # An MLIR context never frees an attribute, and a large kernel leaves the heap large.
 _RECYCLE_GROWTH_BYTES = 96 << 20

@@ -5,17 +5,17 @@ import queue
 from collections.abc import Iterator
 from dataclasses import replace
 
-from specmgr.compiler.executables import retarget
-from specmgr.compiler.release import CPU_STACK_FLAG, GENERIC_CPU_FLAG, ONE_THREAD_FLAG
-from specmgr.compiler.session import Compiler
-from specmgr.compiler.target import Target
+from specmgr.core.errors import CompileError, DeviceError, WorkerError, one_line
+from specmgr.core.records import DEFAULT, Backend, Candidate, Dispatch
+from specmgr.core.worker import Worker
 from specmgr.devices import open_device
-from specmgr.errors import CompileError, DeviceError, WorkerError, one_line
+from specmgr.iree.compiler import Compiler
+from specmgr.iree.ir.executables import retarget
+from specmgr.iree.release import CPU_STACK_FLAG, GENERIC_CPU_FLAG, ONE_THREAD_FLAG
+from specmgr.iree.target import Target
 from specmgr.measure.buffers import Buffers
 from specmgr.measure.builder import compile_candidate
 from specmgr.measure.protocols import Reference, ReferenceOf
-from specmgr.records import DEFAULT, Backend, Candidate, Dispatch
-from specmgr.worker import Worker
 
 # Ops that were fused for a GPU may need more than the CPU's usual 32 KiB of stack.
 _LARGER_STACK = f"{CPU_STACK_FLAG}=131072"

@@ -9,15 +9,12 @@ import statistics
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
-from specmgr.errors import LostError
-from specmgr.measure.adaptive_queue import AdaptiveQueue
-from specmgr.measure.dispatch_code import DispatchCode
+from specmgr.core.errors import LostError
+from specmgr.core.records import DEFAULT, Artifact, Candidate, Dispatch, Resources, Status, Trial
+from specmgr.core.worker import in_background
 from specmgr.measure.protocols import Builder, Built, Failure, Runner
-from specmgr.measure.regressions import unless_regressing
-from specmgr.records import DEFAULT, Artifact, Candidate, Resources, Status, Trial
-from specmgr.worker import in_background
 
 _Result = TypeVar("_Result")
 
@@ -340,3 +337,100 @@ def _fastest_timing(once: Callable[[], list[float] | Failure]) -> list[float] | 
         if sum(timings[0]) > _SHORT_TIMING_US:
             break
     return min(timings, key=statistics.median)
+
+
+_Item = TypeVar("_Item")
+
+# The queue halves once runners have taken this many jobs in a row without waiting.
+_TAKES_BEFORE_SHRINKING = 4
+
+
+class AdaptiveQueue(Generic[_Item]):
+    """A bounded queue that grows when a runner finds it empty, and shrinks while none does.
+
+    Any more capacity would only hold memory, and make the search decide on older results.
+    """
+
+    def __init__(self, most: int) -> None:
+        self.capacity, self._most = 1, most
+        self.changed = threading.Condition()
+        self.closed = False
+        self._jobs: list[_Item] = []
+        self._takes_without_waiting = 0
+
+    def put(self, job: _Item, wait: bool = True) -> None:
+        with self.changed:
+            self.changed.wait_for(lambda: not wait or self.closed or len(self._jobs) < self.capacity)
+            self._jobs.append(job)
+            self.changed.notify_all()
+
+    def take(self, suits: Callable[[_Item], bool] = lambda job: True) -> _Item | None:
+        """Wait for the oldest job that suits. Return None once the queue is closed."""
+        with self.changed:
+            self._takes_without_waiting += 1
+            if not any(map(suits, self._jobs)):
+                self.capacity, self._takes_without_waiting = min(self.capacity + 1, self._most), 0
+            elif self._takes_without_waiting == _TAKES_BEFORE_SHRINKING:
+                self.capacity, self._takes_without_waiting = max(self.capacity // 2, 1), 0
+            self.changed.notify_all()
+            self.changed.wait_for(lambda: self.closed or any(map(suits, self._jobs)))
+            if self.closed:
+                return None
+            self._jobs.remove(job := next(filter(suits, self._jobs)))
+            self.changed.notify_all()
+            return job
+
+
+# A task has up to three finalists, and the next in line if those fail.
+_MOST_KEPT = 6
+
+
+@dataclass
+class DispatchCode:
+    """A dispatch's default, the digests of all its code so far, and the code of its fastest candidates."""
+
+    default: Built | None = None
+    digests: set[str] = field(default_factory=set)
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    """Held while the default is built, so that it is built once."""
+    _fastest: dict[str | None, tuple[float, Artifact]] = field(default_factory=dict)
+
+    def keep(self, candidate: Candidate, artifact: Artifact, time_us: float) -> None:
+        timed = {**self._fastest, candidate.spec: (time_us, artifact)}
+        self._fastest = dict(sorted(timed.items(), key=lambda pair: pair[1][0])[:_MOST_KEPT])
+
+    def kept(self, candidate: Candidate) -> Built | None:
+        if candidate.spec is None:
+            return self.default
+        found = self._fastest.get(candidate.spec)
+        return found[1] if found else None
+
+
+# In the search, a candidate is out if even its best sample is this many times the default's time.
+_CLEARLY_SLOWER = 1.08
+
+
+def regression(dispatch: Dispatch, launch: int) -> Failure:
+    at = next(use.at for use in dispatch.sizes if use.launch == launch)
+    return Failure("regresses", f"it is clearly slower than the default at {at}")
+
+
+def unless_regressing(
+    runner: Runner,
+    dispatch: Dispatch,
+    launch: int,
+    default: Artifact,
+    default_samples: list[float],
+    samples: list[float] | Failure,
+) -> list[float] | Failure:
+    """Return a candidate's samples, or why it is out. The device may have slowed, so the default is timed again."""
+
+    def loses_to(others: list[float] | Failure) -> bool:
+        if isinstance(samples, Failure) or isinstance(others, Failure) or not (samples and others):
+            return False
+        return min(samples) > _CLEARLY_SLOWER * statistics.median(others)
+
+    if not (dispatch.sizes and len(dispatch.weights) > 1 and loses_to(default_samples)):
+        return samples
+    again = runner.trial(dispatch, launch, default, default, math.inf)
+    return regression(dispatch, launch) if loses_to(again) else samples

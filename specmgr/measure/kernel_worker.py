@@ -8,14 +8,14 @@ import functools
 import statistics
 from collections.abc import Sequence
 
+from specmgr.bench import Timer, Timing, interleave
+from specmgr.core.errors import DeviceError
+from specmgr.core.records import Artifact, Backend, DeviceInfo, Dispatch
 from specmgr.devices import open_device
 from specmgr.devices.base import Run
-from specmgr.errors import DeviceError
 from specmgr.measure import rocprof
 from specmgr.measure.buffers import Buffers, memory_needed
 from specmgr.measure.protocols import Reference
-from specmgr.records import Artifact, Backend, DeviceInfo, Dispatch
-from specmgr.timer import Timer, Timing, interleave
 
 _Key = tuple[str, int]
 """A dispatch's key, and the index of one of its launches."""

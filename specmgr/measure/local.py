@@ -6,15 +6,15 @@ from dataclasses import replace
 
 import psutil
 
-from specmgr.compiler.target import Target
+from specmgr.core.errors import InputError
+from specmgr.core.records import DeviceInfo
 from specmgr.devices import find_devices
-from specmgr.errors import InputError
+from specmgr.iree.target import Target
 from specmgr.measure import rocprof
 from specmgr.measure.builder import LocalBuilder
 from specmgr.measure.protocols import Builder, BuildSettings, Runner, RunSettings
 from specmgr.measure.runner import LocalRunner
 from specmgr.options import DeviceChoice
-from specmgr.records import DeviceInfo
 
 
 class LocalExecutor:

@@ -1,34 +1,40 @@
-"""Compile whole models, probes, references on the CPU, and the configs of IREE's other heuristics."""
+"""Lower a model under each build's flags, in a compiler of its own, and compile it whole."""
 
+import os
+import tempfile
 import threading
+import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar, TypeVarTuple
 
-from specmgr.compiler.config_reader import applied_config, carries
-from specmgr.compiler.executables import launched_functions
-from specmgr.compiler.flags import with_flags
-from specmgr.compiler.session import Compiler
-from specmgr.compiler.split_ops import SplittableOp, splittable_ops
-from specmgr.compiler.target import Chip
-from specmgr.dispatch.dynamic_ops import DynamicOp, dynamic_ops
-from specmgr.dispatch.existing_rules import ExistingRules, find_existing_rules
-from specmgr.dispatch.extract import Lowering, make_probes
-from specmgr.errors import CompileError, WorkerError, one_line
-from specmgr.files import Source
-from specmgr.frontend.model import parse_model
+import psutil
+
+from specmgr.core.errors import CompileError, LoweringError, WorkerError, WorkerTimeoutError, one_line
+from specmgr.core.files import Source
+from specmgr.core.records import DEFAULT, Dispatch, Flags
+from specmgr.core.worker import Worker
+from specmgr.generators.iree.heuristics import Heuristics, ask_heuristics
+from specmgr.generators.rules import ExistingRules, find_existing_rules
+from specmgr.iree.compiler import Compiler
+from specmgr.iree.configs import applied_config, carries
+from specmgr.iree.flags import with_flags
+from specmgr.iree.ir.executables import launched_functions
+from specmgr.iree.ir.split_ops import SplittableOp, splittable_ops
+from specmgr.iree.release import NO_DIRECT_LOAD_FLAG
+from specmgr.iree.target import Chip
 from specmgr.measure.cpu_reference import cpu_references
-from specmgr.measure.heuristic_configs import ask_heuristics
-from specmgr.measure.protocols import BuildSettings, Expected, Heuristics, ModelBuild, ReferenceOf
-from specmgr.records import DEFAULT, Dispatch, Flags
+from specmgr.measure.protocols import BuildSettings, Expected, ModelBuild, ModelCompiler, ReferenceOf
+from specmgr.model.dynamic_ops import DynamicOp, dynamic_ops
+from specmgr.model.extract import Lowering, Selection, lower_model, make_probes
+from specmgr.model.open import parse_model
 from specmgr.specs.apply import apply_spec
 from specmgr.specs.link import RuleName, link_sources
-from specmgr.specs.lint.tuned_options import other_options
+from specmgr.specs.lint.static import other_options
 from specmgr.specs.read import read_spec
 from specmgr.specs.spec import Finding
-from specmgr.worker import Worker
 
 _Result = TypeVar("_Result")
 _Args = TypeVarTuple("_Args")
@@ -120,3 +126,77 @@ def _build(
         return None, None
     compiler.run(module, "executable-configurations")
     return compiler.vmfb(module), None
+
+
+# A variant may take this many times as long to lower as the user's own flags did, or as one candidate may compile.
+_SLOWEST, _FEWEST_TIMEOUTS = 20, 4
+# A compiler is expected to need this many times the memory that the first one holds after its lowering.
+_MEMORY_GROWTH = 2
+
+
+class Lowerings:
+    """Keeps each lowering, or why there is none, until it is released. Different threads may ask for different ones."""
+
+    def __init__(
+        self,
+        source: Source,
+        chip: Chip,
+        selection: Selection,
+        settings: BuildSettings,
+        first: Worker[Compiler],
+    ) -> None:
+        """`first` is the compiler that has the run's own flags."""
+        self._source, self._chip, self._selection, self._settings = source, chip, selection, settings
+        self._folder = tempfile.TemporaryDirectory(prefix="specmgr-")
+        self._workers: dict[Flags, Worker[Compiler]] = {(): first}
+        self._results: dict[Flags, LocalModelCompiler | LoweringError] = {}
+        self._limit_s = _FEWEST_TIMEOUTS * settings.timeout_s
+
+    def lower(self, added: Flags) -> ModelCompiler:
+        if added not in self._results:
+            try:
+                self._results[added] = self._lower(added)
+            except LoweringError as error:
+                self._results[added] = error
+        if isinstance(found := self._results[added], LoweringError):
+            raise found
+        return found
+
+    def how_many_at_once(self) -> int:
+        """Return how many more compilers the cores and the memory have room for."""
+        needed = _MEMORY_GROWTH * max(self._workers[()].memory_bytes(), 1)
+        return int(max(min(os.cpu_count() or 1, psutil.virtual_memory().available // needed), 1))
+
+    def release(self, added: Flags) -> None:
+        """End a variant's compiler, even in the middle of its work, and delete its copy of the model."""
+        if added and (worker := self._workers.pop(added, None)):
+            worker.close()
+            if isinstance(found := self._results.pop(added, None), LocalModelCompiler):
+                found.lowering.path.unlink()
+
+    def close(self) -> None:
+        for worker in list(self._workers.values()):
+            worker.close()
+        self._folder.cleanup()
+
+    def _lower(self, added: Flags) -> LocalModelCompiler:
+        if added:
+            flags, room = with_flags(self._settings.flags, added), psutil.virtual_memory().available // 2
+            self._workers[added] = Worker(Compiler, flags, memory_limit_bytes=room)
+        worker, path = self._workers[added], Path(self._folder.name, f"{uuid.uuid4().hex}.mlirbc")
+        arguments = (self._source, self._chip, self._selection, path, added)
+        try:
+            lowering = worker.call(lower_model, *arguments, timeout_s=self._limit_s if added else None)
+        except WorkerError as error:
+            what = "hung" if isinstance(error, WorkerTimeoutError) else "crashed"
+            problem = f"IREE's compiler {what} on {self._source.name}: {one_line(error)}"
+            if self._chip.direct_loads and "SIGFPE" in problem:
+                # IREE divides by zero as it chooses the swizzle of a direct load for a sparse instruction.
+                problem += f". On this chip a matmul with few rows does that; try `-- {NO_DIRECT_LOAD_FLAG}`"
+            raise LoweringError(problem) from error
+        finally:
+            if added:  # Few variants are ever built whole, and their compilers then start again.
+                worker.kill()
+            else:
+                self._limit_s = max(self._limit_s, _SLOWEST * worker.last_call_s)
+        return LocalModelCompiler(lowering, worker, self._chip, self._settings)

@@ -11,13 +11,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from specmgr import stats
-from specmgr.errors import DeviceError, WorkerError
+from specmgr.bench import Timing, interleave
+from specmgr.core import stats
+from specmgr.core.errors import DeviceError, WorkerError
+from specmgr.core.records import Backend
+from specmgr.core.stats import FEWEST_ROUNDS, Rounds
+from specmgr.core.worker import Worker
 from specmgr.measure.protocols import ModelJob, ModelRace
-from specmgr.records import Backend
-from specmgr.stats import FEWEST_ROUNDS, Rounds
-from specmgr.timer import Timing, interleave
-from specmgr.worker import Worker
 
 _Value = TypeVar("_Value")
 
@@ -38,7 +38,7 @@ class ModelWorker:
     """Lives in a child process, and holds the runtime, the baseline's outputs and the loaded models."""
 
     def __init__(self, backend: Backend, ordinal: int) -> None:
-        from specmgr.devices.model_runtime import Runtime
+        from specmgr.devices.runtime import Runtime
 
         self._runtime = Runtime(backend, ordinal)
         self._models: list[object] = []

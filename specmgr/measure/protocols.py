@@ -4,25 +4,35 @@ Each has a version for this machine, for Ray or for replay. A builder or a runne
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Protocol
 
-from specmgr.calls import Call, Parameter
-from specmgr.compiler.split_ops import SplittableOp
-from specmgr.compiler.target import Target
-from specmgr.dispatch.dynamic_ops import DynamicOp
-from specmgr.dispatch.existing_rules import ExistingRules
-from specmgr.dispatch.extract import Lowering
-from specmgr.files import Source
+from specmgr.bench import Timing
+from specmgr.core.calls import Call, Parameter
+from specmgr.core.files import Source
+from specmgr.core.records import (
+    Artifact,
+    Backend,
+    Candidate,
+    Config,
+    DeviceInfo,
+    Dispatch,
+    Flags,
+    Status,
+    Trial,
+)
+from specmgr.core.stats import SIZE_MARGIN, Rounds, compare, medians
+from specmgr.generators.iree.heuristics import Heuristics
+from specmgr.generators.rules import ExistingRules
+from specmgr.iree.ir.split_ops import SplittableOp
+from specmgr.iree.target import Target
+from specmgr.model.dynamic_ops import DynamicOp
+from specmgr.model.extract import Lowering
 from specmgr.options import DeviceChoice
-from specmgr.records import Artifact, Backend, Candidate, Config, DeviceInfo, Dispatch, Flags, Status, Trial
 from specmgr.specs.link import RuleName
 from specmgr.specs.spec import Finding
-from specmgr.stats import SIZE_MARGIN, Rounds, compare, medians
-from specmgr.timer import Timing
 
 
 @dataclass(frozen=True)
@@ -151,8 +161,6 @@ Expected = Sequence[tuple[Dispatch, Config]]
 """The config that a spec is meant to give each dispatch."""
 ReferenceOf = Callable[[Dispatch], Reference | str]
 """Returns a dispatch's outputs on the CPU, or why there are none. Any thread may call it."""
-Heuristics = Sequence[Future[list[tuple[str, Config]]]]
-"""The configs that each of some compilers chooses, each after its dispatch's id."""
 
 
 class Builder(Protocol):
@@ -247,3 +255,7 @@ class ModelCompiler(Protocol):
 
     def references(self, workers: int) -> AbstractContextManager[ReferenceOf]:
         """Provide the references, from up to so many compilers."""
+
+
+ParameterKeys = Mapping[tuple[str, str], Collection[str]]
+"""The names of the weights in each file, by its scope and its path."""

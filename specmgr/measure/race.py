@@ -4,10 +4,10 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from specmgr import stats
+from specmgr.core import stats
+from specmgr.core.records import Artifact, Dispatch
 from specmgr.measure.evaluator import Evaluator
 from specmgr.measure.protocols import Built, Failure, Race, RaceEntry
-from specmgr.records import Artifact, Dispatch
 
 
 def race_dispatch(

@@ -12,16 +12,9 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from specmgr.compiler.config_reader import knobs_of_texts
-from specmgr.compiler.split_ops import SplittableOp
-from specmgr.dispatch.dynamic_ops import DynamicOp
-from specmgr.dispatch.existing_rules import ExistingRules
-from specmgr.dispatch.extract import Lowering
-from specmgr.errors import InputError
-from specmgr.files import Source
-from specmgr.measure import protocols
-from specmgr.measure.protocols import Built, Expected, Failure, ModelBuild, ModelRace, Race, RaceEntry
-from specmgr.records import (
+from specmgr.core.errors import InputError
+from specmgr.core.files import Source
+from specmgr.core.records import (
     DEFAULT,
     Annotation,
     Artifact,
@@ -34,10 +27,18 @@ from specmgr.records import (
     Trial,
     knobs_from_json,
 )
-from specmgr.spaces.space import Space, key
+from specmgr.core.stats import FEWEST_ROUNDS
+from specmgr.generators.iree.heuristics import Heuristics
+from specmgr.generators.rules import ExistingRules
+from specmgr.iree.configs import knobs_of_texts
+from specmgr.iree.ir.split_ops import SplittableOp
+from specmgr.measure import protocols
+from specmgr.measure.protocols import Built, Expected, Failure, ModelBuild, ModelRace, Race, RaceEntry
+from specmgr.model.dynamic_ops import DynamicOp
+from specmgr.model.extract import Lowering
+from specmgr.search.space import Space, key
 from specmgr.specs.link import RuleName
 from specmgr.specs.spec import Finding
-from specmgr.stats import FEWEST_ROUNDS
 
 
 @dataclass(frozen=True)
@@ -203,9 +204,7 @@ class ReplayCompiler:
     def dynamic_ops(self, dispatches: Sequence[Dispatch]) -> list[DynamicOp]:
         return []
 
-    def heuristic_configs(
-        self, dispatches: Sequence[Dispatch]
-    ) -> AbstractContextManager[protocols.Heuristics]:
+    def heuristic_configs(self, dispatches: Sequence[Dispatch]) -> AbstractContextManager[Heuristics]:
         return contextlib.nullcontext([])
 
     def references(self, workers: int) -> AbstractContextManager[protocols.ReferenceOf]:

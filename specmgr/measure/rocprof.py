@@ -14,12 +14,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from specmgr.bench import Timer, Timing
+from specmgr.core.errors import DeviceError, InputError
+from specmgr.core.records import Artifact, Dispatch
 from specmgr.devices import open_device, rocm
 from specmgr.devices.gpu import FLUSH_KERNEL
-from specmgr.errors import DeviceError, InputError
 from specmgr.measure.buffers import Buffers
-from specmgr.records import Artifact, Dispatch
-from specmgr.timer import Timer, Timing
 
 # The runtime fills and copies buffers with kernels of its own, and we flush caches with one.
 _NOT_THE_CANDIDATE = ("__amd_rocclr_", FLUSH_KERNEL)

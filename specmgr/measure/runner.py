@@ -6,15 +6,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeVar, TypeVarTuple
 
-from specmgr import stats
+from specmgr.core import stats
+from specmgr.core.errors import DeviceError, LostError, WorkerError, WorkerTimeoutError
+from specmgr.core.records import Artifact, DeviceInfo, Dispatch
+from specmgr.core.worker import Worker
 from specmgr.devices import worker_environment
-from specmgr.errors import DeviceError, LostError, WorkerError, WorkerTimeoutError
 from specmgr.measure.kernel_worker import KernelWorker
 from specmgr.measure.model_worker import ModelWorker, race_in_worker
 from specmgr.measure.protocols import Failure, ModelJob, ModelRace, Race, RaceEntry, Reference, RunSettings
 from specmgr.options import usual_run_limit_s
-from specmgr.records import Artifact, DeviceInfo, Dispatch
-from specmgr.worker import Worker
 
 _Result = TypeVar("_Result")
 _Args = TypeVarTuple("_Args")

@@ -2,14 +2,11 @@
 
 from collections.abc import Callable, Mapping
 
-from specmgr.cost_model.experience import Experience
-from specmgr.cost_model.pretrained import PretrainedCosts
 from specmgr.options import Search
-from specmgr.search.greedy import greedy
+from specmgr.search.cost_model.pretrained import Experience, PretrainedCosts
 from specmgr.search.guided import Guided, PretrainedGuided
-from specmgr.search.static_orders import Exhaustive, Full, Quick, Random
-from specmgr.search.strategy import Strategy
-from specmgr.spaces.space import Space
+from specmgr.search.space import Space
+from specmgr.search.strategy import Exhaustive, Full, Quick, Random, Strategy, greedy
 
 STRATEGIES: Mapping[Search, Callable[[Space, int], Strategy]] = {
     "guided": Guided,

@@ -8,15 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from specmgr.cost_model import CostModel
-from specmgr.cost_model.experience import Experience
-from specmgr.cost_model.features import Features, Rows, Setting
-from specmgr.cost_model.forest import ForestModel
-from specmgr.cost_model.network import Network
-from specmgr.cost_model.pretrained import DescribedFeatures, PretrainedModel
-from specmgr.records import DEFAULT, Knobs, Trial
+from specmgr.core.records import DEFAULT, Knobs, Trial
+from specmgr.search.cost_model import CostModel, Features, Rows, Setting
+from specmgr.search.cost_model.forest import ForestModel
+from specmgr.search.cost_model.pretrained import DescribedFeatures, Experience, Network, PretrainedModel
+from specmgr.search.space import Column, Space, key
 from specmgr.search.strategy import Strategy
-from specmgr.spaces.space import Column, Space, key
 
 # With fewer trials than this the cost model has too little to learn from, so the estimate alone picks.
 _TRIALS_BEFORE_LEARNING = 8

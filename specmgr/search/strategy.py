@@ -1,14 +1,15 @@
-"""What a search strategy is, and the bookkeeping that all of them share."""
+"""What a search strategy is, and the strategies that need no cost model."""
 
 import abc
+import functools
 import itertools
 import random
 from collections.abc import Hashable, Iterator
 
 import numpy as np
 
-from specmgr.records import Config, Knobs, Trial
-from specmgr.spaces.space import Space, key
+from specmgr.core.records import Config, Knobs, Trial
+from specmgr.search.space import Space, key, workgroup_tile
 
 
 class Strategy(abc.ABC):
@@ -61,3 +62,113 @@ class Strategy(abc.ABC):
     def by_estimate(self) -> list[Knobs]:
         tilings = self.space.tilings
         return [tilings[index] for index in np.argsort(self.space.estimate(tilings).cost, kind="stable")]
+
+
+# `quick` tries this many configs, and only a few for each workgroup tile, since those tend to run alike.
+_QUICK_CONFIGS = 24
+_QUICK_CONFIGS_PER_TILE = 3
+# `full` tries this share of the tilings, and at least four times as many as `quick`.
+_FULL_SHARE = 0.25
+
+
+class _Fixed(Strategy):
+    """A strategy that goes through one list."""
+
+    @abc.abstractmethod
+    def order(self) -> Iterator[Knobs]: ...
+
+    @functools.cached_property
+    def _remaining(self) -> Iterator[Knobs]:
+        return self.order()
+
+    def propose(self) -> Iterator[Knobs]:
+        return self._remaining
+
+
+class Quick(_Fixed):
+    """A short list: the tilings with the best estimates, a few for each workgroup tile."""
+
+    name = "quick"
+
+    def order(self) -> Iterator[Knobs]:
+        taken: list[Knobs] = []
+        for tiling in self.by_estimate():
+            alike = sum(workgroup_tile(other) == workgroup_tile(tiling) for other in taken)
+            if alike < _QUICK_CONFIGS_PER_TILE:
+                taken.append(tiling)
+                yield tiling
+            if len(taken) == _QUICK_CONFIGS:
+                return
+
+
+class Full(_Fixed):
+    """The quarter of the tilings with the best estimates."""
+
+    name = "full"
+
+    def order(self) -> Iterator[Knobs]:
+        tilings = self.by_estimate()
+        return iter(tilings[: max(int(_FULL_SHARE * len(tilings)), 4 * _QUICK_CONFIGS)])
+
+
+class Exhaustive(_Fixed):
+    """Every tiling, and then every setting of the fine knobs on each."""
+
+    name = "exhaustive"
+
+    def order(self) -> Iterator[Knobs]:
+        tilings = self.by_estimate()
+        return itertools.chain(tilings, itertools.chain.from_iterable(map(self.space.variants, tilings)))
+
+
+class Random(_Fixed):
+    """The tilings in a random order, again and again, each time with other fine knobs."""
+
+    name = "random"
+
+    def order(self) -> Iterator[Knobs]:
+        tilings = [(tiling, self.random.random()) for tiling in self.space.tilings]
+        self.random.shuffle(tilings)
+        for turn in range(max((self.space.variant_count(tiling) for tiling, _ in tilings), default=0)):
+            for tiling, start in tilings:
+                if turn < (count := self.space.variant_count(tiling)):
+                    index = (int(start * count) + turn) % count
+                    yield next(itertools.islice(self.space.variants(tiling), index, None))
+
+
+def greedy(space: Space, seed: int) -> Strategy:
+    """Return the greedy search, or the exhaustive one where there is one tile or one config for each."""
+    tiles = {workgroup_tile(tiling) for tiling in space.tilings}
+    return (Greedy if 1 < len(tiles) < space.size - 1 else Exhaustive)(space, seed)
+
+
+class Greedy(Strategy):
+    """Narrows the search down in three rounds, each of which waits for the results of the last."""
+
+    name = "greedy"
+
+    def __init__(self, space: Space, seed: int) -> None:
+        super().__init__(space, seed)
+        self._rounds = self._plan()
+        self._round: Iterator[Knobs] = iter(())
+
+    def propose(self) -> Iterator[Knobs]:
+        while True:
+            for knobs in self._round:  # noqa: UP028 (`yield from` would close it when this is dropped)
+                yield knobs
+            if self.awaiting or (following := next(self._rounds, None)) is None:
+                return
+            self._round = iter(following)
+
+    def _plan(self) -> Iterator[list[Knobs]]:
+        tilings = self.by_estimate()
+        samples = list({workgroup_tile(tiling): tiling for tiling in reversed(tilings)}.values())[::-1]
+        yield samples
+        if winner := self._winner(samples):
+            siblings = [tiling for tiling in tilings if workgroup_tile(tiling) == workgroup_tile(winner)]
+            yield siblings
+            yield list(self.space.variants(self._winner(siblings) or winner))
+
+    def _winner(self, contestants: list[Knobs]) -> Knobs | None:
+        timed = [trial for trial in self.trials if trial.median_us and trial.config.knobs in contestants]
+        return min(timed, key=lambda trial: trial.median_us or 0).config.knobs if timed else None

@@ -6,16 +6,31 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from specmgr.calls import SizeRange
-from specmgr.compiler.config_reader import CompilationInfo, read_config
-from specmgr.compiler.mlir import ANY_OP, ir, parse_sequence, shape_and_element, top_level_ops, walk
-from specmgr.compiler.release import DAG_MATCH, MATCH, OP_GUARD
-from specmgr.compiler.symbol_uses import path_of, symbol_uses
+from specmgr.core.calls import SizeRange
+from specmgr.iree.configs import CompilationInfo, read_config
+from specmgr.iree.ir.mlir import (
+    ANY_OP,
+    ir,
+    parse_sequence,
+    path_of,
+    shape_and_element,
+    symbol_uses,
+    top_level_ops,
+    walk,
+)
+from specmgr.iree.release import DAG_MATCH, MATCH, OP_GUARD
 from specmgr.specs import guard
-from specmgr.specs.dispatch_signature import DispatchSignature
-from specmgr.specs.matcher import TYPE_OPERANDS, Matcher, Traits, example_traits, fits, results_of
-from specmgr.specs.printer import sequence
+from specmgr.specs.matcher import (
+    TYPE_OPERANDS,
+    DispatchSignature,
+    Matcher,
+    Traits,
+    example_traits,
+    fits,
+    results_of,
+)
 from specmgr.specs.spec import Rule, Symbol
+from specmgr.specs.write import sequence
 
 _MAX_OPS_FOLLOWED = 10_000
 

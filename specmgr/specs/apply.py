@@ -8,19 +8,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from specmgr.compiler.config_reader import has_config
-from specmgr.compiler.embedded_specs import built_in_spec, embedded_spec, run_with_only
-from specmgr.compiler.executables import dispatch_functions
-from specmgr.compiler.mlir import ANY_OP, file_position, reference, symbol_name, walk
-from specmgr.compiler.release import BUILT_IN_SPEC_FLAG, CONFIG_ANNOTATIONS, EMBEDDED_SPEC
-from specmgr.compiler.session import Compiler
-from specmgr.errors import Diagnostic, printable
-from specmgr.files import Source
+from specmgr.core.errors import Diagnostic, printable
+from specmgr.core.files import Source
+from specmgr.iree.compiler import Compiler
+from specmgr.iree.configs import has_config
+from specmgr.iree.ir.executables import dispatch_functions
+from specmgr.iree.ir.mlir import ANY_OP, file_position, reference, symbol_name, walk
+from specmgr.iree.release import BUILT_IN_SPEC_FLAG, CONFIG_ANNOTATIONS, EMBEDDED_SPEC
+from specmgr.iree.spec_passes import built_in_spec, embedded_spec, run_with_only
 from specmgr.specs import guard
 from specmgr.specs.link import LinkedRule, Linker, call_of
-from specmgr.specs.printer import include
 from specmgr.specs.read import read_spec
 from specmgr.specs.spec import Rule, Spec
+from specmgr.specs.write import include
 
 _BUILT_IN = "<built-in>"
 

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-from specmgr.compiler.mlir import ANY_OP, attribute, ir, quoted, top_level_ops
-from specmgr.compiler.release import MICROKERNEL, OP_GUARD
-from specmgr.compiler.target_attributes import not_on_checks
-from specmgr.specs.printer import sequence
+from specmgr.iree.ir.mlir import ANY_OP, attribute, ir, quoted, top_level_ops
+from specmgr.iree.release import MICROKERNEL, OP_GUARD
+from specmgr.iree.target.attributes import not_on_checks
 from specmgr.specs.spec import Rule, Spec, Symbol, reachable
+from specmgr.specs.write import sequence
 
 DISPATCH_GUARD_NAME = "dispatch_has_no_config"
 

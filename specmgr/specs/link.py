@@ -6,23 +6,29 @@ IREE's linker changes its order with its inputs' form, and drops or breaks some 
 import json
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
-from specmgr.compiler.mlir import ANY_OP, holds_resource, ir, parse_sequence, reference, walk
-from specmgr.compiler.release import ENTRY, ENTRY_MARK, PREPROCESSING_ENTRY, RETURN_OPS
-from specmgr.compiler.session import Compiler
-from specmgr.compiler.symbol_uses import rename_uses
-from specmgr.devices import resolve_target
-from specmgr.errors import CompileError, InputError, SpecmgrError, printable
-from specmgr.files import Source, StrPath
+from specmgr.core.errors import CompileError, InputError, SpecmgrError, printable
+from specmgr.core.files import Source
+from specmgr.iree.compiler import Compiler
+from specmgr.iree.ir.mlir import ANY_OP, holds_resource, ir, parse_sequence, reference, rename_uses, walk
+from specmgr.iree.release import ENTRY, ENTRY_MARK, PREPROCESSING_ENTRY, RETURN_OPS
 from specmgr.specs import guard
-from specmgr.specs.link_inputs import LeftOutRule, read_link_inputs
-from specmgr.specs.printer import foreach_match, include, laid_out, print_spec, sequence
-from specmgr.specs.read import open_specs, read_spec
-from specmgr.specs.rule_targets import ChipSeparation
+from specmgr.specs.read import read_spec
 from specmgr.specs.spec import HEADER_FIELDS, Finding, Rule, Spec, Stage, Symbol, reachable
-from specmgr.worker import Worker
+from specmgr.specs.write import foreach_match, include, laid_out, print_spec, sequence
+
+
+@dataclass(frozen=True)
+class LeftOutRule:
+    """A rule of the inputs that was dropped, or that is for another chip."""
+
+    file: str
+    line: int
+    name: str
+    reason: str
+
 
 _SELF = "<self>"
 
@@ -73,32 +79,6 @@ class _LinkedStage:
     restrict_root: bool
     plain: bool
     """Each rule configures the op that it matches, so the next spec's rules can follow in the same walk."""
-
-
-def link(specs: Sequence[StrPath], *, target: str | None = None, drop: Sequence[str] = ()) -> LinkResult:
-    """Link text or bytecode specs. The first match wins, and a config that the user wrote beats them all.
-
-    With a `target`, only the rules for its chip are kept. With none, each rule is kept off the other rules' chips.
-    `drop` has patterns for the names of rules to leave out.
-    """
-    sources, name = open_specs(specs), None if target is None else resolve_target(target).name
-    with Worker(Compiler) as worker:
-        return worker.call(link_library, sources, name, [drop] if isinstance(drop, str) else drop)
-
-
-def link_library(
-    compiler: Compiler, sources: Sequence[Source], target: str | None = None, drop: Sequence[str] = ()
-) -> LinkResult:
-    """Do as `link` does, in a worker whose compiler has no flags."""
-    inputs = read_link_inputs(compiler, sources, target, drop)
-    findings = [*link_findings(inputs.specs), *inputs.findings]
-    if target is None:
-        separation = ChipSeparation(inputs.specs, inputs.targets)
-        linker, chips = Linker(inputs.specs, target_guards=separation.guards), separation.chips
-        findings += separation.findings()
-    else:
-        linker, chips = Linker(inputs.specs), []
-    return replace(_result(compiler, linker, findings), left_out=tuple(inputs.left_out), chips=tuple(chips))
 
 
 def link_sources(

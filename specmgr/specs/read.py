@@ -4,9 +4,21 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from specmgr.compiler.migrations import migrate, removed_feature
-from specmgr.compiler.mlir import file_position, find_ops, symbol_name, top_level_ops
-from specmgr.compiler.release import (
+from specmgr.core.errors import CompileError, InputError, printable
+from specmgr.core.files import Source, StrPath
+from specmgr.iree.compiler import Compiler
+from specmgr.iree.ir.mlir import (
+    SymbolPath,
+    file_position,
+    find_ops,
+    path_of,
+    symbol_name,
+    symbol_uses,
+    top_level_ops,
+)
+from specmgr.iree.ir.text import Text
+from specmgr.iree.quirks.migrations import migrate, removed_feature
+from specmgr.iree.release import (
     CODE_OPS,
     COMPILER_VERSION,
     ENTRY,
@@ -14,11 +26,6 @@ from specmgr.compiler.release import (
     PREPROCESSING_ENTRY,
     SPLIT_SIZES,
 )
-from specmgr.compiler.session import Compiler
-from specmgr.compiler.symbol_uses import SymbolPath, path_of, symbol_uses
-from specmgr.compiler.text import Text
-from specmgr.errors import CompileError, InputError, printable
-from specmgr.files import Source, StrPath
 from specmgr.specs.spec import HEADER_FIELDS, Finding, Rule, Spec, SpecError, Stage, Symbol, reachable
 
 MAX_SPEC_BYTES = 64 << 20

@@ -8,11 +8,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from specmgr.compiler.config_reader import config_families, constants, lowering_configs, read_config
-from specmgr.compiler.mlir import top_level_ops
-from specmgr.compiler.symbol_uses import path_of
-from specmgr.compiler.target import Chip
-from specmgr.compiler.target_attributes import (
+from specmgr.core.errors import printable
+from specmgr.core.files import Source
+from specmgr.iree.configs import config_families, constants, lowering_configs, read_config
+from specmgr.iree.ir.mlir import path_of, top_level_ops
+from specmgr.iree.target import Chip
+from specmgr.iree.target.attributes import (
     VARIANT_NAMES,
     backend_conditions,
     chip_conditions,
@@ -20,8 +21,6 @@ from specmgr.compiler.target_attributes import (
     instructions,
     known_chip,
 )
-from specmgr.errors import printable
-from specmgr.files import Source
 from specmgr.specs import guard
 from specmgr.specs.analysis import analyze
 from specmgr.specs.guard import TargetGuard

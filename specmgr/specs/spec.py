@@ -7,12 +7,11 @@ from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from specmgr.compiler.config_reader import constants, read_config
-from specmgr.compiler.ignored import stale_reasons
-from specmgr.compiler.mlir import ir, top_level_ops, walk
-from specmgr.compiler.release import ENTRY_MARK, PREPROCESSING_ENTRY, SPLIT_SIZES
-from specmgr.compiler.symbol_uses import SymbolPath, rename_uses, symbol_uses
-from specmgr.errors import Diagnostic, InputError, printable
+from specmgr.core.errors import Diagnostic, InputError, printable
+from specmgr.iree.configs import constants, read_config
+from specmgr.iree.ir.mlir import SymbolPath, ir, rename_uses, symbol_uses, top_level_ops, walk
+from specmgr.iree.quirks.ignored import stale_reasons
+from specmgr.iree.release import ENTRY_MARK, PREPROCESSING_ENTRY, SPLIT_SIZES
 
 HEADER_FIELDS = ("compiler", "target", "device", "options", "date")
 

@@ -6,12 +6,12 @@ import subprocess
 import pytest
 from iree.compiler.tools.binaries import find_tool
 
-from specmgr.compiler.code_objects import find_ptxas
-from specmgr.compiler.flags import with_spec
-from specmgr.compiler.target import Target
+from specmgr.core.records import DEFAULT, Artifact, Candidate
+from specmgr.iree.code_objects import find_ptxas
+from specmgr.iree.flags import with_spec
+from specmgr.iree.target import Target
 from specmgr.measure.builder import LocalBuilder
 from specmgr.measure.protocols import BuildSettings
-from specmgr.records import DEFAULT, Artifact, Candidate
 
 from support.kernels import KERNELS, task_of
 from support.models import default_artifact, matmul, read, write

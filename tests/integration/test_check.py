@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from specmgr.check import compile_findings, inspect
-from specmgr.files import Source
-from specmgr.specs.lint.check_results import merged
+from specmgr.commands.check import compile_findings, inspect
+from specmgr.core.files import Source
+from specmgr.specs.lint.results import merged
 
 from support.spec_kit import (
     CASES,

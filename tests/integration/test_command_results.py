@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from iree import runtime
 
-from specmgr import elements
+from specmgr.core import elements
 
 from support.command_kit import cpu_module
 

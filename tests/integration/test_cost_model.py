@@ -3,17 +3,21 @@ import functools
 import numpy as np
 import pytest
 
-from specmgr.cost_model.experience import Experience
-from specmgr.cost_model.network import WEIGHTS, load_network
-from specmgr.cost_model.pretrained import DescribedFeatures, PretrainedModel
-from specmgr.database.cache import Conditions, TrialCache
-from specmgr.database.store import Store
+from specmgr.core.records import Trial
 from specmgr.measure.replay import read_recorded_space, recorded_space
 from specmgr.options import Options
-from specmgr.records import Trial
 from specmgr.search import create_strategy
+from specmgr.search.cost_model.pretrained import (
+    WEIGHTS,
+    DescribedFeatures,
+    Experience,
+    PretrainedModel,
+    load_network,
+)
 from specmgr.search.guided import Guided, PretrainedGuided
-from specmgr.tuner.stored_experience import stored_experience
+from specmgr.store import Store
+from specmgr.store.cache import Conditions, TrialCache
+from specmgr.tuning.stored_experience import stored_experience
 
 from support import kernels
 from support.kernels import KERNELS

@@ -1,8 +1,8 @@
 import pytest
 
-from specmgr import numerics
-from specmgr.errors import InputError
-from specmgr.records import Work
+from specmgr.core import numerics
+from specmgr.core.errors import InputError
+from specmgr.core.records import Work
 
 from support import models
 from support.models import (

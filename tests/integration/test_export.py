@@ -8,12 +8,12 @@ from pathlib import Path
 import pytest
 
 from specmgr.api import InputError, Options, Timing, check, db_export, db_prune, show
-from specmgr.compiler.target import Target
-from specmgr.database.cache import Conditions, TrialCache
-from specmgr.database.run_log import Winner
-from specmgr.database.store import Store
-from specmgr.records import DEFAULT, Candidate, DeviceInfo, Trial
+from specmgr.core.records import DEFAULT, Candidate, DeviceInfo, Trial
+from specmgr.iree.target import Target
 from specmgr.results import DispatchResult, ModelResult, SearchResult, TuneResult
+from specmgr.store import Store
+from specmgr.store.cache import Conditions, TrialCache
+from specmgr.store.run_log import Winner
 
 from support.models import elementwise, matmul, matmul_then, read, tasks, write
 from support.runs import KERNEL

@@ -4,9 +4,8 @@ import subprocess
 
 import numpy as np
 
-from specmgr.calls import Argument
-from specmgr.frontend.input_syntax import read_inputs
-from specmgr.frontend.inputs import bind_inputs
+from specmgr.core.calls import Argument
+from specmgr.model.inputs import bind_inputs, read_inputs
 
 from support.models import write
 from support.paths import TOOLS

@@ -6,8 +6,8 @@ import pytest
 from iree.compiler import ir
 from iree.compiler.dialects import iree_codegen, iree_gpu
 
-from specmgr.compiler.executables import launched_function
-from specmgr.compiler.ops import compute_ops
+from specmgr.iree.ir.executables import launched_function
+from specmgr.iree.ir.ops import compute_ops
 from specmgr.specs.apply import apply_spec
 
 from support.kernels import KERNELS, task_of

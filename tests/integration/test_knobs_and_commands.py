@@ -6,8 +6,8 @@ import re
 import pytest
 
 from specmgr.api import InputError, Options, Timing, check, report, tune_commands
-from specmgr.spaces.narrowing import knob_values
-from specmgr.tuner.plan import make_plan
+from specmgr.search.space import knob_values
+from specmgr.tuning.plan import make_plan
 
 from support.command_kit import NHWC, flags_of, lowered, model_of
 from support.kernels import build_knobs

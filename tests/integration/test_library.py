@@ -5,17 +5,16 @@ import json
 import pytest
 
 from specmgr.api import check, upgrade
-from specmgr.compiler.mlir import bytecode
-from specmgr.compiler.session import Compiler
-from specmgr.compiler.target_attributes import PRODUCTS, known_chip
-from specmgr.errors import InputError
-from specmgr.files import Source
-from specmgr.specs.diff import diff_sources
-from specmgr.specs.link import link_library
-from specmgr.specs.show import show_sources
-from specmgr.specs.tuned_rules import REPAIR_NOTE, emit_spec
-from specmgr.upgrade.draft import write_draft
-from specmgr.worker import Worker
+from specmgr.commands.link import link_library
+from specmgr.commands.show import diff_sources, show_sources
+from specmgr.commands.upgrade.draft import write_draft
+from specmgr.core.errors import InputError
+from specmgr.core.files import Source
+from specmgr.core.worker import Worker
+from specmgr.generators.rules import REPAIR_NOTE, emit_spec
+from specmgr.iree.compiler import Compiler
+from specmgr.iree.ir.mlir import bytecode
+from specmgr.iree.target.attributes import PRODUCTS, known_chip
 
 from support import models
 from support.spec_kit import (

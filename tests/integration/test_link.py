@@ -4,9 +4,9 @@ import random
 import pytest
 
 from specmgr import __version__
-from specmgr.compiler.mlir import bytecode
-from specmgr.errors import InputError
-from specmgr.files import Source
+from specmgr.core.errors import InputError
+from specmgr.core.files import Source
+from specmgr.iree.ir.mlir import bytecode
 from specmgr.specs.read import MAX_SPEC_BYTES, open_specs
 
 from support.spec_kit import (

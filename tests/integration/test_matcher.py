@@ -2,14 +2,14 @@
 
 import pytest
 
-from specmgr.calls import SizeRange
-from specmgr.check import inspect
-from specmgr.compiler.mlir import DYNAMIC
-from specmgr.files import Source
+from specmgr.commands.check import inspect
+from specmgr.core.calls import SizeRange
+from specmgr.core.files import Source
+from specmgr.generators.rules import emit_spec
+from specmgr.iree.ir.mlir import DYNAMIC
 from specmgr.specs.analysis import analyze
 from specmgr.specs.matcher import Matcher
 from specmgr.specs.read import read_spec
-from specmgr.specs.tuned_rules import emit_spec
 
 from support import special_models as special
 from support.kernels import task_of

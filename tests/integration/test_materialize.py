@@ -1,10 +1,10 @@
 import pytest
 
-from specmgr.compiler.mlir import bytecode
-from specmgr.errors import InputError, SpecmgrError
-from specmgr.files import Source
-from specmgr.frontend.model import dispatch_sources
+from specmgr.core.errors import InputError, SpecmgrError
+from specmgr.core.files import Source
+from specmgr.iree.ir.mlir import bytecode
 from specmgr.materialize import materialize
+from specmgr.model.open import dispatch_sources
 from specmgr.specs.apply import configure
 
 from support.spec_kit import CASES, MODEL, case, compiler, rule, sources, spec, tiles_in

@@ -5,10 +5,10 @@ from importlib import metadata
 
 import pytest
 
-from specmgr.compiler.mlir import bytecode
-from specmgr.compiler.session import Compiler
-from specmgr.dispatch.extract import Selection, lower_model
-from specmgr.frontend.model import open_model
+from specmgr.iree.compiler import Compiler
+from specmgr.iree.ir.mlir import bytecode
+from specmgr.model.extract import Selection, lower_model
+from specmgr.model.open import open_model
 
 from support.models import matmul, write
 from support.spec_kit import compiler

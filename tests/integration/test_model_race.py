@@ -4,11 +4,11 @@ from unittest import mock
 
 from iree.compiler.tools.binaries import find_tool
 
-from specmgr.calls import Call, Input
-from specmgr.compiler.target import Target
+from specmgr.bench import Timing
+from specmgr.core.calls import Call, Input
+from specmgr.iree.target import Target
 from specmgr.measure.model_worker import ModelWorker
 from specmgr.measure.protocols import ModelJob
-from specmgr.timer import Timing
 
 from support.models import elementwise, write
 

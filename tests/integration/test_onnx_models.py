@@ -13,9 +13,9 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from specmgr.api import InputError, ModelOptions, Options, SpecmgrError, Timing, bench, tune
-from specmgr.compiler.importers import write_archive
-from specmgr.frontend.kept_import import keep_import
-from specmgr.frontend.model import open_model
+from specmgr.iree.importers import write_archive
+from specmgr.model.importers.keep import keep_import
+from specmgr.model.open import open_model
 
 from support.onnx_models import graph_model, linear, run_imported, run_module, save, values
 from support.paths import TOOLS

@@ -8,7 +8,7 @@ import pytest
 from specmgr.measure.protocols import ModelRace
 from specmgr.measure.replay import ReplayRunner
 from specmgr.options import Options
-from specmgr.tuner.step_times import StepTimes
+from specmgr.tuning.budget import StepTimes
 
 from support.command_kit import model_of
 from support.models import read

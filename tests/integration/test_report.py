@@ -7,11 +7,11 @@ import random
 
 import pytest
 
-from specmgr.database.store import Store, StoredTrial
-from specmgr.errors import InputError
-from specmgr.records import Resources, Trial
-from specmgr.report import dots, report
-from specmgr.report.knobs import knob_effects
+from specmgr.commands.report import report
+from specmgr.commands.report.figures import as_dot, drawable, knob_effects, sample
+from specmgr.core.errors import InputError
+from specmgr.core.records import Resources, Trial
+from specmgr.store import Store, StoredTrial
 
 from support.stored_runs import add_run, figures, from_fixture, rows_config, searched
 
@@ -97,10 +97,10 @@ def test_a_sample_keeps_the_winner_and_both_ends_of_every_axis():
         status, time_us = ("ok", chance.uniform(1, 100)) if number % 5 else ("spills", None)
         return StoredTrial(Trial("a", rows_config(number), status, time_us, 1, resources), 1, chance.random())
 
-    trials = dots.drawable([made_up(number) for number in range(1, 2001)])
+    trials = drawable([made_up(number) for number in range(1, 2001)])
     winner = trials[777].trial.config.text
-    kept = [dots.as_dot(one, 1, "", winner) for one in dots.sample(trials, winner, 30)]
-    every = [dots.as_dot(one, 1, "", winner) for one in trials]
+    kept = [as_dot(one, 1, "", winner) for one in sample(trials, winner, 30)]
+    every = [as_dot(one, 1, "", winner) for one in trials]
     assert len(kept) <= 30 and [dot["config"] for dot in kept if dot["role"] == "winner"] == [winner]
     for axis in ("us", "elapsed_s", "registers", "spill_bytes"):
         for statuses in (["ok"], ["ok", "spills"]):

@@ -9,16 +9,16 @@ import numpy as np
 import pytest
 
 from specmgr.api import check
-from specmgr.compiler.flags import with_spec
-from specmgr.compiler.target import Target
-from specmgr.context import open_context
-from specmgr.database.store import Store
-from specmgr.dispatch.extract import Selection
-from specmgr.files import Source
+from specmgr.core.files import Source
+from specmgr.core.records import DEFAULT, Artifact, Candidate
+from specmgr.iree.flags import with_spec
+from specmgr.iree.target import Target
+from specmgr.measure.context import open_context
 from specmgr.measure.replay import read_recorded_space, recorded_space
+from specmgr.model.extract import Selection
 from specmgr.options import Options
-from specmgr.records import DEFAULT, Artifact, Candidate
-from specmgr.tuner.output import compile_command
+from specmgr.store import Store
+from specmgr.tuning.output import compile_command
 
 from support import models
 from support.models import matmul, read, tasks, write
@@ -30,7 +30,7 @@ from support.toys import replay_run
 
 def test_the_keys_of_the_first_format_still_find_their_trials(run_tune, tmp_path, monkeypatch):
     with Store(from_fixture(tmp_path)) as store:
-        monkeypatch.setattr("specmgr.database.cache.COMPILER_VERSION", store.runs()[0].setup["compiler"])
+        monkeypatch.setattr("specmgr.store.cache.COMPILER_VERSION", store.runs()[0].setup["compiler"])
     assert run_tune(matmul(), compile_only=True, trials=3).dispatches[0].reused == 3
 
 

@@ -4,13 +4,15 @@ import random
 import numpy as np
 import pytest
 
-from specmgr.compiler.config_reader import knobs_of_texts
-from specmgr.errors import CompileError
-from specmgr.spaces import build_space, matmul_config, thread_tiles
+from specmgr.core.errors import CompileError
+from specmgr.generators.iree import build_space
+from specmgr.generators.iree.gpu import matmul_config
+from specmgr.generators.iree.gpu.elementwise import LARGEST_BLOCK
+from specmgr.iree.configs import knobs_of_texts
 from specmgr.specs.apply import apply_spec
 from specmgr.specs.matcher import Matcher
-from specmgr.tuner.plan import make_plan
-from specmgr.tuner.task import Task
+from specmgr.tuning.plan import make_plan
+from specmgr.tuning.task import Task
 
 from support import models
 from support.kernels import BATCHED, KERNELS, build_knobs, task_of
@@ -50,7 +52,7 @@ def test_spaces_hold_the_shapes_of_config_that_they_promise():
     steps = {(t["partial_reduction"][1] == 512, t["workgroup"][0] > 1) for t in tilings("rows")}
     assert len(steps) == 4  # Looped and persistent, each with one row and with several.
     assert any(t.get("lane_basis", [64])[-1] < 64 for t in tilings("tiny rows"))
-    assert max(np.prod(t["workgroup"]) for t in tilings("elementwise")) == thread_tiles.LARGEST_BLOCK
+    assert max(np.prod(t["workgroup"]) for t in tilings("elementwise")) == LARGEST_BLOCK
     assert {len(t["workgroup"]) for t in tilings("elementwise")} == {
         len(task_of("elementwise").representative.op.sizes)
     }

@@ -6,12 +6,12 @@ import re
 import pytest
 
 from specmgr.api import check, link, materialize
-from specmgr.compiler.config_printer import gpu_config
-from specmgr.errors import CompileError
-from specmgr.records import DEFAULT
+from specmgr.core.errors import CompileError
+from specmgr.core.records import DEFAULT
+from specmgr.generators.rules import emit_spec
+from specmgr.iree.knobs import gpu_config
 from specmgr.specs.apply import apply_spec
-from specmgr.specs.tuned_rules import emit_spec
-from specmgr.tuner.plan import make_plan
+from specmgr.tuning.plan import make_plan
 
 from support import models
 from support import special_models as special

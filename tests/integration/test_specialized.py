@@ -3,11 +3,11 @@
 import pytest
 
 from specmgr.api import check, materialize
-from specmgr.calls import SizeRange
-from specmgr.errors import InputError
-from specmgr.records import DEFAULT, Artifact
-from specmgr.tuner.plan import make_plan
-from specmgr.tuner.select_rules import emit_rules, keeping_rules
+from specmgr.core.calls import SizeRange
+from specmgr.core.errors import InputError
+from specmgr.core.records import DEFAULT, Artifact
+from specmgr.tuning.plan import make_plan
+from specmgr.tuning.rules import emit_rules, keeping_rules
 
 from support.models import compiled, compiler, matmul, read, tasks, write
 
@@ -132,7 +132,7 @@ def positions(sizes):
 
 
 def range_variants(run_tune, monkeypatch, model, target, sizes):
-    monkeypatch.setattr("specmgr.variants.choose.available_options", lambda *_: [])
+    monkeypatch.setattr("specmgr.tuning.pipeline.available_options", lambda *_: [])
     result = run_tune(model, target, pipeline=True, dry_run=True, sizes=sizes)
     return [one.status for one in result.pipeline.tried if "kernel-for-each-size" in one.options]
 

@@ -5,10 +5,10 @@ import functools
 import pytest
 
 from specmgr.api import InputError, Options, check, link, materialize, tune, upgrade
-from specmgr.compiler.split_ops import Split, splittable_ops
-from specmgr.files import Source
-from specmgr.frontend.model import parse_model
-from specmgr.specs.split_rules import emit_split_spec
+from specmgr.core.files import Source
+from specmgr.iree.ir.split_ops import Split, splittable_ops
+from specmgr.model.open import parse_model
+from specmgr.specs.preprocessing import emit_split_spec
 
 from support.models import matmul, write
 from support.runs import KERNEL, spec_with

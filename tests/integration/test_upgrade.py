@@ -2,14 +2,14 @@ import re
 
 import pytest
 
-from specmgr.compiler.migrations import MIGRATIONS, migrate
-from specmgr.compiler.mlir import bytecode
-from specmgr.errors import InputError
-from specmgr.files import Source
-from specmgr.frontend.model import dispatch_sources
+from specmgr.commands.upgrade import upgrade
+from specmgr.commands.upgrade.outline import Outline
+from specmgr.core.errors import InputError
+from specmgr.core.files import Source
+from specmgr.iree.ir.mlir import bytecode
+from specmgr.iree.quirks.migrations import MIGRATIONS, migrate
+from specmgr.model.open import dispatch_sources
 from specmgr.specs.apply import configure
-from specmgr.upgrade import upgrade
-from specmgr.upgrade.outline import Outline
 
 from support.spec_kit import (
     CASES,

@@ -2,7 +2,7 @@
 
 import pytest
 
-from specmgr.errors import CompileError
+from specmgr.core.errors import CompileError
 
 from support.kernels import build_knobs
 from support.models import matmul, tasks, write

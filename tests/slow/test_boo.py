@@ -7,10 +7,10 @@ import sys
 
 import pytest
 
-from specmgr.compiler.flags import named_values
-from specmgr.files import Source
-from specmgr.specs.tuned_rules import emit_spec
-from specmgr.tuner.plan import make_plan
+from specmgr.core.files import Source
+from specmgr.generators.rules import emit_spec
+from specmgr.iree.flags import named_values
+from specmgr.tuning.plan import make_plan
 
 from support.command_kit import NDHWC, NHWC, flags_of, gets_config, lowered, model_of
 from support.models import compiled

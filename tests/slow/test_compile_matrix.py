@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from specmgr.spaces.space import key
+from specmgr.search.space import key
 
 from support.kernels import KERNELS, build_knobs, task_of
 from support.models import (

@@ -7,16 +7,16 @@ from pathlib import Path
 import psutil
 import pytest
 
-from specmgr.context import open_context
+from specmgr.core.errors import DeviceError, InputError
+from specmgr.core.files import Source
+from specmgr.core.records import Kernel, Launch
+from specmgr.core.worker import Worker
 from specmgr.devices import find_devices, open_device, visible_devices, worker_environment
-from specmgr.devices.libraries import loaded_files
-from specmgr.dispatch.extract import Selection
-from specmgr.errors import DeviceError, InputError
-from specmgr.files import Source
+from specmgr.devices.base import loaded_files
 from specmgr.measure.builder import LocalBuilder
+from specmgr.measure.context import open_context
+from specmgr.model.extract import Selection
 from specmgr.options import ModelOptions
-from specmgr.records import Kernel, Launch
-from specmgr.worker import Worker
 
 from support.doubles import build_library
 from support.models import default_artifact, matmul, read
@@ -29,7 +29,7 @@ def in_worker(function, *arguments):
 
 def load_everything(_):
     """Open the device with hip-python, hiprtc and IREE's runtime, and return the libraries that they took."""
-    from specmgr.devices.model_runtime import Runtime
+    from specmgr.devices.runtime import Runtime
 
     Runtime("hip", 0)
     assert not open_device("hip", 0, flushes=True).info.warnings

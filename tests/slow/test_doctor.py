@@ -8,7 +8,7 @@ from importlib.metadata import version
 import pytest
 
 from specmgr.api import doctor
-from specmgr.doctor import cures
+from specmgr.commands.doctor import vendors
 
 from support.doubles import build_forwarder, install_profiler
 
@@ -27,7 +27,7 @@ def statuses(result, device):
 def machine(tmp_path, monkeypatch):
     """Hide any real GPU, and return the folder that stands for the root of the file system."""
     (root := tmp_path / "machine/dev").mkdir(parents=True)
-    monkeypatch.setattr(cures, "_ROOT", root.parent)
+    monkeypatch.setattr(vendors, "_ROOT", root.parent)
     for name in ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"):
         monkeypatch.setenv(name, "-1")
     return root.parent
@@ -95,7 +95,7 @@ def test_a_fault_is_blamed_on_its_step(hip, settings, expected, words):
 def test_a_kernel_that_hangs_is_ended(hip, monkeypatch):
     def hurry(check):
         if check.name == "hip:0 compile":
-            monkeypatch.setattr("specmgr.doctor.device_checks.STEP_TIMEOUT_S", 0.5)
+            monkeypatch.setattr("specmgr.commands.doctor.devices.STEP_TIMEOUT_S", 0.5)
 
     hip.set(kernels="-1,hang")
     launch = by_name(doctor(on_check=hurry))["hip:0 launch"]

@@ -12,15 +12,15 @@ import time
 import psutil
 import pytest
 
-from specmgr.compiler.target import Target
-from specmgr.errors import LostError, WorkerCrashedError, WorkerTimeoutError
+from specmgr.bench import Timing
+from specmgr.core.errors import LostError, WorkerCrashedError, WorkerTimeoutError
+from specmgr.core.records import Artifact
+from specmgr.core.worker import Worker
+from specmgr.iree.target import Target
 from specmgr.measure.builder import LocalBuilder, compile_candidate
 from specmgr.measure.evaluator import Evaluator
 from specmgr.measure.protocols import BuildSettings, Failure, RunSettings
 from specmgr.measure.runner import LocalRunner
-from specmgr.records import Artifact
-from specmgr.timer import Timing
-from specmgr.worker import Worker
 
 from support.models import compiled, default_artifact, matmul, tasks
 from support.runs import DEFAULT_THREADS, KERNEL, has_ended, start, stored, wait_for
@@ -196,7 +196,7 @@ def test_a_finalist_that_faults_in_the_timed_rounds_costs_only_itself(hip):
 
 
 def test_nothing_waits_for_ever_on_a_process_that_will_not_die(monkeypatch):
-    monkeypatch.setattr("specmgr.worker._DEATH_TIMEOUT_S", 0.1)
+    monkeypatch.setattr("specmgr.core.worker._DEATH_TIMEOUT_S", 0.1)
     with Worker(object) as worker, monkeypatch.context() as unkillable:
         survivor = psutil.Process(worker.call(sleep, 0))
         unkillable.setattr(os, "killpg", lambda *_: None)

@@ -1,11 +1,11 @@
 import pytest
 
-from specmgr.compiler.target import Target
-from specmgr.cost_model.roofline import read_peaks
-from specmgr.database.store import Store
-from specmgr.dispatch.extract import make_probes
-from specmgr.measure.heuristic_configs import ask_heuristics
-from specmgr.records import DEFAULT, HEURISTIC, Candidate
+from specmgr.core.records import DEFAULT, HEURISTIC, Candidate
+from specmgr.generators.iree.heuristics import ask_heuristics
+from specmgr.iree.target import Target
+from specmgr.model.extract import make_probes
+from specmgr.search.cost_model.roofline import read_peaks
+from specmgr.store import Store
 
 from support import models
 from support import special_models as special

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from specmgr.compiler.knob_table import knob_tables
+from specmgr.iree.configs import knob_tables
 
 from support import special_models as special
 from support.kernels import KERNELS

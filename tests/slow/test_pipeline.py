@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 from specmgr.api import ModelOptions, Timing, bench, check, materialize
-from specmgr.compiler.pipeline_options import OPTIONS, flags_of
-from specmgr.compiler.target import Target
-from specmgr.specs.flags_file import FlagsFile
+from specmgr.iree.pipeline_options import OPTIONS, flags_of
+from specmgr.iree.target import Target
+from specmgr.specs.build import FlagsFile
 
 from support.models import convolution, matmul, write
 from support.paths import TOOLS

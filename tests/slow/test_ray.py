@@ -13,19 +13,18 @@ from unittest import mock
 import psutil
 import pytest
 
-from specmgr.check import check
-from specmgr.compiler.target import Target
-from specmgr.database.store import Store
-from specmgr.errors import InputError, LostError
+from specmgr.bench import Timing
+from specmgr.commands.check import check
+from specmgr.commands.tune import tune
+from specmgr.core.errors import InputError, LostError
+from specmgr.iree.target import Target
 from specmgr.measure.evaluator import Evaluator
 from specmgr.measure.protocols import BuildSettings, Failure, ModelJob, RunSettings
+from specmgr.measure.ray import RayExecutor, remote_builders
 from specmgr.measure.ray.connection import RayConnection
-from specmgr.measure.ray.executor import RayExecutor
 from specmgr.measure.ray.loopback import loopback_only
-from specmgr.measure.ray.proxies import remote_builders
 from specmgr.options import Options
-from specmgr.timer import Timing
-from specmgr.tune import tune
+from specmgr.store import Store
 
 from support.models import matmul
 from support.runs import SLOW_DEFAULT, has_ended, wait_for
@@ -129,7 +128,7 @@ def workers_of(node):
     found = []
     for process in raylet.children(recursive=True):
         with contextlib.suppress(psutil.NoSuchProcess):
-            found += [process] * ("specmgr.worker" in " ".join(process.cmdline()))
+            found += [process] * ("specmgr.core.worker" in " ".join(process.cmdline()))
     return found
 
 

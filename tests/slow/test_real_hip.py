@@ -7,8 +7,8 @@ import pytest
 from elftools.elf.elffile import ELFFile
 
 from specmgr.api import ModelOptions, Timing, bench, doctor
+from specmgr.core.errors import InputError, LostError
 from specmgr.devices import find_devices
-from specmgr.errors import InputError, LostError
 from specmgr.measure.protocols import ModelJob, RunSettings
 from specmgr.measure.runner import LocalRunner
 
@@ -47,9 +47,9 @@ def test_with_only_rocm_path_both_libraries_load_and_doctor_says_what_to_do(monk
 @pytest.mark.rocm
 @pytest.mark.parametrize("arch", ["gfx942:sramecc+:xnack-", "gfx90a", "gfx1100", "gfx1201"])
 def test_the_real_hiprtc_builds_the_flush_kernel(arch):
-    from specmgr.devices import icache
+    from specmgr.devices import hip
 
-    code, kernel = icache.build(arch, 304, 64)
+    code, kernel = hip.build(arch, 304, 64)
     elf = ELFFile(io.BytesIO(code))
     assert elf["e_machine"] == "EM_AMDGPU" and elf.get_section_by_name(".dynsym").get_symbol_by_name(
         kernel.entry

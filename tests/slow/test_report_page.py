@@ -10,8 +10,8 @@ import sys
 
 import pytest
 
-from specmgr.database.store import Store
-from specmgr.report import report
+from specmgr.commands.report import report
+from specmgr.store import Store
 
 from support.models import language_model, matmul, write
 from support.paths import ROOT

@@ -20,8 +20,8 @@ def test_a_second_run_compiles_no_loser_again_and_races_afresh(hip, run_tune, mo
 
 
 def test_a_search_that_stopped_by_itself_stays_finished(hip, run_tune, monkeypatch):
-    monkeypatch.setattr("specmgr.tuner.scheduler._LONGEST_PATIENCE", 4)
-    monkeypatch.setattr("specmgr.tuner.scheduler._SHORTEST_PATIENCE", 4)
+    monkeypatch.setattr("specmgr.tuning.scheduler._LONGEST_PATIENCE", 4)
+    monkeypatch.setattr("specmgr.tuning.scheduler._SHORTEST_PATIENCE", 4)
     first, second = (run_tune(KERNEL, search="guided", trials=None).dispatches[0] for _ in range(2))
     assert second.reused + 1 == sum(second.trials.values()) == sum(first.trials.values()) < 30
 

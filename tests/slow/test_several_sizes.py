@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from specmgr.api import ModelOptions, Timing, bench, check, materialize
-from specmgr.compiler.flags import range_spec_in
-from specmgr.specs.flags_file import FlagsFile
+from specmgr.iree.flags import range_spec_in
+from specmgr.specs.build import FlagsFile
 
 from support.models import matmul, write
 from support.paths import TOOLS
@@ -26,7 +26,7 @@ BRIEF = Timing(warmup_ms=1, rep_ms=10)
 @pytest.fixture(autouse=True)
 def no_other_options(monkeypatch):
     """Lowering the model under each of them would take most of these tests' time."""
-    monkeypatch.setattr("specmgr.variants.choose.available_options", lambda *_: [])
+    monkeypatch.setattr("specmgr.tuning.pipeline.available_options", lambda *_: [])
 
 
 def stock(*arguments):
@@ -104,9 +104,9 @@ def test_without_pipeline_no_rule_is_written_that_loses_at_a_size(hip, run_tune)
 def test_on_the_cpu_a_kernel_for_each_size_gives_right_results_inside_and_outside_the_ranges(
     run_tune, cli, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("specmgr.variants.specialize.merged_groups", lambda groups, *_: groups)
-    monkeypatch.setattr("specmgr.variants.whole_models.WholeModels.is_slower", lambda *_: False)
-    monkeypatch.setattr("specmgr.tuner.validate.Validator._judge", lambda *_: None)
+    monkeypatch.setattr("specmgr.tuning.pipeline.specialize.merged_groups", lambda groups, *_: groups)
+    monkeypatch.setattr("specmgr.tuning.pipeline.whole_models.WholeModels.is_slower", lambda *_: False)
+    monkeypatch.setattr("specmgr.tuning.validate.Validator._judge", lambda *_: None)
     options = {"sizes": ["1x32", "8192x32:0.1"], "compiler_flags": SLOW_DEFAULT, "trials": 4, "jobs": 2}
     result = run_tune(matmul("?", 64, 32, "f32"), "cpu", pipeline=True, **options)
     assert [dispatch.at for dispatch in result.dispatches] == [("1x32xf32",), ("8192x32xf32",)]
@@ -130,7 +130,7 @@ def test_a_promise_of_a_multiple_gives_a_dynamic_reduction_matrix_instructions(
 ):
     hip.set(kernels="-128,slow")
     monkeypatch.setattr(
-        "specmgr.variants.specialize._SLACK", {"hip": 0.5}
+        "specmgr.tuning.pipeline.specialize._SLACK", {"hip": 0.5}
     )  # The double's times ignore instructions.
     options = {"sizes": ["256x512,512x256"], "compiler_flags": PLAIN, "jobs": 2}
     model = matmul(256, 256, "?")

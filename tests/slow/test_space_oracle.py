@@ -6,10 +6,10 @@ import pytest
 import z3
 from iree.compiler.dialects import iree_codegen
 
-from specmgr.compiler.mlir import find_ops
-from specmgr.compiler.target import Target, start_compiler
-from specmgr.spaces import matmul_tilings as space
-from specmgr.spaces.shared_memory_copies import can_share_copy
+from specmgr.generators.iree.gpu import matmul_tilings as space
+from specmgr.generators.iree.gpu.limits import can_share_copy
+from specmgr.iree.ir.mlir import find_ops
+from specmgr.iree.target import Target, start_compiler
 
 from support.models import matmul, tasks
 from support.spec_kit import compiler

@@ -10,13 +10,13 @@ from pathlib import Path
 import iree.runtime as rt
 import pytest
 
-from specmgr.errors import DeviceError
+from specmgr.bench import MAX_SAMPLES, Timing
+from specmgr.core.errors import DeviceError
+from specmgr.core.worker import Worker
 from specmgr.measure import rocprof
 from specmgr.measure.kernel_worker import KernelWorker
 from specmgr.measure.protocols import RunSettings
 from specmgr.measure.runner import LocalRunner
-from specmgr.timer import MAX_SAMPLES, Timing
-from specmgr.worker import Worker
 
 from support.doubles import install_profiler
 from support.models import CHAIN, default_artifact, matmul, read

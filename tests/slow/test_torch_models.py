@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from specmgr.api import InputError, Options, Timing, tune
-from specmgr.frontend.input_syntax import read_inputs
-from specmgr.frontend.model import open_model
+from specmgr.model.inputs import read_inputs
+from specmgr.model.open import open_model
 
 from support.onnx_models import run_imported, run_module
 from support.paths import ROOT, TOOLS

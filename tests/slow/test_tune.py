@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 from specmgr.api import ModelOptions, bench, check
-from specmgr.compiler.release import COMPILER_VERSION
-from specmgr.compiler.target import Target
-from specmgr.database.store import Store
+from specmgr.iree.release import COMPILER_VERSION
+from specmgr.iree.target import Target
+from specmgr.store import Store
 
 from support import models
 from support.models import CHAIN, matmul, matmul_then, read, write

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from specmgr.release_check.self_test import run_self_test
+from specmgr.commands.self_test import run_self_test
 
 from support.models import matmul, write
 from support.paths import ROOT
@@ -90,7 +90,7 @@ def test_the_api_warns_its_caller_once_even_with_no_cache(install, tmp_path, mon
             "reading a model for cpu: exited with status 3",
         ),
         (
-            "from specmgr.compiler import release; release.OP_GUARD += '_renamed'",
+            "from specmgr.iree import release; release.OP_GUARD += '_renamed'",
             "parsing a generated spec for cpu",
         ),
         (
@@ -100,7 +100,7 @@ def test_the_api_warns_its_caller_once_even_with_no_cache(install, tmp_path, mon
             "matching its rules for cpu",
         ),
         (
-            "import re; from specmgr.compiler import code_objects\n"
+            "import re; from specmgr.iree import code_objects\n"
             "code_objects._CODE_START = re.compile(b'another format')",
             "compiling with them for gfx942: error: the executable holds neither",
         ),

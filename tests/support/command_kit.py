@@ -3,15 +3,14 @@
 import os
 from pathlib import Path
 
-from specmgr.compiler.config_reader import carries
-from specmgr.compiler.executables import launched_functions
-from specmgr.compiler.flags import with_flags
-from specmgr.compiler.library_model import library_flags
-from specmgr.compiler.target import Target
-from specmgr.dispatch.extract import Selection, lower_model
-from specmgr.files import Source
-from specmgr.frontend.command_log import read_commands
-from specmgr.frontend.model import parse_model
+from specmgr.core.files import Source
+from specmgr.iree.configs import carries
+from specmgr.iree.flags import with_flags
+from specmgr.iree.ir.executables import launched_functions
+from specmgr.iree.target import Target
+from specmgr.model.extract import Selection, lower_model
+from specmgr.model.library_commands import library_flags, read_commands
+from specmgr.model.open import parse_model
 from specmgr.specs.apply import apply_spec
 
 from support.spec_kit import compiler

@@ -4,11 +4,11 @@ import functools
 import tempfile
 from pathlib import Path
 
-from specmgr.dispatch.extract import Selection, lower_model
-from specmgr.files import Source
+from specmgr.core.files import Source
+from specmgr.core.records import DEFAULT, Candidate
 from specmgr.measure.builder import compile_candidate
-from specmgr.records import DEFAULT, Candidate
-from specmgr.tuner.plan import make_plan
+from specmgr.model.extract import Selection, lower_model
+from specmgr.tuning.plan import make_plan
 
 from support.spec_kit import compiler
 

@@ -3,10 +3,9 @@
 import ast
 import re
 
-from specmgr.dispatch.existing_rules import ExistingRule
+from specmgr.core.records import DEFAULT, Candidate
+from specmgr.generators.rules import ExistingRule, emit_spec
 from specmgr.measure.replay import ReplayCompiler
-from specmgr.records import DEFAULT, Candidate
-from specmgr.specs.tuned_rules import emit_spec
 
 from support.toys import CHIP, toy_dispatch, toy_space, toy_task
 

@@ -9,7 +9,7 @@ import time
 
 import psutil
 
-from specmgr.specs.tuned_rules import emit_spec
+from specmgr.generators.rules import emit_spec
 
 from support.models import matmul, tasks, write
 

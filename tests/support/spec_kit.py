@@ -9,12 +9,12 @@ import functools
 import re
 import tempfile
 
-from specmgr.compiler.mlir import find_ops, symbol_name
-from specmgr.compiler.release import ONE_THREAD_FLAG
-from specmgr.compiler.target import Target, start_compiler
-from specmgr.errors import InputError
-from specmgr.files import Source
-from specmgr.frontend.model import dispatch_sources
+from specmgr.core.errors import InputError
+from specmgr.core.files import Source
+from specmgr.iree.ir.mlir import find_ops, symbol_name
+from specmgr.iree.release import ONE_THREAD_FLAG
+from specmgr.iree.target import Target, start_compiler
+from specmgr.model.open import dispatch_sources
 from specmgr.specs.link import link_sources
 from specmgr.specs.read import open_specs
 

@@ -1,6 +1,6 @@
 """Small models whose ops MLIR does not call what they are, or that need a compiler flag to take their form."""
 
-from specmgr.compiler.release import is_at_least
+from specmgr.iree.release import is_at_least
 
 from support.models import MMT, contract, maps, zeros
 

@@ -6,12 +6,12 @@ import json
 import re
 import sqlite3
 
-from specmgr.compiler.config_printer import gpu_config
-from specmgr.database.store import Store
-from specmgr.records import DEFAULT, Resources, Trial
-from specmgr.report import report
+from specmgr.bench import Timing
+from specmgr.commands.report import report
+from specmgr.core.records import DEFAULT, Resources, Trial
+from specmgr.iree.knobs import gpu_config
 from specmgr.results import DispatchResult, ModelResult, SearchResult, TuneResult
-from specmgr.timer import Timing
+from specmgr.store import Store
 
 from support.paths import ROOT
 

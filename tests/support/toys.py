@@ -5,22 +5,22 @@ from pathlib import Path
 
 import numpy as np
 
-from specmgr.compiler.target import Chip, Target
-from specmgr.context import TuneContext
-from specmgr.dispatch.extract import Lowering
-from specmgr.files import Source
+from specmgr.core.files import Source
+from specmgr.core.ops import Op, Operand
+from specmgr.core.records import DEFAULT, Config, Dispatch, Launch, Trial
+from specmgr.iree.target import Chip, Target
+from specmgr.measure.context import TuneContext
 from specmgr.measure.evaluator import Evaluator
 from specmgr.measure.protocols import Failure
 from specmgr.measure.replay import Recorded, ReplayBuilder, ReplayCompiler, ReplayRunner
-from specmgr.op_records import Op, Operand
+from specmgr.model.extract import Lowering
 from specmgr.options import Options
-from specmgr.records import DEFAULT, Config, Dispatch, Launch, Trial
 from specmgr.search import create_strategy
-from specmgr.spaces.space import Estimate, Space
+from specmgr.search.space import Estimate, Space
 from specmgr.specs.matcher import Matcher
-from specmgr.tuner.plan import Plan
-from specmgr.tuner.task import Task, TaskState
-from specmgr.tuning_run import TuningRun
+from specmgr.tuning.plan import Plan
+from specmgr.tuning.run import TuningRun
+from specmgr.tuning.task import Task, TaskState
 
 SIZES = [1, 2, 4, 8, 16, 32, 64, 128]
 GRID = [{"workgroup": (m, n), "reduction": (k,)} for m in SIZES for n in SIZES for k in SIZES]

@@ -8,10 +8,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from specmgr.core.records import DEFAULT
 from specmgr.measure.evaluator import Evaluator
 from specmgr.measure.replay import Recorded, ReplayBuilder, ReplayCompiler, ReplayRunner
-from specmgr.records import DEFAULT
-from specmgr.tuner.budget import Budget
+from specmgr.tuning.budget import Budget
 
 from support.toys import replay_run, searched_state, toy_config, toy_dispatch, toy_recording, toy_task
 
@@ -20,7 +20,7 @@ from support.toys import replay_run, searched_state, toy_config, toy_dispatch, t
 def timed_run(tmp_path, monkeypatch):
     """Give a run's result, its seconds, and when each warning came. A dispatch takes `compile_s` to compile."""
     clock = [started := time.monotonic()]
-    monkeypatch.setattr("specmgr.tuner.budget.time", SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr("specmgr.tuning.budget.time", SimpleNamespace(monotonic=lambda: clock[0]))
     monkeypatch.setattr("os.cpu_count", lambda: 1)
     build, race_kernels, race_models = ReplayBuilder.build, ReplayRunner.race, ReplayRunner.race_models
     completed, build_all = Evaluator.completed, Evaluator.build
@@ -112,7 +112,7 @@ def test_a_budget_that_is_too_short_gets_an_early_warning_whose_time_holds(timed
 
 def test_tasks_with_short_races_are_confirmed_in_the_search_s_last_seconds(monkeypatch):
     clock = [0.0]
-    monkeypatch.setattr("specmgr.tuner.budget.time", SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr("specmgr.tuning.budget.time", SimpleNamespace(monotonic=lambda: clock[0]))
     quick, slow = (searched_state(toy_task(), toy_config(32)) for _ in range(2))
     slow.own_trials[DEFAULT] = replace(slow.own_trials[DEFAULT], median_us=1e6)
     steps = dict.fromkeys(["checking_s", "defaults_s", "round_s", "model_race_s"], lambda states: 0.0)

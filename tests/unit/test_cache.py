@@ -2,11 +2,11 @@
 
 import pytest
 
-from specmgr.database.cache import Conditions, TrialCache
-from specmgr.database.store import Store
+from specmgr.core.records import DEFAULT, Trial
 from specmgr.measure.replay import Recorded
 from specmgr.options import Options
-from specmgr.records import DEFAULT, Trial
+from specmgr.store import Store
+from specmgr.store.cache import Conditions, TrialCache
 
 from support.toys import GRID, replay_run, toy_config, toy_dispatch, toy_recording, toy_space, toy_task
 

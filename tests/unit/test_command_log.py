@@ -6,11 +6,10 @@ from dataclasses import replace
 
 import pytest
 
-from specmgr.compiler.library_model import library_flags
-from specmgr.compiler.target import Target
-from specmgr.errors import InputError
-from specmgr.files import Source
-from specmgr.frontend.command_log import read_commands
+from specmgr.core.errors import InputError
+from specmgr.core.files import Source
+from specmgr.iree.target import Target
+from specmgr.model.library_commands import library_flags, read_commands
 
 from support.command_kit import NHWC, log_of
 from support.paths import ROOT

@@ -6,13 +6,12 @@ from dataclasses import replace
 
 import pytest
 
-from specmgr.dispatch.existing_rules import ExistingRule
+from specmgr.core.records import Trial
+from specmgr.generators.rules import ExistingRule
 from specmgr.measure.evaluator import Evaluator
 from specmgr.measure.protocols import Race, RaceEntry
 from specmgr.measure.replay import Recorded, ReplayBuilder, ReplayRunner
-from specmgr.records import Trial
-from specmgr.tuner.confirm import Pace, confirm, finalists
-from specmgr.tuner.early_races import EarlyRaces
+from specmgr.tuning.confirm import EarlyRaces, Pace, confirm, finalists
 
 from support.toys import (
     WRONG,

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from specmgr.compiler.pipeline_options import OPTIONS
+from specmgr.iree.pipeline_options import OPTIONS
 
 from support.interface import all_commands
 from support.paths import PAGES, ROOT

@@ -6,11 +6,10 @@ import threading
 
 import pytest
 
-from specmgr.errors import LostError
-from specmgr.measure.adaptive_queue import AdaptiveQueue
-from specmgr.measure.evaluator import Evaluator
+from specmgr.core.errors import LostError
+from specmgr.core.records import DEFAULT, Resources
+from specmgr.measure.evaluator import AdaptiveQueue, Evaluator
 from specmgr.measure.replay import Recorded, ReplayBuilder, ReplayRunner
-from specmgr.records import DEFAULT, Resources
 
 from support.toys import SIZES, toy_config, toy_dispatch, toy_recording, toy_task, toy_time
 

@@ -4,7 +4,7 @@ from urllib.parse import unquote
 
 import pytest
 
-from specmgr.specs.lint.finding_formats import DESCRIPTIONS, format_findings
+from specmgr.specs.lint.results import DESCRIPTIONS, format_findings
 from specmgr.specs.spec import Finding
 
 from support.paths import ROOT

@@ -1,8 +1,8 @@
 import pytest
 
-from specmgr.compiler.flags import checked_flags, codegen_flags, named_target
-from specmgr.compiler.target import Target, start_compiler
-from specmgr.errors import InputError
+from specmgr.core.errors import InputError
+from specmgr.iree.flags import checked_flags, codegen_flags, named_target
+from specmgr.iree.target import Target, start_compiler
 
 
 @pytest.mark.parametrize(

@@ -9,12 +9,12 @@ from dataclasses import replace
 
 import pytest
 
-from specmgr.cli.tune_display import print_summary
-from specmgr.files import Source
+from specmgr.cli.summary import print_summary
+from specmgr.core.files import Source
+from specmgr.core.records import DEFAULT
 from specmgr.measure.protocols import ModelBuild
 from specmgr.measure.replay import Recorded, ReplayRunner
 from specmgr.options import Options
-from specmgr.records import DEFAULT
 
 from support.replayed_specs import SpecReplayCompiler, toy_rules, toy_spec
 from support.toys import WRONG, replay_run, toy_config, toy_dispatch, toy_recording, toy_task

@@ -1,12 +1,11 @@
 import numpy as np
 import pytest
 
-from specmgr.calls import Argument
 from specmgr.cli.arguments import seconds
-from specmgr.errors import InputError
-from specmgr.frontend import inputs
-from specmgr.frontend.input_syntax import input_files, read_inputs
-from specmgr.frontend.sizes import at_other_sizes
+from specmgr.core.calls import Argument
+from specmgr.core.errors import InputError
+from specmgr.model import inputs
+from specmgr.model.inputs import at_other_sizes, input_files, read_inputs
 
 TOKENS = [Argument("i64", (-1, -1)), Argument("f32", (2,)), Argument("i32", None)]
 

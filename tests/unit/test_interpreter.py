@@ -5,7 +5,7 @@ import itertools
 import pytest
 from iree.compiler import ir, passmanager
 
-from specmgr.compiler.interpreter import Interpreter
+from specmgr.iree.ir.interpreter import Interpreter
 
 BINARY = "addi subi muli andi ori xori divui divsi ceildivui ceildivsi floordivsi remui remsi maxui maxsi minui minsi"
 PREDICATES = "eq ne slt sle sgt sge ult ule ugt uge"

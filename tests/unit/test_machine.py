@@ -8,13 +8,12 @@ from pathlib import Path
 import psutil
 import pytest
 
+from specmgr.commands.doctor import anonymized, vendors
+from specmgr.core.errors import InputError
+from specmgr.core.records import DeviceInfo
 from specmgr.devices import rocm
 from specmgr.devices.gpu import usable_memory
-from specmgr.doctor import cures
-from specmgr.doctor.privacy import anonymized
-from specmgr.errors import InputError
 from specmgr.measure.local import LocalExecutor
-from specmgr.records import DeviceInfo
 
 
 @pytest.fixture(autouse=True)
@@ -23,7 +22,7 @@ def bare_machine(tmp_path, monkeypatch):
         name for name in os.environ if name.startswith(("ROC", "HIP_", "CUDA_", "IREE_", "LD_PRELOAD"))
     ]:
         monkeypatch.delenv(name)
-    monkeypatch.setattr(cures, "_ROOT", tmp_path)
+    monkeypatch.setattr(vendors, "_ROOT", tmp_path)
     monkeypatch.setattr(rocm, "_USUAL_ROOT", tmp_path / "opt/rocm")
 
 
@@ -103,7 +102,7 @@ def pci(vendor, kind):
 )
 def test_each_reason_for_no_device_has_its_cure(tmp_path, backend, files, cure):
     make(tmp_path, files)
-    assert cure in cures.no_device_cure(backend)
+    assert cure in vendors.no_device_cure(backend)
 
 
 @pytest.mark.parametrize("closed", ["kfd", "renderD128"])
@@ -113,9 +112,9 @@ def test_a_user_who_may_not_open_the_gpu_is_told_which_group_to_join(tmp_path, m
         os, "access", lambda file, mode: file.name != closed
     )  # The superuser may open anything.
     monkeypatch.setattr(Path, "group", lambda file: "render")
-    assert f"{closed}, so run `sudo usermod -aG render $USER`" in cures.no_device_cure("hip")
+    assert f"{closed}, so run `sudo usermod -aG render $USER`" in vendors.no_device_cure("hip")
     monkeypatch.setattr(Path, "group", lambda file: {}["a group with no name"])
-    assert f"--group-add {tmp_path.stat().st_gid}" in cures.no_device_cure("hip")
+    assert f"--group-add {tmp_path.stat().st_gid}" in vendors.no_device_cure("hip")
 
 
 @pytest.mark.parametrize(

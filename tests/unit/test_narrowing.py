@@ -4,13 +4,12 @@ from dataclasses import replace
 
 import pytest
 
-from specmgr.database.store import Store
-from specmgr.errors import InputError
-from specmgr.records import DEFAULT, HEURISTIC, Config, Trial
+from specmgr.core.errors import InputError
+from specmgr.core.records import DEFAULT, HEURISTIC, Config, Trial
 from specmgr.search import STRATEGIES, create_strategy
-from specmgr.spaces.narrowing import KnobFilter, knob_values, spelt_values
-from specmgr.spaces.space import key
-from specmgr.tuner.task import TaskState
+from specmgr.search.space import KnobFilter, key, knob_values, spelt_values
+from specmgr.store import Store
+from specmgr.tuning.task import TaskState
 
 from support.toys import GRID, replay_run, toy_space, toy_task, toy_time
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from specmgr import elements, numerics
+from specmgr.core import elements, numerics
 
 
 def differ(actual, expected, element="f32", allowed=2e-4):

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from specmgr.api import InputError, Options, tune
-from specmgr.tuner.output import check_outputs
+from specmgr.tuning.output import check_outputs
 
 
 @pytest.fixture(autouse=True)

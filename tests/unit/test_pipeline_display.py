@@ -2,7 +2,7 @@
 
 import pytest
 
-from specmgr.cli.pipeline_display import option_lines
+from specmgr.cli.summary import option_lines
 from specmgr.results import PipelineResult, VariantResult
 
 

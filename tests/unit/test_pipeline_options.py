@@ -5,12 +5,12 @@ import shlex
 import pytest
 
 from specmgr.api import InputError, Options
-from specmgr.compiler.flags import passes_flag, passes_in
-from specmgr.compiler.pipeline_options import OPTIONS, available_options, flags_of, option_differences
-from specmgr.compiler.split_ops import SplittableOp
-from specmgr.specs.flags_file import FlagsFile
-from specmgr.variants.moves import Moves, split_options
-from specmgr.variants.reach import TaskOutlook, remaining_shares
+from specmgr.iree.flags import passes_flag, passes_in
+from specmgr.iree.ir.split_ops import SplittableOp
+from specmgr.iree.pipeline_options import OPTIONS, available_options, flags_of, option_differences
+from specmgr.specs.build import FlagsFile
+from specmgr.tuning.pipeline.pool import TaskOutlook, remaining_shares
+from specmgr.tuning.pipeline.variants import Moves, split_options
 
 BY_NAME = {option.name: option for option in OPTIONS}
 

@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from specmgr.errors import InputError
-from specmgr.project.project_file import load_project
+from specmgr.commands.project.file import load_project
+from specmgr.core.errors import InputError
 
 MODEL = '[models.net]\nfile = "net.mlir"\n'
 

@@ -5,7 +5,7 @@ import tomllib
 
 import pytest
 
-from specmgr.errors import InputError
+from specmgr.core.errors import InputError
 from specmgr.measure.ray.loopback import TESTED_RAY, loopback_only
 
 from support.paths import ROOT

@@ -6,11 +6,11 @@ import warnings
 
 import pytest
 
-from specmgr.compiler import release
-from specmgr.compiler.migrations import migrate
-from specmgr.compiler.pipeline_options import available_options
-from specmgr.compiler.release import TESTED_RELEASES, install_command, is_at_least, is_tested, same_build
-from specmgr.release_check import require_working_release
+from specmgr.commands.release_check import require_working_release
+from specmgr.iree import release
+from specmgr.iree.pipeline_options import available_options
+from specmgr.iree.quirks.migrations import migrate
+from specmgr.iree.release import TESTED_RELEASES, install_command, is_at_least, is_tested, same_build
 
 from support.paths import ROOT
 

@@ -5,14 +5,14 @@ from pathlib import Path
 
 import pytest
 
-from specmgr.dispatch.extract import Lowering
+from specmgr.core.records import DEFAULT
 from specmgr.measure.protocols import Failure, Race, RaceEntry
 from specmgr.measure.replay import Recorded, ReplayRunner
+from specmgr.model.extract import Lowering
 from specmgr.options import Options
-from specmgr.records import DEFAULT
 from specmgr.results import DispatchResult, ModelResult, PipelineResult
-from specmgr.tuner.remaining import RunEnd
-from specmgr.tuner.validate import Validation
+from specmgr.tuning.advice import RunEnd
+from specmgr.tuning.validate import Validation
 
 from support.toys import DEFAULT_US, GRID, replay_run, toy_dispatch, toy_recording, toy_task
 

@@ -10,13 +10,13 @@ from pathlib import Path
 
 import pytest
 
-from specmgr.database.store import Store
+from specmgr.commands.report import report
+from specmgr.core.records import DEFAULT
+from specmgr.generators.rules import REPAIR_NOTE
 from specmgr.measure.protocols import Failure
 from specmgr.measure.replay import Recorded, ReplayBuilder, ReplayRunner
-from specmgr.records import DEFAULT
-from specmgr.report import report
-from specmgr.specs.tuned_rules import REPAIR_NOTE
-from specmgr.tuner.early_races import EarlyRaces
+from specmgr.store import Store
+from specmgr.tuning.confirm import EarlyRaces
 
 from support.toys import CHIP, DEFAULT_US, GRID, WRONG, replay_run, toy_dispatch, toy_recording, toy_task
 

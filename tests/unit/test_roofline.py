@@ -2,8 +2,8 @@
 
 import pytest
 
-from specmgr.cost_model.roofline import Peaks
-from specmgr.records import Resources, Work
+from specmgr.core.records import Resources, Work
+from specmgr.search.cost_model.roofline import Peaks
 
 PEAKS = Peaks(latency_us=2, bytes_per_us=1000, ops_per_us=50, matmul_flops_per_us={"f16": 10_000})
 

@@ -5,16 +5,16 @@ from concurrent.futures import Future
 
 import pytest
 
-from specmgr.database.cache import Conditions, TrialCache
-from specmgr.database.store import Store
+from specmgr.core.records import DEFAULT, HEURISTIC, Config, Trial
 from specmgr.measure.protocols import Failure
 from specmgr.measure.replay import Recorded
 from specmgr.options import Options
-from specmgr.records import DEFAULT, HEURISTIC, Config, Trial
 from specmgr.search import create_strategy
-from specmgr.tuner.default_check import is_suspect, possible_repairs
-from specmgr.tuner.scheduler import TaskScheduler, priority, should_stop
-from specmgr.tuner.task import TaskState, TaskStats
+from specmgr.store import Store
+from specmgr.store.cache import Conditions, TrialCache
+from specmgr.tuning.baseline import is_suspect, possible_repairs
+from specmgr.tuning.scheduler import TaskScheduler, priority, should_stop
+from specmgr.tuning.task import TaskState, TaskStats
 
 from support.toys import replay_context, toy_config, toy_dispatch, toy_recording, toy_task, toy_time
 
@@ -124,7 +124,7 @@ def test_the_other_members_try_only_the_promising_configs(schedule):
 
 
 def test_a_guided_search_stops_by_itself(schedule, monkeypatch):
-    monkeypatch.setattr("specmgr.tuner.scheduler._LONGEST_PATIENCE", 30)
+    monkeypatch.setattr("specmgr.tuning.scheduler._LONGEST_PATIENCE", 30)
     [state] = schedule([toy_task()], lambda *_: Recorded([50.0]), search="guided")
     assert 30 <= len(state.own_trials) <= 33
 

@@ -3,10 +3,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from specmgr.cost_model import Prediction
-from specmgr.cost_model.analytic import AnalyticModel
-from specmgr.records import DEFAULT, HEURISTIC, Trial
+from specmgr.core.records import DEFAULT, HEURISTIC, Trial
 from specmgr.search import STRATEGIES, create_strategy
+from specmgr.search.cost_model import AnalyticModel, Prediction
 from specmgr.search.guided import Guided
 
 from support.toys import GRID, toy_space, toy_time

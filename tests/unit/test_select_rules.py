@@ -5,11 +5,10 @@ import re
 
 import pytest
 
-from specmgr.dispatch.existing_rules import ExistingRule
-from specmgr.records import DEFAULT, Candidate, Trial
-from specmgr.specs.tuned_rules import REPAIR_NOTE
-from specmgr.tuner.confirm import Confirmation, ContestantTimes
-from specmgr.tuner.select_rules import RuleSelection
+from specmgr.core.records import DEFAULT, Candidate, Trial
+from specmgr.generators.rules import REPAIR_NOTE, ExistingRule
+from specmgr.tuning.confirm import Confirmation, ContestantTimes
+from specmgr.tuning.rules import RuleSelection
 
 from support.toys import replay_context, toy_config, toy_dispatch, toy_task
 

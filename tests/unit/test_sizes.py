@@ -5,16 +5,15 @@ import random
 
 import pytest
 
-from specmgr.calls import Argument, SizeRange, SizeUse
-from specmgr.dispatch.dynamic_ops import DynamicOp, Place
-from specmgr.errors import InputError
-from specmgr.frontend.input_syntax import read_inputs
-from specmgr.frontend.sizes import at_larger_sizes, bind_sizes
+from specmgr.core.calls import Argument, SizeRange, SizeUse
+from specmgr.core.errors import InputError
+from specmgr.core.records import DEFAULT, Dispatch, Launch
 from specmgr.measure.replay import Recorded
-from specmgr.records import DEFAULT, Dispatch, Launch
-from specmgr.specs.dispatch_signature import DispatchSignature
-from specmgr.tuner.confirm import Pace, confirm
-from specmgr.variants.size_groups import SizeGroup, first_groups, merged_groups, range_rule
+from specmgr.model.dynamic_ops import DynamicOp, Place
+from specmgr.model.inputs import at_larger_sizes, bind_sizes, read_inputs
+from specmgr.specs.matcher import DispatchSignature
+from specmgr.tuning.confirm import Pace, confirm
+from specmgr.tuning.pipeline.specialize import SizeGroup, first_groups, merged_groups, range_rule
 
 from support.toys import replay_context, replay_run, searched_state, toy_config, toy_dispatch, toy_task
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from specmgr import stats
+from specmgr.core import stats
 
 
 def verdicts(gain, noise, rounds=15, runs=400):

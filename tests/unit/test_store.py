@@ -5,12 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from specmgr.database.schema import MIGRATIONS, VERSION
-from specmgr.database.store import Store, default_path
-from specmgr.errors import InputError, SpecmgrError
-from specmgr.files import write_atomically
-from specmgr.records import DEFAULT, Annotation, Config, Resources, Trial
-from specmgr.report import report
+from specmgr.commands.report import report
+from specmgr.core.errors import InputError, SpecmgrError
+from specmgr.core.files import write_atomically
+from specmgr.core.records import DEFAULT, Annotation, Config, Resources, Trial
+from specmgr.store import Store, default_path
+from specmgr.store.schema import MIGRATIONS, VERSION
 
 from support.paths import ROOT
 from support.stored_runs import from_fixture

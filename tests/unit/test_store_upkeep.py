@@ -9,9 +9,9 @@ import sqlite3
 import pytest
 
 from specmgr.api import InputError, SpecmgrError, db_list, db_merge, db_prune, report
-from specmgr.compiler.release import COMPILER_VERSION
-from specmgr.database.store import Store
-from specmgr.records import Trial
+from specmgr.core.records import Trial
+from specmgr.iree.release import COMPILER_VERSION
+from specmgr.store import Store
 
 from support.stored_runs import add_run, from_fixture, rows_config, searched
 

@@ -3,10 +3,10 @@ from unittest import mock
 
 import pytest
 
+from specmgr.bench import Timer, Timing
+from specmgr.core.errors import InputError
 from specmgr.devices.cpu import CpuDevice
-from specmgr.errors import InputError
 from specmgr.measure import rocprof
-from specmgr.timer import Timer, Timing
 
 
 def test_a_missing_rocprof_is_named(monkeypatch, tmp_path):
@@ -36,7 +36,7 @@ def test_a_timing_with_an_unknown_word_is_refused(field):
 
 
 def test_the_cpu_s_timing_thread_yields_only_while_no_other_program_wants_every_core(monkeypatch, tmp_path):
-    monkeypatch.setattr("specmgr.devices.model_runtime._LOAD", load := tmp_path / "loadavg")
+    monkeypatch.setattr("specmgr.devices.runtime._LOAD", load := tmp_path / "loadavg")
     monkeypatch.setattr(os, "sched_setscheduler", set_policy := mock.Mock())
     monkeypatch.setattr(os, "cpu_count", lambda: 2)
     timer, policies = Timer(CpuDevice(), Timing()), []

@@ -5,16 +5,16 @@ import re
 
 import pytest
 
-from specmgr.errors import SpecmgrError
+from specmgr.core.errors import SpecmgrError
+from specmgr.core.records import DEFAULT
 from specmgr.measure.protocols import ModelBuild, Race
 from specmgr.measure.replay import Recorded, ReplayCompiler, ReplayRunner
-from specmgr.records import DEFAULT
 from specmgr.results import ModelResult
-from specmgr.tuner.budget import Budget
-from specmgr.tuner.confirm import Confirmation, ContestantTimes
-from specmgr.tuner.model_builds import ModelBuilds
-from specmgr.tuner.select_rules import RuleSelection
-from specmgr.tuner.validate import Validator
+from specmgr.tuning.budget import Budget
+from specmgr.tuning.confirm import Confirmation, ContestantTimes
+from specmgr.tuning.model_builds import ModelBuilds
+from specmgr.tuning.rules import RuleSelection
+from specmgr.tuning.validate import Validator
 
 from support.toys import WRONG, replay_context, replay_run, toy_config, toy_dispatch, toy_recording, toy_task
 

@@ -11,14 +11,14 @@ from pathlib import Path
 import pytest
 
 from specmgr.api import InputError, Options, tune
-from specmgr.compiler.pipeline_options import OPTIONS
-from specmgr.compiler.target import Chip
-from specmgr.dispatch.extract import Lowering
-from specmgr.errors import LoweringError
+from specmgr.core.errors import LoweringError
+from specmgr.core.ops import Operand
+from specmgr.core.records import DEFAULT
+from specmgr.iree.pipeline_options import OPTIONS
+from specmgr.iree.target import Chip
 from specmgr.measure.protocols import Failure, ModelBuild
 from specmgr.measure.replay import Recorded, ReplayCompiler
-from specmgr.op_records import Operand
-from specmgr.records import DEFAULT
+from specmgr.model.extract import Lowering
 
 from support.toys import CHIP, WRONG, replay_context, toy_dispatch, toy_space, toy_time
 
@@ -65,7 +65,7 @@ class SlowAsAWhole(ReplayCompiler):
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     """Tune a model whose dispatches, and whose compiler, are functions of the names of the options that are on."""
-    monkeypatch.setattr("specmgr.tuner.plan.build_space", lambda *_: toy_space())
+    monkeypatch.setattr("specmgr.tuning.plan.build_space", lambda *_: toy_space())
     (model := tmp_path / "model.mlir").write_text("module {}")
 
     def tuned(
@@ -89,7 +89,7 @@ def run(tmp_path, monkeypatch):
             with replay_context([], recording, chip=chip) as context:
                 yield replace(context, lower=lower, flags=user_flags, device=context.device if runs else None)
 
-        monkeypatch.setattr("specmgr.tune.open_context", open_context)
+        monkeypatch.setattr("specmgr.commands.tune.open_context", open_context)
         usual = {
             "search": "random",
             "trials": 12,

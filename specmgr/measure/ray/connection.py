@@ -17,8 +17,8 @@ from urllib.parse import urlsplit
 
 import psutil
 
+from specmgr.core.errors import InputError, LostError, SpecmgrError
 from specmgr.devices import find_devices
-from specmgr.errors import InputError, LostError, SpecmgrError
 from specmgr.measure.ray import loopback
 
 try:

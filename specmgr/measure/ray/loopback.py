@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from importlib import metadata
 from typing import Any
 
-from specmgr.errors import InputError
+from specmgr.core.errors import InputError
 
 TESTED_RAY = "2.61"
 

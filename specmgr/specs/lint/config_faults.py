@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterator
 from typing import Any, Literal
 
-from specmgr import elements
-from specmgr.compiler.config_printer import CPU_TILINGS, GPU_TILINGS
-from specmgr.compiler.config_reader import CompilationInfo, LoweringConfig, read_decomposition
-from specmgr.compiler.ignored import RETIRED_KEYS, dictionaries, nearest
-from specmgr.compiler.mlir import ir, loops_of
-from specmgr.compiler.target import Chip, shared_bytes
+from specmgr.core import elements
+from specmgr.iree.configs import CompilationInfo, LoweringConfig, read_decomposition
+from specmgr.iree.ir.mlir import ir, loops_of
+from specmgr.iree.knobs import CPU_TILINGS, GPU_TILINGS
+from specmgr.iree.quirks.ignored import RETIRED_KEYS, dictionaries, nearest
+from specmgr.iree.target import Chip, shared_bytes
 from specmgr.specs.analysis import RuleAnalysis
 from specmgr.specs.matcher import maps_of
 

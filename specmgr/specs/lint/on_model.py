@@ -5,19 +5,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from specmgr.compiler.executables import dispatch_functions
-from specmgr.compiler.mlir import file_position, symbol_name
-from specmgr.compiler.ops import compute_ops, describe
-from specmgr.compiler.release import CONFIG_ANNOTATIONS
-from specmgr.op_records import Op
+from specmgr.core.ops import Op
+from specmgr.iree.ir.executables import dispatch_functions
+from specmgr.iree.ir.mlir import file_position, symbol_name
+from specmgr.iree.ir.ops import compute_ops, describe
+from specmgr.iree.release import CONFIG_ANNOTATIONS
 from specmgr.specs import guard
 from specmgr.specs.analysis import RuleAnalysis
 from specmgr.specs.apply import Choice
 from specmgr.specs.lint.config_faults import Fault
 from specmgr.specs.lint.static import Analyses, finding, shadowed_by
 from specmgr.specs.matcher import traits_of
+from specmgr.specs.preprocessing import SplitEffect
 from specmgr.specs.spec import Finding, Rule, Spec
-from specmgr.specs.split_rules import SplitEffect
 
 
 @dataclass(frozen=True)

@@ -1,27 +1,35 @@
 """Everything that can be found wrong with specs without a model."""
 
+import shlex
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from specmgr.compiler import release
-from specmgr.compiler.config_reader import read_config
-from specmgr.compiler.ignored import nearest
-from specmgr.compiler.mlir import file_position, find_ops, ir
-from specmgr.compiler.ops import describe
-from specmgr.compiler.release import (
+from specmgr.core.errors import counted
+from specmgr.core.records import Flags
+from specmgr.iree import release
+from specmgr.iree.configs import read_config
+from specmgr.iree.flags import named_values, options_among, range_spec_flag, range_spec_in, spelled
+from specmgr.iree.ir.mlir import file_position, find_ops, ir
+from specmgr.iree.ir.ops import describe
+from specmgr.iree.pipeline_options import option_differences
+from specmgr.iree.quirks.ignored import nearest
+from specmgr.iree.release import (
     COMPILER_VERSION,
     CONFIG_ANNOTATIONS,
     ENTRY_MARK,
     KNOWN_ANNOTATIONS,
     SPLIT_SIZES,
+    SPLIT_SPEC_FLAG,
 )
-from specmgr.compiler.target import Chip
-from specmgr.errors import counted
+from specmgr.iree.target import Chip
+from specmgr.iree.target.attributes import known_chip
 from specmgr.specs import guard
 from specmgr.specs.analysis import RuleAnalysis
 from specmgr.specs.lint.config_faults import Fault, config_faults, unknown_keys
-from specmgr.specs.lint.own_rules import chip_name
+from specmgr.specs.rule_targets import for_chip
 from specmgr.specs.spec import Finding, Rule, Spec, Stage, reachable
 
 Analyses = dict[Rule, RuleAnalysis | None]
@@ -176,3 +184,67 @@ def _constant_faults(
     gpu = chip if chip and chip.backend != "cpu" else None
     for fault in config_faults(info, analysis if for_matched_op else None, gpu):
         yield "invalid-config", fault
+
+
+def chip_name(target: str) -> str:
+    """Return the same name for a chip and for each of its products, such as gfx942 and mi300x."""
+    name = target.lower()
+    return chip.arch if name != "cpu" and (chip := known_chip(name)) else name
+
+
+@dataclass(frozen=True)
+class OwnRules:
+    """Keeps one chip's rules. A rule for a target that the run does not have stays, and gets a warning."""
+
+    chip: Chip
+    other_targets: Collection[str] = ()
+
+    def of(self, spec: Spec) -> Spec:
+        # A library with no rule for the only target stays whole, since it should not pass with nothing checked.
+        if (guarded := for_chip(spec, self.chip)).rules or self.other_targets:
+            spec = guarded
+        own = "cpu" if self.chip.backend == "cpu" else self.chip.arch
+        others = set(map(chip_name, self.other_targets))
+
+        def is_for_another(rule: Rule) -> bool:
+            stated = [header.get("target") for header in spec.all_tuned_for(rule)]
+            chips = {chip_name(name) if name else own for name in stated}
+            return own not in chips and not chips.isdisjoint(others)
+
+        return spec.without(set(filter(is_for_another, spec.rules))) if others else spec
+
+
+_NO_OPTIONS = "none"
+
+
+def options_field(flags: Flags) -> str:
+    """Return the header's value for a run with these flags. It has no path of the machine that made it."""
+    ranges = (range_spec_flag(Path(path).name) if (path := range_spec_in([flag])) else flag for flag in flags)
+    pairs = named_values(options_among(list(ranges)))
+    listed = spelled((name, Path(value).name if name == SPLIT_SPEC_FLAG else value) for name, value in pairs)
+    return shlex.join(listed) or _NO_OPTIONS
+
+
+def other_options(specs: Sequence[Spec], flags: Flags) -> Iterator[Finding]:
+    """Warn once for each spec and each set of options that its rules were tuned under, unless those are in force."""
+    splits = (f"{SPLIT_SPEC_FLAG}={spec.file}" for spec in specs if spec.splits)
+    used = (*flags, *splits)
+    for spec in specs:
+        first_rules = {spec.tuned_for(rule).get("options"): rule for rule in reversed(spec.rules)}
+        for field, rule in first_rules.items():
+            if field and (differences := option_differences(_flags_in(field), used)):
+                line, name = (
+                    (1, None) if spec.tuned_for(rule) is spec.header else (rule.matcher.line, rule.name)
+                )
+                message = (
+                    f"tuned under other options: it is now used {', '.join(differences)}, "
+                    "so its rules may not match, or not be the fastest"
+                )
+                yield Finding("options-mismatch", "warning", spec.file, line, name, message)
+
+
+def _flags_in(field: str) -> Flags:
+    try:
+        return () if field == _NO_OPTIONS else tuple(shlex.split(field))
+    except ValueError:  # The header was edited.
+        return tuple(field.split())

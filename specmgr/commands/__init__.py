@@ -1,0 +1,1 @@
+"""One module or package for each command. Each returns its result and prints nothing."""

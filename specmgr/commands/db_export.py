@@ -1,0 +1,417 @@
+"""The `db export` command: write a model's spec from the store's confirmed winners, with no device."""
+
+import datetime
+import json
+import shlex
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import PurePath
+from typing import Any
+
+from specmgr.commands.release_check import require_working_release
+from specmgr.core.errors import InputError, SpecmgrError, counted
+from specmgr.core.files import StrPath
+from specmgr.core.ops import Kind
+from specmgr.core.records import DEFAULT, Annotation, Config, Dispatch, Flags
+from specmgr.generators.rules import REPAIR_NOTE, TunedRule
+from specmgr.iree.flags import codegen_flags, named_values, options_among, spelled, with_flags
+from specmgr.iree.release import COMPILER_VERSION
+from specmgr.iree.target import Chip, Target
+from specmgr.measure.context import TuneContext, open_context
+from specmgr.model.extract import Selection
+from specmgr.model.open import open_model
+from specmgr.options import Options
+from specmgr.specs.build import take_specs
+from specmgr.specs.lint.static import options_field
+from specmgr.specs.matcher import DispatchSignature, Matcher
+from specmgr.store import Store, StoredRun, digest, latest_trials, named_store
+from specmgr.store.cache import Conditions, TrialCache
+from specmgr.tuning.advice import wrong_default_warnings
+from specmgr.tuning.build_files import BuildFiles
+from specmgr.tuning.imported_model import with_imported_data
+from specmgr.tuning.incumbent import OldSpecs
+from specmgr.tuning.model_builds import ModelBuilds
+from specmgr.tuning.output import check_outputs, output_path
+from specmgr.tuning.plan import match_dispatches
+from specmgr.tuning.rules import emit_rules, keeping_rules, takes_wider_rule
+from specmgr.tuning.task import first_and_count
+from specmgr.tuning.validate import Validation
+
+_MOST_HINTS = 3
+
+
+@dataclass(frozen=True)
+class StoredConfig:
+    """A config that went into a run's spec. A repair that won no race has no times."""
+
+    config: Config
+    run: int
+    default_us: float | None = None
+    tuned_us: float | None = None
+
+
+@dataclass(frozen=True)
+class DispatchHistory:
+    """What a store knows of one dispatch."""
+
+    configs: Sequence[StoredConfig]
+    """The best first."""
+    tried: bool
+    default_is_wrong: bool
+
+
+class ConfigFinder:
+    """The runs of a store that timed this chip with this compiler, and the configs that they confirmed."""
+
+    def __init__(self, store: Store, target: Target, chip: Chip, flags: Flags, device: str | None) -> None:
+        """`device` is all or a part of a product's name. It may be left out if there is only one."""
+        self._store, self._flags = store, flags
+        timed = [run for run in store.runs() if run.setup.get("device")]
+        on_chip = [run for run in timed if run.setup.get("arch") == chip.arch]
+        self._runs = {run.id: run for run in on_chip if run.setup.get("compiler") == COMPILER_VERSION}
+        if not self._runs:
+            raise InputError(_nothing_for(store, chip, timed, on_chip))
+        product_name = target.name if target.name not in (chip.arch, "cpu") else None
+        self.product = _choose_product(list(self._runs.values()), device, product_name)
+        self._target = target
+        variants = store.variant_flags()
+        setups = (
+            {**run.setup, "flags": [*run.setup["flags"], *added]}
+            for run in self._runs.values()
+            for added in variants.get(run.id, [()])
+            if _code_options(with_flags(tuple(run.setup["flags"]), added)) == _code_options(flags)
+        )
+        distinct = {json.dumps(setup, sort_keys=True): setup for setup in setups}.values()
+        self._caches = [(one["device"], TrialCache(store, Conditions(one), Options())) for one in distinct]
+        self._configs_by_run: dict[int, dict[str, str]] = {}
+
+    def find(self, dispatch: Dispatch) -> DispatchHistory:
+        # A default that is wrong on one product is wrong on the chip's others, which run the same code.
+        repaired = [cache.keys(dispatch, repaired=True)[0] for _, cache in self._caches]
+        repairing = {found.run for key in repaired for found in self._store.trials(key, dispatch.id)}
+        # A config that agreed with a wrong default is wrong too, so only the repaired key counts then.
+        keys = [c.keys(dispatch, bool(repairing))[0] for device, c in self._caches if device == self.product]
+        trials = {key: latest_trials(self._store.trials(key, dispatch.id)) for key in keys}
+        failed = {
+            digest(found.trial.config.text)
+            for own in trials.values()
+            for found in own
+            if found.trial.status == "wrong_result"
+        }
+        # A later run that had to drop a winner outweighs an earlier one that kept it.
+        latest = {winner.config_key: winner for winner in self._store.confirmed(keys)}
+        winners = [
+            StoredConfig(_read_config(text), won.run, won.default_us, won.tuned_us)
+            for won in latest.values()
+            if won.validated and won.config_key not in failed
+            if (text := self._configs_of(won.run).get(won.config_key))
+        ]
+        # Each run may have had a repair of its own in the default's place, so their speedups do not compare.
+        winners.sort(key=lambda won: (won.tuned_us or 0) / (1 if repairing else won.default_us or 1))
+        repairs = [found for run in sorted(repairing, reverse=True) for found in self._repairs(run, repaired)]
+        return DispatchHistory([*winners, *repairs], any(trials.values()), bool(repairing))
+
+    def hints(self, model: str) -> list[str]:
+        """Say how the latest runs that wrote a spec differ from this export. Those of the same model go first."""
+        runs = [run for run in self._runs.values() if run.setup["device"] == self.product]
+        runs.sort(
+            key=lambda run: (PurePath(run.model).stem == PurePath(model).stem, run.started), reverse=True
+        )
+        found: dict[str, StoredRun] = {}
+        for run in (run for run in runs if run.result and run.result.get("spec")):
+            added = ((run.result or {}).get("pipeline") or {}).get("flags", ())
+            theirs = options_among(with_flags(tuple(run.setup["flags"]), tuple(added)))
+            if dict(named_values(theirs)) != dict(named_values(options_among(self._flags))):
+                found.setdefault(f"`-- {shlex.join(theirs)}`" if theirs else "no compiler flags", run)
+            elif run.setup["target"] != self._target.name:
+                found.setdefault(f"`--target {run.setup['target']}`", run)
+        return [
+            f"run {run.id} tuned {run.model} with {how}; an export with the same may cover more"
+            for how, run in list(found.items())[:_MOST_HINTS]
+        ]
+
+    def _configs_of(self, run: int) -> dict[str, str]:
+        """Return the configs in a run's spec by their keys. Its result has them even if their trials are pruned."""
+        if run not in self._configs_by_run:
+            texts = (result["config"] for result in self._results(run) if result.get("config"))
+            self._configs_by_run[run] = {digest(text): text for text in texts}
+        return self._configs_by_run[run]
+
+    def _results(self, run: int) -> Sequence[Mapping[str, Any]]:
+        result = self._runs[run].result if run in self._runs else None
+        return result["dispatches"] if result and result.get("spec") else ()
+
+    def _repairs(self, run: int, keys: Sequence[str]) -> Iterator[StoredConfig]:
+        listed = self._runs[run].dispatches if run in self._runs else ()
+        names = {entry["name"] for entry in listed if entry.get("repaired_key") in keys}
+        for result in self._results(run):
+            if result["name"] in names and result["outcome"] == "improved" and result["config"]:
+                yield StoredConfig(_read_config(result["config"]), run)
+
+
+def _code_options(flags: Flags) -> dict[str, str]:
+    """Return the flags that change a dispatch's code, without those that only spell its target."""
+    return dict(named_values(options_among(spelled(codegen_flags(flags)))))
+
+
+def _read_config(text: str) -> Config:
+    """Undo `Config.text`."""
+    root, *others = text.split("\nop ")
+    parts = ((op, *rest.split(" = ", 1)) for op, rest in (other.split(": ", 1) for other in others))
+    return Config(root, tuple(Annotation(int(op), name, value) for op, name, value in parts))
+
+
+def _choose_product(runs: Sequence[StoredRun], device: str | None, target: str | None) -> str:
+    """Return the product that `device` names, or else the only one, or else the one that the target names."""
+    products = sorted({str(run.setup["device"]) for run in runs})
+    wanted = (device or target or "").lower()
+    named = [name for name in products if name.lower() == wanted]
+    named = named or [name for name in products if wanted in name.lower()]
+    if len(choices := named if named or device is not None else products) == 1:
+        return choices[0]
+    listed = ", ".join(f"'{name}'" for name in choices or products)
+    if choices:
+        raise InputError(
+            f"the store has times of several products of this chip: {listed}; choose one with --device"
+        )
+    raise InputError(f"--device '{device}' is not among the store's products of this chip: {listed}")
+
+
+def _nothing_for(store: Store, chip: Chip, timed: Sequence[StoredRun], on_chip: Sequence[StoredRun]) -> str:
+    start = f"the results store {store.path} has no run that timed {chip.arch}"
+    if versions := sorted({str(run.setup.get("compiler")) for run in on_chip}):
+        return f"{start} with IREE {COMPILER_VERSION}, only with {', '.join(versions)}; export with that, or tune again"
+    chips = sorted({str(run.setup.get("arch")) for run in timed})
+    return f"{start}; it has {', '.join(chips)}" if chips else f"{start}; run `specmgr tune` on one first"
+
+
+NOT_TIMED = (
+    "each rule won on its own dispatch; the model compiles with them, but was not run or timed as a whole"
+)
+_UNKNOWN = "the store has no trial of it"
+
+
+@dataclass(frozen=True)
+class ExportedDispatch:
+    """Whether the spec has a rule for one dispatch."""
+
+    name: str
+    kind: Kind
+    calls: int
+    covered: bool
+    reason: str | None = None
+    """Why it is not covered."""
+    baseline_us: float | None = None
+    tuned_us: float | None = None
+    run: int | None = None
+    """The run that confirmed its config."""
+
+
+@dataclass(frozen=True)
+class ExportResult:
+    """The spec that was written from a store, and what it covers."""
+
+    spec: str | None
+    """The file, or None if the store has no config for this model."""
+    command: str | None
+    """The `iree-compile` command that applies it."""
+    target: str
+    device: str
+    """The product that the rules were timed on."""
+    dispatches: tuple[ExportedDispatch, ...]
+    warnings: tuple[str, ...]
+    failed: bool
+    """Whether the store knows none of the dispatches."""
+
+
+@dataclass(frozen=True, eq=False)
+class _Group:
+    """The dispatches that share one rule, and where each has that rule's config from."""
+
+    matcher: Matcher
+    members: Sequence[Dispatch]
+    sources: Mapping[str, StoredConfig]
+    is_repair: bool
+
+    @property
+    def rule(self) -> TunedRule:
+        first, notes = self.members[0], []
+        found = self.sources[first.id]
+        if found.default_us and found.tuned_us:
+            calls = counted(sum(member.calls for member in self.members), "call")
+            sizes = dict.fromkeys(use.at for m in self.members if m.workload for use in m.sizes)
+            at = f", at {' and '.join(sizes)}" if sizes else ""
+            notes.append(f"{found.default_us:.1f} us -> {found.tuned_us:.1f} us, {calls}{at}")
+        name = first_and_count(self.members)
+        comment = f"{name}: {'; '.join(notes + [REPAIR_NOTE] * self.is_repair)}"
+        return TunedRule(first, self.matcher, found.config, comment)
+
+
+def db_export(
+    model: StrPath,
+    target: str,
+    *,
+    output: StrPath | None = None,
+    db: StrPath | None = None,
+    device: str | None = None,
+    function: str | None = None,
+    inputs: Sequence[str] = (),
+    sizes: Sequence[str] = (),
+    compiler_flags: Sequence[str] = (),
+) -> ExportResult:
+    """Write a spec with the stored winner of each dispatch that has one, after compiling the model with it.
+
+    `device` picks one of several products of the chip. The other arguments are as for `tune`, and a dispatch is
+    known only under the sizes and flags that it was tuned with. A flags file's own spec is not used.
+    """
+    require_working_release()
+    source, (flags, _) = open_model(model), take_specs(compiler_flags)
+    options = Options(
+        target=target, output=output, db=db, inputs=inputs, sizes=sizes, compiler_flags=compiler_flags
+    )
+    check_outputs(source, options)
+    options = with_imported_data(replace(options, compiler_flags=flags), source)
+    selection = Selection(function, tuple(options.inputs), sizes=tuple(sizes))
+    with (
+        Store(named_store(db), read_only=True) as store,
+        open_context(source, options, selection, compiles=False, runs=False) as context,
+    ):
+        finder = ConfigFinder(store, context.target, context.chip, context.flags, device)
+        if context.compiler.lowering.embeds_spec:
+            raise InputError(f"{source.name} has a spec embedded, which a new one would replace")
+        export = _Export(context, finder)
+        final = Validation(spec=export.checked_spec())
+        files = BuildFiles(context, output_path(source, options), options)
+        written = files.write(final, OldSpecs(), ModelBuilds(context))
+        dispatches = export.results()
+        return ExportResult(
+            *(
+                str(written.spec) if written.spec else None,
+                written.command,
+                context.target.name,
+                finder.product,
+            ),
+            dispatches,
+            (*export.warnings(), *written.warnings, *[NOT_TIMED] * bool(final.spec)),
+            failed=not final.spec and not any(history.tried for history in export.histories.values()),
+        )
+
+
+class _Export:
+    """Chooses the rules, and keeps the reason for each dispatch that gets none."""
+
+    def __init__(self, context: TuneContext, finder: ConfigFinder) -> None:
+        self._context, self._finder = context, finder
+        matched, self._reasons = match_dispatches(context.dispatches, context.chip)
+        self.histories: dict[str, DispatchHistory] = {
+            member.id: finder.find(member) for members in matched.values() for member in members
+        }
+        self._dropped: list[str] = []
+        self._groups = [group for pair in matched.items() for group in self._grouped(*pair)]
+
+    def checked_spec(self) -> str | None:
+        """Compile the model with the rules, and do without those that break it."""
+        if not self._groups or not (fault := self._fault(self._groups)):
+            return self._spec(self._groups)
+        repairs = [group for group in self._groups if group.is_repair]
+        if cause := self._fault(repairs):
+            rules = "only the rules that repair wrong defaults" if repairs else "no rule"
+            raise SpecmgrError(f"no spec was written, since even with {rules}, {cause}")
+        kept = self._sound(repairs, [group for group in self._groups if not group.is_repair], fault)
+        self._groups = [group for group in self._groups if group in kept]
+        return self._spec(self._groups)
+
+    def results(self) -> tuple[ExportedDispatch, ...]:
+        groups = {member.id: group for group in self._groups for member in group.members}
+
+        def result(dispatch: Dispatch) -> ExportedDispatch:
+            own = ExportedDispatch(dispatch.name, dispatch.kind, dispatch.calls, dispatch.id in groups)
+            if not own.covered:
+                return replace(own, reason=self._reasons[dispatch.id])
+            found = groups[dispatch.id].sources.get(dispatch.id)
+            return (
+                replace(own, baseline_us=found.default_us, tuned_us=found.tuned_us, run=found.run)
+                if found
+                else own
+            )
+
+        return tuple(map(result, self._context.dispatches))
+
+    def warnings(self) -> list[str]:
+        context = self._context
+        covered = {member.id for group in self._groups for member in group.members}
+        bare = [dispatch for dispatch in context.dispatches if dispatch.id not in covered]
+        wrong = [
+            d for d in context.dispatches if d.id in self.histories and self.histories[d.id].default_is_wrong
+        ]
+        found = [*context.compiler.lowering.warnings, *self._dropped]
+        if repaired := [dispatch for dispatch in wrong if dispatch.id in covered]:
+            found.append(
+                f"DO NOT COMPILE THIS MODEL WITHOUT THE SPEC. IREE's own config for {first_and_count(repaired)} is "
+                "wrong or does not compile"
+            )
+        if unrepaired := [dispatch for dispatch in wrong if dispatch.id not in covered]:
+            found.append(
+                f"IREE's own config for {first_and_count(unrepaired)} gives WRONG RESULTS or does not compile, and "
+                "the store has no rule for it. Tune this model on a device"
+            )
+        found += wrong_default_warnings([d for d in bare if d not in wrong], (), context.chip)
+        if _UNKNOWN in self._reasons.values():
+            found += self._finder.hints(context.source.name)
+        return found
+
+    def _grouped(self, matcher: Matcher, members: Sequence[Dispatch]) -> list[_Group]:
+        """Give the members one rule if a config is confirmed on them all, or else a narrower rule to each that can."""
+        if group := self._shared(matcher, members):
+            return [group]
+        alike = defaultdict(list)
+        for member in members:
+            alike[DispatchSignature.of(member)].append(member)
+        narrow = (self._shared(replace(matcher, traits={}, dispatch=key), own) for key, own in alike.items())
+        for member in members:
+            history = self.histories[member.id]
+            untimed = "no config that beat the default was confirmed" if history.tried else _UNKNOWN
+            clash = "its rule would also match a dispatch on which that config was not confirmed"
+            self._reasons[member.id] = clash if history.configs else untimed
+        return list(filter(None, narrow))
+
+    def _shared(self, matcher: Matcher, members: Sequence[Dispatch]) -> _Group | None:
+        """As in `tune`, a member whose sizes depend on data cannot be timed, and takes the rule of the others."""
+        histories = {member.id: self.histories[member.id] for member in members if member.launches}
+        by_config = [{found.config: found for found in reversed(h.configs)} for h in histories.values()]
+        for found in self.histories[members[0].id].configs if histories else ():
+            if all(found.config in own for own in by_config):
+                sources = {key: own[found.config] for key, own in zip(histories, by_config, strict=True)}
+                return _Group(matcher, members, sources, any(h.default_is_wrong for h in histories.values()))
+        return None
+
+    def _spec(self, groups: Sequence[_Group]) -> str | None:
+        header = {
+            "compiler": COMPILER_VERSION,
+            "target": self._context.target.name,
+            "device": self._finder.product,
+            "options": options_field(self._context.flags),
+            "date": datetime.date.today().isoformat(),
+        }
+        rules, context = [group.rule for group in groups], self._context
+        return emit_rules([*rules, *keeping_rules(rules, context.dispatches, context.chip, {})], header)
+
+    def _fault(self, groups: Sequence[_Group]) -> str | None:
+        """Compile the model, and check that each dispatch gets its own rule's config and no other."""
+        configs = {member.id: group.rule.config for group in groups for member in group.members}
+        chip, described = self._context.chip, (d for d in self._context.dispatches if d.ops)
+        known = (d for d in described if d.id in configs or not takes_wider_rule(d, chip))
+        expected = [(dispatch, configs.get(dispatch.id, DEFAULT)) for dispatch in known]
+        return self._context.compiler.build(self._spec(groups), expected).fault
+
+    def _sound(self, good: list[_Group], suspects: list[_Group], fault: str) -> list[_Group]:
+        """Halve the suspects, which cause a fault together, and return `good` with those that do no harm."""
+        if len(suspects) == 1:
+            self._reasons |= {member.id: f"its rule was dropped: {fault}" for member in suspects[0].members}
+            self._dropped.append(f"the rule for {first_and_count(suspects[0].members)} was dropped: {fault}")
+            return good
+        for half in (suspects[: len(suspects) // 2], suspects[len(suspects) // 2 :]):
+            found = self._fault([*good, *half])
+            good = self._sound(good, half, found) if found else [*good, *half]
+        return good

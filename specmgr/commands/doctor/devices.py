@@ -1,0 +1,171 @@
+"""Take one device through the steps that `tune` relies on, and name the cure for the one that fails."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+from specmgr.commands.doctor.checks import STEP_TIMEOUT_S, CheckStatus, DoctorCheck, reason
+from specmgr.commands.doctor.sample_model import MODEL, TIMING, FirstDispatch, run_whole_model
+from specmgr.commands.doctor.vendors import STUCK_DRIVER
+from specmgr.core.errors import DeviceError, InputError, SpecmgrError, WorkerTimeoutError
+from specmgr.core.files import Source
+from specmgr.core.records import DEFAULT, Backend, Candidate, DeviceInfo
+from specmgr.core.worker import Worker
+from specmgr.devices import rocm, worker_environment
+from specmgr.iree.release import COMPILER_VERSION
+from specmgr.iree.target import Target, start_compiler
+from specmgr.measure import rocprof
+from specmgr.measure.builder import compile_candidate
+from specmgr.measure.model_compiler import Lowerings
+from specmgr.measure.protocols import BuildSettings
+from specmgr.model.extract import Selection
+
+_Finding = tuple[CheckStatus, str]
+
+_NOTABLE_SPREAD = 1.1
+# The timer never reports less than a nanosecond, and no launch takes as little as this.
+_SHORTEST_LAUNCH_US = 0.01
+_REPORT = "report it as a bug, with this output"
+_UPGRADE = f"upgrade the GPU's driver and runtime, and if that does not help, {_REPORT}"
+_UNKNOWN_CHIP = {
+    "hip": "install an IREE that knows it, or set HSA_OVERRIDE_GFX_VERSION to a known chip of its family",
+    "cuda": "install an IREE that knows it, or on a chip newer than an A100 give `--target sm_80`",
+    "cpu": "install an IREE that knows it",
+}
+_OLDEST_NVIDIA_CHIP = 75
+
+
+def check_device(
+    worker: Worker[object], backend: Backend, ordinal: int, device: DeviceInfo
+) -> Iterator[DoctorCheck]:
+    """Yield a check for each step. `worker` runs the whole model and the profiler, and kernels get one of their own."""
+    with Worker(FirstDispatch, backend, ordinal, environment=worker_environment(backend)) as kernels:
+        kernels.start()  # It gets ready while the model is compiled.
+        test = _DeviceTest(backend, ordinal, device, kernels, worker)
+        failed: dict[str, str] = {}
+        for step, run, needs, cure in test.steps():
+            name = f"{backend}:{ordinal} {step}"
+            if needs in failed:
+                failed[step] = failed[needs]
+                yield DoctorCheck(name, "skipped", f"it needs the step '{failed[step]}'")
+                continue
+            try:
+                status, message = run()
+            except Exception as error:
+                hung = isinstance(error, WorkerTimeoutError) and backend != "cpu" and step != "compile"
+                advice = STUCK_DRIVER if hung else _REPORT if backend == "cpu" else cure
+                # Only `--timer rocprof` needs the profiler.
+                status = "warning" if step == "rocprofv3" else "error"
+                message = f"{reason(error)}; {advice}"
+                if step == "model":  # A fault spoils the process's context, which the next device would get.
+                    worker.kill()
+            if status == "error" or (step == "compile" and status != "ok"):
+                failed[step] = step
+            yield DoctorCheck(name, status, message)
+
+
+class _DeviceTest:
+    """The steps for one device, and what each leaves for the next."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        ordinal: int,
+        device: DeviceInfo,
+        kernels: Worker[FirstDispatch],
+        others: Worker[object],
+    ) -> None:
+        self._backend, self._ordinal, self._device = backend, ordinal, device
+        self._kernels, self._others = kernels, others
+        # Code is compiled for the chip, and launched through the library that found it. HIP also runs on NVIDIA's.
+        vendor = "cpu" if backend == "cpu" else Target.parse(device.arch).backend
+        self._target = Target.for_device(vendor, device.arch)
+
+    def steps(self) -> list[tuple[str, Callable[[], _Finding], str, str]]:
+        """Return each step's name, its function, the step that it needs, and what to do if it fails."""
+        profiler = [
+            ("rocprofv3", self._profile, "compare", "use the default timer, or the rocprofv3 of this ROCm")
+        ]
+        return [
+            ("compile", self._compile, "", _REPORT),
+            ("launch", self._launch, "compile", f"stop other programs that hold its memory, or {_UPGRADE}"),
+            ("compare", self._compare, "launch", f"do not tune on this device; {_UPGRADE}"),
+            ("time", self._time, "compare", _UPGRADE),
+            ("flush", self._flush, "time", f"use `--flush none`; {_UPGRADE}"),
+            ("model", self._run_model, "compile", _UPGRADE),
+            *(profiler if self._backend == "hip" else []),
+        ]
+
+    def _compile(self) -> _Finding:
+        target, arch = self._target, self._device.arch
+        # `tune` takes the first device by default. Another may be one that only drives a display.
+        unusable: CheckStatus = "warning" if self._ordinal else "error"
+        if target.backend == "cuda" and int(arch.removeprefix("sm_")) < _OLDEST_NVIDIA_CHIP:
+            return unusable, f"CUDA 13 has no code for {arch}; use a GPU of sm_{_OLDEST_NVIDIA_CHIP} or later"
+        try:
+            compiler, chip = start_compiler(target)
+        except InputError:
+            return (
+                unusable,
+                f"IREE {COMPILER_VERSION} does not know the chip {arch}; {_UNKNOWN_CHIP[target.backend]}",
+            )
+        settings = BuildSettings(target.backend, target.flags, arch, STEP_TIMEOUT_S)
+        source = Source("<self-test>", MODEL.encode())
+        with contextlib.closing(Lowerings(source, chip, Selection(), settings, compiler)) as lowerings:
+            model = lowerings.lower(())
+            self._dispatch = model.lowering.dispatches[0]
+            arguments = (Candidate(self._dispatch, DEFAULT), target.backend, arch, True)
+            self._artifact = compiler.call(compile_candidate, *arguments, timeout_s=STEP_TIMEOUT_S)
+            build = model.build(None, timeout_s=STEP_TIMEOUT_S)
+        if build.vmfb is None:
+            raise SpecmgrError(build.fault)
+        self._vmfb = build.vmfb
+        return "ok", f"a model of two matmuls, and its first dispatch alone, for {target.name}"
+
+    def _launch(self) -> _Finding:
+        self._kernels.call(FirstDispatch.launch, self._dispatch, self._artifact, timeout_s=STEP_TIMEOUT_S)
+        return "ok", self._dispatch.name
+
+    def _compare(self) -> _Finding:
+        return (
+            "ok",
+            f"all {self._kernels.call(FirstDispatch.compare, timeout_s=STEP_TIMEOUT_S)} results equal NumPy's",
+        )
+
+    def _time(self) -> _Finding:
+        times_us = self._kernels.call(FirstDispatch.time_twice, timeout_s=STEP_TIMEOUT_S)
+        if min(times_us) < _SHORTEST_LAUNCH_US:
+            raise DeviceError("the device's events measure no time")
+        message = "{:.1f} us, and then {:.1f} us".format(*times_us)
+        if max(times_us) > _NOTABLE_SPREAD * min(times_us):
+            return (
+                "warning",
+                f"{message}; the device is busy or its clock is changing, so stop other programs on it",
+            )
+        return "ok", message
+
+    def _flush(self) -> _Finding:
+        if not (size := self._device.last_level_cache_bytes):
+            return "skipped", "the CPU's caches are not flushed"
+        message = f"it zeroes {size >> 20} MiB"
+        if lacks := self._kernels.call(FirstDispatch.flush, timeout_s=STEP_TIMEOUT_S):
+            cure = "install the hiprtc and the device libraries of a ROCm that knows this chip"
+            return "warning", f"{message}, but specmgr will be {', '.join(lacks)}; {cure}"
+        return "ok", message + (", and empties the instruction caches" if self._backend == "hip" else "")
+
+    def _run_model(self) -> _Finding:
+        self._kernels.close()
+        arguments = (self._target.backend, self._ordinal, self._vmfb)
+        count = self._others.call(run_whole_model, *arguments, timeout_s=STEP_TIMEOUT_S)
+        return "ok", f"in IREE's runtime, all {count} results equal NumPy's"
+
+    def _profile(self) -> _Finding:
+        if (tool := rocm.find_tool("rocprofv3")) is None:
+            return "skipped", "it is not installed, and only `--timer rocprof` needs it"
+        job = rocprof.ProfilerJob(self._ordinal, TIMING, self._dispatch, self._artifact)
+        if (time_us := self._others.call(_profile, job, timeout_s=STEP_TIMEOUT_S)) is None:
+            raise DeviceError(f"{tool} saw no kernel")
+        return "ok", f"{time_us:.1f} us, by {tool}"
+
+
+def _profile(_: object, job: rocprof.ProfilerJob) -> float | None:
+    return rocprof.kernel_time_us(job)

@@ -1,0 +1,148 @@
+"""Check each model of a project, for each of its targets, with its own specs and flags."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from specmgr.commands.check import CheckCase, check_cases, implied_targets, target_names
+from specmgr.commands.project import Project, ProjectModel
+from specmgr.commands.release_check import require_working_release
+from specmgr.core.files import Source, StrPath
+from specmgr.core.records import Flags
+from specmgr.iree.flags import (
+    checked_flags,
+    expanded_flags,
+    named_target,
+    named_values,
+    range_spec_in,
+    spelled,
+    with_flags,
+)
+from specmgr.iree.release import SPLIT_SPEC_FLAG
+from specmgr.model.open import open_model
+from specmgr.specs.build import FlagsFile, unpack_flags_files
+from specmgr.specs.lint.results import IDLE_CODES, CheckResult, RuleMatches, merged
+from specmgr.specs.spec import Finding
+from specmgr.tuning.output import ranges_path, split_path
+from specmgr.tuning.side_specs import with_moved_spec
+
+
+class _SpecSet(NamedTuple):
+    """Specs that are linked together, and the flags that they are used under."""
+
+    sources: Sequence[Source]
+    flags: Flags
+    shared: bool
+    """Whether they may also hold rules for the project's other targets."""
+
+
+def check_project(
+    project: Project,
+    names: Sequence[str] = (),
+    *,
+    specs: Sequence[StrPath] = (),
+    targets: Sequence[str] = (),
+    compiler_flags: Sequence[str] = (),
+) -> CheckResult:
+    """Check the named models, or all. What `tune` wrote and the specs that it starts from are each checked alone.
+
+    `specs` take the place of both. `targets` take the place of a named model's own. With no names, a target that
+    some models list is checked only on those, and on the models that list none.
+    """
+    require_working_release()
+    given_flags = expanded_flags(compiler_flags)
+    asked = target_names(targets or list(filter(None, [named_target(given_flags)])), given_flags)
+    listed = list(dict.fromkeys(target for model in project.models.values() for target in model.targets))
+    models = [project.model(name) for name in dict.fromkeys(names or project.models)]
+    given_specs = unpack_flags_files(specs, compiler_flags) if specs else None
+    cases: list[CheckCase] = []
+    missing: list[Finding] = []
+    for model in models:
+        own = [t for t in asked if names or t in model.targets or t not in listed or not model.targets]
+        if asked and not own:
+            continue
+        source = open_model(model.file)
+        for target in own or model.targets or ["auto"]:
+            if given_specs:
+                builds = [_SpecSet(given_specs[0], model.flags(given_specs[1]), shared=True)]
+            else:
+                builds = _builds(project, model, target, compiler_flags)
+            if not builds and model.needs_spec:
+                missing.append(_missing_spec(project, model, target))
+            # With no target named, the specs say what they are for. Those that say nothing follow the output.
+            stated = [implied_targets(one.sources, one.flags) if target == "auto" else [] for one in builds]
+            for (sources, flags, shared), implied in zip(builds, stated, strict=True):
+                chosen = target_names(implied or stated[0] or [target], flags)
+                others = list(dict.fromkeys([*listed, *asked, *chosen])) if shared else []
+                cases += (CheckCase(sources, source, name, flags, others) for name in chosen)
+    result = merged(check_cases(cases))
+    excused = _judged_elsewhere(project, models, result) if not specs else set()
+    kept = (f for f in result.findings if f.code not in IDLE_CODES or (f.file, f.rule) not in excused)
+    return replace(result, findings=(*missing, *kept))
+
+
+def _builds(project: Project, model: ProjectModel, target: str, given: Sequence[str]) -> list[_SpecSet]:
+    """Return what `tune` wrote for a model and a target, and then the specs that it starts from."""
+    builds: list[_SpecSet] = []
+    output = model.output(target)
+    if path := model.flags_file(target):
+        # Its paths are those of the machine that wrote it, so the files beside it are taken in their place.
+        found, split = FlagsFile.read(path), split_path(output)
+        paths, pairs = [output] if found.spec else [], named_values(_with_local_ranges(found.flags, output))
+        if Path(dict(pairs).get(SPLIT_SPEC_FLAG, "")).name == split.name:
+            paths, pairs = [*paths, split], [pair for pair in pairs if pair[0] != SPLIT_SPEC_FLAG]
+        tuned = replace(model, own_flags=with_flags(expanded_flags(model.own_flags), spelled(pairs)))
+        flags = tuned.flags(given)
+        builds.append(_opened(paths, flags, shared=False))
+    elif output.is_file():
+        builds.append(_opened([output], model.flags(given), shared=False))
+    if starting := project.specs(model.name, target):
+        builds.append(_opened(starting, model.flags(given), shared=True))
+    return builds
+
+
+def _with_local_ranges(flags: Flags, output: Path) -> Flags:
+    named, local = range_spec_in(flags), ranges_path(output)
+    return with_moved_spec(flags, Path(named), local) if named and Path(named).name == local.name else flags
+
+
+def _opened(paths: Sequence[Path], flags: Flags, *, shared: bool) -> _SpecSet:
+    """A flags file may name no spec, when its options alone were the gain."""
+    return _SpecSet(*(unpack_flags_files(paths, flags) if paths else ((), checked_flags(flags))), shared)
+
+
+def _missing_spec(project: Project, model: ProjectModel, target: str) -> Finding:
+    where, option = ("", "") if target == "auto" else (f" for {target}", f" --target {target}")
+    advice = f"`specmgr tune {model.name}{option}` writes {model.output(target)}"
+    message = f"{model.name} has no spec{where}; {advice}, and `specs = []` says that it needs none"
+    return Finding("missing-spec", "warning", str(project.file), model.line, None, message)
+
+
+def _judged_elsewhere(
+    project: Project, checked: Sequence[ProjectModel], result: CheckResult
+) -> set[tuple[str, str | None]]:
+    """Return the rules that may be idle here without being dead.
+
+    `tune` copies all the rules that it starts from into its output, and those are judged in their own files. A spec
+    may also be there for a model or a target that this run leaves out.
+    """
+    outputs = {
+        str(model.output(target))
+        for model in checked
+        if model.spec_patterns
+        for target in result.targets or model.targets
+    }
+    unchecked = {
+        str(path)
+        for model in project.models.values()
+        for target in model.targets or ["auto"]
+        if model not in checked or target not in (*result.targets, "auto")
+        for path in project.specs(model.name, target)
+    }
+
+    def is_copy(rule: RuleMatches) -> bool:
+        own = ("<tuned>", Path(rule.file).name)
+        return rule.file in outputs and rule.origin is not None and Path(rule.origin).name not in own
+
+    return {(rule.file, rule.name) for rule in result.rules if rule.file in unchecked or is_copy(rule)}

@@ -1,0 +1,209 @@
+"""The commands `show` and `diff`: what each rule of a spec matches, sets and gained, and how two specs differ."""
+
+import json
+import re
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from specmgr.core.errors import InputError
+from specmgr.core.files import Source, StrPath
+from specmgr.core.ops import Kind
+from specmgr.core.worker import Worker
+from specmgr.generators.rules import REPAIR_NOTE
+from specmgr.iree.compiler import Compiler
+from specmgr.iree.ir.mlir import top_level_ops
+from specmgr.specs.analysis import analyze
+from specmgr.specs.build import unpack_flags_files
+from specmgr.specs.describe import describe_matcher, rule_settings, short_config
+from specmgr.specs.matcher import Matcher
+from specmgr.specs.read import read_spec
+from specmgr.specs.rule_targets import take_targets, with_empty_guards
+from specmgr.specs.spec import Rule, Spec
+
+_TIME = r"(\d+(?:\.\d+)?) ?(us|ms|s)\b"
+_GAIN = re.compile(rf"(?<![\w.]){_TIME} ?-> ?{_TIME}(?:.*?\bat ([^;]+))?")
+_UNITS_US = {"us": 1.0, "ms": 1e3, "s": 1e6}
+_WRAPPER_OPS = ["transform.get_parent_op", "transform.include", "transform.yield"]
+
+
+@dataclass(frozen=True)
+class ShownRule:
+    """One rule of a spec."""
+
+    file: str
+    line: int
+    name: str
+    kind: Kind
+    target: str | None
+    """The one that it was tuned for, if its spec says. A rule that serves several has them all, with commas."""
+    op: str
+    """The op that it matches, with its shape, its types and the bounds of its sizes. `?` is any size."""
+    config: str
+    """The main settings, in one line."""
+    baseline_us: float | None
+    tuned_us: float | None
+    """One call's time with the rule, as its comment records it."""
+    knobs: Mapping[str, Any]
+    """All that it sets."""
+    device: str | None = None
+    at: str | None = None
+    """The sizes that it was tuned at."""
+    repair: bool = False
+    """Whether IREE's own config is wrong without it, or does not compile."""
+
+
+@dataclass(frozen=True)
+class ShowResult:
+    """The rules of some specs, in the order in which they are tried."""
+
+    rules: tuple[ShownRule, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class ReadRule:
+    """A rule as it is shown, and what it is compared by. It stays in the worker that read it."""
+
+    shown: ShownRule
+    rule: Rule
+    matcher: Matcher | None
+    """None for an entry point that runs whole."""
+
+
+def show(specs: Sequence[StrPath]) -> ShowResult:
+    """List the rules of text or bytecode specs. A flags file may stand in place of a spec."""
+    sources, _ = unpack_flags_files(specs, ())
+    with Worker(Compiler) as worker:
+        return worker.call(show_sources, sources)
+
+
+def show_sources(compiler: Compiler, sources: Sequence[Source]) -> ShowResult:
+    return ShowResult(tuple(found.shown for source in sources for found in read_rules(compiler, source)))
+
+
+def read_rules(compiler: Compiler, source: Source) -> list[ReadRule]:
+    spec, targets = take_targets(read_spec(compiler, with_empty_guards(source)))
+    with compiler.context:
+        return [_read_rule(spec, rule, ", ".join(targets[rule].stated) or None) for rule in spec.rules]
+
+
+def _read_rule(spec: Spec, listed: Rule, target: str | None) -> ReadRule:
+    rule, comment = _unwrapped(listed), listed.matcher.comment
+    analysis = analyze(rule)
+    kind, op = describe_matcher(analysis.matcher) if analysis else ("other", "whole dispatches")
+    settings = rule_settings(rule, analysis)
+    place = (spec.file, listed.matcher.line, listed.name)
+    shown = ShownRule(*place, kind, target, op, short_config(settings), None, None, settings)
+    for before, unit, after, other_unit, at in list(_gains(comment))[:1]:
+        times_us = float(before) * _UNITS_US[unit], float(after) * _UNITS_US[other_unit]
+        shown = replace(shown, baseline_us=times_us[0], tuned_us=times_us[1], at=at.strip() or None)
+    repair = any(line.endswith(REPAIR_NOTE) for line in comment)
+    shown = replace(shown, device=spec.tuned_for(listed).get("device"), repair=repair)
+    return ReadRule(shown, rule, analysis.matcher if analysis else None)
+
+
+def _gains(comment: Sequence[str]) -> Iterator[tuple[str, ...]]:
+    found = (_GAIN.search(line) for line in comment if not line.startswith("// from: "))
+    return (match.groups("") for match in found if match)
+
+
+def _unwrapped(rule: Rule) -> Rule:
+    """Undo what `link` does to an entry point that has to run whole, so that it equals the one that was linked."""
+    action = rule.action
+    if (
+        action
+        and action.name.startswith("run_")
+        and [op.name for op in top_level_ops(action.op)] == _WRAPPER_OPS
+    ):
+        called = next(iter(action.uses.values()))
+        return Rule(called, None) if called.body else rule
+    return rule
+
+
+@dataclass(frozen=True)
+class ChangedRule:
+    """Two rules that match the same ops, and differ in what they set or in their targets."""
+
+    name: str
+    """Its name in the new spec."""
+    knobs: Mapping[str, tuple[Any, Any]]
+    """The old and the new value of each setting that differs. None means that it is not set."""
+    old: ShownRule
+    new: ShownRule
+
+
+@dataclass(frozen=True)
+class DiffResult:
+    """How the rules of one spec differ from those of another."""
+
+    added: tuple[ShownRule, ...]
+    removed: tuple[ShownRule, ...]
+    changed: tuple[ChangedRule, ...]
+    unchanged: int
+
+
+def diff(old: StrPath, new: StrPath) -> DiffResult:
+    """Compare two specs, whatever their rules' names, order and layout. Either may be a flags file."""
+    if str(old) == str(new) == "-":
+        raise InputError("only one of the specs can be standard input")
+    before, after = (unpack_flags_files([path], ())[0] for path in (old, new))
+    with Worker(Compiler) as worker:
+        return worker.call(diff_sources, before, after)
+
+
+def diff_sources(compiler: Compiler, before: Sequence[Source], after: Sequence[Source]) -> DiffResult:
+    old, new = (
+        _distinct([rule for source in sources for rule in read_rules(compiler, source)])
+        for sources in (before, after)
+    )
+    partners: dict[ReadRule, ReadRule] = {}
+    # A library may have a rule for one op on each of several chips, so the closest pairs are made first.
+    keys: list[Callable[[ReadRule], Hashable]] = [
+        lambda rule: (_matched(rule), rule.shown.target, rule.shown.device),
+        lambda rule: (_matched(rule), rule.shown.target),
+        lambda rule: (_matched(rule), _settings(rule)),
+        _matched,
+    ]
+    for key in keys:
+        waiting: dict[Hashable, deque[ReadRule]] = defaultdict(deque)
+        paired = set(partners.values())
+        for rule in (rule for rule in old if rule not in paired):
+            waiting[key(rule)].append(rule)
+        for rule in [rule for rule in new if rule not in partners]:
+            if candidates := waiting.get(key(rule)):
+                partners[rule] = candidates.popleft()
+    paired = set(partners.values())
+    changes = (_change(partners[rule].shown, rule.shown) for rule in new if rule in partners)
+    changed = tuple(change for change in changes if change.knobs)
+    added = tuple(rule.shown for rule in new if rule not in partners)
+    removed = tuple(rule.shown for rule in old if rule not in paired)
+    return DiffResult(added, removed, changed, len(partners) - len(changed))
+
+
+def _distinct(rules: Sequence[ReadRule]) -> list[ReadRule]:
+    """Drop each rule that repeats an earlier one, as `link` does."""
+    first: dict[Hashable, ReadRule] = {}
+    for rule in rules:
+        first.setdefault((_matched(rule), rule.shown.target, _settings(rule)), rule)
+    return list(first.values())
+
+
+def _matched(rule: ReadRule) -> Hashable:
+    """Return a key that is equal for rules that match the same ops."""
+    if (matcher := rule.matcher) is None:
+        return None
+    # A matcher's own hash leaves out its ranges, in which alone many rules may differ.
+    return matcher, frozenset(matcher.ranges.items())
+
+
+def _settings(rule: ReadRule) -> str:
+    return json.dumps(rule.shown.knobs, sort_keys=True)
+
+
+def _change(old: ShownRule, new: ShownRule) -> ChangedRule:
+    before, after = dict(old.knobs), dict(new.knobs)
+    if old.target and new.target:
+        before["target"], after["target"] = old.target, new.target
+    pairs = {name: (before.get(name), after.get(name)) for name in before | after}
+    return ChangedRule(new.name, {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}, old, new)

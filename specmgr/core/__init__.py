@@ -1,0 +1,1 @@
+"""Records, errors, files and child processes, which every other package builds on."""

@@ -1,0 +1,122 @@
+"""Make the inputs that kernels are checked with, and compare their outputs."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from specmgr.core import elements
+from specmgr.core.ops import ARGMAX
+from specmgr.core.records import Dispatch
+
+POISON = 0x7B
+"""In every byte of an output before a launch. As any float it is huge but finite, so it never passes for a NaN."""
+
+PATTERN_LENGTH = 131_071
+"""Inputs repeat after this many elements. It is prime, so no stride or tile lands on the same values."""
+
+NEARLY_ALL = 0.9
+"""Unless more than this share of an output is finite, NaNs may hide faults."""
+
+# Relative to an element's size plus the tensor's typical size. This allows for sums in another order.
+_TOLERANCES = {"f64": 1e-11, "f32": 2e-4, "f16": 1e-2, "bf16": 4e-2}
+_TOLERANCES |= {f"complex<{part}>": _TOLERANCES[part] for part in ("f32", "f64")}
+_NARROW_FLOAT_TOLERANCE = 0.15
+_NARROW_SUM_FACTOR = 4
+_UNTIED_SPANS = ((2**-10, 1), (1.25, 200))
+_LONGEST_UNTIED = 1_048_573
+
+
+def random_values(
+    element: str, count: int, seed: int, *, indices: bool, positive: bool = False
+) -> NDArray[Any]:
+    """Make inputs. Integers that may be indices are 0 or 1, which every table accepts, and others are never 0."""
+    generator = np.random.default_rng(seed)
+    values: NDArray[Any]
+    if elements.is_float(element):
+        values = generator.uniform(0.25 if positive or element == "f8E8M0FNU" else -1.0, 1.0, count)
+    elif element == "i1" or (indices and elements.bits(element) > 8):
+        values = generator.integers(0, 2, count)
+    elif elements.bits(element) < 8:
+        values = generator.integers(0, 256, count)
+    else:
+        values = generator.integers(1, 8, count) * (1 if positive else generator.choice([-1, 1], count))
+    return values.astype(elements.dtype(element))
+
+
+def picks_positions(dispatch: Dispatch) -> bool:
+    """Whether it reduces to a position, as an argmax does. Of equal values, each config picks another."""
+    reductions = (op for op in dispatch.ops if op.kind == "reduction")
+    return any(op.name == ARGMAX or {"linalg.index", "arith.select"} <= set(op.body) for op in reductions)
+
+
+def untied_values(element: str, count: int, seed: int) -> NDArray[Any]:
+    """Make floats of which any stretch has one largest and one smallest, though the type may have few values.
+
+    Small values repeat with a long period, and each period holds large ones that never come again.
+    """
+    generator, kind = np.random.default_rng(seed), elements.dtype(element)
+    small, large = (np.unique(np.geomspace(*span, 8191).astype(kind).astype(float)) for span in _UNTIED_SPANS)
+    values = np.resize(generator.permutation(np.append(small, -small)), min(count, _LONGEST_UNTIED))
+    for sign, start in ((1, 0), (-1, small.size // 2)):
+        places = values[start :: small.size]
+        places[:] = sign * np.resize(generator.permutation(large), places.size)
+    return values.astype(kind)
+
+
+def tolerance(dispatches: Iterable[Dispatch]) -> float:
+    """Return the tolerance of the narrowest float that is computed, or 0 where there are only integers."""
+    found = [0.0]
+    for op in (op for dispatch in dispatches for op in dispatch.ops if op.operands):
+        # Attention rounds its probabilities to the type of its values.
+        element = op.operands[2 if op.kind == "attention" else -1].element
+        if elements.is_float(element):
+            narrow_sum = op.reductions and op.kind != "attention" and elements.bits(element) < 32
+            factor = _NARROW_SUM_FACTOR if narrow_sum else 1
+            found.append(factor * _TOLERANCES.get(element, _NARROW_FLOAT_TOLERANCE))
+    return max(found)
+
+
+def is_finite(data: NDArray[np.uint8], element: str, share: float = NEARLY_ALL) -> bool:
+    """Whether more than this share of a sample of the values is finite."""
+    values = data.view(elements.dtype(element))[::17]
+    return not elements.is_float(element) or bool(np.isfinite(_widen(values)).mean() > share)
+
+
+def mismatch(
+    actual: NDArray[np.uint8], expected: NDArray[np.uint8], element: str, allowed: float, start: int = 0
+) -> str | None:
+    """Describe how two stretches of a tensor, which begin at element `start`, differ by more than is allowed."""
+    kind = elements.dtype(element)
+    words = np.dtype(f"u{min(kind.itemsize, 8)}")
+    unequal = actual.view(words) != expected.view(words)
+    if not unequal.any():
+        return None
+    places = np.flatnonzero(unequal) // (kind.itemsize // words.itemsize)
+    got, wanted = _widen(actual.view(kind)[places]), _widen(expected.view(kind)[places])
+    with np.errstate(all="ignore"):
+        if elements.is_float(element):
+            some = expected.view(kind)[:: max(expected.size // 4099, 1) | 1]
+            sample = np.abs(_widen(some[some != np.full(kind.itemsize, POISON, np.uint8).view(kind)]))
+            # The median, since a mask's huge values would swamp a mean. Zeros, as a ReLU leaves, say nothing.
+            sizes = sample[np.isfinite(sample) & (sample > 0)]
+            typical = np.median(sizes) * 1.5 if sizes.size else 0.0
+            close = np.abs(got - wanted) <= allowed * (np.abs(wanted) + typical)
+            wrong = ~((close & np.isfinite(wanted)) | (np.isnan(got) & np.isnan(wanted)))
+        else:
+            # A float that is rounded to a narrow integer can fall on either side.
+            wrong = np.abs(got - wanted) > (1 if allowed and element in ("i8", "ui8") else 0)
+            wrong |= not allowed
+    if not wrong.any():
+        return None
+    first = int(wrong.argmax())
+    share = wrong.sum() * kind.itemsize / expected.size
+    values = f"is {got[first]:.6g}, not {wanted[first]:.6g}"
+    return f"element {start + places[first]} {values} ({share:.2%} of those near it differ)"
+
+
+def _widen(values: NDArray[Any]) -> NDArray[Any]:
+    if values.dtype.kind == "c":
+        return values
+    return values.astype(np.float64 if values.itemsize == 8 or values.dtype.kind in "iu" else np.float32)

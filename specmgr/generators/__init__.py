@@ -1,0 +1,1 @@
+"""Generators offer the candidates for a dispatch."""

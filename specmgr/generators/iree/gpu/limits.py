@@ -1,0 +1,118 @@
+"""A coarse model of a GPU, which says what fits it and ranks configs before any has run."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from specmgr.iree.target import Chip
+from specmgr.search.space import Column, Estimate
+
+# A coarse model of a GPU, which ranks configs before any has run.
+#
+# Its constants are round figures that hold for recent chips of both vendors to within a small factor.
+# The search corrects the rest from measurements.
+
+
+GLOBAL_BYTES_PER_CYCLE = 32
+SHARED_BYTES_PER_CYCLE = 128
+CACHE_LINE_BYTES = 128
+BASE_REGISTERS = 24
+
+_LATENCY_CYCLES = 600
+_USUAL_COMPUTE_UNITS = 128
+_WORKGROUPS_PER_UNIT = 32
+_WORKGROUP_START_CYCLES = 100
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What each config asks of the chip."""
+
+    workgroups: Column
+    threads: Column
+    registers: Column
+    shared_bytes: Column
+    steps: Column
+    """How often a workgroup waits for memory."""
+    busy_cycles: Column
+    """How long one workgroup would keep a compute unit busy, if it never waited."""
+
+
+def compute_units(chip: Chip) -> int:
+    return chip.compute_units or _USUAL_COMPUTE_UNITS
+
+
+def register_limit(chip: Chip, threads: int) -> int:
+    return min(chip.registers, chip.unit_registers // threads)
+
+
+def estimate(chip: Chip, demand: Demand, **traits: Column) -> Estimate:
+    units = compute_units(chip)
+    limit = np.minimum(chip.registers, chip.unit_registers / demand.threads)
+    by_registers = chip.unit_registers / (np.minimum(demand.registers, limit) * demand.threads)
+    by_shared_memory = (chip.unit_shared_bytes or chip.shared_memory_bytes) / np.maximum(
+        demand.shared_bytes, 1
+    )
+    by_threads = np.minimum(chip.unit_threads / demand.threads, _WORKGROUPS_PER_UNIT)
+    room = np.minimum.reduce([by_registers, by_shared_memory, by_threads])
+    per_unit = np.ceil(demand.workgroups / units)
+    resident = np.clip(np.floor(room), 1, per_unit)
+    subgroups = resident * np.ceil(demand.threads / chip.subgroup_sizes[0])
+    busy = per_unit * (demand.busy_cycles + _WORKGROUP_START_CYCLES) / np.minimum(subgroups / chip.simds, 1)
+    waiting = np.ceil(per_unit / resident) * demand.steps * _LATENCY_CYCLES
+    pressure = demand.registers / limit
+    return Estimate(
+        cost=(busy + waiting) * np.maximum(pressure, 1) ** 2,
+        traits={
+            "threads": demand.threads,
+            "register_pressure": pressure,
+            "shared_bytes": demand.shared_bytes + 1,
+            "resident_subgroups": subgroups,
+            "workgroups_per_unit": demand.workgroups / units,
+            "last_wave_use": demand.workgroups / (units * resident * np.ceil(per_unit / resident)),
+            "busy_cycles": busy,
+            "waiting_cycles": waiting,
+            **traits,
+        },
+    )
+
+
+_VECTOR_BITS = 128
+
+
+def can_share_copy(shape: Sequence[int], element_bits: int, threads: int) -> bool:
+    """Whether IREE finds a layout in which the threads copy a tile of this shape together.
+
+    It cuts the tile into vectors, and deals the threads out over the dimensions from the innermost one. At each
+    dimension, either the vectors must divide the threads that are left, or those threads must divide the vectors.
+    Otherwise it reports "failed to derive layout for promoted read-like op".
+    """
+    left = threads
+    for size, vector in zip(reversed(shape), _vector_shape(shape, element_bits, threads), strict=True):
+        count = size // vector
+        if size % vector or (left % count and count % left):
+            return False
+        left //= min(count, left)
+    return True
+
+
+def _vector_shape(shape: Sequence[int], element_bits: int, threads: int) -> list[int]:
+    """Return what one thread copies at a time, from the innermost dimension outwards."""
+    inner, total, length = shape[-1], math.prod(shape), _VECTOR_BITS // element_bits
+    ones = [1] * (len(shape) - 1)
+    if total % threads:
+        return [min(length, inner), *ones]
+    length = min(length, total // threads)
+    if inner % length == 0:
+        return [length, *ones]
+    if length % inner:
+        return [1, *ones]
+    vector = []
+    for size in reversed(shape):
+        if length % size:
+            break
+        vector.append(size)
+        length //= size
+    return vector + [1] * (len(shape) - len(vector))

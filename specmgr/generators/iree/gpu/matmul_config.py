@@ -1,0 +1,188 @@
+"""The config that a matmul's knobs stand for, and the fine knobs of each of its tilings."""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+
+from specmgr.core.ops import Op
+from specmgr.core.records import Annotation, Config, Knobs, tiles
+from specmgr.generators.iree.gpu.limits import CACHE_LINE_BYTES
+from specmgr.generators.iree.gpu.matmul_tilings import COPY_BYTES, mma_tilings, widths
+from specmgr.generators.iree.tiles import is_power_of_two
+from specmgr.iree.knobs import (
+    DIRECT_LOAD,
+    PLAIN_COPY,
+    conditional_transpose,
+    gpu_config,
+    gpu_lowering,
+    swizzled_copy,
+)
+from specmgr.iree.quirks.miscompiles import is_transposed
+from specmgr.iree.target import Chip, shared_bytes
+from specmgr.search.space import Choices
+
+_RESULT = 2
+_DECIDING_KNOBS = ("pipeline", "threads", "workgroup", "reduction", "mma_kind", "promote_operands", "padding")
+
+
+def fine_knobs(op: Op, chip: Chip) -> Callable[[Knobs], Choices]:
+    """Return a function that gives a tiling's fine knobs. It caches them, since many tilings have the same."""
+    known: dict[Hashable, Choices] = {}
+
+    def choices(tiling: Knobs) -> Choices:
+        key = tuple(map(tiling.get, _DECIDING_KNOBS))
+        if key not in known:
+            known[key] = _choices(op, chip, tiling)
+        return known[key]
+
+    return choices
+
+
+def _choices(op: Op, chip: Chip, tiling: Knobs) -> Choices:
+    if "promote_operands" not in tiling:
+        return {}
+    fused, padded, matrix = tiling["pipeline"] == "TileAndFuse", "padding" in tiling, "mma_kind" in tiling
+    promoted: list[tuple[int, ...]] = [] if padded or op.outputs > 1 else [(0,), (1,)]
+    # An operand that another op computes would otherwise be kept whole in shared memory.
+    promoted = [only for only in promoted if not op.operands[1 - only[0]].computed]
+    if "igemm" in tiling:  # The image is gathered as it is promoted.
+        promoted = [only for only in promoted if only == (0,)]
+    if fused and matrix and _result_fits(op, chip, tiling):
+        promoted.append((0, 1, _RESULT))  # The result is then written in whole rows.
+    # A swizzle moves whole vectors. NVIDIA's instructions read narrower pieces, so IREE then ignores it.
+    promotions = ["swizzle"] if fused and (chip.backend == "hip" or not matrix) else []
+    if fused and matrix and chip.direct_loads and not padded and "igemm" not in tiling:
+        promotions.append("direct_load")
+    choices: Choices = {
+        "unpadded_banks": (1,),
+        "reorder": (1,) if _transposes(op, tiling) else (),
+        "promote_operands": promoted,
+        "promotion": promotions,
+        # Only the ROCDL pipeline prefetches.
+        "prefetch": _other_stage_counts(op, chip, tiling) if chip.backend == "hip" else (),
+    }
+    return {name: values for name, values in choices.items() if values}
+
+
+def _other_stage_counts(op: Op, chip: Chip, tiling: Knobs) -> tuple[int, ...]:
+    """List the other prefetch depths. IREE often crashes on three stages if threads copy unequal shares."""
+    sizes = _tile_sizes(op, chip, tiling)
+    m, n, k = (math.prod(sizes[loop] for loop in op.roles[role]) for role in "mnk")
+    even = tiling["pipeline"] != "TileAndFuse" or math.gcd(m, n) * k % int(str(tiling["threads"])) == 0
+    return (0 if tiling.get("prefetch") else 2, *((3,) if even else ()))
+
+
+def config(op: Op, chip: Chip, knobs: Knobs) -> Config:
+    more = []
+    if knobs["pipeline"] == "TileAndFuse":
+        if str(knobs.get("mma_kind")).startswith("NV_MMA_SYNC"):
+            more.append("convert_acc_gemm")  # IREE's own configs have it for all of these instructions.
+        if knobs.get("reorder"):
+            # IREE transposes the grid only if it reckons that this saves a fifth of the tile loads, on a chip
+            # with the stated number of compute units. The square of the grid's rows maximizes that saving.
+            more.append(conditional_transpose(compute_units=_grid(op, knobs)[0] ** 2))
+    if "promotion" in knobs:
+        types = (_promotion(op, chip, knobs, operand) for operand in tiles(knobs, "promote_operands"))
+        more.append(f"promotion_types = [{', '.join(types)}]")
+    return gpu_config(knobs, gpu_lowering(knobs, *more))
+
+
+def _tile_sizes(op: Op, chip: Chip, knobs: Knobs) -> list[int]:
+    """Return a TileAndFuse tiling's size along each loop, in elements."""
+    sizes = list(map(max, tiles(knobs, "workgroup"), tiles(knobs, "reduction")))
+    name = knobs.get("mma_kind")
+    sizes[op.roles["k"][-1]] *= next((mma.k for mma in chip.mmas if mma.name == name), 1)
+    return sizes
+
+
+def _result_fits(op: Op, chip: Chip, tiling: Knobs) -> bool:
+    """Whether shared memory also has room for the result, of which IREE may keep two copies."""
+    sizes = _tile_sizes(op, chip, tiling)
+    total = 0
+    for operand, width, copies in zip(op.factors, widths(op), (1, 1, 2), strict=True):
+        *rows, row = [sizes[dim[-1]] for dim in operand.loops if dim] or [1]
+        total += copies * shared_bytes(math.prod(rows), row * width)
+    return total <= chip.shared_memory_bytes
+
+
+def _grid(op: Op, tiling: Knobs) -> list[int]:
+    return [op.sizes[loop] // tiles(tiling, "workgroup")[loop] for loop in op.parallel]
+
+
+def _transposes(op: Op, tiling: Knobs) -> bool:
+    """Whether IREE would transpose the grid, which needs two loops. TileAndFuse gets partial tiles wrong."""
+    if len(op.sizes) - len(op.reductions) != 2 or "padding" in tiling or min(grid := _grid(op, tiling)) < 2:
+        return False
+    rows, columns = grid
+    first = min(columns, rows**2)
+    return tiling["pipeline"] == "VectorDistribute" or 2 * rows < (first - rows**2 // -first) * 4 // 5
+
+
+def _promotion(op: Op, chip: Chip, knobs: Knobs, operand: int) -> str:
+    if operand == _RESULT:
+        return PLAIN_COPY
+    if knobs["promotion"] == "direct_load":
+        return DIRECT_LOAD
+    sizes, width = _tile_sizes(op, chip, knobs), widths(op)[operand]
+    shape = [sizes[dim[-1]] for dim in op.operands[operand].loops if dim]
+    # Permute vectors within a row of banks, or within a row of the tile where that is longer.
+    row = max(shape[-1], CACHE_LINE_BYTES // width)
+    if not is_power_of_two(row) or math.prod(shape) % row:
+        return PLAIN_COPY
+    return swizzled_copy(row, COPY_BYTES // width)
+
+
+# Work around IREE's wrong results for a matmul whose N loop comes before its M loop, on NVIDIA.
+#
+# IREE lays out the result's tile in the order of the loops, and never puts a thread's 2x2 fragment of it back in
+# the order that `mma.sync` takes. Half of the results then land in the wrong places. Every 1x1 convolution with
+# its channels first is such a matmul, and IREE's own config for it is wrong too.
+#
+# The interchange is for matrix instructions alone. It leaves the result's indexing map a permutation, and IREE's
+# `ContractToChainFMA` then transposes each thread's tile of the result by mistake.
+
+
+def needs_interchange(op: Op, chip: Chip) -> bool:
+    return is_transposed(op, chip) and any(
+        mma_tilings(interchanged(op, safe_order(op)), chip, distributed=True)
+    )
+
+
+def survives_interchange(op: Op, knobs: Knobs) -> bool:
+    """Whether a tiling has a matrix instruction, or else gives each thread a tile that is its own transpose."""
+    thread = tiles(knobs, "thread")
+    return "mma_kind" in knobs or sum(thread[loop] > 1 for loop in op.parallel if thread) < 2
+
+
+def safe_order(op: Op) -> tuple[int, ...]:
+    """Return the old loop for each new one, in an order with the N loops behind the other parallel loops."""
+    moved = iter(sorted(op.parallel, key=lambda loop: loop in op.roles["n"]))
+    return tuple(loop if loop in op.reductions else next(moved) for loop in range(len(op.sizes)))
+
+
+def interchanged(op: Op, order: Sequence[int]) -> Op:
+    operands = tuple(
+        replace(operand, loops=tuple(tuple(map(order.index, dim)) for dim in operand.loops))
+        for operand in op.operands
+    )
+    loops = ", ".join(f"d{loop}" for loop in range(len(order)))
+    results = (", ".join(f"d{dim[0]}" if dim else "0" for dim in operand.loops) for operand in operands)
+    return replace(
+        op,
+        sizes=tuple(op.sizes[loop] for loop in order),
+        dynamic=tuple(op.dynamic[loop] for loop in order),
+        operands=operands,
+        maps=f"[{', '.join(f'affine_map<({loops}) -> ({result})>' for result in results)}]",
+        roles={role: tuple(sorted(map(order.index, found))) for role, found in op.roles.items()},
+    )
+
+
+def interchanged_knobs(knobs: Knobs, order: Sequence[int]) -> Knobs:
+    by_loop = (name for name in knobs if len(tiles(knobs, name)) == len(order) and name != "promote_operands")
+    return {**knobs, **{name: tuple(tiles(knobs, name)[loop] for loop in order) for name in by_loop}}
+
+
+def with_maps_of(op: Op, root: int, config: Config) -> Config:
+    """Make a config interchange the op's parallel loops, by giving the op other indexing maps."""
+    maps = Annotation(root, "indexing_maps", op.maps)
+    return replace(config, annotations=(*config.annotations, maps))

@@ -1,0 +1,177 @@
+"""Read and combine compiler flags: which target they name, and which of them can change a kernel's code."""
+
+import json
+import os
+import re
+import shlex
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from specmgr.core.errors import InputError
+from specmgr.core.files import StrPath
+from specmgr.core.records import Backend, Flags
+from specmgr.iree.release import (
+    EMBED_SPEC_PASS,
+    PASSES_FLAG,
+    PREPROCESSING_SPEC_PASS,
+    RANGE_SPEC_FLAG,
+    SPEC_PATH_FLAG,
+)
+
+DEVICE_FLAG = "--iree-hal-target-device"
+BACKENDS_FLAG = "--iree-hal-target-backends"
+LOCAL_BACKENDS_FLAG = "--iree-hal-local-target-device-backends"
+CPU_FLAG = "--iree-llvmcpu-target-cpu"
+CHIP_FLAGS: dict[Backend, str] = {"hip": "--iree-rocm-target", "cuda": "--iree-cuda-target"}
+
+_ALIASES = {"--iree-hip-target": CHIP_FLAGS["hip"]}
+_BACKENDS: dict[str, Backend] = {
+    **dict.fromkeys(["hip", "rocm", "amdgpu"], "hip"),
+    **dict.fromkeys(["local", "llvm-cpu"], "cpu"),
+    "cuda": "cuda",
+}
+# These act before the dispatches are made, or only write files, so they cannot change a given dispatch's code.
+_BEFORE_CODEGEN = re.compile(
+    r"--iree-(input|preprocessing|global-opt|dispatch-creation|flow|hal-dump|opt-const)-"
+    r"|--iree-opt-(aggressively-propagate-transposes|generalize-matmul|outer-dim-concat|strip-assertions)$"
+    r"|--iree-opt-(experimental-early-)?data-tiling$|--iree-hal-preprocess-executables-with$"
+)
+# These choose the target or ask for output, so they are no part of the options that a spec is tuned under.
+_NOT_OPTIONS = re.compile(
+    r"--(?!iree-)|--iree-.*(dump|test-notify)|--iree-hal-(local-)?target-|--iree-(rocm|cuda)-target$"
+    r"|--iree-llvmcpu-target-cpu$"
+)
+_DEEPEST_FLAG_FILES = 8
+
+
+def checked_flags(flags: Sequence[str]) -> Flags:
+    """Replace each `@file` with its flags, and refuse those with which IREE would use another spec in place of ours."""
+    expanded = expanded_flags(flags)
+    for name, _ in named_values(expanded):
+        if name in (SPEC_PATH_FLAG, "--iree-codegen-transform-dialect-library"):
+            advice = "give its file to specmgr as a spec instead"
+            raise InputError(f"{name} would replace the other specs; {advice}")
+    return expanded
+
+
+def named_values(flags: Sequence[str]) -> list[tuple[str, str]]:
+    """Return each flag's name and value, in order. LLVM takes one dash or two, and `=` or a space."""
+    pairs: list[tuple[str, str]] = []
+    for flag in flags:
+        if pairs and not re.match(r"-+[a-zA-Z]", flag):
+            pairs[-1] = (pairs[-1][0], f"{pairs[-1][1]} {flag}".strip())
+        else:
+            name, _, value = f"--{flag.lstrip('-')}".partition("=")
+            pairs.append((_ALIASES.get(name, name), value))
+    return pairs
+
+
+def codegen_flags(flags: Sequence[str]) -> list[tuple[str, str]]:
+    """Return, in order, the flags that can change the code which a given dispatch compiles to."""
+    return [(name, value) for name, value in named_values(flags) if not _BEFORE_CODEGEN.match(name)]
+
+
+def options_among(flags: Sequence[str]) -> Flags:
+    """Return the flags that can change a model's dispatches or their code, on whichever target."""
+    return spelled(pair for pair in named_values(flags) if not _NOT_OPTIONS.match(pair[0]))
+
+
+def spelled(pairs: Iterable[tuple[str, str]]) -> Flags:
+    return tuple(f"{name}={value}" if value else name for name, value in pairs)
+
+
+def with_flags(flags: Flags, added: Flags) -> Flags:
+    """Add flags, which replace those of the same name."""
+    names, pairs = {name for name, _ in named_values(added)}, named_values(flags)
+    kept = [pair for pair in pairs if pair[0] not in names]
+    return (*(flags if len(kept) == len(pairs) else spelled(kept)), *added)
+
+
+def passes_in(flags: Sequence[str]) -> str:
+    """Return the preprocessing passes that the flags ask for, as text."""
+    return dict(named_values(flags)).get(PASSES_FLAG, "").removeprefix("builtin.module(").removesuffix(")")
+
+
+def passes_flag(*passes: str) -> Flags:
+    """Return the flag that runs these passes in preprocessing, if there are any. IREE takes only one such flag."""
+    listed = ", ".join(filter(None, passes))
+    return (f"{PASSES_FLAG}=builtin.module({listed})",) if listed else ()
+
+
+def with_spec(flags: Flags, spec: StrPath, backend: Backend) -> Flags:
+    """Add the flag with which `iree-compile` applies a spec. On CUDA it ignores the usual one, so a pass does it."""
+    if backend != "cuda":
+        return (*flags, f"{SPEC_PATH_FLAG}={spec}")
+    embed = f"{EMBED_SPEC_PASS}{{tuning-spec-path={json.dumps(os.fspath(spec), ensure_ascii=False)}}}"
+    return with_flags(flags, passes_flag(passes_in(flags), embed))
+
+
+def range_spec_flag(spec: StrPath) -> str:
+    """Return the flag that runs a range spec on each executable."""
+    path = json.dumps(os.fspath(spec), ensure_ascii=False)
+    return f"{RANGE_SPEC_FLAG}=builtin.module({PREPROCESSING_SPEC_PASS}{{transform-spec-path={path}}})"
+
+
+def range_spec_in(flags: Sequence[str]) -> str | None:
+    """Return the path of the range spec that the flags name, if they name one."""
+    value = dict(named_values(flags)).get(RANGE_SPEC_FLAG, "")
+    found = re.fullmatch(
+        rf'builtin\.module\({PREPROCESSING_SPEC_PASS}{{transform-spec-path=(".*")}}\)', value
+    )
+    return str(json.loads(found[1])) if found else None
+
+
+def without_spec(flags: Flags) -> tuple[Flags, str | None]:
+    """Undo `with_spec`: return the other flags, and the spec's path if they name one."""
+    pairs, passes = named_values(flags), passes_in(flags)
+    if path := dict(pairs).get(SPEC_PATH_FLAG):
+        return spelled(pair for pair in pairs if pair[0] != SPEC_PATH_FLAG), path
+    if embed := re.search(rf'(?:, )?{EMBED_SPEC_PASS}{{tuning-spec-path=("(?:[^"\\]|\\.)*")}}$', passes):
+        others = spelled(pair for pair in pairs if pair[0] != PASSES_FLAG)
+        return (*others, *passes_flag(passes[: embed.start()])), json.loads(embed[1])
+    return flags, None
+
+
+def asked_backends(flags: Sequence[str]) -> dict[Backend, str]:
+    """Return the back ends that the flags ask for, each with a flag that does so."""
+    found: dict[Backend, str] = {}
+    for name, value in named_values(flags):
+        found |= {backend: f"{name}={value}" for backend, flag in CHIP_FLAGS.items() if flag == name}
+        # A device may have a name before it and an ordinal after it, as in `gpu=hip[0]`.
+        devices = re.findall(r"(?:^|[=,])([\w-]+)(?:\[\d+\])?(?=,|$)", value)
+        for device in devices if name in (DEVICE_FLAG, BACKENDS_FLAG, LOCAL_BACKENDS_FLAG) else ():
+            if device not in _BACKENDS:
+                raise InputError(
+                    f"{name}={value} asks for {device}, but specmgr has only hip, cuda and llvm-cpu"
+                )
+            if name != LOCAL_BACKENDS_FLAG:
+                found[_BACKENDS[device]] = f"{name}={value}"
+    return found
+
+
+def named_target(flags: Sequence[str]) -> str | None:
+    """Return the chip that the flags name, or `cpu`, if they name a target at all."""
+    given, backends = dict(named_values(flags)), asked_backends(flags)
+    if len(backends) > 1:
+        raise InputError(f"the flags name two targets, {' and '.join(backends.values())}; keep one")
+    if "cpu" in backends or (not backends and given.keys() & {CPU_FLAG, LOCAL_BACKENDS_FLAG}):
+        return "cpu"
+    return next((given[flag] for flag in CHIP_FLAGS.values() if flag in given), None)
+
+
+def expanded_flags(flags: Sequence[str], depth: int = 0) -> Flags:
+    """Replace each `@file` with its flags."""
+    expanded: list[str] = []
+    for flag in flags:
+        if not flag.startswith("@"):
+            expanded.append(flag)
+        elif depth == _DEEPEST_FLAG_FILES:
+            raise InputError(f"the file of flags {flag[1:]} includes itself")
+        else:
+            try:
+                expanded += expanded_flags(
+                    shlex.split(Path(flag[1:]).read_text(encoding="utf-8-sig")), depth + 1
+                )
+            except (OSError, ValueError) as error:
+                raise InputError(f"cannot read the flags in {flag[1:]}: {error}") from error
+    return tuple(expanded)

@@ -1,0 +1,1 @@
+"""Read IR through the MLIR bindings."""

@@ -1,0 +1,214 @@
+"""Read a model's host code: its entry points, their arguments, and the dispatches that they launch."""
+
+import difflib
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from specmgr.core.calls import Argument, Call, Parameter
+from specmgr.core.errors import InputError
+from specmgr.iree.ir import mlir
+from specmgr.iree.ir.interpreter import Interpreter
+from specmgr.iree.ir.mlir import Shape, attribute, find_ops, operand_group, shape_and_element, symbol_name
+
+REPEATS = "specmgr.repeats"
+"""The key, among a function's reflection attributes, of how many times a run of the model calls it."""
+
+# IREE prints these names as they are, with no escapes.
+_PARAMETER = re.compile(r'#\w+\.parameter\.named<(?:"(.*?)"::)?"(.*?)"[,>]')
+
+# For each type of a tensor argument, whether it is a bare buffer.
+_BUFFERS = {"!hal.buffer_view": False, "!hal.buffer": True}
+
+# This ends a loop that never does.
+_MOST_BRANCHES = 20_000
+
+
+@dataclass(frozen=True)
+class CallSite:
+    """One place that launches a dispatch. A value is None where it depends on data."""
+
+    executable: str
+    export: str
+    calls: int
+    workload: tuple[int | None, ...]
+    constants: tuple[int | None, ...]
+
+
+@dataclass(frozen=True)
+class _BufferView:
+    """Stands for a tensor argument of the entry point."""
+
+    position: int
+    shape: Shape | None
+
+
+class HostInterpreter(Interpreter):
+    """Follows the calls, loops and branches of a module at the phase `executable-sources`."""
+
+    def __init__(self, module: Any) -> None:
+        super().__init__()
+        self.sites: list[CallSite] = []
+        self.imports: dict[int, Any] = {}
+        self.least_ranks: dict[int, int] = {}
+        """How many dimensions each argument has at least, going by those whose sizes were read."""
+        self.submissions = self.assertions = 0
+        """How many pieces of work it has handed to the device, and how many assertions it has passed."""
+        self.repeats = 1
+        """How many times a run of the model makes the call."""
+        self._functions = _functions(module)
+        self._stack: list[str] = []
+        self._branches = 0
+
+    def call(self, call: Call) -> Self:
+        values = [
+            _BufferView(position, given.shape)
+            if given.shape is not None
+            else (int(given.data) if given.data is not None and given.data.dtype.kind in "iu" else None)
+            for position, given in enumerate(call.inputs)
+        ]
+        self.enter(call.function, values)
+        self.repeats = stated_repeats(self._functions[call.function])
+        self.sites = [replace(site, calls=site.calls * self.repeats) for site in self.sites]
+        return self
+
+    def enter(self, name: str, arguments: Sequence[Any]) -> Sequence[Any]:
+        if name in self._stack:
+            return []
+        self._stack.append(name)
+        results = self.run_region(self._functions[name].regions[0], arguments)
+        self._stack.pop()
+        return results
+
+    def run_region(self, region: Any, arguments: Sequence[Any] = ()) -> Sequence[Any]:
+        """Run a region's blocks, loops included. A branch that depends on data is taken once each way."""
+        results: Sequence[Any] = []
+        due = [(block, arguments) for block in list(region.blocks)[:1]]
+        guessed = set()
+        while due:
+            block, arguments = due.pop()
+            operands = self.run(block, arguments)
+            if not len(block.operations):
+                continue
+            end = block.operations[len(block.operations) - 1].operation
+            ways = list(zip(end.successors, _successor_operands(end, operands), strict=False))
+            self._branches += len(ways) > 1
+            if end.name == "cf.cond_br" and operands[0] is not None and self._branches < _MOST_BRANCHES:
+                ways = [ways[0 if operands[0] else 1]]
+            elif len(ways) > 1:
+                ways = [] if end in guessed else ways
+                guessed.add(end)
+            elif not ways:
+                results = [] if guessed else operands
+            due += ways
+        return results
+
+    def visit(self, op: Any, operands: list[Any]) -> Sequence[Any]:
+        name = op.name
+        self.submissions += name == "stream.cmd.execute"
+        self.assertions += name == "cf.assert"
+        if name == "util.call":
+            return self.enter(op.attributes["callee"].value, operands)
+        if name == "stream.cmd.dispatch":
+            path = op.attributes["entry_points"][0].value
+            workload, constants = (tuple(map(self.known.get, operand_group(op, group))) for group in (0, 1))
+            self.sites.append(CallSite(path[0], path[-1], 1, workload, constants))
+        elif name == "hal.buffer_view.dim" and isinstance(view := operands[0], _BufferView):
+            index = op.attributes["index"].value
+            self.least_ranks[view.position] = max(self.least_ranks.get(view.position, 0), index + 1)
+            return (view.shape or ())[index:]
+        elif name == "stream.tensor.import" and isinstance(operands[0], _BufferView):
+            self.imports[operands[0].position] = op.attributes["result_encoding"].value
+        elif len(op.regions):
+            for region in op.regions:
+                self.run_region(region)
+        elif not name.startswith(("stream.", "hal.")):
+            return super().visit(op, operands)
+        return []
+
+
+def _successor_operands(terminator: Any, operands: list[Any]) -> list[Sequence[Any]]:
+    if terminator.name == "cf.cond_br":
+        split = 1 + len(operand_group(terminator, 1))
+        return [operands[1:split], operands[split:]]
+    return [operands if terminator.name == "cf.br" else ()] * len(terminator.successors)
+
+
+def entry_points(module: Any) -> list[str]:
+    """List the public functions, without the asynchronous versions that torch models have."""
+    defined = {name: op for name, op in _functions(module).items() if len(op.regions[0].blocks)}
+    visibility = {name: attribute(op, "sym_visibility") for name, op in defined.items()}
+    public = [name for name, stated in visibility.items() if stated is None or stated.value == "public"]
+    return [name for name in public if name not in {f"{other}$async" for other in public}]
+
+
+def select_functions(module: Any, function: str | None, needs_one: bool) -> list[str]:
+    names = entry_points(module)
+    listed = ", ".join(names) or "none"
+    if function is None:
+        if needs_one and len(names) != 1:
+            raise InputError(f"choose one of the model's public functions with --function: {listed}")
+        return names
+    if (function := function.removeprefix("@")) not in names:
+        nearest = difflib.get_close_matches(function, names, n=1)
+        advice = f"did you mean '{nearest[0]}'?" if nearest else f"it has: {listed}"
+        raise InputError(f"the model has no public function '{function}'; {advice}")
+    return [function]
+
+
+def signature(module: Any, function: str) -> list[Argument]:
+    kinds = [str(value.type) for value in _functions(module)[function].regions[0].blocks[0].arguments]
+    host = HostInterpreter(module)
+    views = [_BufferView(i, None) if kind in _BUFFERS else None for i, kind in enumerate(kinds)]
+    host.enter(function, views)
+
+    def argument(position: int, kind: str) -> Argument:
+        if kind not in _BUFFERS:
+            return Argument(kind, None)
+        if position not in host.imports:  # Its values are not used, but its sizes may be.
+            sizes = (-1,) * host.least_ranks.get(position, 0)
+            return Argument("f32", sizes or (1,), used=False, storage=_BUFFERS[kind])
+        shape, element = shape_and_element(host.imports[position])
+        return Argument(
+            element, tuple(-1 if size is None else size for size in shape), storage=_BUFFERS[kind]
+        )
+
+    return [argument(position, kind) for position, kind in enumerate(kinds)]
+
+
+def initializer_sites(module: Any) -> list[CallSite]:
+    host = HostInterpreter(module)
+    for initializer in find_ops(module, "util.initializer"):
+        host.run_region(initializer.regions[0])
+    return host.sites
+
+
+def parameters(module: Any) -> tuple[Parameter, ...]:
+    """List the weights of a module at the phase `abi`. Later phases forget their types."""
+    ops = find_ops(module, "util.global", "flow.tensor.constant", "stream.tensor.constant")
+    values = (attribute(op, "initial_value" if op.name == "util.global" else "value") for op in ops)
+    return tuple(dict.fromkeys(filter(None, map(named_parameter, values))))
+
+
+def named_parameter(value: Any) -> Parameter | None:
+    """Return the weight that an attribute names, if it names one."""
+    # Inline weights have a class of their own, so this never prints them.
+    if value.__class__.__name__ != "Attribute" or not (named := _PARAMETER.match(str(value))):
+        return None
+    shape, element = shape_and_element(value.type)
+    return Parameter(named[1] or "", named[2], element, tuple(size or 0 for size in shape))
+
+
+def _functions(module: Any) -> dict[str, Any]:
+    return {symbol_name(op): op for op in mlir.top_level_ops(module) if op.name == "util.func"}
+
+
+def stated_repeats(function: Any) -> int:
+    """Return how many times a run calls a function: once, unless `problem_function` printed it."""
+    stated = {entry.name: entry.attr for entry in attribute(function, "iree.reflection") or ()}
+    if REPEATS not in stated:
+        return 1
+    if not re.fullmatch("[1-9][0-9]*", text := str(getattr(stated[REPEATS], "value", ""))):
+        raise InputError(f"{REPEATS} of @{symbol_name(function)} must be a whole number above 0")
+    return int(text)

@@ -1,0 +1,1 @@
+"""What IREE gets wrong, ignores, or has changed between releases."""

@@ -1,0 +1,33 @@
+"""The configs of IREE's own choosing that are known to give wrong results on NVIDIA."""
+
+from dataclasses import replace
+
+from specmgr.core.ops import Op
+from specmgr.core.records import Config, Dispatch, tiles
+from specmgr.iree.target import Chip
+
+
+def is_miscompiled(dispatch: Dispatch, chip: Chip, config: Config) -> bool:
+    wrong = _misplaces_results(dispatch, chip, config) or _reads_garbage(dispatch, config)
+    return wrong and chip.backend == "cuda"
+
+
+def _misplaces_results(dispatch: Dispatch, chip: Chip, config: Config) -> bool:
+    """Whether it has the fault that `spaces.loop_order` describes. A direct convolution is a matmul too."""
+    op, instruction = dispatch.op, str(config.knobs.get("mma_kind"))
+    if op.kind == "convolution" and "igemm" not in config.knobs:
+        op = replace(op, roles={"m": op.roles["image"], "n": op.roles["n"]})
+    return op.kind != "attention" and instruction.startswith("NV_MMA_SYNC") and is_transposed(op, chip)
+
+
+def _reads_garbage(dispatch: Dispatch, config: Config) -> bool:
+    """Whether it runs a strided 1x1 convolution as a reduction in several steps, which goes wrong."""
+    op, steps = dispatch.op, tiles(config.knobs, "partial_reduction")
+    strided = dispatch.rewrite is not None and config == dispatch.default and len(steps) == len(op.sizes)
+    return strided and any(0 < steps[loop] < op.sizes[loop] for loop in op.reductions)
+
+
+def is_transposed(op: Op, chip: Chip) -> bool:
+    """Whether matrix instructions would give wrong results for the op as it is."""
+    m, n = op.roles.get("m"), op.roles.get("n")
+    return bool(chip.backend == "cuda" and op.form == "plain" and m and n and m[-1] > n[-1])

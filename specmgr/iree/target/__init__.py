@@ -1,0 +1,269 @@
+"""A target's compiler flags, and its chip's limits: as the compiler states them, and where that is wrong."""
+
+import difflib
+import functools
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from iree.compiler import ir
+from iree.compiler.dialects import iree_gpu
+
+from specmgr.core.errors import CompileError, InputError, WorkerCrashedError
+from specmgr.core.records import Backend, Flags
+from specmgr.core.worker import Worker
+from specmgr.iree.compiler import Compiler
+from specmgr.iree.flags import (
+    BACKENDS_FLAG,
+    CHIP_FLAGS,
+    CPU_FLAG,
+    DEVICE_FLAG,
+    LOCAL_BACKENDS_FLAG,
+    asked_backends,
+    named_values,
+)
+from specmgr.iree.ir.mlir import find_ops
+
+_NVIDIA_NAME = re.compile(r"sm_.*|rtx.*|[ahb]\d00|pascal|volta|turing|ampere|ada")
+
+# The bindings do not list these.
+_SCALED_MMA = re.compile(
+    r"intrinsic = (\w+_(\d+)x(\d+)x(\d+)_B\d+), lhs_elem_type = (\w+), rhs_elem_type = (\w+), acc_elem_type = (\w+)"
+)
+
+BANK_PADDING_BYTES = 8
+"""IREE pads each row of a tile in shared memory by this much, to avoid bank conflicts."""
+
+# Only for suggestions: the compiler decides which names it knows. Those before sm_80 are left out, since IREE aborts
+# on their f16 matmuls.
+_COMMON_NAMES = (
+    "auto cpu gfx908 gfx90a gfx942 gfx950 gfx1100 gfx1101 gfx1150 gfx1151 gfx1200 gfx1201 gfx1250 "
+    "mi100 mi210 mi250x mi300a mi300x mi308x mi325x mi350x mi355x rx7900xtx rx9070xt w7900 "
+    "sm_80 sm_86 sm_89 sm_120 a100 rtx3090 rtx4090"
+)
+
+
+@dataclass(frozen=True)
+class Target:
+    """What to compile for."""
+
+    backend: Backend
+    name: str
+    """`cpu`, or a chip or product name as IREE spells it."""
+
+    @classmethod
+    def parse(cls, name: str) -> "Target":
+        """Read a target name other than `auto`. `read_chip` finds out whether IREE knows it."""
+        name = name.strip().lower()
+        if name == "cpu":
+            return cls("cpu", name)
+        return cls("cuda" if _NVIDIA_NAME.fullmatch(name) else "hip", name)
+
+    @classmethod
+    def for_device(cls, backend: Backend, arch: str) -> "Target":
+        if backend == "cuda" and re.fullmatch(r"sm_(9\d|1[01]\d)", arch):
+            return cls("cuda", "sm_80")  # IREE has no target for these chips, and they run this one's PTX.
+        return cls(backend, "cpu" if backend == "cpu" else arch)
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        if self.backend == "cpu":
+            return (f"{DEVICE_FLAG}=local", f"{LOCAL_BACKENDS_FLAG}=llvm-cpu", f"{CPU_FLAG}=host")
+        return (f"{DEVICE_FLAG}={self.backend}", f"{CHIP_FLAGS[self.backend]}={self.name}")
+
+    def flags_with(self, extra: Flags) -> tuple[str, ...]:
+        """Return the target's flags and then the user's, which replace ours of the same name."""
+        given = {name for name, _ in named_values(extra)}
+        given |= (
+            {DEVICE_FLAG, LOCAL_BACKENDS_FLAG} if BACKENDS_FLAG in given else set()
+        )  # IREE takes only one way.
+        return (*(flag for flag in self.flags if flag.partition("=")[0] not in given), *extra)
+
+
+@dataclass(frozen=True)
+class Mma:
+    """A matrix instruction."""
+
+    name: str
+    m: int
+    n: int
+    k: int
+    types: tuple[str, str, str]
+    """The element types of the two operands and the accumulator."""
+    batch: int = 1
+
+
+@dataclass(frozen=True)
+class Chip:
+    """What a config has to fit. A CPU has no subgroups, shared memory or matrix instructions."""
+
+    backend: Backend
+    arch: str
+    subgroup_sizes: tuple[int, ...] = ()
+    max_threads: int = 0
+    shared_memory_bytes: int = 0
+    mmas: tuple[Mma, ...] = ()
+    registers: int = 0
+    """How many 32-bit registers one thread can have."""
+    direct_loads: bool = False
+    """Whether it can load 16 bytes for each lane straight into shared memory."""
+    vector_bytes: int = 16
+    compute_units: int = 0
+    """As a device or a product's name says, or else as is usual for the chip. 0 where it is unknown."""
+    simds: int = 4
+    """How many subgroups of one compute unit can issue an instruction at once."""
+    scaled_mmas: tuple[Mma, ...] = ()
+    """The instructions that also take a scale for each block of K."""
+    unit_registers: int = 65536
+    """The 32-bit registers that the workgroups on one compute unit share."""
+    unit_threads: int = 2048
+    unit_shared_bytes: int = 0
+    """The shared memory of one compute unit, or 0 if one workgroup can take all of it."""
+
+
+def read_chip(compiler: Compiler, target: Target) -> Chip:
+    """Ask a compiler that has the target's flags what the chip can do."""
+    module = compiler.parse("module {}")
+    try:
+        compiler.run(module, stop="executable-sources")
+    except CompileError:
+        raise _unknown(target) from None
+    device = find_ops(module, "util.global")[0].attributes["initial_value"]
+    # The bindings have no accessors for HAL attributes.
+    found = re.search(r"#hal\.executable\.target<.*>(?=\]>)", str(device))
+    text = found[0] if found else ""
+    if target.backend == "cpu":
+        arch, width = re.search(r'\bcpu = "([^"]*)"', text), re.search(r"native_vector_size = (\d+)", text)
+        return Chip("cpu", arch[1] if arch else "generic", vector_bytes=int(width[1]) if width else 16)
+    if "#iree_gpu.target<" not in text:
+        raise _unknown(target)
+    with compiler.context:
+        info = iree_gpu.TargetInfo.get_gpu_target_info(ir.Attribute.parse(text))
+        register_bits = re.search(r"vgpr_space_bits = (\d+)", text)
+        stated = Chip(
+            backend=target.backend,
+            arch=info.arch,
+            subgroup_sizes=tuple(info.subgroup_size_choices),
+            max_threads=info.max_thread_count_per_workgroup,
+            shared_memory_bytes=info.max_workgroup_memory_bytes,
+            mmas=tuple(dict.fromkeys(filter(None, map(read_mma, map(_layout_of, info.mma_intrinsics))))),
+            registers=int(register_bits[1]) // 32 if register_bits else 256,
+            direct_loads=bool(re.search(r"dma_sizes = \[[^\]]*\b128\b", text)),
+            compute_units=info.workgroup_count or usual_units(info.arch),
+            simds=info.simds_per_workgroup or Chip.simds,
+            scaled_mmas=tuple(
+                Mma(name, int(m), int(n), int(k), (lhs, rhs, accumulator))
+                for name, m, n, k, lhs, rhs, accumulator in _SCALED_MMA.findall(text)
+            ),
+        )
+    return replace(stated, **known_limits(stated.arch))
+
+
+@functools.lru_cache(256)
+def read_mma(layout: Any) -> Mma | None:
+    """Read the instruction that an `mma_kind` names. Return None for a scaled or a data-tiled one."""
+    for kind in (iree_gpu.MMAAttr, iree_gpu.VirtualMMAAttr):
+        if kind.isinstance(layout):
+            name = re.split("[<>,]", str(layout))[1]  # The bindings give a layout's shape, but not its name.
+            lhs, rhs, accumulator = map(str, kind(layout).abc_element_types)
+            m, n, k = kind(layout).mnk_shape
+            # For an instruction that multiplies several blocks at once, `mnk_shape` gives batch, M and N.
+            blocks = re.search(r"x(\d+)x\d+B_", name)
+            batch, m, n, k = (m, n, k, int(blocks[1])) if blocks else (1, m, n, k)
+            return Mma(name, m, n, k, (lhs, rhs, accumulator), batch)
+    return None
+
+
+def shared_bytes(rows: Any, row_bytes: Any, padding: int = BANK_PADDING_BYTES) -> Any:
+    """Return the shared memory that one promoted tile takes. The sizes are numbers, or arrays of them."""
+    return rows * (row_bytes + padding)
+
+
+def _layout_of(intrinsic: Any) -> Any:
+    virtual = isinstance(intrinsic, iree_gpu.VirtualMMAIntrinsic)
+    return (iree_gpu.VirtualMMAAttr if virtual else iree_gpu.MMAAttr).get(intrinsic)
+
+
+def _unknown(target: Target) -> InputError:
+    if target.backend == "cuda" and re.fullmatch(r"sm_(90|10\d)a?|[hb]\d00", target.name):
+        advice = "use sm_80, whose code runs on this GPU"
+    elif nearest := difflib.get_close_matches(target.name, _COMMON_NAMES.split(), n=1, cutoff=0.5):
+        advice = f"did you mean '{nearest[0]}'?"
+    else:
+        advice = "use auto, cpu, or a chip such as gfx942, mi300x or sm_80"
+    return InputError(f"IREE does not know the target '{target.name}'; {advice}")
+
+
+def _conflict(target: Target, flag: str) -> InputError:
+    return InputError(
+        f"the target is {target.name}, but the flag {flag} asks for another; make --target and the flags agree"
+    )
+
+
+def start_compiler(target: Target, flags: Flags = ()) -> tuple[Worker[Compiler], Chip]:
+    """Start a compiler for the target, with the user's flags. The caller closes it."""
+    for flag in (flag for backend, flag in asked_backends(flags).items() if backend != target.backend):
+        raise _conflict(target, flag)
+    worker = Worker(Compiler, target.flags_with(flags))
+    try:
+        names = [value for name, value in named_values(flags) if name == CHIP_FLAGS.get(target.backend)]
+        chip = worker.call(read_chip, Target(target.backend, names[-1]) if names else target)
+        if names and names[-1].lower() != target.name:  # One may be the name of a product, such as mi300x.
+            plain, stated = start_compiler(target)
+            plain.close()
+            if stated.arch != chip.arch:
+                raise _conflict(target, f"{CHIP_FLAGS[target.backend]}={names[-1]}")
+        return worker, chip
+    except WorkerCrashedError as error:
+        if rejected := re.search(r"iree-compile: (.*)", str(error), re.DOTALL):
+            raise InputError(f"the compiler rejects its flags: {' '.join(rejected[1].split())}") from error
+        raise
+    except BaseException:
+        worker.close()
+        raise
+
+
+# The limits of chips that IREE's own table leaves out or gets wrong.
+#
+# AMD's registers are those of `getTotalNumVGPRs` and `getAddressableNumVGPRs` in LLVM. NVIDIA's figures are from the
+# table of compute capabilities in CUDA's programming guide. On RDNA a unit is a workgroup processor, which is two
+# compute units: LLVM places a workgroup on one, and both HIP and IREE count them.
+
+
+_KIB = 1024
+
+
+def _amd(lane_registers: int, lanes: int, **others: int) -> dict[str, int]:
+    """Each of a unit's four SIMDs has so many registers for each of its lanes."""
+    return {"unit_registers": 4 * lanes * lane_registers, **others}
+
+
+# Every row whose pattern matches a chip's name applies. The keys are fields of `Chip`.
+_LIMITS: Mapping[str, Mapping[str, int]] = {
+    "gfx90a|gfx942|gfx950": _amd(512, 64, registers=512),
+    r"gfx1[012]\d\d": _amd(1024, 32),
+    "gfx110[01]|gfx1151|gfx120[01]": _amd(1536, 32),
+    r"gfx1[01]\d\d|gfx120\d": {"unit_shared_bytes": 128 * _KIB},
+    "sm_75": {"unit_threads": 1024},
+    "sm_8[679]|sm_12[01]": {"unit_threads": 1536},
+    "sm_86": {"shared_memory_bytes": 99 * _KIB},  # IREE gives it the A100's 163 KiB.
+}
+
+# The units of the largest product of each chip, or of one of its dies: MI100, MI250X, MI300X, MI355X, RX 7900 XTX,
+# RX 7800 XT, RX 9060 XT and RX 9070 XT.
+_USUAL_UNITS = {
+    **{"gfx908": 120, "gfx90a": 110, "gfx942": 304, "gfx950": 256},
+    **{"gfx1100": 48, "gfx1101": 30, "gfx1200": 16, "gfx1201": 32},
+}
+
+
+def known_limits(arch: str) -> dict[str, Any]:
+    """Return the fields of `Chip` to set for a chip such as gfx942, over what IREE says."""
+    rows = (row for pattern, row in _LIMITS.items() if re.fullmatch(pattern, arch))
+    return {name: value for row in rows for name, value in row.items()}
+
+
+def usual_units(arch: str) -> int:
+    """Return how many units to assume where neither a product's name nor a device says, or 0 if that is unknown."""
+    return _USUAL_UNITS.get(arch, 0)

@@ -1,0 +1,81 @@
+"""Find the dispatches that could have a kernel for each range of their dynamic sizes, as preprocessing sees them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from specmgr.core.calls import SizeRange
+from specmgr.core.records import Dispatch
+from specmgr.iree.compiler import Compiler
+from specmgr.iree.ir.executables import interpret, launched_function
+from specmgr.iree.ir.ops import compute_ops, describe, root_index
+from specmgr.iree.ir.specializations import assumed_ranges, is_sized_by_a_load, loop_sizes
+from specmgr.specs.matcher import DispatchSignature, OpSignature
+
+Point = tuple[int, ...]
+"""The trip count of each of an op's loops."""
+
+
+class Place(NamedTuple):
+    """One launch of a dispatch, in a run of the model at one size."""
+
+    dispatch: str
+    at: str
+    workload: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class DynamicOp:
+    """The root op of the dispatches that are alike, with the sizes at which the model is tuned."""
+
+    name: str
+    """That of the first of the dispatches."""
+    signature: DispatchSignature
+    assumed: tuple[SizeRange | None, ...]
+    """What the model says of each loop. It is None for a static one."""
+    reductions: tuple[int, ...]
+    points: Mapping[Point, Place] = field(compare=False)
+    """For each, a launch that has it."""
+
+
+def dynamic_ops(compiler: Compiler, dispatches: Sequence[Dispatch]) -> list[DynamicOp]:
+    found: dict[DispatchSignature, DynamicOp] = {}
+    for dispatch in dispatches:
+        if (
+            dispatch.workload
+            and dispatch.sizes
+            and not dispatch.export
+            and (own := _read(compiler, dispatch))
+        ):
+            first = found.setdefault(own.signature, own)
+            pairs = zip(first.assumed, own.assumed, strict=True)
+            assumed = tuple(one and other and SizeRange.around([one, other]) for one, other in pairs)
+            points = {**own.points, **first.points}
+            found[own.signature] = DynamicOp(first.name, own.signature, assumed, own.reductions, points)
+    return list(found.values())
+
+
+def _read(compiler: Compiler, dispatch: Dispatch) -> DynamicOp | None:
+    """Return None unless each dynamic loop is a size of the workload, which is all that IREE can test."""
+    function = launched_function(compiler.parse(dispatch.module), dispatch.name, ())
+    ops = compute_ops(function)
+    described = [describe(op) for op in ops]
+    if (root := root_index(described)) is None:
+        return None
+    launches = [dispatch.launches[use.launch] for use in dispatch.sizes]
+    points = [loop_sizes(ops[root], interpret(function, launch.constants)) for launch in launches]
+    by_ordinal, assumed = assumed_ranges(function), list[SizeRange | None]()
+    for loop, static in enumerate(loop_sizes(ops[root], None)):
+        sizes = [point[loop] for point in points]
+        same = [own for i, own in by_ordinal.items() if [one.workload[i] for one in launches] == sizes]
+        if static is None and not (same and is_sized_by_a_load(ops[root], described[root], loop)):
+            return None
+        assumed.append(SizeRange.around(same) if static is None else None)
+    if not any(assumed):
+        return None
+    signature = DispatchSignature(tuple(map(OpSignature.of, described)), root)
+    places = {
+        tuple(size or 0 for size in point): Place(dispatch.name, use.at, launch.workload)
+        for point, use, launch in zip(points, dispatch.sizes, launches, strict=True)
+    }
+    return DynamicOp(dispatch.name, signature, tuple(assumed), described[root].reductions, places)

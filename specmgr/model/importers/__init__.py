@@ -1,0 +1,250 @@
+"""Import a model of another framework in a worker, and cache the result for as long as its files are unchanged.
+
+An importer is a module of this package with `convert(compiler, path)`.
+"""
+
+import contextlib
+import hashlib
+import importlib
+import json
+import os
+import shutil
+import sys
+import tempfile
+import time
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from specmgr import __version__
+from specmgr.core.errors import InputError, SpecmgrError, WorkerError, printable
+from specmgr.core.files import Source
+from specmgr.core.worker import Worker
+from specmgr.iree.compiler import Compiler
+from specmgr.iree.importers import write_archive
+from specmgr.iree.release import COMPILER_VERSION
+
+_LONGEST_REASON = 300
+
+
+@dataclass(frozen=True)
+class ExampleInput:
+    """An argument that was saved with the model."""
+
+    spelling: str
+    """As `--input` has it, with no values, such as `2x8xf32`."""
+    data: Any = None
+    """Its bytes, if they are worth more than random ones."""
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """A model as MLIR, and the weights that it loads by name."""
+
+    mlir: str
+    weights: Mapping[str, Any]
+    """The bytes of each, by its key."""
+    examples: Sequence[ExampleInput] = ()
+    data_files: Sequence[Path] = ()
+    """The files that were read beside the model's own."""
+
+
+class UnusableModelError(InputError):
+    """A front end cannot convert a model. The caller puts the model's name before the message."""
+
+
+def unsupported(op: str, reason: str = "") -> UnusableModelError:
+    what = f"the op {op}" if op else "this model"
+    return UnusableModelError(printable(f"IREE cannot import {what}") + f": {brief(reason)}" * bool(reason))
+
+
+def brief(error: BaseException | str) -> str:
+    """Shorten what a framework says, which can run to pages, to its first paragraph."""
+    line = printable(" ".join(str(error).strip().partition("\n\n")[0].split()) or repr(error))
+    return line if len(line) <= _LONGEST_REASON else f"{line[:_LONGEST_REASON]}..."
+
+
+FRONT_ENDS = {".onnx": "onnx", ".pt2": "torch"}
+"""By a file's suffix. Each name is that of a package, of an extra, and of a module here."""
+
+_MLIR, _ARCHIVE, _MANIFEST = "model.mlir", "model.irpa", "manifest.json"
+_UNUSED_FOR_S = 7 * 24 * 3600
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImportedModel(Source):
+    """A model under the name that the user knows it by, which reads as the MLIR that was made of it."""
+
+    folder: Path
+    """Where that MLIR is, in the cache."""
+    files: tuple[str, ...]
+    """The user's files that it was made of. An object has none."""
+    archive_digest: str | None
+    """None if there are no weights."""
+    inputs: tuple[str, ...]
+    """The example inputs that came with it, as `--input` has them."""
+
+    @property
+    def archive(self) -> Path | None:
+        return self.folder / _ARCHIVE if self.archive_digest else None
+
+    def read(self, size: int = -1) -> bytes:
+        return Source(str(self.folder / _MLIR)).read(size)
+
+
+def import_file(name: str, front_end: str) -> ImportedModel:
+    """Import a file, unless the cache has it. That holds one import of each path."""
+    path = Path(name).absolute()  # A link is not followed, since external data is looked for beside it.
+    prefix = _digest(os.fsencode(path))
+    versions = [__version__, COMPILER_VERSION, _stamps([path])]
+    folder = _cache() / f"{prefix}-{_digest(json.dumps(versions).encode())}"
+    if not _is_current(folder):
+        draft = _new_folder()
+        try:
+            _convert_in_worker(name, front_end, path, draft)
+            for old in _cache().glob(f"{prefix}-*"):
+                if old != folder or not _is_current(old):
+                    shutil.rmtree(old, ignore_errors=True)
+            with contextlib.suppress(OSError):  # Another process has just put the same import there.
+                draft.rename(folder)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+    with contextlib.suppress(OSError):  # The cache may be read-only.
+        os.utime(folder)
+    return _opened(name, folder, is_file=True)
+
+
+def import_object(model: Any, example_inputs: Any, dynamic_shapes: Any) -> ImportedModel:
+    """Import a `torch.nn.Module` or an `ExportedProgram`. Its files last as long as the result does."""
+    torch, name = sys.modules.get("torch"), type(model).__name__
+    if torch is None or not isinstance(model, torch.nn.Module | torch.export.ExportedProgram):
+        raise InputError(f"a model is a path, a torch.nn.Module or an ExportedProgram, not a {name}")
+    if isinstance(model, torch.export.ExportedProgram):
+        name = "model"
+        if example_inputs is not None or dynamic_shapes is not None:
+            raise InputError("an ExportedProgram has its own shapes; choose sizes with the option `inputs`")
+    elif example_inputs is None:
+        raise InputError(f"{name} is a torch.nn.Module, so it needs `example_inputs` to be exported with")
+    from specmgr.model.importers.torch import save_program
+
+    folder = _new_folder()
+    try:
+        save_program(model, example_inputs, dynamic_shapes, program := folder / "model.pt2")
+        _convert_in_worker(name, "torch", program, folder)
+        program.unlink()
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+    imported = _opened(name, folder, is_file=False)
+    weakref.finalize(imported, shutil.rmtree, folder, ignore_errors=True)
+    return imported
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _cache() -> Path:
+    return platformdirs.user_cache_path("specmgr").resolve() / "imports"
+
+
+def _new_folder() -> Path:
+    """Make a folder in the cache, and remove those that have long been unused."""
+    try:
+        _cache().mkdir(parents=True, exist_ok=True)
+        for old in _cache().iterdir():
+            with contextlib.suppress(OSError):
+                if time.time() - old.stat().st_mtime > _UNUSED_FOR_S:
+                    shutil.rmtree(old)
+        return Path(tempfile.mkdtemp(dir=_cache()))
+    except OSError as error:
+        raise InputError(
+            f"cannot write the imported model to {_cache()}: {error.strerror}; set XDG_CACHE_HOME to another folder"
+        ) from error
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
+
+
+def _stamps(paths: Iterable[Path | str]) -> dict[str, list[int]]:
+    """Return what changes when a user's file does, even if a copy keeps its time of modification."""
+    statuses = {str(path): Path(path).stat() for path in paths}
+    return {path: [found.st_size, found.st_mtime_ns, found.st_ctime_ns] for path, found in statuses.items()}
+
+
+def _own_stamps(folder: Path) -> dict[str, int]:
+    """The archive is linked into the user's folder, so it can be written to from there."""
+    return {file.name: file.stat().st_mtime_ns for file in folder.glob("model.*")}
+
+
+def _is_current(folder: Path) -> bool:
+    try:
+        manifest = json.loads((folder / _MANIFEST).read_text())
+        return bool(
+            manifest["files"] == _stamps(manifest["files"]) and manifest["own"] == _own_stamps(folder)
+        )
+    except (OSError, ValueError):
+        return False
+
+
+def _opened(name: str, folder: Path, is_file: bool) -> ImportedModel:
+    manifest = json.loads(Source(str(folder / _MANIFEST)).read())
+    inputs = tuple(
+        f"{spelling}=@{folder / file}" if file else spelling for spelling, file in manifest["inputs"]
+    )
+    files = tuple(manifest["files"]) if is_file else ()
+    return ImportedModel(name, folder=folder, files=files, archive_digest=manifest["archive"], inputs=inputs)
+
+
+def _convert_in_worker(name: str, front_end: str, path: Path, folder: Path) -> None:
+    """A framework takes seconds to load and never frees its memory, and an importer can crash."""
+    try:
+        with Worker(Compiler) as worker:
+            worker.call(_convert, front_end, path, folder)
+    except UnusableModelError as error:
+        raise InputError(f"{name}: {error}") from error
+    except WorkerError as error:
+        raise SpecmgrError(f"{name}: the importer crashed: {brief(error)}") from error
+
+
+def _convert(compiler: Compiler, front_end: str, path: Path, folder: Path) -> None:
+    try:
+        module = importlib.import_module(f"specmgr.model.importers.{front_end}")
+    except ImportError as error:
+        raise UnusableModelError(
+            f"reading it needs the extra specmgr[{front_end}] ({brief(error)})"
+        ) from error
+    try:
+        conversion: Conversion = module.convert(compiler, path)
+    except SpecmgrError:
+        raise
+    except Exception as error:  # The frameworks and IREE's importers raise all kinds.
+        raise UnusableModelError(f"IREE cannot import this model: {brief(error)}") from error
+    try:
+        _write(conversion, path, folder)
+    except (OSError, RuntimeError) as error:
+        raise SpecmgrError(f"cannot write the imported model to {folder.parent}: {brief(error)}") from error
+
+
+def _write(conversion: Conversion, path: Path, folder: Path) -> None:
+    (folder / _MLIR).write_text(conversion.mlir, encoding="utf-8")
+    if conversion.weights:
+        write_archive(folder / _ARCHIVE, conversion.weights)
+    inputs = []
+    for index, example in enumerate(conversion.examples):
+        if file := example.data is not None and f"model.input{index}.bin":
+            (folder / file).write_bytes(example.data)
+        inputs.append((example.spelling, file))
+    manifest = {
+        "files": _stamps([path, *conversion.data_files]),
+        "own": _own_stamps(folder),
+        "archive": file_digest(folder / _ARCHIVE) if conversion.weights else None,
+        "inputs": inputs,
+    }
+    (folder / _MANIFEST).write_text(json.dumps(manifest))

@@ -1,0 +1,87 @@
+"""Put an imported model's MLIR and archive beside an output, and never in the place of a file of the user's."""
+
+import hashlib
+import itertools
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Collection
+from pathlib import Path
+
+from specmgr.core.errors import SpecmgrError, printable
+from specmgr.core.files import is_same_file, write_atomically
+from specmgr.model.importers import ImportedModel, file_digest
+
+# The checksums tell a file that is as specmgr wrote it from one that has been edited or replaced since.
+_HEADER = """\
+// Imported by specmgr from {origin}
+// sha256 of what follows: {body}
+// sha256 of its archive: {archive}
+"""
+_HEADER_PATTERN = re.compile(_HEADER.format(origin="(.*)", body=r"(\w+)", archive=r"(\w+)").encode())
+
+
+def keep_import(model: ImportedModel, output: Path, inputs: Collection[str] = ()) -> tuple[Path, Path | None]:
+    """Write `NAME.imported.mlir` and `NAME.imported.irpa`, or `NAME.imported2...` and so on if those are taken.
+
+    NAME is the output's. An earlier import of the same model is replaced, unless it has been edited or its
+    archive is one of the run's `inputs`.
+    """
+    if output.exists() and not output.is_file():  # It is /dev/null or a pipe.
+        output = Path(Path(model.name).name)
+    base = output.with_name(output.stem.removesuffix(".spec"))
+    origin = printable(os.path.relpath(model.files[0], base.parent) if model.files else model.name)
+    body = model.read()
+    header = _HEADER.format(origin=origin, body=_sha256(body), archive=model.archive_digest or "none")
+    for number in itertools.chain([""], itertools.count(2)):
+        mlir, archive = (base.with_name(f"{base.name}.imported{number}{end}") for end in (".mlir", ".irpa"))
+        is_input = any(is_same_file(archive, file) for file in inputs)
+        if _may_write(model, origin, mlir, archive, is_input):
+            break
+    # The archive goes first. If the run ends in between, the next finds the new archive and finishes the job.
+    is_new = model.archive and not (archive.exists() and archive.samefile(model.archive))
+    if model.archive and is_new:
+        _link_or_copy(model.archive, archive)
+    if not mlir.exists() or mlir.read_bytes() != header.encode() + body:  # A build system goes by its time.
+        write_atomically(mlir, header.encode() + body)
+    if is_new:
+        # IREE makes an archive that other users cannot read, whatever the umask.
+        shutil.copymode(mlir, archive)
+    return mlir, archive if model.archive else None
+
+
+def _may_write(model: ImportedModel, origin: str, mlir: Path, archive: Path, is_input: bool) -> bool:
+    if any(os.path.lexists(path) and (path.is_symlink() or not path.is_file()) for path in (mlir, archive)):
+        return False
+    replaceable = {model.archive_digest}
+    if mlir.exists():
+        found = _HEADER_PATTERN.match(text := mlir.read_bytes())
+        if not found or found[2].decode() != _sha256(body := text[found.end() :]):
+            return False
+        is_same = body == model.read() and found[3].decode() == (model.archive_digest or "none")
+        if not is_same and (is_input or found[1] != origin.encode()):
+            return False
+        replaceable.add(found[3].decode())
+    if not (model.archive and archive.exists()):
+        return True
+    return archive.samefile(model.archive) or file_digest(archive) in replaceable
+
+
+def _link_or_copy(source: Path, target: Path) -> None:
+    """An archive can be many gigabytes, which a hard link does not take twice."""
+    draft = target.with_name(f".specmgr-{uuid.uuid4().hex}")
+    try:
+        try:
+            draft.hardlink_to(source)
+        except OSError:
+            shutil.copyfile(source, draft)
+        draft.replace(target)
+    except OSError as error:
+        raise SpecmgrError(f"cannot write {target}: {error.strerror}") from error
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _sha256(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()

@@ -1,0 +1,113 @@
+"""The front end for ONNX files. It runs in a worker."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnx.inliner
+from onnx import external_data_helper, numpy_helper
+
+from specmgr.iree.compiler import Compiler
+from specmgr.iree.importers import FEWEST_ELEMENTS, import_onnx, module_text, rejected_op
+from specmgr.model.importers import Conversion, UnusableModelError, brief, unsupported
+
+# IREE lowers many ops only in the form that they have from this opset on.
+_OLDEST_OPSET = 17
+
+
+def convert(compiler: Compiler, path: Path) -> Conversion:
+    try:
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+    except Exception as error:
+        raise UnusableModelError(f"it is not an ONNX model, or is cut short: {brief(error)}") from error
+    if not model.graph.output:
+        raise UnusableModelError("it is not an ONNX model, or its graph has no output")
+    if model.functions:
+        model = onnx.inliner.inline_local_functions(model)
+    model.graph.name = model.graph.name or "main"
+    _constants_to_initializers(model.graph)
+
+    external = [tensor for tensor in _tensors(model.graph) if external_data_helper.uses_external_data(tensor)]
+    data_files = {path.parent / external_data_helper.ExternalDataInfo(tensor).location for tensor in external}
+    if absent := sorted(file for file in data_files if not file.exists()):
+        raise UnusableModelError(f"its weights are in {absent[0]}, which is missing")
+    large = [tensor for tensor in model.graph.initializer if math.prod(tensor.dims) >= FEWEST_ELEMENTS]
+    try:
+        weights = {tensor.name: _take_data(tensor, path.parent) for tensor in large}
+        onnx.load_external_data_for_model(model, str(path.parent))
+    except (onnx.checker.ValidationError, ValueError) as error:
+        advice = " Put a copy of that file in the link's place." * any(map(Path.is_symlink, data_files))
+        raise UnusableModelError(f"cannot read its weights: {brief(error)}{advice}") from error
+
+    module, keys = import_onnx(model := _prepared(model, large))
+    if rejected := rejected_op(compiler, module):
+        # IREE would blame the op that takes a result of unknown type, and not the one that gives it.
+        if untyped := _first_untyped_node(model.graph):
+            raise unsupported(
+                f"{untyped.domain or 'onnx'}.{untyped.op_type}", "ONNX cannot infer its result's type"
+            )
+        raise unsupported(*rejected)
+    by_key = {key: weights[name] for name, key in keys.items()}
+    return Conversion(module_text(module), by_key, data_files=sorted(data_files))
+
+
+def _constants_to_initializers(graph: Any) -> None:
+    """Make initializers of the large `Constant` nodes, whose tensors have no names of their own."""
+    for index, node in reversed(list(enumerate(graph.node))):
+        value = node.attribute[0].t if node.op_type == "Constant" and node.attribute else None
+        if value and math.prod(value.dims) >= FEWEST_ELEMENTS:
+            value.name = node.output[0]
+            graph.initializer.append(value)
+            del graph.node[index]
+
+
+def _first_untyped_node(graph: Any) -> Any:
+    typed = {value.name for value in (*graph.value_info, *graph.output) if value.type.WhichOneof("value")}
+    untyped = {name for node in graph.node for name in node.input if name} - typed
+    return next((node for node in graph.node if untyped.intersection(node.output)), None)
+
+
+def _tensors(graph: Any) -> Iterator[Any]:
+    yield from graph.initializer
+    for attribute in (attribute for node in graph.node for attribute in node.attribute):
+        yield from (attribute.t, *attribute.tensors)
+        for inner in (attribute.g, *attribute.graphs):
+            yield from _tensors(inner)
+
+
+def _take_data(tensor: Any, folder: Path) -> bytes:
+    """Return a tensor's bytes, and leave it with only its name and its type."""
+    loaded = onnx.TensorProto()  # Protobuf frees memory only with the whole message, so this one is apart.
+    loaded.CopyFrom(tensor)
+    if external_data_helper.uses_external_data(loaded):
+        external_data_helper.load_external_data_for_tensor(loaded, str(folder))
+        loaded.data_location = onnx.TensorProto.DEFAULT
+    values = numpy_helper.to_array(loaded)  # This also checks that there is as much data as the shape needs.
+    tensor.CopyFrom(onnx.TensorProto(name=loaded.name, dims=loaded.dims, data_type=loaded.data_type))
+    return bytes(loaded.raw_data or numpy_helper.from_array(values).raw_data)
+
+
+def _prepared(model: Any, emptied: list[Any]) -> Any:
+    """Raise an old opset, and infer shapes.
+
+    Both steps serialize the model, which protobuf limits to 2 GB. The weights pass through them as inputs.
+    """
+    graph, names = model.graph, {tensor.name for tensor in emptied}
+    for index in reversed([i for i, tensor in enumerate(graph.initializer) if tensor.name in names]):
+        del graph.initializer[index]
+    declared = {value.name for value in graph.input}
+    graph.input.extend(
+        onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
+        for tensor in emptied
+        if tensor.name not in declared
+    )
+    if any(opset.domain in ("", "ai.onnx") and opset.version < _OLDEST_OPSET for opset in model.opset_import):
+        # ONNX cannot convert every op. IREE may take the model as it is, and otherwise names the op.
+        with contextlib.suppress(RuntimeError, onnx.version_converter.ConvertError):
+            model = onnx.version_converter.convert_version(model, _OLDEST_OPSET)
+    model = onnx.shape_inference.infer_shapes(model, data_prop=True)
+    model.graph.initializer.extend(emptied)
+    return model

@@ -1,0 +1,325 @@
+"""Make the calls of a model from its signature, the values of `--input` and the sizes of `--at`."""
+
+import contextlib
+import itertools
+import math
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from specmgr.core import elements
+from specmgr.core.calls import Argument, Call, Input, Size
+from specmgr.core.errors import InputError, counted
+
+NULLS = ("(null)", "(ignored)")
+SPELLINGS = "write a shape and a type such as 8x128xi64, with =VALUES if you like, or @file.npy"
+
+_TENSOR = re.compile(r'&?"?((?:\d+x)*)([su]?i\d+|[bc]?f\d+\w*|index|complex<f\d+>)(?:=(.*?))?"?', re.DOTALL)
+_SCALAR = re.compile(r"[-+]?(\.?\d[\w.+-]*|inf\w*|nan)", re.IGNORECASE)
+_COMPLEX = {"cf32": "complex<f16>", "cf64": "complex<f32>", "cf128": "complex<f64>"}
+
+_Open = Callable[[str], BinaryIO]
+"""Takes a path after `@`, which reads from the file's start, or after `+` or `*`, which read on."""
+
+
+@dataclass(frozen=True)
+class GivenInput:
+    """One value of `--input`."""
+
+    text: str
+    value: Input | None
+    """None for a bare number or a null, whose type is its argument's."""
+
+
+def read_inputs(texts: Sequence[str]) -> list[GivenInput]:
+    """Read the values in order. `*file.npy` gives one for each array that is left in the file."""
+    given: list[GivenInput] = []
+    files: dict[str, BinaryIO] = {}
+    with contextlib.ExitStack() as owned:
+
+        def opened(marked_path: str) -> BinaryIO:
+            mark, path = marked_path[0], marked_path[1:]
+            if mark == "@" or path not in files:
+                files[path] = owned.enter_context(Path(path).open("rb"))
+            return files[path]
+
+        for text in map(str.strip, texts):
+            with _reading(text):
+                given += (GivenInput(text, value) for value in _values(text, opened))
+    return given
+
+
+def input_files(texts: Sequence[str]) -> list[str]:
+    """Return the files that the values are read from."""
+    return [found[1] for text in texts if (found := re.match(r"(?:[^=@+*]*=)?[@+*](.+)", text.strip()))]
+
+
+def read_scalar(text: str, element: str) -> NDArray[Any]:
+    with _reading(text):
+        return _numbers([text], element).reshape(())
+
+
+@contextlib.contextmanager
+def _reading(text: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, EOFError) as error:
+        raise InputError(f"cannot read --input {text}: {error}") from error
+
+
+def _values(text: str, opened: _Open) -> Iterator[Input | None]:
+    if found := _TENSOR.fullmatch(text):
+        shape = tuple(map(_integer, found[1].split("x")[:-1]))
+        yield _tensor(_COMPLEX.get(found[2], found[2]), shape, found[3] or "", opened)
+    elif text in NULLS or _SCALAR.fullmatch(text):
+        yield None
+    elif text.startswith(("@", "+")):
+        yield _array(opened(text))
+    elif text.startswith("*"):
+        file = opened(text)
+        while file.read(1):
+            file.seek(-1, 1)
+            yield _array(file)
+    else:
+        raise ValueError(SPELLINGS)
+
+
+def _array(file: BinaryIO) -> Input:
+    data = np.lib.format.read_array(file, allow_pickle=False)
+    bits = 8 * data.itemsize
+    names = {"b": "i1", "i": f"i{bits}", "u": f"ui{bits}", "f": f"f{bits}", "c": f"complex<f{bits // 2}>"}
+    if data.dtype.kind not in names:
+        raise ValueError(f"its elements are {data.dtype}, which are not numbers")
+    if not data.dtype.isnative:
+        raise ValueError(
+            f"IREE does not read big-endian arrays; save it as {data.dtype.newbyteorder('<').str}"
+        )
+    return Input(names[data.dtype.kind], data.shape, data)
+
+
+def _tensor(element: str, shape: tuple[int, ...], values: str, opened: _Open) -> Input:
+    if not values:
+        return Input(element, shape)
+    count, kind = math.prod(shape), elements.dtype(element)
+    size, packed = elements.size_bytes(element, count), elements.bits(element) < 8
+    if values.startswith(("@", "+")):
+        raw = opened(values).read(size)
+        if len(raw) < size:
+            raise ValueError(f"the file has {len(raw)} bytes left, and the tensor needs {size}")
+        flat = np.frombuffer(raw, kind)
+    else:
+        flat = _numbers(re.findall(r"[^\s,\[\]]+", values), element)
+        if flat.size not in (1, size if packed else count):
+            wanted = f"{size} bytes of packed elements" if packed else f"{count} elements"
+            raise ValueError(f"it has {flat.size} values for {wanted}")
+    return Input(element, shape, np.resize(flat, size if packed else shape))
+
+
+def _numbers(words: Sequence[str], element: str) -> NDArray[Any]:
+    kind = elements.dtype(element)
+    if element.startswith("complex") or elements.bits(element) < 8:
+        if any(len(word) != 2 * kind.itemsize for word in words):
+            raise ValueError(f"IREE reads each value of {element} as {2 * kind.itemsize} hexadecimal digits")
+        return np.frombuffer(bytes.fromhex("".join(words)), kind)
+    if elements.is_float(element):
+        with np.errstate(over="ignore"):
+            return np.array([float.fromhex(w) if "x" in w.lower() else float(w) for w in words]).astype(kind)
+    # A type with no sign takes the values of both the signed and the unsigned one.
+    numbers, bits = list(map(_integer, words)), 8 * kind.itemsize
+    low, high = 0 if element[0] == "u" else -(1 << bits - 1), 1 << bits - (element[0] == "s")
+    if outside := [number for number in numbers if not low <= number < high]:
+        raise ValueError(f"{outside[0]} does not fit in {element}")
+    return np.array([number % (1 << bits) for number in numbers], f"u{kind.itemsize}").view(kind)
+
+
+def _integer(word: str) -> int:
+    """Read an integer as C does: a leading 0x means hexadecimal, and a leading 0 octal."""
+    return int(word, 8 if re.fullmatch(r"[-+]?0\d+", word) else 0)
+
+
+def bind_inputs(
+    function: str,
+    arguments: Sequence[Argument],
+    given: Sequence[GivenInput | None],
+    assumed_size: int | None = None,
+) -> Call:
+    """Match `--input` values to arguments in order. Static arguments after the last one need none."""
+    if len(given) > len(arguments):
+        listed = ", ".join(map(str, arguments))
+        raise InputError(
+            f"@{function} takes {len(arguments)} arguments ({listed}), but --input gives {len(given)}"
+        )
+    if assumed_size is None and (missing := missing_inputs(function, arguments, len(given))):
+        raise InputError(missing)
+    inputs = [_assumed(argument, assumed_size or 1) for argument in arguments]
+    for index, own in ((index, own) for index, own in enumerate(given) if own):
+        bound = _bind(own, arguments[index], f"argument {index} of @{function}")
+        inputs[index] = replace(bound, given=not own.value or own.value.data is not None)
+    return Call(function, tuple(inputs))
+
+
+def missing_inputs(function: str, arguments: Sequence[Argument], given: int) -> str | None:
+    """Name the arguments that still need an `--input`, if any do."""
+    needy = [i for i, argument in enumerate(arguments) if i >= given and argument.dynamic]
+    if not needy:
+        return None
+    named = ", ".join(f"{i} ({arguments[i]})" for i in needy)
+    example = " ".join(f"--input {a}".replace("?", "N") for a in arguments[: needy[-1] + 1])
+    advice = f"give sizes in place of each N: `{example}`, or several sizes with --at"
+    return f"@{function} has dynamic sizes in argument {named}; {advice}"
+
+
+def read_parameter_files(texts: Sequence[str]) -> tuple[tuple[str, str], ...]:
+    """Split `scope=file` or `file` into a scope and an absolute path."""
+    files = []
+    for text in texts:
+        scope, _, name = text.partition("=") if "=" in text and not Path(text).exists() else ("", "", text)
+        if not Path(name).is_file():
+            raise InputError(f"--parameters {text}: there is no file {name}")
+        files.append((scope, str(Path(name).resolve())))
+    return tuple(files)
+
+
+def _assumed(argument: Argument, dynamic_size: int = 1) -> Input:
+    shape = argument.shape and tuple(dynamic_size if size < 0 else size for size in argument.shape)
+    scalar = np.ones((), elements.dtype(argument.element)) if shape is None else None
+    return Input(argument.element, shape, scalar, argument.storage)
+
+
+def _bind(given: GivenInput, argument: Argument, place: str) -> Input:
+    value = given.value
+    if value is None:
+        null = given.text in NULLS
+        if argument.shape is None:
+            return Input(argument.element, None, read_scalar("0" if null else given.text, argument.element))
+        if not null or argument.used or argument.dynamic:
+            raise InputError(f"--input {given.text} is no tensor, but {place} is {argument}; {SPELLINGS}")
+        return _assumed(argument)
+    shape, wanted = value.shape or (), argument.shape or ()
+    if not argument.used and (not argument.dynamic or len(shape) >= len(wanted)):
+        return replace(value, storage=argument.storage)
+    pairs = zip(shape, wanted, strict=False)
+    fits = len(shape) == len(wanted) and all(w in (-1, size) and size > 0 for size, w in pairs)
+    if argument.storage and not (fits or argument.dynamic):  # To IREE, storage has a size and nothing more.
+        needed = elements.size_bytes(argument.element, math.prod(wanted))
+        if elements.size_bytes(value.element, math.prod(shape)) >= needed:
+            return replace(value, storage=True)
+    if not fits or _signless(value.element) != _signless(argument.element):
+        raise InputError(
+            f"--input {given.text} is {Argument(value.element, shape)}, but {place} is {argument}"
+        )
+    if argument.shape is None:
+        return _assumed(argument) if value.data is None else Input(argument.element, None, value.data)
+    return Input(argument.element, shape, value.data, argument.storage)
+
+
+def _signless(element: str) -> str:
+    return element.lstrip("su")
+
+
+_BARE_SHAPE = re.compile(r"\d+(x\d+)*")
+_WEIGHT = re.compile(r"(.*):\s*([^:/\\]*)", re.DOTALL)
+# The larger sizes have about this many times the elements, and at least this many in their dynamic dimensions.
+_GROWTH, _LARGE = 8, 2048
+
+
+def bind_sizes(
+    function: str, arguments: Sequence[Argument], given: Sequence[GivenInput], texts: Sequence[str]
+) -> list[Size]:
+    """Return a call for each `--at`, with weights that add up to 1. `given` has the values of other arguments."""
+    if not any(argument.dynamic for argument in arguments):
+        raise InputError(f"--at gives dynamic sizes, but no argument of @{function} has one")
+    sizes: dict[str, Size] = {}
+    for text in texts:
+        try:
+            shapes, weight = _split_weight(text)
+            call = _bind_shapes(function, arguments, given, shapes)
+        except InputError as error:
+            raise InputError(f"--at {text}: {str(error).replace('--input ', '')}") from error
+        at = label(call, arguments)
+        sizes[at] = Size(at, weight + (sizes[at].weight if at in sizes else 0), call)
+    total = sum(size.weight for size in sizes.values())
+    return [replace(size, weight=size.weight / total) for size in sizes.values()]
+
+
+def label(call: Call, arguments: Sequence[Argument]) -> str:
+    """Spell the shapes of a call's dynamic arguments as `--at` takes them."""
+    pairs = zip(call.inputs, arguments, strict=True)
+    shapes = [str(Argument(value.element, value.shape)) for value, argument in pairs if argument.dynamic]
+    return ",".join(shapes[:1] if len(set(shapes)) == 1 else shapes)
+
+
+def at_other_sizes(call: Call, arguments: Sequence[Argument]) -> list[Call]:
+    """Return the same call at other dynamic sizes, unaligned ones first. Sizes that were equal stay equal."""
+    changes = (lambda n: n * 2 // 7 | 1, lambda n: n + 5, lambda n: 1, lambda n: max(n // 2, 1))
+    others = dict.fromkeys(_resized(call, arguments, change) for change in changes)
+    return [other for other in others if other != call]
+
+
+def at_larger_sizes(call: Call, arguments: Sequence[Argument], allowed: Callable[[Call], bool]) -> list[Call]:
+    """Return the same call at up to two larger sizes. Each is halved until the model allows it."""
+    dynamic = (
+        [size for stated, size in _sizes(argument, value) if stated < 0]
+        for value, argument in zip(call.inputs, arguments, strict=True)
+        if argument.dynamic
+    )
+    if not (largest := max(dynamic, key=math.prod, default=None)):
+        return []
+    found: list[Call] = []
+    for growth in (_GROWTH, max(_GROWTH, _LARGE / math.prod(largest))):
+        doublings = max(round(math.log2(growth) / len(largest)), 1)
+        scaled = (_resized(call, arguments, (2**count).__mul__) for count in range(doublings, 0, -1))
+        found += filter(None, [next(filter(allowed, scaled), None)])
+    return list(dict.fromkeys(found))
+
+
+def _resized(call: Call, arguments: Sequence[Argument], size_of: Callable[[int], int]) -> Call:
+    inputs = list(call.inputs)
+    for index, argument in ((i, a) for i, a in enumerate(arguments) if a.dynamic and inputs[i].shape):
+        shape = tuple(
+            size_of(size) if stated < 0 else size for stated, size in _sizes(argument, inputs[index])
+        )
+        inputs[index] = replace(inputs[index], shape=shape, data=None, given=False)
+    return replace(call, inputs=tuple(inputs))
+
+
+def _sizes(argument: Argument, value: Input) -> list[tuple[int, int]]:
+    """Pair each stated size with the given one. An argument that is only measured may have more than it states."""
+    return list(itertools.zip_longest(argument.shape or (), value.shape or (), fillvalue=1))
+
+
+def _split_weight(text: str) -> tuple[str, float]:
+    if not (found := _WEIGHT.fullmatch(text)):
+        return text, 1.0
+    try:
+        weight = float(found[2])
+    except ValueError:
+        weight = math.nan
+    if not 0 < weight < math.inf:
+        raise InputError(f"the weight '{found[2]}' is not a number above 0")
+    return found[1], weight
+
+
+def _bind_shapes(
+    function: str, arguments: Sequence[Argument], given: Sequence[GivenInput], text: str
+) -> Call:
+    """One shape stands for all the dynamic arguments, and a shape with no type has its argument's."""
+    dynamic = [index for index, argument in enumerate(arguments) if argument.dynamic]
+    shapes = [shape.strip() for shape in text.split(",")]
+    if len(shapes) not in (1, len(dynamic)):
+        listed = ", ".join(str(arguments[index]) for index in dynamic)
+        wanted = counted(len(dynamic), "dynamic argument")
+        raise InputError(f"it has {len(shapes)} shapes, but @{function} has {wanted} ({listed})")
+    values = dict(enumerate(given))
+    for index, shape in zip(dynamic, shapes * len(dynamic), strict=False):
+        typed = f"{shape}x{arguments[index].element}" if _BARE_SHAPE.fullmatch(shape) else shape
+        value = next(iter(read_inputs([typed])), GivenInput(typed, None))
+        # The values that `--input` gives an argument hold at the size that has their shape.
+        if not (index in values and values[index].value == value.value and "=" not in shape):
+            values[index] = value
+    return bind_inputs(function, arguments, [values.get(index) for index in range(max(values) + 1)])

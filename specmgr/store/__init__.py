@@ -1,0 +1,301 @@
+"""The results store: every trial, kept in SQLite as it ends."""
+
+import contextlib
+import dataclasses
+import datetime
+import hashlib
+import json
+import sqlite3
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import platformdirs
+
+from specmgr.core.errors import InputError, SpecmgrError
+from specmgr.core.files import StrPath, file_path
+from specmgr.core.records import Annotation, Config, Flags, Knobs, Resources, Trial, knobs_from_json
+from specmgr.store.schema import APPLICATION_ID, CREATE, MIGRATIONS, VERSION
+
+_BUSY_TIMEOUT_S = 60.0
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    """A row of the table `runs`."""
+
+    id: int
+    started: str
+    model: str
+    setup: Mapping[str, Any]
+    dispatches: Sequence[Mapping[str, Any]]
+    result: Mapping[str, Any] | None
+    peaks: Mapping[str, Any] | None = None
+    """The device's `Peaks`, if the run measured them."""
+
+
+@dataclass(frozen=True)
+class StoredTrial:
+    """A row of the table `trials`."""
+
+    trial: Trial
+    run: int
+    elapsed_s: float
+    environment: str | None = None
+    """Its run's, as JSON. Format 1 did not record it."""
+
+
+@dataclass(frozen=True)
+class StoredWinner:
+    """A row of the table `winners`, without its rule."""
+
+    run: int
+    dispatch_key: str
+    config_key: str
+    default_us: float
+    tuned_us: float
+    validated: bool
+
+
+def latest_trials(stored: Sequence[StoredTrial]) -> list[StoredTrial]:
+    """Return the latest trial of each config, with all their times on the scale of the latest that was timed."""
+    latest = {found.trial.config: found for found in stored}
+    default_us = next((found.trial.default_us for found in reversed(stored) if found.trial.median_us), None)
+    return [dataclasses.replace(s, trial=s.trial.scaled_to(default_us)) for s in latest.values()]
+
+
+def default_path() -> Path:
+    return platformdirs.user_cache_path("specmgr") / "trials.db"
+
+
+def named_store(db: StrPath | None) -> Path:
+    return file_path(db or default_path())
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
+
+
+class Store:
+    """The SQLite file, which several runs may share.
+
+    It has a rollback journal, since a write-ahead log fails on NFS.
+    """
+
+    def __init__(self, path: Path, read_only: bool = False, advice: str = "name another with --db") -> None:
+        """`advice` says what to do about a file that cannot be used."""
+        self.path, self._advice = path, advice
+        if read_only and not path.is_file():
+            raise InputError(f"there is no results store at {path}; run `specmgr tune` first, or {advice}")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._db = sqlite3.connect(path, timeout=_BUSY_TIMEOUT_S, isolation_level=None)
+        except (OSError, sqlite3.Error) as error:
+            message = f"cannot open the results store {path}: {error}; {advice}"
+            raise InputError(message) from error
+        self._db.row_factory = sqlite3.Row
+        try:
+            self._check_or_create(read_only)
+        except BaseException:
+            self._db.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._db.close()
+
+    def begin_run(
+        self, model: str, setup: Mapping[str, Any], dispatches: Sequence[Mapping[str, Any]], **more: Any
+    ) -> int:
+        started = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+        row = {"started": started, "model": model.encode(errors="replace").decode()}
+        return self.insert("runs", [row | {"setup": dict(setup), "dispatches": list(dispatches)} | more])
+
+    def set_dispatches(self, run: int, dispatches: Sequence[Mapping[str, Any]]) -> None:
+        with self.transaction():
+            self._db.execute("UPDATE runs SET dispatches = ? WHERE id = ?", (json.dumps(dispatches), run))
+
+    def end_run(self, run: int, result: Mapping[str, Any], peaks: Mapping[str, Any] | None = None) -> None:
+        with self.transaction():
+            values = (json.dumps(result), peaks and json.dumps(peaks), run)
+            self._db.execute("UPDATE runs SET result = ?, peaks = ? WHERE id = ?", values)
+
+    def insert(self, table: str, rows: Sequence[Mapping[str, object]]) -> int:
+        """Commit rows, but none whose key is there, and return the last one's id. Containers become JSON."""
+        last = 0
+        with self.transaction():
+            for row in rows:
+                values = [json.dumps(v) if isinstance(v, dict | list | tuple) else v for v in row.values()]
+                columns = f"({', '.join(row)}) VALUES ({', '.join('?' * len(row))})"
+                cursor = self._db.execute(f"INSERT INTO {table} {columns} ON CONFLICT DO NOTHING", values)
+                last = cursor.lastrowid or 0
+        return last
+
+    def add(self, run: int, elapsed_s: float, trials: Sequence[tuple[str, str, Trial]]) -> None:
+        """Commit trials, each with its dispatch's key and its family's."""
+        rows = [
+            (
+                *(dispatch_key, family_key, digest(trial.config.text), run, elapsed_s),
+                trial.config.compilation_info,
+                json.dumps([(a.op, a.name, a.value) for a in trial.config.annotations]),
+                json.dumps(trial.config.knobs),
+                *(trial.status, trial.median_us, trial.samples, *dataclasses.astuple(trial.resources)),
+                *(trial.message, trial.compile_s, trial.device, trial.limit_s),
+                *(trial.default_us, trial.transient),
+            )
+            for dispatch_key, family_key, trial in trials
+        ]
+        with self.transaction():
+            self._db.executemany(f"INSERT INTO trials VALUES (NULL{', ?' * 20})", rows)
+
+    def trials(self, dispatch_key: str, name: str) -> list[StoredTrial]:
+        """Return a dispatch's trials under the name that it has now, the oldest first even after a merge."""
+        rows = self._query(
+            "SELECT trials.*, environment FROM trials JOIN runs ON runs.id = run "
+            "WHERE dispatch_key = ? ORDER BY started, trials.id",
+            dispatch_key,
+        )
+        return [StoredTrial(_read_trial(r, name), r["run"], r["elapsed_s"], r["environment"]) for r in rows]
+
+    def winners(self, family_key: str, limit: int) -> list[Knobs]:
+        """Return the knobs of the fastest trial of each of a family's latest dispatches."""
+        rows = self._query(
+            "SELECT knobs, MIN(median_us / IFNULL(default_us, 1)) FROM trials "
+            "WHERE family_key = ? AND median_us IS NOT NULL AND compilation_info != '' "
+            "GROUP BY dispatch_key ORDER BY id DESC LIMIT ?",
+            family_key,
+            limit,
+        )
+        return [_read_knobs(row["knobs"]) for row in rows]
+
+    def described_in(self, family_key: str, fewest_trials: int) -> list[tuple[str, dict[str, Any]]]:
+        """Return the key and the description of each of a family's dispatches, the latest first."""
+        rows = self._query(
+            "SELECT dispatch_key, description FROM (SELECT dispatch_key, MAX(id) AS latest FROM trials "
+            "WHERE family_key = ? GROUP BY dispatch_key HAVING COUNT(*) >= ? ORDER BY latest DESC LIMIT 64) "
+            "JOIN dispatches ON dispatch_key IN (key, repaired_key) ORDER BY latest DESC",
+            family_key,
+            fewest_trials,
+        )
+        return [(row["dispatch_key"], json.loads(row["description"])) for row in rows]
+
+    def runs(self) -> list[StoredRun]:
+        rows = self._query(
+            "SELECT id, started, model, setup, dispatches, result, peaks FROM runs ORDER BY id"
+        )
+        try:
+            return [StoredRun(*row[:3], *(json.loads(text or "null") for text in row[3:])) for row in rows]
+        except ValueError as error:
+            raise self._damaged(f"a run is not valid JSON: {error}") from error
+
+    def confirmed(self, dispatch_keys: Sequence[str]) -> list[StoredWinner]:
+        """Return the winners of these dispatches, the oldest first."""
+        rows = self._query(
+            "SELECT run, dispatch_key, config_key, default_us, tuned_us, validated FROM winners "
+            "JOIN runs ON runs.id = run WHERE dispatch_key IN (SELECT value FROM json_each(?)) "
+            "ORDER BY started, winners.id",
+            json.dumps(dispatch_keys),
+        )
+        return [StoredWinner(*row) for row in rows]
+
+    def variant_flags(self) -> dict[int, list[Flags]]:
+        """Return the flags that each run's variants added to its own."""
+        found = defaultdict(list)
+        for run, flags in self._query("SELECT DISTINCT run, flags FROM variants"):
+            found[run].append(tuple(json.loads(flags)))
+        return dict(found)
+
+    @contextlib.contextmanager
+    def transaction(self, writes: bool = True) -> Iterator[sqlite3.Connection]:
+        """Lend the connection for one transaction, in which no other run changes the store."""
+        with self._errors(), self._db:
+            self._db.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
+            yield self._db
+
+    def rows(self, sql: str, *values: object) -> Iterator[sqlite3.Row]:
+        """Yield a query's rows one at a time. An error names this store, even inside another's transaction."""
+        with self._errors():
+            yield from self._db.execute(sql, values)
+
+    def compact(self) -> None:
+        """Give the space of deleted rows back to the file system."""
+        self._query("VACUUM")
+
+    def _check_or_create(self, read_only: bool) -> None:
+        def identity() -> tuple[int, int, int]:
+            queries = ("PRAGMA application_id", "PRAGMA user_version", "SELECT count(*) FROM sqlite_master")
+            application, version, objects = (self._query(query)[0][0] for query in queries)
+            return application, version, objects
+
+        if identity() == (0, 0, 0) and not read_only:
+            with self.transaction():
+                if identity() == (0, 0, 0):  # Another run may have been first.
+                    for statement in CREATE:
+                        self._db.execute(statement)
+        application, version, _ = identity()
+        if application != APPLICATION_ID or version < 1:
+            raise InputError(f"{self.path} is not a specmgr results store; {self._advice}")
+        if version > VERSION:
+            raise InputError(
+                f"{self.path} was written by a newer specmgr (format {version}; this one reads {VERSION}). "
+                f"Upgrade specmgr, or {self._advice}"
+            )
+        if (verdict := self._query("PRAGMA quick_check(1)")[0][0]) != "ok":
+            raise self._damaged(verdict)
+        if version < VERSION:
+            self._migrate(in_memory=read_only)
+
+    def _migrate(self, in_memory: bool) -> None:
+        """Bring the store to this format, whole or not at all. A reader migrates a copy, and leaves the file alone."""
+        if in_memory:
+            with contextlib.closing(self._db) as file, self._errors():
+                file.backup(copy := sqlite3.connect(":memory:", isolation_level=None))
+            self._db, copy.row_factory = copy, sqlite3.Row
+        with self.transaction():
+            for version in range(
+                self._query("PRAGMA user_version")[0][0], VERSION
+            ):  # Another run may be first.
+                for statement in MIGRATIONS[version]:
+                    self._db.execute(statement)
+
+    def _query(self, sql: str, *values: object) -> list[sqlite3.Row]:
+        with self._errors():
+            return self._db.execute(sql, values).fetchall()
+
+    @contextlib.contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.OperationalError as error:
+            raise SpecmgrError(
+                f"cannot use the results store {self.path}: {error}. "
+                "The trials in it are kept, and the same command will resume from them."
+            ) from error
+        except sqlite3.DatabaseError as error:
+            raise self._damaged(str(error)) from error
+
+    def _damaged(self, cause: str) -> InputError:
+        return InputError(
+            f"the results store {self.path} is damaged ({' '.join(cause.split())}), and has been left as it is. "
+            f"Move it away, or {self._advice}"
+        )
+
+
+def _read_knobs(text: str) -> Knobs:
+    return knobs_from_json(json.loads(text))
+
+
+def _read_trial(row: sqlite3.Row, name: str) -> Trial:
+    annotations = tuple(Annotation(*fields) for fields in json.loads(row["annotations"]))
+    config = Config(row["compilation_info"], annotations, _read_knobs(row["knobs"]))
+    resources = Resources(row["registers"], row["spill_bytes"], row["shared_bytes"])
+    details = ("status", "median_us", "samples", "message", "compile_s", "device", "limit_s", "default_us")
+    fields = {key: row[key] for key in details}
+    return Trial(name, config, resources=resources, transient=bool(row["transient"]), **fields)

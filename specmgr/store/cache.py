@@ -1,0 +1,266 @@
+"""Decide which stored trials a run may reuse: the keys that they are found by, and when they still hold."""
+
+import dataclasses
+import itertools
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+import psutil
+
+from specmgr import __version__
+from specmgr.bench import Timing
+from specmgr.core.ops import Op, Operand
+from specmgr.core.records import (
+    DEFAULT,
+    HEURISTIC,
+    Config,
+    DeviceInfo,
+    Dispatch,
+    Flags,
+    Knobs,
+    Resources,
+    Trial,
+    Work,
+    knobs_from_json,
+)
+from specmgr.core.stats import USUAL_NOISE
+from specmgr.iree.code_objects import assembler_version
+from specmgr.iree.flags import codegen_flags, named_values
+from specmgr.iree.release import COMPILER_VERSION
+from specmgr.iree.target import Chip, Target
+from specmgr.options import Options, usual_run_limit_s
+from specmgr.search.space import Space
+from specmgr.store import Store, StoredTrial, StoredWinner, digest, latest_trials
+from specmgr.store.run_log import RunLog
+
+# A new search starts from the winners of this many dispatches that differ from its own only in size.
+_MOST_WINNERS = 3
+# A failure that may be the machine's is believed once it has happened this often.
+_FAILURES_TO_BELIEVE = 2
+# The usual limit of a launch moves a little with the default's time, which does not make it a wider limit.
+_WIDER = 1.05
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """Where and how a run makes its trials."""
+
+    setup: Mapping[str, Any] = field(default_factory=dict)
+    """What can change any result. A trial is reused only if this is equal, but for flags that act before codegen."""
+    environment: Mapping[str, Any] = field(default_factory=dict)
+    """What can also make a config fail. A failure is reused only if this is equal too."""
+    chip: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(
+        cls, target: Target, chip: Chip, flags: Flags, device: DeviceInfo | None, timing: Timing
+    ) -> "Conditions":
+        setup = {
+            "compiler": COMPILER_VERSION,
+            "target": target.name,
+            "arch": chip.arch,
+            "flags": list(flags),
+            "device": device and device.product,
+            "timing": device and dataclasses.asdict(timing),
+        }
+        environment = {
+            "specmgr": __version__,
+            "assembler": assembler_version(target.backend),
+            "driver": device and device.driver,
+            "memory_gib": round(psutil.virtual_memory().total / 2**30),
+        }
+        return cls(
+            setup, environment, dataclasses.asdict(chip) | {"device": device and dataclasses.asdict(device)}
+        )
+
+
+def family(dispatch: Dispatch) -> tuple[object, ...]:
+    """Return what dispatches have in common when they differ only in size."""
+    op = dispatch.op
+    return op.kind, op.reductions, [(operand.element, operand.loops) for operand in op.operands]
+
+
+class TrialCache:
+    """Finds the trials of earlier runs that had the same conditions."""
+
+    def __init__(self, store: Store, conditions: Conditions, options: Options) -> None:
+        self._store, self._conditions, self._options = store, conditions, options
+        self._flags = conditions.setup.get("flags", [])
+        self._run: int | None = None
+
+    def begin_run(
+        self, model: str, dispatches: Sequence[Dispatch], started: float, run: int | None = None
+    ) -> RunLog:
+        """Add a run to the store. With `run`, go on with that one, whose dispatches are now these."""
+        listed = [
+            {"name": d.name, "kind": d.kind, "calls": d.calls, "default": d.default.text}
+            | {"key": self.keys(d)[0], "repaired_key": self.keys(d, repaired=True)[0]}
+            | {
+                "format_1_key": self._format_1_keys(d)[0],
+                "format_1_repaired_key": self._format_1_keys(d, True)[0],
+            }
+            for d in dispatches
+        ]
+        conditions = self._conditions
+        more = {"environment": dict(conditions.environment), "chip": dict(conditions.chip)}
+        if run is None:
+            run = self._store.begin_run(model, conditions.setup, listed, **more)
+        else:
+            self._store.set_dispatches(run, listed)
+        self._run = run
+        described = [
+            {name: entry[name] for name in ("key", "repaired_key", "kind")}
+            | {"run": run, "description": description(d)}
+            for d, entry in zip(dispatches, listed, strict=True)
+            if d.ops
+        ]
+        self._store.insert("dispatches", described)
+        return RunLog(self._store, run, started, {d.id: self.keys(d) for d in dispatches})
+
+    def keys(self, dispatch: Dispatch, repaired: bool = False) -> tuple[str, str]:
+        """Return the key of a dispatch's trials, and that of its family."""
+        setup = {**self._conditions.setup, "flags": codegen_flags([*self._flags, *dispatch.flags])}
+        # A trial that was compared with a wrong default says nothing of one that is compared with a repair.
+        reference = "repaired" if repaired or dispatch.default_spec else "default"
+        own = (dispatch.fingerprint, dispatch.default.text, timed_sizes(dispatch), reference)
+        return digest(setup, *own), digest(setup, family(dispatch))
+
+    def recall(self, dispatch: Dispatch, space: Space) -> list[Trial]:
+        """Return the stored trials that this run's space and limits would repeat, with their times on one scale."""
+        stored, ours = self._stored(dispatch), json.dumps(self._conditions.environment)
+        failures = Counter(s.trial.config for s in stored if s.trial.transient and s.environment == ours)
+        trials = [
+            found.trial
+            for found in latest_trials(stored)
+            if found.trial.status in ("ok", "compiled", "duplicate") or found.environment == ours
+            if not found.trial.transient or failures[found.trial.config] >= _FAILURES_TO_BELIEVE
+        ]
+        default = next((trial for trial in trials if trial.config == DEFAULT), Trial("", DEFAULT, "ok"))
+        holding = (trial for trial in trials if self._holds(dispatch, space, trial, default))
+        return [self._under_limits(trial, default.resources) for trial in holding]
+
+    def default_us(self, dispatch: Dispatch) -> float | None:
+        trials = (found.trial for found in latest_trials(self._stored(dispatch)))
+        return next((trial.median_us for trial in trials if trial.config == DEFAULT), None)
+
+    def winners_like(self, dispatch: Dispatch) -> list[Knobs]:
+        keys = () if self._options.fresh else (self.keys(dispatch)[1], self._format_1_keys(dispatch)[1])
+        return [knobs for key in keys for knobs in self._store.winners(key, _MOST_WINNERS)][:_MOST_WINNERS]
+
+    def trials_like(
+        self, dispatches: Sequence[Dispatch], most: int, fewest_trials: int
+    ) -> Iterator[tuple[Dispatch, list[Trial]]]:
+        """Yield stored dispatches that differ from these only in size, with their trials. Families take turns."""
+        own = {self.keys(dispatch, repaired)[0] for dispatch in dispatches for repaired in (False, True)}
+        families = () if self._options.fresh else dict.fromkeys(self.keys(d)[1] for d in dispatches)
+        found = (
+            [pair for pair in self._store.described_in(f, fewest_trials) if pair[0] not in own]
+            for f in families
+        )
+        in_turns = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*found)))
+        for key, described in itertools.islice(in_turns, most):
+            yield (
+                described_dispatch(key, described),
+                [one.trial for one in latest_trials(self._store.trials(key, key))],
+            )
+
+    def _stored(self, dispatch: Dispatch) -> list[StoredTrial]:
+        keys = (self._format_1_keys(dispatch)[0], self.keys(dispatch)[0])
+        stored = (found for key in keys for found in self._store.trials(key, dispatch.id))
+        usable = [found for found in stored if not self._options.fresh or found.run == self._run]
+        return usable and calibrated(usable, self._store.confirmed(keys))
+
+    def _format_1_keys(self, dispatch: Dispatch, repaired: bool = False) -> tuple[str, str]:
+        """Return the keys that format 1 used. It sorted the flags, so they are empty where the order matters."""
+        names = {name for name, _ in named_values(self._flags)}
+        if len(names) < len(self._flags) or dispatch.flags or len(dispatch.weights) > 1:
+            return "", ""
+        setup = {**self._conditions.setup, "flags": sorted(self._flags)}
+        parts = ["repaired"] * bool(repaired or dispatch.default_spec)
+        return digest(setup, dispatch.fingerprint, *parts), digest(setup, family(dispatch))
+
+    def _holds(self, dispatch: Dispatch, space: Space, trial: Trial, default: Trial) -> bool:
+        """Whether a trial can be reused. One that ran into a limit is tried again under a wider one."""
+        options, knobs = self._options, trial.config.knobs
+        if trial.config == DEFAULT:
+            wanted = "compiled" if options.compile_only else "ok"
+            return trial.status == wanted and not dispatch.default_spec
+        if not space.allows(knobs):
+            return False
+        if HEURISTIC not in knobs and (space.tiling_of(knobs) is None or space.config(knobs) != trial.config):
+            return False
+        if trial.status == "spills":
+            return trial.resources.spills_beyond(default.resources, options.max_spill_bytes)
+        if trial.status == "compiled":
+            return options.compile_only
+        run_s = options.run_timeout_s or usual_run_limit_s((default.median_us or 0) / 1e6) / _WIDER
+        limit_s = {"compile_timeout": options.compile_timeout_s, "run_timeout": run_s}
+        return (limit_s.get(trial.status) or 0) <= (trial.limit_s or 0)
+
+    def _under_limits(self, trial: Trial, default: Resources) -> Trial:
+        spills = trial.resources.spills_beyond(default, self._options.max_spill_bytes)
+        over = trial.status in ("ok", "compiled") and spills
+        return replace(trial, status="spills", median_us=None) if over else trial
+
+
+def description(dispatch: Dispatch) -> dict[str, object]:
+    return {
+        "ops": [asdict(op) for op in dispatch.ops],
+        "root": dispatch.root,
+        "work": asdict(dispatch.work),
+        "default": dict(dispatch.default.knobs),
+        "sizes": timed_sizes(dispatch),
+        "parts": dispatch.parts,
+    }
+
+
+def described_dispatch(name: str, found: Mapping[str, Any]) -> Dispatch:
+    """Return a dispatch that has a space and an estimate, but no code."""
+    ops, default = tuple(map(_op, found["ops"])), Config("", knobs=knobs_from_json(found["default"]))
+    more = {"work": Work(**found["work"]), "parts": found.get("parts", 1)}
+    return Dispatch(name, 1, b"", "", ops, found["root"], default, (), **more)
+
+
+def timed_sizes(dispatch: Dispatch) -> list[tuple[tuple[int, ...], float]]:
+    return [
+        (launch.workload, weight) for launch, weight in zip(dispatch.launches, dispatch.weights, strict=False)
+    ]
+
+
+def _op(found: Mapping[str, Any]) -> Op:
+    fields = _with_tuples(found)
+    fields["operands"] = tuple(Operand(**operand) for operand in fields["operands"])
+    return Op(**fields | {"as_matmul": found["as_matmul"] and _op(found["as_matmul"])})
+
+
+def _with_tuples(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _with_tuples(item) for key, item in value.items()}
+    return tuple(map(_with_tuples, value)) if isinstance(value, list) else value
+
+
+# Correct the scale of a stored run's trials by that run's final race.
+#
+# A search times the default once, and later runs scale its trials by that time. If the machine was busy just then, all
+# of them would seem far faster than they are, and no new config could become a finalist.
+
+
+def calibrated(stored: Sequence[StoredTrial], winners: Iterable[StoredWinner]) -> list[StoredTrial]:
+    """Return one dispatch's trials. Where a race belies a run's time for the default, its candidates get the race's."""
+    raced = {(won.run, won.config_key): won.default_us / won.tuned_us for won in winners if won.tuned_us}
+    defaults_us = {}
+    for found in stored if raced else ():
+        trial, speedup = found.trial, raced.get((found.run, digest(found.trial.config.text)))
+        if speedup and trial.median_us and trial.default_us:
+            implied_us = speedup * trial.median_us
+            if not 1 / USUAL_NOISE < implied_us / trial.default_us < USUAL_NOISE:
+                defaults_us[found.run] = implied_us
+    return [
+        replace(found, trial=replace(found.trial, default_us=defaults_us[found.run]))
+        if found.run in defaults_us and found.trial.median_us and found.trial.config != DEFAULT
+        else found
+        for found in stored
+    ]

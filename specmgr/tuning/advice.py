@@ -1,0 +1,330 @@
+"""Say why a search found little, where the model's time still goes, and what to try next."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from specmgr.core.ops import Op
+from specmgr.core.records import DEFAULT, Dispatch, Status
+from specmgr.core.stats import USUAL_NOISE
+from specmgr.iree.quirks.miscompiles import is_miscompiled
+from specmgr.iree.release import IM2COL_FLAG, SPLIT_REDUCTION_FLAG, STRIP_ASSERTIONS_FLAG
+from specmgr.iree.target import Chip
+from specmgr.model.extract import Lowering
+from specmgr.options import Options
+from specmgr.results import DispatchResult, PipelineResult, Remaining, time_shares
+from specmgr.search.cost_model.roofline import FAR_OFF, LARGE_SHARE
+from specmgr.tuning.plan import LEFT_OUT_BY_KNOB, LEFT_OUT_BY_ONLY
+from specmgr.tuning.task import TaskState, first_and_count
+from specmgr.tuning.validate import Validation
+
+FAIR_SEARCH_TRIALS = 24
+"""A search with fewer trials says little of what a dispatch can reach."""
+_LONG_REDUCTION = 1024
+_FEW_CHANNELS = 16
+_MUCH_HOST_TIME = 0.15
+_MANY_SUBMISSIONS = 4
+# A machine's speed counts as unsteady if it changed for dispatches with this share of the time.
+_UNSTEADY_SHARE = 0.2
+
+
+def commonest_failure(state: TaskState) -> Status | None:
+    """Return the one way in which most of a task's candidates were rejected or failed, if there is one."""
+    statuses = Counter(trial.status for trial in state.own_trials.values() if trial.config != DEFAULT)
+    most = (status for status, count in statuses.items() if 2 * count > statuses.total())
+    return next((status for status in most if status not in ("ok", "compiled", "duplicate")), None)
+
+
+def common_failure(state: TaskState) -> str | None:
+    """Describe a task's `commonest_failure`."""
+    if (status := commonest_failure(state)) is None:
+        return None
+    trials = [trial for trial in state.own_trials.values() if trial.config != DEFAULT]
+    messages = Counter(trial.message for trial in trials if trial.status == status)
+    some = f"{messages.total()} of {len(trials)} candidates"
+    if status == "spills":
+        return f"{some} were not timed, since they spill more than --max-spill allows"
+    return f"{some} ended in {status}: {messages.most_common(1)[0][0]}"
+
+
+def assertions_split_the_run(lowering: Lowering) -> bool:
+    return min(lowering.assertions, lowering.extra_submissions) >= _MANY_SUBMISSIONS
+
+
+def host_time_warnings(
+    lowering: Lowering, results: Iterable[DispatchResult], model_us: float | None
+) -> Iterator[str]:
+    """Warn if assertions seem to keep much of the model's time outside its kernels, where no spec reaches."""
+    kernels_us = sum(result.total_us for result in results)
+    outside = 1 - kernels_us / model_us if model_us else 0
+    if outside > _MUCH_HOST_TIME and assertions_split_the_run(lowering):
+        yield (
+            f"{outside:.0%} of the model's time is outside its kernels. The likely cause is that its "
+            f"{lowering.assertions} assertions, such as checks of its inputs' shapes, split each run into "
+            f"{lowering.extra_submissions + 1} submissions to the device. If you can do without those checks, "
+            f"end the command with `-- {STRIP_ASSERTIONS_FLAG}`"
+        )
+
+
+def unsteady_speed_warnings(
+    results: Mapping[str, DispatchResult], states: Sequence[TaskState]
+) -> Iterator[str]:
+    """Warn if the defaults that hold much of the time ran at one speed in the search, and at another in their races."""
+    shares, changes = time_shares(results.values()), []
+    for key, trials in (pair for state in states for pair in state.trials.items()):
+        searched_us, result = trials[DEFAULT].median_us if DEFAULT in trials else None, results[key]
+        if searched_us and result.baseline_us:
+            factor = max(searched_us / result.baseline_us, result.baseline_us / searched_us)
+            changes += [(shares.get(result.name, 0), factor, result.name)] * (factor > USUAL_NOISE)
+    if sum(share for share, _, _ in changes) > _UNSTEADY_SHARE:
+        _, factor, name = max(changes)
+        yield (
+            f"this machine's speed varied during the run: two timings of the default of {name} differ by a factor "
+            f"of {factor:.1f}. So the times, floors and shares are rough, and the search may have missed "
+            "gains. The speedups' intervals allow for the noise"
+        )
+
+
+def wrong_default_warnings(
+    dispatches: Sequence[Dispatch], states: Sequence[TaskState], chip: Chip
+) -> Iterator[str]:
+    """Warn of the defaults that were repaired, and of those known to be wrong that were not checked."""
+    faults = [(state.task, state.check.fault) for state in states if state.check and state.check.fault]
+    for miscompiled, what in ((True, "IREE MISCOMPILES"), (False, "IREE's own config fails for")):
+        if found := [pair for pair in faults if (pair[1].status == "wrong_result") == miscompiled]:
+            names = first_and_count([member for task, _ in found for member in task.members])
+            yield (
+                f"DO NOT COMPILE THIS MODEL WITHOUT THE SPEC. {what} {names}: {found[0][1].message}. "
+                "The spec gives each a config that agrees with the CPU, and the times before tuning are those "
+                "with the first such config"
+            )
+    decided = (state for state in states if state.check and (state.check.cleared or state.check.repair))
+    checked = {member.id for state in decided for member in state.task.members}
+    if wrong := [d for d in dispatches if is_miscompiled(d, chip, d.default) and d.id not in checked]:
+        yield (
+            f"IREE's own config for {first_and_count(wrong)} is of a kind that gives WRONG RESULTS on NVIDIA, and "
+            "this run has not repaired it. A run that tunes it on a GPU writes a rule that is right"
+        )
+
+
+def far_off_warnings(
+    results: Mapping[str, DispatchResult],
+    dispatches: Sequence[Dispatch],
+    states: Sequence[TaskState],
+    chip: Chip,
+) -> Iterator[str]:
+    """Warn of each dispatch that holds much of the tuned model's time, and is far off its floor."""
+    shares = time_shares(results.values())
+    searched = {member.id: state for state in states if not state.failure for member in state.task.members}
+    for dispatch in dispatches:
+        result, share = results[dispatch.id], shares.get(dispatch.name, 0)
+        if not (result.floor_us and result.time_us and share > LARGE_SHARE):
+            continue
+        if (ratio := result.time_us / result.floor_us) > FAR_OFF:
+            if dispatch.id in searched:
+                cause = _of_search(searched[dispatch.id], dispatch, chip)
+            else:
+                inherent = dispatch.op.sizes and _of_op(dispatch, chip, has_mma=True)
+                cause = inherent or f"it was not tuned: {result.reason}"
+            yield (
+                f"{dispatch.name} takes {share:.0%} of the kernels' time, and is {ratio:.0f} times off its floor "
+                f"of {result.floor_us:.1f} us. The likely cause is that {cause}"
+            )
+
+
+def _of_search(state: TaskState, dispatch: Dispatch, chip: Chip) -> str:
+    tried, space = state.stats.ended - 1, state.task.space
+    if failure := common_failure(state):
+        return failure
+    if cause := _of_op(dispatch, chip, any(knobs.keys() & {"mma_kind", "qk_mma"} for knobs in space.tilings)):
+        return cause
+    if tried < min(FAIR_SEARCH_TRIALS, len(space.tilings)):
+        count = max(tried, 0)
+        return f"only {count} of its configs were tried; give the run a larger --budget or more --trials"
+    return _of_layout(dispatch) or (
+        f"IREE generates slow code for this {dispatch.kind} under all {tried} configs that were tried; "
+        "other compiler options, such as those that --pipeline tries, may give it another form"
+    )
+
+
+def _of_op(dispatch: Dispatch, chip: Chip, has_mma: bool) -> str | None:
+    """Return a cause that no config can remove, if there is one."""
+    op = dispatch.op
+    results = math.prod(op.sizes[loop] for loop in op.parallel)
+    length = math.prod(op.sizes[loop] for loop in op.reductions)
+    if op.kind == "other":
+        return f"IREE runs each row of {op.name} on one thread, and a row has {length} elements"
+    if length >= _LONG_REDUCTION and _independent_tiles(op, results) < chip.compute_units / 2:
+        advice = "" if op.kind == "attention" else f"; {SPLIT_REDUCTION_FLAG} may spread it"
+        return (
+            f"its {results} results each reduce {length} values, which leaves most of the chip idle{advice}"
+        )
+    if chip.mmas and dispatch.work.matmul_flops and not has_mma and op.form != "data_tiled":
+        if op.form == "plain":
+            types = " and ".join(dict.fromkeys(operand.element for operand in op.factors))
+            return f"IREE has no matrix instruction for its shape and its types, {types}"
+        return "its body does more than multiply and add, so IREE cannot use matrix instructions for it"
+    if chip.backend == "cpu" and any(o.element in ("f16", "bf16") for o in op.operands):
+        return "the CPU has to convert each 16-bit float before it computes with it"
+    return None
+
+
+def _independent_tiles(op: Op, results: int) -> float:
+    """Estimate how many workgroups the results can usefully be cut into."""
+    return results / (op.extent("n") if op.kind == "attention" else 1 if op.kind == "reduction" else 256)
+
+
+def _of_layout(dispatch: Dispatch) -> str | None:
+    """Return a cause that makes every config slower, if there is one."""
+    op = dispatch.op
+    if dispatch.indexed:
+        return "it reads or writes through indices, so its accesses are scattered"
+    if any(op.dynamic):
+        return "its sizes are dynamic, so IREE masks its loads; static or bounded sizes would help"
+    if op.kind == "convolution" and op.roles["channel"] and op.extent("channel") < _FEW_CHANNELS:
+        return f"it has only {op.extent('channel')} input channels, so its loads are narrow and scattered"
+    if op.kind == "convolution" and set(op.operands[0].loops[-1]) & set(op.roles["image"]):
+        return (
+            "its channels come first, so IREE gathers the image one element at a time; "
+            f"{IM2COL_FLAG} or a channels-last model may help"
+        )
+    odd = [size for size in op.sizes if size > 8 and size % 8]
+    if op.kind in ("contraction", "attention") and odd:
+        return f"its size of {odd[-1]} is no multiple of 8, so IREE's loads are narrow and masked"
+    return None
+
+
+# Each step is ranked by the time above the floors that it can reach, times the part of that time which it is
+# expected to save. These parts are judgements and not measurements, so no figure that follows from them is shown.
+_FIRST_SEARCH = 0.5
+_WIDER_LIMIT = 0.3
+_FEWER_SUBMISSIONS = 0.7
+_OTHER_OPTIONS = 0.15
+_OPTIONS_NOT_REACHED = 0.05
+# A step has to promise this share of the model's time to be worth naming.
+_LEAST_GAIN = 0.02
+
+_LIMITS = {"spills": "--max-spill", "compile_timeout": "--compile-timeout"}
+_PIPELINE = "Add --pipeline to tune the compiler's options too, which can gain more"
+_NOTHING = (
+    "More search is not likely to gain much. What is left needs a change to the model, such as a "
+    "smaller element type, or to the compiler"
+)
+_ONLY_OUTSIDE = (
+    "More search is not likely to gain much. The kernels are near their floors, and no spec changes the time "
+    "outside them, which goes to launching them and allocating memory"
+)
+_STRIP_ASSERTIONS = (
+    f"If you can do without the model's assertions, run again with `-- {STRIP_ASSERTIONS_FLAG}` at the end of the "
+    "command. That cuts the time outside the kernels"
+)
+_CANNOT_TELL = (
+    "Run again, on a quieter machine or with a larger --budget, since this run cannot tell whether the model is "
+    "faster"
+)
+_MEND = "Make the model work first, since it fails even untuned"
+_MEND_WITH_PIPELINE = f"{_MEND}. Add --pipeline to look for compiler options under which it works"
+_MEND_BY_HAND = f"{_MEND}. No option that was tried mends it, so change the model or your compiler flags"
+
+_Step = tuple[float, str]
+"""The microseconds that it is expected to save, and what to do."""
+
+
+@dataclass(frozen=True)
+class RunEnd:
+    """What a run has found by the time that it ends."""
+
+    results: Mapping[str, DispatchResult]
+    """By the dispatches' ids."""
+    states: Sequence[TaskState]
+    finished: Collection[TaskState]
+    """Those whose search had nothing more to try."""
+    final: Validation
+    lowering: Lowering
+    options: Options
+    pipeline: PipelineResult | None
+
+    def remaining(self) -> Remaining | None:
+        """Return None if no dispatch was timed."""
+        results = self.results.values()
+        if not (kernel_us := sum(result.total_us for result in results)):
+            return None
+        model_us = self.final.delivered_us
+        # Kernels that are timed alone start with cold caches, so their sum can be more than the model's time.
+        total_us = max(model_us or 0, kernel_us)
+
+        def share(*outcomes: str) -> float:
+            return sum(result.total_us for result in results if result.outcome in outcomes) / total_us
+
+        gain_us, step = max(self._steps(total_us - kernel_us), default=(0, ""))
+        if gain_us < _LEAST_GAIN * total_us:
+            # Other options can remove whole dispatches, so they may gain even where each is at its floor.
+            near_floors = _above_floors_us(results) < min(total_us - kernel_us, kernel_us / 3)
+            step = (_ONLY_OUTSIDE if near_floors else _NOTHING) if self.pipeline else _PIPELINE
+        if self.final.model.conclusive is False:
+            step = _CANNOT_TELL
+        if self.final.fails_untuned:
+            step = _MEND_BY_HAND if self.pipeline else _MEND_WITH_PIPELINE
+        return Remaining(
+            tuned=share("improved"),
+            untuned=share("kept_default", "not_run"),
+            skipped=share("skipped"),
+            outside_kernels=1 - kernel_us / total_us if model_us else None,
+            untimed_dispatches=sum(bool(result.calls and not result.time_us) for result in results),
+            next_step=step,
+        )
+
+    def _steps(self, outside_us: float) -> Iterator[_Step]:
+        results = self.results.values()
+        for option, reason in (("--only", LEFT_OUT_BY_ONLY), ("--knob", LEFT_OUT_BY_KNOB)):
+            left_out_us = _above_floors_us(result for result in results if result.reason == reason)
+            yield (
+                _FIRST_SEARCH * left_out_us,
+                f"Run again without {option}, to tune the dispatches that it left out",
+            )
+        gains_us = defaultdict[str, float](float)
+        for state in self.states:
+            for gain_us, step in self._steps_of_task(state):
+                gains_us[step] += gain_us
+        yield from ((gain_us, step) for step, gain_us in gains_us.items())
+        if assertions_split_the_run(self.lowering):
+            yield _FEWER_SUBMISSIONS * outside_us, _STRIP_ASSERTIONS
+        everything_us = _above_floors_us(results) + outside_us
+        if self.pipeline is None:
+            yield _OTHER_OPTIONS * everything_us, _PIPELINE
+        elif any(variant.status == "not_reached" for variant in self.pipeline.tried):
+            advice = "Run again with a larger --budget, since there was no time to try all compiler options"
+            yield _OPTIONS_NOT_REACHED * everything_us, advice
+
+    def _steps_of_task(self, state: TaskState) -> Iterator[_Step]:
+        if state.failure or not state.task.searched:
+            return
+        members = [self.results[member.id] for member in state.task.members]
+        above_us, stats = _above_floors_us(members), state.stats
+        if (race := self.final.confirmations.get(state.task)) and race.unsettled:
+            gain_us = sum(member.total_us for member in members) * (1 - 1 / race.unsettled)
+            yield (
+                gain_us,
+                "Run again, on a quieter machine if you can, since timing noise hid a likely gain",
+            )
+        if option := _LIMITS.get(commonest_failure(state) or ""):
+            yield (
+                _WIDER_LIMIT * above_us,
+                f"Raise {option}, which kept most candidates of a dispatch from being timed",
+            )
+            return
+        # The longer a search has gone on, and the longer ago its last gain was, the less more of it will find.
+        part = _FIRST_SEARCH * min(FAIR_SEARCH_TRIALS / max(stats.asked + stats.since_gain, 1), 1)
+        if state.most_trials and state.most_trials <= stats.asked < state.task.space.size:
+            yield part * above_us, "Run again with more --trials. The search goes on from the stored trials"
+        elif state not in self.finished:
+            yield (
+                part * above_us,
+                "Run again, or with a larger --budget. The search goes on from the stored trials",
+            )
+
+
+def _above_floors_us(results: Iterable[DispatchResult]) -> float:
+    """Return the time in one run of the model that these dispatches take beyond their floors."""
+    return sum(one.total_us * (1 - (one.floor_us or 0) / one.time_us) for one in results if one.time_us)

@@ -1,0 +1,371 @@
+"""Confirm each task's winner: race its fastest configs against the baseline and the existing rule."""
+
+import concurrent.futures
+import functools
+import statistics
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
+
+from specmgr.core import stats
+from specmgr.core.records import DEFAULT, Artifact, Backend, Candidate, Config, Trial
+from specmgr.core.worker import in_background
+from specmgr.generators.rules import ExistingRules
+from specmgr.measure.evaluator import Evaluator, regression
+from specmgr.measure.protocols import Built, Failure, Race, RaceEntry
+from specmgr.measure.race import any_unsettled, race_dispatch, until_settled
+from specmgr.tuning.other_sizes import Slowdown, worst_slowdown
+from specmgr.tuning.task import Task, TaskState
+
+# A task is raced up to this many times in all, if its finalists fail the fuller check or noise hides their gain.
+_MOST_ATTEMPTS = 3
+_BUILDS_PER_BUILDER = 3
+# A task with less than this share of the time has only one finalist.
+_MINOR_SHARE = 0.08
+# A winner that is slower at sizes that it was not tuned for must save this share of all the tasks' time.
+_GAIN_WORTH_A_SLOWDOWN = 0.01
+# Two of the search's timings of one config can differ by this share, so all that are as close to the best compete.
+_NOISE = {"cpu": 0.15, "hip": 0.02, "cuda": 0.02}
+# A GPU's times are steady, so this share of a race decides most. A close call is raced again, up to the whole.
+_FIRST_SHARE = {"cpu": 1.0, "hip": 1 / stats.MOST_RACES, "cuda": 1 / stats.MOST_RACES}
+
+
+@dataclass(frozen=True)
+class ContestantTimes:
+    """How one contestant did across a task."""
+
+    config: Config
+    """The representative's."""
+    times_us: Mapping[str, float] = field(default_factory=dict)
+    """For one call of each member, by its id."""
+    totals_us: Sequence[float] = ()
+    """For each round, the task's time in one run of the model."""
+    failure: Trial | None = None
+    rounds_us: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    """For one call of each member, its time in each round."""
+    not_finite: frozenset[str] = frozenset()
+    """The ids of the members whose outputs were mostly NaN or infinite when it was checked."""
+
+    def against(self, other: "ContestantTimes") -> stats.Comparison:
+        return stats.compare(other.totals_us, self.totals_us, stats.KERNEL_MARGIN)
+
+    def paired_with(self, default: "ContestantTimes") -> "ContestantTimes":
+        """Return these times such that each member's ratio to the default's is its speedup in the race."""
+        if self.failure or default.failure:
+            return self
+        times_us = {
+            key: stats.paired_time_us(default.rounds_us[key], own) for key, own in self.rounds_us.items()
+        }
+        return replace(self, times_us=times_us)
+
+    def interval(self, default: "ContestantTimes", key: str) -> tuple[float, float] | None:
+        """Return the confidence interval of one member's speedup."""
+        if key not in self.rounds_us or key not in default.rounds_us:
+            return None
+        return stats.compare(default.rounds_us[key], self.rounds_us[key], stats.KERNEL_MARGIN).interval
+
+
+@dataclass(frozen=True, eq=False)
+class Confirmation:
+    """The result of a task's race. A winner is clearly faster than both the default and the existing rule."""
+
+    task: Task
+    default: ContestantTimes
+    existing: ContestantTimes | None = None
+    winner: ContestantTimes | None = None
+    failures: tuple[Trial, ...] = ()
+    """The finalists that passed their first check, but not this fuller one."""
+    unsettled: float | None = None
+    """With no winner, the speedup of a finalist that seemed much faster, in a race too noisy to tell."""
+    slowdown: Slowdown | None = None
+    """Where the best finalist is slower than the default, at a size that it was not tuned for."""
+
+    @property
+    def default_beats_existing(self) -> bool:
+        if self.existing is None or self.default.failure:
+            return False
+        return bool(self.existing.failure) or self.existing.against(self.default).verdict == "slower"
+
+
+@dataclass(frozen=True)
+class Pace:
+    """How much confirming there is time for."""
+
+    finalists: int = 3
+    """The most for each task."""
+    share: float = 1.0
+    """How much of the usual time each race gets."""
+    goes_on: Callable[[], bool] = field(default=lambda: True)
+    """Whether there is time for one more race."""
+
+    def share_on(self, backend: Backend) -> float:
+        return min(self.share, _FIRST_SHARE[backend])
+
+
+def finalists(state: TaskState, everyone: Sequence[TaskState], backend: Backend, most: int) -> list[Config]:
+    """Return up to `most` configs that beat the default, and that may be the fastest."""
+    if (state.stats.best_us or 0) < _MINOR_SHARE * sum(other.stats.best_us or 0 for other in everyone):
+        most = 1
+    leaders, default_us = state.leaders(), state.time_us(DEFAULT) or 0
+    close = (pair for pair in leaders if pair[0] <= leaders[0][0] * (1 + _NOISE[backend]))
+    return [config for time_us, config in close if time_us * (1 + stats.KERNEL_MARGIN) < default_us][:most]
+
+
+def confirm(
+    evaluator: Evaluator,
+    states: Sequence[TaskState],
+    existing: ExistingRules,
+    backend: Backend,
+    pace: Pace,
+    known: Mapping[Task, Confirmation] | None = None,
+) -> dict[Task, Confirmation]:
+    """Race the tasks that have a finalist or an existing rule, those that gain most first, while there is time.
+
+    The races in `known` have been run already, and stand unless a failure or noise left them with no winner.
+    """
+    confirmations, attempts = dict(known or {}), Counter[TaskState]()
+    standing = {
+        task
+        for task, found in confirmations.items()
+        if found.winner or not (found.failures or found.unsettled)
+    }
+    unraced = (state for state in states if not state.failure and state.task not in standing)
+    waiting = deque(sorted(unraced, key=_gain_us, reverse=True))
+    while waiting and (pace.goes_on() or not attempts):
+        # The builds of several tasks go together, to keep all builders busy.
+        batch: dict[TaskState, list[list[Candidate]]] = {}
+        candidates: list[Candidate] = []
+        while waiting and len(candidates) < _BUILDS_PER_BUILDER * len(evaluator.builders):
+            state = waiting.popleft()
+            configs = finalists(state, states, backend, pace.finalists)
+            if len(rows := _contestants(state.task, configs, existing)) > 1:
+                batch[state] = rows
+                candidates += (candidate for row in rows for candidate in row)
+        built = iter(evaluator.build(candidates))
+        for state, rows in batch.items():
+            if attempts and not pace.goes_on():
+                break
+            task = state.task
+            code = [[next(built) for _ in row] for row in rows]
+            earlier = confirmations[task].failures if task in confirmations else ()
+            found = _confirm_task(evaluator, task, rows, code, existing, backend, pace)
+            found = confirmations[task] = replace(found, failures=(*earlier, *found.failures))
+            for trial in found.failures:
+                state.reject(trial)
+            attempts[state] += 1
+            if found.winner or attempts[state] == _MOST_ATTEMPTS:
+                continue
+            if len(found.failures) > len(earlier):
+                waiting.appendleft(state)
+            elif found.unsettled:
+                waiting.append(state)  # The noise may have passed by the time that the others have raced.
+    least_gain_us = _GAIN_WORTH_A_SLOWDOWN * sum(state.stats.best_us or 0 for state in states)
+    raced = (confirmations[state.task] for state in states if state.task in confirmations)
+    return {found.task: _unless_poor_trade(found, least_gain_us) for found in raced}
+
+
+def race_finalists(
+    evaluator: Evaluator,
+    task: Task,
+    configs: Sequence[Config],
+    existing: ExistingRules,
+    backend: Backend,
+    pace: Pace,
+) -> Confirmation:
+    """Race one task. This leaves its state alone, so it may run beside the search."""
+    rows = _contestants(task, configs, existing)
+    return _confirm_task(evaluator, task, rows, list(map(evaluator.build, rows)), existing, backend, pace)
+
+
+def _confirm_task(
+    evaluator: Evaluator,
+    task: Task,
+    rows: list[list[Candidate]],
+    built: list[list[Built]],
+    existing: ExistingRules,
+    backend: Backend,
+    pace: Pace,
+) -> Confirmation:
+    """Of the finalists that clearly win, take the fastest that also holds up at other sizes, or else the fastest."""
+    found, clear = _judge(task, _race(evaluator, task, rows, built, pace, backend), existing)
+    own, code = task.representative, {row[0].config: made[0] for row, made in zip(rows, built, strict=True)}
+    for finalist in clear:
+        default, artifact = built[0][0], code[finalist.config]
+        assert isinstance(default, Artifact) and isinstance(artifact, Artifact)
+        worst = worst_slowdown(
+            evaluator, own, found.default.times_us[own.id], default, artifact, pace.goes_on
+        )
+        if isinstance(worst, Failure):
+            found = replace(found, failures=(*found.failures, worst.trial(own.id, finalist.config)))
+        elif worst is None:
+            return replace(found, winner=finalist, slowdown=None)
+        elif found.winner is None:
+            found = replace(found, winner=finalist, slowdown=worst)
+    return found
+
+
+def _unless_poor_trade(found: Confirmation, least_gain_us: float) -> Confirmation:
+    """Drop a winner that gains little at the size that was tuned, and loses at another."""
+    if found.winner and found.slowdown:
+        gain_us = statistics.median(found.default.totals_us) - statistics.median(found.winner.totals_us)
+        if gain_us < least_gain_us:
+            return replace(found, winner=None)
+    return found
+
+
+def _gain_us(state: TaskState) -> float:
+    return (state.default_us or 0) - (state.stats.best_us or 0)
+
+
+def _contestants(task: Task, configs: Sequence[Config], existing: ExistingRules) -> list[list[Candidate]]:
+    """Return a row with a candidate for each member: for the default, any existing rules, and each config."""
+    default, *others = ([task.candidate(m, config) for m in task.runnable] for config in (DEFAULT, *configs))
+    old = [existing[c.dispatch.id].candidate if c.dispatch.id in existing else c for c in default]
+    return [default, *([old] if any(member.id in existing for member in task.runnable) else []), *others]
+
+
+def _race(
+    evaluator: Evaluator,
+    task: Task,
+    rows: list[list[Candidate]],
+    built: list[list[Built]],
+    pace: Pace,
+    backend: Backend,
+) -> list[ContestantTimes]:
+    code = {member.id: [row[index] for row in built] for index, member in enumerate(task.runnable)}
+
+    def run() -> list[Race]:
+        return [
+            race_dispatch(evaluator, m, launch, code[m.id], share=pace.share_on(backend))
+            for m, launch, _ in task.launches
+        ]
+
+    def timings(races: Sequence[Race]) -> list[ContestantTimes]:
+        return [_timings(task, row, [race.entries[i] for race in races]) for i, row in enumerate(rows)]
+
+    def settled(races: Sequence[Race]) -> list[ContestantTimes]:
+        ids = frozenset(m.id for (m, *_), race in zip(task.launches, races, strict=True) if not race.finite)
+        found = [replace(one, not_finite=ids) for one in timings(races)]
+        return [_unless_regressing(task, one.paired_with(found[0]), i, races) for i, one in enumerate(found)]
+
+    def is_open(totals_us: Sequence[Sequence[float]]) -> bool:
+        rivals = totals_us[:2]  # The second is the existing rule, if there is one.
+        pairs = ((rival, own) for rival in rivals for own in totals_us[1:] if rival and own)
+        found = (stats.compare(rival, own, stats.KERNEL_MARGIN) for rival, own in pairs)
+        may_yet_win = any(one.verdict == "same" and one.speedup > 1 + stats.KERNEL_MARGIN for one in found)
+        return any_unsettled(totals_us) or (may_yet_win and pace.share_on(backend) < pace.share)
+
+    return settled(
+        until_settled(run, lambda races: [one.totals_us for one in timings(races)], pace.goes_on, is_open)
+    )
+
+
+def _timings(task: Task, row: Sequence[Candidate], entries: Sequence[RaceEntry]) -> ContestantTimes:
+    """Sum up one contestant's entries in the races of the task's launches."""
+    by_member: dict[str, list[list[float]]] = defaultdict(list)
+    weighted = []
+    for (member, launch, count), entry in zip(task.launches, entries, strict=True):
+        if failure := entry.failure or (None if all(entry.rounds) else Failure("compiled", "not measured")):
+            config = next(candidate.config for candidate in row if candidate.dispatch.id == member.id)
+            return ContestantTimes(row[0].config, failure=failure.trial(member.id, config))
+        medians = stats.medians(entry.rounds)
+        by_member[member.id].append([member.weights[launch] * time_us for time_us in medians])
+        weighted.append([count * time_us for time_us in medians])
+    rounds_us = {key: _sums(launches) for key, launches in by_member.items()}
+    times_us = {key: statistics.median(own) for key, own in rounds_us.items()}
+    return ContestantTimes(row[0].config, times_us, _sums(weighted), rounds_us=rounds_us)
+
+
+def _sums(launches: Sequence[Sequence[float]]) -> list[float]:
+    """Add up the launches' times, round by round."""
+    return list(map(sum, zip(*launches, strict=False)))
+
+
+def _unless_regressing(
+    task: Task, own: ContestantTimes, index: int, races: Sequence[Race]
+) -> ContestantTimes:
+    """Fail a contestant that is clearly slower than the default at one of several sizes."""
+    for (member, launch, _), race in zip(task.launches, races, strict=True) if len(task.sizes) > 1 else ():
+        before, after = race.entries[0], race.entries[index]
+        if own.failure or before.failure or not all(before.rounds):
+            break
+        found = stats.compare(stats.medians(before.rounds), stats.medians(after.rounds), stats.SIZE_MARGIN)
+        if found.verdict == "slower":
+            return ContestantTimes(
+                own.config, failure=regression(member, launch).trial(member.id, own.config)
+            )
+    return own
+
+
+def _judge(
+    task: Task, timings: list[ContestantTimes], rules: ExistingRules
+) -> tuple[Confirmation, list[ContestantTimes]]:
+    """Return the race's result with no winner yet, and the finalists that could be it, the fastest first."""
+    default, *challengers = timings
+    existing = challengers.pop(0) if any(member.id in rules for member in task.runnable) else None
+    if default.failure:
+        return Confirmation(task, default), []
+    rivals = [default, *([existing] if existing and not existing.failure else [])]
+    ran = [challenger for challenger in challengers if not challenger.failure]
+    clear = [one for one in ran if all(one.against(rival).verdict == "faster" for rival in rivals)]
+    clear.sort(key=lambda challenger: -challenger.against(default).speedup)
+    failures = (challenger.failure for challenger in challengers if challenger.failure)
+    closest = [min((one.against(rival) for rival in rivals), key=lambda c: c.speedup) for one in ran]
+    unsettled = max((c.speedup for c in closest if c.unsettled and c.speedup > 1 and not clear), default=None)
+    return Confirmation(task, default, existing, None, tuple(failures), unsettled), clear
+
+
+class EarlyRaces:
+    """Races one task at a time, in a thread. Where timing pauses the compilers, it races none."""
+
+    def __init__(
+        self,
+        evaluator: Evaluator,
+        existing: ExistingRules,
+        backend: Backend,
+        interrupted: Callable[[], bool] = lambda: False,
+    ) -> None:
+        self._evaluator, self._existing, self._backend = evaluator, existing, backend
+        self._pace = Pace(goes_on=lambda: not interrupted())
+        self._races: dict[TaskState, tuple[list[Config], Future[Confirmation]]] = {}
+
+    def start(self, ready: Sequence[TaskState], everyone: Sequence[TaskState]) -> None:
+        """Start the race of one of the ready tasks, unless another is under way.
+
+        The smallest goes first, since it gets the fewest trials, and so its finalists are the least likely to change.
+        """
+        if self._evaluator.pauses_builders or not all(race.done() for _, race in self._races.values()):
+            return
+        for state in sorted(filter(self._needs_race, ready), key=lambda state: state.stats.best_us or 0):
+            if configs := finalists(state, everyone, self._backend, self._pace.finalists):
+                arguments = (self._evaluator, state.task, configs, self._existing, self._backend, self._pace)
+                self._races[state] = configs, in_background(functools.partial(race_finalists, *arguments))
+                return
+
+    def _needs_race(self, state: TaskState) -> bool:
+        """A race that has lapsed is run again, unless it ruled out a finalist, which `results` has yet to say."""
+        if state.failure or self.holds(state):
+            return False
+        if state not in self._races:
+            return True
+        found = self._races[state][1].result()
+        return not (found.failures or found.default.failure)
+
+    def holds(self, state: TaskState) -> bool:
+        """Whether a task has had its race, or is having it, and no faster config has turned up since."""
+        return (
+            state in self._races and finalists(state, [state], self._backend, 1) == self._races[state][0][:1]
+        )
+
+    def results(self, wait_s: float | None = None) -> dict[Task, Confirmation]:
+        """Return the races that hold, or in which a finalist failed. Those finalists are ruled out for good."""
+        done = concurrent.futures.wait([race for _, race in self._races.values()], wait_s).done
+        known = {}
+        for state, found in ((s, race.result()) for s, (_, race) in self._races.items() if race in done):
+            holds = self.holds(state) and not found.default.failure
+            for trial in found.failures:
+                state.reject(trial)
+            if holds or found.failures:
+                known[state.task] = found if holds else replace(found, winner=None)
+        return known

@@ -1,0 +1,229 @@
+"""The model under each set of pipeline options: which sets to try, lowering them, and which come out the same."""
+
+import concurrent.futures
+import functools
+import math
+from collections import Counter, deque
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from pathlib import Path
+
+from specmgr.core.errors import LoweringError
+from specmgr.core.files import write_atomically
+from specmgr.core.records import Dispatch, Flags
+from specmgr.core.worker import in_background
+from specmgr.iree.flags import passes_in, range_spec_flag
+from specmgr.iree.ir.split_ops import Split, SplittableOp
+from specmgr.iree.pipeline_options import OPTIONS, PipelineOption, flags_acting_on, flags_of
+from specmgr.iree.release import COMPILER_VERSION, SPLIT_SPEC_FLAG
+from specmgr.measure.context import TuneContext
+from specmgr.measure.protocols import ModelCompiler
+from specmgr.model.kernels import UNCONFIGURABLE
+from specmgr.specs.preprocessing import emit_split_spec
+
+_TICK_S = 0.1
+
+
+@dataclass(eq=False)
+class Variant:
+    """A set of options, and what is known of the model under them."""
+
+    options: tuple[PipelineOption, ...]
+    flags: Flags
+    """What they add to the run's flags."""
+    split_spec: str | None = None
+    dispatches: tuple[Dispatch, ...] | None = None
+    """None until it has been lowered."""
+    extra_submissions: int = 0
+    same_as: "Variant | None" = None
+    """An earlier variant that has the same dispatches, in as many submissions."""
+    failure: str | None = None
+    model_us: float | None = None
+
+    @property
+    def name(self) -> str:
+        return " + ".join(option.name for option in self.options) or "your flags alone"
+
+    @property
+    def range_spec(self) -> str | None:
+        return next(filter(None, (option.range_spec for option in self.options)), None)
+
+    @property
+    def original(self) -> "Variant":
+        return self.same_as or self
+
+    @property
+    def called(self) -> list[Dispatch]:
+        return [dispatch for dispatch in self.dispatches or () if dispatch.calls]
+
+    @property
+    def launches(self) -> int:
+        """The most in one run of the model. Of a specialized dispatch, only the kernels that a size selects count."""
+        by_size, always = Counter[str](), 0
+        for dispatch in self.called:
+            for use in dispatch.sizes:
+                by_size[use.at] += use.calls
+            always += 0 if dispatch.sizes else dispatch.calls
+        return always + max(by_size.values(), default=0)
+
+
+def identity(dispatch: Dispatch) -> Hashable:
+    """Return what is equal for the dispatches, in whichever variants, that are one kernel timed at the same sizes."""
+    sizes = tuple((use.at, dispatch.launches[use.launch].workload) for use in dispatch.sizes)
+    return dispatch.fingerprint or dispatch.name, dispatch.default.text, sizes, *flags_acting_on(dispatch)
+
+
+class Variants:
+    """All the variants of a run, in the order in which they were first asked for."""
+
+    def __init__(self, context: TuneContext, folder: Path, split_name: str) -> None:
+        """Split specs are written to `folder`, each as a file named `split_name`."""
+        self._context, self._folder, self._split_name = context, folder, split_name
+        self._by_options: dict[frozenset[PipelineOption], Variant] = {}
+        self._by_dispatches: dict[Hashable, Variant] = {}
+        self._kept: set[Flags] = set()
+
+    @property
+    def all(self) -> list[Variant]:
+        return list(self._by_options.values())
+
+    def get(self, options: Iterable[PipelineOption]) -> Variant:
+        if (key := frozenset(options)) not in self._by_options:
+            ordered = sorted(
+                key, key=lambda one: (OPTIONS.index(one) if one in OPTIONS else len(OPTIONS), one.name)
+            )
+            variant = self._by_options[key] = Variant(tuple(ordered), flags_of(ordered, self._context.flags))
+            if splits := [option.split for option in ordered if option.split]:
+                header = {"compiler": COMPILER_VERSION, "target": self._context.target.name}
+                variant.split_spec = emit_split_spec(splits, header)
+                variant.flags += (f"{SPLIT_SPEC_FLAG}={self._written(self._split_name, variant.split_spec)}",)
+            if variant.range_spec:
+                variant.flags += (range_spec_flag(self._written("ranges.mlir", variant.range_spec)),)
+        return self._by_options[key]
+
+    def _written(self, name: str, spec: str) -> Path:
+        (folder := self._folder / str(len(self._by_options))).mkdir(exist_ok=True)
+        write_atomically(folder / name, spec)
+        return folder / name
+
+    def lower(
+        self, variants: Iterable[Variant], may_start: Callable[[], bool], goes_on: Callable[[], bool]
+    ) -> None:
+        """Lower in parallel and in order, while `may_start`. Those under way are given up unless `goes_on`."""
+        context = self._context
+        waiting = deque(v for v in dict.fromkeys(variants) if v.dispatches is None and not v.failure)
+        running: dict[Variant, Future[ModelCompiler]] = {}
+        at_once = context.lowerings_at_once()
+        while running or (waiting and may_start()):
+            if not goes_on():
+                for variant in running:
+                    context.release(variant.flags)
+                return
+            busy = [future for future in running.values() if not future.done()]
+            if waiting and len(busy) < at_once and may_start():
+                variant = waiting.popleft()
+                running[variant] = in_background(functools.partial(context.lower, variant.flags))
+            elif (first := next(iter(running), None)) and running[first].done():
+                # They are taken in order, so that timing does not change which of two is the duplicate.
+                self.take(first, running.pop(first).result)
+            else:
+                concurrent.futures.wait(busy, _TICK_S, concurrent.futures.FIRST_COMPLETED)
+
+    def take(self, variant: Variant, lower: Callable[[], ModelCompiler]) -> None:
+        """Note a variant's dispatches, or why it has none that could run."""
+        try:
+            lowering = lower().lowering
+        except LoweringError as error:
+            variant.failure = str(error).partition("\n")[0]
+            return
+        variant.dispatches, variant.extra_submissions = lowering.dispatches, lowering.extra_submissions
+        if broken := next(
+            (d for d in variant.dispatches if (d.skip_reason or "").startswith(UNCONFIGURABLE)), None
+        ):
+            variant.failure = f"{broken.name}: {broken.skip_reason}"
+            return
+        calls = Counter[Hashable]()
+        for dispatch in variant.called:
+            calls[identity(dispatch)] += dispatch.calls
+        first = self._by_dispatches.setdefault((frozenset(calls.items()), variant.extra_submissions), variant)
+        variant.same_as = None if first is variant else first
+
+    def keep(self, flags: Flags) -> None:
+        """Never release the variant with these flags."""
+        self._kept.add(flags)
+
+    def release_all_but(self, kept: Collection[Variant]) -> None:
+        """Free the others' copies of the model. Their dispatches are still known."""
+        for variant in self.all:
+            if variant not in kept and variant.flags not in self._kept:
+                self._context.release(variant.flags)
+
+
+OptionSet = frozenset[PipelineOption]
+
+# A workgroup is taken to compute a tile of this size, or fewer results if they are each the sum of a whole row.
+_TILE = 64
+_ROWS_PER_WORKGROUP = 4
+# Each split aims at one of these numbers of workgroups for each compute unit.
+_WAVES = (2, 4, 8)
+# A part that is shorter than this costs more to add up than it saves.
+_SHORTEST_PART = 256
+_MOST_SPLIT_OPS = 4
+
+
+class Moves:
+    """Knows which options are open to this model, and the partners of each."""
+
+    def __init__(self, available: Sequence[PipelineOption]) -> None:
+        self.available = list(available)
+
+    def with_option(self, options: Collection[PipelineOption], added: PipelineOption) -> OptionSet:
+        """Switch an option on with its partners, and switch off any that it rules out."""
+        partners = (option for option in self.available if option.name in added.partners)
+        # A row with nothing of its own only names a group.
+        return merged(options, [*partners, *[added] * bool(added.flags or added.passes or added.split)])
+
+    def seeds(self) -> dict[PipelineOption, OptionSet]:
+        return {option: self.with_option((), option) for option in self.available if option.major}
+
+    def additions(
+        self, options: Collection[PipelineOption], but: Collection[PipelineOption] = ()
+    ) -> list[OptionSet]:
+        """Return the sets with one more option. The major ones go first, since time may run out."""
+        ordered = sorted(self.available, key=lambda option: not option.major)
+        sets = (self.with_option(options, option) for option in ordered if option not in but)
+        return [one for one in dict.fromkeys(sets) if one != frozenset(options)]
+
+    def among(self, flags: Flags) -> OptionSet:
+        """Return the options that some flags have switched on, but for splits."""
+        listed = (option for option in self.available if option.flags or option.passes)
+        return frozenset(
+            one for one in listed if set(one.flags) <= set(flags) and one.passes in passes_in(flags)
+        )
+
+
+def merged(options: Iterable[PipelineOption], added: Collection[PipelineOption]) -> OptionSet:
+    ruled_out = {option.one_of for option in added} - {""}
+    return frozenset([*(option for option in options if option.one_of not in ruled_out), *added])
+
+
+def split_options(ops: Sequence[SplittableOp], units: int) -> list[PipelineOption]:
+    """Return a few splits for each of the largest ops whose results alone leave compute units idle."""
+    by_work = sorted(ops, key=lambda op: -op.count * op.rows * op.columns * math.prod(op.lengths))
+    splittable = [(op, counts) for op in by_work if (counts := list(dict.fromkeys(_part_counts(op, units))))]
+    return [
+        PipelineOption(f"split-{op.name}-in-{parts}", one_of=op.example, split=Split(op, parts))
+        for op, counts in splittable[:_MOST_SPLIT_OPS]
+        for parts in counts
+    ]
+
+
+def _part_counts(op: SplittableOp, units: int) -> Iterator[int]:
+    workgroups = math.ceil(op.rows / _TILE) * math.ceil(op.columns / _TILE)
+    if op.columns == 1:
+        workgroups = math.ceil(op.rows / _ROWS_PER_WORKGROUP)
+    most = min(math.prod(op.lengths) // _SHORTEST_PART, op.lengths[0], 2 * _WAVES[-1] * units)
+    divisors = [parts for parts in range(2, most + 1) if op.lengths[0] % parts == 0]
+    for waves in _WAVES if divisors and workgroups < units else ():
+        yield min(divisors, key=lambda parts: abs(math.log(parts * workgroups / (waves * units))))

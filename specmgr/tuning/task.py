@@ -1,0 +1,283 @@
+"""A task is a set of dispatches that share one rule. Its state is the trials that it has made so far."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from specmgr.core.records import DEFAULT, HEURISTIC, Candidate, Config, Dispatch, Trial
+from specmgr.generators.rules import TunedRule, emit_spec
+from specmgr.measure.protocols import Failure
+from specmgr.search.space import Space
+from specmgr.search.strategy import Strategy
+from specmgr.specs.matcher import Matcher
+
+# A config within this factor of the representative's best is worth timing on the other members too.
+_PROMISING = 1.04
+# A gain of under 1% may be noise, so it does not count as progress.
+_CLEAR_GAIN = 0.99
+# With a fixed number of trials, at most one in so many goes to a config that is not from the space.
+_TRIALS_PER_OFFER = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """The dispatches that one matcher takes, and the space of configs to try on them."""
+
+    members: tuple[Dispatch, ...]
+    matcher: Matcher
+    space: Space
+    suggested_repair: Config | None = None
+    """A config to use in place of the default, where that is of a kind known to give wrong results."""
+    repair: Config | None = None
+    """The config that has taken the default's place, since that proved wrong or did not compile."""
+    searched: bool = True
+    """A task that `--only` leaves out is not searched, but a wrong default is repaired all the same."""
+
+    @property
+    def representative(self) -> Dispatch:
+        """The member that is called most. It tries every config, and the others only the promising ones."""
+        return self.members[0]
+
+    @property
+    def runnable(self) -> list[Dispatch]:
+        return [member for member in self.members if member.launches]
+
+    @property
+    def launches(self) -> list[tuple[Dispatch, int, float]]:
+        """Each timed launch as its member, its index there, and how often one run of the model makes it."""
+        return [
+            (m, index, m.mean_calls * weight) for m in self.runnable for index, weight in enumerate(m.weights)
+        ]
+
+    @property
+    def sizes(self) -> list[str]:
+        """The sizes of a dynamic model that it is tuned for, unless its dispatches are the same at all sizes."""
+        return list(dict.fromkeys(use.at for m in self.runnable if m.workload for use in m.sizes))
+
+    def rule(self, config: Config, comment: str = "") -> TunedRule:
+        return TunedRule(self.representative, self.matcher, config, comment)
+
+    def candidate(self, member: Dispatch, config: Config) -> Candidate:
+        return Candidate(member, config, None if config == DEFAULT else emit_spec([self.rule(config)]))
+
+    def repaired(self, config: Config) -> "Task":
+        spec = emit_spec([self.rule(config)])
+        members = tuple(replace(member, default_spec=spec) for member in self.members)
+        space = replace(self.space, default_point=self.space.as_point(config.knobs))
+        return replace(self, members=members, space=space, suggested_repair=None, repair=config)
+
+
+@dataclass
+class TaskStats:
+    """The progress of the representative's search, which the scheduler goes by."""
+
+    asked: int = 0
+    ended: int = 0
+    best_us: float | None = None
+    """The task's time in one run of the model, with the best config so far."""
+    floor_us: float | None = None
+    """The least that `best_us` could be on this device."""
+    _last_gain: int = 0
+    _last_gain_us: float = math.inf
+
+    @property
+    def since_gain(self) -> int:
+        """How many trials have been asked for since the last clear gain."""
+        return self.asked - self._last_gain
+
+    def scale(self, factor: float) -> None:
+        self.best_us, self._last_gain_us = self.best_us and factor * self.best_us, factor * self._last_gain_us
+
+    def update(self, best_us: float | None) -> None:
+        """Count one more trial."""
+        self.ended += 1
+        self.best_us = best_us
+        if best_us is not None and best_us < _CLEAR_GAIN * self._last_gain_us:
+            self._last_gain, self._last_gain_us = self.ended, best_us
+
+
+@dataclass(frozen=True)
+class DefaultCheck:
+    """What a comparison of the default's outputs with the CPU's showed."""
+
+    finding: str
+    repair: Config | None = None
+    """A config that agrees with the CPU, where the default does not."""
+    fault: Failure | None = None
+    """How the default fails, where there is a repair."""
+    cleared: bool = False
+    """Whether the default agrees with the CPU."""
+
+
+class TaskState:
+    """Asks a task's strategy for candidates, and keeps their trials."""
+
+    def __init__(self, task: Task, strategy: Strategy, most_trials: int | None) -> None:
+        self.task, self.strategy, self.most_trials = task, strategy, most_trials
+        self.stats = TaskStats()
+        self.trials: dict[str, dict[Config, Trial]] = {member.id: {} for member in task.members}
+        self.statuses: Counter[str] = Counter()
+        """How the representative's trials have ended."""
+        self.reused: Counter[str] = Counter()
+        self.pending = 0
+        self.check: DefaultCheck | None = None
+        self.offered: list[Config] = []
+        self._untried: list[Config] = []
+        self._rejected: set[Config] = set()
+        self._called = [member for member in task.runnable if member.calls]
+        self._calls = sum(member.mean_calls for member in self._called)
+        self._due = [(member, DEFAULT) for member in self._called]
+        self._times_us: dict[Config, float] = {}
+        self._scale_us: dict[str, float] = {}
+        """The time of each member's default, on whose scale its trials are."""
+        self._first_scale_us: float | None = None
+        """The strategy keeps to the first of the representative's scales."""
+
+    @property
+    def own_trials(self) -> dict[Config, Trial]:
+        """The representative's."""
+        return self.trials[self.task.representative.id]
+
+    def resume(self, member: Dispatch, stored: Sequence[Trial]) -> None:
+        """Take in stored trials. The representative's must come last, so that the others' are known by then."""
+        self.reused[member.id] += len(stored)
+        self.stats.asked += len(stored) * (member is self.task.representative)
+        for trial in stored:
+            self._learn(trial)
+
+    def due(self) -> list[Candidate]:
+        """Return the defaults, and the promising configs, that some member has yet to try.
+
+        A default is timed even if it is stored, since the device may be faster or slower now.
+        """
+        stored = ((member, config, self.trials[member.id].get(config)) for member, config in self._due)
+        due = [
+            (m, config) for m, config, trial in stored if not trial or (config == DEFAULT and trial.median_us)
+        ]
+        self._due = []
+        self.stats.asked += (self.task.representative, DEFAULT) in due and DEFAULT not in self.own_trials
+        return self._send(due)
+
+    def offer(self, config: Config) -> None:
+        """Queue a config that is not from the space, ahead of those that are."""
+        most = math.inf if self.most_trials is None else self.most_trials // _TRIALS_PER_OFFER
+        if config not in self.offered and len(self.offered) < most and self.task.space.allows(config.knobs):
+            self.offered.append(config)
+            self.strategy.exclude(config.knobs)
+            self._untried += [config] * (config not in self.own_trials)
+
+    def ask(self, count: int, searching: bool = True) -> list[Candidate]:
+        """Return up to `count` new candidates: those that were offered and, if `searching`, the strategy's."""
+        if self.most_trials is not None:
+            count = max(min(count, self.most_trials - self.stats.asked), 0)
+        configs, self._untried = self._untried[:count], self._untried[count:]
+        if len(configs) < count and searching:
+            configs += self.strategy.ask(count - len(configs))
+        self.stats.asked += len(configs)
+        return self._send([(self.task.representative, config) for config in configs])
+
+    def tell(self, trial: Trial) -> bool:
+        """Take in a trial that has ended, and return whether it is the representative's best so far."""
+        self.pending -= 1
+        if trial.config != DEFAULT or DEFAULT not in self.trials[trial.dispatch]:
+            return self._learn(trial)
+        self._rescale(trial)
+        self.trials[trial.dispatch][DEFAULT] = trial
+        self.reused[trial.dispatch] -= 1
+        return False
+
+    def forget_pending(self) -> None:
+        """Note that the candidates under way were cancelled. If the search goes on, the needed ones are due again."""
+        if self.pending:
+            self.pending, self.stats.asked = 0, self.stats.ended
+            needed = itertools.product(self._called, dict.fromkeys([DEFAULT, self.best_config]))
+            self._due = [
+                (member, config) for member, config in needed if config not in self.trials[member.id]
+            ]
+
+    def reject(self, trial: Trial) -> None:
+        """Rule out a config that passed its first check, but failed a fuller one."""
+        self.trials[trial.dispatch][trial.config] = trial
+        self._rejected.add(trial.config)
+
+    @property
+    def failure(self) -> str | None:
+        """Why there is no default to compare candidates with."""
+        for member in self._called:
+            default = self.trials[member.id].get(DEFAULT)
+            if default and default.status not in ("ok", "compiled"):
+                only = len(self._called) == 1
+                whose = "its default config" if only else f"the default config of {member.name}"
+                return f"{whose} ends in {default.status}: {default.message}"
+        return None
+
+    @property
+    def default_us(self) -> float | None:
+        """The default's time, on the scale of `stats.best_us`."""
+        return self._calls * self._times_us[DEFAULT] if DEFAULT in self._times_us else None
+
+    @property
+    def best_config(self) -> Config:
+        return min(self._times_us, key=self._times_us.__getitem__, default=DEFAULT)
+
+    def time_us(self, config: Config) -> float | None:
+        """Return the task's time in one run of the model. The representative stands in for untried members."""
+        own_us = self._times_us.get(config)
+        trials = [(member, self.trials[member.id].get(config)) for member in self._called]
+        failed = any(trial and trial.status not in ("ok", "duplicate") for _, trial in trials)
+        if own_us is None or failed or config in self._rejected:
+            return None
+        return sum(member.mean_calls * ((trial and trial.median_us) or own_us) for member, trial in trials)
+
+    def leaders(self) -> list[tuple[float, Config]]:
+        """Return the configs that beat the default, fastest first: the best, and those that all members tried."""
+        default_us = self.time_us(DEFAULT) or 0
+        timed = [
+            (us, config) for config in self._times_us if (us := self.time_us(config)) and us < default_us
+        ]
+        tried = [pair for pair in timed if all(pair[1] in self.trials[member.id] for member in self._called)]
+        best_us = min((time_us for time_us, _ in timed), default=0)
+        ahead = tried + [pair for pair in timed if pair[0] == best_us and pair not in tried]
+        return sorted(ahead, key=lambda pair: pair[0])
+
+    def _send(self, pairs: Sequence[tuple[Dispatch, Config]]) -> list[Candidate]:
+        self.pending += len(pairs)
+        return [self.task.candidate(member, config) for member, config in pairs]
+
+    def _rescale(self, trial: Trial) -> None:
+        """Bring a member's earlier trials to the scale of this one."""
+        key, scale_us = trial.dispatch, trial.default_us
+        if not (scale_us and trial.median_us):
+            return
+        if (factor := scale_us / self._scale_us.setdefault(key, scale_us)) == 1:
+            return
+        self._scale_us[key] = scale_us
+        self.trials[key] = {config: old.scaled_to(scale_us) for config, old in self.trials[key].items()}
+        if key == self.task.representative.id:
+            self._times_us = {config: factor * time_us for config, time_us in self._times_us.items()}
+            self.stats.scale(factor)
+
+    def _learn(self, trial: Trial) -> bool:
+        self._rescale(trial)
+        self.trials[trial.dispatch][trial.config] = trial
+        if trial.dispatch != self.task.representative.id:
+            return False
+        self.statuses[trial.status] += 1
+        best_us = min(self._times_us.values(), default=None)
+        if HEURISTIC not in trial.config.knobs:
+            self._first_scale_us = self._first_scale_us or trial.default_us
+            self.strategy.tell(trial.scaled_to(self._first_scale_us))
+        elif (trial.median_us or math.inf) < (best_us or 0):
+            self.strategy.hint(trial.config.knobs)
+        if trial.median_us is not None:
+            self._times_us[trial.config] = trial.median_us
+            if trial.config != DEFAULT and trial.median_us < _PROMISING * (best_us or trial.median_us):
+                self._due += [(member, trial.config) for member in self._called[1:]]
+        self.stats.update(self._calls * min(self._times_us.values()) if self._times_us else None)
+        return trial.median_us is not None and trial.config != DEFAULT and trial.median_us < (best_us or 0)
+
+
+def first_and_count(dispatches: Sequence[Dispatch]) -> str:
+    return dispatches[0].name + (f" and {len(dispatches) - 1} more" if len(dispatches) > 1 else "")

@@ -1,0 +1,112 @@
+"""Time what a run does not tune: the probes of the device's peaks, and the dispatches that are skipped."""
+
+import concurrent.futures
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Future
+
+from specmgr.core.errors import SpecmgrError
+from specmgr.core.records import DEFAULT, Candidate, Dispatch, Trial
+from specmgr.search.cost_model.roofline import Peaks, read_peaks
+
+
+class UntunedTimes:
+    """Hands the scheduler default configs to time, and keeps their times and the peaks that follow from them."""
+
+    def __init__(
+        self,
+        probes: Future[Mapping[str, Dispatch]],
+        skipped: Sequence[Dispatch],
+        stored_us: Mapping[str, float] | None = None,
+    ) -> None:
+        """`stored_us` stands in for the time of a skipped dispatch until this run has timed it."""
+        self.times_us = dict(stored_us or {})
+        self.peaks: Peaks | None = None
+        self._problem: str | None = None
+        self._coming: Future[Mapping[str, Dispatch]] | None = probes
+        self._probes: Mapping[str, Dispatch] = {}
+        self.failures: dict[str, Trial] = {}
+        self._skipped = list(skipped)
+        self._urgent: list[Dispatch] = []
+        self._waiting = list(skipped)
+        self._pending: set[str] = set()
+        self._cut_off = 0
+
+    @property
+    def is_done(self) -> bool:
+        return not (self._coming or self._waiting or self._urgent or self._pending)
+
+    @property
+    def skipped_us(self) -> float:
+        return sum(dispatch.mean_calls * self.times_us.get(dispatch.id, 0) for dispatch in self._skipped)
+
+    @property
+    def has_all_skipped(self) -> bool:
+        """Whether every skipped dispatch has been timed, or has failed."""
+        return all(dispatch.id in self.times_us or dispatch.id in self.failures for dispatch in self._skipped)
+
+    @property
+    def warnings(self) -> list[str]:
+        found = []
+        if self._problem and not self.peaks:
+            found.append(f"the device's peaks are not known, so neither are floors: {self._problem}")
+        if self._cut_off:
+            found.append(
+                f"the run ended before {self._cut_off} skipped dispatches were timed, so no share counts them"
+            )
+        return found
+
+    @property
+    def backlog(self) -> int:
+        return len(self._urgent) + len(self._pending)
+
+    def add(self, dispatches: Iterable[Dispatch]) -> None:
+        """Have more dispatches timed, ahead of any search, unless they have been or are being timed."""
+        known = {*self.times_us, *self.failures, *self._pending, *(dispatch.id for dispatch in self._urgent)}
+        self._urgent += (dispatch for dispatch in dispatches if dispatch.id not in known)
+
+    def due(self) -> list[Candidate]:
+        """Return the dispatches that were added, and the probes once they have been made."""
+        urgent, self._urgent = self._send(self._urgent), []
+        if self._coming is None or not self._coming.done():
+            return urgent
+        try:
+            self._probes = self._coming.result()
+        except SpecmgrError as error:
+            self._problem = str(error)
+        self._coming = None
+        return self._send(list(self._probes.values())) + urgent
+
+    def probes_again(self) -> list[Candidate]:
+        """After the search has been cancelled, return the probes that had not ended, and give up on the rest."""
+        cancelled = [probe for probe in self._probes.values() if probe.id in self._pending]
+        left = (d for d in self._skipped if d.id in self._pending or d in self._waiting)
+        self._cut_off = sum(dispatch.id not in self.times_us for dispatch in left)
+        self._waiting, self._urgent, self._pending = [], [], set()
+        if self._coming:
+            concurrent.futures.wait([self._coming])
+        return self._send(cancelled) + self.due()
+
+    def ask(self, count: int) -> list[Candidate]:
+        """Return some of the skipped dispatches."""
+        batch, self._waiting = self._waiting[:count], self._waiting[count:]
+        return self._send(batch)
+
+    def is_probe(self, key: str) -> bool:
+        return any(probe.id == key for probe in self._probes.values())
+
+    def tell(self, trial: Trial) -> None:
+        self._pending.discard(trial.dispatch)
+        if trial.median_us is not None:
+            self.times_us[trial.dispatch] = trial.median_us
+        else:
+            self.failures[trial.dispatch] = trial
+        if not self.is_probe(trial.dispatch):
+            return
+        if trial.median_us is None:
+            self._problem = f"a probe ends in {trial.status}: {trial.message}"
+        if not any(map(self.is_probe, self._pending)):
+            self.peaks = read_peaks(self._probes, self.times_us)
+
+    def _send(self, dispatches: Sequence[Dispatch]) -> list[Candidate]:
+        self._pending.update(dispatch.id for dispatch in dispatches)
+        return [Candidate(dispatch, DEFAULT) for dispatch in dispatches]
