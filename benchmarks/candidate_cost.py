@@ -9,8 +9,9 @@ import baseline
 import psutil
 from common import KERNELS, read, scratch, spec_for
 
-from specmgr.core.records import Artifact, Candidate
+from specmgr.core.records import Artifact
 from specmgr.generators.iree import build_space
+from specmgr.generators.rules import Candidate
 from specmgr.iree.target import Target
 from specmgr.measure.builder import LocalBuilder
 from specmgr.measure.protocols import BuildSettings

@@ -6,17 +6,26 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import psutil
 
 from specmgr.core.records import Annotation, Config, Dispatch
-from specmgr.generators.rules import TunedRule, emit_spec
+from specmgr.generators.base import TunedRule
+from specmgr.generators.rules import emit_spec
+from specmgr.iree.knobs import annotated
 from specmgr.iree.target import Chip, Target, start_compiler
+from specmgr.measure.evaluator import Evaluator
 from specmgr.model.extract import Lowering, Selection, lower_model
 from specmgr.model.open import open_model
+from specmgr.options import Options
 from specmgr.specs.matcher import DispatchSignature, Matcher
+from specmgr.store import Store
+from specmgr.store.cache import Conditions, TrialCache
+from specmgr.store.run_log import RunLog
+from specmgr.tuning.scheduler import Scheduler
+from specmgr.tuning.task import Task
 
 KERNELS = Path(__file__).parent / "kernels"
 SPACES = Path(__file__).parent / "spaces"
@@ -47,6 +56,23 @@ def spec_for(dispatch: Dispatch, config: Config) -> str:
     return emit_spec([TunedRule(dispatch, matcher, config)])
 
 
+def scheduler_for(tasks: Sequence[Task], evaluator: Evaluator, store: Store, options: Options) -> Scheduler:
+    cache, log = (
+        TrialCache(store, Conditions({"seed": options.seed}), options),
+        RunLog(store, "", time.monotonic()),
+    )
+    cache.record_dispatches(log, [])
+    scheduler = Scheduler(evaluator, cache, log, options)
+    scheduler.focus(map(scheduler.add, tasks))
+    return scheduler
+
+
+def search(scheduler: Scheduler, goes_on: Callable[[], bool] = lambda: True) -> None:
+    while goes_on() and scheduler.step():
+        pass
+    scheduler.finish()
+
+
 def best_known() -> dict[str, dict]:
     return {entry["kernel"]: entry for entry in json.loads((KERNELS / "best_known.json").read_text())}
 
@@ -55,7 +81,7 @@ def write_best_known_spec(kernel: str, path: Path) -> Path:
     entry = best_known()[kernel]
     [dispatch] = read(KERNELS / f"{kernel}.mlir", entry["target"])[0].dispatches
     extra = [Annotation(dispatch.root or 0, k, entry[k]) for k in ("decomposition_config",) if k in entry]
-    path.write_text(spec_for(dispatch, Config(entry["compilation_info"], tuple(extra))))
+    path.write_text(spec_for(dispatch, annotated(Config(entry["compilation_info"]), *extra)))
     return path
 
 

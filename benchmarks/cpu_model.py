@@ -20,7 +20,6 @@ from stock import Run, stock_runs
 from specmgr.api import Options, tune
 from specmgr.bench import interleave
 from specmgr.core import stats
-from specmgr.iree.target import Target
 
 ROUNDS, SAMPLES = 41, 5
 # The threads of PyTorch and of ONNX Runtime spin for a while after a call, which would slow the next contestant.
@@ -60,7 +59,7 @@ def main() -> None:
             export(resnet18(), graph := folder / "resnet18.mlir")
         files = {"output": folder / "spec.mlir", "db": folder / "trials.db"}
         result = tune(graph, Options(target="cpu", pipeline=True, budget_s=options.budget, **files))
-        builds = {"IREE, untuned": Target.parse("cpu").flags, "IREE, tuned": [f"@{result.pipeline.file}"]}
+        builds = {"IREE, untuned": None, "IREE, tuned": result.command}
         runs = vendor_runs(folder) | dict(zip(builds, stock_runs(graph, "cpu", builds.values()), strict=True))
     rounds = interleave([functools.partial(turn, run) for run in runs.values()], ROUNDS)
     times_ms = dict(zip(runs, map(stats.medians, rounds), strict=True))

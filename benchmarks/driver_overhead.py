@@ -12,11 +12,14 @@ import statistics
 import tempfile
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from specmgr.core.records import DEFAULT, Artifact, Candidate, Dispatch
+from common import scheduler_for, search
+
+from specmgr.core.records import DEFAULT, Artifact, Dispatch
+from specmgr.generators.rules import Candidate
 from specmgr.measure.context import open_context
 from specmgr.measure.evaluator import Evaluator
 from specmgr.measure.replay import ReplayBuilder, ReplayRunner
@@ -25,10 +28,7 @@ from specmgr.model.open import open_model
 from specmgr.options import Options
 from specmgr.search.cost_model.forest import preload
 from specmgr.store import Store
-from specmgr.store.cache import Conditions, TrialCache
 from specmgr.tuning.plan import make_plan
-from specmgr.tuning.scheduler import TaskScheduler
-from specmgr.tuning.task import Task
 
 
 @contextlib.contextmanager
@@ -63,13 +63,6 @@ def instant(code: Mapping[str, Artifact], cores: int, gpus: int, on_ray: bool) -
         yield owned.enter_context(contextlib.closing(Evaluator(builders, runners, max_spill_bytes=1 << 30)))
 
 
-def scheduler_for(
-    tasks: Sequence[Task], evaluator: Evaluator, store: Store, options: Options
-) -> TaskScheduler:
-    cache = TrialCache(store, Conditions({"seed": options.seed}), options)
-    return TaskScheduler(tasks, evaluator, cache, cache.begin_run("", [], time.monotonic()), options)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default=Path(__file__).parent.parent / "examples/layer.mlir")
@@ -87,7 +80,7 @@ def main() -> None:
     with open_context(
         open_model(arguments.model), options, Selection(), compiles=True, runs=False
     ) as context:
-        tasks = make_plan(context.dispatches, context.chip, (), False).tasks
+        tasks = make_plan(context.lower(context.own).lowering.dispatches, context.chip, (), False).tasks
         members = [member for task in tasks for member in task.runnable]
         built = context.evaluator.build([Candidate(member, DEFAULT) for member in members])
         code = {member.name: one for member, one in zip(members, built, strict=True)}
@@ -95,7 +88,7 @@ def main() -> None:
             real = scheduler_for(
                 tasks, context.evaluator, store, replace(options, compile_only=True, trials=8)
             )
-            real.run()
+            search(real)
         compiles = [trial.compile_s for state in real.states for trial in state.own_trials.values()]
 
     trials, cpu_s, wall_s, seed = 0, 0.0, 0.0, 0
@@ -104,7 +97,7 @@ def main() -> None:
             with instant(code, arguments.cores, arguments.gpus, arguments.ray) as evaluator:
                 scheduler = scheduler_for(tasks, evaluator, store, replace(options, seed=seed))
                 cpu_start, wall_start = time.process_time(), time.monotonic()
-                scheduler.run()
+                search(scheduler)
                 cpu_s += time.process_time() - cpu_start
                 wall_s += time.monotonic() - wall_start
             trials, seed = trials + scheduler.ended, seed + 1

@@ -42,13 +42,13 @@ def write_store(path: Path, trials: int) -> None:
     draw, text = random.Random(path.name), TEMPLATE[TEMPLATE.index("#iree_codegen.compilation_info") :][:500]
     with Store(path) as store:
         for first in range(0, trials, TRIALS_PER_RUN):
-            run, rows = store.begin_run(f"{path.stem}_{first}.mlir", {"target": "gfx942"}, []), []
+            run, rows = store.begin_run(f"{path.stem}_{first}.mlir", {"target": "gfx942"}), []
             for index in range(first, min(first + TRIALS_PER_RUN, trials)):
                 dispatch = index // TRIALS_PER_DISPATCH
                 config = Config(f"{text}{index}", knobs={"workgroup": (128, 32, 0), "threads": 256})
                 trial = Trial("", config, "ok", draw.uniform(10, 100), 20, Resources(96, 0, 8192))
                 rows.append((digest(path.name, dispatch), digest(dispatch % FAMILIES), trial))
-            store.add(run, draw.random(), rows)
+            store.add(run, draw.random(), rows, {})
 
 
 def timed(folder: Path, expected: str, *arguments: str) -> tuple[float, float]:

@@ -12,7 +12,7 @@ import torch
 from architectures import ARCHITECTURES, Example, build
 from common import scratch
 from kept_runs import tune
-from stock import Run, flags_of, medians_us, stock_runs
+from stock import Run, medians_us, stock_runs
 
 from specmgr.results import DispatchResult, time_shares
 from specmgr.search.cost_model.roofline import LARGE_SHARE
@@ -54,7 +54,7 @@ def farthest_off(result: dict) -> float:
 def race(name: str, graph: Path, results: Sequence[dict]) -> None:
     """Time what each run handed over, and PyTorch, in one race. The untuned time is the run's own."""
     target = results[0]["target"]
-    runs = stock_runs(graph, target, [flags_of(result["command"], target) for result in results])
+    runs = stock_runs(graph, target, [result["command"] for result in results])
     *times_us, vendor_us = medians_us([*runs, pytorch_run(name)])
     for result, tuned_us in zip(results, times_us, strict=True):
         label, untuned_us = name + " --pipeline" * bool(result["pipeline"]), result["model"]["baseline_us"]

@@ -15,6 +15,7 @@ from specmgr.core.records import Config, Dispatch, Knobs
 from specmgr.generators.rules import find_existing_rules
 from specmgr.iree.compiler import Compiler
 from specmgr.iree.configs import read_decomposition
+from specmgr.iree.knobs import config_parts
 from specmgr.iree.target import Chip, Target, start_compiler
 from specmgr.model.extract import Selection, lower_model
 
@@ -80,9 +81,13 @@ def _configured(compiler: Compiler, chip: Chip, test: RuleTest) -> tuple[Dispatc
 def _knobs(compiler: Compiler, config: Config) -> Knobs:
     """An attention's instructions and subgroups are in the configs of its two matmuls."""
     knobs = dict(config.knobs)
-    for annotation in config.annotations:
+    for annotation in config_parts(config.text)[1]:
         if annotation.name == "decomposition_config":
             with compiler.context:
                 pv, qk = read_decomposition(ir.Attribute.parse(annotation.value))
-            knobs |= {"qk_mma": qk.mma.name, "pv_mma": pv.mma.name, "subgroups": qk.knobs["subgroup_basis"]}
+            knobs |= {
+                "qk_mma": qk.mma.name,
+                "pv_mma": pv.mma.name,
+                "subgroups": tuple(qk.basis("subgroup_basis")[0]),
+            }
     return knobs

@@ -11,20 +11,19 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from common import WIDE_SPACES, main_dispatch
+from common import WIDE_SPACES, main_dispatch, scheduler_for, search
 from layers import LAYERS
 
 from specmgr.core.files import Source
-from specmgr.core.records import Knobs
+from specmgr.core.records import IREE, Knobs
 from specmgr.measure.context import TuneContext, open_context
 from specmgr.measure.replay import write_recorded_space
 from specmgr.model.extract import Selection
 from specmgr.options import Options
 from specmgr.search.guided import Guided
 from specmgr.store import Store
-from specmgr.store.cache import Conditions, TrialCache
+from specmgr.tuning.baseline import with_known_repair
 from specmgr.tuning.plan import make_plan
-from specmgr.tuning.scheduler import TaskScheduler
 from specmgr.tuning.task import Task
 
 # Every layer gets this many more trials at a time, so that all have had about as many when the time is up.
@@ -59,9 +58,11 @@ def tasks_of(context: TuneContext, names: list[str]) -> dict[str, Task]:
     """Return each layer's task. A default that IREE is known to miscompile is replaced."""
     tasks = {}
     for name in names:
-        dispatch = main_dispatch([d for d in context.dispatches if d.name.startswith(name)])
+        dispatch = main_dispatch(
+            [d for d in context.lower(context.own).lowering.dispatches if d.name.startswith(name)]
+        )
         [task] = make_plan([dispatch], context.chip, (), False).tasks
-        tasks[name] = task.repaired(task.suggested_repair) if task.suggested_repair else task
+        tasks[name] = with_known_repair(task, context.chip)
     return tasks
 
 
@@ -79,11 +80,10 @@ def main() -> None:
         open_context(source, options, Selection(), compiles=True, runs=True) as context,
         Store(Path(":memory:")) as store,
     ):
-        tasks, cache = tasks_of(context, arguments.layers), TrialCache(store, Conditions(), options)
-        log = cache.begin_run(source.name, context.dispatches, started)
-        scheduler = TaskScheduler(list(tasks.values()), context.evaluator, cache, log, options)
+        tasks = tasks_of(context, arguments.layers)
+        scheduler = scheduler_for(list(tasks.values()), context.evaluator, store, options)
         for state in scheduler.states:
-            state.strategy, state.most_trials = Exploring(state.task.space, 0), 1
+            state.strategies[IREE], state.most_trials = Exploring(state.task.space, 0), 1
         reached = itertools.count(TRIALS_PER_ROUND, TRIALS_PER_ROUND)
 
         def goes_on() -> bool:
@@ -94,7 +94,7 @@ def main() -> None:
                     state.most_trials = most
             return time.monotonic() - started < arguments.seconds
 
-        scheduler.run(goes_on)
+        search(scheduler, goes_on)
     arguments.output.mkdir(parents=True, exist_ok=True)
     for name, state in zip(tasks, scheduler.states, strict=True):
         print(f"{name:48} {state.failure or dict(state.statuses)}")

@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-from common import main_dispatch, read, scratch
+from common import main_dispatch, read, scheduler_for, scratch, search
 
-from specmgr.core.records import Candidate, Config, Knobs, Trial
+from specmgr.core.records import IREE, Config, Knobs, Trial
 from specmgr.generators.iree import build_space
+from specmgr.generators.rules import Candidate
 from specmgr.measure.evaluator import Evaluator
 from specmgr.measure.replay import Recorded, ReplayBuilder, ReplayRunner, read_recorded_space, recorded_space
 from specmgr.options import Options
@@ -19,8 +20,6 @@ from specmgr.search.space import Space
 from specmgr.search.strategy import Strategy
 from specmgr.specs.matcher import Matcher
 from specmgr.store import Store
-from specmgr.store.cache import Conditions, TrialCache
-from specmgr.tuning.scheduler import TaskScheduler
 from specmgr.tuning.task import Task
 
 
@@ -73,7 +72,9 @@ class Recording:
         chip = replace(chip, compute_units=header.get("compute_units", chip.compute_units))
         dispatch = main_dispatch(lowering.dispatches)
         return cls(
-            name, Task((dispatch,), Matcher(), recorded_space(build_space(dispatch, chip), results)), results
+            name,
+            Task((dispatch,), Matcher(), {IREE: recorded_space(build_space(dispatch, chip), results)}),
+            results,
         )
 
     def times_us(self) -> np.ndarray:
@@ -86,13 +87,11 @@ class Recording:
         builder = ReplayBuilder(lambda dispatch, config: self.results[config])
         evaluator = Lockstep([builder], [ReplayRunner()], max_spill_bytes=sys.maxsize)
         with Store(Path(":memory:")) as store, contextlib.closing(evaluator):
-            cache = TrialCache(store, Conditions(), options)
-            log = cache.begin_run("", self.task.members, 0)
-            scheduler = TaskScheduler([self.task], evaluator, cache, log, options)
+            scheduler = scheduler_for([self.task], evaluator, store, options)
             [state] = scheduler.states
             if strategy:
-                state.strategy = strategy(self.task.space, options.seed)
-            scheduler.run()
+                state.strategies[IREE] = strategy(self.task.space, options.seed)
+            search(scheduler)
         best_us = min(time_us for result in self.results.values() for time_us in result.times_us)
         return best_us / min(trial.median_us for trial in state.own_trials.values() if trial.median_us)
 

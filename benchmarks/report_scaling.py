@@ -45,12 +45,13 @@ def fill(store: Store, dispatches: int, trials: int) -> None:
     chance, names = random.Random(0), [f"main_dispatch_{number}_matmul" for number in range(dispatches)]
     setup = {"compiler": "none", "target": "none", "arch": "none", "flags": [], "device": "made up"}
     listed = [{"name": name, "kind": "contraction", "calls": 1, "key": name, "default": ""} for name in names]
-    run = store.begin_run("made-up.mlir", setup | {"timing": dataclasses.asdict(Timing())}, listed)
-    store.add(run, 0.0, [(name, name, Trial(name, DEFAULT, "ok", 80.0)) for name in names])
+    run = store.begin_run("made-up.mlir", setup | {"timing": dataclasses.asdict(Timing())})
+    store.set_dispatches(run, listed)
+    store.add(run, 0.0, [(name, name, Trial(name, DEFAULT, "ok", 80.0)) for name in names], {})
     numbers = range(dispatches, trials)
     for start in range(0, len(numbers), 500):
         batch = [made_up_trial(names[n % dispatches], n, chance) for n in numbers[start : start + 500]]
-        store.add(run, start / 100, [(trial.dispatch, trial.dispatch, trial) for trial in batch])
+        store.add(run, start / 100, [(trial.dispatch, trial.dispatch, trial) for trial in batch], {})
 
 
 def time_page(page_file: Path, chromium: str) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from common import scratch
 from kept_runs import tune
-from stock import flags_of, medians_us, stock_runs
+from stock import medians_us, stock_runs
 
 
 def main() -> None:
@@ -25,7 +25,7 @@ def main() -> None:
         }
         print(f"{'model':26}  took  outside  trials  short, ms  long, ms  short/long")
         for model, (short, long) in runs.items():
-            builds = [flags_of(one["command"], one["target"]) for one in (short, long)]
+            builds = [one["command"] for one in (short, long)]
             short_us, long_us = medians_us(stock_runs(model, short["target"], builds))
             run = f"{short['wall_s']:6.1f} {short['wall_s'] - short['search_s']:8.1f} {short['trials']:7}"
             times = f"{short_us / 1000:10.3f} {long_us / 1000:9.3f} {short_us / long_us:11.3f}"

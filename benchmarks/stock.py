@@ -22,20 +22,19 @@ ROUNDS, WARMUPS, SAMPLES = 15, 5, 15
 Run = Callable[[], object]
 
 
-def flags_of(command: str | None, target: str) -> Sequence[str]:
-    """Return the flags of the command that a run printed, or those of the untuned model if it printed none."""
-    return shlex.split(command)[2:-2] if command else Target.parse(target).flags
+def stock_runs(model: Path, target: str, commands: Iterable[str | None]) -> list[Run]:
+    """Compile the model with each command that a run printed, and load it with synthetic weights and inputs.
 
+    None stands for the untuned model.
+    """
 
-def stock_runs(model: Path, target: str, builds: Iterable[Sequence[str]]) -> list[Run]:
-    """Compile the model under each set of flags, and load it with synthetic weights and inputs."""
-
-    def build(flags: Sequence[str]) -> bytes:
-        command = [find_tool("iree-compile"), model, *flags]
-        return subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
+    def build(command: str | None) -> bytes:
+        words = shlex.split(command)[:-2] if command else ["iree-compile", model, *Target.parse(target).flags]
+        words[words.index("iree-compile")] = find_tool("iree-compile")
+        return subprocess.run(words, stdout=subprocess.PIPE, check=True).stdout
 
     with ThreadPoolExecutor() as pool:
-        modules = pool.map(build, builds)
+        modules = pool.map(build, commands)
         lowering, runtime = read(model, target)[0], Runtime(Target.parse(target).backend, 0)
         runtime.provide_parameters(lowering.parameters, ())
         runs = runtime.bind([runtime.load(module) for module in modules], lowering.calls[0])

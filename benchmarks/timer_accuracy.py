@@ -15,8 +15,9 @@ from common import matmul, read, scratch
 from triton.testing import do_bench
 
 from specmgr.bench import Timer, Timing
-from specmgr.core.records import DEFAULT, Candidate
+from specmgr.core.records import DEFAULT
 from specmgr.devices import open_device
+from specmgr.generators.rules import Candidate
 from specmgr.iree.target import Target
 from specmgr.measure.buffers import Buffers
 from specmgr.measure.builder import LocalBuilder

@@ -3,4 +3,4 @@
 The public Python interface is `specmgr.api`. Every other module is internal.
 """
 
-__version__ = "0.2.0"
+__version__ = "0.3.0.dev0"

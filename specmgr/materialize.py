@@ -9,17 +9,18 @@ from specmgr.core.errors import CompileError, Diagnostic, InputError, SpecmgrErr
 from specmgr.core.files import Source, StrPath
 from specmgr.devices import resolve_target
 from specmgr.iree.compiler import Compiler
-from specmgr.iree.release import REMARK_FLAG, SPLIT_SPEC_FLAG
+from specmgr.iree.release import REMARK_FLAG
 from specmgr.iree.target import start_compiler
 from specmgr.model.importers import ImportedModel
-from specmgr.model.open import open_model, parse_model, split_dispatch_sources
+from specmgr.model.open import open_model, parse_model
 from specmgr.specs.apply import Choice, configure_with, embedded_specs
 from specmgr.specs.build import unpack_flags_files
 from specmgr.specs.link import Linker, link_findings
-from specmgr.specs.lint.on_model import split_findings
+from specmgr.specs.lint.on_model import preprocessing_findings
 from specmgr.specs.lint.static import other_options
+from specmgr.specs.preprocessing import lower_with
 from specmgr.specs.read import read_spec
-from specmgr.specs.spec import Finding
+from specmgr.specs.spec import Finding, Stage
 
 Emit = Literal["configured", "embedded", "vmfb"]
 
@@ -73,13 +74,17 @@ def _materialize(
     compiler: Compiler, model: Source, sources: Sequence[Source], emit: Emit, target: str
 ) -> MaterializeResult:
     given = [read_spec(compiler, source) for source in sources]
-    specs = [spec for spec in given if not spec.splits]
-    if emit == "embedded" and len(specs) < len(given):
+    specs = [spec for spec in given if spec.stage is Stage.TUNING]
+    for stage in (spec.stage for spec in given if emit == "embedded" and spec not in specs):
         raise InputError(
-            f"a split spec cannot be embedded; leave it out, and give it to iree-compile with {SPLIT_SPEC_FLAG}"
+            f"a {stage.noun} cannot be embedded; leave it out, and give it to iree-compile with {stage.flag}"
         )
-    module, effects = split_dispatch_sources(compiler, model, given)
-    findings = (*link_findings(given), *split_findings(given, effects), *other_options(given, compiler.flags))
+    effects = lower_with(compiler, module := parse_model(compiler, model), given)
+    findings = (
+        *link_findings(given),
+        *preprocessing_findings(given, effects),
+        *other_options(given, compiler.flags),
+    )
     try:
         choices = tuple(choice for choice, _ in configure_with(compiler, module, specs))
         diagnostics = tuple(sorted(compiler.diagnostics, key=lambda d: (d.file, d.line, d.column)))

@@ -78,6 +78,8 @@ class Options(ModelOptions):
     """The options that `pipeline` may try although they change results or drop assertions."""
     vmfb: StrPath | None = None
     """Where to write the compiled module that was validated."""
+    root: StrPath | None = None
+    """The folder from which the paths in a flags file start, if it holds the output. By default, the current one."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

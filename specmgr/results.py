@@ -10,6 +10,8 @@ from specmgr.core.errors import counted
 from specmgr.core.ops import Kind
 from specmgr.core.records import Status
 
+ADD_PIPELINE = "Add --pipeline to tune the compiler's options too, which can gain more"
+
 Phase = Literal["reading", "choosing", "searching", "racing", "proving"]
 VariantStatus = Literal["chosen", "not_faster", "duplicate", "failed", "not_reached", "distinct", "compiled"]
 """`distinct` is for a dry run, and `compiled` for one that only compiles."""
@@ -120,6 +122,8 @@ class DispatchResult:
     """What one call has to read and write."""
     kept_from: str | None = None
     """The earlier spec whose rule it keeps, where this run gave it no new one."""
+    generator: str | None = None
+    """The one that made `config`."""
 
     @property
     def time_us(self) -> float | None:
@@ -229,6 +233,8 @@ class TuneResult:
     """None if nothing was timed."""
     spec_unchanged: bool = False
     """Whether `spec` was there before the run, and was left as it was."""
+    kept: str | None = None
+    """The folder that holds the build which this run replaced."""
 
 
 @dataclass(frozen=True)

@@ -143,7 +143,7 @@ def _from_project(ctx: typer.Context, project: "Project", given: dict[str, Any])
         raise InputError(f"{model.name} has several targets; name the cluster's with --target")
     runs = not (given.get("dry_run") or given.get("compile_only"))
     options = project.options(model.name, target=target, compiler_flags=ctx.obj, runs=runs)
-    ctx.obj = options.compiler_flags
+    ctx.obj, ctx.meta["root"] = options.compiler_flags, options.root
     stated = {name: getattr(options, name) for name in given.keys() & _SAME_NAMES}
     stated["budget"] = options.budget_s and f"{options.budget_s:f}"
     if ctx.info_name == "bench" and "specs" not in typed:

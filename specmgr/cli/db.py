@@ -146,6 +146,7 @@ def export(
         inputs=inputs or (),
         sizes=sizes or (),
         compiler_flags=ctx.obj,
+        root=ctx.meta.get("root"),
     )
     warn(result.warnings)
     if as_json:

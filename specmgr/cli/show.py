@@ -70,8 +70,13 @@ def diff(
         print(printable(f"~ {_heading(change.new)}{was}"))
         for knob, values in change.knobs.items():
             print(printable(f"    {knob}: {' -> '.join(map(_value, values))}"))
+    for flag, values in result.options.items():
+        print(printable(f"~ {flag}: {' -> '.join(map(_value, values))}"))
     counts = {"added": result.added, "removed": result.removed, "changed": result.changed}
-    print(*(f"{len(rules)} {what}," for what, rules in counts.items()), f"{result.unchanged} unchanged")
+    totals = [*(f"{len(rules)} {what}" for what, rules in counts.items()), f"{result.unchanged} unchanged"]
+    print(
+        ", ".join(totals) + (f"; {counted(len(result.options), 'option')} changed" if result.options else "")
+    )
 
 
 def print_columns(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

@@ -11,6 +11,7 @@ from specmgr.cli.tables import console, print_table, print_wrapped
 from specmgr.core.errors import counted, printable
 from specmgr.options import Options
 from specmgr.results import (
+    ADD_PIPELINE,
     DispatchResult,
     ModelResult,
     PipelineResult,
@@ -23,7 +24,7 @@ from specmgr.results import (
     short_names,
     time_shares,
 )
-from specmgr.tuning.plan import LEFT_OUT_BY_ONLY, NOT_IN_A_RUN
+from specmgr.tuning.plan import Skip
 
 _LABEL_WIDTH = 8
 _MOST_LARGEST = 3
@@ -110,6 +111,8 @@ def _file_lines(result: TuneResult, options: Options) -> Iterator[str]:
         yield f"The imported model is {imported.mlir}{weights}."
     if result.spec_unchanged:
         yield f"This run found no better rule, so {result.spec} is unchanged."
+    if result.kept:
+        yield f"The build that this one replaces is kept in {result.kept}."
     if result.vmfb:
         yield f"The compiled module is {result.vmfb}{', with the spec applied' * bool(result.spec)}."
     if result.pipeline and result.pipeline.file:
@@ -117,6 +120,8 @@ def _file_lines(result: TuneResult, options: Options) -> Iterator[str]:
         yield f"The flags file is {result.pipeline.file}. To build:"
     elif result.spec:
         yield f"The spec is {result.spec}. To {'build the module again' if result.vmfb else 'apply it'}:"
+    elif result.command:
+        yield "The earlier build stays, with its own options. For a spec without them, use -o. To build:"
     else:
         yield (
             "This run's rules made the model slower, so no spec was written."
@@ -144,7 +149,7 @@ def _remaining_facts(result: TuneResult, remaining: Remaining) -> Iterator[_Fact
             calls = f" in {d.calls} calls" * (d.calls > 1)
             yield "", f"{names[d.name]} takes {duration(d.total_us)}{calls}{off}"
     yield "Next", remaining.next_step
-    if not result.pipeline and "--pipeline" not in remaining.next_step:
+    if not result.pipeline and remaining.next_step != ADD_PIPELINE:
         yield "Tip", "--pipeline tunes the compiler's options too, which can gain more"
 
 
@@ -178,7 +183,7 @@ def print_reasons(dispatches: Sequence[DispatchResult]) -> None:
     print(end="\n" if reasons else "")
     for (outcome, reason), own in reasons.items():
         listed = ", ".join(own[:_MOST_NAMES])
-        if reason in (NOT_IN_A_RUN, LEFT_OUT_BY_ONLY):
+        if reason in (Skip.NOT_IN_A_RUN, Skip.BY_ONLY):
             listed = counted(len(own), "dispatch", "dispatches")
         elif len(own) > _MOST_NAMES:
             listed += f" and {len(own) - _MOST_NAMES} more"

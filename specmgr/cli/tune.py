@@ -1,5 +1,6 @@
 """`specmgr tune`."""
 
+import logging
 import time
 from pathlib import Path
 from typing import Annotated, Literal
@@ -105,12 +106,17 @@ def tune(
     ] = False,
     project: ProjectOption = None,
     as_json: arguments.JsonOption = False,
-    verbose: arguments.VerboseOption = False,
+    verbose: Annotated[
+        bool, Option("--verbose", help="Log the run's decisions, and show a traceback on errors.")
+    ] = False,
 ) -> None:
     """Find a spec that makes a model faster, and check it. Flags after -- go to the compiler."""
     started = time.monotonic()
     if (source := model or commands) is None or (model and commands):
         raise InputError("give either a MODEL or --commands FILE")
+    if verbose:
+        logging.basicConfig(format="%(relativeCreated)6.0f ms  %(message)s")
+        logging.getLogger("specmgr").setLevel(logging.DEBUG)
     check_release(runs=not (compile_only or dry_run))
     from specmgr.bench import Timing
     from specmgr.cli.progress_line import ProgressLine
@@ -151,6 +157,7 @@ def tune(
         pipeline=pipeline,
         allow=allow or (),
         vmfb=vmfb,
+        root=ctx.meta.get("root"),
     )
     if report_file and dry_run:
         raise InputError("--dry-run makes no trials, so there is nothing for --report to show")

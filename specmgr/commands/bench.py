@@ -11,25 +11,24 @@ from specmgr.core import stats
 from specmgr.core.calls import SizeUse
 from specmgr.core.errors import InputError, SpecmgrError
 from specmgr.core.files import Source, StrPath, is_same_file
-from specmgr.core.records import DEFAULT, Candidate, Dispatch, Flags
+from specmgr.core.records import Dispatch
 from specmgr.core.stats import KERNEL_MARGIN, MODEL_MARGIN, Rounds
-from specmgr.generators.rules import ExistingRules
-from specmgr.iree.flags import named_target, with_flags
+from specmgr.generators.rules import Candidate, ExistingRules
+from specmgr.iree.flags import named_target
 from specmgr.iree.quirks.miscompiles import is_miscompiled
-from specmgr.iree.release import SPLIT_SPEC_FLAG
-from specmgr.measure.context import TuneContext, open_context
+from specmgr.measure.context import TuneContext, open_context, unused_file_warnings, with_imported_data
 from specmgr.measure.evaluator import Evaluator
+from specmgr.measure.model_bench import ModelBench
 from specmgr.measure.protocols import Built, Race
-from specmgr.measure.race import not_finite_warning, race_dispatch, until_settled
-from specmgr.model.extract import Selection
+from specmgr.measure.race import joined_races, not_finite_warning, race_dispatch
+from specmgr.model.extract import Lowering, Selection
 from specmgr.model.open import open_model
 from specmgr.options import ModelOptions
-from specmgr.specs.build import FlagsFile, is_flags_file, take_specs
-from specmgr.specs.read import is_split_spec, open_specs
-from specmgr.tuning.imported_model import with_imported_data
-from specmgr.tuning.model_builds import start_build
+from specmgr.specs.build import Build, is_flags_file, read_flags
+from specmgr.specs.read import open_specs, stage_of
+from specmgr.tuning.baseline import with_known_repair
 from specmgr.tuning.plan import make_plan
-from specmgr.tuning.rules import repair_spec
+from specmgr.tuning.rules import with_configs
 from specmgr.tuning.task import Task
 
 BASELINE = "baseline"
@@ -80,38 +79,6 @@ class BenchResult:
     """Whether a spec did not compile, or gave other outputs."""
 
 
-@dataclass(frozen=True)
-class _Contestant:
-    """A tuning spec, a split spec, or the whole build of a flags file."""
-
-    name: str
-    spec: Source | None
-    flags: Flags = ()
-
-    @property
-    def specs(self) -> list[Source]:
-        return [self.spec] if self.spec else []
-
-    def added_to(self, context: TuneContext) -> Flags:
-        """Return its flags that the run does not have. It must be for the run's target."""
-        if (target := named_target(self.flags)) and target.lower() not in (
-            context.target.name,
-            context.chip.arch,
-        ):
-            raise InputError(f"{self.name} is for {target}, but the target is {context.target.name}")
-        return tuple(flag for flag in self.flags if flag not in context.flags)
-
-
-def _open_contestant(path: StrPath) -> _Contestant:
-    if is_flags_file(path):
-        found = FlagsFile.read(path)
-        return _Contestant(os.fspath(path), open_specs([found.spec])[0] if found.spec else None, found.flags)
-    [spec] = open_specs([path])
-    if is_split_spec(spec):
-        return _Contestant(spec.name, None, (f"{SPLIT_SPEC_FLAG}={spec.name}",))
-    return _Contestant(spec.name, spec)
-
-
 def bench(
     model: StrPath,
     specs: Sequence[StrPath] = (),
@@ -127,52 +94,69 @@ def bench(
     options = options or ModelOptions()
     if options.timing.timer != "do-bench" and not dispatches:
         raise InputError(f"--timer {options.timing.timer} times single kernels; add --dispatches")
-    source, (flags, named) = open_model(model), take_specs(options.compiler_flags)
-    options = with_imported_data(replace(options, compiler_flags=flags), source)
+    source, (given, named) = open_model(model), read_flags(options.compiler_flags)
+    options = with_imported_data(replace(options, compiler_flags=given.naming()), source)
     paths = [*specs, *(name for name in named if not any(is_same_file(name, spec) for spec in specs))]
     contestants = list(map(_open_contestant, paths))
-    if dispatches and (other := next((one for one in contestants if one.flags), None)):
+    for name in (name for name, build in contestants if dispatches and build.untuned != Build()):
         raise InputError(
-            f"{other.name} changes the dispatches, so --dispatches cannot pair them; give it after -- with @"
+            f"{name} changes the dispatches, so --dispatches cannot pair them; give it after -- with @"
         )
-    if options.target == "auto" and not named_target(flags):
-        options = replace(
-            options, target=next(filter(None, (named_target(c.flags) for c in contestants)), "auto")
-        )
+    if options.target == "auto" and not named_target(given.flags):
+        targets = (named_target(build.flags) for _, build in contestants)
+        options = replace(options, target=next(filter(None, targets), "auto"))
     selection = Selection(options.function, tuple(options.inputs), not dispatches, sizes=tuple(options.sizes))
     with open_context(source, options, selection, compiles=dispatches, runs=True) as context:
-        warnings = context.basis_warnings
-        repaired = _repaired_tasks(context, warnings)
-        plain = [one.spec for one in contestants if one.spec and not one.flags]
-        rules = [context.compiler.existing_rules([spec]) for spec in plain]
-        timed = {d.id for d in context.dispatches if not dispatches or (d.calls and d.launches)}
+        compiler = context.lower(context.own)
+        lowering = compiler.lowering
+        warnings = list(unused_file_warnings(lowering, context.parameter_keys))
+        repaired = _repaired_tasks(context, lowering, warnings)
+        builds = [(name, _with_own_flags(context, name, build)) for name, build in contestants]
+        plain = [build.spec for _, build in contestants if build.spec and build.untuned == Build()]
+        rules = [compiler.existing_rules([spec]) for spec in plain]
+        timed = {d.id for d in lowering.dispatches if not dispatches or (d.calls and d.launches)}
         idle = (spec.name for spec, found in zip(plain, rules, strict=True) if timed.isdisjoint(found))
         advice = "`specmgr check --model` says why"
         warnings += (f"{name} configures no dispatch of this model; {advice}" for name in idle)
-        for one in (one for one in contestants if one.spec):
-            found = context.compiler.other_options(
-                one.specs, with_flags(context.flags, one.added_to(context))
-            )
+        for _, build in builds:
+            found = compiler.other_options([build.spec], build.untuned.naming()) if build.spec else ()
             warnings += (f"{finding.file} was {finding.message}" for finding in found)
         if dispatches:
             results = _bench_dispatches(context, plain, rules, repaired, warnings)
         else:
-            results = _bench_model(context, contestants, repaired, warnings)
-        failed = any(result.problem and result.spec for result in results)
-        warnings[:0] = context.evaluator.warnings
-        device = context.product or ""
+            results = _bench_model(context, builds, repaired, warnings)
         return BenchResult(
-            tuple(results), context.target.name, device, tuple(dict.fromkeys(warnings)), failed
+            results=tuple(results),
+            target=context.target.name,
+            device=context.product or "",
+            warnings=tuple(dict.fromkeys([*context.evaluator.warnings, *warnings])),
+            failed=any(result.problem and result.spec for result in results),
         )
 
 
-def _repaired_tasks(context: TuneContext, warnings: list[str]) -> list[Task]:
+def _open_contestant(path: StrPath) -> tuple[str, Build]:
+    """Return the name and the build of a flags file, or of a spec of any stage."""
+    if is_flags_file(path):
+        return os.fspath(path), Build.load(path).opened()
+    [spec] = open_specs([path])
+    return spec.name, Build().with_spec(spec, stage_of(spec))
+
+
+def _with_own_flags(context: TuneContext, name: str, build: Build) -> Build:
+    """Add a contestant to the run's own flags. It must be for the run's target."""
+    own, target = context.own, named_target(build.flags)
+    if target and target.lower() not in (context.target.name, context.chip.arch):
+        raise InputError(f"{name} is for {target}, but the target is {context.target.name}")
+    added = context.for_this_machine(build).added_to(own)
+    return Build(own.with_flags(added.flags).flags, {**own.specs, **build.specs})
+
+
+def _repaired_tasks(context: TuneContext, lowering: Lowering, warnings: list[str]) -> list[Task]:
     """Repair the defaults that are known to be wrong, which would make every spec that is right look wrong."""
-    dispatches = context.dispatches
-    if not any(is_miscompiled(dispatch, context.chip, dispatch.default) for dispatch in dispatches):
+    if not any(is_miscompiled(dispatch, context.chip, dispatch.default) for dispatch in lowering.dispatches):
         return []
-    tasks = make_plan(dispatches, context.chip, (), flush_denormals=False).tasks
-    repaired = [task.repaired(task.suggested_repair) for task in tasks if task.suggested_repair]
+    tasks = make_plan(lowering.dispatches, context.chip, (), flush_denormals=False).tasks
+    repaired = [own for task in tasks if (own := with_known_repair(task, context.chip)).baseline.is_repair]
     if names := [member.name for task in repaired for member in task.members]:
         warnings.append(
             f"IREE's own config gives WRONG RESULTS for {len(names)} of the dispatches, such as {names[0]}, "
@@ -182,33 +166,26 @@ def _repaired_tasks(context: TuneContext, warnings: list[str]) -> list[Task]:
 
 
 def _bench_model(
-    context: TuneContext, contestants: Sequence[_Contestant], repaired: Sequence[Task], warnings: list[str]
+    context: TuneContext, builds: Sequence[tuple[str, Build]], repaired: Sequence[Task], warnings: list[str]
 ) -> list[Measurement]:
-    context.check_memory(dispatch for dispatch in context.dispatches if dispatch.calls)
-    names = [None, *(one.name for one in contestants)]
-    builds = [context.compiler.build(repair_spec(repaired))]
-    for one in contestants:
-        text = context.compiler.link(None, one.specs) if one.spec else None
-        builds.append(start_build(context, one.added_to(context), text).result())
-    problems = [build.fault for build in builds]
-    while not problems[0]:
-        starters = [index for index, problem in enumerate(problems) if not problem]
-        race = context.race_models([builds[index].vmfb or b"" for index in starters])
-        if race.rounds:
-            warnings += [*race.warnings, *_drift_warning("the model", race.drift)]
-            sizes = [size.at for size in context.compiler.lowering.sizes]
-            tables = [(None, race.rounds)] * (len(sizes) != 1) + list(zip(sizes, race.by_size, strict=True))
-            return [
-                replace(
-                    _measurement(name, rounds.get(index, ()), rounds[0], MODEL_MARGIN, problems[index]), at=at
-                )
-                for at, rounds in ((at, dict(zip(starters, table, strict=True))) for at, table in tables)
-                for index, name in enumerate(names)
-            ]
-        # After a crash, those that come later have not had their turn.
-        first = next(place for place, fault in enumerate(race.faults) if fault)
-        problems[starters[first]] = race.faults[first]
-    raise SpecmgrError(f"cannot time the model: {problems[0]}")
+    compiler, bench = context.lower(context.own), ModelBench(context)
+    context.check_memory(dispatch for dispatch in compiler.lowering.dispatches if dispatch.calls)
+    matched = {task.matcher: task.members for task in repaired}
+    baseline, _ = with_configs(context, context.own, matched, lambda member: member.baseline.config)
+    linked = (
+        build.with_spec(compiler.link(None, [build.spec])) if build.spec else build for _, build in builds
+    )
+    race = bench.race([bench.reference(build).result() for build in (baseline, *linked)], compiler.lowering)
+    if fault := race.faults[0]:
+        raise SpecmgrError(f"cannot time the model: {fault.message}")
+    warnings += [*race.warnings, *_drift_warning("the model", race.drift)]
+    sizes, names = [size.at for size in compiler.lowering.sizes], [None, *(name for name, _ in builds)]
+    tables = [*([] if len(sizes) == 1 else [(None, race.rounds)]), *zip(sizes, race.by_size, strict=True)]
+    return [
+        replace(_measurement(name, rounds, table[0], MODEL_MARGIN, fault.message if fault else None), at=at)
+        for at, table in tables
+        for name, rounds, fault in zip(names, table, race.faults, strict=True)
+    ]
 
 
 def _bench_dispatches(
@@ -218,17 +195,19 @@ def _bench_dispatches(
     repaired: Sequence[Task],
     warnings: list[str],
 ) -> list[Measurement]:
-    replaced = {member.id: member for task in repaired for member in task.members}
-    called = [replaced.get(d.id, d) for d in context.dispatches if d.calls]
+    lowering, replaced = (
+        context.lower(context.own).lowering,
+        {m.id: m for task in repaired for m in task.members},
+    )
+    called = [d for d in lowering.dispatches if d.calls]
     runnable, names = [d for d in called if d.launches], [None, *(spec.name for spec in specs)]
     context.check_memory(runnable)
-    candidates, results, sizes = [], [], [size.at for size in context.compiler.lowering.sizes]
+    candidates, results, sizes = [], [], [size.at for size in lowering.sizes]
     for d in runnable:
-        unruled = Candidate(replace(d, default_spec=None), DEFAULT)
-        ruled = (own[d.id].candidate if d.id in own else unruled for own in rules)
-        candidates += [Candidate(d, DEFAULT), *ruled]
+        ruled = (own[d.id].candidate if d.id in own else Candidate(d) for own in rules)
+        candidates += [Candidate(replaced.get(d.id, d)), *ruled]
     built = iter(context.evaluator.build(candidates))
-    for dispatch in runnable:
+    for dispatch in (replaced.get(d.id, d) for d in runnable):
         code = [next(built) for _ in names]
         for use in dispatch.sizes if sizes else [SizeUse("", 0, dispatch.calls)]:
             race = _settled_race(context.evaluator, dispatch, use.launch, code)
@@ -251,12 +230,15 @@ def _bench_dispatches(
 
 
 def _settled_race(evaluator: Evaluator, dispatch: Dispatch, launch: int, built: Sequence[Built]) -> Race:
-    def medians_us(races: Sequence[Race]) -> list[list[float]]:
-        return [stats.medians(e.rounds) for e in races[0].entries if all(e.rounds) and not e.failure]
+    races: list[Race] = []
 
-    [race] = until_settled(
-        lambda: [race_dispatch(evaluator, dispatch, launch, built, drift=True)], medians_us
-    )
+    def race_again() -> bool:
+        races[:] = joined_races(races, [race_dispatch(evaluator, dispatch, launch, built, drift=True)])
+        ran = (entry.rounds for entry in races[0].entries if all(entry.rounds) and not entry.failure)
+        return stats.any_unsettled(map(stats.medians, ran), KERNEL_MARGIN)
+
+    stats.race_until_settled(race_again)
+    [race] = races
     if not race.finite:
         evaluator.warnings.append(not_finite_warning(dispatch))
     return race

@@ -16,15 +16,16 @@ from specmgr.iree.compiler import Compiler
 from specmgr.iree.flags import named_target
 from specmgr.iree.ir.executables import keep_only
 from specmgr.iree.target import Chip, Target, start_compiler
-from specmgr.model.open import open_model, split_dispatch_sources
+from specmgr.model.open import open_model, parse_model
 from specmgr.specs.analysis import analyze
 from specmgr.specs.apply import Choice, configure_with, match_each_rule
-from specmgr.specs.build import unpack_flags_files
-from specmgr.specs.lint.on_model import ModelMatches, split_findings
+from specmgr.specs.build import is_flags_file, stale_paths, unpack_flags_files
+from specmgr.specs.lint.on_model import ModelMatches, preprocessing_findings
 from specmgr.specs.lint.results import CheckResult, RuleMatches, RuleUse, merged
 from specmgr.specs.lint.static import OwnRules, lint, other_options, shadowed
+from specmgr.specs.preprocessing import lower_with
 from specmgr.specs.read import read_header, read_spec
-from specmgr.specs.spec import Finding, Rule, Spec, SpecError
+from specmgr.specs.spec import Finding, Rule, Spec, SpecError, Stage
 
 # A comment above each rule of a linked spec says which file it is from, and has that file's header.
 _ORIGIN = re.compile(r"// from: (.*):\d+(?: \[.*\])?")
@@ -65,9 +66,16 @@ def check(
     names = target_names(given or implied_targets(sources, flags) or (["auto"] if opened else []), flags)
     if not names:
         with Worker(Compiler) as worker:
-            return merged([worker.call(inspect, sources, None, None, None, flags or None)[0]])
-    cases = [CheckCase(sources, one, name, flags, names) for name in names for one in opened or [None]]
-    return merged(check_cases(cases))
+            results = [worker.call(inspect, sources, None, None, None, flags or None)[0]]
+    else:
+        results = check_cases(
+            [CheckCase(sources, one, name, flags, names) for name in names for one in opened or [None]]
+        )
+    files = [*filter(is_flags_file, specs), *(flag[1:] for flag in compiler_flags if flag.startswith("@"))]
+    result = merged(results)
+    return replace(
+        result, findings=(*(found for file in files for found in stale_paths(file)), *result.findings)
+    )
 
 
 def target_names(targets: Sequence[str], flags: Flags = ()) -> list[str]:
@@ -140,17 +148,18 @@ def inspect(
         analyses = {rule: analyze(rule) for spec in specs for rule in spec.rules}
         names = (target, chip.arch) if target and chip else ()
         findings += (found for spec in specs for found in lint(spec, analyses, chip, names))
-        tuning, splitting = ([spec for spec in specs if spec.splits == kind] for kind in (False, True))
-        findings += (*shadowed(tuning, analyses), *shadowed(splitting, analyses))
+        by_stage = {stage: [spec for spec in specs if spec.stage is stage] for stage in Stage}
+        findings += (found for own in by_stage.values() for found in shadowed(own, analyses))
     findings += other_options(specs, flags) if flags is not None else ()
     applied: dict[Rule | None, list[str]] = defaultdict(list)
     choices = None
     if model is not None:
-        module, effects = split_dispatch_sources(compiler, model, splitting)
+        module, tuning = parse_model(compiler, model), by_stage[Stage.TUNING]
+        effects = lower_with(compiler, module, specs)
         applied |= {rule: list(effect.dispatches) for rule, effect in effects.items()}
         told = {(found.file, found.rule) for found in findings if found.code == "shadowed"}
         findings += (
-            found for found in split_findings(splitting, effects) if (found.file, found.rule) not in told
+            found for found in preprocessing_findings(specs, effects) if (found.file, found.rule) not in told
         )
         try:
             outcome = configure_with(compiler, copy := module.clone(), tuning)
@@ -239,8 +248,8 @@ def _compile(
 ) -> None:
     """Compile the whole model, or only the executable that holds one dispatch."""
     specs = [_read(compiler, source, own) for source in sources]
-    module, _ = split_dispatch_sources(compiler, model, specs)
+    lower_with(compiler, module := parse_model(compiler, model), specs)
     if dispatch:
         keep_only(module, dispatch)
-    configure_with(compiler, module, [spec for spec in specs if not spec.splits])
+    configure_with(compiler, module, [spec for spec in specs if spec.stage is Stage.TUNING])
     compiler.run(module, "executable-configurations", "hal" if dispatch else "end")

@@ -1,6 +1,5 @@
 """The `db export` command: write a model's spec from the store's confirmed winners, with no device."""
 
-import datetime
 import json
 import shlex
 from collections import defaultdict
@@ -10,33 +9,30 @@ from pathlib import PurePath
 from typing import Any
 
 from specmgr.commands.release_check import require_working_release
-from specmgr.core.errors import InputError, SpecmgrError, counted
+from specmgr.core.errors import InputError, SpecmgrError
 from specmgr.core.files import StrPath
 from specmgr.core.ops import Kind
-from specmgr.core.records import DEFAULT, Annotation, Config, Dispatch, Flags
-from specmgr.generators.rules import REPAIR_NOTE, TunedRule
+from specmgr.core.records import IREE, Config, Dispatch, Flags
+from specmgr.generators import GENERATORS
+from specmgr.generators.base import TunedRule
 from specmgr.iree.flags import codegen_flags, named_values, options_among, spelled, with_flags
 from specmgr.iree.release import COMPILER_VERSION
 from specmgr.iree.target import Chip, Target
-from specmgr.measure.context import TuneContext, open_context
-from specmgr.model.extract import Selection
+from specmgr.measure.context import TuneContext, open_context, with_imported_data
+from specmgr.measure.model_bench import ModelBench, bisect
+from specmgr.model.extract import Lowering, Selection
 from specmgr.model.open import open_model
 from specmgr.options import Options
-from specmgr.specs.build import take_specs
-from specmgr.specs.lint.static import options_field
+from specmgr.specs.build import read_flags
 from specmgr.specs.matcher import DispatchSignature, Matcher
-from specmgr.store import Store, StoredRun, digest, latest_trials, named_store
+from specmgr.specs.spec import RuleNote
+from specmgr.store import Store, StoredRun, config_key, latest_trials, named_store
 from specmgr.store.cache import Conditions, TrialCache
 from specmgr.tuning.advice import wrong_default_warnings
-from specmgr.tuning.build_files import BuildFiles
-from specmgr.tuning.imported_model import with_imported_data
-from specmgr.tuning.incumbent import OldSpecs
-from specmgr.tuning.model_builds import ModelBuilds
-from specmgr.tuning.output import check_outputs, output_path
+from specmgr.tuning.output import Destination, check_outputs
 from specmgr.tuning.plan import match_dispatches
-from specmgr.tuning.rules import emit_rules, keeping_rules, takes_wider_rule
+from specmgr.tuning.rules import emit_rules, expected_configs, gain_comment, spec_header
 from specmgr.tuning.task import first_and_count
-from specmgr.tuning.validate import Validation
 
 _MOST_HINTS = 3
 
@@ -84,7 +80,7 @@ class ConfigFinder:
         )
         distinct = {json.dumps(setup, sort_keys=True): setup for setup in setups}.values()
         self._caches = [(one["device"], TrialCache(store, Conditions(one), Options())) for one in distinct]
-        self._configs_by_run: dict[int, dict[str, str]] = {}
+        self._configs_by_run: dict[int, dict[str, Config]] = {}
 
     def find(self, dispatch: Dispatch) -> DispatchHistory:
         # A default that is wrong on one product is wrong on the chip's others, which run the same code.
@@ -94,18 +90,19 @@ class ConfigFinder:
         keys = [c.keys(dispatch, bool(repairing))[0] for device, c in self._caches if device == self.product]
         trials = {key: latest_trials(self._store.trials(key, dispatch.id)) for key in keys}
         failed = {
-            digest(found.trial.config.text)
+            config_key(found.trial.config)
             for own in trials.values()
             for found in own
             if found.trial.status == "wrong_result"
         }
+        tried = {found.trial.config: found.trial.config for own in trials.values() for found in own}
         # A later run that had to drop a winner outweighs an earlier one that kept it.
         latest = {winner.config_key: winner for winner in self._store.confirmed(keys)}
         winners = [
-            StoredConfig(_read_config(text), won.run, won.default_us, won.tuned_us)
+            StoredConfig(tried.get(config, config), won.run, won.default_us, won.tuned_us)
             for won in latest.values()
             if won.validated and won.config_key not in failed
-            if (text := self._configs_of(won.run).get(won.config_key))
+            if (config := self._configs_of(won.run).get(won.config_key)) and config.generator in GENERATORS
         ]
         # Each run may have had a repair of its own in the default's place, so their speedups do not compare.
         winners.sort(key=lambda won: (won.tuned_us or 0) / (1 if repairing else won.default_us or 1))
@@ -131,11 +128,11 @@ class ConfigFinder:
             for how, run in list(found.items())[:_MOST_HINTS]
         ]
 
-    def _configs_of(self, run: int) -> dict[str, str]:
+    def _configs_of(self, run: int) -> dict[str, Config]:
         """Return the configs in a run's spec by their keys. Its result has them even if their trials are pruned."""
         if run not in self._configs_by_run:
-            texts = (result["config"] for result in self._results(run) if result.get("config"))
-            self._configs_by_run[run] = {digest(text): text for text in texts}
+            configs = (_config_in(result) for result in self._results(run) if result.get("config"))
+            self._configs_by_run[run] = {config_key(config): config for config in configs}
         return self._configs_by_run[run]
 
     def _results(self, run: int) -> Sequence[Mapping[str, Any]]:
@@ -147,7 +144,7 @@ class ConfigFinder:
         names = {entry["name"] for entry in listed if entry.get("repaired_key") in keys}
         for result in self._results(run):
             if result["name"] in names and result["outcome"] == "improved" and result["config"]:
-                yield StoredConfig(_read_config(result["config"]), run)
+                yield StoredConfig(_config_in(result), run)
 
 
 def _code_options(flags: Flags) -> dict[str, str]:
@@ -155,11 +152,8 @@ def _code_options(flags: Flags) -> dict[str, str]:
     return dict(named_values(options_among(spelled(codegen_flags(flags)))))
 
 
-def _read_config(text: str) -> Config:
-    """Undo `Config.text`."""
-    root, *others = text.split("\nop ")
-    parts = ((op, *rest.split(" = ", 1)) for op, rest in (other.split(": ", 1) for other in others))
-    return Config(root, tuple(Annotation(int(op), name, value) for op, name, value in parts))
+def _config_in(result: Mapping[str, Any]) -> Config:
+    return Config(result["config"], generator=result.get("generator") or IREE)
 
 
 def _choose_product(runs: Sequence[StoredRun], device: str | None, target: str | None) -> str:
@@ -236,16 +230,10 @@ class _Group:
 
     @property
     def rule(self) -> TunedRule:
-        first, notes = self.members[0], []
-        found = self.sources[first.id]
+        found, comment = self.sources[self.members[0].id], first_and_count(self.members)
         if found.default_us and found.tuned_us:
-            calls = counted(sum(member.calls for member in self.members), "call")
-            sizes = dict.fromkeys(use.at for m in self.members if m.workload for use in m.sizes)
-            at = f", at {' and '.join(sizes)}" if sizes else ""
-            notes.append(f"{found.default_us:.1f} us -> {found.tuned_us:.1f} us, {calls}{at}")
-        name = first_and_count(self.members)
-        comment = f"{name}: {'; '.join(notes + [REPAIR_NOTE] * self.is_repair)}"
-        return TunedRule(first, self.matcher, found.config, comment)
+            comment = gain_comment(self.members, found.default_us, found.tuned_us)
+        return TunedRule(self.members[0], self.matcher, found.config, RuleNote(comment, self.is_repair))
 
 
 def db_export(
@@ -259,6 +247,7 @@ def db_export(
     inputs: Sequence[str] = (),
     sizes: Sequence[str] = (),
     compiler_flags: Sequence[str] = (),
+    root: StrPath | None = None,
 ) -> ExportResult:
     """Write a spec with the stored winner of each dispatch that has one, after compiling the model with it.
 
@@ -266,9 +255,15 @@ def db_export(
     known only under the sizes and flags that it was tuned with. A flags file's own spec is not used.
     """
     require_working_release()
-    source, (flags, _) = open_model(model), take_specs(compiler_flags)
+    source, flags = open_model(model), read_flags(compiler_flags)[0].naming()
     options = Options(
-        target=target, output=output, db=db, inputs=inputs, sizes=sizes, compiler_flags=compiler_flags
+        target=target,
+        output=output,
+        db=db,
+        inputs=inputs,
+        sizes=sizes,
+        compiler_flags=compiler_flags,
+        root=root,
     )
     check_outputs(source, options)
     options = with_imported_data(replace(options, compiler_flags=flags), source)
@@ -278,32 +273,34 @@ def db_export(
         open_context(source, options, selection, compiles=False, runs=False) as context,
     ):
         finder = ConfigFinder(store, context.target, context.chip, context.flags, device)
-        if context.compiler.lowering.embeds_spec:
+        if (lowering := context.lower(context.own).lowering).embeds_spec:
             raise InputError(f"{source.name} has a spec embedded, which a new one would replace")
-        export = _Export(context, finder)
-        final = Validation(spec=export.checked_spec())
-        files = BuildFiles(context, output_path(source, options), options)
-        written = files.write(final, OldSpecs(), ModelBuilds(context))
-        dispatches = export.results()
+        export, destination = _Export(context, lowering, finder), Destination(context, options)
+        spec = export.checked_spec()
+        written = destination.save(context.own.with_spec(spec) if spec else None, None, lowering)
+        warnings = [*export.warnings(), *written.warnings]
+        warnings += (
+            [f"what was at {written.spec} was not raced, and is kept in {written.kept}"]
+            if written.kept
+            else []
+        )
         return ExportResult(
-            *(
-                str(written.spec) if written.spec else None,
-                written.command,
-                context.target.name,
-                finder.product,
-            ),
-            dispatches,
-            (*export.warnings(), *written.warnings, *[NOT_TIMED] * bool(final.spec)),
-            failed=not final.spec and not any(history.tried for history in export.histories.values()),
+            spec=str(written.spec) if written.spec else None,
+            command=written.command,
+            target=context.target.name,
+            device=finder.product,
+            dispatches=export.results(),
+            warnings=(*warnings, NOT_TIMED) if spec else tuple(warnings),
+            failed=not spec and not any(history.tried for history in export.histories.values()),
         )
 
 
 class _Export:
     """Chooses the rules, and keeps the reason for each dispatch that gets none."""
 
-    def __init__(self, context: TuneContext, finder: ConfigFinder) -> None:
-        self._context, self._finder = context, finder
-        matched, self._reasons = match_dispatches(context.dispatches, context.chip)
+    def __init__(self, context: TuneContext, lowering: Lowering, finder: ConfigFinder) -> None:
+        self._context, self._lowering, self._finder = context, lowering, finder
+        matched, self._reasons = match_dispatches(lowering.dispatches, context.chip)
         self.histories: dict[str, DispatchHistory] = {
             member.id: finder.find(member) for members in matched.values() for member in members
         }
@@ -312,14 +309,16 @@ class _Export:
 
     def checked_spec(self) -> str | None:
         """Compile the model with the rules, and do without those that break it."""
-        if not self._groups or not (fault := self._fault(self._groups)):
-            return self._spec(self._groups)
-        repairs = [group for group in self._groups if group.is_repair]
-        if cause := self._fault(repairs):
-            rules = "only the rules that repair wrong defaults" if repairs else "no rule"
-            raise SpecmgrError(f"no spec was written, since even with {rules}, {cause}")
-        kept = self._sound(repairs, [group for group in self._groups if not group.is_repair], fault)
-        self._groups = [group for group in self._groups if group in kept]
+        if self._groups and (fault := self._fault(self._groups)):
+            repairs = [group for group in self._groups if group.is_repair]
+            if cause := self._fault(repairs):
+                rules = "only the rules that repair wrong defaults" if repairs else "no rule"
+                raise SpecmgrError(f"no spec was written, since even with {rules}, {cause}")
+            suspects = [group for group in self._groups if not group.is_repair]
+            for group, cause in bisect(repairs, suspects, fault, self._fault).items():
+                self._groups.remove(group)
+                self._reasons |= {member.id: f"its rule was dropped: {cause}" for member in group.members}
+                self._dropped.append(f"the rule for {first_and_count(group.members)} was dropped: {cause}")
         return self._spec(self._groups)
 
     def results(self) -> tuple[ExportedDispatch, ...]:
@@ -336,16 +335,18 @@ class _Export:
                 else own
             )
 
-        return tuple(map(result, self._context.dispatches))
+        return tuple(map(result, self._lowering.dispatches))
 
     def warnings(self) -> list[str]:
         context = self._context
         covered = {member.id for group in self._groups for member in group.members}
-        bare = [dispatch for dispatch in context.dispatches if dispatch.id not in covered]
+        bare = [dispatch for dispatch in self._lowering.dispatches if dispatch.id not in covered]
         wrong = [
-            d for d in context.dispatches if d.id in self.histories and self.histories[d.id].default_is_wrong
+            d
+            for d in self._lowering.dispatches
+            if d.id in self.histories and self.histories[d.id].default_is_wrong
         ]
-        found = [*context.compiler.lowering.warnings, *self._dropped]
+        found = [*self._lowering.warnings, *self._dropped]
         if repaired := [dispatch for dispatch in wrong if dispatch.id in covered]:
             found.append(
                 f"DO NOT COMPILE THIS MODEL WITHOUT THE SPEC. IREE's own config for {first_and_count(repaired)} is "
@@ -387,31 +388,12 @@ class _Export:
         return None
 
     def _spec(self, groups: Sequence[_Group]) -> str | None:
-        header = {
-            "compiler": COMPILER_VERSION,
-            "target": self._context.target.name,
-            "device": self._finder.product,
-            "options": options_field(self._context.flags),
-            "date": datetime.date.today().isoformat(),
-        }
-        rules, context = [group.rule for group in groups], self._context
-        return emit_rules([*rules, *keeping_rules(rules, context.dispatches, context.chip, {})], header)
+        context, rules = self._context, [group.rule for group in groups]
+        header = spec_header(context, context.own, self._finder.product)
+        return emit_rules(rules, self._lowering.dispatches, context.chip, header)
 
     def _fault(self, groups: Sequence[_Group]) -> str | None:
         """Compile the model, and check that each dispatch gets its own rule's config and no other."""
-        configs = {member.id: group.rule.config for group in groups for member in group.members}
-        chip, described = self._context.chip, (d for d in self._context.dispatches if d.ops)
-        known = (d for d in described if d.id in configs or not takes_wider_rule(d, chip))
-        expected = [(dispatch, configs.get(dispatch.id, DEFAULT)) for dispatch in known]
-        return self._context.compiler.build(self._spec(groups), expected).fault
-
-    def _sound(self, good: list[_Group], suspects: list[_Group], fault: str) -> list[_Group]:
-        """Halve the suspects, which cause a fault together, and return `good` with those that do no harm."""
-        if len(suspects) == 1:
-            self._reasons |= {member.id: f"its rule was dropped: {fault}" for member in suspects[0].members}
-            self._dropped.append(f"the rule for {first_and_count(suspects[0].members)} was dropped: {fault}")
-            return good
-        for half in (suspects[: len(suspects) // 2], suspects[len(suspects) // 2 :]):
-            found = self._fault([*good, *half])
-            good = self._sound(good, half, found) if found else [*good, *half]
-        return good
+        context, configs = self._context, {m.id: group.rule.config for group in groups for m in group.members}
+        expected = expected_configs(self._lowering.dispatches, context.chip, configs)
+        return ModelBench(context).compile(context.own.with_spec(self._spec(groups)), expected).fault

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import PurePath
 
+from specmgr.commands.release_check import require_working_release
 from specmgr.core.errors import InputError, printable
 from specmgr.core.files import Source, StrPath
 from specmgr.core.worker import Worker
 from specmgr.devices import resolve_target
-from specmgr.generators.rules import REPAIR_NOTE
 from specmgr.iree.compiler import Compiler
 from specmgr.iree.target.attributes import named_chip
 from specmgr.specs.link import LeftOutRule, Linker, LinkResult, _result, link_findings
@@ -73,7 +73,7 @@ def _is_named(spec: Spec, rule: Rule, glob: str) -> bool:
 
 
 def _dropped_repair(spec: Spec, rule: Rule) -> list[Finding]:
-    if not any(line.endswith(REPAIR_NOTE) for line in rule.matcher.comment):
+    if not rule.note.repair:
         return []
     message = f"@{rule.name} is dropped, but without it IREE's own config is wrong or does not compile"
     return [Finding("dropped-repair", "warning", spec.file, rule.matcher.line, rule.name, message)]
@@ -85,6 +85,7 @@ def link(specs: Sequence[StrPath], *, target: str | None = None, drop: Sequence[
     With a `target`, only the rules for its chip are kept. With none, each rule is kept off the other rules' chips.
     `drop` has patterns for the names of rules to leave out.
     """
+    require_working_release()
     sources, name = open_specs(specs), None if target is None else resolve_target(target).name
     with Worker(Compiler) as worker:
         return worker.call(link_library, sources, name, [drop] if isinstance(drop, str) else drop)

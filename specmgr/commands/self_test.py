@@ -16,8 +16,9 @@ from specmgr.core.errors import SpecmgrError, one_line
 from specmgr.core.files import Source
 from specmgr.core.records import Config, Dispatch
 from specmgr.core.worker import Worker, in_background
+from specmgr.generators.base import TunedRule
 from specmgr.generators.iree import build_space
-from specmgr.generators.rules import TunedRule, emit_spec
+from specmgr.generators.rules import emit_spec
 from specmgr.iree.code_objects import cpu_artifact, gpu_artifact
 from specmgr.iree.compiler import Compiler
 from specmgr.iree.configs import carries

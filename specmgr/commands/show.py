@@ -3,27 +3,30 @@
 import json
 import re
 from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from specmgr.commands.release_check import require_working_release
 from specmgr.core.errors import InputError
 from specmgr.core.files import Source, StrPath
 from specmgr.core.ops import Kind
+from specmgr.core.records import IREE
 from specmgr.core.worker import Worker
-from specmgr.generators.rules import REPAIR_NOTE
 from specmgr.iree.compiler import Compiler
+from specmgr.iree.flags import named_values
 from specmgr.iree.ir.mlir import top_level_ops
+from specmgr.search.space import spelt_values
 from specmgr.specs.analysis import analyze
 from specmgr.specs.build import unpack_flags_files
 from specmgr.specs.describe import describe_matcher, rule_settings, short_config
 from specmgr.specs.matcher import Matcher
 from specmgr.specs.read import read_spec
 from specmgr.specs.rule_targets import take_targets, with_empty_guards
-from specmgr.specs.spec import Rule, Spec
+from specmgr.specs.spec import Rule, Spec, Stage
 
 _TIME = r"(\d+(?:\.\d+)?) ?(us|ms|s)\b"
-_GAIN = re.compile(rf"(?<![\w.]){_TIME} ?-> ?{_TIME}(?:.*?\bat ([^;]+))?")
+_GAIN = re.compile(rf"(?<![\w.]){_TIME} ?-> ?{_TIME}(?:.*?\bat ([^;\n]+))?")
 _UNITS_US = {"us": 1.0, "ms": 1e3, "s": 1e6}
 _WRAPPER_OPS = ["transform.get_parent_op", "transform.include", "transform.yield"]
 
@@ -52,6 +55,7 @@ class ShownRule:
     """The sizes that it was tuned at."""
     repair: bool = False
     """Whether IREE's own config is wrong without it, or does not compile."""
+    generator: str = IREE
 
 
 @dataclass(frozen=True)
@@ -69,10 +73,12 @@ class ReadRule:
     rule: Rule
     matcher: Matcher | None
     """None for an entry point that runs whole."""
+    stage: Stage
 
 
 def show(specs: Sequence[StrPath]) -> ShowResult:
     """List the rules of text or bytecode specs. A flags file may stand in place of a spec."""
+    require_working_release()
     sources, _ = unpack_flags_files(specs, ())
     with Worker(Compiler) as worker:
         return worker.call(show_sources, sources)
@@ -89,23 +95,37 @@ def read_rules(compiler: Compiler, source: Source) -> list[ReadRule]:
 
 
 def _read_rule(spec: Spec, listed: Rule, target: str | None) -> ReadRule:
-    rule, comment = _unwrapped(listed), listed.matcher.comment
+    rule, note = _unwrapped(listed), listed.note
     analysis = analyze(rule)
     kind, op = describe_matcher(analysis.matcher) if analysis else ("other", "whole dispatches")
-    settings = rule_settings(rule, analysis)
-    place = (spec.file, listed.matcher.line, listed.name)
-    shown = ShownRule(*place, kind, target, op, short_config(settings), None, None, settings)
-    for before, unit, after, other_unit, at in list(_gains(comment))[:1]:
+    if note.generator == IREE:
+        settings = rule_settings(rule, analysis)
+        config = short_config(settings)
+    else:
+        settings = {"generator": note.generator, **note.knobs}
+        config = " ".join(
+            [note.generator, *(f"{name}={spelt_values([v])[0]}" for name, v in note.knobs.items())]
+        )
+    shown = ShownRule(
+        file=spec.file,
+        line=listed.matcher.line,
+        name=listed.name,
+        kind=kind,
+        target=target,
+        op=op,
+        config=config,
+        baseline_us=None,
+        tuned_us=None,
+        knobs=settings,
+        device=spec.tuned_for(listed).get("device"),
+        repair=note.repair,
+        generator=note.generator,
+    )
+    if gain := _GAIN.search(note.text):
+        before, unit, after, other_unit, at = gain.groups("")
         times_us = float(before) * _UNITS_US[unit], float(after) * _UNITS_US[other_unit]
         shown = replace(shown, baseline_us=times_us[0], tuned_us=times_us[1], at=at.strip() or None)
-    repair = any(line.endswith(REPAIR_NOTE) for line in comment)
-    shown = replace(shown, device=spec.tuned_for(listed).get("device"), repair=repair)
-    return ReadRule(shown, rule, analysis.matcher if analysis else None)
-
-
-def _gains(comment: Sequence[str]) -> Iterator[tuple[str, ...]]:
-    found = (_GAIN.search(line) for line in comment if not line.startswith("// from: "))
-    return (match.groups("") for match in found if match)
+    return ReadRule(shown, rule, analysis.matcher if analysis else None, spec.stage)
 
 
 def _unwrapped(rule: Rule) -> Rule:
@@ -141,15 +161,23 @@ class DiffResult:
     removed: tuple[ShownRule, ...]
     changed: tuple[ChangedRule, ...]
     unchanged: int
+    options: Mapping[str, tuple[str | None, str | None]] = field(default_factory=dict)
+    """Of two flags files, the old and the new value of each flag that differs. None means that it is not given."""
 
 
 def diff(old: StrPath, new: StrPath) -> DiffResult:
     """Compare two specs, whatever their rules' names, order and layout. Either may be a flags file."""
     if str(old) == str(new) == "-":
         raise InputError("only one of the specs can be standard input")
-    before, after = (unpack_flags_files([path], ())[0] for path in (old, new))
+    require_working_release()
+    (before, old_flags), (after, new_flags) = (unpack_flags_files([path], ()) for path in (old, new))
     with Worker(Compiler) as worker:
-        return worker.call(diff_sources, before, after)
+        result = worker.call(diff_sources, before, after)
+    was, now = (
+        {name: value or "true" for name, value in named_values(flags)} for flags in (old_flags, new_flags)
+    )
+    differing = {name: (was.get(name), now.get(name)) for name in was | now if was.get(name) != now.get(name)}
+    return replace(result, options=differing if was and now else {})
 
 
 def diff_sources(compiler: Compiler, before: Sequence[Source], after: Sequence[Source]) -> DiffResult:
@@ -194,7 +222,7 @@ def _matched(rule: ReadRule) -> Hashable:
     if (matcher := rule.matcher) is None:
         return None
     # A matcher's own hash leaves out its ranges, in which alone many rules may differ.
-    return matcher, frozenset(matcher.ranges.items())
+    return rule.stage, matcher, frozenset(matcher.ranges.items())
 
 
 def _settings(rule: ReadRule) -> str:

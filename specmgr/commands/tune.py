@@ -6,18 +6,18 @@ import itertools
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from specmgr.commands.release_check import require_working_release
+from specmgr.core.deadline import Deadline
 from specmgr.core.errors import InputError
 from specmgr.core.files import Source, StrPath, write_atomically
 from specmgr.devices import resolve_target, target_name
 from specmgr.generators.iree.gpu.descriptors import PRETRAINED_BACKEND
 from specmgr.iree.flags import checked_flags, with_flags
-from specmgr.iree.release import SPLIT_SPEC_FLAG
-from specmgr.measure.context import TuneContext, open_context
+from specmgr.measure.context import TuneContext, open_context, with_imported_data
 from specmgr.model.extract import Selection
 from specmgr.model.library_commands import library_flags, read_commands
 from specmgr.model.open import Model, open_model
@@ -25,14 +25,15 @@ from specmgr.options import Options
 from specmgr.results import Progress, TuneResult
 from specmgr.search.cost_model import forest
 from specmgr.search.space import KnobFilter
-from specmgr.specs.read import is_split_spec, open_specs
+from specmgr.specs.build import Build
+from specmgr.specs.read import open_specs, stage_of
+from specmgr.specs.spec import Stage
 from specmgr.store import Store
-from specmgr.tuning.imported_model import with_imported_data
 from specmgr.tuning.output import check_outputs, output_path, store_path
-from specmgr.tuning.pipeline import PipelineChoice, PipelineChooser
-from specmgr.tuning.pipeline.halving import Clock
-from specmgr.tuning.plan import check_knobs, make_plan
-from specmgr.tuning.run import TuningRun, VariantLostError
+from specmgr.tuning.pipeline import choose_options
+from specmgr.tuning.plan import check_knobs
+from specmgr.tuning.run import ChosenOptions, Run, open_run, tune_under
+from specmgr.tuning.summary import conclude
 
 
 def tune(
@@ -53,60 +54,54 @@ def tune(
     The budget counts from `started`, a reading of `time.monotonic`, or else from now.
     A `torch.nn.Module` is exported with `example_inputs` and `dynamic_shapes`.
     """
-    options, started = options or Options(), started or time.monotonic()
+    options = options or Options()
+    signals = (stop or threading.Event(), hurry or threading.Event())
+    deadline = Deadline(options.time_limit_s, started or time.monotonic(), *signals)
     require_working_release(runs=options.times_candidates)
     KnobFilter(options.knobs)  # One that is not well formed should not wait for the model to be read.
     on_progress(Progress("reading", 0.0))
     source = open_model(model, example_inputs, dynamic_shapes)
-    options, specs = with_imported_data(options, source), open_specs(options.specs) if options.specs else []
+    options, specs = with_imported_data(options, source), _starting_specs(options)
     check_outputs(source, options)
-    output, runs = output_path(source, options), options.times_candidates
+    with (
+        _context(source, options) as context,
+        open_run(context, options, specs, deadline, on_progress) as run,
+    ):
+        chosen = choose_options(run) if options.pipeline else _own_flags(run)
+        tuning = tune_under(run, chosen)
+        if reason := tuning.why_options_lose:
+            run.warn(f"the options that were chosen are not used: {reason}")
+            tuning = tune_under(run, chosen.withdrawn(reason))
+        return conclude(run, tuning)
+
+
+def _starting_specs(options: Options) -> tuple[Source, ...]:
+    specs = open_specs(options.specs) if options.specs else ()
+    for spec in specs:
+        if (stage := stage_of(spec)) is not Stage.TUNING:
+            [flag] = Build().naming({stage: spec.name})
+            raise InputError(f"{spec.name} is a {stage.noun}; give it after -- as {flag}")
+    return specs
+
+
+@contextlib.contextmanager
+def _context(source: Source, options: Options) -> Iterator[TuneContext]:
+    runs = options.times_candidates
     if not options.dry_run:  # A bad store should not wait for the model to be read.
         Store(store_path(options)).close()
-    if split := next(filter(is_split_spec, specs), None):
-        raise InputError(f"{split.name} is a split spec; give it after -- as {SPLIT_SPEC_FLAG}={split.name}")
     selection = Selection(
         options.function, tuple(options.inputs), assume_sizes=not runs, sizes=tuple(options.sizes)
     )
-    stop, hurry = stop or threading.Event(), hurry or threading.Event()
     with open_context(source, options, selection, compiles=not options.dry_run, runs=runs) as context:
         if options.search == "guided" and runs and context.target.backend != PRETRAINED_BACKEND:
             forest.preload(wait=context.evaluator.pauses_builders)  # It would disturb the first timings.
-
-        def run(choice: PipelineChoice | None) -> TuneResult:
-            under = replace(context, added=choice.added if choice else ())
-            _refuse_embedded_spec(under)
-            plan = make_plan(
-                under.dispatches, context.chip, options.only, options.flush_denormals, options.knobs
-            )
-            return TuningRun(
-                under, plan, options, output, specs, started, on_progress, stop, hurry, choice
-            ).run()
-
-        def goes_on() -> bool:
-            on_progress(Progress("choosing", time.monotonic() - started, device=context.product))
-            return not (stop.is_set() or hurry.is_set())
-
-        if not options.pipeline:
-            check_knobs(context.dispatches, context.chip, options)
-            return run(None)
-        clock = Clock(options.time_limit_s, lambda: time.monotonic() - started, goes_on, hurry.is_set)
-        with contextlib.closing(PipelineChooser(context, options, output, clock)) as chooser:
-            _refuse_embedded_spec(chooser.context)
-            check_knobs(chooser.context.dispatches, context.chip, options)
-            choice = chooser.choose(specs, started)
-            try:
-                return run(choice)
-            except VariantLostError as error:
-                return run(choice.withdrawn(str(error)))
+        yield context
 
 
-def _refuse_embedded_spec(context: TuneContext) -> None:
-    if context.compiler.lowering.embeds_spec:
-        raise InputError(
-            f"{context.source.name} has a spec embedded, which a new one would replace; "
-            "tune the model as it was before, and give that spec with --spec"
-        )
+def _own_flags(run: Run) -> ChosenOptions:
+    own = run.context.own
+    check_knobs(run.context.lower(own).lowering.dispatches, run.context.chip, run.options)
+    return ChosenOptions(own, baseline=own)
 
 
 _MIXED = (
@@ -138,7 +133,7 @@ def tune_commands(
     flags = library_flags(log.libraries, target := resolve_target(options.target, own_flags))
     # fusilli's own flags leave BOO's dispatches as they are, but BOO's can change fusilli's.
     is_mixed = "fusilli" in log.libraries and library_flags(["fusilli"], target) != flags
-    warnings = (*log.warnings, *[_MIXED.format(name=log.name)] * is_mixed)
+    warnings = (*log.warnings, _MIXED.format(name=log.name)) if is_mixed else tuple(log.warnings)
 
     output, content = output_path(commands, options), _signed("\n".join(log.functions()).encode())
     is_stream = output.exists() and not output.is_file()  # It is /dev/null or a pipe.

@@ -76,10 +76,11 @@ def is_same_file(one: StrPath, other: StrPath) -> bool:
     return Path(one).samefile(other) if both_exist else os.path.realpath(one) == os.path.realpath(other)
 
 
-def unused_name(path: Path, label: str) -> Path:
-    """Return the first of `NAME.LABEL.mlir`, `NAME.LABEL2.mlir` and so on that does not exist."""
-    numbers = itertools.chain([""], itertools.count(2))
-    names = (path.with_name(f"{path.stem}.{label}{number}{path.suffix}") for number in numbers)
+def unused_name(path: Path) -> Path:
+    """Return the path if nothing is there, or else the first such of `PATH.2`, `PATH.3` and so on."""
+    names = itertools.chain(
+        [path], (path.with_name(f"{path.name}.{number}") for number in itertools.count(2))
+    )
     return next(name for name in names if not os.path.lexists(name))
 
 

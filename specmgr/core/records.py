@@ -25,7 +25,8 @@ Knob = int | str | tuple[int, ...]
 Knobs = Mapping[str, Knob]
 """A point of a search space. Tile sizes have one entry for each loop of the root op."""
 
-
+IREE = "iree"
+"""The name of the generator of IREE's own configs."""
 HEURISTIC = "opinion"
 """The knob that marks a config which is not from a space. It names the flag that led IREE to it, or `--spec`."""
 
@@ -82,20 +83,31 @@ class Annotation:
 
 @dataclass(frozen=True)
 class Config:
-    """What a rule attaches: `compilation_info` on the root op, and whatever else its pipeline reads."""
+    """What a generator makes of one point of its space."""
 
-    compilation_info: str
-    annotations: tuple[Annotation, ...] = ()
+    text: str
+    """All that the generator needs to print a rule. IREE's configs are attributes, one to a line."""
     knobs: Knobs = field(default_factory=dict, compare=False)
-
-    @property
-    def text(self) -> str:
-        others = (f"op {a.op}: {a.name} = {a.value}" for a in self.annotations)
-        return "\n".join([self.compilation_info, *others])
+    generator: str = IREE
 
 
 DEFAULT = Config("")
-"""No rule at all: whatever the compiler chooses."""
+"""No rule at all: whatever the compiler chooses. As a candidate, it stands for the dispatch's `baseline`."""
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """The config that a dispatch's candidates have to agree with and to beat."""
+
+    config: Config = DEFAULT
+    spec: str | None = field(default=None, repr=False)
+    """The spec that applies it."""
+    reason: str | None = None
+    """What is wrong with IREE's default, where this takes its place."""
+
+    @property
+    def is_repair(self) -> bool:
+        return self.reason is not None
 
 
 @dataclass(frozen=True)
@@ -139,14 +151,17 @@ class Dispatch:
     """Whether it uses its integer inputs as indices."""
     skip_reason: str | None = None
     """Why it cannot be tuned."""
+    unconfigurable: bool = False
+    """Whether that is because IREE fails as it chooses a config for it."""
     rewrite: Rewrite | None = None
     microkernel: bool = False
     """Whether IREE gives its root op a microkernel and a config before any spec runs."""
     work: Work = Work()
     may_be_empty: bool = False
     """Whether the model lets one of its dynamic sizes be 0."""
-    default_spec: str | None = field(default=None, repr=False)
-    """The spec to build its default with, where the compiler's own choice is wrong or does not compile."""
+    baseline: Baseline = Baseline()
+    followers: tuple[Annotation, ...] = field(default=(), compare=False)
+    """What `default` sets besides the root's config, with the knobs of each."""
     flags: Flags = ()
     """The compiler flags that its lowering adds to the run's."""
     weights: tuple[float, ...] = (1.0,)
@@ -188,8 +203,8 @@ class Dispatch:
 
     @property
     def key(self) -> str:
-        """The key under which workers keep the default's code, outputs and time."""
-        return f"{self.id} repaired" if self.default_spec else self.id
+        """The key under which workers keep the baseline's code, outputs and time."""
+        return f"{self.id} repaired" if self.baseline.is_repair else self.id
 
     @property
     def op(self) -> Op:
@@ -202,16 +217,6 @@ class Dispatch:
     @property
     def kind(self) -> Kind:
         return self.op.kind
-
-
-@dataclass(frozen=True)
-class Candidate:
-    """A config to try on a dispatch."""
-
-    dispatch: Dispatch
-    config: Config
-    spec: str | None = field(default=None, repr=False)
-    """The spec that applies the config. The default has none."""
 
 
 @dataclass(frozen=True)
@@ -268,6 +273,8 @@ class Trial:
     """The default's time in the same run, which sets the scale of `median_us`."""
     transient: bool = False
     """Whether it failed in a way that may be the fault of the machine or of specmgr, and not of the config."""
+    reused: bool = field(default=False, compare=False)
+    """Whether an earlier run made it."""
 
     def scaled_to(self, default_us: float | None) -> "Trial":
         """Return the trial as it would be on a device where the default takes so long."""

@@ -1,12 +1,15 @@
 """Summaries of timing samples, and verdicts that may answer "cannot tell"."""
 
+import itertools
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
+
+from specmgr.core.deadline import Deadline
 
 Verdict = Literal["faster", "same", "slower"]
 
@@ -18,6 +21,10 @@ MODEL_MARGIN = 0.02
 """The same for a whole model, which the host's clock times."""
 SIZE_MARGIN = 0.05
 """The share by which what is tuned for several sizes may be slower than the default at one of them."""
+QUICK_SIZE_MARGIN = 0.08
+"""The same in a search, which has no race to go by, and so compares a candidate's best sample with the default."""
+UNTUNED_SIZE_MARGIN = 0.2
+"""The same at a size that was not tuned for, in each of a few quick tries."""
 FEWEST_ROUNDS = 9
 """The sign test needs 8 rounds to reach `CONFIDENCE`, and an odd count has a middle one."""
 MOST_RACES = 4
@@ -54,6 +61,11 @@ class Comparison:
         """Whether there seems to be a large difference, which the noise keeps from being a verdict."""
         return self.verdict == "same" and not 1 / LARGE_DIFFERENCE < self.speedup < LARGE_DIFFERENCE
 
+    @property
+    def loses(self) -> bool:
+        """Whether it is slower, or seems much slower in a race that could not tell."""
+        return self.verdict == "slower" or (self.unsettled and self.speedup < 1)
+
 
 def percentiles(samples_us: Sequence[float]) -> list[float]:
     """Return the median, and the 20th and 80th percentiles."""
@@ -84,6 +96,23 @@ def compare(baseline_us: Sequence[float], contestant_us: Sequence[float], margin
     low, high = (ratios[rank], ratios[-1 - rank]) if rank >= 0 else (0.0, math.inf)
     verdict: Verdict = "faster" if low > 1 + margin else "slower" if high < 1 / (1 + margin) else "same"
     return Comparison(statistics.median(ratios), low, high, verdict)
+
+
+def is_slower_at_a_size(baseline: Rounds, contestant: Rounds) -> bool:
+    """Judge a race at one of several sizes. What loses at one is out, whatever it gains at the others."""
+    return compare(medians(baseline), medians(contestant), SIZE_MARGIN).verdict == "slower"
+
+
+def any_unsettled(times_us: Iterable[Sequence[float]], margin: float) -> bool:
+    """Whether noise hides a large difference between any two contestants. One with no times has not run."""
+    return any(compare(*pair, margin).unsettled for pair in itertools.combinations(filter(None, times_us), 2))
+
+
+def race_until_settled(race_again: Callable[[], bool], deadline: Deadline | None = None) -> None:
+    """Run a race up to `MOST_RACES` times. `race_again` adds its rounds, and says whether the result is still open."""
+    for _ in range(MOST_RACES):
+        if not race_again() or (deadline and deadline.passed):
+            return
 
 
 def paired_time_us(baseline_us: Sequence[float], contestant_us: Sequence[float]) -> float:

@@ -1,1 +1,20 @@
-"""Generators offer the candidates for a dispatch."""
+"""Generators offer the candidates for a dispatch. To add one, write a `Generator` and add it to `GENERATORS`."""
+
+from collections.abc import Mapping
+
+from specmgr.core.records import Dispatch
+from specmgr.generators.base import Generator
+from specmgr.generators.iree import IreeConfigs
+from specmgr.iree.target import Chip
+
+Generators = Mapping[str, Generator]
+
+GENERATORS: dict[str, Generator] = {generator.name: generator for generator in [IreeConfigs()]}
+
+
+def why_untunable(dispatch: Dispatch, chip: Chip) -> str | None:
+    """Say why no generator has a candidate for a dispatch, or return None if one has."""
+    if dispatch.skip_reason:
+        return dispatch.skip_reason
+    refusals = [generator.refusal(dispatch, chip) for generator in GENERATORS.values()]
+    return refusals[0] if all(refusals) else None

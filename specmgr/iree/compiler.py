@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import os
 import re
+import tempfile
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, get_args
 
@@ -14,6 +15,7 @@ from iree.compiler.api import Source as IreeSource
 from specmgr.core.errors import CompileError, Diagnostic, Severity
 from specmgr.core.files import Source
 from specmgr.core.records import Flags
+from specmgr.iree.flags import transform_pass
 from specmgr.iree.ir.mlir import bytecode, file_position
 from specmgr.iree.release import EMBEDDED_SPEC
 
@@ -77,6 +79,13 @@ class Compiler:
         """Run a textual pass pipeline, given without the outer `builtin.module(...)`."""
         with self._invocation(module) as invocation:
             self._check(invocation.execute_text_pass_pipeline(pipeline))
+
+    def run_transform(self, module: Any, spec: str, on: str = "") -> None:
+        """Run a preprocessing spec's text on the module, or on each op in it of the kind that `on` names."""
+        with tempfile.NamedTemporaryFile("w", suffix=".mlir", encoding="utf-8") as file:
+            file.write(spec)
+            file.flush()
+            self.run_passes(module, f"{on}({transform_pass(file.name)})" if on else transform_pass(file.name))
 
     def embed_spec(self, module: Any, spec: Any) -> None:
         """Attach a spec module to a model. Unlike the tuning-spec flag, this works on every target.

@@ -1,6 +1,6 @@
 """Read and combine compiler flags: which target they name, and which of them can change a kernel's code."""
 
-import json
+import itertools
 import os
 import re
 import shlex
@@ -22,6 +22,7 @@ DEVICE_FLAG = "--iree-hal-target-device"
 BACKENDS_FLAG = "--iree-hal-target-backends"
 LOCAL_BACKENDS_FLAG = "--iree-hal-local-target-device-backends"
 CPU_FLAG = "--iree-llvmcpu-target-cpu"
+CPU_FEATURES_FLAG = f"{CPU_FLAG}-features"
 CHIP_FLAGS: dict[Backend, str] = {"hip": "--iree-rocm-target", "cuda": "--iree-cuda-target"}
 
 _ALIASES = {"--iree-hip-target": CHIP_FLAGS["hip"]}
@@ -39,7 +40,7 @@ _BEFORE_CODEGEN = re.compile(
 # These choose the target or ask for output, so they are no part of the options that a spec is tuned under.
 _NOT_OPTIONS = re.compile(
     r"--(?!iree-)|--iree-.*(dump|test-notify)|--iree-hal-(local-)?target-|--iree-(rocm|cuda)-target$"
-    r"|--iree-llvmcpu-target-cpu$"
+    r"|--iree-llvmcpu-target-cpu(-features)?$"
 )
 _DEEPEST_FLAG_FILES = 8
 
@@ -98,38 +99,43 @@ def passes_flag(*passes: str) -> Flags:
     return (f"{PASSES_FLAG}=builtin.module({listed})",) if listed else ()
 
 
-def with_spec(flags: Flags, spec: StrPath, backend: Backend) -> Flags:
-    """Add the flag with which `iree-compile` applies a spec. On CUDA it ignores the usual one, so a pass does it."""
-    if backend != "cuda":
-        return (*flags, f"{SPEC_PATH_FLAG}={spec}")
-    embed = f"{EMBED_SPEC_PASS}{{tuning-spec-path={json.dumps(os.fspath(spec), ensure_ascii=False)}}}"
-    return with_flags(flags, passes_flag(passes_in(flags), embed))
+def fits_a_pass_option(path: StrPath) -> bool:
+    """Whether MLIR can read a path as the value of a pass's option, in which nothing can be escaped."""
+    text = os.fspath(path)
+    depths = list(itertools.accumulate({"{": 1, "}": -1}.get(character, 0) for character in text))
+    return min(depths) >= 0 and depths[-1] == 0 and not ('"' in text and "'" in text)
 
 
-def range_spec_flag(spec: StrPath) -> str:
-    """Return the flag that runs a range spec on each executable."""
-    path = json.dumps(os.fspath(spec), ensure_ascii=False)
-    return f"{RANGE_SPEC_FLAG}=builtin.module({PREPROCESSING_SPEC_PASS}{{transform-spec-path={path}}})"
+def require_fit_for_a_pass(path: str) -> None:
+    if not fits_a_pass_option(path):
+        cause = "it has a brace with no partner, or both kinds of quote"
+        raise InputError(f"IREE cannot take the path {path} in a flag, since {cause}; use another name")
+
+
+def transform_pass(spec: StrPath) -> str:
+    """Spell the pass that runs a preprocessing spec."""
+    return f"{PREPROCESSING_SPEC_PASS}{{transform-spec-path={_quoted(spec)}}}"
+
+
+def embedding_pass(spec: StrPath) -> str:
+    """Spell the pass that embeds a tuning spec in a model."""
+    return f"{EMBED_SPEC_PASS}{{tuning-spec-path={_quoted(spec)}}}"
+
+
+def _quoted(path: StrPath) -> str:
+    require_fit_for_a_pass(text := os.fspath(path))
+    return f"'{text}'" if '"' in text else f'"{text}"'
 
 
 def range_spec_in(flags: Sequence[str]) -> str | None:
     """Return the path of the range spec that the flags name, if they name one."""
     value = dict(named_values(flags)).get(RANGE_SPEC_FLAG, "")
-    found = re.fullmatch(
-        rf'builtin\.module\({PREPROCESSING_SPEC_PASS}{{transform-spec-path=(".*")}}\)', value
-    )
-    return str(json.loads(found[1])) if found else None
+    pattern = rf"""builtin\.module\({PREPROCESSING_SPEC_PASS}{{transform-spec-path=["'](.*)["']}}\)"""
+    return found[1] if (found := re.fullmatch(pattern, value)) else None
 
 
-def without_spec(flags: Flags) -> tuple[Flags, str | None]:
-    """Undo `with_spec`: return the other flags, and the spec's path if they name one."""
-    pairs, passes = named_values(flags), passes_in(flags)
-    if path := dict(pairs).get(SPEC_PATH_FLAG):
-        return spelled(pair for pair in pairs if pair[0] != SPEC_PATH_FLAG), path
-    if embed := re.search(rf'(?:, )?{EMBED_SPEC_PASS}{{tuning-spec-path=("(?:[^"\\]|\\.)*")}}$', passes):
-        others = spelled(pair for pair in pairs if pair[0] != PASSES_FLAG)
-        return (*others, *passes_flag(passes[: embed.start()])), json.loads(embed[1])
-    return flags, None
+def without_flags(flags: Sequence[str], *names: str) -> Flags:
+    return spelled(pair for pair in named_values(flags) if pair[0] not in names)
 
 
 def asked_backends(flags: Sequence[str]) -> dict[Backend, str]:

@@ -6,11 +6,12 @@ from dataclasses import replace
 import psutil
 
 from specmgr.core.errors import CompileError, Diagnostic, SpecmgrError, WorkerCrashedError, WorkerTimeoutError
-from specmgr.core.records import Artifact, Backend, Candidate, Flags
+from specmgr.core.records import DEFAULT, Artifact, Backend, Flags
 from specmgr.core.worker import Worker
+from specmgr.generators import GENERATORS, Generators
+from specmgr.generators.rules import Candidate, took_effect
 from specmgr.iree.code_objects import cpu_artifact, find_ptxas, gpu_artifact
 from specmgr.iree.compiler import Compiler, allocator_environment, backend_flags
-from specmgr.iree.configs import carries
 from specmgr.iree.flags import codegen_flags, spelled, with_flags
 from specmgr.iree.ir.executables import launched_export, launched_function
 from specmgr.iree.ir.mlir import symbol_name
@@ -45,9 +46,8 @@ class LocalBuilder:
         limit_s = settings.timeout_s * (4 if final else 1)
         result: Built
         try:
-            result = worker.call(
-                compile_candidate, candidate, settings.backend, settings.arch, final, timeout_s=limit_s
-            )
+            arguments = (candidate, settings.backend, settings.arch, final, settings.generators)
+            result = worker.call(compile_candidate, *arguments, timeout_s=limit_s)
         except CompileError as error:
             result = Failure("compile_error", error.first.message[:1000])
         except WorkerCrashedError as error:
@@ -87,8 +87,9 @@ class LocalBuilder:
     def _worker(self, added: Flags, module: bytes = b"") -> Worker[Compiler]:
         flags = (*with_flags(self._settings.flags, added), *backend_flags(module), ONE_THREAD_FLAG)
         if flags not in self._workers:
-            for others in list(self._workers)[1 : 2 - _MOST_WORKERS]:
-                self._workers.pop(others).close()
+            if len(self._workers) == _MOST_WORKERS:
+                _, oldest_other, *_ = self._workers
+                self._workers.pop(oldest_other).close()
             share = max(psutil.virtual_memory().total // psutil.cpu_count(), _LEAST_MEMORY_LIMIT_BYTES)
             limit = self._settings.memory_limit_bytes or share
             worker = Worker(Compiler, flags, memory_limit_bytes=limit, environment=allocator_environment())
@@ -100,11 +101,16 @@ class LocalBuilder:
 
 
 def compile_candidate(
-    compiler: Compiler, candidate: Candidate, backend: Backend, arch: str, verify: bool
+    compiler: Compiler,
+    candidate: Candidate,
+    backend: Backend,
+    arch: str,
+    verify: bool,
+    generators: Generators = GENERATORS,
 ) -> Artifact:
     """Compile one dispatch. Its config arrives as a user's would: as a spec, through IREE's own pipeline."""
     dispatch = candidate.dispatch
-    module = apply_spec(compiler, dispatch.module, candidate.spec or dispatch.default_spec, verify)
+    module = apply_spec(compiler, dispatch.module, candidate.spec(generators), verify)
     if dispatch.export:
         # The CPU's reference may have fewer kernels, since some targets specialize by themselves.
         dispatch = replace(
@@ -112,7 +118,7 @@ def compile_candidate(
         )
         keep_only_kernel(module, dispatch.export, dispatch.name)
     function = launched_function(module, dispatch.name, dispatch.workload)
-    if candidate.spec is not None and not carries(function, candidate.config):
+    if candidate.config != DEFAULT and not took_effect(function, candidate.config, generators):
         raise CompileError([Diagnostic("error", "its rule did not take effect")])
     if backend == "cpu":
         return cpu_artifact(compiler, module, dispatch, verify)

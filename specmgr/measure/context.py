@@ -1,20 +1,23 @@
 """Set up what `tune` and `bench` work with: the target, the model's lowerings, and an evaluator."""
 
 import contextlib
-import math
+import functools
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TypeVar
 
-from specmgr.core import numerics
 from specmgr.core.errors import InputError
 from specmgr.core.files import Source
 from specmgr.core.records import DeviceInfo, Dispatch, Flags
 from specmgr.devices import resolve_target, runs_on, target_name
-from specmgr.iree.flags import checked_flags, with_flags
+from specmgr.iree.flags import checked_flags
+from specmgr.iree.importers import SCOPE
 from specmgr.iree.target import Chip, Target, start_compiler
 from specmgr.measure.buffers import memory_needed
+from specmgr.measure.cpu_reference import cpu_references
 from specmgr.measure.evaluator import Evaluator
 from specmgr.measure.local import LocalExecutor
 from specmgr.measure.model_compiler import Lowerings
@@ -22,15 +25,19 @@ from specmgr.measure.protocols import (
     BuildSettings,
     Executor,
     ModelCompiler,
-    ModelJob,
-    ModelRace,
     ParameterKeys,
+    ReferenceOf,
     RunSettings,
 )
 from specmgr.model.extract import Lowering, Selection
+from specmgr.model.importers import ImportedModel
 from specmgr.model.inputs import read_parameter_files
 from specmgr.options import ModelOptions, Options
 from specmgr.results import CheckBasis
+from specmgr.specs.build import Build
+
+# Running a dispatch on the CPU may take this many times the limit for compiling a candidate.
+_REFERENCE_TIMEOUTS = 2
 
 
 @dataclass
@@ -45,50 +52,26 @@ class TuneContext:
     device: DeviceInfo | None
     """None where nothing is to run."""
     evaluator: Evaluator
-    lower: Callable[[tuple[str, ...]], ModelCompiler]
-    """Lowers the model with more flags, once for each set. The evaluator takes the candidates of every lowering."""
+    lower: Callable[[Build], ModelCompiler]
+    """Lowers the model as a build does, once for each. The evaluator takes the candidates of every lowering."""
+    reference_of: ReferenceOf
     parameter_keys: ParameterKeys = field(default_factory=dict)
-    added: Flags = ()
-    """The flags of the lowering that is being worked on. With none, it is the one under the user's own flags."""
-    release: Callable[[Flags], None] = lambda added: None
+    release: Callable[[Build], None] = lambda build: None
     """Stops a lowering, and frees what it holds."""
     lowerings_at_once: Callable[[], int] = lambda: 1
 
-    @property
-    def compiler(self) -> ModelCompiler:
-        return self.lower(self.added)
-
-    @property
-    def all_flags(self) -> Flags:
-        return with_flags(self.flags, self.added)
-
-    @property
-    def dispatches(self) -> tuple[Dispatch, ...]:
-        return self.compiler.lowering.dispatches
+    @functools.cached_property
+    def own(self) -> Build:
+        """The build with the target's flags and the user's, and no others."""
+        return Build.of(self.flags).opened()
 
     @property
     def product(self) -> str | None:
         return self.device.product if self.device else None
 
-    @property
-    def basis(self) -> CheckBasis:
-        return check_basis(self.compiler.lowering, self.parameter_keys)
-
-    @property
-    def basis_warnings(self) -> list[str]:
-        return list(unused_file_warnings(self.compiler.lowering, self.parameter_keys))
-
-    def race_models(
-        self, modules: Sequence[bytes], timed: bool = True, time_s: float = math.inf, slack: float = 1.0
-    ) -> ModelRace:
-        """Compare compiled models with the first of them, and race them if they agree. `slack` widens the tolerance."""
-        own = self.compiler.lowering
-        calling = (own.calls, own.other_calls, own.parameters, tuple(self.parameter_keys))
-        job = ModelJob(tuple(modules), *calling, slack * numerics.tolerance(own.dispatches), timed, time_s)
-        repeats = [call.repeats for call in own.calls if any(other.repeats > 1 for other in own.calls)]
-        job = replace(job, weights=tuple([size.weight for size in own.sizes] or repeats))
-        race = self.evaluator.on_device(lambda runner: runner.race_models(job))
-        return race if own.sizes else replace(race, by_size=())
+    def for_this_machine(self, build: Build) -> Build:
+        """Spell a saved build as a run does, in which this machine's CPU is `host`."""
+        return replace(build, flags=self.chip.with_host_unnamed(build.flags))
 
     def can_run(self, dispatch: Dispatch) -> bool:
         """Whether its sizes are known, and its tensors leave half of the device's memory free."""
@@ -141,8 +124,17 @@ def open_context(
 
         lowerings = Lowerings(source, chip, selection, building, first)
         owned.callback(lowerings.close)
+        limit_s = _REFERENCE_TIMEOUTS * options.compile_timeout_s
         yield TuneContext(
-            *(source, target, chip, flags, device, evaluator, lowerings.lower, keys),
+            source=source,
+            target=target,
+            chip=chip,
+            flags=flags,
+            device=device,
+            evaluator=evaluator,
+            lower=lowerings.lower,
+            reference_of=owned.enter_context(cpu_references(backend, max(len(builders) // 2, 1), limit_s)),
+            parameter_keys=keys,
             release=lowerings.release,
             lowerings_at_once=lambda: min(lowerings.how_many_at_once(), options.jobs or sys.maxsize),
         )
@@ -209,3 +201,24 @@ def unused_file_warnings(lowering: Lowering, files: ParameterKeys) -> Iterator[s
         else:
             advice = f"the model's have names such as '{lowering.parameters[0].key}'"
         yield f"{path} gives none of the model's weights; {advice}"
+
+
+_AnyOptions = TypeVar("_AnyOptions", bound=ModelOptions)
+
+
+def with_imported_data(options: _AnyOptions, model: Source) -> _AnyOptions:
+    """Add an imported model's weights and example inputs. The user's own come first."""
+    if not isinstance(model, ImportedModel):
+        return options
+    if model.archive and not _has_every_weight(options.parameters, model.archive):
+        options = replace(options, parameters=[*options.parameters, f"{SCOPE}={model.archive}"])
+    return options if options.inputs else replace(options, inputs=model.inputs)
+
+
+def _has_every_weight(parameters: Sequence[str], archive: Path) -> bool:
+    if not (files := [file for file in read_parameter_files(parameters) if file[0] == SCOPE]):
+        return False
+    from specmgr.devices.runtime import parameter_keys
+
+    [wanted] = parameter_keys([(SCOPE, str(archive))]).values()
+    return not wanted.difference(*parameter_keys(files).values())

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from specmgr.core.errors import CompileError, DeviceError, WorkerError, one_line
-from specmgr.core.records import DEFAULT, Backend, Candidate, Dispatch
+from specmgr.core.records import DEFAULT, Backend, Dispatch
 from specmgr.core.worker import Worker
 from specmgr.devices import open_device
+from specmgr.generators.rules import Candidate
 from specmgr.iree.compiler import Compiler
 from specmgr.iree.ir.executables import retarget
 from specmgr.iree.release import CPU_STACK_FLAG, GENERIC_CPU_FLAG, ONE_THREAD_FLAG

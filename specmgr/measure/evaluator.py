@@ -12,8 +12,10 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from specmgr.core.errors import LostError
-from specmgr.core.records import DEFAULT, Artifact, Candidate, Dispatch, Resources, Status, Trial
+from specmgr.core.records import DEFAULT, Artifact, Config, Dispatch, Resources, Status, Trial
+from specmgr.core.stats import QUICK_SIZE_MARGIN
 from specmgr.core.worker import in_background
+from specmgr.generators.rules import Candidate
 from specmgr.measure.protocols import Builder, Built, Failure, Runner
 
 _Result = TypeVar("_Result")
@@ -39,6 +41,9 @@ class _Job:
     compile_s: float = 0.0
     failed_on: str | None = None
     """The device that it has failed on, if another device is to try it again."""
+    ended: bool = False
+    duplicates: list["_Job"] = field(default_factory=list)
+    """The jobs with the same code. They end when it does, so none is called a duplicate of what was never timed."""
 
 
 @dataclass(eq=False)
@@ -85,7 +90,7 @@ class Evaluator:
         self._search_waits = False
         self._error: BaseException | None = None
         self._busy: dict[Builder, _Job] = {}
-        self._code: dict[str, DispatchCode] = {}
+        self._code: dict[str, _DispatchCode] = {}
         self._baseline_us: dict[tuple[str, int], float] = {}
         self._best_us: dict[tuple[str, int], float] = {}
         loops = [functools.partial(self._run_jobs, slot) for slot in self._slots]
@@ -180,7 +185,10 @@ class Evaluator:
         with self._changed:
             if job in self._open and not job.build_only:
                 self._ended.append(trial)
+                job.ended, job.built = True, None
             self._open.discard(job)
+            for duplicate in job.duplicates:
+                self._end(duplicate, "duplicate")
             self._changed.notify_all()
 
     def _fail(self, error: BaseException | None) -> None:
@@ -207,14 +215,14 @@ class Evaluator:
 
     def _compile(self, builder: Builder, job: _Job) -> None:
         """Compile a job, and queue it for a runner if it is worth running."""
-        candidate, known = job.candidate, self._code.setdefault(job.candidate.dispatch.key, DispatchCode())
-        if candidate.spec is not None:
+        candidate, known = job.candidate, self._code.setdefault(job.candidate.dispatch.key, _DispatchCode())
+        if candidate.config != DEFAULT:
             job.built = self._build(builder, job, candidate, final=job.build_only)
         # The first job of a dispatch also builds the default, which the others are compared with.
         with known.lock:
             default = known.default
             if default is None and job in self._open:
-                default = self._build(builder, job, Candidate(candidate.dispatch, DEFAULT), final=True)
+                default = self._build(builder, job, Candidate(candidate.dispatch), final=True)
             if default is None or job not in self._open:
                 return  # It was cancelled, so a failure would be that of a compiler that we killed.
             known.default = default
@@ -225,13 +233,27 @@ class Evaluator:
                 return self._end(
                     job, message="the default config does not compile, so there is nothing to compare with"
                 )
-            if built is not default and (built.digest == default.digest or built.digest in known.digests):
+            if built is not default and built.digest == default.digest:
                 return self._end(job, "duplicate")
-            known.digests.add(built.digest)
+            if built is not default and self._is_duplicate(job, known.jobs, built.digest):
+                return
         job.default = default
         if built.resources.spills_beyond(default.resources, self._max_spill_bytes):
             return self._end(job, "spills")
         return self._to_run.put(job) if self._runs else self._end(job)
+
+    def _is_duplicate(self, job: _Job, by_digest: dict[str, _Job], digest: str) -> bool:
+        """Have a job end as the duplicate of an earlier one with its code, unless that one was cancelled."""
+        with self._changed:
+            first = by_digest.get(digest)
+            if first and first in self._open:
+                first.duplicates.append(job)
+            elif first and first.ended and first.candidate.config != job.candidate.config:
+                self._end(job, "duplicate")
+            else:
+                by_digest[digest] = job
+                return False
+            return True
 
     def _build(self, builder: Builder, job: _Job, candidate: Candidate, final: bool) -> Built:
         with self._changed:
@@ -280,7 +302,7 @@ class Evaluator:
             median_us, samples = median_us + weight * statistics.median(result), samples + len(result)
             default_us += weight * self._baseline_us[dispatch.key, launch]
         assert isinstance(job.built, Artifact)
-        self._code[dispatch.key].keep(job.candidate, job.built, median_us)
+        self._code[dispatch.key].keep(job.candidate.config, job.built, median_us)
         self._end(job, "ok", median_us=median_us, default_us=default_us, samples=samples, device=device)
         for other in [other for other in self._slots if other.runner.name == job.failed_on]:
             other.strikes += 1
@@ -308,7 +330,12 @@ class Evaluator:
             timed = result
             if artifact is not default:
                 timed = runner.trial(dispatch, launch, default, artifact, best_us / scale)
-                timed = unless_regressing(runner, dispatch, launch, default, result, timed)
+                # At one of several sizes, a slow candidate is out. The device may have slowed, so that is checked.
+                suspect = dispatch.sizes and len(dispatch.weights) > 1 and _is_far_slower(timed, result)
+                if suspect and _is_far_slower(
+                    timed, runner.trial(dispatch, launch, default, default, math.inf)
+                ):
+                    return regression(dispatch, launch)
         if isinstance(timed, Failure) or not timed:
             return timed
         self._best_us[key] = min(statistics.median(timed) * scale, self._best_us[key])
@@ -386,28 +413,25 @@ _MOST_KEPT = 6
 
 
 @dataclass
-class DispatchCode:
-    """A dispatch's default, the digests of all its code so far, and the code of its fastest candidates."""
+class _DispatchCode:
+    """A dispatch's default, the first job with each of its codes so far, and the code of its fastest candidates."""
 
     default: Built | None = None
-    digests: set[str] = field(default_factory=set)
+    jobs: dict[str, _Job] = field(default_factory=dict)
     lock: threading.Lock = field(default_factory=threading.Lock)
     """Held while the default is built, so that it is built once."""
-    _fastest: dict[str | None, tuple[float, Artifact]] = field(default_factory=dict)
+    _fastest: dict[Config, tuple[float, Artifact]] = field(default_factory=dict)
 
-    def keep(self, candidate: Candidate, artifact: Artifact, time_us: float) -> None:
-        timed = {**self._fastest, candidate.spec: (time_us, artifact)}
+    def keep(self, config: Config, artifact: Artifact, time_us: float) -> None:
+        timed = {**self._fastest, config: (time_us, artifact)}
         self._fastest = dict(sorted(timed.items(), key=lambda pair: pair[1][0])[:_MOST_KEPT])
 
     def kept(self, candidate: Candidate) -> Built | None:
-        if candidate.spec is None:
+        if candidate.config == DEFAULT:
             return self.default
-        found = self._fastest.get(candidate.spec)
+        # A rule of the user's may do more than its config says.
+        found = None if isinstance(candidate.rule, str) else self._fastest.get(candidate.config)
         return found[1] if found else None
-
-
-# In the search, a candidate is out if even its best sample is this many times the default's time.
-_CLEARLY_SLOWER = 1.08
 
 
 def regression(dispatch: Dispatch, launch: int) -> Failure:
@@ -415,22 +439,7 @@ def regression(dispatch: Dispatch, launch: int) -> Failure:
     return Failure("regresses", f"it is clearly slower than the default at {at}")
 
 
-def unless_regressing(
-    runner: Runner,
-    dispatch: Dispatch,
-    launch: int,
-    default: Artifact,
-    default_samples: list[float],
-    samples: list[float] | Failure,
-) -> list[float] | Failure:
-    """Return a candidate's samples, or why it is out. The device may have slowed, so the default is timed again."""
-
-    def loses_to(others: list[float] | Failure) -> bool:
-        if isinstance(samples, Failure) or isinstance(others, Failure) or not (samples and others):
-            return False
-        return min(samples) > _CLEARLY_SLOWER * statistics.median(others)
-
-    if not (dispatch.sizes and len(dispatch.weights) > 1 and loses_to(default_samples)):
-        return samples
-    again = runner.trial(dispatch, launch, default, default, math.inf)
-    return regression(dispatch, launch) if loses_to(again) else samples
+def _is_far_slower(samples: list[float] | Failure, default: list[float] | Failure) -> bool:
+    if isinstance(samples, Failure) or isinstance(default, Failure) or not (samples and default):
+        return False
+    return min(samples) > (1 + QUICK_SIZE_MARGIN) * statistics.median(default)

@@ -1,5 +1,6 @@
 """Lower a model under each build's flags, in a compiler of its own, and compile it whole."""
 
+import hashlib
 import os
 import tempfile
 import threading
@@ -13,24 +14,25 @@ from typing import TypeVar, TypeVarTuple
 import psutil
 
 from specmgr.core.errors import CompileError, LoweringError, WorkerError, WorkerTimeoutError, one_line
-from specmgr.core.files import Source
+from specmgr.core.files import Source, write_atomically
 from specmgr.core.records import DEFAULT, Dispatch, Flags
 from specmgr.core.worker import Worker
+from specmgr.generators import Generators
 from specmgr.generators.iree.heuristics import Heuristics, ask_heuristics
-from specmgr.generators.rules import ExistingRules, find_existing_rules
+from specmgr.generators.rules import ExistingRules, find_existing_rules, took_effect
 from specmgr.iree.compiler import Compiler
-from specmgr.iree.configs import applied_config, carries
+from specmgr.iree.configs import applied_config
 from specmgr.iree.flags import with_flags
 from specmgr.iree.ir.executables import launched_functions
 from specmgr.iree.ir.split_ops import SplittableOp, splittable_ops
 from specmgr.iree.release import NO_DIRECT_LOAD_FLAG
 from specmgr.iree.target import Chip
-from specmgr.measure.cpu_reference import cpu_references
-from specmgr.measure.protocols import BuildSettings, Expected, ModelBuild, ModelCompiler, ReferenceOf
+from specmgr.measure.protocols import BuildSettings, CompiledModel, Expected, ModelCompiler
 from specmgr.model.dynamic_ops import DynamicOp, dynamic_ops
 from specmgr.model.extract import Lowering, Selection, lower_model, make_probes
 from specmgr.model.open import parse_model
 from specmgr.specs.apply import apply_spec
+from specmgr.specs.build import Build
 from specmgr.specs.link import RuleName, link_sources
 from specmgr.specs.lint.static import other_options
 from specmgr.specs.read import read_spec
@@ -39,9 +41,8 @@ from specmgr.specs.spec import Finding
 _Result = TypeVar("_Result")
 _Args = TypeVarTuple("_Args")
 
-# Compiling a whole model, and running a dispatch on the CPU, may take these multiples of the limit for a candidate.
+# Compiling a whole model may take this many times the limit for a candidate.
 _MODEL_TIMEOUTS = 120
-_REFERENCE_TIMEOUTS = 2
 
 
 @dataclass
@@ -56,19 +57,20 @@ class LocalModelCompiler:
 
     def build(
         self, spec: str | None, expected: Expected = (), finish: bool = True, timeout_s: float | None = None
-    ) -> ModelBuild:
+    ) -> CompiledModel:
         path, limit_s = self.lowering.path, timeout_s or _MODEL_TIMEOUTS * self.settings.timeout_s
         with self._lock:
             try:
-                vmfb, fault = self.worker.call(_build, path, spec, expected, finish, timeout_s=limit_s)
+                arguments = (path, spec, expected, finish, self.settings.generators)
+                vmfb, fault = self.worker.call(_build, *arguments, timeout_s=limit_s)
             except CompileError as error:
                 vmfb, fault = None, f"the model does not compile: {error.first}"
             except WorkerError as error:
                 vmfb, fault = None, f"the compiler failed on the model: {one_line(error)}"
-            return ModelBuild(vmfb, fault, self.worker.last_call_s)
+            return CompiledModel(vmfb, fault, self.worker.last_call_s)
 
     def existing_rules(self, specs: Sequence[Source]) -> ExistingRules:
-        return self._call(find_existing_rules, self.lowering.dispatches, specs)
+        return self._call(find_existing_rules, self.lowering.dispatches, specs, self.settings.generators)
 
     def link(self, new: str | None, specs: Sequence[Source], without: Iterable[RuleName] = ()) -> str | None:
         tuned = [Source("<tuned>", new.encode())] if new else []
@@ -91,9 +93,6 @@ class LocalModelCompiler:
     def heuristic_configs(self, dispatches: Sequence[Dispatch]) -> AbstractContextManager[Heuristics]:
         return ask_heuristics(dispatches, self.chip, with_flags(self.settings.flags, self.lowering.flags))
 
-    def references(self, workers: int) -> AbstractContextManager[ReferenceOf]:
-        return cpu_references(self.chip.backend, workers, _REFERENCE_TIMEOUTS * self.settings.timeout_s)
-
     def _call(self, function: Callable[[Compiler, *_Args], _Result], *args: *_Args) -> _Result:
         with self._lock:
             return self.worker.call(function, *args)
@@ -113,12 +112,12 @@ def _splittable_ops(compiler: Compiler, source: Source) -> list[SplittableOp]:
 
 
 def _build(
-    compiler: Compiler, path: Path, spec: str | None, expected: Expected, finish: bool
+    compiler: Compiler, path: Path, spec: str | None, expected: Expected, finish: bool, generators: Generators
 ) -> tuple[bytes | None, str | None]:
     module = apply_spec(compiler, path.read_bytes(), spec)
     functions = launched_functions(module, (dispatch for dispatch, _ in expected))
     for (dispatch, config), function in zip(expected, functions, strict=True):
-        if config != DEFAULT and not carries(function, config):
+        if config != DEFAULT and not took_effect(function, config, generators):
             return None, f"its rule did not take effect on {dispatch.name}"
         if config == DEFAULT and applied_config(function) != dispatch.default:
             return None, f"a rule also lands on {dispatch.name}, for which it was not checked"
@@ -148,30 +147,31 @@ class Lowerings:
         """`first` is the compiler that has the run's own flags."""
         self._source, self._chip, self._selection, self._settings = source, chip, selection, settings
         self._folder = tempfile.TemporaryDirectory(prefix="specmgr-")
-        self._workers: dict[Flags, Worker[Compiler]] = {(): first}
-        self._results: dict[Flags, LocalModelCompiler | LoweringError] = {}
+        self._own, self._first = Build.of(settings.flags), first
+        self._workers = {self._own: first}
+        self._results: dict[Build, LocalModelCompiler | LoweringError] = {}
         self._limit_s = _FEWEST_TIMEOUTS * settings.timeout_s
 
-    def lower(self, added: Flags) -> ModelCompiler:
-        if added not in self._results:
+    def lower(self, build: Build) -> ModelCompiler:
+        if (build := build.untuned) not in self._results:
             try:
-                self._results[added] = self._lower(added)
+                self._results[build] = self._lower(build)
             except LoweringError as error:
-                self._results[added] = error
-        if isinstance(found := self._results[added], LoweringError):
+                self._results[build] = error
+        if isinstance(found := self._results[build], LoweringError):
             raise found
         return found
 
     def how_many_at_once(self) -> int:
         """Return how many more compilers the cores and the memory have room for."""
-        needed = _MEMORY_GROWTH * max(self._workers[()].memory_bytes(), 1)
+        needed = _MEMORY_GROWTH * max(self._first.memory_bytes(), 1)
         return int(max(min(os.cpu_count() or 1, psutil.virtual_memory().available // needed), 1))
 
-    def release(self, added: Flags) -> None:
+    def release(self, build: Build) -> None:
         """End a variant's compiler, even in the middle of its work, and delete its copy of the model."""
-        if added and (worker := self._workers.pop(added, None)):
+        if build != self._own and (worker := self._workers.pop(build, None)):
             worker.close()
-            if isinstance(found := self._results.pop(added, None), LocalModelCompiler):
+            if isinstance(found := self._results.pop(build, None), LocalModelCompiler):
                 found.lowering.path.unlink()
 
     def close(self) -> None:
@@ -179,11 +179,23 @@ class Lowerings:
             worker.close()
         self._folder.cleanup()
 
-    def _lower(self, added: Flags) -> LocalModelCompiler:
-        if added:
+    def _added_flags(self, build: Build) -> Flags:
+        """Return what a build adds to the run's flags. Its specs get files that are named by their content."""
+        added = build.added_to(self._own)
+        paths = {}
+        for stage, spec in added.specs.items():
+            paths[stage] = Path(
+                self._folder.name, hashlib.sha256(spec.read()).hexdigest()[:16] + stage.suffix
+            )
+            write_atomically(paths[stage], spec.read())
+        return added.naming(paths)
+
+    def _lower(self, build: Build) -> LocalModelCompiler:
+        if added := self._added_flags(build):
             flags, room = with_flags(self._settings.flags, added), psutil.virtual_memory().available // 2
-            self._workers[added] = Worker(Compiler, flags, memory_limit_bytes=room)
-        worker, path = self._workers[added], Path(self._folder.name, f"{uuid.uuid4().hex}.mlirbc")
+            self._workers[build] = Worker(Compiler, flags, memory_limit_bytes=room)
+        worker = self._workers[build] if added else self._first
+        path = Path(self._folder.name, f"{uuid.uuid4().hex}.mlirbc")
         arguments = (self._source, self._chip, self._selection, path, added)
         try:
             lowering = worker.call(lower_model, *arguments, timeout_s=self._limit_s if added else None)

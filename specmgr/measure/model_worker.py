@@ -17,7 +17,7 @@ from specmgr.core.errors import DeviceError, WorkerError
 from specmgr.core.records import Backend
 from specmgr.core.stats import FEWEST_ROUNDS, Rounds
 from specmgr.core.worker import Worker
-from specmgr.measure.protocols import ModelJob, ModelRace
+from specmgr.measure.protocols import Failure, ModelJob, ModelRace
 
 _Value = TypeVar("_Value")
 
@@ -118,17 +118,16 @@ class ModelWorker:
         usual = stats.round_count(
             RACE_TIME_FACTOR * timing.rep_ms * 1000, turn_us, FEWEST_ROUNDS, _MOST_ROUNDS
         )
-        for races in range(1, stats.MOST_RACES + 1):
+        races = itertools.count(1)
+
+        def race_again() -> bool:
             fit = (deadline - time.monotonic()) * 1e6 / (models * turn_us)
-            rounds = int(max(min(races * usual - len(samples[0]), fit), not samples[0]))
-            samples = [[*old, *new] for old, new in zip(samples, interleave(turns, rounds), strict=True)]
-            pairs = (
-                pair
-                for size in by_size(samples)
-                for pair in itertools.combinations(map(stats.medians, size), 2)
-            )
-            if not any(stats.compare(*pair, stats.MODEL_MARGIN).unsettled for pair in pairs):
-                break
+            rounds = int(max(min(next(races) * usual - len(samples[0]), fit), 0 if samples[0] else 1))
+            samples[:] = [[*old, *new] for old, new in zip(samples, interleave(turns, rounds), strict=True)]
+            by_model = (map(stats.medians, size) for size in by_size(samples))
+            return any(stats.any_unsettled(times_us, stats.MODEL_MARGIN) for times_us in by_model)
+
+        stats.race_until_settled(race_again)
         totals = _weighted(by_size(samples), self._weights) if len(groups) > 1 else samples
         quarter = len(totals[0]) // 4
         first, last = (stats.medians(part[:quarter]) for part in (totals[0], totals[0][::-1]))
@@ -150,24 +149,27 @@ def _weighted(by_size: Sequence[Sequence[Rounds]], weights: Sequence[float]) -> 
 
 def race_in_worker(worker: Worker[ModelWorker], job: ModelJob, timing: Timing) -> ModelRace:
     """Compare and race the modules. Each gets a call of its own, so that a crash is blamed on the right one."""
-    faults: list[str | None] = []
-    started = time.monotonic()
+    passed, started = 0, time.monotonic()
     try:
         alone = replace(job, modules=job.modules[:1], timed=False, time_s=0)
         warnings = worker.call(ModelWorker.load_baseline, alone, timeout_s=_BASELINE_TIMEOUT_S)
-        faults.append(None)
+        passed = 1
         limit_s = 60 + 2 * FEWEST_ROUNDS * worker.call(ModelWorker.baseline_s)
         for module in job.modules[1:]:
-            faults.append(worker.call(ModelWorker.add, module, timeout_s=limit_s))
-        if any(faults) or not job.timed:
-            return ModelRace(tuple(faults), warnings=warnings)
-        race_s = len(job.modules) * (
-            limit_s + (2 * timing.warmup_ms + RACE_TIME_FACTOR * timing.rep_ms) / 100
-        )
-        left_s = job.time_s - (time.monotonic() - started)
-        raced = worker.call(ModelWorker.race, timing, left_s, timeout_s=stats.MOST_RACES * race_s)
-        return replace(raced, faults=tuple(faults), warnings=warnings)
+            if difference := worker.call(ModelWorker.add, module, timeout_s=limit_s):
+                return ModelRace(
+                    (*[None] * passed, Failure("wrong_result", f"its outputs differ {difference}"))
+                )
+            passed += 1
+        raced = ModelRace(())
+        if job.timed:
+            race_s = passed * (limit_s + (2 * timing.warmup_ms + RACE_TIME_FACTOR * timing.rep_ms) / 100)
+            left_s = job.time_s - (time.monotonic() - started)
+            raced = worker.call(ModelWorker.race, timing, left_s, timeout_s=stats.MOST_RACES * race_s)
+        return replace(raced, faults=(None,) * passed, warnings=warnings)
     except (DeviceError, WorkerError) as error:
         worker.kill()
-        known = faults[: len(job.modules) - 1]
-        return ModelRace((*known, *[f"it failed to run: {error}"] * (len(job.modules) - len(known))))
+        failure = Failure("crash", f"it failed to run: {error}")
+        if passed == len(job.modules):
+            return ModelRace((None,) * passed, crash=failure)
+        return ModelRace((*[None] * passed, failure))

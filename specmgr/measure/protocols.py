@@ -7,25 +7,18 @@ import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, field, replace
+from statistics import median
 from typing import Any, Protocol
 
 from specmgr.bench import Timing
+from specmgr.core import stats
 from specmgr.core.calls import Call, Parameter
 from specmgr.core.files import Source
-from specmgr.core.records import (
-    Artifact,
-    Backend,
-    Candidate,
-    Config,
-    DeviceInfo,
-    Dispatch,
-    Flags,
-    Status,
-    Trial,
-)
-from specmgr.core.stats import SIZE_MARGIN, Rounds, compare, medians
+from specmgr.core.records import Artifact, Backend, Config, DeviceInfo, Dispatch, Flags, Status, Trial
+from specmgr.core.stats import Rounds
+from specmgr.generators import GENERATORS, Generators
 from specmgr.generators.iree.heuristics import Heuristics
-from specmgr.generators.rules import ExistingRules
+from specmgr.generators.rules import Candidate, ExistingRules
 from specmgr.iree.ir.split_ops import SplittableOp
 from specmgr.iree.target import Target
 from specmgr.model.dynamic_ops import DynamicOp
@@ -47,11 +40,12 @@ class BuildSettings:
     timeout_s: float
     memory_limit_bytes: int | None = None
     """By default, a worker gets its core's share of the machine's memory."""
+    generators: Generators = field(default_factory=lambda: dict(GENERATORS))
 
 
 @dataclass(frozen=True)
 class Failure:
-    """Why a candidate did not compile or run."""
+    """Why a candidate, or a whole model, did not compile or run."""
 
     status: Status
     message: str
@@ -105,7 +99,7 @@ class Reference:
 
 
 @dataclass(frozen=True)
-class ModelBuild:
+class CompiledModel:
     """The result of compiling a whole model."""
 
     vmfb: bytes | None = field(repr=False)
@@ -135,25 +129,32 @@ class ModelJob:
 
 @dataclass(frozen=True)
 class ModelRace:
-    """The result of comparing and timing whole models."""
+    """The result of comparing and timing whole models. The first is what the others are compared with."""
 
-    faults: tuple[str | None, ...]
-    """For each module, how it failed or differed from the baseline. Nothing is timed if one did."""
+    faults: tuple[Failure | None, ...]
+    """How each failed, or differed from the first."""
     rounds: Sequence[Rounds] = ()
+    """Each one's, if the race was timed. One that has a fault has none."""
     drift: float | None = None
     warnings: tuple[str, ...] = ()
     by_size: Sequence[Sequence[Rounds]] = ()
-    """For a job with weights, each module's rounds at each size."""
+    """For a job with weights, each one's rounds at each size."""
+    crash: Failure | None = None
+    """What ended the timing, after each had run once. Any of them may be to blame."""
 
-    def of(self, indices: Sequence[int]) -> "ModelRace":
-        """Return the race with these modules as its contestants. One may be given several times."""
-        rounds, *by_size = ([own[i] for i in indices] if own else () for own in (self.rounds, *self.by_size))
-        return replace(self, faults=tuple(self.faults[i] for i in indices), rounds=rounds, by_size=by_size)
+    def at_size(self, size: int) -> "ModelRace":
+        return replace(self, rounds=self.by_size[size], by_size=())
+
+    def compare(self, index: int, to: int = 0) -> stats.Comparison:
+        before, after = (stats.medians(self.rounds[own]) for own in (to, index))
+        return stats.compare(before, after, stats.MODEL_MARGIN)
+
+    def time_us(self, index: int) -> float:
+        """Return a model's time such that its ratio to the first's is its speedup."""
+        return median(stats.medians(self.rounds[0])) / self.compare(index).speedup
 
     def loses_at_a_size(self, index: int) -> bool:
-        """Whether a module is clearly slower than the first at one of the sizes."""
-        found = (compare(medians(size[0]), medians(size[index]), SIZE_MARGIN) for size in self.by_size)
-        return any(one.verdict == "slower" for one in found)
+        return any(stats.is_slower_at_a_size(size[0], size[index]) for size in self.by_size)
 
 
 Built = Artifact | Failure
@@ -207,7 +208,8 @@ class Runner(Protocol):
     def prepare_models(self) -> None:
         """Start what `race_models` will need, without waiting for it."""
 
-    def race_models(self, job: ModelJob) -> ModelRace: ...
+    def race_models(self, job: ModelJob) -> ModelRace:
+        """Compare the modules, and time them unless one fails. The result ends at the first that does."""
 
     def close(self) -> None: ...
 
@@ -232,7 +234,7 @@ class ModelCompiler(Protocol):
 
     def build(
         self, spec: str | None, expected: Expected = (), finish: bool = True, timeout_s: float | None = None
-    ) -> ModelBuild:
+    ) -> CompiledModel:
         """Compile the whole model. Unless `finish` is set, stop once the `expected` configs have been checked."""
 
     def existing_rules(self, specs: Sequence[Source]) -> ExistingRules: ...
@@ -252,9 +254,6 @@ class ModelCompiler(Protocol):
 
     def heuristic_configs(self, dispatches: Sequence[Dispatch]) -> AbstractContextManager[Heuristics]:
         """Start asking compilers with other flags for their configs. Leaving the context stops them."""
-
-    def references(self, workers: int) -> AbstractContextManager[ReferenceOf]:
-        """Provide the references, from up to so many compilers."""
 
 
 ParameterKeys = Mapping[tuple[str, str], Collection[str]]

@@ -18,7 +18,6 @@ from specmgr.core.records import (
     DEFAULT,
     Annotation,
     Artifact,
-    Candidate,
     Config,
     DeviceInfo,
     Dispatch,
@@ -29,11 +28,12 @@ from specmgr.core.records import (
 )
 from specmgr.core.stats import FEWEST_ROUNDS
 from specmgr.generators.iree.heuristics import Heuristics
-from specmgr.generators.rules import ExistingRules
+from specmgr.generators.rules import Candidate, ExistingRules
 from specmgr.iree.configs import knobs_of_texts
 from specmgr.iree.ir.split_ops import SplittableOp
+from specmgr.iree.knobs import annotated
 from specmgr.measure import protocols
-from specmgr.measure.protocols import Built, Expected, Failure, ModelBuild, ModelRace, Race, RaceEntry
+from specmgr.measure.protocols import Built, CompiledModel, Expected, Failure, ModelRace, Race, RaceEntry
 from specmgr.model.dynamic_ops import DynamicOp
 from specmgr.model.extract import Lowering
 from specmgr.search.space import Space, key
@@ -73,7 +73,7 @@ def _recorded_config(row: Mapping[str, Any]) -> Config:
     if "point" in row:
         return Config(json.dumps(row["point"]), knobs=knobs_from_json(row["point"]))
     annotations = (Annotation(0, name, row[name]) for name in ["decomposition_config"] if name in row)
-    return Config(row["compilation_info"], tuple(annotations))
+    return annotated(Config(row["compilation_info"]), *annotations)
 
 
 def write_recorded_space(path: Path, header: Mapping[str, object], trials: Iterable[Trial]) -> None:
@@ -159,7 +159,7 @@ class ReplayRunner:
 
     def race_models(self, job: protocols.ModelJob) -> ModelRace:
         models: list[Recorded] = list(map(pickle.loads, job.modules))
-        faults = tuple(model.failure.message if model.failure else None for model in models)
+        faults = tuple(model.failure for model in models)
         timed = job.timed and not any(faults)
         return ModelRace(faults, [[model.times_us] * FEWEST_ROUNDS for model in models if timed])
 
@@ -178,13 +178,13 @@ class ReplayCompiler:
 
     def build(
         self, spec: str | None, expected: Expected = (), finish: bool = True, timeout_s: float | None = None
-    ) -> ModelBuild:
+    ) -> CompiledModel:
         configs, total_us, failure = {dispatch.id: config for dispatch, config in expected}, 0.0, None
         for dispatch in (dispatch for dispatch in self.lowering.dispatches if dispatch.calls):
             found = self.recording(dispatch, configs.get(dispatch.id, DEFAULT))
             total_us += dispatch.mean_calls * sum(map(operator.mul, dispatch.weights, found.times_us))
             failure = failure or found.failure
-        return ModelBuild(pickle.dumps(Recorded([total_us], failure)), None, 0.0)
+        return CompiledModel(pickle.dumps(Recorded([total_us], failure)), None, 0.0)
 
     def existing_rules(self, specs: Sequence[Source]) -> ExistingRules:
         raise InputError("a replay has no compiler to read specs with")
@@ -206,6 +206,3 @@ class ReplayCompiler:
 
     def heuristic_configs(self, dispatches: Sequence[Dispatch]) -> AbstractContextManager[Heuristics]:
         return contextlib.nullcontext([])
-
-    def references(self, workers: int) -> AbstractContextManager[protocols.ReferenceOf]:
-        return contextlib.nullcontext(lambda dispatch: protocols.Reference((), positive=False))

@@ -10,19 +10,14 @@ from typing import Any
 from specmgr.core.calls import ASSUMED_SIZES, Argument, Call, Parameter, Size
 from specmgr.core.errors import CompileError, InputError, LoweringError
 from specmgr.core.files import Source, write_atomically
-from specmgr.core.records import DEFAULT, Config, Dispatch, Flags
-from specmgr.iree import spec_passes
+from specmgr.core.records import Dispatch, Flags
 from specmgr.iree.compiler import Compiler
-from specmgr.iree.configs import applied_config
 from specmgr.iree.ir import executables, host_code
-from specmgr.iree.ir.executables import launched_function
 from specmgr.iree.ir.host_code import CallSite, HostInterpreter
-from specmgr.iree.ir.mlir import bytecode
-from specmgr.iree.ir.ops import compute_ops
+from specmgr.iree.ir.mlir import serialized
 from specmgr.iree.ir.origins import read_origins
 from specmgr.iree.probes import probe_model
 from specmgr.iree.release import EMBEDDED_SPEC
-from specmgr.iree.spec_passes import as_a_spec_sees
 from specmgr.iree.target import Chip
 from specmgr.model import open
 from specmgr.model.inputs import (
@@ -37,7 +32,6 @@ from specmgr.model.inputs import (
 )
 from specmgr.model.kernels import Sites, read_kernels
 from specmgr.model.open import parse_model
-from specmgr.specs.apply import apply_spec
 
 
 @dataclass(frozen=True)
@@ -58,7 +52,7 @@ class Lowering:
     flags: Flags
     """What it adds to the run's compiler flags."""
     path: Path
-    """The whole model, as bytecode at the phase `executable-sources`."""
+    """The whole model, at the phase `executable-sources`."""
     dispatches: tuple[Dispatch, ...]
     calls: tuple[Call, ...]
     other_calls: tuple[Call, ...]
@@ -102,7 +96,7 @@ def lower_model(
         for export, by_size in by_export.items()
         for kernel in read_kernels(compiler, chip.backend, code[executable[export]], flags, by_size)
     )
-    write_atomically(path, bytecode(module))
+    write_atomically(path, serialized(module))
     calling = (tuple(runs.calls), tuple(runs.other_calls), parameters)
     counts = (runs.extra_submissions, runs.assertions)
     embeds = EMBEDDED_SPEC in module.attributes
@@ -196,27 +190,6 @@ def make_probes(compiler: Compiler, chip: Chip, matmul_types: Collection[str]) -
     text, work = probe_model(compiler, chip, matmul_types)
     probes = lower_model(compiler, Source("<probes>", text.encode()), chip, Selection(), Path(os.devnull))
     return {name: replace(d, work=work[name]) for name, d in zip(work, probes.dispatches, strict=True)}
-
-
-def heuristic_config(compiler: Compiler, dispatch: Dispatch) -> Config | None:
-    """Return what this compiler's heuristics choose for the ops as a rule sees them, if a rule can say the same."""
-    code = dispatch.module
-    try:
-        if dispatch.rewrite:
-            module = as_a_spec_sees(compiler, compiler.parse(code))
-            spec_passes.apply(compiler, module, dispatch.rewrite.passes)
-            del module.attributes[EMBEDDED_SPEC]
-            code = bytecode(module)
-        function = launched_function(apply_spec(compiler, code, None), dispatch.name, dispatch.workload)
-    except CompileError:
-        return None
-    found, config = compute_ops(function), applied_config(function)
-    same_root = (
-        len(found) == len(dispatch.ops)
-        and "lowering_config" in found[dispatch.root or 0].attributes
-        and not any(a.op == dispatch.root and a.name == "lowering_config" for a in config.annotations)
-    )
-    return config if same_root and config != DEFAULT else None
 
 
 def _assume_sizes(

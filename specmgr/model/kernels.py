@@ -1,8 +1,6 @@
 """Read what tuning needs to know of one dispatch: its launches at each size, its ops, and its default config."""
 
 import hashlib
-import json
-import tempfile
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -13,7 +11,7 @@ from specmgr.core.errors import CompileError
 from specmgr.core.records import DEFAULT, Backend, Dispatch, Flags, Launch, Rewrite, Work
 from specmgr.iree import spec_passes
 from specmgr.iree.compiler import Compiler
-from specmgr.iree.configs import applied_config, has_config
+from specmgr.iree.configs import applied_parts, has_config
 from specmgr.iree.ir import executables
 from specmgr.iree.ir.executables import count_work, launched_export, launched_function
 from specmgr.iree.ir.host_code import CallSite
@@ -26,13 +24,13 @@ from specmgr.iree.ir.specializations import (
     with_k_multiple,
 )
 from specmgr.iree.ir.split_ops import part_count
-from specmgr.iree.release import MICROKERNEL, PREPROCESSING_SPEC_PASS
+from specmgr.iree.release import MICROKERNEL
 from specmgr.iree.spec_passes import as_a_spec_sees
 from specmgr.specs.apply import apply_spec
 from specmgr.specs.matcher import Matcher
+from specmgr.specs.spec import Stage
 from specmgr.specs.write import include, print_spec, sequence
 
-UNCONFIGURABLE = "IREE cannot configure it"
 _MOST_LAUNCHES = 8
 # One run may launch a dispatch at several sizes. With `--at`, so many of the largest are timed, and otherwise one.
 _MOST_TIMED = 3
@@ -60,7 +58,9 @@ def read_kernels(
     try:
         configured = apply_spec(compiler, code, None)
     except CompileError as error:
-        return [replace(bare, skip_reason=f"{UNCONFIGURABLE}: {error.first.message}")]
+        return [
+            replace(bare, skip_reason=f"IREE cannot configure it: {error.first.message}", unconfigurable=True)
+        ]
     if launched_function(configured, bare.name, first.workload) is None:
         return [replace(bare, skip_reason="it was compiled outside of IREE")]
     if len(names := kernel_names(configured, bare.name)) == 1:
@@ -110,9 +110,11 @@ def _read_kernel(
     total = sum(runs[launch] for launch in timed)
     unlaunched = next((site.constants for own in by_size if own.weight for site in own.sites), ())
     constants = [site_of[launch].constants for launch in timed] or [unlaunched]
+    default, followers = applied_parts(launched_function(configured, bare.name, ()))
     dispatch = replace(
         bare,
-        default=applied_config(launched_function(configured, bare.name, ())),
+        default=default,
+        followers=followers,
         launches=kept,
         larger=len(kept) - len(checked),
         weights=tuple(runs[launch] / total for launch in timed) if total else (1.0,),
@@ -239,12 +241,7 @@ def provable_ranges(
         entry.append(include(f"try{number}", "%op", failures="suppress"))
     entry.append(f"transform.yield %func : {ANY_OP}")
     op.attributes[_MARK] = ir.UnitAttr.get(op.context)
-    with tempfile.NamedTemporaryFile("w", suffix=".mlir", encoding="utf-8") as file:
-        file.write(print_spec("ranges", {}, definitions, entry, False, splits=True))
-        file.flush()
-        compiler.run_passes(
-            module, f"{PREPROCESSING_SPEC_PASS}{{transform-spec-path={json.dumps(file.name)}}}"
-        )
+    compiler.run_transform(module, print_spec("ranges", {}, definitions, entry, Stage.RANGES))
     by_loop = {own[0]: own[1:] for number, own in enumerate(options) if f"{_MARK}{number}" in op.attributes}
     for name in [name for name in op.attributes if name.startswith(_MARK)]:
         del op.attributes[name]

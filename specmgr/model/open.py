@@ -1,10 +1,7 @@
 """Open a user's model, or a dispatch that `iree-compile` dumped, and say what is wrong with any other file."""
 
-import json
 import os
 import re
-import tempfile
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -13,20 +10,15 @@ from specmgr.core.errors import CompileError, InputError
 from specmgr.core.files import Source, StrPath
 from specmgr.iree.compiler import Compiler
 from specmgr.iree.configs import strip_config
-from specmgr.iree.ir.executables import dispatch_functions, read_launch
+from specmgr.iree.ir.executables import read_launch
 from specmgr.iree.ir.interpreter import assumptions
-from specmgr.iree.ir.mlir import file_position, find_ops, reference, symbol_name, top_level_ops, walk
-from specmgr.iree.ir.split_ops import split_loops
+from specmgr.iree.ir.mlir import find_ops, reference, symbol_name, top_level_ops
 from specmgr.iree.release import (
     CODE_OPS,
     COMPILER_VERSION,
-    PREPROCESSING_SPEC_PASS,
 )
 from specmgr.iree.target import Chip
 from specmgr.model.importers import FRONT_ENDS, import_file, import_object
-from specmgr.specs.link import Linker
-from specmgr.specs.preprocessing import _MARK, SplitEffect
-from specmgr.specs.spec import Rule, Spec
 
 if TYPE_CHECKING:
     import torch
@@ -158,41 +150,3 @@ def _constants(function: Any) -> list[int]:
             assumed = assumptions(use.owner)[use.operand_number][0]
             constants[load.attributes["ordinal"].value] = assumed.get("umin", 0)
     return constants
-
-
-def split_dispatch_sources(
-    compiler: Compiler, model: Source, specs: Sequence[Spec]
-) -> tuple[Any, dict[Rule, SplitEffect]]:
-    """Lower a model to unconfigured dispatches with the split specs among `specs`, and say what their rules did."""
-    splitting = [spec for spec in specs if spec.splits]
-    if not splitting:
-        return dispatch_sources(compiler, model), {}
-    linker = Linker(
-        splitting, on_match=lambda index, handle: [f'transform.annotate %arg0 "{_MARK}{index}" : {handle}']
-    )
-    module = parse_model(compiler, model)
-    compiler.run(module, stop="preprocessing")
-    with tempfile.NamedTemporaryFile("w", suffix=".mlir", encoding="utf-8") as file:
-        file.write(linker.text())
-        file.flush()
-        compiler.run_passes(
-            module, f"{PREPROCESSING_SPEC_PASS}{{transform-spec-path={json.dumps(file.name)}}}"
-        )
-    places: list[list[object]] = [[] for _ in linker.rules]
-    for op in walk(module):
-        for mark in [name for name in op.attributes if name.startswith(_MARK)]:
-            del op.attributes[mark]
-            places[int(mark.removeprefix(_MARK))].append(file_position(op.location))
-    compiler.run(module, "preprocessing", "executable-sources")
-    split_places = {
-        symbol_name(function): {file_position(loop.location) for loop in split_loops(function)}
-        for function in dispatch_functions(module)
-    }
-    effects = {
-        rule: SplitEffect(
-            len(own), tuple(name for name, found in split_places.items() if not found.isdisjoint(own))
-        )
-        for linked, own in zip(linker.rules, places, strict=True)
-        for _, rule in linked.sources
-    }
-    return module, effects

@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 
 from specmgr.core.errors import InputError
 from specmgr.core.records import HEURISTIC, Config, Knob, Knobs
-from specmgr.iree.target import Chip
 
 Column = NDArray[np.float64]
 Descriptors = Mapping[str, Column]
@@ -52,6 +51,8 @@ class Space:
     """Whether those inputs cover all of the knobs, so that a search can also learn from them alone."""
     allows: Callable[[Knobs], bool] = lambda knobs: True
     """Whether `--knob` lets a config from elsewhere be tried, such as a stored one."""
+    tile_knobs: tuple[str, ...] = ()
+    """Knobs that tell tilings apart and are never fine knobs. The first that a tiling has is its main tile."""
 
     @functools.cached_property
     def size(self) -> int:
@@ -74,42 +75,29 @@ class Space:
 
     def tiling_of(self, knobs: Knobs) -> Knobs | None:
         """Return the tiling that these knobs are a variant of, or None if they are not in this space."""
-        for tiling in self._by_tiles.get(_tiles_key(knobs), ()):
+        for tiling in self._by_tiles.get(self._tiles(knobs), ()):
             fine = self.fine(tiling)
             names = knobs.keys() | tiling.keys()
             if all(knobs.get(n) == tiling.get(n) or knobs.get(n) in fine.get(n, ()) for n in names):
                 return tiling
         return None
 
+    def main_tile(self, knobs: Knobs) -> Hashable:
+        return next(filter(None, self._tiles(knobs)), None)
+
+    def _tiles(self, knobs: Knobs) -> tuple[Knob | None, ...]:
+        return tuple(map(knobs.get, self.tile_knobs))
+
     @functools.cached_property
     def _by_tiles(self) -> Mapping[Hashable, list[Knobs]]:
         found: dict[Hashable, list[Knobs]] = {}
         for tiling in self.tilings:
-            found.setdefault(_tiles_key(tiling), []).append(tiling)
+            found.setdefault(self._tiles(tiling), []).append(tiling)
         return found
 
 
 def key(knobs: Knobs) -> Hashable:
     return frozenset(knobs.items())
-
-
-def gpu_knobs(pipeline: str, threads: Knob, subgroup_size: Knob) -> Knobs:
-    return {"pipeline": pipeline, "threads": threads, "subgroup_size": subgroup_size}
-
-
-def workgroup_tile(knobs: Knobs) -> Hashable:
-    return knobs.get("workgroup") or knobs.get("distribution")
-
-
-def function_knobs(chip: Chip, flush_denormals: bool) -> Choices:
-    """Return the fine knobs that any GPU kernel has. Only AMD's back end reads them."""
-    if chip.backend != "hip":
-        return {}
-    return {"waves_per_eu": (1, 2, 4, 8), **({"flush_denormals": (1,)} if flush_denormals else {})}
-
-
-def _tiles_key(knobs: Knobs) -> Hashable:
-    return workgroup_tile(knobs), *map(knobs.get, ("reduction", "vector_common_parallel", "threads"))
 
 
 _MOST_LISTED = 12

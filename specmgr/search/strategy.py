@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterator
 import numpy as np
 
 from specmgr.core.records import Config, Knobs, Trial
-from specmgr.search.space import Space, key, workgroup_tile
+from specmgr.search.space import Space, key
 
 
 class Strategy(abc.ABC):
@@ -93,7 +93,7 @@ class Quick(_Fixed):
     def order(self) -> Iterator[Knobs]:
         taken: list[Knobs] = []
         for tiling in self.by_estimate():
-            alike = sum(workgroup_tile(other) == workgroup_tile(tiling) for other in taken)
+            alike = sum(self.space.main_tile(other) == self.space.main_tile(tiling) for other in taken)
             if alike < _QUICK_CONFIGS_PER_TILE:
                 taken.append(tiling)
                 yield tiling
@@ -138,7 +138,7 @@ class Random(_Fixed):
 
 def greedy(space: Space, seed: int) -> Strategy:
     """Return the greedy search, or the exhaustive one where there is one tile or one config for each."""
-    tiles = {workgroup_tile(tiling) for tiling in space.tilings}
+    tiles = {space.main_tile(tiling) for tiling in space.tilings}
     return (Greedy if 1 < len(tiles) < space.size - 1 else Exhaustive)(space, seed)
 
 
@@ -162,10 +162,12 @@ class Greedy(Strategy):
 
     def _plan(self) -> Iterator[list[Knobs]]:
         tilings = self.by_estimate()
-        samples = list({workgroup_tile(tiling): tiling for tiling in reversed(tilings)}.values())[::-1]
+        samples = list({self.space.main_tile(tiling): tiling for tiling in reversed(tilings)}.values())[::-1]
         yield samples
         if winner := self._winner(samples):
-            siblings = [tiling for tiling in tilings if workgroup_tile(tiling) == workgroup_tile(winner)]
+            siblings = [
+                tiling for tiling in tilings if self.space.main_tile(tiling) == self.space.main_tile(winner)
+            ]
             yield siblings
             yield list(self.space.variants(self._winner(siblings) or winner))
 

@@ -1,76 +1,183 @@
-"""Write and read flags files. Each is a whole build for `iree-compile MODEL @FILE`: target, options and specs."""
+"""A build is one way to compile a model. A flags file holds one, for `iree-compile MODEL @FILE`."""
 
+import functools
 import itertools
 import os
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from specmgr.core.files import Source, StrPath, is_same_file
-from specmgr.core.records import Backend, Flags
-from specmgr.iree.flags import (
-    checked_flags,
-    expanded_flags,
-    named_values,
-    spelled,
-    with_flags,
-    with_spec,
-    without_spec,
-)
-from specmgr.iree.release import SPLIT_SPEC_FLAG
-from specmgr.specs.read import is_split_spec, open_specs
+from specmgr.core.records import Flags
+from specmgr.iree import flags as iree
+from specmgr.iree.release import EMBED_SPEC_PASS, PASSES_FLAG
+from specmgr.specs.read import open_specs, stage_of
+from specmgr.specs.spec import Finding, Stage
 
-SUFFIX = ".flags"
+FLAGS_SUFFIX = ".flags"
+
+_EMBEDDING = re.compile(rf"""(?:, )?{EMBED_SPEC_PASS}{{tuning-spec-path=["'](.*)["']}}$""")
 
 
-@dataclass(frozen=True)
-class FlagsFile:
-    """The build that a flags file describes."""
+@dataclass(frozen=True, eq=False)
+class Build:
+    """Compiler flags, and a spec for some stages. Two are equal if those are, wherever the specs were read from."""
 
-    flags: Flags
-    """All but the one that names the tuning spec."""
-    spec: str | None
+    flags: Flags = ()
+    """None of them names a spec."""
+    specs: Mapping[Stage, Source] = field(default_factory=dict)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Build) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    @functools.cached_property
+    def _key(self) -> tuple[object, ...]:
+        contents = (self.specs[stage].read() if stage in self.specs else None for stage in Stage)
+        return *sorted(iree.named_values(self.flags), key=lambda pair: pair[0]), *contents
 
     @classmethod
-    def read(cls, path: StrPath) -> "FlagsFile":
-        flags, spec = without_spec(expanded_flags([f"@{os.fspath(path)}"]))
-        return cls(checked_flags(flags), spec)
+    def of(cls, flags: Sequence[str]) -> "Build":
+        """Take the specs out of some flags. Each is read only once it is needed."""
+        values, passes = dict(iree.named_values(flags)), iree.passes_in(flags)
+        names = {stage: values.get(stage.flag) for stage in Stage} | {Stage.RANGES: iree.range_spec_in(flags)}
+        if taken := [stage.flag for stage, name in names.items() if name]:
+            flags = iree.without_flags(flags, *taken)
+        if embedding := _EMBEDDING.search(passes):
+            names[Stage.TUNING] = embedding[1]
+            flags = (*iree.without_flags(flags, PASSES_FLAG), *iree.passes_flag(passes[: embedding.start()]))
+        return cls(tuple(flags), {stage: Source(name) for stage, name in names.items() if name})
 
-    def text(self, backend: Backend) -> str:
-        """Put each flag on a line. LLVM allows no comment, and reads only double quotes as a shell does."""
-        flags = with_spec(self.flags, self.spec, backend) if self.spec else self.flags
-        escaped = (re.sub(r'["\\]', r"\\\g<0>", flag) for flag in flags)
-        return "".join(f'"{flag}"\n' if re.search(r"[\s'\\]", flag) else f"{flag}\n" for flag in escaped)
+    @classmethod
+    def load(cls, file: StrPath) -> "Build":
+        """Read a flags file, and find its specs even if it has been moved."""
+        build = cls.of(iree.expanded_flags([f"@{os.fspath(file)}"]))
+        specs = {stage: Source(str(_located(spec.name, Path(file)))) for stage, spec in build.specs.items()}
+        return cls(iree.checked_flags(build.flags), specs)
+
+    @property
+    def spec(self) -> Source | None:
+        return self.specs.get(Stage.TUNING)
+
+    @property
+    def untuned(self) -> "Build":
+        """The part of it that decides which dispatches the model has."""
+        return self.with_spec(None) if self.spec else self
+
+    def with_spec(self, spec: Source | str | None, stage: Stage = Stage.TUNING) -> "Build":
+        source = Source(f"<{stage.noun}>", spec.encode()) if isinstance(spec, str) else spec
+        specs = {**self.specs, stage: source}
+        return replace(self, specs={stage: own for stage in Stage if (own := specs.get(stage))})
+
+    def with_flags(self, added: Flags) -> "Build":
+        return replace(self, flags=iree.with_flags(self.flags, added))
+
+    def opened(self) -> "Build":
+        """Read its specs now, so that it outlasts their files."""
+        return replace(self, specs={stage: open_specs([one.name])[0] for stage, one in self.specs.items()})
+
+    def added_to(self, other: "Build") -> "Build":
+        """Return the flags and the specs that the other does not have."""
+        theirs = iree.named_values(other.flags)
+        flags = iree.spelled(pair for pair in iree.named_values(self.flags) if pair not in theirs)
+        contents = {stage: spec.read() for stage, spec in other.specs.items()}
+        return Build(
+            flags, {stage: one for stage, one in self.specs.items() if one.read() != contents.get(stage)}
+        )
+
+    def naming(self, paths: Mapping[Stage, StrPath] | None = None) -> Flags:
+        """Return all that `iree-compile` needs, with the specs at these paths, or else where they were read."""
+        flags = self.flags
+        for stage, path in (
+            {s: one.name for s, one in self.specs.items()} if paths is None else paths
+        ).items():
+            if stage is Stage.RANGES:
+                flags += (f"{stage.flag}=builtin.module({iree.transform_pass(path)})",)
+            elif stage is Stage.TUNING and "cuda" in iree.asked_backends(self.flags):
+                # On CUDA, IREE ignores the usual flag.
+                passes = iree.passes_flag(iree.passes_in(flags), iree.embedding_pass(path))
+                flags = iree.with_flags(flags, passes)
+            else:
+                flags += (f"{stage.flag}={path}",)
+        return flags
+
+
+def flags_file_text(flags: Flags) -> str:
+    """Put each flag on a line. LLVM allows no comment, and reads only double quotes as a shell does."""
+    escaped = (re.sub(r'["\\]', r"\\\g<0>", flag) for flag in flags)
+    return "".join(f'"{flag}"\n' if re.search(r"[\s'\\]", flag) else f"{flag}\n" for flag in escaped)
+
+
+def flags_path(spec: Path) -> Path:
+    """Return where the flags file of a tuning spec is saved."""
+    return spec.with_name(spec.name.removesuffix(".mlir") + FLAGS_SUFFIX)
+
+
+def spec_paths(spec: Path) -> dict[Stage, Path]:
+    """Return where each spec of a build is saved, given the path of its tuning spec."""
+    stem = spec.name.removesuffix(".mlir")
+    return {stage: spec.with_name(stem + stage.suffix) for stage in Stage} | {Stage.TUNING: spec}
 
 
 def is_flags_file(path: StrPath) -> bool:
-    return Path(path).suffix == SUFFIX
+    return Path(path).suffix == FLAGS_SUFFIX
 
 
-def unpack_flags_files(specs: Sequence[StrPath], flags: Sequence[str]) -> tuple[tuple[Source, ...], Flags]:
+def stale_paths(file: StrPath) -> Iterator[Finding]:
+    """Find the paths in a flags file with which `iree-compile` would miss the build's spec, from any folder."""
+    for spec in Build.of(iree.expanded_flags([f"@{os.fspath(file)}"])).specs.values():
+        found = _located(spec.name, Path(file))
+        if not any(is_same_file(path, found) for path in _readings(spec.name, Path(file))):
+            message = (
+                f"it names {spec.name}, so iree-compile would not use {found}; "
+                "correct the path, or run `specmgr tune` again"
+            )
+            yield Finding("moved-build", "warning", os.fspath(file), 0, None, message)
+
+
+def unpack_flags_files(
+    specs: Sequence[StrPath], flags: Sequence[str], may_be_empty: bool = False
+) -> tuple[tuple[Source, ...], Flags]:
     """Open the specs and check the flags, where a flags file may stand in place of a spec, or after an `@`.
 
-    The specs that it names follow the others. That includes a split spec, which leaves the flags.
+    The specs that the flags name follow the others. A preprocessing spec of any other kind stays in the flags.
     """
     paths = [spec for spec in specs if not is_flags_file(spec)]
     files = [spec for spec in specs if is_flags_file(spec)]
-    given, named = take_specs([*(f"@{os.fspath(file)}" for file in files), *flags])
-    if (split := dict(named_values(given)).get(SPLIT_SPEC_FLAG)) and is_split_spec(Source(split)):
-        given = spelled(pair for pair in named_values(given) if pair[0] != SPLIT_SPEC_FLAG)
-        named.append(split)
+    build, named = read_flags([*(f"@{os.fspath(file)}" for file in files), *flags])
+    for stage, spec in build.specs.items():
+        if stage_of(spec) is stage:
+            build = build.with_spec(None, stage)
+            named.append(spec.name)
     paths += (name for name in named if not any(is_same_file(name, path) for path in paths))
-    return open_specs(paths) if paths or not files else (), given
+    # A flags file names no spec where its options alone were the gain.
+    return open_specs(paths) if paths or not (files or may_be_empty) else (), build.naming()
 
 
-def take_specs(flags: Sequence[str]) -> tuple[Flags, list[str]]:
+def read_flags(flags: Sequence[str]) -> tuple[Build, list[str]]:
     """Check flags as `checked_flags` does, but take the tuning spec out of each `@file`, and return those too."""
-    merged: Flags = ()
-    specs: list[str] = []
+    merged, tuning = Build(), []
     for is_file, group in itertools.groupby(flags, lambda flag: flag.startswith("@")):
-        if not is_file:
-            merged += checked_flags(list(group))
-        for found in (FlagsFile.read(flag[1:]) for flag in group):
-            merged = with_flags(merged, found.flags)
-            specs += filter(None, [found.spec])
-    return merged, specs
+        own = list(group)
+        builds = [Build.load(flag[1:]) for flag in own] if is_file else [Build.of(iree.checked_flags(own))]
+        for build in builds:
+            joined = iree.with_flags(merged.flags, build.flags) if is_file else merged.flags + build.flags
+            merged = Build(joined, {**merged.specs, **build.untuned.specs})
+            tuning += [build.spec.name] if build.spec else []
+    return merged, tuning
+
+
+def _located(named: str, file: Path) -> Path:
+    """Find a spec that a flags file names. One that is named after that file is looked for beside it first."""
+    beside = file.with_name(Path(named).name)
+    is_own = beside.name.partition(".")[0] == file.name.partition(".")[0]
+    places = [*([beside] if is_own else []), *_readings(named, file), beside]
+    return next((place for place in places if place.exists()), Path(named))
+
+
+def _readings(named: str, file: Path) -> list[Path]:
+    """Return what a path in a flags file could mean to `iree-compile`, which starts from the folder that it runs in."""
+    return [Path(named), *(folder / named for folder in file.absolute().parents)]

@@ -8,7 +8,7 @@ from specmgr.core.ops import Kind
 from specmgr.iree.configs import constants, read_config, settings_of
 from specmgr.iree.ir.mlir import DYNAMIC, ir, loop_terms, loops_of
 from specmgr.iree.ir.ops import ROLES
-from specmgr.iree.release import SPLIT_SIZES
+from specmgr.iree.release import SPECIALIZATION_RANGES, SPLIT_SIZES
 from specmgr.specs.analysis import RuleAnalysis
 from specmgr.specs.matcher import TYPE_OPERANDS, DispatchSignature, Matcher, OpSignature, Sizes, maps_of
 from specmgr.specs.spec import Rule, reachable
@@ -141,6 +141,8 @@ def short_config(settings: dict[str, Any]) -> str:
     """Spell the main settings of a config, or name the annotations of a rule that sets none."""
     if SPLIT_SIZES in settings:
         return f"split {_tile(settings[SPLIT_SIZES]) or settings[SPLIT_SIZES]}"
+    if SPECIALIZATION_RANGES in settings:
+        return f"ranges {settings[SPECIALIZATION_RANGES]}"
     if "pipeline" not in settings:
         names = dict.fromkeys(name.partition(".")[0] if "_config" in name else name for name in settings)
         return " ".join(["sets", *sorted(names.keys() - {"action"})]) if names.keys() - {"action"} else "none"

@@ -16,7 +16,7 @@ from specmgr.iree.ir.mlir import ANY_OP, holds_resource, ir, parse_sequence, ref
 from specmgr.iree.release import ENTRY, ENTRY_MARK, PREPROCESSING_ENTRY, RETURN_OPS
 from specmgr.specs import guard
 from specmgr.specs.read import read_spec
-from specmgr.specs.spec import HEADER_FIELDS, Finding, Rule, Spec, Stage, Symbol, reachable
+from specmgr.specs.spec import HEADER_FIELDS, Finding, Rule, Spec, Stage, Symbol, Walk, reachable
 from specmgr.specs.write import foreach_match, include, laid_out, print_spec, sequence
 
 
@@ -72,7 +72,7 @@ class LinkedRule:
 
 
 @dataclass
-class _LinkedStage:
+class _LinkedWalk:
     """A `foreach_match` of the output."""
 
     rules: list[LinkedRule]
@@ -130,20 +130,18 @@ class Linker:
         self._definitions: dict[str, _Definition] = {}
         self.rules: list[LinkedRule] = []
         self._guarded = guarded
-        self._steps: list[_LinkedStage | str] = []
+        self._steps: list[_LinkedWalk | str] = []
         self._taken = {ENTRY, PREPROCESSING_ENTRY, _SELF}
         self._suffixes: Counter[str] = Counter()
         self._name_by_content: dict[object, str] = {}
         self._name_by_symbol: dict[Symbol, str] = {}
         self._rule_by_content: dict[tuple[str, str], LinkedRule] = {}
         self._named_outside: set[Symbol] = set()
-        by_kind = {spec.splits: printable(spec.file) for spec in specs}
-        if len(by_kind) > 1:
-            raise InputError(
-                f"{by_kind[True]} is a split spec and {by_kind[False]} is a tuning spec; "
-                "IREE takes them with different flags, so link each kind by itself"
-            )
-        self._splits = True in by_kind
+        files = {spec.stage: printable(spec.file) for spec in specs}
+        if len(files) > 1:
+            kinds = " and ".join(f"{files[stage]} is a {stage.noun}" for stage in Stage if stage in files)
+            raise InputError(f"{kinds}; IREE takes them with different flags, so link each kind by itself")
+        self._stage = next(iter(files), Stage.TUNING)
         for spec in specs:
             self._add(spec, leave_out)
 
@@ -172,13 +170,13 @@ class Linker:
                 lines.append(foreach_match(f"%func{index}", root, pairs, step.restrict_root))
                 root = f"%func{index}"
         lines += [*(line.replace("%func", root) for line in epilogue), f"transform.yield {root} : {ANY_OP}"]
-        default_form = body is None and not epilogue and len(self._steps) == 1 and bool(self._open_stage())
+        default_form = body is None and not epilogue and len(self._steps) == 1 and bool(self._open_walk())
         # The header states what all the rules agree on. Each rule's origin has the rest.
         headers = [spec.tuned_for(rule) for linked in self.rules for spec, rule in linked.sources]
         values = {name: {header.get(name) for header in headers} for name in HEADER_FIELDS}
         header = {name: value for name, found in values.items() if len(found) == 1 and (value := found.pop())}
         definitions = ("\n".join([*d.comment, laid_out(d.text)]) for d in self._definitions.values())
-        return print_spec("linked", header, definitions, lines, default_form, self._splits)
+        return print_spec("linked", header, definitions, lines, self._stage, default_form)
 
     def _add(self, spec: Spec, leave_out: Collection[RuleName]) -> None:
         in_rules = set(reachable(s for rule in spec.rules for s in (rule.matcher, rule.action) if s))
@@ -198,20 +196,20 @@ class Linker:
                 continue
             wanted = [rule for rule in step.rules if (spec.file, rule.name) not in leave_out]
             linked = [self._link_rule(spec, rule, whole_dispatch) for rule in wanted]
-            self._add_stage(step, [rule for rule in linked if rule])
+            self._add_walk(step, [rule for rule in linked if rule])
         for symbol in spare:
             self._copy(symbol)
 
-    def _open_stage(self) -> _LinkedStage | None:
+    def _open_walk(self) -> _LinkedWalk | None:
         last = self._steps[-1] if self._steps else None
-        return last if isinstance(last, _LinkedStage) and last.plain else None
+        return last if isinstance(last, _LinkedWalk) and last.plain else None
 
-    def _add_stage(self, stage: Stage, rules: list[LinkedRule]) -> None:
-        plain = not stage.restrict_root and all(rule.sources[0][1].configures_its_op for rule in rules)
-        if plain and (last := self._open_stage()):
+    def _add_walk(self, own: Walk, rules: list[LinkedRule]) -> None:
+        plain = not own.restrict_root and all(rule.sources[0][1].configures_its_op for rule in rules)
+        if plain and (last := self._open_walk()):
             last.rules += rules
         elif rules:
-            self._steps.append(_LinkedStage(rules, stage.restrict_root, plain))
+            self._steps.append(_LinkedWalk(rules, own.restrict_root, plain))
 
     def _link_rule(self, spec: Spec, rule: Rule, whole_dispatch: bool) -> LinkedRule | None:
         """Return the rule as it is in the output, or None if an equal one is there already."""
@@ -229,13 +227,13 @@ class Linker:
             name, action, matcher = rule.name, self._copy(rule.action), self._clone(rule.matcher)
         if self._guarded and not guard.replaces_microkernel(rule):
             guard.add_op_guard(matcher)
-            if not spec.splits and (
+            if spec.stage is Stage.TUNING and (
                 rule.action is None or (whole_dispatch and not guard.guards_dispatch(rule))
             ):
                 guard.add_include(
                     matcher, self._define(guard.DISPATCH_GUARD_NAME, guard.dispatch_guard(handle, _SELF))
                 )
-        for own in () if spec.splits else self._target_guards(rule):
+        for own in self._target_guards(rule) if spec.stage is Stage.TUNING else ():
             if (key := (own.target, handle)) not in self._guard_names:
                 self._guard_names[key] = self._define(f"is_not_{own.target}", own.text(handle, _SELF))
             guard.add_include(matcher, self._guard_names[key])

@@ -24,9 +24,8 @@ from specmgr.iree.release import (
     ENTRY,
     ENTRY_MARK,
     PREPROCESSING_ENTRY,
-    SPLIT_SIZES,
 )
-from specmgr.specs.spec import HEADER_FIELDS, Finding, Rule, Spec, SpecError, Stage, Symbol, reachable
+from specmgr.specs.spec import HEADER_FIELDS, Finding, Rule, Spec, SpecError, Stage, Symbol, Walk, reachable
 
 MAX_SPEC_BYTES = 64 << 20
 MAX_NESTING = 100
@@ -57,11 +56,13 @@ def open_specs(paths: Iterable[StrPath]) -> tuple[Source, ...]:
     return tuple(sources)
 
 
-def is_split_spec(source: Source) -> bool:
-    """Whether a file, in text or bytecode, is a preprocessing spec that sets the split sizes of reductions."""
+def stage_of(source: Source) -> Stage:
+    """Tell a split spec or a range spec, in text or bytecode, from a tuning spec."""
     content = source.read(MAX_SPEC_BYTES)
-    named = (name.encode() in content for name in (PREPROCESSING_ENTRY, SPLIT_SIZES))
-    return all(named) and ENTRY.encode() not in content and ENTRY_MARK.encode() not in content
+    if ENTRY.encode() in content or ENTRY_MARK.encode() in content:
+        return Stage.TUNING
+    found = (stage for stage in Stage if all(n.encode() in content for n in (stage.entry, stage.annotation)))
+    return next(found, Stage.TUNING)
 
 
 def spec_text(source: Source) -> str:
@@ -90,11 +91,12 @@ def read_spec(compiler: Compiler, source: Source) -> Spec:
             use: symbols[scope + use] for use in symbol_uses(symbol.ops) if scope + use in symbols
         }
     _check_depth(source.name, symbols.values())
-    entries = _entries(source.name, list(symbols.values()), is_split_spec(source))
+    stage = stage_of(source)
+    entries = _entries(source.name, list(symbols.values()), stage)
     inlined: set[Symbol] = set()
     steps = tuple(step for entry in entries for step in _steps(entry, inlined))
     listed = tuple(symbols.values())
-    spec = Spec(source.name, module, read_header(source), listed, entries, steps, frozenset(inlined))
+    spec = Spec(source.name, module, read_header(source), listed, entries, steps, frozenset(inlined), stage)
     for rule in spec.rules:
         for part in (rule.matcher, rule.action):
             if part and part.body is None:
@@ -166,9 +168,8 @@ def _check_depth(file: str, symbols: Iterable[Symbol]) -> None:
         raise InputError(f"{name} has symbols that use one another in a loop, or over {MAX_NESTING} deep")
 
 
-def _entries(file: str, symbols: list[Symbol], splits: bool) -> tuple[Symbol, ...]:
-    candidates = [s for s in symbols if s.name == ENTRY or ENTRY_MARK in s.op.attributes]
-    candidates = candidates or [s for s in symbols if splits and s.name == PREPROCESSING_ENTRY]
+def _entries(file: str, symbols: list[Symbol], stage: Stage) -> tuple[Symbol, ...]:
+    candidates = [s for s in symbols if s.name == stage.entry or ENTRY_MARK in s.op.attributes]
     called = set(reachable(used for s in candidates for used in s.uses.values() if used is not s))
     entries = tuple(symbol for symbol in candidates if symbol not in called)
     if not entries:
@@ -185,10 +186,10 @@ def _entries(file: str, symbols: list[Symbol], splits: bool) -> tuple[Symbol, ..
     return entries
 
 
-def _steps(entry: Symbol, inlined: set[Symbol]) -> list[Stage | str]:
+def _steps(entry: Symbol, inlined: set[Symbol]) -> list[Walk | str]:
     """Take an entry point apart. One that does more than match, include and print stays whole."""
-    whole: list[Stage | str] = [Stage((Rule(entry, None),))]
-    steps: list[Stage | str] = []
+    whole: list[Walk | str] = [Walk((Rule(entry, None),))]
+    steps: list[Walk | str] = []
     roots, opened = {entry.body.arguments[0]}, {entry}
     for op in top_level_ops(entry.op):
         if len(op.operands) > 1 or len(op.results) > 1 or not roots.issuperset(op.operands):
@@ -196,7 +197,7 @@ def _steps(entry: Symbol, inlined: set[Symbol]) -> list[Stage | str]:
         if op.name == "transform.foreach_match":
             pairs = zip(op.attributes["matchers"], op.attributes["actions"], strict=True)
             rules = tuple(Rule(*(entry.uses[path_of(part)] for part in pair)) for pair in pairs)
-            steps.append(Stage(rules, "restrict_root" in op.attributes))
+            steps.append(Walk(rules, "restrict_root" in op.attributes))
         elif op.name == "transform.include" and op.operands:
             callee = entry.uses[path_of(op.attributes["target"])]
             if callee.body is None or (op.results and not _returns_its_root(callee)):

@@ -26,7 +26,7 @@ from specmgr.specs.analysis import analyze
 from specmgr.specs.guard import TargetGuard
 from specmgr.specs.lint.config_faults import config_faults
 from specmgr.specs.read import BYTECODE_MAGIC
-from specmgr.specs.spec import Finding, Rule, Spec
+from specmgr.specs.spec import Finding, Rule, Spec, Stage
 
 # A target guard as `link` prints it. Another release of IREE may not parse it, so it is edited as text.
 _GUARD_TEXT = re.compile(
@@ -178,8 +178,8 @@ class ChipSeparation:
         """Warn of what the guards cannot promise."""
         backends = [chip.backend for chip in self._known]
         unknown = [name for name in self.chips if not known_chip(name)]
-        if self.chips and self._specs[0].splits:
-            limit = "A split spec cannot test the target, so every rule applies on each"
+        if self.chips and self._specs[0].stage is not Stage.TUNING:
+            limit = f"A {self._specs[0].stage.noun} cannot test the target, so every rule applies on each"
         elif unknown:
             limit = f"IREE does not know {unknown[0]}, so its rules are off wherever the others apply"
         elif len(set(backends)) < len(backends):

@@ -1,19 +1,47 @@
 """A tuning spec as specmgr sees it: symbols, and rules in the order in which they are tried."""
 
+import contextlib
+import enum
 import functools
 import hashlib
+import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Literal
 
 from specmgr.core.errors import Diagnostic, InputError, printable
+from specmgr.core.records import IREE, Knobs, knobs_from_json
+from specmgr.iree import release
 from specmgr.iree.configs import constants, read_config
 from specmgr.iree.ir.mlir import SymbolPath, ir, rename_uses, symbol_uses, top_level_ops, walk
 from specmgr.iree.quirks.ignored import stale_reasons
 from specmgr.iree.release import ENTRY_MARK, PREPROCESSING_ENTRY, SPLIT_SIZES
 
-HEADER_FIELDS = ("compiler", "target", "device", "options", "date")
+HEADER_FIELDS = ("compiler", "target", "cpu", "device", "options", "date")
+
+_KEEP = "keep this rule, since IREE's own config is wrong or does not compile"
+# In the specs of releases up to 0.2, only these words mark a repair.
+_REPAIR_UP_TO_0_2 = "since IREE's own config is wrong or does not compile"
+
+
+class Stage(enum.Enum):
+    """A place in IREE's pipeline at which a spec runs. They are listed in the order in which IREE reaches them."""
+
+    SPLIT = ("split spec", release.SPLIT_SPEC_FLAG, PREPROCESSING_ENTRY, SPLIT_SIZES, ".split.mlir")
+    RANGES = (
+        "range spec",
+        release.RANGE_SPEC_FLAG,
+        PREPROCESSING_ENTRY,
+        release.SPECIALIZATION_RANGES,
+        ".ranges.mlir",
+    )
+    TUNING = ("tuning spec", release.SPEC_PATH_FLAG, release.ENTRY, "compilation_info", ".mlir")
+
+    def __init__(self, noun: str, flag: str, entry: str, annotation: str, suffix: str) -> None:
+        """`annotation` is what its rules set, and `suffix` ends the name of its file in a saved build."""
+        self.noun, self.flag, self.entry, self.annotation, self.suffix = noun, flag, entry, annotation, suffix
 
 
 @dataclass(frozen=True)
@@ -39,6 +67,35 @@ class SpecError(InputError):
     def __init__(self, finding: Finding) -> None:
         super().__init__(finding)
         self.finding = finding
+
+
+@dataclass(frozen=True)
+class RuleNote:
+    """The comment above a rule that `tune` wrote. People read its text, and specmgr the JSON that follows a bar."""
+
+    text: str = ""
+    repair: bool = False
+    """Whether IREE's own config is wrong without the rule, or does not compile."""
+    generator: str = IREE
+    knobs: Knobs = field(default_factory=dict)
+    """Those of a generator other than IREE's, whose rule may not show them."""
+
+    def __str__(self) -> str:
+        fields: dict[str, object] = {"repair": True} if self.repair else {}
+        if self.generator != IREE:
+            fields |= {"generator": self.generator, "knobs": self.knobs}
+        text = f"{self.text}; {_KEEP}" if self.repair else self.text
+        return f"{text} | {json.dumps(fields)}" if fields else text
+
+    @classmethod
+    def read(cls, comment: Iterable[str]) -> "RuleNote":
+        lines = [line for line in comment if not line.startswith("// from: ")]
+        for text, _, tail in (line.rpartition(" | ") for line in lines):
+            with contextlib.suppress(ValueError, AttributeError):  # Then it is someone's own comment.
+                fields = json.loads(tail)
+                knobs = knobs_from_json(fields.get("knobs", {}))
+                return cls(text, bool(fields.get("repair")), str(fields.get("generator", IREE)), knobs)
+        return cls("\n".join(lines), any(line.endswith(_REPAIR_UP_TO_0_2) for line in lines))
 
 
 @dataclass(eq=False)
@@ -100,6 +157,10 @@ class Rule:
         return self.matcher.name
 
     @property
+    def note(self) -> RuleNote:
+        return RuleNote.read(self.matcher.comment)
+
+    @property
     def symbols(self) -> list[Symbol]:
         return reachable([self.matcher, self.action] if self.action else [self.matcher])
 
@@ -118,11 +179,11 @@ class Rule:
         ops = top_level_ops(self.action.op) if self.action else []
         sets = (op for op in ops if op.name == "transform.annotate" and len(op.operands) == 2)
         on_arguments = (op for op in sets if isinstance(op.operands[0], ir.BlockArgument))
-        return any(op.attributes["name"].value in ("compilation_info", SPLIT_SIZES) for op in on_arguments)
+        return any(op.attributes["name"].value == stage.annotation for op in on_arguments for stage in Stage)
 
 
 @dataclass(frozen=True)
-class Stage:
+class Walk:
     """One `foreach_match`, in which each op gets the first rule that matches it."""
 
     rules: tuple[Rule, ...]
@@ -138,19 +199,15 @@ class Spec:
     header: Mapping[str, str]
     symbols: tuple[Symbol, ...]
     entries: tuple[Symbol, ...]
-    steps: tuple[Stage | str, ...]
+    steps: tuple[Walk | str, ...]
     """What the entry points do, in order. A string is a `transform.print` of `%func`."""
     inlined: frozenset[Symbol]
     """The entry points and their helpers that were taken apart into `steps`."""
-
-    @property
-    def splits(self) -> bool:
-        """Whether it is a split spec, which IREE runs in preprocessing, before there are dispatches."""
-        return self.entries[0].name == PREPROCESSING_ENTRY
+    stage: Stage
 
     @property
     def rules(self) -> list[Rule]:
-        return [rule for step in self.steps if isinstance(step, Stage) for rule in step.rules]
+        return [rule for step in self.steps if isinstance(step, Walk) for rule in step.rules]
 
     def without(self, gone: Set[Rule]) -> "Spec":
         """Return the spec without some rules, and without the symbols that only they use."""
@@ -196,7 +253,19 @@ class Spec:
         if known := [line for line in rule.matcher.comment if line.startswith("// from: ")]:
             return known
         header = "; ".join(f"{name}: {value}" for name, value in self.header.items())
-        return [printable(f"// from: {self.file}:{rule.matcher.line}" + (f" [{header}]" if header else ""))]
+        return [
+            printable(
+                f"// from: {_portable_name(self.file)}:{rule.matcher.line}"
+                + (f" [{header}]" if header else "")
+            )
+        ]
+
+
+def _portable_name(file: str) -> str:
+    """Name a file from the current folder, or by its last part, so that a spec holds no path of this machine."""
+    if not (path := Path(file)).is_absolute():
+        return file
+    return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else path.name
 
 
 def reachable(roots: Iterable[Symbol]) -> list[Symbol]:

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from specmgr import __version__
 from specmgr.iree.ir.mlir import ANY_OP, reference
 from specmgr.iree.ir.text import STRING
-from specmgr.iree.release import DEFAULT_FORM_MARK, ENTRY, ENTRY_MARK, PREPROCESSING_ENTRY
+from specmgr.iree.release import DEFAULT_FORM_MARK, ENTRY_MARK
+from specmgr.specs.spec import Stage
 
 PARAM = "!transform.any_param"
 SIGNATURE = "Tuning spec by specmgr"
@@ -23,19 +24,17 @@ def print_spec(
     header: Mapping[str, str],
     definitions: Iterable[str],
     entry: Sequence[str],
-    default_form: bool,
-    splits: bool = False,
+    stage: Stage = Stage.TUNING,
+    default_form: bool = False,
 ) -> str:
-    """Print a whole spec, or a split spec. `entry` is the body of its entry point, whose argument is `%func`."""
+    """Print a whole spec. `entry` is the body of its entry point, whose argument is `%func`."""
     lines = [f"{SIGNATURE} {__version__}", *(f"{key}: {value}" for key, value in header.items())]
-    signature = f"(%func: {ANY_OP} {{transform.consumed}}) -> {ANY_OP}"
-    head = (
-        f"@{PREPROCESSING_ENTRY}{signature}"
-        if splits
-        else f"@{ENTRY}{signature}\n    attributes {{{ENTRY_MARK}}}"
-    )
+    head = f"@{stage.entry}(%func: {ANY_OP} {{transform.consumed}}) -> {ANY_OP}"
+    attributes = "transform.with_named_sequence"
+    if stage is Stage.TUNING:
+        head += f"\n    attributes {{{ENTRY_MARK}}}"
+        attributes = f"{DEFAULT_FORM_MARK}, {attributes}" if default_form else attributes
     symbols = textwrap.indent("\n\n".join([*definitions, _named_sequence(head, entry)]), "  ")
-    attributes = f"{DEFAULT_FORM_MARK}, " * (default_form and not splits) + "transform.with_named_sequence"
     head = f"module @{name} attributes {{{attributes}}} {{"
     return "\n".join([*map(comment, lines), "", head, symbols, "}\n"])
 

@@ -5,6 +5,7 @@ import dataclasses
 import datetime
 import hashlib
 import json
+import shutil
 import sqlite3
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,8 +16,8 @@ from typing import Any, Self
 import platformdirs
 
 from specmgr.core.errors import InputError, SpecmgrError
-from specmgr.core.files import StrPath, file_path
-from specmgr.core.records import Annotation, Config, Flags, Knobs, Resources, Trial, knobs_from_json
+from specmgr.core.files import StrPath, file_path, unused_name
+from specmgr.core.records import IREE, Config, Flags, Knobs, Resources, Trial, knobs_from_json
 from specmgr.store.schema import APPLICATION_ID, CREATE, MIGRATIONS, VERSION
 
 _BUSY_TIMEOUT_S = 60.0
@@ -45,6 +46,7 @@ class StoredTrial:
     elapsed_s: float
     environment: str | None = None
     """Its run's, as JSON. Format 1 did not record it."""
+    generator_version: str = ""
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,10 @@ def named_store(db: StrPath | None) -> Path:
 
 def digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def config_key(config: Config) -> str:
+    return digest(config.text) if config.generator == IREE else digest(config.generator, config.text)
 
 
 class Store:
@@ -111,12 +117,10 @@ class Store:
     def close(self) -> None:
         self._db.close()
 
-    def begin_run(
-        self, model: str, setup: Mapping[str, Any], dispatches: Sequence[Mapping[str, Any]], **more: Any
-    ) -> int:
+    def begin_run(self, model: str, setup: Mapping[str, Any], **more: Any) -> int:
         started = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
         row = {"started": started, "model": model.encode(errors="replace").decode()}
-        return self.insert("runs", [row | {"setup": dict(setup), "dispatches": list(dispatches)} | more])
+        return self.insert("runs", [row | {"setup": dict(setup), "dispatches": []} | more])
 
     def set_dispatches(self, run: int, dispatches: Sequence[Mapping[str, Any]]) -> None:
         with self.transaction():
@@ -138,13 +142,18 @@ class Store:
                 last = cursor.lastrowid or 0
         return last
 
-    def add(self, run: int, elapsed_s: float, trials: Sequence[tuple[str, str, Trial]]) -> None:
-        """Commit trials, each with its dispatch's key and its family's."""
+    def add(
+        self,
+        run: int,
+        elapsed_s: float,
+        trials: Sequence[tuple[str, str, Trial]],
+        versions: Mapping[str, str],
+    ) -> None:
+        """Commit trials, each with its dispatch's key and its family's. `versions` has each generator's."""
         rows = [
             (
-                *(dispatch_key, family_key, digest(trial.config.text), run, elapsed_s),
-                trial.config.compilation_info,
-                json.dumps([(a.op, a.name, a.value) for a in trial.config.annotations]),
+                *(dispatch_key, family_key, config_key(trial.config), run, elapsed_s),
+                *(trial.config.generator, versions.get(trial.config.generator, ""), trial.config.text),
                 json.dumps(trial.config.knobs),
                 *(trial.status, trial.median_us, trial.samples, *dataclasses.astuple(trial.resources)),
                 *(trial.message, trial.compile_s, trial.device, trial.limit_s),
@@ -153,7 +162,7 @@ class Store:
             for dispatch_key, family_key, trial in trials
         ]
         with self.transaction():
-            self._db.executemany(f"INSERT INTO trials VALUES (NULL{', ?' * 20})", rows)
+            self._db.executemany(f"INSERT INTO trials VALUES (NULL{', ?' * 21})", rows)
 
     def trials(self, dispatch_key: str, name: str) -> list[StoredTrial]:
         """Return a dispatch's trials under the name that it has now, the oldest first even after a merge."""
@@ -162,15 +171,17 @@ class Store:
             "WHERE dispatch_key = ? ORDER BY started, trials.id",
             dispatch_key,
         )
-        return [StoredTrial(_read_trial(r, name), r["run"], r["elapsed_s"], r["environment"]) for r in rows]
+        more = ("run", "elapsed_s", "environment", "generator_version")
+        return [StoredTrial(_read_trial(row, name), *(row[key] for key in more)) for row in rows]
 
-    def winners(self, family_key: str, limit: int) -> list[Knobs]:
+    def winners(self, family_key: str, generator: str, limit: int) -> list[Knobs]:
         """Return the knobs of the fastest trial of each of a family's latest dispatches."""
         rows = self._query(
             "SELECT knobs, MIN(median_us / IFNULL(default_us, 1)) FROM trials "
-            "WHERE family_key = ? AND median_us IS NOT NULL AND compilation_info != '' "
+            "WHERE family_key = ? AND generator = ? AND median_us IS NOT NULL AND config != '' "
             "GROUP BY dispatch_key ORDER BY id DESC LIMIT ?",
             family_key,
+            generator,
             limit,
         )
         return [_read_knobs(row["knobs"]) for row in rows]
@@ -185,6 +196,9 @@ class Store:
             fewest_trials,
         )
         return [(row["dispatch_key"], json.loads(row["description"])) for row in rows]
+
+    def has_trials(self, dispatch_key: str) -> bool:
+        return bool(self._query("SELECT 1 FROM trials WHERE dispatch_key = ? LIMIT 1", dispatch_key))
 
     def runs(self) -> list[StoredRun]:
         rows = self._query(
@@ -259,11 +273,29 @@ class Store:
                 file.backup(copy := sqlite3.connect(":memory:", isolation_level=None))
             self._db, copy.row_factory = copy, sqlite3.Row
         with self.transaction():
-            for version in range(
-                self._query("PRAGMA user_version")[0][0], VERSION
-            ):  # Another run may be first.
+            found = self._query("PRAGMA user_version")[0][0]  # Another run may have been first.
+            if found < VERSION and not in_memory:
+                self._keep_copy(found)
+            for version in range(found, VERSION):
                 for statement in MIGRATIONS[version]:
                     self._db.execute(statement)
+            self._db.execute(f"PRAGMA user_version = {VERSION}")
+
+    def _keep_copy(self, version: int) -> None:
+        """Copy the file for older releases, which refuse the new format. No other run writes to it meanwhile."""
+        copy = unused_name(self.path.with_name(f"{self.path.name}.format{version}"))
+        try:
+            with (
+                contextlib.closing(sqlite3.connect(self.path)) as old,
+                contextlib.closing(sqlite3.connect(copy)) as new,
+            ):
+                shutil.copymode(self.path, copy)
+                old.backup(new)
+        except (OSError, sqlite3.Error) as error:
+            copy.unlink(missing_ok=True)
+            raise SpecmgrError(
+                f"cannot keep a copy of {self.path} before changing its format: {error}"
+            ) from error
 
     def _query(self, sql: str, *values: object) -> list[sqlite3.Row]:
         with self._errors():
@@ -293,8 +325,7 @@ def _read_knobs(text: str) -> Knobs:
 
 
 def _read_trial(row: sqlite3.Row, name: str) -> Trial:
-    annotations = tuple(Annotation(*fields) for fields in json.loads(row["annotations"]))
-    config = Config(row["compilation_info"], annotations, _read_knobs(row["knobs"]))
+    config = Config(row["config"], _read_knobs(row["knobs"]), row["generator"])
     resources = Resources(row["registers"], row["spill_bytes"], row["shared_bytes"])
     details = ("status", "median_us", "samples", "message", "compile_s", "device", "limit_s", "default_us")
     fields = {key: row[key] for key in details}

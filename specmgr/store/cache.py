@@ -27,13 +27,14 @@ from specmgr.core.records import (
     knobs_from_json,
 )
 from specmgr.core.stats import USUAL_NOISE
+from specmgr.generators import GENERATORS
 from specmgr.iree.code_objects import assembler_version
 from specmgr.iree.flags import codegen_flags, named_values
 from specmgr.iree.release import COMPILER_VERSION
 from specmgr.iree.target import Chip, Target
 from specmgr.options import Options, usual_run_limit_s
 from specmgr.search.space import Space
-from specmgr.store import Store, StoredTrial, StoredWinner, digest, latest_trials
+from specmgr.store import Store, StoredTrial, StoredWinner, config_key, digest, latest_trials
 from specmgr.store.run_log import RunLog
 
 # A new search starts from the winners of this many dispatches that differ from its own only in size.
@@ -91,64 +92,57 @@ class TrialCache:
         self._flags = conditions.setup.get("flags", [])
         self._run: int | None = None
 
-    def begin_run(
-        self, model: str, dispatches: Sequence[Dispatch], started: float, run: int | None = None
-    ) -> RunLog:
-        """Add a run to the store. With `run`, go on with that one, whose dispatches are now these."""
-        listed = [
-            {"name": d.name, "kind": d.kind, "calls": d.calls, "default": d.default.text}
-            | {"key": self.keys(d)[0], "repaired_key": self.keys(d, repaired=True)[0]}
-            | {
-                "format_1_key": self._format_1_keys(d)[0],
-                "format_1_repaired_key": self._format_1_keys(d, True)[0],
-            }
-            for d in dispatches
-        ]
-        conditions = self._conditions
-        more = {"environment": dict(conditions.environment), "chip": dict(conditions.chip)}
-        if run is None:
-            run = self._store.begin_run(model, conditions.setup, listed, **more)
-        else:
-            self._store.set_dispatches(run, listed)
-        self._run = run
-        described = [
-            {name: entry[name] for name in ("key", "repaired_key", "kind")}
-            | {"run": run, "description": description(d)}
-            for d, entry in zip(dispatches, listed, strict=True)
-            if d.ops
-        ]
+    def record_dispatches(self, log: RunLog, dispatches: Sequence[Dispatch]) -> None:
+        """Record the dispatches that a run is now working on. The first call adds the run to the store."""
+        if not log.run:
+            conditions = self._conditions
+            more = {"environment": dict(conditions.environment), "chip": dict(conditions.chip)}
+            self._run = log.run = self._store.begin_run(log.model, conditions.setup, **more)
+        listed, described = [], []
+        for dispatch in dispatches:
+            log.keys[dispatch.id] = self.keys(dispatch)
+            keys = {"key": log.keys[dispatch.id][0], "repaired_key": self.keys(dispatch, repaired=True)[0]}
+            old = {f"format_1_{name}": self._format_1_keys(dispatch, name != "key")[0] for name in keys}
+            old = {name: key for name, key in old.items() if self._store.has_trials(key)}
+            entry = {"name": dispatch.name, "kind": dispatch.kind, "calls": dispatch.calls}
+            listed.append(entry | {"default": dispatch.default.text} | keys | old)
+            if dispatch.ops:
+                described.append(
+                    keys | {"kind": dispatch.kind, "run": log.run, "description": description(dispatch)}
+                )
+        self._store.set_dispatches(log.run, listed)
         self._store.insert("dispatches", described)
-        return RunLog(self._store, run, started, {d.id: self.keys(d) for d in dispatches})
 
     def keys(self, dispatch: Dispatch, repaired: bool = False) -> tuple[str, str]:
         """Return the key of a dispatch's trials, and that of its family."""
         setup = {**self._conditions.setup, "flags": codegen_flags([*self._flags, *dispatch.flags])}
         # A trial that was compared with a wrong default says nothing of one that is compared with a repair.
-        reference = "repaired" if repaired or dispatch.default_spec else "default"
+        reference = "repaired" if repaired or dispatch.baseline.is_repair else "default"
         own = (dispatch.fingerprint, dispatch.default.text, timed_sizes(dispatch), reference)
         return digest(setup, *own), digest(setup, family(dispatch))
 
-    def recall(self, dispatch: Dispatch, space: Space) -> list[Trial]:
-        """Return the stored trials that this run's space and limits would repeat, with their times on one scale."""
+    def recall(self, dispatch: Dispatch, spaces: Mapping[str, Space]) -> list[Trial]:
+        """Return the stored trials that this run's spaces and limits would repeat, with their times on one scale."""
         stored, ours = self._stored(dispatch), json.dumps(self._conditions.environment)
         failures = Counter(s.trial.config for s in stored if s.trial.transient and s.environment == ours)
         trials = [
-            found.trial
+            replace(found.trial, reused=found.run != self._run)
             for found in latest_trials(stored)
-            if found.trial.status in ("ok", "compiled", "duplicate") or found.environment == ours
+            if found.trial.status in ("ok", "compiled") or found.environment == ours
             if not found.trial.transient or failures[found.trial.config] >= _FAILURES_TO_BELIEVE
         ]
         default = next((trial for trial in trials if trial.config == DEFAULT), Trial("", DEFAULT, "ok"))
-        holding = (trial for trial in trials if self._holds(dispatch, space, trial, default))
+        holding = (trial for trial in trials if self._holds(dispatch, spaces, trial, default))
         return [self._under_limits(trial, default.resources) for trial in holding]
 
     def default_us(self, dispatch: Dispatch) -> float | None:
         trials = (found.trial for found in latest_trials(self._stored(dispatch)))
         return next((trial.median_us for trial in trials if trial.config == DEFAULT), None)
 
-    def winners_like(self, dispatch: Dispatch) -> list[Knobs]:
+    def winners_like(self, dispatch: Dispatch, generator: str) -> list[Knobs]:
         keys = () if self._options.fresh else (self.keys(dispatch)[1], self._format_1_keys(dispatch)[1])
-        return [knobs for key in keys for knobs in self._store.winners(key, _MOST_WINNERS)][:_MOST_WINNERS]
+        found = [knobs for key in keys for knobs in self._store.winners(key, generator, _MOST_WINNERS)]
+        return found[:_MOST_WINNERS]
 
     def trials_like(
         self, dispatches: Sequence[Dispatch], most: int, fewest_trials: int
@@ -170,7 +164,13 @@ class TrialCache:
     def _stored(self, dispatch: Dispatch) -> list[StoredTrial]:
         keys = (self._format_1_keys(dispatch)[0], self.keys(dispatch)[0])
         stored = (found for key in keys for found in self._store.trials(key, dispatch.id))
-        usable = [found for found in stored if not self._options.fresh or found.run == self._run]
+        versions = {(name, generator.version) for name, generator in GENERATORS.items()}
+        usable = [
+            found
+            for found in stored
+            if (found.trial.config.generator, found.generator_version) in versions
+            if not self._options.fresh or found.run == self._run
+        ]
         return usable and calibrated(usable, self._store.confirmed(keys))
 
     def _format_1_keys(self, dispatch: Dispatch, repaired: bool = False) -> tuple[str, str]:
@@ -179,16 +179,16 @@ class TrialCache:
         if len(names) < len(self._flags) or dispatch.flags or len(dispatch.weights) > 1:
             return "", ""
         setup = {**self._conditions.setup, "flags": sorted(self._flags)}
-        parts = ["repaired"] * bool(repaired or dispatch.default_spec)
+        parts = ["repaired"] if repaired or dispatch.baseline.is_repair else []
         return digest(setup, dispatch.fingerprint, *parts), digest(setup, family(dispatch))
 
-    def _holds(self, dispatch: Dispatch, space: Space, trial: Trial, default: Trial) -> bool:
+    def _holds(self, dispatch: Dispatch, spaces: Mapping[str, Space], trial: Trial, default: Trial) -> bool:
         """Whether a trial can be reused. One that ran into a limit is tried again under a wider one."""
         options, knobs = self._options, trial.config.knobs
         if trial.config == DEFAULT:
             wanted = "compiled" if options.compile_only else "ok"
-            return trial.status == wanted and not dispatch.default_spec
-        if not space.allows(knobs):
+            return trial.status == wanted and not dispatch.baseline.is_repair
+        if (space := spaces.get(trial.config.generator)) is None or not space.allows(knobs):
             return False
         if HEURISTIC not in knobs and (space.tiling_of(knobs) is None or space.config(knobs) != trial.config):
             return False
@@ -242,18 +242,16 @@ def _with_tuples(value: Any) -> Any:
     return tuple(map(_with_tuples, value)) if isinstance(value, list) else value
 
 
-# Correct the scale of a stored run's trials by that run's final race.
-#
-# A search times the default once, and later runs scale its trials by that time. If the machine was busy just then, all
-# of them would seem far faster than they are, and no new config could become a finalist.
-
-
 def calibrated(stored: Sequence[StoredTrial], winners: Iterable[StoredWinner]) -> list[StoredTrial]:
-    """Return one dispatch's trials. Where a race belies a run's time for the default, its candidates get the race's."""
+    """Correct each run's time for a dispatch's default, where that run's final race shows it to be far off.
+
+    A search times the default once, and later runs scale its trials by that time. If the machine was busy just then,
+    all of them would seem far faster than they are, and no new config could become a finalist.
+    """
     raced = {(won.run, won.config_key): won.default_us / won.tuned_us for won in winners if won.tuned_us}
     defaults_us = {}
     for found in stored if raced else ():
-        trial, speedup = found.trial, raced.get((found.run, digest(found.trial.config.text)))
+        trial, speedup = found.trial, raced.get((found.run, config_key(found.trial.config)))
         if speedup and trial.median_us and trial.default_us:
             implied_us = speedup * trial.median_us
             if not 1 / USUAL_NOISE < implied_us / trial.default_us < USUAL_NOISE:

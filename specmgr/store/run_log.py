@@ -7,11 +7,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from specmgr.core.calls import Call
-from specmgr.core.records import Candidate, Trial
+from specmgr.core.records import Flags, Trial
+from specmgr.generators import GENERATORS
+from specmgr.generators.rules import Candidate
 from specmgr.model.extract import Lowering
 from specmgr.results import ModelResult, SizeResult, TuneResult, VariantResult
 from specmgr.search.cost_model.roofline import Peaks
-from specmgr.store import Store, digest
+from specmgr.store import Store, config_key
 
 
 @dataclass(frozen=True)
@@ -29,15 +31,18 @@ class RunLog:
     """The writer of one run's rows."""
 
     store: Store
-    run: int
+    model: str
     started: float
+    run: int = 0
+    """Its number, once `TrialCache.record_dispatches` has added it to the store."""
     keys: dict[str, tuple[str, str]] = field(default_factory=dict)
     """By a dispatch's id, the key that its trials go under and that of its family."""
 
     def record(self, trials: Sequence[Trial]) -> None:
         if trials:
             keyed = [(*self.keys[trial.dispatch], trial) for trial in trials]
-            self.store.add(self.run, time.monotonic() - self.started, keyed)
+            versions = {name: generator.version for name, generator in GENERATORS.items()}
+            self.store.add(self.run, time.monotonic() - self.started, keyed, versions)
 
     def record_winners(self, winners: Sequence[Winner]) -> None:
         def row(winner: Winner) -> Mapping[str, object]:
@@ -45,8 +50,8 @@ class RunLog:
             return {
                 "run": self.run,
                 "dispatch_key": self.keys[candidate.dispatch.id][0],
-                "config_key": digest(candidate.config.text),
-                "spec": candidate.spec,
+                "config_key": config_key(candidate.config),
+                "spec": candidate.spec(),
                 "default_us": winner.default_us,
                 "tuned_us": winner.tuned_us,
                 "validated": winner.validated,
@@ -54,12 +59,12 @@ class RunLog:
 
         self.store.insert("winners", list(map(row, winners)))
 
-    def record_variant(self, lowering: Lowering, result: TuneResult) -> None:
+    def record_variant(self, lowering: Lowering, added: Flags, result: TuneResult) -> None:
         """Record a lowering, and the whole model's times at each of its sizes, or else at those of its calls."""
         calls: Counter[str] = Counter()
         for dispatch in lowering.dispatches:
             calls[self.keys[dispatch.id][0]] += dispatch.calls
-        row = {"run": self.run, "flags": lowering.flags, "dispatches": calls, "status": result.model.verdict}
+        row = {"run": self.run, "flags": added, "dispatches": calls, "status": result.model.verdict}
         variant = self.store.insert("variants", [row])
         pairs = zip(lowering.sizes, result.sizes, strict=True)
         rows = [_size_row(variant, [size.call], size.weight, times) for size, times in pairs]

@@ -1,6 +1,6 @@
 """The tables of the results store, and the migration of each earlier format."""
 
-VERSION = 2
+VERSION = 3
 APPLICATION_ID = int.from_bytes(b"spmg")
 
 _RUNS = """CREATE TABLE runs (
@@ -23,8 +23,9 @@ _TRIALS = (
     config_key TEXT NOT NULL,
     run INTEGER NOT NULL REFERENCES runs,
     elapsed_s REAL NOT NULL,    -- since its run started
-    compilation_info TEXT NOT NULL, -- empty for the compiler's default
-    annotations TEXT NOT NULL,  -- JSON
+    generator TEXT NOT NULL,
+    generator_version TEXT NOT NULL,
+    config TEXT NOT NULL,       -- as its generator spells it; empty for the baseline
     knobs TEXT NOT NULL,        -- JSON
     status TEXT NOT NULL,
     median_us REAL,
@@ -68,11 +69,11 @@ _SINCE_FORMAT_2 = (
     dispatches TEXT NOT NULL,   -- JSON: the calls of each dispatch, by its key
     status TEXT NOT NULL        -- the whole model's verdict or, for a variant that was not chosen, why not
 )""",
-    """CREATE TABLE sizes (         -- The whole model's times, for a variant at one set of sizes.
+    """CREATE TABLE sizes (         -- A variant's times for the whole model: a row for each size or call, in order.
     id INTEGER PRIMARY KEY,
     variant INTEGER NOT NULL REFERENCES variants,
     shapes TEXT NOT NULL,       -- JSON: the shapes of the arguments, by function
-    weight REAL NOT NULL,
+    weight REAL NOT NULL,       -- how much the row counts in one run of the model
     untuned_us REAL,
     tuned_us REAL
 )""",
@@ -87,16 +88,27 @@ CREATE = (
 MIGRATIONS = {
     1: (
         *(f"ALTER TABLE runs ADD COLUMN {name} TEXT" for name in ("environment", "chip", "peaks")),
+        "ALTER TABLE trials ADD COLUMN default_us REAL",
+        "ALTER TABLE trials ADD COLUMN transient INTEGER NOT NULL DEFAULT 0",
+        # Format 1 kept one time of the default for each dispatch, and ranked all its trials against that.
+        """UPDATE trials SET default_us = (SELECT median_us FROM trials AS own_default
+        WHERE own_default.dispatch_key = trials.dispatch_key AND own_default.compilation_info = '')""",
+        *_SINCE_FORMAT_2,
+    ),
+    2: (
+        "DROP INDEX IF EXISTS trials_by_dispatch",
         "DROP INDEX trials_by_family",
         "ALTER TABLE trials RENAME TO old_trials",
         *_TRIALS,
-        # Format 1 kept one time of the default for each dispatch, and ranked all its trials against that.
-        """INSERT INTO trials SELECT old.*, own_default.median_us, 0 FROM old_trials AS old
-        LEFT JOIN old_trials AS own_default
-        ON own_default.dispatch_key = old.dispatch_key AND own_default.compilation_info = ''""",
+        # All configs were IREE's, with the attributes of other ops in a list of their own.
+        """INSERT INTO trials SELECT old.id, dispatch_key, family_key, config_key, run, elapsed_s, 'iree',
+        IFNULL((SELECT json_extract(setup, '$.compiler') FROM runs WHERE id = run AND json_valid(setup)), ''),
+        compilation_info || IFNULL((SELECT group_concat(char(10) || 'op ' || json_extract(value, '$[0]') || ': '
+            || json_extract(value, '$[1]') || ' = ' || json_extract(value, '$[2]'), '')
+            FROM json_each(annotations)), ''),
+        knobs, status, median_us, samples, registers, spill_bytes, shared_bytes, message, compile_s, device, limit_s,
+        default_us, transient FROM old_trials AS old""",
         "DROP TABLE old_trials",
-        *_SINCE_FORMAT_2,
-        "PRAGMA user_version = 2",
-    )
+    ),
 }
 """By a format, the statements that turn it into the next."""

@@ -1,1 +1,1 @@
-"""The steps of `tune`: plan the tasks, search them, confirm the winners, select rules and validate the spec."""
+"""The steps of `tune`. `run.py` takes them in order, and `pipeline/` comes first with `--pipeline`."""

@@ -1,9 +1,8 @@
 """Say why a search found little, where the model's time still goes, and what to try next."""
 
 import math
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from specmgr.core.ops import Op
 from specmgr.core.records import DEFAULT, Dispatch, Status
@@ -13,11 +12,11 @@ from specmgr.iree.release import IM2COL_FLAG, SPLIT_REDUCTION_FLAG, STRIP_ASSERT
 from specmgr.iree.target import Chip
 from specmgr.model.extract import Lowering
 from specmgr.options import Options
-from specmgr.results import DispatchResult, PipelineResult, Remaining, time_shares
+from specmgr.results import ADD_PIPELINE, DispatchResult, Remaining, time_shares
 from specmgr.search.cost_model.roofline import FAR_OFF, LARGE_SHARE
-from specmgr.tuning.plan import LEFT_OUT_BY_KNOB, LEFT_OUT_BY_ONLY
+from specmgr.tuning.plan import Skip
+from specmgr.tuning.run import Tuning
 from specmgr.tuning.task import TaskState, first_and_count
-from specmgr.tuning.validate import Validation
 
 FAIR_SEARCH_TRIALS = 24
 """A search with fewer trials says little of what a dispatch can reach."""
@@ -76,7 +75,8 @@ def unsteady_speed_warnings(
         searched_us, result = trials[DEFAULT].median_us if DEFAULT in trials else None, results[key]
         if searched_us and result.baseline_us:
             factor = max(searched_us / result.baseline_us, result.baseline_us / searched_us)
-            changes += [(shares.get(result.name, 0), factor, result.name)] * (factor > USUAL_NOISE)
+            if factor > USUAL_NOISE:
+                changes.append((shares.get(result.name, 0), factor, result.name))
     if sum(share for share, _, _ in changes) > _UNSTEADY_SHARE:
         _, factor, name = max(changes)
         yield (
@@ -195,18 +195,12 @@ def _of_layout(dispatch: Dispatch) -> str | None:
     return None
 
 
-# Each step is ranked by the time above the floors that it can reach, times the part of that time which it is
-# expected to save. These parts are judgements and not measurements, so no figure that follows from them is shown.
-_FIRST_SEARCH = 0.5
-_WIDER_LIMIT = 0.3
-_FEWER_SUBMISSIONS = 0.7
-_OTHER_OPTIONS = 0.15
-_OPTIONS_NOT_REACHED = 0.05
-# A step has to promise this share of the model's time to be worth naming.
-_LEAST_GAIN = 0.02
+# A next step is named only if it concerns this share of the model's time, beyond the floors.
+_WORTH_A_STEP = 0.1
+# A search is short until its trials, and those since its last gain, come to so many.
+_SHORT_SEARCH_TRIALS = 80
 
 _LIMITS = {"spills": "--max-spill", "compile_timeout": "--compile-timeout"}
-_PIPELINE = "Add --pipeline to tune the compiler's options too, which can gain more"
 _NOTHING = (
     "More search is not likely to gain much. What is left needs a change to the model, such as a "
     "smaller element type, or to the compiler"
@@ -227,102 +221,77 @@ _MEND = "Make the model work first, since it fails even untuned"
 _MEND_WITH_PIPELINE = f"{_MEND}. Add --pipeline to look for compiler options under which it works"
 _MEND_BY_HAND = f"{_MEND}. No option that was tried mends it, so change the model or your compiler flags"
 
-_Step = tuple[float, str]
-"""The microseconds that it is expected to save, and what to do."""
+_SEARCH_GOES_ON = "The search goes on from the stored trials"
 
 
-@dataclass(frozen=True)
-class RunEnd:
-    """What a run has found by the time that it ends."""
+def remaining(results: Mapping[str, DispatchResult], tuning: Tuning, options: Options) -> Remaining | None:
+    """Say where the tuned model's time goes, and what to try next. Return None if no dispatch was timed."""
+    if not (kernel_us := sum(result.total_us for result in results.values())):
+        return None
+    model_us = tuning.validation.delivered_us
+    # Kernels that are timed alone start with cold caches, so their sum can be more than the model's time.
+    total_us = max(model_us or 0, kernel_us)
 
-    results: Mapping[str, DispatchResult]
-    """By the dispatches' ids."""
-    states: Sequence[TaskState]
-    finished: Collection[TaskState]
-    """Those whose search had nothing more to try."""
-    final: Validation
-    lowering: Lowering
-    options: Options
-    pipeline: PipelineResult | None
+    def share(*outcomes: str) -> float:
+        return sum(result.total_us for result in results.values() if result.outcome in outcomes) / total_us
 
-    def remaining(self) -> Remaining | None:
-        """Return None if no dispatch was timed."""
-        results = self.results.values()
-        if not (kernel_us := sum(result.total_us for result in results)):
-            return None
-        model_us = self.final.delivered_us
-        # Kernels that are timed alone start with cold caches, so their sum can be more than the model's time.
-        total_us = max(model_us or 0, kernel_us)
+    steps = _steps(results, tuning, options, outside_us=total_us - kernel_us)
+    return Remaining(
+        tuned=share("improved"),
+        untuned=share("kept_default", "not_run"),
+        skipped=share("skipped"),
+        outside_kernels=1 - kernel_us / total_us if model_us else None,
+        untimed_dispatches=sum(bool(result.calls and not result.time_us) for result in results.values()),
+        next_step=next(step for concerns_us, step in steps if concerns_us >= _WORTH_A_STEP * total_us),
+    )
 
-        def share(*outcomes: str) -> float:
-            return sum(result.total_us for result in results if result.outcome in outcomes) / total_us
 
-        gain_us, step = max(self._steps(total_us - kernel_us), default=(0, ""))
-        if gain_us < _LEAST_GAIN * total_us:
-            # Other options can remove whole dispatches, so they may gain even where each is at its floor.
-            near_floors = _above_floors_us(results) < min(total_us - kernel_us, kernel_us / 3)
-            step = (_ONLY_OUTSIDE if near_floors else _NOTHING) if self.pipeline else _PIPELINE
-        if self.final.model.conclusive is False:
-            step = _CANNOT_TELL
-        if self.final.fails_untuned:
-            step = _MEND_BY_HAND if self.pipeline else _MEND_WITH_PIPELINE
-        return Remaining(
-            tuned=share("improved"),
-            untuned=share("kept_default", "not_run"),
-            skipped=share("skipped"),
-            outside_kernels=1 - kernel_us / total_us if model_us else None,
-            untimed_dispatches=sum(bool(result.calls and not result.time_us) for result in results),
-            next_step=step,
+def _steps(
+    results: Mapping[str, DispatchResult], tuning: Tuning, options: Options, outside_us: float
+) -> Iterator[tuple[float, str]]:
+    """Yield what a user could do next, in the order in which to do it, each after the time that it concerns."""
+    final, pipeline = tuning.validation, tuning.chosen.pipeline
+    searched = [state for state in tuning.states if state.task.searched and not state.failure]
+
+    def above_us(states: Iterable[TaskState]) -> float:
+        return _above_floors_us(results[member.id] for state in states for member in state.task.members)
+
+    def more_search(states: Sequence[TaskState]) -> Iterator[tuple[float, str]]:
+        capped = [s for s in states if s.most_trials and s.most_trials <= s.stats.asked < s.task.space_size]
+        yield above_us(capped), f"Run again with more --trials. {_SEARCH_GOES_ON}"
+        cut_short = (state for state in states if state not in tuning.finished)
+        yield above_us(cut_short), f"Run again, or with a larger --budget. {_SEARCH_GOES_ON}"
+
+    if final.fails_untuned:
+        yield math.inf, _MEND_BY_HAND if options.pipeline else _MEND_WITH_PIPELINE
+    if final.model.conclusive is False:
+        yield math.inf, _CANNOT_TELL
+    for option, skip in (("--only", Skip.BY_ONLY), ("--knob", Skip.BY_KNOB)):
+        left_out = (results[key] for key, reason in tuning.plan.skipped.items() if reason is skip)
+        yield (
+            _above_floors_us(left_out),
+            f"Run again without {option}, to tune the dispatches that it left out",
         )
-
-    def _steps(self, outside_us: float) -> Iterator[_Step]:
-        results = self.results.values()
-        for option, reason in (("--only", LEFT_OUT_BY_ONLY), ("--knob", LEFT_OUT_BY_KNOB)):
-            left_out_us = _above_floors_us(result for result in results if result.reason == reason)
-            yield (
-                _FIRST_SEARCH * left_out_us,
-                f"Run again without {option}, to tune the dispatches that it left out",
-            )
-        gains_us = defaultdict[str, float](float)
-        for state in self.states:
-            for gain_us, step in self._steps_of_task(state):
-                gains_us[step] += gain_us
-        yield from ((gain_us, step) for step, gain_us in gains_us.items())
-        if assertions_split_the_run(self.lowering):
-            yield _FEWER_SUBMISSIONS * outside_us, _STRIP_ASSERTIONS
-        everything_us = _above_floors_us(results) + outside_us
-        if self.pipeline is None:
-            yield _OTHER_OPTIONS * everything_us, _PIPELINE
-        elif any(variant.status == "not_reached" for variant in self.pipeline.tried):
-            advice = "Run again with a larger --budget, since there was no time to try all compiler options"
-            yield _OPTIONS_NOT_REACHED * everything_us, advice
-
-    def _steps_of_task(self, state: TaskState) -> Iterator[_Step]:
-        if state.failure or not state.task.searched:
-            return
-        members = [self.results[member.id] for member in state.task.members]
-        above_us, stats = _above_floors_us(members), state.stats
-        if (race := self.final.confirmations.get(state.task)) and race.unsettled:
-            gain_us = sum(member.total_us for member in members) * (1 - 1 / race.unsettled)
-            yield (
-                gain_us,
-                "Run again, on a quieter machine if you can, since timing noise hid a likely gain",
-            )
-        if option := _LIMITS.get(commonest_failure(state) or ""):
-            yield (
-                _WIDER_LIMIT * above_us,
-                f"Raise {option}, which kept most candidates of a dispatch from being timed",
-            )
-            return
-        # The longer a search has gone on, and the longer ago its last gain was, the less more of it will find.
-        part = _FIRST_SEARCH * min(FAIR_SEARCH_TRIALS / max(stats.asked + stats.since_gain, 1), 1)
-        if state.most_trials and state.most_trials <= stats.asked < state.task.space.size:
-            yield part * above_us, "Run again with more --trials. The search goes on from the stored trials"
-        elif state not in self.finished:
-            yield (
-                part * above_us,
-                "Run again, or with a larger --budget. The search goes on from the stored trials",
-            )
+    noisy = (state for state in searched if (race := final.confirmations.get(state.task)) and race.unsettled)
+    yield above_us(noisy), "Run again, on a quieter machine if you can, since timing noise hid a likely gain"
+    for status, option in _LIMITS.items():
+        limited = (state for state in searched if commonest_failure(state) == status)
+        yield above_us(limited), f"Raise {option}, which kept most candidates of a dispatch from being timed"
+    if assertions_split_the_run(tuning.lowering):
+        yield outside_us, _STRIP_ASSERTIONS
+    yield from more_search([s for s in searched if s.stats.asked + s.stats.since_gain < _SHORT_SEARCH_TRIALS])
+    if (
+        pipeline is None
+    ):  # Other options can remove whole dispatches, so they may gain even where each is at its floor.
+        yield math.inf, ADD_PIPELINE
+        return
+    above_all_us = _above_floors_us(results.values())
+    if any(variant.status == "not_reached" for variant in pipeline.tried):
+        advice = "Run again with a larger --budget, since there was no time to try all compiler options"
+        yield above_all_us + outside_us, advice
+    yield from more_search(searched)
+    kernel_us = sum(result.total_us for result in results.values())
+    yield math.inf, _ONLY_OUTSIDE if above_all_us < min(outside_us, kernel_us / 3) else _NOTHING
 
 
 def _above_floors_us(results: Iterable[DispatchResult]) -> float:

@@ -1,33 +1,94 @@
-"""Find out whether a default config is to blame, by comparing it and some candidates with the CPU's outputs."""
+"""Give a task another baseline where IREE's default is wrong, as a comparison with the CPU's outputs shows."""
 
-from collections.abc import Sequence
+import concurrent.futures
+import functools
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future
 
 from specmgr.core.records import DEFAULT, Config, Dispatch
+from specmgr.core.worker import in_background
+from specmgr.generators.iree import replacement_for
+from specmgr.generators.rules import ExistingRules
+from specmgr.iree.quirks.miscompiles import is_miscompiled
+from specmgr.iree.target import Chip
 from specmgr.measure.evaluator import Evaluator
 from specmgr.measure.protocols import Built, Failure, Reference, ReferenceOf
 from specmgr.tuning.task import DefaultCheck, Task, TaskState
 
-# The default is suspected once this many candidates disagree with it, if those are half as many as agree.
-_FEWEST_DISAGREEING = 3
-# At most this many configs are tried as its repair. Two places are kept for the best by estimate.
-_MOST_REPAIRS = 6
+
+def known_repair(task: Task, chip: Chip) -> Config | None:
+    """Return a config to use in place of a default of a kind that is known to give wrong results."""
+    distrusted = any(is_miscompiled(member, chip, member.default) for member in task.members)
+    return replacement_for(task.representative, task.space) if distrusted else None
 
 
-def is_suspect(state: TaskState) -> bool:
-    """Whether there are signs that a task's default is wrong."""
-    defaults = filter(None, (trials.get(DEFAULT) for trials in state.trials.values()))
-    # A default ends in wrong_result if it gives other outputs each time that it runs.
-    broken = any(default.status in ("compile_error", "wrong_result") for default in defaults)
-    outvoted = state.statuses["wrong_result"] >= max(_FEWEST_DISAGREEING, state.statuses["ok"] / 2)
-    return broken or outvoted or bool(state.task.suggested_repair)
+def with_known_repair(task: Task, chip: Chip) -> Task:
+    """Replace such a default at once, with no check."""
+    repair = known_repair(task, chip)
+    return (
+        task.with_baseline(repair, "IREE's own config is of a kind that gives wrong results")
+        if repair
+        else task
+    )
 
 
-def possible_repairs(state: TaskState) -> list[Config]:
-    """Return the configs that could be right if the default is wrong, the likeliest first."""
-    suggested = filter(None, [state.task.suggested_repair])
-    wrong = [c for c, trial in state.own_trials.items() if trial.status == "wrong_result" and c != DEFAULT]
-    best = map(state.task.space.config, state.strategy.by_estimate()[:_MOST_REPAIRS])
-    return list(dict.fromkeys([*suggested, *wrong[: _MOST_REPAIRS - 2], *best]))[:_MOST_REPAIRS]
+class DefaultChecks:
+    """Checks the defaults that seem wrong, each in a thread, while the other tasks are searched."""
+
+    def __init__(self, evaluator: Evaluator, reference_of: ReferenceOf, chip: Chip) -> None:
+        self._evaluator, self._reference_of, self._chip = evaluator, reference_of, chip
+        self.old_rules: ExistingRules = {}
+        """A default that one of these repairs is in doubt too, or that rule would seem to be the wrong one."""
+        self.own_faults_only = False
+        """Whether to leave a default that options have broken, unless its op fails under the user's flags too."""
+        self._failing_ops: set[str] = set()
+        self._suggestion = functools.cache(self._first_suggestion)
+        self._running: dict[TaskState, Future[DefaultCheck]] = {}
+
+    def in_doubt(self, state: TaskState) -> bool:
+        """Whether there are signs that a task's default is wrong, and it has yet to be checked."""
+        if state.check:
+            return False
+        defaults = filter(None, (trials.get(DEFAULT) for trials in state.trials.values()))
+        # A default ends in wrong_result if it gives other outputs each time that it runs.
+        broken = any(default.status in ("compile_error", "wrong_result") for default in defaults)
+        fewest = max(state.policy.fewest_disagreeing, state.statuses["ok"] / 2)
+        return broken or state.statuses["wrong_result"] >= fewest or bool(self._suggestion(state.task))
+
+    def poll(self, states: Iterable[TaskState], wait: bool = False) -> dict[TaskState, DefaultCheck]:
+        """Start checking those that are in doubt, and return the checks that have ended."""
+        doubted = list(filter(self.in_doubt, states))
+        self._failing_ops.update(
+            s.task.representative.op.name for s in doubted if not s.task.representative.flags
+        )
+        for state in (state for state in doubted if state not in self._running):
+            arguments = (self._evaluator, self._reference, state.task, self.possible_repairs(state))
+            self._running[state] = in_background(functools.partial(check_default, *arguments))
+        concurrent.futures.wait(self._running.values() if wait else ())
+        return {state: self._running.pop(state).result() for state in doubted if self._running[state].done()}
+
+    def possible_repairs(self, state: TaskState) -> list[Config]:
+        """Return the configs that could be right if the default is wrong, the likeliest first."""
+        most, strategy = state.policy.most_repairs, next(iter(state.strategies.values()))
+        suggested = filter(None, [self._suggestion(state.task)])
+        wrong = [
+            c for c, trial in state.own_trials.items() if trial.status == "wrong_result" and c != DEFAULT
+        ]
+        best = map(strategy.space.config, strategy.by_estimate()[:most])
+        # Two places are kept for the best by estimate.
+        return list(dict.fromkeys([*suggested, *wrong[: most - 2], *best]))[:most]
+
+    def _first_suggestion(self, task: Task) -> Config | None:
+        if task.baseline.is_repair:
+            return None
+        old = self.old_rules.get(task.representative.id)
+        usable = old and old.is_repair and old.candidate.config.generator in task.spaces
+        return known_repair(task, self._chip) or (old.candidate.config if old and usable else None)
+
+    def _reference(self, dispatch: Dispatch) -> Reference | str:
+        if self.own_faults_only and dispatch.flags and dispatch.op.name not in self._failing_ops:
+            return "only defaults that also fail under your own flags are repaired"
+        return self._reference_of(dispatch)
 
 
 def check_default(

@@ -1,23 +1,28 @@
 """Share `--budget` among the steps of a run, from estimates of how long each will take."""
 
+import logging
 import math
 import os
-import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from statistics import fmean
 
+from specmgr.core.deadline import Deadline
 from specmgr.core.records import DEFAULT, Dispatch, Trial
 from specmgr.core.stats import FEWEST_ROUNDS
+from specmgr.generators.rules import ExistingRules
 from specmgr.measure.context import TuneContext
+from specmgr.measure.model_bench import ModelBench
 from specmgr.measure.model_worker import RACE_TIME_FACTOR
+from specmgr.measure.race import untuned_sizes
+from specmgr.model.extract import Lowering
 from specmgr.options import Options
-from specmgr.tuning.confirm import Pace, finalists
-from specmgr.tuning.incumbent import OldSpecs
-from specmgr.tuning.model_builds import ModelBuilds
-from specmgr.tuning.other_sizes import untuned_sizes
+from specmgr.tuning.confirm import Confirmer, finalists
+from specmgr.tuning.policy import POLICY, Pace, Policy
 from specmgr.tuning.task import TaskState
 from specmgr.tuning.untuned import UntunedTimes
+
+_log = logging.getLogger(__name__)
 
 # Launches in the race of a kernel that is too slow for `--rep` to matter. Those beyond the rounds check and warm up.
 _LAUNCHES_IN_A_RACE = FEWEST_ROUNDS + 15
@@ -46,11 +51,14 @@ class StepTimes:
 
     context: TuneContext
     options: Options
-    old: OldSpecs
-    builds: ModelBuilds
+    lowering: Lowering
+    existing: ExistingRules
+    rivals: int
+    """How many earlier builds the whole model is raced against."""
+    bench: ModelBench
     untuned: UntunedTimes
-    is_raced: Callable[[TaskState], bool] = lambda state: False
-    """Whether a task has been confirmed during the search."""
+    confirmer: Confirmer
+    policy: Policy
 
     def can_estimate(self, states: Sequence[TaskState]) -> bool:
         """Whether enough defaults have been tried to go by. Those that end first are the quickest to compile."""
@@ -67,35 +75,37 @@ class StepTimes:
     def confirming_s(self, states: Sequence[TaskState], pace: Pace) -> float:
         timing, backend = self.options.timing, self.context.target.backend
         timing_s = (
-            pace.share_on(backend)
+            min(pace.share, self.policy.first_race[backend])
             * (timing.warmup_ms + timing.rep_ms * (3 if backend == "cpu" else 1))
             / 1000
         )
         compiles_s, racing_s = [], 0.0
         for state in (
-            state for state in states if state.default_us and not state.failure and not self.is_raced(state)
+            state
+            for state in states
+            if state.default_us and not state.failure and not self.confirmer.has_raced(state)
         ):
             raced = [state.own_trials[config] for config in finalists(state, states, backend, pace.finalists)]
             candidates = ((t, state.task.candidate(m, t.config)) for t in raced for m in state.task.runnable)
             unbuilt = [
                 trial for trial, candidate in candidates if not self.context.evaluator.has_code(candidate)
             ]
-            if state.task.representative.id in self.old.rules:
+            if state.task.representative.id in self.existing:
                 raced.append(_fastest(state))
                 unbuilt += raced[-1:] * len(state.task.runnable)
             compiles_s += [_VERIFIED_COMPILE * trial.compile_s for trial in unbuilt]
             for trial in (state.own_trials[DEFAULT], *raced) if raced else ():
                 launches_s = _LAUNCHES_IN_A_RACE * (trial.median_us or 0) / 1e6
                 racing_s += (_CHECK_S + max(timing_s, launches_s)) * len(state.task.launches)
-            racing_s += bool(raced) * _other_sizes_s(state)
+            racing_s += _other_sizes_s(state) if raced else 0
         building_s = _in_parallel_s(compiles_s, len(self.context.evaluator.builders))
         return _WORKERS_START_S + building_s + racing_s
 
     def checking_s(self, states: Sequence[TaskState]) -> float:
         """Return how long it takes to compile and load the models, and to compare their outputs."""
-        lowering, backend = self.context.compiler.lowering, self.context.target.backend
+        lowering, backend = self.lowering, self.context.target.backend
         untuned, tuned = self._compiles_s(states)
-        models, finished = 2 + bool(self.builds.rival_name), self.builds.finished
+        models, finished = 2 + self.rivals, self.bench.compiled_references
 
         def compiling_s(times_s: Sequence[float]) -> float:
             rest_s = (
@@ -103,36 +113,37 @@ class StepTimes:
             )
             return rest_s + _PARALLEL_SHARE * _in_parallel_s(times_s, os.cpu_count() or 1)
 
-        others = (models - 1 - finished) * (1 if backend == "cpu" else _LEFT_TO_WAIT)
+        others = max(models - 1 - finished, 0) * (1 if backend == "cpu" else _LEFT_TO_WAIT)
         building_s = compiling_s(tuned) + others * compiling_s(untuned)
-        loading_s = _MODEL_START_S + (backend == "cuda") * _PTX_SHARE * (models - 1) * sum(tuned)
-        return building_s + loading_s + (1 + bool(lowering.other_calls)) * self.round_s(states)
+        assembling_s = _PTX_SHARE * (models - 1) * sum(tuned) if backend == "cuda" else 0
+        runs = 2 if lowering.other_calls else 1
+        return building_s + _MODEL_START_S + assembling_s + runs * self.round_s(states)
 
     def round_s(self, states: Sequence[TaskState]) -> float:
         """Return how long it takes to run each of the models once."""
         tuned = {member.id for state in states for member in state.task.members}
-        skipped = [dispatch for dispatch in self.context.dispatches if dispatch.id not in tuned]
+        skipped = [dispatch for dispatch in self.lowering.dispatches if dispatch.id not in tuned]
         skipped_us = self.untuned.skipped_us * self._share_run(skipped)
         shares = {state: self._share_run(state.task.members) for state in states}
         untuned_us = skipped_us + sum(share * (state.default_us or 0) for state, share in shares.items())
         tuned_us = skipped_us + sum(share * (state.stats.best_us or 0) for state, share in shares.items())
-        sizes = len(self.context.compiler.lowering.sizes) or 1
-        return sizes * (untuned_us + (1 + bool(self.builds.rival_name)) * tuned_us) / 1e6
+        sizes = len(self.lowering.sizes) or 1
+        return sizes * (untuned_us + (1 + self.rivals) * tuned_us) / 1e6
 
     def _share_run(self, dispatches: Sequence[Dispatch]) -> float:
         """Return the share of their calls that a run really makes, which leaves out the repeats of commands."""
-        real, calls = self.context.compiler.lowering.real_calls, sum(d.calls for d in dispatches)
+        real, calls = self.lowering.real_calls, sum(d.calls for d in dispatches)
         return sum(real.get(d.name, 0) for d in dispatches) / calls if real and calls else 1.0
 
     def model_race_s(self, states: Sequence[TaskState]) -> float:
-        timing, models = self.options.timing, 2 + bool(self.builds.rival_name)
+        timing, models = self.options.timing, 2 + self.rivals
         usual_s = models * (timing.warmup_ms + RACE_TIME_FACTOR * timing.rep_ms) / 1000
         return max(usual_s, (FEWEST_ROUNDS + 1) * self.round_s(states))
 
     def _compiles_s(self, states: Sequence[TaskState]) -> tuple[list[float], list[float]]:
         """Return how long each dispatch takes to compile alone: untuned, and with its best config so far."""
         usual_s, by_id = _usual_compile_s(states), {m.id: s for s in states for m in s.task.members}
-        timed = [by_id.get(dispatch.id) for dispatch in self.context.dispatches]
+        timed = [by_id.get(dispatch.id) for dispatch in self.lowering.dispatches]
         known = [state for state in timed if state and state.default_us]
         unknown_s = [usual_s] * (len(timed) - len(known))
         untuned_s = [state.own_trials[DEFAULT].compile_s for state in known]
@@ -165,83 +176,64 @@ def _in_parallel_s(times_s: Sequence[float], workers: int) -> float:
     return max(longest_s, sum(times_s) / workers + longest_s / 2)
 
 
-# The ways to confirm, from the most thorough to the quickest. The search leaves time for the second.
-_PACES = (Pace(3), Pace(2, 0.5), Pace(1, 0.2))
-# These shares of the budget go to searching and to confirming, however long the other steps take.
-_LEAST_SEARCH, _LEAST_CONFIRMING = 0.15, 0.15
-_LEAST_SECOND_SEARCH = 0.03
-# The race of the whole model is cut short so that it takes no more than this share.
-_LONGEST_MODEL_RACE = 0.4
-# A run may go over its limit by this share before it drops any work, or says that it needs longer.
-_SLACK = 0.04
-# A limit that has to be raised gets this much to spare, so that it is seldom raised twice.
-_SPARE = 1.2
 # Writing the results and ending the workers take this long.
 _EXIT_S = 0.5
 _ESTIMATE_EVERY_S = 0.25
 # The search is about to end once it has less than this long left.
 _LAST_SEARCH_S = 1.0
-# A run that is about to be killed spends at most this long on confirming, and this long on the race of the model.
-_HURRIED_S = 3.0
 _TO_TUNE = "to tune and check this model"
 
 
 class Budget:
-    """The run's time limit. `times` is None where nothing follows the search."""
+    """Decides when the search ends and how long the later steps get. It may raise the deadline's limit."""
 
     def __init__(
         self,
-        limit_s: float,
-        started: float,
+        deadline: Deadline,
         times: StepTimes | None = None,
-        hurried: Callable[[], bool] = lambda: False,
         warn: Callable[[str], None] = lambda warning: None,
-        has_searched: bool = False,
+        after_choosing: bool = False,
+        policy: Policy = POLICY,
     ) -> None:
-        """A run that `has_searched` as it chose its options is owed less of a search."""
-        self._least_search_s = (_LEAST_SECOND_SEARCH if has_searched else _LEAST_SEARCH) * limit_s
-        self._has_searched = has_searched
-        self._asked_s = self.limit_s = limit_s
-        self._started, self._times, self.hurried, self._warn = started, times, hurried, warn
-        self._searched_s: float | None = None
-        """When the defaults had all been tried, so that the search proper began."""
+        """`times` is None where nothing follows the search. After choosing options, most tasks have had a search."""
+        self.deadline, self._times, self._warn, self._policy = deadline, times, warn, policy
+        self._asked_s, self._after_choosing = deadline.limit_s, after_choosing
+        self._search_began_s: float | None = None
+        """When the defaults had all been tried."""
         self._reserve_s = self._estimated_s = 0.0
         self._search_is_ending = False
         """Once set, this stays set, although each task that is confirmed early gives the search more time."""
 
     @property
-    def elapsed_s(self) -> float:
-        return time.monotonic() - self._started + _EXIT_S
-
-    @property
-    def left_s(self) -> float:
-        return self.limit_s - self.elapsed_s
-
-    @property
     def model_race_s(self) -> float:
         """How long the race of the whole model may take from now."""
-        return min(self.left_s + _SLACK * self.limit_s, _HURRIED_S if self.hurried() else math.inf)
+        return self.deadline.finishing(self._left_s + self._slack_s, self._policy.hurried_s).left_s
 
     def allows_search(self, states: Sequence[TaskState]) -> bool:
         """Whether there is time to search on. If not even a short search fits, the limit is raised."""
-        if self._times is None or self.limit_s == math.inf:
-            return self.left_s > 0
-        if self._searched_s is None and all(state.stats.ended for state in states):
-            self._searched_s = self.elapsed_s
-        spent_s = 0 if self._searched_s is None else self.elapsed_s - self._searched_s
-        owed_s = max(self._least_search_s - spent_s, 0)
-        if self.elapsed_s - self._estimated_s > _ESTIMATE_EVERY_S:
-            times, checking_s = self._times, self._times.checking_s(states)
-            least_s = times.defaults_s(states) + owed_s + checking_s + times.round_s(states)
-            confirming_s = times.confirming_s(states, _PACES[1])
+        policy, times, now_s = self._policy, self._times, self.deadline.elapsed_s
+        if self.deadline.interrupted or times is None or self._asked_s == math.inf:
+            return self.deadline.left_s > _EXIT_S
+        if self._search_began_s is None and all(state.stats.ended for state in states):
+            self._search_began_s = now_s
+        spent_s = 0 if self._search_began_s is None else now_s - self._search_began_s
+        least = policy.least_search_after_choosing if self._after_choosing else policy.least_search
+        owed_s = max(least * self._asked_s - spent_s, 0)
+        if now_s - self._estimated_s > _ESTIMATE_EVERY_S:
+            checking_s, confirming_s = times.checking_s(states), times.confirming_s(states, policy.paces[1])
             if owed_s and times.can_estimate(states):
-                # Few tasks have finalists yet, unless the run has searched before.
-                share_s = _LEAST_CONFIRMING * self._asked_s
-                self.need(least_s + (min(share_s, confirming_s) if self._has_searched else share_s), _TO_TUNE)
-            self._reserve_s = confirming_s + checking_s + self._model_race_s(states)
-            self._estimated_s = self.elapsed_s
-        searching_s = max(owed_s, self.left_s - self._reserve_s)
-        self._search_is_ending |= self._searched_s is not None and searching_s < _LAST_SEARCH_S
+                # Few tasks have finalists yet, unless they had a search while the options were chosen.
+                share_s = policy.least_confirming * self._asked_s
+                racing_s = min(share_s, confirming_s) if self._after_choosing else share_s
+                self.need(
+                    times.defaults_s(states) + owed_s + racing_s + checking_s + times.round_s(states),
+                    _TO_TUNE,
+                )
+            self._reserve_s, self._estimated_s = confirming_s + checking_s + self._model_race_s(states), now_s
+        searching_s = max(owed_s, self._left_s - self._reserve_s)
+        self._search_is_ending |= self._search_began_s is not None and searching_s < _LAST_SEARCH_S
+        if searching_s <= 0:
+            _log.info("the search ends at %.1f s, since the later steps need %.1f s", now_s, self._reserve_s)
         return searching_s > 0
 
     def is_time_to_race(self, state: TaskState) -> bool:
@@ -249,35 +241,46 @@ class Budget:
 
         A faster config may yet turn up, so the race has to be short enough to be run twice.
         """
-        return self._search_is_ending and default_launches_s(state) < _SLACK * self.limit_s
+        return self._search_is_ending and default_launches_s(state) < self._slack_s
 
-    def pace(self, states: Sequence[TaskState], interrupted: bool) -> Pace:
+    def for_confirming(self, states: Sequence[TaskState]) -> tuple[Pace, Deadline]:
         """Choose how thoroughly to confirm. If even the quickest way takes too long, the last tasks are not raced."""
         assert self._times is not None
-        times, started_s = self._times, self.elapsed_s
+        policy, times = self._policy, self._times
+        checking_s, round_s = times.checking_s(states), times.round_s(states)
         if any(state.leaders() for state in states):
-            self.need(times.checking_s(states) + times.round_s(states), _TO_TUNE)
-        ample_s = 0 if interrupted else self.left_s - times.checking_s(states) - self._model_race_s(states)
-        chosen = next((pace for pace in _PACES if times.confirming_s(states, pace) <= ample_s), _PACES[-1])
-
-        def goes_on() -> bool:
-            spent_s = self.elapsed_s - started_s
-            if self.hurried() and spent_s > _HURRIED_S:
-                return False
-            spare_s = self.left_s + _SLACK * self.limit_s - times.checking_s(states) - times.round_s(states)
-            return spare_s > 0 or spent_s < _LEAST_CONFIRMING * self._asked_s
-
-        return replace(chosen, goes_on=goes_on)
+            self.need(checking_s + round_s, _TO_TUNE)
+        ample_s = 0 if self.deadline.interrupted else self._left_s - checking_s - self._model_race_s(states)
+        pace = next(
+            (own for own in policy.paces if times.confirming_s(states, own) <= ample_s), policy.paces[-1]
+        )
+        most_s = max(
+            self._left_s + self._slack_s - checking_s - round_s, policy.least_confirming * self._asked_s
+        )
+        _log.info(
+            "confirming gets up to %.1f s at %s, and checking the model %.1f s", most_s, pace, checking_s
+        )
+        return pace, self.deadline.finishing(most_s, policy.hurried_s)
 
     def need(self, more_s: float, purpose: str) -> None:
         """Raise the limit, with a warning, if the run cannot do without so many more seconds."""
-        if more_s > self.left_s + _SLACK * self.limit_s:
-            self.limit_s = math.ceil(self.elapsed_s + _SPARE * more_s)
+        if more_s > self._left_s + self._slack_s:
+            limit_s = math.ceil(self.deadline.elapsed_s + _EXIT_S + self._policy.spare * more_s)
+            self.deadline.limit_s = limit_s
+            _log.info("the limit rises to %d s, since %.1f s more are needed %s", limit_s, more_s, purpose)
             self._warn(
-                f"--budget {self._asked_s:g}s is too short {purpose}; the run will take about {self.limit_s} s"
+                f"--budget {self._asked_s:g}s is too short {purpose}; the run will take about {limit_s} s"
             )
+
+    @property
+    def _left_s(self) -> float:
+        return self.deadline.limit_s - self.deadline.elapsed_s - _EXIT_S
+
+    @property
+    def _slack_s(self) -> float:
+        return self._policy.slack * self.deadline.limit_s
 
     def _model_race_s(self, states: Sequence[TaskState]) -> float:
         assert self._times is not None
-        cut_s = max(_LONGEST_MODEL_RACE * self._asked_s, self._times.round_s(states))
+        cut_s = max(self._policy.longest_model_race * self._asked_s, self._times.round_s(states))
         return min(self._times.model_race_s(states), cut_s)

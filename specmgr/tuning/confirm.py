@@ -2,33 +2,27 @@
 
 import concurrent.futures
 import functools
+import logging
 import statistics
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 
 from specmgr.core import stats
-from specmgr.core.records import DEFAULT, Artifact, Backend, Candidate, Config, Trial
+from specmgr.core.deadline import Deadline
+from specmgr.core.records import DEFAULT, Artifact, Backend, Config, Trial
 from specmgr.core.worker import in_background
-from specmgr.generators.rules import ExistingRules
+from specmgr.generators.rules import Candidate, ExistingRules
 from specmgr.measure.evaluator import Evaluator, regression
 from specmgr.measure.protocols import Built, Failure, Race, RaceEntry
-from specmgr.measure.race import any_unsettled, race_dispatch, until_settled
-from specmgr.tuning.other_sizes import Slowdown, worst_slowdown
+from specmgr.measure.race import Slowdown, joined_races, race_dispatch, worst_slowdown
+from specmgr.tuning.policy import POLICY, Pace, Policy
 from specmgr.tuning.task import Task, TaskState
 
-# A task is raced up to this many times in all, if its finalists fail the fuller check or noise hides their gain.
-_MOST_ATTEMPTS = 3
+_log = logging.getLogger(__name__)
+
 _BUILDS_PER_BUILDER = 3
-# A task with less than this share of the time has only one finalist.
-_MINOR_SHARE = 0.08
-# A winner that is slower at sizes that it was not tuned for must save this share of all the tasks' time.
-_GAIN_WORTH_A_SLOWDOWN = 0.01
-# Two of the search's timings of one config can differ by this share, so all that are as close to the best compete.
-_NOISE = {"cpu": 0.15, "hip": 0.02, "cuda": 0.02}
-# A GPU's times are steady, so this share of a race decides most. A close call is raced again, up to the whole.
-_FIRST_SHARE = {"cpu": 1.0, "hip": 1 / stats.MOST_RACES, "cuda": 1 / stats.MOST_RACES}
 
 
 @dataclass(frozen=True)
@@ -88,121 +82,192 @@ class Confirmation:
         return bool(self.existing.failure) or self.existing.against(self.default).verdict == "slower"
 
 
-@dataclass(frozen=True)
-class Pace:
-    """How much confirming there is time for."""
-
-    finalists: int = 3
-    """The most for each task."""
-    share: float = 1.0
-    """How much of the usual time each race gets."""
-    goes_on: Callable[[], bool] = field(default=lambda: True)
-    """Whether there is time for one more race."""
-
-    def share_on(self, backend: Backend) -> float:
-        return min(self.share, _FIRST_SHARE[backend])
-
-
 def finalists(state: TaskState, everyone: Sequence[TaskState], backend: Backend, most: int) -> list[Config]:
     """Return up to `most` configs that beat the default, and that may be the fastest."""
-    if (state.stats.best_us or 0) < _MINOR_SHARE * sum(other.stats.best_us or 0 for other in everyone):
+    policy = state.policy
+    if (state.stats.best_us or 0) < policy.minor_share * sum(other.stats.best_us or 0 for other in everyone):
         most = 1
     leaders, default_us = state.leaders(), state.time_us(DEFAULT) or 0
-    close = (pair for pair in leaders if pair[0] <= leaders[0][0] * (1 + _NOISE[backend]))
+    close = (pair for pair in leaders if pair[0] <= leaders[0][0] * (1 + policy.noise[backend]))
     return [config for time_us, config in close if time_us * (1 + stats.KERNEL_MARGIN) < default_us][:most]
 
 
-def confirm(
-    evaluator: Evaluator,
-    states: Sequence[TaskState],
-    existing: ExistingRules,
-    backend: Backend,
-    pace: Pace,
-    known: Mapping[Task, Confirmation] | None = None,
-) -> dict[Task, Confirmation]:
-    """Race the tasks that have a finalist or an existing rule, those that gain most first, while there is time.
+class Confirmer:
+    """Races the tasks of one lowering. A GPU mostly waits during the search, so there some are raced early."""
 
-    The races in `known` have been run already, and stand unless a failure or noise left them with no winner.
-    """
-    confirmations, attempts = dict(known or {}), Counter[TaskState]()
-    standing = {
-        task
-        for task, found in confirmations.items()
-        if found.winner or not (found.failures or found.unsettled)
-    }
-    unraced = (state for state in states if not state.failure and state.task not in standing)
-    waiting = deque(sorted(unraced, key=_gain_us, reverse=True))
-    while waiting and (pace.goes_on() or not attempts):
-        # The builds of several tasks go together, to keep all builders busy.
-        batch: dict[TaskState, list[list[Candidate]]] = {}
-        candidates: list[Candidate] = []
-        while waiting and len(candidates) < _BUILDS_PER_BUILDER * len(evaluator.builders):
-            state = waiting.popleft()
-            configs = finalists(state, states, backend, pace.finalists)
-            if len(rows := _contestants(state.task, configs, existing)) > 1:
-                batch[state] = rows
-                candidates += (candidate for row in rows for candidate in row)
-        built = iter(evaluator.build(candidates))
-        for state, rows in batch.items():
-            if attempts and not pace.goes_on():
-                break
-            task = state.task
-            code = [[next(built) for _ in row] for row in rows]
-            earlier = confirmations[task].failures if task in confirmations else ()
-            found = _confirm_task(evaluator, task, rows, code, existing, backend, pace)
-            found = confirmations[task] = replace(found, failures=(*earlier, *found.failures))
+    def __init__(
+        self, evaluator: Evaluator, existing: ExistingRules, backend: Backend, policy: Policy = POLICY
+    ) -> None:
+        self._evaluator, self._existing, self._backend, self._policy = evaluator, existing, backend, policy
+        self._early: dict[TaskState, tuple[list[Config], Future[Confirmation]]] = {}
+
+    def race_early(
+        self, ready: Sequence[TaskState], everyone: Sequence[TaskState], deadline: Deadline
+    ) -> None:
+        """Start one task's race in a thread, unless another is under way or timing would pause the compilers.
+
+        The smallest goes first, since it gets the fewest trials, and so its finalists are the least likely to change.
+        """
+        if self._evaluator.pauses_builders or not all(race.done() for _, race in self._early.values()):
+            return
+        pace = self._policy.paces[0]
+
+        def race(task: Task, rows: list[list[Candidate]]) -> Confirmation:
+            return self._confirm_task(task, rows, list(map(self._evaluator.build, rows)), pace, deadline)
+
+        for state in sorted(
+            filter(self._needs_early_race, ready), key=lambda state: state.stats.best_us or 0
+        ):
+            if configs := finalists(state, everyone, self._backend, pace.finalists):
+                rows = self._contestants(state.task, configs)
+                self._early[state] = configs, in_background(functools.partial(race, state.task, rows))
+                return
+
+    def has_raced(self, state: TaskState) -> bool:
+        """Whether a task has had an early race, or is having it, and no faster config has turned up since."""
+        return (
+            state in self._early and finalists(state, [state], self._backend, 1) == self._early[state][0][:1]
+        )
+
+    def early_results(self, wait_s: float | None = None) -> dict[Task, Confirmation]:
+        """Return the early races that still hold, or in which a finalist failed. Those are ruled out for good."""
+        done = concurrent.futures.wait([race for _, race in self._early.values()], wait_s).done
+        known = {}
+        for state, found in ((s, race.result()) for s, (_, race) in self._early.items() if race in done):
+            holds = self.has_raced(state) and not found.default.failure
             for trial in found.failures:
                 state.reject(trial)
-            attempts[state] += 1
-            if found.winner or attempts[state] == _MOST_ATTEMPTS:
-                continue
-            if len(found.failures) > len(earlier):
-                waiting.appendleft(state)
-            elif found.unsettled:
-                waiting.append(state)  # The noise may have passed by the time that the others have raced.
-    least_gain_us = _GAIN_WORTH_A_SLOWDOWN * sum(state.stats.best_us or 0 for state in states)
-    raced = (confirmations[state.task] for state in states if state.task in confirmations)
-    return {found.task: _unless_poor_trade(found, least_gain_us) for found in raced}
+            if holds or found.failures:
+                known[state.task] = found if holds else replace(found, winner=None)
+        return known
 
+    def confirm(
+        self,
+        states: Sequence[TaskState],
+        pace: Pace,
+        deadline: Deadline,
+        known: Mapping[Task, Confirmation] | None = None,
+    ) -> dict[Task, Confirmation]:
+        """Race the tasks that have a finalist or an existing rule, those that gain most first, while there is time.
 
-def race_finalists(
-    evaluator: Evaluator,
-    task: Task,
-    configs: Sequence[Config],
-    existing: ExistingRules,
-    backend: Backend,
-    pace: Pace,
-) -> Confirmation:
-    """Race one task. This leaves its state alone, so it may run beside the search."""
-    rows = _contestants(task, configs, existing)
-    return _confirm_task(evaluator, task, rows, list(map(evaluator.build, rows)), existing, backend, pace)
+        The races in `known` have been run already, and stand unless a failure or noise left them with no winner.
+        """
+        confirmations, attempts = dict(known or {}), Counter[TaskState]()
+        standing = {
+            t for t, found in confirmations.items() if found.winner or not (found.failures or found.unsettled)
+        }
+        unraced = (state for state in states if not state.failure and state.task not in standing)
+        waiting = deque(sorted(unraced, key=_gain_us, reverse=True))
+        while waiting and not (attempts and deadline.passed):
+            # The builds of several tasks go together, to keep all builders busy.
+            batch: dict[TaskState, list[list[Candidate]]] = {}
+            candidates: list[Candidate] = []
+            while waiting and len(candidates) < _BUILDS_PER_BUILDER * len(self._evaluator.builders):
+                state = waiting.popleft()
+                configs = finalists(state, states, self._backend, pace.finalists)
+                if len(rows := self._contestants(state.task, configs)) > 1:
+                    batch[state] = rows
+                    candidates += (candidate for row in rows for candidate in row)
+            built = iter(self._evaluator.build(candidates))
+            for state, rows in batch.items():
+                if attempts and deadline.passed:
+                    _log.info(
+                        "there is no time to race %s and those after it", state.task.representative.name
+                    )
+                    break
+                task, code = state.task, [[next(built) for _ in row] for row in rows]
+                earlier = confirmations[task].failures if task in confirmations else ()
+                found = self._confirm_task(task, rows, code, pace, deadline)
+                found = confirmations[task] = replace(found, failures=(*earlier, *found.failures))
+                for trial in found.failures:
+                    state.reject(trial)
+                attempts[state] += 1
+                if found.winner or attempts[state] == self._policy.most_attempts:
+                    continue
+                if len(found.failures) > len(earlier):
+                    waiting.appendleft(state)
+                elif found.unsettled:
+                    waiting.append(state)  # The noise may have passed by the time that the others have raced.
+        least_gain_us = self._policy.gain_worth_a_slowdown * sum(state.stats.best_us or 0 for state in states)
+        raced = (confirmations[state.task] for state in states if state.task in confirmations)
+        return {found.task: _unless_poor_trade(found, least_gain_us) for found in raced}
 
+    def _needs_early_race(self, state: TaskState) -> bool:
+        """Race a task again once it has a faster config, unless that would overwrite a race that found a failure."""
+        if state.failure or self.has_raced(state):
+            return False
+        last = self._early[state][1].result() if state in self._early else None
+        return not (last and (last.failures or last.default.failure))
 
-def _confirm_task(
-    evaluator: Evaluator,
-    task: Task,
-    rows: list[list[Candidate]],
-    built: list[list[Built]],
-    existing: ExistingRules,
-    backend: Backend,
-    pace: Pace,
-) -> Confirmation:
-    """Of the finalists that clearly win, take the fastest that also holds up at other sizes, or else the fastest."""
-    found, clear = _judge(task, _race(evaluator, task, rows, built, pace, backend), existing)
-    own, code = task.representative, {row[0].config: made[0] for row, made in zip(rows, built, strict=True)}
-    for finalist in clear:
-        default, artifact = built[0][0], code[finalist.config]
-        assert isinstance(default, Artifact) and isinstance(artifact, Artifact)
-        worst = worst_slowdown(
-            evaluator, own, found.default.times_us[own.id], default, artifact, pace.goes_on
+    def _contestants(self, task: Task, configs: Sequence[Config]) -> list[list[Candidate]]:
+        """Return a row with a candidate for each member: for the default, any existing rules, and each config."""
+        existing = self._existing
+        default, *others = (
+            [task.candidate(m, config) for m in task.runnable] for config in (DEFAULT, *configs)
         )
-        if isinstance(worst, Failure):
-            found = replace(found, failures=(*found.failures, worst.trial(own.id, finalist.config)))
-        elif worst is None:
-            return replace(found, winner=finalist, slowdown=None)
-        elif found.winner is None:
-            found = replace(found, winner=finalist, slowdown=worst)
-    return found
+        old = [existing[c.dispatch.id].candidate if c.dispatch.id in existing else c for c in default]
+        return [default, *([old] if any(member.id in existing for member in task.runnable) else []), *others]
+
+    def _confirm_task(
+        self,
+        task: Task,
+        rows: list[list[Candidate]],
+        built: list[list[Built]],
+        pace: Pace,
+        deadline: Deadline,
+    ) -> Confirmation:
+        """Of the finalists that clearly win, take the fastest that holds up at other sizes, or else the fastest."""
+        found, clear = _judge(task, self._race(task, rows, built, pace, deadline), self._existing)
+        own, code = (
+            task.representative,
+            {row[0].config: made[0] for row, made in zip(rows, built, strict=True)},
+        )
+        for finalist in clear:
+            default, artifact = built[0][0], code[finalist.config]
+            assert isinstance(default, Artifact) and isinstance(artifact, Artifact)
+            worst = worst_slowdown(
+                self._evaluator, own, found.default.times_us[own.id], default, artifact, deadline
+            )
+            if isinstance(worst, Failure):
+                found = replace(found, failures=(*found.failures, worst.trial(own.id, finalist.config)))
+            elif worst is None:
+                return replace(found, winner=finalist, slowdown=None)
+            elif found.winner is None:
+                found = replace(found, winner=finalist, slowdown=worst)
+        return found
+
+    def _race(
+        self,
+        task: Task,
+        rows: list[list[Candidate]],
+        built: list[list[Built]],
+        pace: Pace,
+        deadline: Deadline,
+    ) -> list[ContestantTimes]:
+        code = {member.id: [row[index] for row in built] for index, member in enumerate(task.runnable)}
+        share, races = min(pace.share, self._policy.first_race[self._backend]), list[Race]()
+
+        def timings() -> list[ContestantTimes]:
+            return [_timings(task, row, [race.entries[i] for race in races]) for i, row in enumerate(rows)]
+
+        def race_again() -> bool:
+            more = [
+                race_dispatch(self._evaluator, m, i, code[m.id], share=share) for m, i, _ in task.launches
+            ]
+            races[:] = joined_races(races, more)
+            totals_us = [one.totals_us for one in timings()]
+            rivals = totals_us[:2]  # The second is the existing rule, if there is one.
+            pairs = ((rival, own) for rival in rivals for own in totals_us[1:] if rival and own)
+            found = (stats.compare(rival, own, stats.KERNEL_MARGIN) for rival, own in pairs)
+            may_yet_win = any(
+                one.verdict == "same" and one.speedup > 1 + stats.KERNEL_MARGIN for one in found
+            )
+            return stats.any_unsettled(totals_us, stats.KERNEL_MARGIN) or (may_yet_win and share < pace.share)
+
+        stats.race_until_settled(race_again, deadline)
+        ids = frozenset(m.id for (m, *_), race in zip(task.launches, races, strict=True) if not race.finite)
+        found = [replace(one, not_finite=ids) for one in timings()]
+        return [_unless_regressing(task, one.paired_with(found[0]), i, races) for i, one in enumerate(found)]
 
 
 def _unless_poor_trade(found: Confirmation, least_gain_us: float) -> Confirmation:
@@ -216,49 +281,6 @@ def _unless_poor_trade(found: Confirmation, least_gain_us: float) -> Confirmatio
 
 def _gain_us(state: TaskState) -> float:
     return (state.default_us or 0) - (state.stats.best_us or 0)
-
-
-def _contestants(task: Task, configs: Sequence[Config], existing: ExistingRules) -> list[list[Candidate]]:
-    """Return a row with a candidate for each member: for the default, any existing rules, and each config."""
-    default, *others = ([task.candidate(m, config) for m in task.runnable] for config in (DEFAULT, *configs))
-    old = [existing[c.dispatch.id].candidate if c.dispatch.id in existing else c for c in default]
-    return [default, *([old] if any(member.id in existing for member in task.runnable) else []), *others]
-
-
-def _race(
-    evaluator: Evaluator,
-    task: Task,
-    rows: list[list[Candidate]],
-    built: list[list[Built]],
-    pace: Pace,
-    backend: Backend,
-) -> list[ContestantTimes]:
-    code = {member.id: [row[index] for row in built] for index, member in enumerate(task.runnable)}
-
-    def run() -> list[Race]:
-        return [
-            race_dispatch(evaluator, m, launch, code[m.id], share=pace.share_on(backend))
-            for m, launch, _ in task.launches
-        ]
-
-    def timings(races: Sequence[Race]) -> list[ContestantTimes]:
-        return [_timings(task, row, [race.entries[i] for race in races]) for i, row in enumerate(rows)]
-
-    def settled(races: Sequence[Race]) -> list[ContestantTimes]:
-        ids = frozenset(m.id for (m, *_), race in zip(task.launches, races, strict=True) if not race.finite)
-        found = [replace(one, not_finite=ids) for one in timings(races)]
-        return [_unless_regressing(task, one.paired_with(found[0]), i, races) for i, one in enumerate(found)]
-
-    def is_open(totals_us: Sequence[Sequence[float]]) -> bool:
-        rivals = totals_us[:2]  # The second is the existing rule, if there is one.
-        pairs = ((rival, own) for rival in rivals for own in totals_us[1:] if rival and own)
-        found = (stats.compare(rival, own, stats.KERNEL_MARGIN) for rival, own in pairs)
-        may_yet_win = any(one.verdict == "same" and one.speedup > 1 + stats.KERNEL_MARGIN for one in found)
-        return any_unsettled(totals_us) or (may_yet_win and pace.share_on(backend) < pace.share)
-
-    return settled(
-        until_settled(run, lambda races: [one.totals_us for one in timings(races)], pace.goes_on, is_open)
-    )
 
 
 def _timings(task: Task, row: Sequence[Candidate], entries: Sequence[RaceEntry]) -> ContestantTimes:
@@ -290,8 +312,7 @@ def _unless_regressing(
         before, after = race.entries[0], race.entries[index]
         if own.failure or before.failure or not all(before.rounds):
             break
-        found = stats.compare(stats.medians(before.rounds), stats.medians(after.rounds), stats.SIZE_MARGIN)
-        if found.verdict == "slower":
+        if stats.is_slower_at_a_size(before.rounds, after.rounds):
             return ContestantTimes(
                 own.config, failure=regression(member, launch).trial(member.id, own.config)
             )
@@ -314,58 +335,3 @@ def _judge(
     closest = [min((one.against(rival) for rival in rivals), key=lambda c: c.speedup) for one in ran]
     unsettled = max((c.speedup for c in closest if c.unsettled and c.speedup > 1 and not clear), default=None)
     return Confirmation(task, default, existing, None, tuple(failures), unsettled), clear
-
-
-class EarlyRaces:
-    """Races one task at a time, in a thread. Where timing pauses the compilers, it races none."""
-
-    def __init__(
-        self,
-        evaluator: Evaluator,
-        existing: ExistingRules,
-        backend: Backend,
-        interrupted: Callable[[], bool] = lambda: False,
-    ) -> None:
-        self._evaluator, self._existing, self._backend = evaluator, existing, backend
-        self._pace = Pace(goes_on=lambda: not interrupted())
-        self._races: dict[TaskState, tuple[list[Config], Future[Confirmation]]] = {}
-
-    def start(self, ready: Sequence[TaskState], everyone: Sequence[TaskState]) -> None:
-        """Start the race of one of the ready tasks, unless another is under way.
-
-        The smallest goes first, since it gets the fewest trials, and so its finalists are the least likely to change.
-        """
-        if self._evaluator.pauses_builders or not all(race.done() for _, race in self._races.values()):
-            return
-        for state in sorted(filter(self._needs_race, ready), key=lambda state: state.stats.best_us or 0):
-            if configs := finalists(state, everyone, self._backend, self._pace.finalists):
-                arguments = (self._evaluator, state.task, configs, self._existing, self._backend, self._pace)
-                self._races[state] = configs, in_background(functools.partial(race_finalists, *arguments))
-                return
-
-    def _needs_race(self, state: TaskState) -> bool:
-        """A race that has lapsed is run again, unless it ruled out a finalist, which `results` has yet to say."""
-        if state.failure or self.holds(state):
-            return False
-        if state not in self._races:
-            return True
-        found = self._races[state][1].result()
-        return not (found.failures or found.default.failure)
-
-    def holds(self, state: TaskState) -> bool:
-        """Whether a task has had its race, or is having it, and no faster config has turned up since."""
-        return (
-            state in self._races and finalists(state, [state], self._backend, 1) == self._races[state][0][:1]
-        )
-
-    def results(self, wait_s: float | None = None) -> dict[Task, Confirmation]:
-        """Return the races that hold, or in which a finalist failed. Those finalists are ruled out for good."""
-        done = concurrent.futures.wait([race for _, race in self._races.values()], wait_s).done
-        known = {}
-        for state, found in ((s, race.result()) for s, (_, race) in self._races.items() if race in done):
-            holds = self.holds(state) and not found.default.failure
-            for trial in found.failures:
-                state.reject(trial)
-            if holds or found.failures:
-                known[state.task] = found if holds else replace(found, winner=None)
-        return known

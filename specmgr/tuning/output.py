@@ -1,68 +1,227 @@
-"""Choose a spec's path, write it so that no other file is lost, and spell the command that applies it."""
+"""Save a build at a run's output, keep whatever it replaces, and spell the commands that build and run it.
+
+A saved build holds no absolute path, so it can be committed and moved. `iree-compile` reads the paths in a flags
+file from the folder that it runs in. They therefore start from the project's folder or the current one, where the
+output is inside that, and else from the output's own.
+"""
 
 import contextlib
+import itertools
 import os
 import shlex
-from collections.abc import Iterator
+import shutil
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from specmgr.core.errors import InputError
-from specmgr.core.files import Source, StrPath, check_output, file_path, unused_name, write_atomically
+from specmgr.core.calls import Argument
+from specmgr.core.errors import InputError, SpecmgrError
+from specmgr.core.files import (
+    Source,
+    StrPath,
+    check_output,
+    file_path,
+    is_same_file,
+    unused_name,
+    write_atomically,
+)
 from specmgr.core.records import Flags
+from specmgr.iree.flags import CPU_FLAG, fits_a_pass_option, named_values, require_fit_for_a_pass, spelled
+from specmgr.iree.importers import SCOPE
+from specmgr.iree.release import PASSES_FLAG
+from specmgr.measure.context import TuneContext
+from specmgr.model.extract import Lowering
 from specmgr.model.importers import ImportedModel
+from specmgr.model.importers.keep import keep_import
 from specmgr.model.inputs import input_files, read_parameter_files
 from specmgr.options import Options
-from specmgr.specs.build import SUFFIX
+from specmgr.results import ImportResult
+from specmgr.specs.build import Build, flags_file_text, flags_path, spec_paths
+from specmgr.specs.spec import Stage
 from specmgr.store import default_path
 
 
-class SpecFile:
-    """The path that a run writes its spec to."""
+@dataclass
+class Written:
+    """The files that the user is left with."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._at_start = self._content()
+    spec: Path | None = None
+    spec_unchanged: bool = False
+    flags_file: Path | None = None
+    vmfb: Path | None = None
+    kept: Path | None = None
+    """The folder that holds what was replaced."""
+    command: str | None = None
+    imported: ImportResult | None = None
+    warnings: list[str] = field(default_factory=list)
 
-    def write(self, spec: str, supersedes: bool) -> Path | None:
-        """Write the spec, and return the new name of the file that was there, if that has to be kept.
 
-        `supersedes` says that the spec has all the rules which were there at the start, or faster ones.
-        """
-        old, kept = self._content(), None
-        if old and old != spec.encode() and not (supersedes and old == self._at_start):
-            write_atomically(kept := unused_name(self.path, "old"), old)
-        write_atomically(self.path, spec)
-        return kept
+class Destination:
+    """The files at and beside a spec's path. They are one build, which is replaced and kept as a whole."""
+
+    def __init__(self, context: TuneContext, options: Options) -> None:
+        self._context, self._options = context, options
+        self.spec = output_path(context.source, options)
+        self.flags_file, self._paths = flags_path(self.spec), spec_paths(self.spec)
+        self._vmfb = Path(options.vmfb) if options.vmfb else None
+        self._root = _root_for(self.spec, Path(options.root or "."))
+        if context.device and (options.pipeline or context.target.backend == "cuda"):
+            require_fit_for_a_pass(self._from_root(self.spec))
+        self._saved = self._load()
+        self.flags_name_spec = bool(
+            self._saved and self._saved.spec and is_same_file(self._saved.spec.name, self.spec)
+        )
+
+    @property
+    def replaces_saved_build(self) -> bool:
+        """Whether this run can replace the flags file, the spec that it names, or the module that it gave."""
+        return self._options.pipeline or self.flags_name_spec or bool(self._vmfb and self._vmfb.is_file())
+
+    def saved_build(self) -> Build | None:
+        """Return the flags file's build in this run's terms, unless it lacks a flag or a spec that the user gave."""
+        own = self._context.own
+        with contextlib.suppress(InputError):
+            if saved := self._saved and self._context.for_this_machine(self._saved.opened()):
+                relative = replace(own, flags=self._relative(own.flags))
+                lacking = relative.added_to(saved) if own.added_to(saved).flags else own.added_to(saved)
+                # Options add their passes to the user's, and a build for another CPU may still run on this one.
+                missing = {name for name, _ in named_values(lacking.flags)} - {PASSES_FLAG}
+                missing -= {CPU_FLAG} if self._context.chip.host_flags else set()
+                if not (missing or lacking.specs):
+                    return replace(
+                        own.with_flags(saved.added_to(relative).added_to(own).flags), specs=saved.specs
+                    )
+        return None
+
+    def added_flags(self, build: Build) -> Flags:
+        """Return what a build adds to the user's flags, but for its tuning spec, with its specs as they are saved."""
+        added = build.untuned.added_to(self._context.own)
+        return added.naming({stage: self._paths[stage] for stage in added.specs})
+
+    def save(self, build: Build | None, module: bytes | None, lowering: Lowering) -> Written:
+        """Write a build and its module. Without `--pipeline`, a flags file is written only where one is needed."""
+        files: dict[Path, bytes | None] = {}
+        written = Written(self.spec if build and build.spec else None)
+        if build and (self._options.pipeline or self.flags_name_spec or build.untuned != self._context.own):
+            written.flags_file = self.flags_file
+            files |= dict.fromkeys(self._saved_files().keys() & self._paths.values())
+            files |= {self._paths[stage]: spec.read() for stage, spec in build.specs.items()}
+            files[self.flags_file] = self._flags_text(build, self._paths)
+        elif build and build.spec:
+            files[self.spec] = build.spec.read()
+        if self._vmfb and module:
+            files[self._vmfb], written.vmfb = module, self._vmfb
+        elif self._vmfb:
+            written.warnings.append(f"{self._vmfb} was not written, since the model does not compile")
+        changed = {path: content for path, content in files.items() if content != _content(path)}
+        written.spec_unchanged = bool(written.spec) and self.spec not in changed
+        if replaced := [path for path in changed if _content(path)]:
+            written.kept = self._keep(replaced)
+        for path, content in changed.items():
+            if content is None:
+                path.unlink()
+            else:
+                write_atomically(path, content)
+        self._hand_over(build if written.spec or written.flags_file else None, lowering, written)
+        return written
 
     @contextlib.contextmanager
     def provisional(self, spec: str | None) -> Iterator[None]:
         """Keep a spec that is not validated yet beside the output, in case the run is killed meanwhile."""
         with contextlib.ExitStack() as owned:
-            if spec and (self.path.is_file() or not self.path.exists()):
-                write_atomically(path := unused_name(self.path, "partial"), spec)
+            if spec and not _is_stream(self.spec):
+                write_atomically(path := unused_name(Path(f"{self.spec}.partial")), spec)
                 owned.callback(path.unlink, missing_ok=True)
             yield
 
-    def _content(self) -> bytes:
-        return self.path.read_bytes() if self.path.is_file() else b""
+    def _load(self) -> Build | None:
+        with contextlib.suppress(InputError):  # Whatever else has that name is only kept.
+            return Build.load(self.flags_file) if self.flags_file.is_file() else None
+        return None
+
+    def _saved_files(self) -> dict[Path, Stage]:
+        """Return the specs that the flags file names now."""
+        saved = self._load()
+        return {Path(spec.name): stage for stage, spec in (saved.specs if saved else {}).items()}
+
+    def _keep(self, replaced: list[Path]) -> Path:
+        """Copy what is about to be replaced, and the rest of its build, to a new folder in which it still builds."""
+        parent = kept_path(replaced[0] if _is_stream(self.spec) else self.spec)
+        folder = next(
+            path for number in itertools.count(1) if not os.path.lexists(path := parent / str(number))
+        )
+        saved, specs = self._load(), self._saved_files()
+        try:
+            folder.mkdir(parents=True)
+            for path in filter(Path.is_file, {*replaced, *specs, self.spec, self._vmfb or self.spec}):
+                shutil.copy2(path, folder / path.name)
+        except OSError as error:
+            raise SpecmgrError(
+                f"cannot keep the earlier build in {folder}, so it stays: {error.strerror}"
+            ) from error
+        if saved:
+            copies = {stage: folder / path.name for path, stage in specs.items()}
+            write_atomically(
+                folder / self.flags_file.name, flags_file_text(saved.naming(self._named(copies)))
+            )
+        return folder
+
+    def _flags_text(self, build: Build, paths: Mapping[Stage, Path]) -> bytes:
+        portable = replace(build, flags=self._relative(self._context.chip.with_host_named(build.flags)))
+        return flags_file_text(
+            portable.naming(self._named({stage: paths[stage] for stage in build.specs}))
+        ).encode()
+
+    def _named(self, paths: Mapping[Stage, Path]) -> dict[Stage, str]:
+        return {stage: self._from_root(path) for stage, path in paths.items()}
+
+    def _from_root(self, path: Path) -> str:
+        return _path_within(path, self._root) or os.path.relpath(
+            os.path.realpath(path), os.path.realpath(self._root)
+        )
+
+    def _relative(self, flags: Flags) -> Flags:
+        """Start the paths in the user's own flags from the root. One to a file of this machine's stays as it is."""
+
+        def moves(value: str) -> bool:
+            is_file = bool({".", "/"} & set(value)) and os.path.isfile(value)  # noqa: PTH113 (it may be too long)
+            return is_file and (not Path(value).is_absolute() or bool(_path_within(Path(value), self._root)))
+
+        return spelled((name, self._from_root(Path(v)) if moves(v) else v) for name, v in named_values(flags))
+
+    def _hand_over(self, build: Build | None, lowering: Lowering, written: Written) -> None:
+        """Spell the commands that build and run the model. An imported one first gets files for them to name."""
+        context, module = self._context, f"./{self.spec.name.partition('.')[0] or 'model'}.vmfb"
+        model = context.source.name
+        if isinstance(context.source, ImportedModel):
+            mlir, archive = keep_import(
+                context.source, self.spec, [file for _, file in context.parameter_keys]
+            )
+            vmfb = str(written.vmfb) if written.vmfb else module if build else None
+            run = _run_command(context, lowering, vmfb, archive) if vmfb else None
+            model, written.imported = (
+                str(mlir),
+                ImportResult(str(mlir), str(archive) if archive else None, run),
+            )
+        if build is None:
+            return
+        build, root = replace(build, flags=context.chip.with_host_named(build.flags)), self._root
+        if written.flags_file:
+            flags: Flags = (f"@{self._from_root(self.flags_file)}",)
+        elif context.target.backend == "cuda" and not fits_a_pass_option(self.spec):
+            paths = {stage: Path(spec.name) for stage, spec in build.specs.items()} | {
+                Stage.TUNING: self.spec
+            }
+            flags = replace(build, flags=self._relative(build.flags)).naming(self._named(paths))
+        else:
+            flags, root = build.with_spec(Source(str(self.spec))).naming(), Path()
+        written.command = _compile_command(model, flags, module, root)
 
 
 def output_path(model: StrPath | Source, options: Options) -> Path:
     name = model.name if isinstance(model, Source) else os.fspath(model)
     stem = "stdin" if name in ("-", "<stdin>") else Path(name).stem
     return file_path(options.output or f"{stem}.spec.mlir")
-
-
-def flags_path(spec: Path) -> Path:
-    return spec.with_name(spec.name.removesuffix(".mlir") + SUFFIX)
-
-
-def split_path(spec: Path) -> Path:
-    return spec.with_name(spec.name.removesuffix(".mlir") + ".split.mlir")
-
-
-def ranges_path(spec: Path) -> Path:
-    return spec.with_name(spec.name.removesuffix(".mlir") + ".ranges.mlir")
 
 
 def store_path(options: Options) -> Path:
@@ -82,15 +241,19 @@ def check_outputs(model: StrPath | Source, options: Options, report: Path | None
         check_output(store, [*inputs, *options.specs], "name another store with --db")
     if options.times_candidates:
         check_output(spec, [*inputs, store])
+        if kept_path(spec).is_file():
+            raise InputError(
+                f"{kept_path(spec)} is the name of the folder for earlier builds; move that file away"
+            )
         if not options.in_place:
             check_output(spec, options.specs, "choose another name with -o, or pass --in-place")
     outputs: list[StrPath] = [store, spec]
     if options.pipeline and options.times_candidates:
-        if spec.exists() and not spec.is_file():
+        if _is_stream(spec):
             raise InputError(
                 f"--pipeline writes a flags file beside the spec, so {spec} must be a plain file"
             )
-        for path in (flags_path(spec), split_path(spec), ranges_path(spec)):
+        for path in (flags_path(spec), *(path for path in spec_paths(spec).values() if path != spec)):
             check_output(path, [*inputs, *options.specs, *outputs])
             outputs.append(path)
     for option, other in (("--vmfb", options.vmfb), ("--report", report)):
@@ -99,11 +262,51 @@ def check_outputs(model: StrPath | Source, options: Options, report: Path | None
             outputs.append(other)
 
 
-def module_name(spec: Path) -> str:
-    return f"./{spec.name.partition('.')[0] or 'model'}.vmfb"
+def kept_path(spec: Path) -> Path:
+    """Return the folder that holds the builds which have been replaced, each in a folder with its number."""
+    return spec.with_name(spec.name.removesuffix(".mlir") + ".old")
 
 
-def compile_command(model: Source, spec: Path, flags: Flags) -> str:
-    """Spell the command that compiles the model with these flags, to a module that is named after the spec."""
-    name = "-" if model.name == "<stdin>" else f"./{model.name}" if model.name[0] in "-@" else model.name
-    return shlex.join(["iree-compile", name, *flags, "-o", module_name(spec)])
+def _root_for(spec: Path, wanted: Path) -> Path:
+    within = _path_within(spec, wanted)
+    return wanted if within and fits_a_pass_option(within) else spec.parent
+
+
+def _path_within(path: Path, folder: Path) -> str | None:
+    """Return a path as it is spelt from a folder that holds it, whether or not links lead there."""
+    for resolve in (os.path.abspath, os.path.realpath):
+        if (own := Path(resolve(path.parent), path.name)).is_relative_to(resolve(folder)):
+            return str(own.relative_to(resolve(folder)))
+    return None
+
+
+def _is_stream(path: Path) -> bool:
+    """Whether it is such as /dev/null or a pipe."""
+    return path.exists() and not path.is_file()
+
+
+def _content(path: Path) -> bytes | None:
+    return Source(str(path)).read() if path.is_file() else None
+
+
+def _compile_command(model: str, flags: Flags, module: str, folder: Path) -> str:
+    """Spell a command that can be run here, although the paths in its flags start from `folder`."""
+    elsewhere = not is_same_file(folder, Path())
+    if model == "<stdin>":
+        model = "-"
+    elif elsewhere or model[0] in "-@":
+        model = str(Path(model).absolute()) if elsewhere else f"./{model}"
+    command = ["iree-compile", model, *flags, "-o", str(Path(module).absolute()) if elsewhere else module]
+    return shlex.join(["env", "-C", str(folder), *command] if elsewhere else command)
+
+
+def _run_command(context: TuneContext, lowering: Lowering, vmfb: str, archive: Path | None) -> str:
+    backend, call = context.target.backend, lowering.calls[0]
+    inputs = (one.data if one.shape is None else Argument(one.element, one.shape) for one in call.inputs)
+    command = [
+        "iree-run-module",
+        f"--module={vmfb}",
+        f"--device={'local-task' if backend == 'cpu' else backend}",
+    ]
+    command += [f"--parameters={SCOPE}={archive}"] if archive else []
+    return shlex.join([*command, f"--function={call.function}", *(f"--input={one}" for one in inputs)])

@@ -1,5 +1,6 @@
 """Decide what to tune: dispatches that one rule would match form a task, and the rest get a reason."""
 
+import enum
 import fnmatch
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -7,22 +8,28 @@ from dataclasses import dataclass, replace
 
 from specmgr.core.errors import InputError, printable
 from specmgr.core.records import Dispatch
-from specmgr.generators.iree import build_space, replacement_for, why_no_space
-from specmgr.generators.rules import ExistingRules
+from specmgr.generators import GENERATORS, why_untunable
 from specmgr.iree.quirks.miscompiles import is_miscompiled
 from specmgr.iree.target import Chip
 from specmgr.options import Options
 from specmgr.results import short_name
-from specmgr.search.space import KnobFilter
+from specmgr.search.space import KnobFilter, Space
 from specmgr.specs.matcher import DispatchSignature, Matcher
 from specmgr.tuning.task import Task
 
-NOT_IN_A_RUN = "it runs only when the model loads, or in another function"
-LEFT_OUT_BY_ONLY = "--only leaves it out"
-LEFT_OUT_BY_KNOB = "--knob leaves it no config but the default"
-
 Matched = Mapping[Matcher, Sequence[Dispatch]]
 """The dispatches that each matcher takes, with the representative first."""
+
+
+class Skip(enum.StrEnum):
+    """Why a dispatch that could have a rule is in no task."""
+
+    NOT_SELECTED = "none of the sizes selects this kernel"
+    SIZED_BY_DATA = "its sizes depend on the model's data"
+    NOT_IN_A_RUN = "it runs only when the model loads, or in another function"
+    BY_ONLY = "--only leaves it out"
+    NO_CONFIG = "no config but the default fits it"
+    BY_KNOB = "--knob leaves it no config but the default"
 
 
 @dataclass(frozen=True)
@@ -33,14 +40,9 @@ class Plan:
     skipped: Mapping[str, str]
     """The reason for each dispatch that is in no task, by its id."""
 
-    def with_old_repairs(self, existing: ExistingRules) -> "Plan":
-        """Distrust each default that an earlier run repaired, or that run's rule would seem to be the wrong one."""
-        repairs = {key: rule.candidate.config for key, rule in existing.items() if rule.is_repair}
-        tasks = (
-            replace(t, suggested_repair=t.suggested_repair or repairs.get(t.representative.id))
-            for t in self.tasks
-        )
-        return replace(self, tasks=tuple(tasks))
+    @property
+    def matched(self) -> Matched:
+        return {task.matcher: task.members for task in self.tasks}
 
 
 def make_plan(
@@ -62,7 +64,7 @@ def check_knobs(dispatches: Sequence[Dispatch], chip: Chip, options: Options) ->
     """Refuse a `--knob` that would narrow nothing, or leave nothing."""
     if knobs := KnobFilter(options.knobs):
         tasks = make_plan(dispatches, chip, options.only, options.flush_denormals).tasks
-        knobs.check([task.space for task in tasks if task.searched])
+        knobs.check([space for task in tasks if task.searched for space in task.spaces.values()])
 
 
 def match_dispatches(dispatches: Sequence[Dispatch], chip: Chip) -> tuple[Matched, dict[str, str]]:
@@ -76,7 +78,7 @@ def match_dispatches(dispatches: Sequence[Dispatch], chip: Chip) -> tuple[Matche
     skipped: dict[str, str] = {}
     matched: dict[Matcher, list[Dispatch]] = defaultdict(list)
     for dispatch in dispatches:
-        if reason := dispatch.skip_reason or why_no_space(dispatch, chip):
+        if reason := why_untunable(dispatch, chip):
             skipped[dispatch.id] = reason
         else:
             matcher = None if dispatch.rewrite or dispatch.microkernel else Matcher.for_op(dispatch.op)
@@ -98,26 +100,33 @@ def plan_tasks(
         selected = any(_is_selected(member, only) for member in members)
         distrusted = any(is_miscompiled(member, chip, member.default) for member in members)
         if representative.export and not representative.calls:
-            reason = "none of the sizes selects this kernel"
+            reason = Skip.NOT_SELECTED
         elif not representative.launches:
-            reason = "its sizes depend on the model's data"
+            reason = Skip.SIZED_BY_DATA
         elif not representative.calls:
-            reason = NOT_IN_A_RUN
+            reason = Skip.NOT_IN_A_RUN
         elif not (selected or distrusted):
-            reason = LEFT_OUT_BY_ONLY
-        elif not (space := build_space(representative, chip, flush_denormals)).tilings:
-            reason = "no config but the default fits it"
-        elif not ((narrowed := KnobFilter(knobs).narrow(space)).tilings or distrusted):
-            reason = LEFT_OUT_BY_KNOB
+            reason = Skip.BY_ONLY
+        elif not (whole := _spaces(representative, chip, flush_denormals)):
+            reason = Skip.NO_CONFIG
         else:
-            replacement = replacement_for(representative, space) if distrusted else None
-            # A wrong default needs a repair, even where --knob leaves nothing to search.
-            selected &= bool(narrowed.tilings)
-            space = narrowed if narrowed.tilings else replace(space, allows=narrowed.allows)
-            tasks.append(Task(tuple(members), matcher, space, replacement, searched=selected))
-            continue
+            narrowed = {name: KnobFilter(knobs).narrow(space) for name, space in whole.items()}
+            if spaces := {name: space for name, space in narrowed.items() if space.tilings}:
+                tasks.append(Task(tuple(members), matcher, spaces, searched=selected))
+                continue
+            if distrusted:  # A wrong default needs a repair, even where --knob leaves nothing to search.
+                spaces = {name: replace(whole[name], allows=own.allows) for name, own in narrowed.items()}
+                tasks.append(Task(tuple(members), matcher, spaces, searched=False))
+                continue
+            reason = Skip.BY_KNOB
         skipped |= {member.id: reason for member in members}
     return Plan(tuple(tasks), skipped)
+
+
+def _spaces(dispatch: Dispatch, chip: Chip, flush_denormals: bool) -> dict[str, Space]:
+    willing = (generator for generator in GENERATORS.values() if not generator.refusal(dispatch, chip))
+    spaces = {generator.name: generator.space(dispatch, chip, flush_denormals) for generator in willing}
+    return {name: space for name, space in spaces.items() if space.tilings}
 
 
 def _transposes_result(dispatch: Dispatch) -> bool:

@@ -2,25 +2,27 @@
 
 import datetime
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from specmgr.core.errors import counted
 from specmgr.core.files import Source
 from specmgr.core.records import DEFAULT, Config, Dispatch
-from specmgr.generators.rules import REPAIR_NOTE, ExistingRule, ExistingRules, TunedRule, emit_spec
+from specmgr.generators.base import TunedRule
+from specmgr.generators.rules import ExistingRule, ExistingRules, emit_spec
 from specmgr.iree.quirks.miscompiles import is_miscompiled
 from specmgr.iree.release import COMPILER_VERSION
 from specmgr.iree.target import Chip
 from specmgr.measure.context import TuneContext
 from specmgr.measure.protocols import Expected
+from specmgr.specs.build import Build
 from specmgr.specs.link import RuleName
 from specmgr.specs.lint.static import options_field
+from specmgr.specs.spec import RuleNote
 from specmgr.tuning.confirm import Confirmation
-from specmgr.tuning.plan import match_dispatches
+from specmgr.tuning.plan import Matched, match_dispatches
 from specmgr.tuning.task import Task, first_and_count
 
-REPLACED = "is replaced by a faster one"
 _KEEPING_NOTE = "this keeps a later rule, which is for other sizes, off this kernel"
 
 
@@ -29,6 +31,8 @@ class RuleSelection:
     """Writes the spec for any subset of the winners, so that validation can leave some out."""
 
     context: TuneContext
+    build: Build
+    """The options that the rules are for."""
     confirmations: Sequence[Confirmation]
     specs: Sequence[Source]
     existing: ExistingRules
@@ -39,40 +43,42 @@ class RuleSelection:
     def winners(self) -> list[Confirmation]:
         return [confirmation for confirmation in self.confirmations if confirmation.winner]
 
+    @property
+    def dispatches(self) -> Sequence[Dispatch]:
+        return self.context.lower(self.build).lowering.dispatches
+
     def spec(self, winners: Sequence[Confirmation]) -> str | None:
         context = self.context
-        header = {
-            "compiler": COMPILER_VERSION,
-            "target": context.target.name,
-            "device": context.product or "none",
-            "options": options_field(context.all_flags),
-            "date": datetime.date.today().isoformat(),
-        }
         rules = [rule for _, rule in self._new_rules(winners)]
         kept = {key: old.candidate.config for key, old in self._kept(winners).items()}
         kept |= dict.fromkeys(self.existing.keys() - kept.keys() if kept else (), DEFAULT)
-        new = emit_rules([*rules, *keeping_rules(rules, context.dispatches, context.chip, kept)], header)
-        return context.compiler.link(new, self.specs, set(self.left_out(winners))) if self.specs else new
+        header = spec_header(context, self.build, context.product or "none")
+        new = emit_rules(rules, self.dispatches, context.chip, header, kept)
+        return (
+            context.lower(self.build).link(new, self.specs, set(self.left_out(winners)))
+            if self.specs
+            else new
+        )
 
     def expected(self, winners: Sequence[Confirmation]) -> Expected:
         """Return the config that the spec should give each dispatch."""
         configs = {key: old.candidate.config for key, old in self._kept(winners).items()}
         configs |= {m.id: rule.config for task, rule in self._new_rules(winners) for m in task.members}
         # A later rule of the old specs may take the place of one that is left out.
-        unknown = self.existing.keys() - configs.keys()
-        unknown |= {
-            d.id for d in self.context.dispatches if takes_wider_rule(d, self.context.chip)
-        } - configs.keys()
-        known = (d for d in self.context.dispatches if d.ops and d.id not in unknown)
-        return [(dispatch, configs.get(dispatch.id, DEFAULT)) for dispatch in known]
+        known = [d for d in self.dispatches if d.id in configs or d.id not in self.existing]
+        return expected_configs(known, self.context.chip, configs)
 
-    def left_out(self, winners: Sequence[Confirmation]) -> dict[RuleName, str]:
-        """Return the existing rules that fail anywhere, or that no dispatch of this model gains from, with why."""
+    def left_out(self, winners: Sequence[Confirmation]) -> dict[RuleName, str | None]:
+        """Return the existing rules that fail anywhere, or that no dispatch of this model gains from.
+
+        Each comes with a warning, or with None if a faster rule of the same name takes its place.
+        """
         by_id = {member.id: found for found in self.confirmations for member in found.task.members}
         renewed = {found.task.rule(DEFAULT).name for found in winners}
         repaired = {member.id for task in self.repaired for member in task.members}
-        reasons = {}
+        reasons: dict[RuleName, str | None] = {}
         for name in dict.fromkeys(old.name for old in self.existing.values()):
+            subject = f"the rule @{name[1]} of {name[0]} is left out"
             uses = {key: old for key, old in self.existing.items() if old.name == name}
             raced = [by_id.get(key) for key in uses]
             beaten = [found.existing for found in raced if found and found.default_beats_existing]
@@ -82,12 +88,12 @@ class RuleSelection:
             may_be_right = any(old.is_repair and key not in repaired for key, old in uses.items())
             if failure:
                 if not (failure.status == "wrong_result" and may_be_right):
-                    reasons[name] = f"is left out: it ends in {failure.status}"
+                    reasons[name] = f"{subject}: it ends in {failure.status}"
             elif useless and beaten:
-                reasons[name] = "is left out: the default now beats it"
+                reasons[name] = f"{subject}: the default now beats it"
             elif useless and not renewed.isdisjoint([name[1], re.sub(r"_\d+$", "", name[1])]):
-                reasons[name] = REPLACED
-        return {name: f"the rule @{name[1]} of {name[0]} {reason}" for name, reason in reasons.items()}
+                reasons[name] = None
+        return reasons
 
     def _kept(self, winners: Sequence[Confirmation]) -> dict[str, ExistingRule]:
         left_out = self.left_out(winners)
@@ -97,16 +103,49 @@ class RuleSelection:
         """Return a rule for each winner, and for each repaired task that has neither that nor an existing rule."""
         rules, kept = {found.task: _winning_rule(found) for found in winners}, self._kept(winners)
         bare = [t for t in self.repaired if t not in rules and not all(m.id in kept for m in t.members)]
-        return [*rules.items(), *((task, _repair_rule(task)) for task in bare)]
+        return [
+            *rules.items(),
+            *((task, task.rule(task.baseline.config, task.representative.name)) for task in bare),
+        ]
 
 
-def repair_spec(tasks: Sequence[Task]) -> str | None:
-    """Return the smallest spec with which the model compiles correctly."""
-    return emit_rules([_repair_rule(task) for task in tasks], {})
+def spec_header(context: TuneContext, build: Build, device: str) -> dict[str, str]:
+    cpu = {"cpu": context.chip.arch} if context.target.backend == "cpu" else {}
+    options = options_field(build.naming({stage: stage.suffix.lstrip(".") for stage in build.specs}))
+    where = {"compiler": COMPILER_VERSION, "target": context.target.name, **cpu, "device": device}
+    return where | {"options": options, "date": datetime.date.today().isoformat()}
 
 
-def emit_rules(rules: Sequence[TunedRule], header: Mapping[str, str]) -> str | None:
+def with_configs(
+    context: TuneContext, build: Build, matched: Matched, config_of: Callable[[Dispatch], Config]
+) -> tuple[Build, Expected]:
+    """Give a build a spec that is only for comparing it with others, and return the configs that this sets."""
+    rules, expected = [], list[tuple[Dispatch, Config]]()
+    for matcher, members in matched.items():
+        if config := next((own for own in map(config_of, members) if own != DEFAULT), None):
+            rules.append(TunedRule(members[0], matcher, config))
+            expected += ((member, config) for member in members)
+    dispatches = (
+        context.lower(build).lowering.dispatches if any(rule.dispatch.export for rule in rules) else ()
+    )
+    return build.with_spec(emit_rules(rules, dispatches, context.chip)), expected
+
+
+def expected_configs(dispatches: Sequence[Dispatch], chip: Chip, configs: Mapping[str, Config]) -> Expected:
+    """Return what each dispatch should get from a spec with these configs, by their ids, where that is certain."""
+    known = (d for d in dispatches if d.ops and (d.id in configs or not _takes_wider_rule(d, chip)))
+    return [(dispatch, configs.get(dispatch.id, DEFAULT)) for dispatch in known]
+
+
+def emit_rules(
+    rules: Sequence[TunedRule],
+    dispatches: Sequence[Dispatch],
+    chip: Chip,
+    header: Mapping[str, str] | None = None,
+    kept: Mapping[str, Config] | None = None,
+) -> str | None:
     """Print the rules, if there are any. The narrower go first: those for a whole dispatch, or for fewer sizes."""
+    rules = [*rules, *_keeping_rules(rules, dispatches, chip, kept or {})]
 
     def order(rule: TunedRule) -> tuple[bool, int]:
         wider = sum(other.matcher.covers(rule.matcher) for other in rules) if rule.dispatch.export else 0
@@ -115,7 +154,7 @@ def emit_rules(rules: Sequence[TunedRule], header: Mapping[str, str]) -> str | N
     return emit_spec(sorted(rules, key=order), header) if rules else None
 
 
-def keeping_rules(
+def _keeping_rules(
     rules: Sequence[TunedRule], dispatches: Sequence[Dispatch], chip: Chip, kept: Mapping[str, Config]
 ) -> list[TunedRule]:
     """Return rules that keep the config of each specialized kernel on which a rule for more sizes would land.
@@ -127,11 +166,11 @@ def keeping_rules(
         return []
     ruled = {rule.matcher for rule in rules}
     return [
-        TunedRule(own, matcher, kept.get(own.id, DEFAULT), f"{own.name}: {_KEEPING_NOTE}")
+        TunedRule(own, matcher, kept.get(own.id, DEFAULT), RuleNote(f"{own.name}: {_KEEPING_NOTE}"))
         for matcher, (own, *_) in match_dispatches(dispatches, chip)[0].items()
         if matcher not in ruled
         if any(other.covers(matcher) for other in ruled) or (kept.get(own.id) == DEFAULT and _has_range(own))
-        if kept.get(own.id, DEFAULT) != DEFAULT or not takes_wider_rule(own, chip)
+        if kept.get(own.id, DEFAULT) != DEFAULT or not _takes_wider_rule(own, chip)
     ]
 
 
@@ -139,20 +178,21 @@ def _has_range(dispatch: Dispatch) -> bool:
     return bool(dispatch.ranges or dispatch.assumptions)
 
 
-def takes_wider_rule(dispatch: Dispatch, chip: Chip) -> bool:
+def _takes_wider_rule(dispatch: Dispatch, chip: Chip) -> bool:
     """Whether it is a specialized kernel whose default is known to be wrong, and so is not to be kept."""
     return _has_range(dispatch) and is_miscompiled(dispatch, chip, dispatch.default)
 
 
-def _repair_rule(task: Task) -> TunedRule:
-    assert task.repair is not None
-    return task.rule(task.repair, f"{task.representative.name}: {REPAIR_NOTE}")
+def gain_comment(members: Sequence[Dispatch], default_us: float, tuned_us: float) -> str:
+    """Say which dispatches a rule is for, and what it gains on the first."""
+    calls = counted(sum(member.calls for member in members), "call")
+    sizes = dict.fromkeys(use.at for member in members if member.workload for use in member.sizes)
+    at = f", at {' and '.join(sizes)}" if sizes else ""
+    return f"{first_and_count(members)}: {default_us:.1f} us -> {tuned_us:.1f} us, {calls}{at}"
 
 
 def _winning_rule(found: Confirmation) -> TunedRule:
     assert found.winner is not None
-    members = found.task.members
-    times = " -> ".join(f"{run.times_us[members[0].id]:.1f} us" for run in (found.default, found.winner))
-    comment = f"{first_and_count(members)}: {times}, {counted(sum(m.calls for m in members), 'call')}"
-    comment += f", at {' and '.join(sizes)}" if (sizes := found.task.sizes) else ""
-    return found.task.rule(found.winner.config, f"{comment}; {REPAIR_NOTE}" if found.task.repair else comment)
+    task, key = found.task, found.task.representative.id
+    comment = gain_comment(task.members, found.default.times_us[key], found.winner.times_us[key])
+    return task.rule(found.winner.config, comment)

@@ -1,25 +1,158 @@
-"""Sum up what became of each dispatch."""
+"""End a run: save the build that it has found, and sum up what became of the model and of each dispatch."""
 
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from specmgr.core.records import DEFAULT, Dispatch
+from specmgr.core.errors import SpecmgrError
+from specmgr.core.records import DEFAULT, Config, Dispatch
 from specmgr.generators.rules import ExistingRule, ExistingRules
-from specmgr.model.kernels import UNCONFIGURABLE
+from specmgr.measure.context import check_basis
+from specmgr.model.importers import ImportedModel
 from specmgr.options import Options
-from specmgr.results import DispatchResult, ModelResult
+from specmgr.results import (
+    CheckBasis,
+    DispatchResult,
+    ModelResult,
+    PipelineResult,
+    SearchResult,
+    SizeResult,
+    TuneResult,
+)
 from specmgr.search.space import knob_values, spelt_values
-from specmgr.tuning.advice import common_failure
-from specmgr.tuning.confirm import Confirmation
+from specmgr.tuning import advice
+from specmgr.tuning.confirm import Confirmation, finalists
+from specmgr.tuning.output import Written
 from specmgr.tuning.plan import Plan
+from specmgr.tuning.run import Run, Tuning
 from specmgr.tuning.task import TaskState
 from specmgr.tuning.untuned import UntunedTimes
 from specmgr.tuning.validate import Validation
 
 _NO_WINNER = "nothing clearly beat the default"
+
+
+def conclude(run: Run, tuning: Tuning) -> TuneResult:
+    """Save the build, and return the run's result, which is stored too."""
+    context, options, final, lowering = run.context, run.options, tuning.validation, tuning.lowering
+    if final.unsound:
+        rules = "the rules of --spec" if tuning.old.sources else "rules that have just passed"
+        raise SpecmgrError(f"no spec was written, since even with only {rules}, {final.unsound}")
+    written = _save(run, tuning) if context.device else Written()
+    summary, untuned = _summary(run, tuning), run.scheduler.untuned
+    warnings = [
+        *run.warnings,
+        *lowering.warnings,
+        *context.evaluator.warnings,
+        *final.warnings,
+        *written.warnings,
+    ]
+    warnings += advice.wrong_default_warnings(lowering.dispatches, tuning.states, context.chip)
+    if context.device:
+        warnings += [*untuned.warnings, *advice.unsteady_speed_warnings(summary.results, tuning.states)]
+        warnings += advice.far_off_warnings(summary.results, lowering.dispatches, tuning.states, context.chip)
+        warnings += advice.host_time_warnings(lowering, summary.results.values(), final.delivered_us)
+    strategies = {strategy.name for state in tuning.states for strategy in state.strategies.values()}
+    effective = "+".join(sorted(strategies, key=lambda name: (name != options.search, name)))
+    result = TuneResult(
+        spec=_name(written.spec),
+        command=written.command,
+        target=context.target.name,
+        device=context.product,
+        elapsed_s=run.deadline.elapsed_s,
+        search=SearchResult(options.search, effective or options.search),
+        model=summary.model(final, options),
+        dispatches=tuple(summary.results.values()),
+        warnings=tuple(dict.fromkeys(warnings)),
+        interrupted=run.deadline.interrupted,
+        run=run.log.run or None,
+        basis=_basis(run, tuning, written),
+        failed=not options.dry_run and _every_default_failed(lowering.dispatches, tuning.states, final),
+        pipeline=_pipeline_result(run, tuning, written),
+        vmfb=_name(written.vmfb),
+        imported=written.imported,
+        sizes=final.sizes or tuple(SizeResult(size.at, size.weight) for size in lowering.sizes),
+        remaining=None if final.beaten_by else advice.remaining(summary.results, tuning, options),
+        spec_unchanged=written.spec_unchanged,
+        kept=_name(written.kept),
+    )
+    if run.log.run:
+        run.log.record_winners(final.winners)
+        run.log.record_variant(lowering, run.destination.added_flags(tuning.chosen.build), result)
+        run.log.end(result, untuned.peaks)
+    return result
+
+
+def _save(run: Run, tuning: Tuning) -> Written:
+    """Save this run's build, or else the earlier one that beat it."""
+    final, destination, pipeline = tuning.validation, run.destination, run.options.pipeline
+    build = tuning.chosen.build.with_spec(final.spec)
+    same = next((rival for rival in final.raced if rival.linked == build), None)
+    if earlier := final.beaten_by or same:
+        build = earlier.build
+    written = destination.save(
+        build if earlier or build.spec or pipeline else None, final.vmfb, tuning.lowering
+    )
+    if final.beaten_by:
+        name = final.beaten_by.name
+        written.warnings.append(
+            f"{name} stays, since the model is faster with it than with what this run found. The model's time is "
+            f"that with {name}, but the dispatches are listed as this run found them"
+        )
+        if not pipeline and build.untuned != run.context.own:  # It is no spec for the user's own flags.
+            written.spec, written.spec_unchanged = None, False
+    if not build.spec and any(final.left_out.values()):
+        written.warnings.append(
+            "no new spec was written, so the old specs still hold the rules that are named above"
+        )
+    if written.kept and (any(final.left_out.values()) or not any(rival.is_saved for rival in final.raced)):
+        written.warnings.append(
+            f"what was at {destination.spec} is not all in the new build, so see {written.kept}"
+        )
+    return written
+
+
+def _summary(run: Run, tuning: Tuning) -> "Summary":
+    summary, timed = Summary(tuning.lowering.dispatches, tuning.plan), run.context.device is not None
+    if run.options.dry_run:
+        summary.add_knobs(tuning.plan)
+    for state in tuning.states:
+        summary.add_search(state, timed)
+        if timed:
+            has_finalist = bool(finalists(state, tuning.states, run.context.target.backend, 1))
+            summary.add_outcome(state, tuning.validation, tuning.old.rules, has_finalist)
+    summary.add_floors(run.scheduler.untuned)
+    return summary
+
+
+def _pipeline_result(run: Run, tuning: Tuning, written: Written) -> PipelineResult | None:
+    if (result := tuning.chosen.pipeline) is None or not written.flags_file:
+        return result
+    chosen, earlier = tuning.chosen.build, tuning.validation.beaten_by
+    build = earlier.build.untuned if earlier else chosen
+    # Where an earlier build stays, this run's reasons are not for its options.
+    options = result.options if build == chosen else ()
+    return replace(
+        result, file=str(written.flags_file), flags=run.destination.added_flags(build), options=options
+    )
+
+
+def _basis(run: Run, tuning: Tuning, written: Written) -> CheckBasis:
+    """Name an imported model's archive as the user has it, or else by the model, and not by its place in the cache."""
+    model, basis = run.context.source, check_basis(tuning.lowering, run.context.parameter_keys)
+    if not isinstance(model, ImportedModel):
+        return basis
+    names = {str(model.archive): (written.imported and written.imported.parameters) or model.name}
+    return replace(
+        basis, weights_by_file={names.get(file, file): n for file, n in basis.weights_by_file.items()}
+    )
+
+
+def _name(path: Path | None) -> str | None:
+    return str(path) if path else None
 
 
 class Summary:
@@ -29,7 +162,11 @@ class Summary:
         self._dispatches, reasons = dispatches, plan.skipped
         self.results = {
             d.id: DispatchResult(
-                *(d.name, d.kind, d.calls, "skipped", reasons.get(d.id)),
+                name=d.name,
+                kind=d.kind,
+                calls=d.calls,
+                outcome="skipped",
+                reason=str(reasons[d.id]) if d.id in reasons else None,
                 at=tuple(dict.fromkeys(use.at for use in d.sizes)),
                 frequency=d.frequency,
                 source=d.origin.source,
@@ -42,17 +179,21 @@ class Summary:
         }
         for task in plan.tasks:
             for member in task.members:
-                self._set(member.id, outcome="not_run", space_size=task.space.size)
+                self._set(member.id, outcome="not_run", space_size=task.space_size)
 
     def add_knobs(self, plan: Plan) -> None:
         for task in plan.tasks:
-            knobs = {name: spelt_values(values) for name, values in knob_values(task.space).items()}
+            knobs = {
+                name: spelt_values(values)
+                for space in task.spaces.values()
+                for name, values in knob_values(space).items()
+            }
             for member in task.members:
                 self._set(member.id, knobs=knobs)
 
     def add_search(self, state: TaskState, timed: bool) -> None:
         """Add the counts of a task's trials, and what went wrong in its search as the reason."""
-        failure, check = state.failure or common_failure(state), state.check
+        failure, check = state.failure or advice.common_failure(state), state.check
         # That the default agrees with the CPU is worth saying only where most candidates failed.
         finding = check.finding if check and (failure or not check.cleared) else None
         for key, trials in state.trials.items():
@@ -61,7 +202,7 @@ class Summary:
                 outcome="skipped" if state.failure and (timed or len(trials) < 2) else "not_run",
                 reason="; ".join(filter(None, (failure, finding))) or None,
                 baseline_us=trials[DEFAULT].median_us if DEFAULT in trials else None,
-                reused=state.reused[key],
+                reused=sum(trial.reused for trial in trials.values()),
                 trials=dict(Counter(trial.status for trial in trials.values())),
                 registers=_span(trial.resources.registers for trial in trials.values()),
                 spill_bytes=_span(trial.resources.spill_bytes for trial in trials.values()),
@@ -77,26 +218,24 @@ class Summary:
                 self._add_race(key, race, final, existing.get(key))
             elif (old := existing.get(key)) or has_finalist:
                 stays = f", so the rule @{old.name[1]} of {old.name[0]} stays" if old else ""
-                self._set(
-                    key,
-                    reason=f"the run ended before its race{stays}",
-                    config=old and old.candidate.config.text,
-                    kept_from=old and old.name[0],
-                )
+                self._set(key, reason=f"the run ended before its race{stays}")
+                if old:
+                    self._set_config(key, old.candidate.config, kept_from=old.name[0])
             elif state.time_us(DEFAULT) and state.stats.ended > 1:
                 self._keep_default(key, reason or _NO_WINNER)
             else:
                 message = next((trial.message for trial in trials.values() if trial.message), None)
                 self._set(key, reason=reason or message or "the run ended before its turn")
-            if state.task.repair and state.check and final.spec:
-                result = self.results[key]
-                config, time_us = result.config or state.task.repair.text, result.time_us
-                self._set(key, outcome="improved", reason=state.check.finding, config=config, best_us=time_us)
+            if (baseline := state.task.baseline).is_repair and final.spec:
+                self._set(key, outcome="improved", reason=baseline.reason, best_us=self.results[key].time_us)
+                if not self.results[key].config:
+                    self._set_config(key, baseline.config)
 
     def add_floors(self, untuned: UntunedTimes) -> None:
         """Add the times of skipped dispatches, and the floors. What was measured below a floor lowers it."""
+        skipped = {dispatch.id for dispatch in untuned.skipped}
         for dispatch in self._dispatches:
-            if dispatch.id in untuned.times_us:
+            if dispatch.id in skipped and dispatch.id in untuned.times_us:
                 self._set(dispatch.id, baseline_us=untuned.times_us[dispatch.id])
             if untuned.peaks and dispatch.fingerprint and dispatch.launches:
                 time_us = self.results[dispatch.id].time_us or math.inf
@@ -125,8 +264,9 @@ class Summary:
         self._set(key, baseline_us=race.default.times_us.get(key))
         stays = final.spec and old and old.name not in final.left_out
         if final.spec and race.winner and race not in final.rejected:
-            time_us = race.winner.times_us.get(key)
-            self._set(key, outcome="improved", best_us=time_us, config=race.winner.config.text)
+            self._set_config(
+                key, race.winner.config, outcome="improved", best_us=race.winner.times_us.get(key)
+            )
             self._set(key, interval=race.winner.interval(race.default, key))
         elif old and stays and race.existing and not race.existing.failure:
             verdict = race.existing.against(race.default).verdict
@@ -136,7 +276,7 @@ class Summary:
                 reason = f"{rule} is slower than the default here, but stays for other dispatches"
             reason = final.rejected.get(race, reason)
             self._set(key, outcome="improved" if verdict == "faster" else "kept_default", reason=reason)
-            self._set(key, best_us=race.existing.times_us.get(key), config=old.candidate.config.text)
+            self._set_config(key, old.candidate.config, best_us=race.existing.times_us.get(key))
             self._set(key, interval=race.existing.interval(race.default, key), kept_from=old.name[0])
         else:
             failed = "".join(f"; a finalist ended in {t.status}: {t.message}" for t in race.failures[:1])
@@ -155,6 +295,9 @@ class Summary:
     def _keep_default(self, key: str, reason: str) -> None:
         self._set(key, outcome="kept_default", reason=reason, best_us=self.results[key].baseline_us)
 
+    def _set_config(self, key: str, config: Config, **changes: Any) -> None:
+        self._set(key, config=config.text, generator=config.generator, **changes)
+
     def _set(self, key: str, **changes: Any) -> None:
         self.results[key] = replace(self.results[key], **changes)
 
@@ -164,11 +307,11 @@ def _span(values: Iterable[int | None]) -> tuple[int, int] | None:
     return (min(known), max(known)) if known else None
 
 
-def every_default_failed(
+def _every_default_failed(
     dispatches: Sequence[Dispatch], states: Sequence[TaskState], final: Validation
 ) -> bool:
     """Whether there was something to tune, and no default to compare any candidate with."""
     if not states:
-        return bool(dispatches) and all((d.skip_reason or "").startswith(UNCONFIGURABLE) for d in dispatches)
+        return bool(dispatches) and all(dispatch.unconfigurable for dispatch in dispatches)
     raced = {task: race.default.failure for task, race in final.confirmations.items()}
     return all(state.failure or raced.get(state.task) for state in states)

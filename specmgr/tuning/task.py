@@ -3,35 +3,29 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from specmgr.core.records import DEFAULT, HEURISTIC, Candidate, Config, Dispatch, Trial
-from specmgr.generators.rules import TunedRule, emit_spec
+from specmgr.core.records import DEFAULT, HEURISTIC, Baseline, Config, Dispatch, Trial
+from specmgr.generators.base import TunedRule
+from specmgr.generators.rules import Candidate, emit_spec
+from specmgr.iree.pipeline_options import flags_acting_on
 from specmgr.measure.protocols import Failure
 from specmgr.search.space import Space
 from specmgr.search.strategy import Strategy
 from specmgr.specs.matcher import Matcher
-
-# A config within this factor of the representative's best is worth timing on the other members too.
-_PROMISING = 1.04
-# A gain of under 1% may be noise, so it does not count as progress.
-_CLEAR_GAIN = 0.99
-# With a fixed number of trials, at most one in so many goes to a config that is not from the space.
-_TRIALS_PER_OFFER = 4
+from specmgr.specs.spec import RuleNote
+from specmgr.tuning.policy import POLICY, Policy
 
 
 @dataclass(frozen=True, eq=False)
 class Task:
-    """The dispatches that one matcher takes, and the space of configs to try on them."""
+    """The dispatches that one matcher takes, and the configs to try on them."""
 
     members: tuple[Dispatch, ...]
     matcher: Matcher
-    space: Space
-    suggested_repair: Config | None = None
-    """A config to use in place of the default, where that is of a kind known to give wrong results."""
-    repair: Config | None = None
-    """The config that has taken the default's place, since that proved wrong or did not compile."""
+    spaces: Mapping[str, Space]
+    """By the name of each generator that has candidates for it."""
     searched: bool = True
     """A task that `--only` leaves out is not searched, but a wrong default is repaired all the same."""
 
@@ -39,6 +33,19 @@ class Task:
     def representative(self) -> Dispatch:
         """The member that is called most. It tries every config, and the others only the promising ones."""
         return self.members[0]
+
+    @property
+    def baseline(self) -> Baseline:
+        return self.representative.baseline
+
+    @property
+    def space(self) -> Space:
+        """The first generator's, which a repair is taken from."""
+        return next(iter(self.spaces.values()))
+
+    @property
+    def space_size(self) -> int:
+        return 1 + sum(space.size - 1 for space in self.spaces.values())
 
     @property
     def runnable(self) -> list[Dispatch]:
@@ -57,16 +64,21 @@ class Task:
         return list(dict.fromkeys(use.at for m in self.runnable if m.workload for use in m.sizes))
 
     def rule(self, config: Config, comment: str = "") -> TunedRule:
-        return TunedRule(self.representative, self.matcher, config, comment)
+        return TunedRule(
+            self.representative, self.matcher, config, RuleNote(comment, self.baseline.is_repair)
+        )
 
     def candidate(self, member: Dispatch, config: Config) -> Candidate:
-        return Candidate(member, config, None if config == DEFAULT else emit_spec([self.rule(config)]))
+        return Candidate(member, config, None if config == DEFAULT else self.rule(config))
 
-    def repaired(self, config: Config) -> "Task":
-        spec = emit_spec([self.rule(config)])
-        members = tuple(replace(member, default_spec=spec) for member in self.members)
-        space = replace(self.space, default_point=self.space.as_point(config.knobs))
-        return replace(self, members=members, space=space, suggested_repair=None, repair=config)
+    def with_baseline(self, config: Config, reason: str) -> "Task":
+        """Return the task with a config in the place of IREE's default, which is wrong or does not compile."""
+        baseline = Baseline(config, emit_spec([self.rule(config)]), reason)
+        space = self.spaces[config.generator]
+        spaces = {**self.spaces, config.generator: replace(space, default_point=space.as_point(config.knobs))}
+        return replace(
+            self, members=tuple(replace(m, baseline=baseline) for m in self.members), spaces=spaces
+        )
 
 
 @dataclass
@@ -90,11 +102,11 @@ class TaskStats:
     def scale(self, factor: float) -> None:
         self.best_us, self._last_gain_us = self.best_us and factor * self.best_us, factor * self._last_gain_us
 
-    def update(self, best_us: float | None) -> None:
+    def update(self, best_us: float | None, clear_gain: float = POLICY.clear_gain) -> None:
         """Count one more trial."""
         self.ended += 1
         self.best_us = best_us
-        if best_us is not None and best_us < _CLEAR_GAIN * self._last_gain_us:
+        if best_us is not None and best_us < (1 - clear_gain) * self._last_gain_us:
             self._last_gain, self._last_gain_us = self.ended, best_us
 
 
@@ -112,19 +124,27 @@ class DefaultCheck:
 
 
 class TaskState:
-    """Asks a task's strategy for candidates, and keeps their trials."""
+    """Asks a task's strategies for candidates, and keeps their trials."""
 
-    def __init__(self, task: Task, strategy: Strategy, most_trials: int | None) -> None:
-        self.task, self.strategy, self.most_trials = task, strategy, most_trials
+    def __init__(
+        self, task: Task, strategies: Mapping[str, Strategy], most_trials: int | None, policy: Policy = POLICY
+    ) -> None:
+        """There is a strategy for each of the task's spaces."""
+        self.task, self.strategies, self.most_trials, self.policy = (
+            task,
+            dict(strategies),
+            most_trials,
+            policy,
+        )
         self.stats = TaskStats()
         self.trials: dict[str, dict[Config, Trial]] = {member.id: {} for member in task.members}
         self.statuses: Counter[str] = Counter()
         """How the representative's trials have ended."""
-        self.reused: Counter[str] = Counter()
         self.pending = 0
         self.check: DefaultCheck | None = None
         self.offered: list[Config] = []
         self._untried: list[Config] = []
+        self._proposed: Counter[str] = Counter()
         self._rejected: set[Config] = set()
         self._called = [member for member in task.runnable if member.calls]
         self._calls = sum(member.mean_calls for member in self._called)
@@ -133,18 +153,19 @@ class TaskState:
         self._scale_us: dict[str, float] = {}
         """The time of each member's default, on whose scale its trials are."""
         self._first_scale_us: float | None = None
-        """The strategy keeps to the first of the representative's scales."""
+        """The representative's first scale, to which times are brought before a strategy learns from them."""
 
     @property
     def own_trials(self) -> dict[Config, Trial]:
         """The representative's."""
         return self.trials[self.task.representative.id]
 
-    def resume(self, member: Dispatch, stored: Sequence[Trial]) -> None:
-        """Take in stored trials. The representative's must come last, so that the others' are known by then."""
-        self.reused[member.id] += len(stored)
-        self.stats.asked += len(stored) * (member is self.task.representative)
-        for trial in stored:
+    def resume(self, member: Dispatch, earlier: Sequence[Trial]) -> None:
+        """Take in earlier trials. The representative's must come last, so that the others' are known by then."""
+        if member is self.task.representative:
+            self.stats.asked += len(earlier)
+            self._proposed.update(trial.config.generator for trial in earlier)
+        for trial in earlier:
             self._learn(trial)
 
     def due(self) -> list[Candidate]:
@@ -157,24 +178,39 @@ class TaskState:
             (m, config) for m, config, trial in stored if not trial or (config == DEFAULT and trial.median_us)
         ]
         self._due = []
-        self.stats.asked += (self.task.representative, DEFAULT) in due and DEFAULT not in self.own_trials
+        if (self.task.representative, DEFAULT) in due and DEFAULT not in self.own_trials:
+            self.stats.asked += 1
         return self._send(due)
 
     def offer(self, config: Config) -> None:
         """Queue a config that is not from the space, ahead of those that are."""
-        most = math.inf if self.most_trials is None else self.most_trials // _TRIALS_PER_OFFER
-        if config not in self.offered and len(self.offered) < most and self.task.space.allows(config.knobs):
+        most = math.inf if self.most_trials is None else self.most_trials // self.policy.trials_per_offer
+        strategy = self.strategies.get(config.generator)
+        if (
+            strategy
+            and strategy.space.allows(config.knobs)
+            and config not in self.offered
+            and len(self.offered) < most
+        ):
             self.offered.append(config)
-            self.strategy.exclude(config.knobs)
-            self._untried += [config] * (config not in self.own_trials)
+            strategy.exclude(config.knobs)
+            if config not in self.own_trials:
+                self._untried.append(config)
+
+    def hint(self, config: Config, same_sizes: bool = False) -> None:
+        """Have the search start near a config that won elsewhere."""
+        if strategy := self.strategies.get(config.generator):
+            strategy.hint(config.knobs, same_sizes)
 
     def ask(self, count: int, searching: bool = True) -> list[Candidate]:
-        """Return up to `count` new candidates: those that were offered and, if `searching`, the strategy's."""
+        """Return up to `count` new candidates: those that were offered and, if `searching`, a strategy's."""
         if self.most_trials is not None:
             count = max(min(count, self.most_trials - self.stats.asked), 0)
         configs, self._untried = self._untried[:count], self._untried[count:]
-        if len(configs) < count and searching:
-            configs += self.strategy.ask(count - len(configs))
+        for generator in sorted(self.strategies, key=self._spent) if searching else ():
+            proposed = self.strategies[generator].ask(count - len(configs)) if len(configs) < count else []
+            self._proposed[generator] += len(proposed)
+            configs += proposed
         self.stats.asked += len(configs)
         return self._send([(self.task.representative, config) for config in configs])
 
@@ -185,7 +221,6 @@ class TaskState:
             return self._learn(trial)
         self._rescale(trial)
         self.trials[trial.dispatch][DEFAULT] = trial
-        self.reused[trial.dispatch] -= 1
         return False
 
     def forget_pending(self) -> None:
@@ -242,6 +277,11 @@ class TaskState:
         ahead = tried + [pair for pair in timed if pair[0] == best_us and pair not in tried]
         return sorted(ahead, key=lambda pair: pair[0])
 
+    def _spent(self, generator: str) -> float:
+        """Weigh a generator's trials by its best time, so that one that is twice as fast gets twice as many."""
+        own_us = (time_us for config, time_us in self._times_us.items() if config.generator == generator)
+        return self._proposed[generator] * min(own_us, default=self._times_us.get(DEFAULT, 1.0))
+
     def _send(self, pairs: Sequence[tuple[Dispatch, Config]]) -> list[Candidate]:
         self.pending += len(pairs)
         return [self.task.candidate(member, config) for member, config in pairs]
@@ -268,16 +308,27 @@ class TaskState:
         best_us = min(self._times_us.values(), default=None)
         if HEURISTIC not in trial.config.knobs:
             self._first_scale_us = self._first_scale_us or trial.default_us
-            self.strategy.tell(trial.scaled_to(self._first_scale_us))
+            for generator, strategy in self.strategies.items():
+                if trial.config == DEFAULT or trial.config.generator == generator:
+                    strategy.tell(trial.scaled_to(self._first_scale_us))
         elif (trial.median_us or math.inf) < (best_us or 0):
-            self.strategy.hint(trial.config.knobs)
+            self.hint(trial.config)
         if trial.median_us is not None:
             self._times_us[trial.config] = trial.median_us
-            if trial.config != DEFAULT and trial.median_us < _PROMISING * (best_us or trial.median_us):
+            if trial.config != DEFAULT and trial.median_us < self.policy.promising * (
+                best_us or trial.median_us
+            ):
                 self._due += [(member, trial.config) for member in self._called[1:]]
-        self.stats.update(self._calls * min(self._times_us.values()) if self._times_us else None)
+        total_us = self._calls * min(self._times_us.values()) if self._times_us else None
+        self.stats.update(total_us, self.policy.clear_gain)
         return trial.median_us is not None and trial.config != DEFAULT and trial.median_us < (best_us or 0)
 
 
 def first_and_count(dispatches: Sequence[Dispatch]) -> str:
     return dispatches[0].name + (f" and {len(dispatches) - 1} more" if len(dispatches) > 1 else "")
+
+
+def identity(dispatch: Dispatch) -> Hashable:
+    """Return what is equal for the dispatches, in whichever variants, that are one kernel timed at the same sizes."""
+    sizes = tuple((use.at, dispatch.launches[use.launch].workload) for use in dispatch.sizes)
+    return dispatch.fingerprint or dispatch.name, dispatch.default.text, sizes, *flags_acting_on(dispatch)

@@ -5,29 +5,26 @@ from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
 
 from specmgr.core.errors import SpecmgrError
-from specmgr.core.records import DEFAULT, Candidate, Dispatch, Trial
+from specmgr.core.records import Dispatch, Trial
+from specmgr.core.worker import in_background
+from specmgr.generators.rules import Candidate
+from specmgr.measure.protocols import ModelCompiler
 from specmgr.search.cost_model.roofline import Peaks, read_peaks
 
 
 class UntunedTimes:
     """Hands the scheduler default configs to time, and keeps their times and the peaks that follow from them."""
 
-    def __init__(
-        self,
-        probes: Future[Mapping[str, Dispatch]],
-        skipped: Sequence[Dispatch],
-        stored_us: Mapping[str, float] | None = None,
-    ) -> None:
-        """`stored_us` stands in for the time of a skipped dispatch until this run has timed it."""
-        self.times_us = dict(stored_us or {})
+    def __init__(self) -> None:
+        self.times_us: dict[str, float] = {}
         self.peaks: Peaks | None = None
         self._problem: str | None = None
-        self._coming: Future[Mapping[str, Dispatch]] | None = probes
+        self._coming: Future[Mapping[str, Dispatch]] | None = None
         self._probes: Mapping[str, Dispatch] = {}
         self.failures: dict[str, Trial] = {}
-        self._skipped = list(skipped)
+        self.skipped: list[Dispatch] = []
         self._urgent: list[Dispatch] = []
-        self._waiting = list(skipped)
+        self._waiting: list[Dispatch] = []
         self._pending: set[str] = set()
         self._cut_off = 0
 
@@ -37,12 +34,12 @@ class UntunedTimes:
 
     @property
     def skipped_us(self) -> float:
-        return sum(dispatch.mean_calls * self.times_us.get(dispatch.id, 0) for dispatch in self._skipped)
+        return sum(dispatch.mean_calls * self.times_us.get(dispatch.id, 0) for dispatch in self.skipped)
 
     @property
     def has_all_skipped(self) -> bool:
         """Whether every skipped dispatch has been timed, or has failed."""
-        return all(dispatch.id in self.times_us or dispatch.id in self.failures for dispatch in self._skipped)
+        return all(dispatch.id in self.times_us or dispatch.id in self.failures for dispatch in self.skipped)
 
     @property
     def warnings(self) -> list[str]:
@@ -58,6 +55,18 @@ class UntunedTimes:
     @property
     def backlog(self) -> int:
         return len(self._urgent) + len(self._pending)
+
+    def probe(self, compiler: ModelCompiler) -> Future[Mapping[str, Dispatch]] | None:
+        """Have the probes made, unless they have been. Return what to wait for before using the compiler."""
+        if not (self._coming or self._probes or self._problem):
+            self._coming = in_background(compiler.probes)
+        return self._coming
+
+    def skip(self, dispatches: Sequence[Dispatch], stored_us: Mapping[str, float]) -> None:
+        """Time the model's skipped dispatches in turns with the search. `stored_us` stands in until then."""
+        self.skipped = list(dispatches)
+        self._waiting = [d for d in dispatches if d.id not in self.times_us and d.id not in self.failures]
+        self.times_us = {**stored_us, **self.times_us}
 
     def add(self, dispatches: Iterable[Dispatch]) -> None:
         """Have more dispatches timed, ahead of any search, unless they have been or are being timed."""
@@ -79,7 +88,7 @@ class UntunedTimes:
     def probes_again(self) -> list[Candidate]:
         """After the search has been cancelled, return the probes that had not ended, and give up on the rest."""
         cancelled = [probe for probe in self._probes.values() if probe.id in self._pending]
-        left = (d for d in self._skipped if d.id in self._pending or d in self._waiting)
+        left = (d for d in self.skipped if d.id in self._pending or d in self._waiting)
         self._cut_off = sum(dispatch.id not in self.times_us for dispatch in left)
         self._waiting, self._urgent, self._pending = [], [], set()
         if self._coming:
@@ -109,4 +118,4 @@ class UntunedTimes:
 
     def _send(self, dispatches: Sequence[Dispatch]) -> list[Candidate]:
         self._pending.update(dispatch.id for dispatch in dispatches)
-        return [Candidate(dispatch, DEFAULT) for dispatch in dispatches]
+        return [Candidate(dispatch) for dispatch in dispatches]

@@ -2,62 +2,58 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from statistics import median
+from dataclasses import dataclass, field, replace
 
 from specmgr.core import stats
-from specmgr.core.errors import SpecmgrError, counted
+from specmgr.core.errors import counted
 from specmgr.core.worker import in_background
-from specmgr.measure.protocols import ModelRace
+from specmgr.measure.model_bench import ModelBench, bisect
+from specmgr.measure.protocols import CompiledModel, Expected, Failure, ModelRace
 from specmgr.measure.race import not_finite_warning
 from specmgr.results import ModelResult, SizeResult
+from specmgr.specs.build import Build
 from specmgr.specs.link import RuleName
 from specmgr.store.run_log import Winner
 from specmgr.tuning.budget import Budget
 from specmgr.tuning.confirm import Confirmation
-from specmgr.tuning.model_builds import ModelBuilds
-from specmgr.tuning.rules import REPLACED, RuleSelection
+from specmgr.tuning.earlier import Rival
+from specmgr.tuning.rules import RuleSelection
 from specmgr.tuning.task import Task
 
-_DIFFERS = "the model's run differs"
-
-
-class UnsoundSpecError(SpecmgrError):
-    """The model is wrong with a spec, and none of this run's winners is to blame."""
-
-    def __init__(self, rules: str, fault: str) -> None:
-        super().__init__(f"no spec was written, since even with only {rules}, {fault}")
-        self.fault = fault
+# The places in a race of the whole model. The rivals follow.
+_BASELINE, _TUNED = 0, 1
 
 
 @dataclass
 class Validation:
-    """The spec to write, if there is one, and how the model did with it."""
+    """The build that the user is to be left with, and how the model did."""
 
     confirmations: Mapping[Task, Confirmation] = field(default_factory=dict)
     spec: str | None = None
+    """This run's, unless that is not to be written."""
     model: ModelResult = field(default_factory=ModelResult)
     sizes: tuple[SizeResult, ...] = ()
     rejected: dict[Confirmation, str] = field(default_factory=dict)
     """The winners that failed in the whole model, and how."""
-    left_out: Mapping[RuleName, str] = field(default_factory=dict)
-    """The old rules that are not in the spec, and why."""
+    left_out: Mapping[RuleName, str | None] = field(default_factory=dict)
+    """The old rules that are not in the spec, as `RuleSelection.left_out` gives them."""
     warnings: list[str] = field(default_factory=list)
     fails_untuned: bool = False
     """Whether the whole model does not compile or run even without this run's rules."""
+    unsound: str | None = None
+    """What is wrong with the model, where none of this run's winners is to blame."""
     loses_to_baseline: bool = False
-    loses_to_old_specs: bool = False
+    beaten_by: Rival | None = None
+    """The fastest earlier build, if it clearly beats this run's. Then it stays, and `model` describes it."""
+    raced: Sequence[Rival] = ()
+    """The earlier builds that took part, or that are the same as this run's."""
     vmfb: bytes | None = field(default=None, repr=False)
-    """The module that the user is left with, unless that is the untuned one."""
-    race: ModelRace | None = field(default=None, repr=False)
-    """The race of the untuned model, the tuned one and, if there is one, the model with the old specs."""
 
     @property
     def delivered_us(self) -> float | None:
         """The time of the model that the user is left with, if it was raced."""
-        if self.loses_to_old_specs:
-            return self.model.incumbent_us
-        return self.model.baseline_us if self.loses_to_baseline and not self.spec else self.model.tuned_us
+        untuned = self.loses_to_baseline and not (self.spec or self.beaten_by)
+        return self.model.baseline_us if untuned else self.model.tuned_us
 
     @property
     def winners(self) -> list[Winner]:
@@ -76,177 +72,188 @@ class Validation:
         ]
 
 
+@dataclass
 class Validator:
-    """Compares the tuned model with the untuned one, and with the one that the old specs give."""
+    """Compares the tuned model with the untuned one, and with the builds that the user had."""
 
-    def __init__(self, selection: RuleSelection, builds: ModelBuilds, budget: Budget) -> None:
-        self._selection, self._builds, self._budget = selection, builds, budget
-        self._baseline_fault: str | None = None
-        self._attempt_s = 0.0
-        self._vmfb: bytes | None = None
+    selection: RuleSelection
+    bench: ModelBench
+    budget: Budget
+    baseline: tuple[Build, Expected]
+    """The model under the user's own flags, with no rule but its repairs."""
+    rivals: Sequence[Rival] = ()
+    needs_module: bool = False
+    """Whether a module or a flags file is written even if there is no rule, which the rivals must get to race."""
+    _baseline_fault: str | None = None
+    _attempt_s: float = 0.0
 
     def validate(self) -> Validation:
-        """Find the spec to write. If the winners make the model slower, that has only the old rules and the repairs."""
-        selection = self._selection
+        """Find the build to write. If the winners make the model slower, it has only the old rules and the repairs."""
+        selection = self.selection
         result = self._validate(winners := selection.winners, {})
-        if winners and (result.loses_to_baseline or result.loses_to_old_specs):
-            than = "" if result.loses_to_baseline else f" than with {self._builds.rival_name}"
+        if winners and (result.loses_to_baseline or result.beaten_by):
+            than = (
+                f" than with {result.beaten_by.name}"
+                if result.beaten_by and not result.loses_to_baseline
+                else ""
+            )
             reason = f"a config was faster on the dispatch alone, but the whole model got slower{than}"
             result.rejected = dict.fromkeys(winners, reason) | result.rejected
             # If these options lose to an earlier build with rules that help, they would lose without the rules too.
-            may_do_alone = selection.context.added and result.loses_to_baseline
+            may_do_alone = selection.build != selection.context.own and result.loses_to_baseline
             if selection.repaired or selection.specs or may_do_alone:
-                self._budget.need(self._attempt_s, "to check the model again without the new rules")
+                self.budget.need(self._attempt_s, "to check the model again without the new rules")
                 result = self._validate([], result.rejected)
                 result.warnings.append(f"the new rules were dropped, since they made the model slower{than}")
-        if result.loses_to_old_specs or (result.loses_to_baseline and not selection.repaired):
-            rival = self._builds.rival_of(result.spec) if result.loses_to_old_specs else None
-            result.spec, result.vmfb = None, rival.vmfb if rival else None
+        if result.beaten_by:
+            result.spec = None
+        elif result.loses_to_baseline and not selection.repaired:
+            result.spec, result.vmfb = None, self._untuned().vmfb
         if result.loses_to_baseline and selection.specs:
-            verb = "is" if result.model.conclusive else "seems"
-            result.warnings.append(
-                f"the model {verb} slower with {self._builds.rival_name} than with no spec"
+            verb, names = (
+                "is" if result.model.conclusive else "seems",
+                (spec.name for spec in selection.specs),
             )
-        if result.loses_to_old_specs and result.race:  # The result is to describe the build that stays.
-            self._judge(result.race.of([0, 2, 2]), kept := Validation())
-            result.model, result.sizes = kept.model, kept.sizes
+            result.warnings.append(f"the model {verb} slower with {' and '.join(names)} than with no spec")
         return result
 
     def _validate(self, winners: list[Confirmation], rejected: dict[Confirmation, str]) -> Validation:
-        selection = self._selection
+        selection = self.selection
         result = Validation({found.task: found for found in selection.confirmations}, rejected=rejected)
-        fault, race = self._attempt(winners, timed=True)
-        if fault and winners:
+        attempt, culprits = self._attempt(winners, timed=True), dict[Confirmation, Failure]()
+        if (fault := attempt.fault) and winners:
             attempts = 2 + 2 * math.ceil(math.log2(len(winners)))
-            self._budget.need(attempts * self._attempt_s, "to find the rule that breaks the model")
-            self._require_sound(self._attempt([], timed=False)[0])
-            for culprit, cause in self._bisect([], winners, fault).items():
-                result.rejected[culprit] = cause
-                name = culprit.task.representative.name
-                result.warnings.append(f"the winner for {name} was dropped: {cause}")
-            winners = [winner for winner in winners if winner not in result.rejected]
-            fault, race = self._attempt(winners, timed=True)
-        self._require_sound(fault)
-        result.spec, result.left_out = selection.spec(winners), (left_out := selection.left_out(winners))
-        result.vmfb = self._vmfb
-        result.warnings += _slowdown_warning(winners)
-        ruled = (one for one in selection.confirmations if one in winners or one.task in selection.repaired)
-        result.warnings += (
-            not_finite_warning(m) for one in ruled for m in one.task.members if m.id in one.default.not_finite
-        )
-        result.warnings += (reason for reason in left_out.values() if not reason.endswith(REPLACED))
-        if fault := self._baseline_fault:
-            limit = "the rules were checked on their own dispatches only"
-            result.model, result.fails_untuned = ModelResult(reason=f"even untuned, {fault}"), True
-            result.warnings.append(f"even untuned, {fault}. So {limit}")
-        if race and race.rounds:
-            self._judge(race, result)
-            result.race = race
-        elif result.rejected and not result.model.reason:
-            differed = any(cause.startswith(_DIFFERS) for cause in result.rejected.values())
+            self.budget.need(attempts * self._attempt_s, "to find the rule that breaks the model")
+            if not (attempt := self._attempt([], timed=False)).fault:
+                culprits = bisect([], winners, fault, lambda some: self._attempt(some, timed=False).fault)
+                winners = [winner for winner in winners if winner not in culprits]
+                attempt = self._attempt(winners, timed=True)
+        if attempt.fault:
+            return replace(result, unsound=_described(attempt.fault))
+        for culprit, failure in culprits.items():
+            result.rejected[culprit] = cause = _described(failure)
+            result.warnings.append(f"the winner for {culprit.task.representative.name} was dropped: {cause}")
+        result.spec, result.left_out, result.vmfb = attempt.spec, selection.left_out(winners), attempt.vmfb
+        result.warnings += [*self._rule_warnings(winners), *filter(None, result.left_out.values())]
+        build = selection.build.with_spec(result.spec)
+        result.raced = [rival for rival in self.rivals if rival.linked == build]
+        if self._baseline_fault:
+            reason = f"even untuned, {self._baseline_fault}"
+            result.model, result.fails_untuned = ModelResult(reason=reason), True
+            result.warnings.append(f"{reason}. So the rules were checked on their own dispatches only")
+        elif attempt.race and attempt.race.rounds:
+            self._judge(attempt.race, attempt.rivals, result)
+        elif result.rejected:
+            differed = any(failure.status == "wrong_result" for failure in culprits.values())
             reason = "every winner was dropped after a check of the whole model"
             result.model = ModelResult(outputs_match=False if differed else None, reason=reason)
         return result
 
-    def _judge(self, race: ModelRace, result: Validation) -> None:
-        before, after, *old = map(stats.medians, race.rounds)
-        found, *against_old = (stats.compare(other, after, stats.MODEL_MARGIN) for other in (before, *old))
-        tuned_us = stats.paired_time_us(before, after)
+    def _attempt(self, winners: Sequence[Confirmation], timed: bool) -> "_Attempt":
+        """Compile the model with these winners, compare it with the baseline, and race it if it is to be `timed`."""
+        selection, bench, spec = self.selection, self.bench, self.selection.spec(winners)
+        build, lowering = selection.build.with_spec(spec), selection.context.lower(selection.build).lowering
+        is_baseline = build == selection.context.own
+        if is_baseline and not (timed and self.needs_module and self.rivals):
+            return _Attempt(None, self._untuned().vmfb if self.needs_module else None)
+        untuned, started_s = self._untuned(), self.budget.deadline.elapsed_s
+        self._baseline_fault = self._baseline_fault or untuned.fault
+        # Loading the untuned model takes about as long as compiling the tuned one.
+        loaded = in_background(
+            lambda: self._baseline_fault or bench.race([untuned], lowering, timed=False).faults[0]
+        )
+        tuned = (
+            untuned if is_baseline else bench.compile(build, selection.expected(winners), not untuned.fault)
+        )
+        if fault := loaded.result():
+            self._baseline_fault = fault if isinstance(fault, str) else fault.message
+        self._attempt_s = self.budget.deadline.elapsed_s - started_s
+        if self._baseline_fault:
+            failure = Failure("compile_error", tuned.fault) if tuned.fault and not is_baseline else None
+            return _Attempt(spec, tuned.vmfb, failure)
+        rivals = [rival for rival in self.rivals if rival.linked != build] if timed else []
+        models = [untuned, tuned, *(bench.reference(rival.linked).result() for rival in rivals)]
+        race = bench.race(models, lowering, timed=timed, time_s=self.budget.model_race_s, needed=2)
+        self._baseline_fault = fault.message if (fault := race.faults[_BASELINE]) else None
+        return _Attempt(spec, tuned.vmfb, None if fault else race.faults[_TUNED], race, rivals)
+
+    def _untuned(self) -> CompiledModel:
+        return self.bench.reference(*self.baseline).result()
+
+    def _judge(self, race: ModelRace, rivals: Sequence[Rival], result: Validation) -> None:
+        """Decide whether the tuned model loses, and describe the one that the user is left with."""
+        ran = {place: rival for place, rival in enumerate(rivals, _TUNED + 1) if not race.faults[place]}
+        result.raced = [*result.raced, *ran.values()]
+        result.loses_to_baseline = race.compare(_TUNED).loses or race.loses_at_a_size(_TUNED)
+        # An earlier build that loses at one of the sizes sets no standard, however fast it is at the others.
+        ahead = [p for p in ran if race.compare(_TUNED, to=p).loses and not race.loses_at_a_size(p)]
+        place = min(ahead, key=race.time_us, default=_TUNED)
+        if ahead:
+            result.beaten_by, result.vmfb = ran[place], self.bench.reference(ran[place].linked).result().vmfb
+        found, time_us = race.compare(place), race.time_us(place)
         result.model = ModelResult(
-            *(median(before), tuned_us, found.speedup, found.verdict, found.conclusive),
+            baseline_us=race.time_us(_BASELINE),
+            tuned_us=time_us,
+            speedup=found.speedup,
+            verdict=found.verdict,
+            conclusive=found.conclusive,
             outputs_match=True,
-            incumbent_us=tuned_us * against_old[0].speedup if old else None,
+            incumbent_us=min(
+                (time_us * race.compare(place, to=other).speedup for other in ran), default=None
+            ),
             interval=found.interval,
         )
-        result.loses_to_baseline, result.loses_to_old_specs = _loses(found), any(map(_loses, against_old))
-        # Old specs that lose at one of the sizes set no standard, however fast they are at the others.
-        result.loses_to_old_specs &= not (old and race.loses_at_a_size(2))
         result.warnings += race.warnings
-        self._judge_sizes(race, result)
-        if len(after) < stats.FEWEST_ROUNDS and not found.conclusive:
-            had = f"there was time for {len(after)} of the {stats.FEWEST_ROUNDS} rounds that a verdict needs"
-            result.warnings.append(f"cannot tell whether the whole model is faster: {had}")
+        self._judge_sizes(race, place, result)
+        unknown, rounds = "cannot tell whether the whole model is faster", len(race.rounds[place])
+        if rounds < stats.FEWEST_ROUNDS and not found.conclusive:
+            needed = f"{stats.FEWEST_ROUNDS} rounds that a verdict needs"
+            result.warnings.append(f"{unknown}: there was time for {rounds} of the {needed}")
         elif found.unsettled:
-            seemed = f"it seemed {found.speedup:.2f} times as fast, but {len(after)} rounds were too noisy to be sure"
-            result.warnings.append(f"cannot tell whether the whole model is faster: {seemed}")
+            seemed = f"it seemed {found.speedup:.2f} times as fast"
+            result.warnings.append(f"{unknown}: {seemed}, but {rounds} rounds were too noisy to be sure")
 
-    def _judge_sizes(self, race: ModelRace, result: Validation) -> None:
-        """A model that is clearly slower at one of its sizes loses, whatever it gains at the others."""
-        sizes = []
-        for size, rounds in zip(self._selection.context.compiler.lowering.sizes, race.by_size, strict=False):
-            before, after, *_ = map(stats.medians, rounds)
-            found = stats.compare(before, after, stats.MODEL_MARGIN)
-            times_us = (median(before), stats.paired_time_us(before, after))
+    def _judge_sizes(self, race: ModelRace, place: int, result: Validation) -> None:
+        sizes = self.selection.context.lower(self.selection.build).lowering.sizes
+        for size, own in zip(sizes, map(race.at_size, range(len(race.by_size))), strict=False):
+            found, times_us = own.compare(place), (own.time_us(_BASELINE), own.time_us(place))
             judged = (*times_us, found.speedup, found.verdict, found.conclusive, found.interval)
-            sizes.append(SizeResult(size.at, size.weight, *judged))
-            if stats.compare(before, after, stats.SIZE_MARGIN).verdict == "slower":
-                result.loses_to_baseline = True
-                result.warnings.append(f"the model took {1 / found.speedup:.2f} times as long at {size.at}")
-        result.sizes = tuple(sizes)
+            result.sizes += (SizeResult(size.at, size.weight, *judged),)
+            if stats.is_slower_at_a_size(own.rounds[_BASELINE], own.rounds[_TUNED]):
+                factor = 1 / own.compare(_TUNED).speedup
+                result.warnings.append(f"the model took {factor:.2f} times as long at {size.at}")
 
-    def _attempt(self, winners: Sequence[Confirmation], timed: bool) -> tuple[str | None, ModelRace | None]:
-        """Build the model with these winners, and return what is wrong with it and its race, if it had one."""
-        context, spec, builds = self._selection.context, self._selection.spec(winners), self._builds
-        self._vmfb = None
-        if spec is None and not context.added:
-            return None, None
-        baseline = builds.baseline()
-        self._baseline_fault = self._baseline_fault or baseline.fault
-        untuned, started_s = None if self._baseline_fault else baseline.vmfb, self._budget.elapsed_s
-        # Loading the untuned model takes about as long as compiling the tuned one.
-        loaded = in_background(lambda: untuned and context.race_models([untuned], timed=False).faults[0])
-        expected, limit_s = self._selection.expected(winners), 120 + 20 * baseline.elapsed_s
-        built = context.compiler.build(spec, expected, not baseline.fault, limit_s)
-        if fault := loaded.result():
-            self._baseline_fault = str(fault)
-        self._attempt_s, self._vmfb = self._budget.elapsed_s - started_s, built.vmfb
-        if built.vmfb is None or untuned is None or self._baseline_fault:
-            return built.fault, None
-        rival = old.vmfb if timed and (old := builds.rival_of(spec)) else None
-        modules = [untuned, built.vmfb, *filter(None, [rival])]
-        race = self._race(modules, timed)
-        if rival and race.faults[2] and not race.faults[1]:  # Old specs that break the model set no standard.
-            race = self._race(modules[:2], timed)
-        return race.faults[1] and f"{_DIFFERS}: {race.faults[1]}", race
-
-    def _race(self, modules: Sequence[bytes], timed: bool) -> ModelRace:
-        """Identical modules share one entry in the race, so that noise cannot make either of them lose."""
-        distinct = list(dict.fromkeys(modules))
-        race = self._selection.context.race_models(distinct, timed, self._budget.model_race_s)
-        return race.of([distinct.index(module) for module in modules])
-
-    def _bisect(
-        self, good: list[Confirmation], suspects: list[Confirmation], fault: str
-    ) -> dict[Confirmation, str]:
-        """Halve the suspects until the winners that cause the fault are found, and return those with their faults."""
-        if len(suspects) == 1:
-            return {suspects[0]: fault}
-        culprits: dict[Confirmation, str] = {}
-        for half in (suspects[: len(suspects) // 2], suspects[len(suspects) // 2 :]):
-            if found := self._attempt([*good, *half], timed=False)[0]:
-                culprits |= self._bisect(good, half, found)
-            good = [*good, *(winner for winner in half if winner not in culprits)]
-        return culprits
-
-    def _require_sound(self, fault: str | None) -> None:
-        if fault:
-            rules = "the rules of --spec" if self._selection.specs else "rules that have just passed"
-            raise UnsoundSpecError(rules, fault)
+    def _rule_warnings(self, winners: Sequence[Confirmation]) -> list[str]:
+        """Warn of the rule that does worst at a size that it was not tuned for, and of rules whose check was weak."""
+        warnings = []
+        if slower := [
+            (found.slowdown, found.task.representative.name) for found in winners if found.slowdown
+        ]:
+            worst, name = max(slower, key=lambda pair: pair[0].factor)
+            warnings.append(
+                f"the spec is tuned for one size, and makes {counted(len(slower), 'kernel')} slower at some other "
+                f"size. At worst, {name} takes {worst.factor:.1f} times as long at {worst.at}. This affects only "
+                "speed. If the speed at other sizes matters, give each of them with --at"
+            )
+        for found in self.selection.confirmations:
+            if found in winners or found.task.baseline.is_repair:
+                warnings += (
+                    not_finite_warning(m) for m in found.task.members if m.id in found.default.not_finite
+                )
+        return warnings
 
 
-def _slowdown_warning(winners: Sequence[Confirmation]) -> list[str]:
-    """Warn of the rule that does worst at a size that it was not tuned for."""
-    slower = [(found.slowdown, found.task.representative.name) for found in winners if found.slowdown]
-    if not slower:
-        return []
-    worst, name = max(slower, key=lambda pair: pair[0].factor)
-    return [
-        f"the spec is tuned for one size, and makes {counted(len(slower), 'kernel')} slower at some other size. "
-        f"At worst, {name} takes {worst.factor:.1f} times as long at {worst.at}. This affects only speed. If the "
-        "speed at other sizes matters, give each of them with --at"
-    ]
+@dataclass(frozen=True)
+class _Attempt:
+    """What came of compiling the model with some of the winners."""
+
+    spec: str | None
+    vmfb: bytes | None
+    fault: Failure | None = None
+    race: ModelRace | None = None
+    rivals: Sequence[Rival] = ()
+    """Those in the race."""
 
 
-def _loses(comparison: stats.Comparison) -> bool:
-    """Whether it is slower, or seems much slower in a race that could not tell."""
-    return comparison.verdict == "slower" or (comparison.unsettled and comparison.speedup < 1)
+def _described(fault: Failure) -> str:
+    return fault.message if fault.status == "compile_error" else f"the model's run differs: {fault.message}"

@@ -6,12 +6,14 @@ import subprocess
 import pytest
 from iree.compiler.tools.binaries import find_tool
 
-from specmgr.core.records import DEFAULT, Artifact, Candidate
+from specmgr.core.records import DEFAULT, Artifact
+from specmgr.generators.rules import Candidate
 from specmgr.iree.code_objects import find_ptxas
-from specmgr.iree.flags import with_spec
 from specmgr.iree.target import Target
 from specmgr.measure.builder import LocalBuilder
 from specmgr.measure.protocols import BuildSettings
+from specmgr.specs.build import Build
+from specmgr.specs.spec import Stage
 
 from support.kernels import KERNELS, task_of
 from support.models import default_artifact, matmul, read, write
@@ -32,7 +34,7 @@ def gpu(request):
 
 def stock_code(model, spec, target, folder):
     """Return the machine code that `iree-compile`, and for CUDA the assembler, make of a model's one dispatch."""
-    flags = with_spec(target.flags, write(folder, spec, "spec.mlir"), target.backend)
+    flags = Build(target.flags).naming({Stage.TUNING: write(folder, spec, "spec.mlir")})
     outputs = [f"--iree-hal-dump-executable-binaries-to={folder / 'dumps'}", "-o", folder / "model.vmfb"]
     subprocess.run([find_tool("iree-compile"), write(folder, model), *flags, *outputs], check=True)
     [path] = (folder / "dumps").iterdir()

@@ -17,12 +17,13 @@ from specmgr.search.cost_model.pretrained import (
 from specmgr.search.guided import Guided, PretrainedGuided
 from specmgr.store import Store
 from specmgr.store.cache import Conditions, TrialCache
-from specmgr.tuning.stored_experience import stored_experience
+from specmgr.tuning.scheduler import Scheduler
 
 from support import kernels
 from support.kernels import KERNELS
 from support.models import compiler, matmul, tasks
 from support.paths import ROOT
+from support.stored_runs import begin_run
 
 
 @functools.cache
@@ -53,6 +54,11 @@ def odd_device_trials(task):
         for i in np.argsort(slowdowns)[:64]
         for tiling in [space.tilings[i]]
     ]
+
+
+def stored_experience(cache, dispatches, chip):
+    (scheduler := Scheduler(None, cache, None, Options())).learn_from_store(dispatches, chip)
+    return scheduler.experience
 
 
 def handicap(space, experience):
@@ -121,7 +127,7 @@ def test_it_learns_from_the_store_unless_the_run_is_fresh(tmp_path):
     old, new, chip = task_of(512, 512, 512), task_of(1024, 256, 512), compiler("sm_80")[1]
     with Store(tmp_path / "db") as store:
         cache = TrialCache(store, Conditions(), Options())
-        cache.begin_run("old", old.members, 0).record(odd_device_trials(old))
+        begin_run(store, cache, old.members).record(odd_device_trials(old))
         fresh = TrialCache(store, Conditions(), Options(fresh=True))
         assert handicap(new.space, stored_experience(cache, new.members, chip)) > 0.05
         assert handicap(new.space, stored_experience(fresh, new.members, chip)) == 0

@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 from specmgr.api import InputError, Options, Timing, check, db_export, db_prune, show
-from specmgr.core.records import DEFAULT, Candidate, DeviceInfo, Trial
+from specmgr.core.records import DEFAULT, Baseline, DeviceInfo, Trial
+from specmgr.generators.rules import Candidate
 from specmgr.iree.target import Target
 from specmgr.results import DispatchResult, ModelResult, SearchResult, TuneResult
 from specmgr.store import Store
@@ -18,6 +19,7 @@ from specmgr.store.run_log import Winner
 from support.models import elementwise, matmul, matmul_then, read, tasks, write
 from support.runs import KERNEL
 from support.spec_kit import compiler
+from support.stored_runs import begin_run
 
 PLAIN, SCALED = matmul(name="plain"), matmul_then("mulf", name="scaled")
 
@@ -30,17 +32,17 @@ def config_with(text, threads):
 def store_run(db, text, config, *, tuned_us=50.0, validated=True, repaired=False, status="ok", **setup):
     """Add a run of a model with one dispatch. With no `tuned_us`, its config is a repair that won no race."""
     [dispatch], target = read(text).dispatches, Target.parse("gfx942")
-    dispatch = replace(dispatch, default_spec="the repair's spec" if repaired else None)
+    dispatch = replace(dispatch, baseline=Baseline(reason="it is wrong" if repaired else None))
     device = DeviceInfo("Instinct MI300X", "gfx942", 2**30, 304)
     conditions = Conditions.of(
         target, compiler()[1], (*target.flags, *setup.pop("flags", ())), device, Timing()
     )
     with Store(db) as store:
         cache = TrialCache(store, replace(conditions, setup={**conditions.setup, **setup}), Options())
-        log = cache.begin_run("model.mlir", [dispatch], 0.0)
+        log = begin_run(store, cache, [dispatch], "model.mlir")
         log.record([Trial(dispatch.id, DEFAULT, "ok", 100.0), Trial(dispatch.id, config, status, tuned_us)])
         log.record_winners(
-            [Winner(Candidate(dispatch, config, ""), 100.0, tuned_us, validated)] if tuned_us else []
+            [Winner(Candidate(dispatch, config, "a spec"), 100.0, tuned_us, validated)] if tuned_us else []
         )
         in_spec = validated and config != DEFAULT
         outcome = DispatchResult(dispatch.name, dispatch.kind, 1, "improved" if in_spec else "kept_default")
@@ -139,8 +141,8 @@ def test_a_store_with_several_products_asks_which(db, export):
 @pytest.mark.slow
 def test_a_rule_that_breaks_the_model_is_dropped(db, export):
     other, good = matmul(256, name="other"), config_with(PLAIN, 64)
-    lacking = re.sub(r"<\w*MFMA_\w+>", "<WMMAR3_F32_16x16x16_F16>", good.compilation_info)
-    store_run(db, PLAIN, replace(good, compilation_info=lacking))
+    lacking = re.sub(r"<\w*MFMA_\w+>", "<WMMAR3_F32_16x16x16_F16>", good.text)
+    store_run(db, PLAIN, replace(good, text=lacking))
     store_run(db, other, config_with(other, 128))
     result = export(PLAIN + other)
     assert [one.covered for one in result.dispatches] == [False, True] and threads_of(result) == [128]

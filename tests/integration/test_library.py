@@ -11,7 +11,7 @@ from specmgr.commands.upgrade.draft import write_draft
 from specmgr.core.errors import InputError
 from specmgr.core.files import Source
 from specmgr.core.worker import Worker
-from specmgr.generators.rules import REPAIR_NOTE, emit_spec
+from specmgr.generators.rules import emit_spec
 from specmgr.iree.compiler import Compiler
 from specmgr.iree.ir.mlir import bytecode
 from specmgr.iree.target.attributes import PRODUCTS, known_chip
@@ -30,6 +30,8 @@ from support.spec_kit import (
     tiles,
 )
 
+# Releases up to 0.2 marked a repair with these words alone.
+REPAIR_NOTE = "keep this rule, since IREE's own config is wrong or does not compile"
 USER = {"rows_2048_user_config": 256}
 ONLY_GFX950 = ("MFMA_F32_16x16x16_F16", "MFMA_F32_16x16x32_F16")
 

@@ -1,7 +1,5 @@
 """A few whole runs with real processes. tests/slow has the rest."""
 
-import shlex
-import subprocess
 from dataclasses import replace
 
 import iree.runtime as rt
@@ -10,20 +8,18 @@ import pytest
 
 from specmgr.api import check
 from specmgr.core.files import Source
-from specmgr.core.records import DEFAULT, Artifact, Candidate
-from specmgr.iree.flags import with_spec
-from specmgr.iree.target import Target
+from specmgr.core.records import DEFAULT, Artifact
+from specmgr.generators.rules import Candidate
 from specmgr.measure.context import open_context
 from specmgr.measure.replay import read_recorded_space, recorded_space
 from specmgr.model.extract import Selection
 from specmgr.options import Options
 from specmgr.store import Store
-from specmgr.tuning.output import compile_command
 
 from support import models
 from support.models import matmul, read, tasks, write
-from support.paths import ROOT, TOOLS
-from support.runs import DEFAULT_THREADS, KERNEL, SLOW_DEFAULT, spec_with, threads
+from support.paths import ROOT
+from support.runs import DEFAULT_THREADS, KERNEL, SLOW_DEFAULT, threads
 from support.stored_runs import from_fixture
 from support.toys import replay_run
 
@@ -32,16 +28,6 @@ def test_the_keys_of_the_first_format_still_find_their_trials(run_tune, tmp_path
     with Store(from_fixture(tmp_path)) as store:
         monkeypatch.setattr("specmgr.store.cache.COMPILER_VERSION", store.runs()[0].setup["compiler"])
     assert run_tune(matmul(), compile_only=True, trials=3).dispatches[0].reused == 3
-
-
-def test_the_command_for_cuda_applies_the_spec(tmp_path):
-    model, spec = write(tmp_path, KERNEL), write(tmp_path, spec_with(KERNEL, 32, "sm_80"), "a b@{c}'.mlir")
-    flags = with_spec(Target.parse("sm_80").flags, spec, "cuda")
-    command = shlex.split(compile_command(Source(str(model)), spec, flags))[:-2]
-    done = subprocess.run(
-        [*command, "--compile-to=executable-configurations"], env=TOOLS, capture_output=True, text=True
-    )
-    assert "workgroup_size = [32, 1, 1]" in done.stdout, done.stderr
 
 
 @pytest.mark.slow

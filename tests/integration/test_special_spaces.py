@@ -9,8 +9,9 @@ from specmgr.api import check, link, materialize
 from specmgr.core.errors import CompileError
 from specmgr.core.records import DEFAULT
 from specmgr.generators.rules import emit_spec
-from specmgr.iree.knobs import gpu_config
+from specmgr.iree.knobs import config_parts, gpu_config
 from specmgr.specs.apply import apply_spec
+from specmgr.tuning.baseline import known_repair
 from specmgr.tuning.plan import make_plan
 
 from support import models
@@ -97,7 +98,7 @@ def test_a_cpu_convolution_whose_result_is_reshaped_after_the_spec_is_tuned():
     task = heaviest(model, "cpu")
     dispatch = task.representative
     assert dispatch.kind == "convolution"
-    assert any(annotation.op == len(dispatch.ops) for annotation in dispatch.default.annotations)
+    assert any(annotation.op == len(dispatch.ops) for annotation in dispatch.followers)
     blocks = (zip(dispatch.op.sizes, tiling["distribution"], strict=True) for tiling in task.space.tilings)
     assert all(size % (tile or 1) == 0 for block in blocks for size, tile in block)
     assert_some_compile(task, "cpu")
@@ -189,7 +190,7 @@ def test_iree_transposes_the_result_s_tile_of_a_1x1_convolution_and_the_repair_d
     worker = compiler("sm_80")[0]
     found = [
         worker.call(_result_permutation, task.candidate(task.representative, c))
-        for c in (DEFAULT, task.suggested_repair)
+        for c in (DEFAULT, known_repair(task, compiler("sm_80")[1]))
     ]
     assert found == [["1, 0"], ["0, 1"]]
 
@@ -217,7 +218,7 @@ def test_iree_transposes_a_thread_s_tile_once_the_loops_are_interchanged():
 def test_only_an_op_with_matrix_instructions_is_interchanged(element, interchanges):
     task = heaviest(special.pointwise_convolution().replace("f16", element), "sm_80")
     blocks = [t for t in task.space.tilings if sum(size > 1 for size in t.get("thread", ())) > 1]
-    annotations = task.space.config((blocks or task.space.tilings)[0]).annotations
+    annotations = config_parts(task.space.config((blocks or task.space.tilings)[0]).text)[1]
     assert ("indexing_maps" in {one.name for one in annotations}, bool(blocks)) == (
         interchanges,
         not interchanges,
@@ -244,7 +245,7 @@ def test_a_small_interchanged_op_keeps_no_tiling_that_iree_would_transpose():
     ids=["two steps", "one step", "amd", "plain"],
 )
 def test_only_defaults_that_are_known_to_go_wrong_are_distrusted(text, target, distrusted):
-    assert (heaviest(text, target).suggested_repair is not None) == distrusted
+    assert (known_repair(heaviest(text, target), compiler(target)[1]) is not None) == distrusted
 
 
 def test_only_does_not_keep_a_wrong_default_from_being_repaired():

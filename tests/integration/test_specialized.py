@@ -1,13 +1,16 @@
 """Dispatches that IREE specializes for ranges of their sizes, and rules that tell their kernels apart."""
 
+import re
+
 import pytest
 
 from specmgr.api import check, materialize
 from specmgr.core.calls import SizeRange
 from specmgr.core.errors import InputError
 from specmgr.core.records import DEFAULT, Artifact
+from specmgr.generators.rules import emit_spec
 from specmgr.tuning.plan import make_plan
-from specmgr.tuning.rules import emit_rules, keeping_rules
+from specmgr.tuning.rules import emit_rules
 
 from support.models import compiled, compiler, matmul, read, tasks, write
 
@@ -68,13 +71,16 @@ def test_a_rule_for_the_kernel_that_takes_any_size_leaves_the_others_as_they_wer
     rules = [task.rule(task.space.config(task.space.tilings[0]))]
     model = write(tmp_path, MODEL)
 
-    def chosen_by(rules):
-        spec = write(tmp_path, emit_rules(rules, {}), "spec.mlir")
+    def chosen_by(text):
+        spec = write(tmp_path, text, "spec.mlir")
         return [choice.chosen_by for choice in materialize(model, [spec], target=target).choices]
 
-    assert chosen_by(rules)[0] == "rule"
-    rules += keeping_rules(rules, dispatches, compiler(target)[1], {})
-    assert chosen_by(rules) == ["heuristics", "heuristics", "rule"]
+    assert chosen_by(emit_spec(rules))[0] == "rule"
+    assert chosen_by(emit_rules(rules, dispatches, compiler(target)[1])) == [
+        "heuristics",
+        "heuristics",
+        "rule",
+    ]
     assert check([tmp_path / "spec.mlir"], model=model, target=target).findings == ()
 
 
@@ -103,8 +109,8 @@ def test_only_takes_all_the_kernels_of_a_dispatch_by_its_name():
 
 def test_a_kernel_whose_old_rule_is_left_out_is_kept_from_a_wider_old_rule():
     small, _, rest = dispatches = read(MODEL, "cpu", sizes=SIZES).dispatches
-    [rule] = keeping_rules([], dispatches, compiler("cpu")[1], {small.id: DEFAULT, rest.id: rest.default})
-    assert (rule.dispatch, rule.config) == (small, DEFAULT)
+    spec = emit_rules([], dispatches, compiler("cpu")[1], kept={small.id: DEFAULT, rest.id: rest.default})
+    assert re.findall(r"@match_(\w+) -> @(\w+)", spec) == [(small.name, "leave_to_the_compiler")]
 
 
 def positions(sizes):

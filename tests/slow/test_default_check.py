@@ -38,7 +38,7 @@ def miscompile(monkeypatch):
 
 
 def has_no_rule(candidate):
-    return candidate.spec is None and candidate.dispatch.default_spec is None
+    return candidate.spec() is None
 
 
 @pytest.mark.parametrize(

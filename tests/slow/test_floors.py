@@ -1,7 +1,8 @@
 import pytest
 
-from specmgr.core.records import DEFAULT, HEURISTIC, Candidate
+from specmgr.core.records import DEFAULT, HEURISTIC
 from specmgr.generators.iree.heuristics import ask_heuristics
+from specmgr.generators.rules import Candidate
 from specmgr.iree.target import Target
 from specmgr.model.extract import make_probes
 from specmgr.search.cost_model.roofline import read_peaks

@@ -6,6 +6,7 @@ import random
 import pytest
 
 from specmgr.iree.configs import knob_tables
+from specmgr.iree.knobs import config_parts
 
 from support import special_models as special
 from support.kernels import KERNELS
@@ -71,10 +72,8 @@ def test_the_configs_of_other_ops_are_in_the_table():
     [task] = tasks(KERNELS["softmax"][1], "gfx942")
     config = task.space.config(next(t for t in task.space.tilings if t["pipeline"] == "VectorDistribute"))
     [table] = knob_tables([config.text]).values()
-    assert config.annotations
-    assert {name.partition(":")[0] for name in table if ":" in name} == {
-        f"op {a.op}" for a in config.annotations
-    }
+    assert (annotations := config_parts(config.text)[1])
+    assert {name.partition(":")[0] for name in table if ":" in name} == {f"op {a.op}" for a in annotations}
 
 
 def test_a_config_that_is_empty_or_no_longer_parses_has_no_rows():

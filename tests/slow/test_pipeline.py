@@ -11,7 +11,7 @@ import pytest
 from specmgr.api import ModelOptions, Timing, bench, check, materialize
 from specmgr.iree.pipeline_options import OPTIONS, flags_of
 from specmgr.iree.target import Target
-from specmgr.specs.build import FlagsFile
+from specmgr.specs.build import Build
 
 from support.models import convolution, matmul, write
 from support.paths import TOOLS
@@ -134,14 +134,14 @@ def test_runs_with_and_without_it_never_spoil_each_others_build(hip, run_tune, t
     assert "// options: none\n" in plain
     assert run_tune(model, pipeline=True, **options).pipeline.flags
     with_options = spec.read_text()
-    assert (tmp_path / "spec.old.mlir").read_text() == plain
+    assert (tmp_path / "spec.old/1/spec.mlir").read_text() == plain
     assert findings(flags) == [] and "options-mismatch" in findings(spec)
 
-    again = run_tune(model, **options)
-    assert "// options: none\n" in spec.read_text() and any("it now names" in w for w in again.warnings)
-    assert Path(FlagsFile.read(flags).spec).read_text() == with_options and findings(flags) == []
-
     before = flags.read_text()
+    again = run_tune(model, **options)
+    assert again.spec is None and "@spec.flags" in again.command and "spec.flags stays" in again.warnings[-1]
+    assert (spec.read_text(), flags.read_text()) == (with_options, before) and findings(flags) == []
+
     brief = run_tune(model, pipeline=True, fresh=True, trials=1, jobs=2)
     assert flags.read_text() == before and any("spec.flags stays" in w for w in brief.warnings)
     assert brief.model.tuned_us == brief.model.incumbent_us and brief.model.verdict == "faster"
@@ -156,7 +156,7 @@ def test_options_that_lose_to_an_earlier_spec_give_way_to_a_summary_of_that_spec
     earlier = spec.read_text()
     result = run_tune(model, pipeline=True, fresh=True, trials=1, jobs=2)
     assert any("are not used: the whole model was faster with" in warning for warning in result.warnings)
-    assert spec.read_text() == earlier and FlagsFile.read(tmp_path / "spec.flags").spec == str(spec)
+    assert spec.read_text() == earlier and Build.load(tmp_path / "spec.flags").spec.name == str(spec)
     assert [variant.options for variant in result.pipeline.tried if variant.status == "chosen"] == [()]
     assert result.model.verdict == "faster" and result.remaining.tuned > 0
     assert threads(result.dispatches[0].config) == 64

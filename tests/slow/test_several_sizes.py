@@ -11,7 +11,8 @@ import pytest
 
 from specmgr.api import ModelOptions, Timing, bench, check, materialize
 from specmgr.iree.flags import range_spec_in
-from specmgr.specs.build import FlagsFile
+from specmgr.specs.build import Build
+from specmgr.specs.spec import Stage
 
 from support.models import matmul, write
 from support.paths import TOOLS
@@ -66,11 +67,11 @@ def test_sizes_that_want_different_configs_get_a_kernel_each(hip, run_tune, tmp_
     run_tune(MODEL, pipeline=True, **options)
     assert {path: path.read_bytes() for path in tmp_path.glob("spec.*")} == files
 
-    # A build with no ranges takes its place, and the old flags file keeps its ranges under another name.
+    # A build with no ranges takes its place, and the old one is kept with its ranges.
     hip.set(us=100)
     run_tune(matmul(64, 64, 64), pipeline=True, compiler_flags=[], jobs=2)
-    kept = range_spec_in(FlagsFile.read(tmp_path / "spec.old.flags").flags)
-    assert Path(kept).read_bytes() == files[tmp_path / "spec.ranges.mlir"]
+    kept = Build.load(tmp_path / "spec.old/1/spec.flags").specs[Stage.RANGES]
+    assert kept.read() == files[tmp_path / "spec.ranges.mlir"]
     assert not (tmp_path / "spec.ranges.mlir").exists()
 
 

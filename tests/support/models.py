@@ -5,7 +5,8 @@ import tempfile
 from pathlib import Path
 
 from specmgr.core.files import Source
-from specmgr.core.records import DEFAULT, Candidate
+from specmgr.core.records import DEFAULT
+from specmgr.generators.rules import Candidate
 from specmgr.measure.builder import compile_candidate
 from specmgr.model.extract import Selection, lower_model
 from specmgr.tuning.plan import make_plan

@@ -3,8 +3,8 @@
 import ast
 import re
 
-from specmgr.core.records import DEFAULT, Candidate
-from specmgr.generators.rules import ExistingRule, emit_spec
+from specmgr.core.records import DEFAULT
+from specmgr.generators.rules import Candidate, ExistingRule, emit_spec
 from specmgr.measure.replay import ReplayCompiler
 
 from support.toys import CHIP, toy_dispatch, toy_space, toy_task

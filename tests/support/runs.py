@@ -50,7 +50,7 @@ def stored(db):
     with contextlib.closing(sqlite3.connect(db)) as connection:
         assert connection.execute("PRAGMA integrity_check").fetchone() == ("ok",)
         tables = connection.execute("SELECT name FROM sqlite_master").fetchall()
-        query = "SELECT id, config_key, run, status FROM trials WHERE compilation_info != ''"
+        query = "SELECT id, config_key, run, status FROM trials WHERE config != ''"
         return set(connection.execute(query)) if tables else set()
 
 

@@ -12,6 +12,7 @@ from specmgr.core.records import DEFAULT, Resources, Trial
 from specmgr.iree.knobs import gpu_config
 from specmgr.results import DispatchResult, ModelResult, SearchResult, TuneResult
 from specmgr.store import Store
+from specmgr.store.run_log import RunLog
 
 from support.paths import ROOT
 
@@ -55,11 +56,11 @@ def add_run(db, trials, ends=True, reused=0, model="model.mlir"):
             {"name": n, "kind": "contraction", "calls": 3, "key": n, "default": rows_config(8).text}
             for n in trials
         ]
-        run = store.begin_run(model, SETUP, listed)
+        store.set_dispatches(run := store.begin_run(model, SETUP), listed)
         rows = [(name, name, trial) for name, own in trials.items() for trial in own]
         for second, row in enumerate(rows[:8], 1):
-            store.add(run, second, [row])
-        store.add(run, 9, rows[8:])
+            store.add(run, second, [row], {})
+        store.add(run, 9, rows[8:], {})
         won = {"baseline_us": 102.0, "best_us": 51.0, "config": rows_config(128, 4).text, "reused": reused}
         dispatches = tuple(
             DispatchResult(name, "contraction", 3, "improved", trials={"ok": len(own) + reused}, **won)
@@ -70,6 +71,11 @@ def add_run(db, trials, ends=True, reused=0, model="model.mlir"):
         if ends:
             store.end_run(run, dataclasses.asdict(result))
     return run
+
+
+def begin_run(store, cache, dispatches, model="model"):
+    cache.record_dispatches(log := RunLog(store, model, 0.0), dispatches)
+    return log
 
 
 def figures(db, **options):

@@ -5,13 +5,14 @@ from pathlib import Path
 
 import numpy as np
 
+from specmgr.core.deadline import Deadline
 from specmgr.core.files import Source
 from specmgr.core.ops import Op, Operand
-from specmgr.core.records import DEFAULT, Config, Dispatch, Launch, Trial
+from specmgr.core.records import DEFAULT, IREE, Config, Dispatch, Launch, Trial
 from specmgr.iree.target import Chip, Target
 from specmgr.measure.context import TuneContext
 from specmgr.measure.evaluator import Evaluator
-from specmgr.measure.protocols import Failure
+from specmgr.measure.protocols import Failure, Reference
 from specmgr.measure.replay import Recorded, ReplayBuilder, ReplayCompiler, ReplayRunner
 from specmgr.model.extract import Lowering
 from specmgr.options import Options
@@ -19,7 +20,8 @@ from specmgr.search import create_strategy
 from specmgr.search.space import Estimate, Space
 from specmgr.specs.matcher import Matcher
 from specmgr.tuning.plan import Plan
-from specmgr.tuning.run import TuningRun
+from specmgr.tuning.run import ChosenOptions, open_run, tune_under
+from specmgr.tuning.summary import conclude
 from specmgr.tuning.task import Task, TaskState
 
 SIZES = [1, 2, 4, 8, 16, 32, 64, 128]
@@ -35,7 +37,7 @@ def toy_space(tilings=GRID, fine=None):
     def config(knobs):
         return Config(repr(sorted(knobs.items())), knobs=knobs)
 
-    return Space(tilings, config, estimate, lambda tiling: fine or {})
+    return Space(tilings, config, estimate, lambda tiling: fine or {}, tile_knobs=("workgroup", "reduction"))
 
 
 def toy_time(knobs):
@@ -56,7 +58,7 @@ def toy_dispatch(name="a", calls=1, weights=(1.0,), **more):
 
 def toy_task(*members, tilings=GRID, **more):
     members = members or (toy_dispatch(),)
-    return Task(members, Matcher({"op": f"toy.{members[0].name}"}), toy_space(tilings), **more)
+    return Task(members, Matcher({"op": f"toy.{members[0].name}"}), {IREE: toy_space(tilings)}, **more)
 
 
 def toy_config(rows, columns=4, depth=64):
@@ -69,9 +71,13 @@ def toy_recording(dispatch, config):
     return Recorded([time_us] * len(dispatch.weights))
 
 
+def new_state(task, most_trials=None):
+    return TaskState(task, {IREE: create_strategy("random", task.space, 0)}, most_trials)
+
+
 def searched_state(task, *configs, recording=toy_recording):
     """Return the state of a search in which every member has tried the default and these configs."""
-    state = TaskState(task, create_strategy("random", task.space, 0), None)
+    state = new_state(task)
     for member in reversed(task.members):
         times = {config: recording(member, config).times_us[0] for config in (DEFAULT, *configs)}
         state.resume(member, [Trial(member.id, config, "ok", time_us) for config, time_us in times.items()])
@@ -83,7 +89,8 @@ def replay_context(dispatches, recording=toy_recording, compiler=ReplayCompiler,
     model = compiler(Lowering((), Path(), tuple(dispatches), (), (), (), False, ()), recording)
     with contextlib.closing(Evaluator([ReplayBuilder(recording)], [ReplayRunner()])) as evaluator:
         target, device = Target(chip.backend, chip.arch), ReplayRunner.info
-        yield TuneContext(Source("model.mlir"), target, chip, (), device, evaluator, lambda flags: model)
+        lower, reference_of = lambda build: model, lambda dispatch: Reference((), positive=False)
+        yield TuneContext(Source("model.mlir"), target, chip, (), device, evaluator, lower, reference_of)
 
 
 def replay_run(
@@ -96,9 +103,17 @@ def replay_run(
     chip=CHIP,
     **options,
 ):
-    """Tune the tasks from a recording, with the spec and the store in `folder`. `run` has more for `TuningRun`."""
-    members = [member for task in tasks for member in task.members]
+    """Tune the tasks from a recording, with the spec and the store in `folder`.
+
+    `run` may have `specs`, `on_progress`, a `policy`, and the deadline's `started`, `stop` and `hurry`.
+    """
+    members, run = [member for task in tasks for member in task.members], dict(run or {})
     plan = Plan(tuple(tasks), {dispatch.id: "it is a toy" for dispatch in skipped})
-    settings = Options(**{"search": "random", "trials": 12, "db": folder / "trials.db"} | options)
-    with replay_context([*members, *skipped], recording, compiler, chip) as context:
-        return TuningRun(context, plan, settings, folder / "spec.mlir", **(run or {})).run()
+    usual = {"search": "random", "trials": 12, "db": folder / "trials.db", "output": folder / "spec.mlir"}
+    settings, specs = Options(**usual | options), run.pop("specs", ())
+    timing = {name: run.pop(name) for name in ("started", "stop", "hurry") if name in run}
+    with (
+        replay_context([*members, *skipped], recording, compiler, chip) as context,
+        open_run(context, settings, specs, Deadline(settings.time_limit_s, **timing), **run) as opened,
+    ):
+        return conclude(opened, tune_under(opened, ChosenOptions(context.own, context.own), plan))

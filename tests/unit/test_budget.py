@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from specmgr.core.deadline import Deadline
 from specmgr.core.records import DEFAULT
 from specmgr.measure.evaluator import Evaluator
 from specmgr.measure.replay import Recorded, ReplayBuilder, ReplayCompiler, ReplayRunner
@@ -20,7 +21,7 @@ from support.toys import replay_run, searched_state, toy_config, toy_dispatch, t
 def timed_run(tmp_path, monkeypatch):
     """Give a run's result, its seconds, and when each warning came. A dispatch takes `compile_s` to compile."""
     clock = [started := time.monotonic()]
-    monkeypatch.setattr("specmgr.tuning.budget.time", SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr("specmgr.core.deadline.time", SimpleNamespace(monotonic=lambda: clock[0]))
     monkeypatch.setattr("os.cpu_count", lambda: 1)
     build, race_kernels, race_models = ReplayBuilder.build, ReplayRunner.race, ReplayRunner.race_models
     completed, build_all = Evaluator.completed, Evaluator.build
@@ -43,7 +44,7 @@ def timed_run(tmp_path, monkeypatch):
             return ended[:1]
 
         def slow_finalists(evaluator, candidates):
-            clock[0] += compile_s * sum(bool(candidate.spec) for candidate in candidates)
+            clock[0] += compile_s * sum(candidate.config != DEFAULT for candidate in candidates)
             return build_all(evaluator, candidates)
 
         class SlowCompiler(ReplayCompiler):
@@ -112,12 +113,12 @@ def test_a_budget_that_is_too_short_gets_an_early_warning_whose_time_holds(timed
 
 def test_tasks_with_short_races_are_confirmed_in_the_search_s_last_seconds(monkeypatch):
     clock = [0.0]
-    monkeypatch.setattr("specmgr.tuning.budget.time", SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr("specmgr.core.deadline.time", SimpleNamespace(monotonic=lambda: clock[0]))
     quick, slow = (searched_state(toy_task(), toy_config(32)) for _ in range(2))
     slow.own_trials[DEFAULT] = replace(slow.own_trials[DEFAULT], median_us=1e6)
     steps = dict.fromkeys(["checking_s", "defaults_s", "round_s", "model_race_s"], lambda states: 0.0)
     times = SimpleNamespace(**steps, can_estimate=lambda states: True, confirming_s=lambda *_: 5.0)
-    budget = Budget(30, 0.0, times)
+    budget = Budget(Deadline(30, 0.0), times)
 
     def at(now_s):
         clock[0] = now_s

@@ -2,12 +2,13 @@
 
 import pytest
 
-from specmgr.core.records import DEFAULT, Trial
+from specmgr.core.records import DEFAULT, IREE, Trial
 from specmgr.measure.replay import Recorded
 from specmgr.options import Options
 from specmgr.store import Store
 from specmgr.store.cache import Conditions, TrialCache
 
+from support.stored_runs import begin_run
 from support.toys import GRID, replay_run, toy_config, toy_dispatch, toy_recording, toy_space, toy_task
 
 CONFIG = toy_config(32)
@@ -22,10 +23,10 @@ def recalled(db):
         dispatch = toy_dispatch()
         with Store(db) as store:
             for trial in runs:
-                log = TrialCache(store, Conditions({}, HERE), Options()).begin_run("model", [dispatch], 0)
+                log = begin_run(store, TrialCache(store, Conditions({}, HERE), Options()), [dispatch])
                 log.record([Trial("a", DEFAULT, "ok", default_us, default_us=default_us), trial])
             found = TrialCache(store, Conditions({}, environment), Options(**options)).recall(
-                dispatch, toy_space()
+                dispatch, {IREE: toy_space()}
             )
         return [trial.status for trial in found if trial.config != DEFAULT]
 

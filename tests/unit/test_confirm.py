@@ -1,17 +1,20 @@
 """The race of a task's finalists. Its times may differ from the search's, as they do on a device."""
 
 import contextlib
+import math
 import threading
 from dataclasses import replace
 
 import pytest
 
+from specmgr.core.deadline import Deadline
 from specmgr.core.records import Trial
 from specmgr.generators.rules import ExistingRule
 from specmgr.measure.evaluator import Evaluator
 from specmgr.measure.protocols import Race, RaceEntry
 from specmgr.measure.replay import Recorded, ReplayBuilder, ReplayRunner
-from specmgr.tuning.confirm import EarlyRaces, Pace, confirm, finalists
+from specmgr.tuning.confirm import Confirmer, finalists
+from specmgr.tuning.policy import Pace
 
 from support.toys import (
     WRONG,
@@ -24,6 +27,10 @@ from support.toys import (
 )
 
 BEST, SECOND, THIRD = toy_config(32), toy_config(16), toy_config(8)
+
+
+def confirm(evaluator, states, rules, backend, pace, known=None, limit_s=math.inf):
+    return Confirmer(evaluator, rules, backend).confirm(states, pace, Deadline(limit_s), known)
 
 
 def race(state, times, existing=(), backend="cpu", most=3):
@@ -129,9 +136,7 @@ def test_when_time_runs_out_the_tasks_that_gain_most_have_been_raced():
         searched_state(toy_task(toy_dispatch(name, calls)), BEST) for name, calls in (("a", 1), ("b", 5))
     ]
     with replay_context([state.task.representative for state in states]) as context:
-        assert list(confirm(context.evaluator, states, {}, "hip", Pace(goes_on=lambda: False))) == [
-            states[1].task
-        ]
+        assert list(confirm(context.evaluator, states, {}, "hip", Pace(), limit_s=0)) == [states[1].task]
 
 
 class CountingRunner(ReplayRunner):
@@ -166,29 +171,29 @@ def test_a_gpu_gets_a_short_race_and_more_only_for_a_close_call(state, noisy, sh
 
 def test_a_task_that_was_raced_during_the_search_is_not_raced_again(state):
     with evaluator_with(runner := CountingRunner()) as evaluator:
-        (early := EarlyRaces(evaluator, {}, "cuda")).start([state], [state])
-        found = confirm(evaluator, [state], {}, "cuda", Pace(), early.results())
+        (early := Confirmer(evaluator, {}, "cuda")).race_early([state], [state], Deadline())
+        found = confirm(evaluator, [state], {}, "cuda", Pace(), early.early_results())
     assert found[state.task].winner.config == BEST and len(runner.shares) == 1
 
 
 def test_an_early_race_lapses_once_a_faster_config_turns_up():
     state = searched_state(toy_task(), THIRD)
     with evaluator_with(ReplayRunner()) as evaluator:
-        (early := EarlyRaces(evaluator, {}, "cuda")).start([state], [state])
-        assert early.results()[state.task].winner.config == THIRD
+        (early := Confirmer(evaluator, {}, "cuda")).race_early([state], [state], Deadline())
+        assert early.early_results()[state.task].winner.config == THIRD
         state.tell(Trial("a", BEST, "ok", 5.0, default_us=100))
-        assert early.results() == {}
-        early.start([state], [state])
-        assert early.results()[state.task].winner.config == BEST
+        assert early.early_results() == {}
+        early.race_early([state], [state], Deadline())
+        assert early.early_results()[state.task].winner.config == BEST
 
 
 def test_an_early_race_that_holds_is_not_repeated_and_the_smallest_task_goes_first(state):
     heavy = searched_state(toy_task(toy_dispatch("heavy", calls=100)), BEST)
     with evaluator_with(runner := CountingRunner()) as evaluator:
-        early, raced = EarlyRaces(evaluator, {}, "cuda"), []
+        early, raced = Confirmer(evaluator, {}, "cuda"), []
         for _ in range(3):
-            early.start([heavy, state], [heavy, state])
-            raced.append(list(early.results()))
+            early.race_early([heavy, state], [heavy, state], Deadline())
+            raced.append(list(early.early_results()))
     assert raced == [[state.task], *[[state.task, heavy.task]] * 2] and len(runner.shares) == 2
 
 
@@ -206,8 +211,8 @@ def test_a_finalist_that_fails_an_early_race_gets_no_second_chance(state):
         return (config == BEST and next(faults, None)) or toy_recording(dispatch, config)
 
     with evaluator_with(ReplayRunner(), recording) as evaluator:
-        (early := EarlyRaces(evaluator, {}, "cuda")).start([state], [state])
-        found = confirm(evaluator, [state], {}, "cuda", Pace(), early.results())[state.task]
+        (early := Confirmer(evaluator, {}, "cuda")).race_early([state], [state], Deadline())
+        found = confirm(evaluator, [state], {}, "cuda", Pace(), early.early_results())[state.task]
     assert found.winner.config == SECOND and [trial.config for trial in found.failures] == [BEST]
 
 
@@ -220,15 +225,15 @@ def test_the_end_of_the_search_spares_the_builds_of_a_race(state):
         return toy_recording(dispatch, config)
 
     with evaluator_with(ReplayRunner(), recording) as evaluator:
-        (early := EarlyRaces(evaluator, {}, "cuda")).start([state], [state])
+        (early := Confirmer(evaluator, {}, "cuda")).race_early([state], [state], Deadline())
         building.wait()
-        assert early.results(wait_s=0) == {}
+        assert early.early_results(wait_s=0) == {}
         evaluator.cancel()
         cancelled.set()
-        assert early.results(wait_s=60)[state.task].winner.config == BEST
+        assert early.early_results(wait_s=60)[state.task].winner.config == BEST
 
 
 def test_there_is_no_early_race_where_timing_pauses_the_compilers(state):
     with evaluator_with(ReplayRunner(), on_cpu=True) as evaluator:
-        (early := EarlyRaces(evaluator, {}, "cpu")).start([state], [state])
-        assert not early.holds(state)
+        (early := Confirmer(evaluator, {}, "cpu")).race_early([state], [state], Deadline())
+        assert not early.has_raced(state)

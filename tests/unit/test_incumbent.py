@@ -12,7 +12,7 @@ import pytest
 from specmgr.cli.summary import print_summary
 from specmgr.core.files import Source
 from specmgr.core.records import DEFAULT
-from specmgr.measure.protocols import ModelBuild
+from specmgr.measure.protocols import CompiledModel
 from specmgr.measure.replay import Recorded, ReplayRunner
 from specmgr.options import Options
 
@@ -38,7 +38,7 @@ def in_the_model(effect):
     class Compiler(SpecReplayCompiler):
         def build(self, spec, *more):
             found = effect(toy_rules(spec or ""))
-            return ModelBuild(pickle.dumps(found), None, 0.0) if found else super().build(spec, *more)
+            return CompiledModel(pickle.dumps(found), None, 0.0) if found else super().build(spec, *more)
 
     return Compiler
 
@@ -50,7 +50,7 @@ def test_rules_stay_unless_beaten_and_so_do_those_that_the_run_does_not_reach(tm
     assert rules.pop("b").text == result.dispatches[1].config != POOR.text
     assert rules == {"a": BEST, "c": POOR, "elsewhere": POOR}
     assert result.model.tuned_us < result.model.incumbent_us < result.model.baseline_us
-    assert not result.warnings and not list(tmp_path.glob("*.old*"))
+    assert not result.warnings and toy_rules((tmp_path / "spec.old/1/spec.mlir").read_text())["b"] == POOR
     assert [d.kept_from for d in result.dispatches[:2]] == [str(spec), None] and not result.spec_unchanged
 
 
@@ -98,24 +98,26 @@ def test_new_rules_that_make_the_model_slower_than_the_old_ones_did_are_dropped(
 
 @pytest.mark.parametrize("text", ["// By hand\nmodule {}", toy_spec({"a": BEST}, "gfx950"), "\0"])
 def test_any_other_file_is_kept_under_a_new_name(tmp_path, spec, text):
-    (tmp_path / "spec.old.mlir").write_text("older")
+    (tmp_path / "spec.old/1").mkdir(parents=True)
+    (tmp_path / "spec.old/1/spec.mlir").write_text("older")
     spec.write_text(text)
     result = run(tmp_path)
-    assert [(tmp_path / f"spec.{n}.mlir").read_text() for n in ("old", "old2")] == ["older", text]
-    assert toy_rules(spec.read_text()).keys() == {"a", "b"} and "spec.old2.mlir" in result.warnings[0]
+    assert [(tmp_path / f"spec.old/{n}/spec.mlir").read_text() for n in (1, 2)] == ["older", text]
+    assert toy_rules(spec.read_text()).keys() == {"a", "b"} and "spec.old/2" in result.warnings[0]
 
 
 def test_a_file_that_appears_during_the_run_is_kept_too(tmp_path, spec):
     spec.write_text(toy_spec({"a": POOR}))
     run(tmp_path, run={"on_progress": lambda progress: spec.write_text("from another run")})
-    assert (tmp_path / "spec.old.mlir").read_text() == "from another run"
+    assert (tmp_path / "spec.old/1/spec.mlir").read_text() == "from another run"
 
 
 def test_a_rule_that_fails_now_is_left_out_but_not_lost(tmp_path, spec):
     spec.write_text(text := toy_spec({"a": BEST}))
     run(tmp_path, recording=lambda d, config: WRONG if config == BEST else toy_recording(d, config))
     assert (
-        BEST not in toy_rules(spec.read_text()).values() and (tmp_path / "spec.old.mlir").read_text() == text
+        BEST not in toy_rules(spec.read_text()).values()
+        and (tmp_path / "spec.old/1/spec.mlir").read_text() == text
     )
 
 
@@ -123,7 +125,7 @@ def test_an_incumbent_that_breaks_the_model_does_not_fail_the_run(tmp_path, spec
     spec.write_text(text := toy_spec({"c": BEST}))
     result = run(tmp_path, skipped="c", compiler=in_the_model(lambda rules: "c" in rules and WRONG))
     assert toy_rules(spec.read_text()).keys() == {"a", "b"} and "break this model" in result.warnings[0]
-    assert (tmp_path / "spec.old.mlir").read_text() == text
+    assert (tmp_path / "spec.old/1/spec.mlir").read_text() == text
 
 
 def test_a_config_of_a_given_spec_races_even_where_the_incumbent_has_a_rule(tmp_path, spec):

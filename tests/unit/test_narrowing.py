@@ -9,9 +9,8 @@ from specmgr.core.records import DEFAULT, HEURISTIC, Config, Trial
 from specmgr.search import STRATEGIES, create_strategy
 from specmgr.search.space import KnobFilter, key, knob_values, spelt_values
 from specmgr.store import Store
-from specmgr.tuning.task import TaskState
 
-from support.toys import GRID, replay_run, toy_space, toy_task, toy_time
+from support.toys import GRID, new_state, replay_run, toy_space, toy_task, toy_time
 
 TILINGS = [
     {"workgroup": (m, 4), "reduction": (k,), **more}
@@ -67,7 +66,7 @@ def test_no_search_leaves_the_narrowed_space_whatever_it_is_hinted(search):
 
 def test_another_heuristic_s_config_is_tried_only_with_the_values():
     task = replace(toy_task(), space=KnobFilter(["waves=2"]).narrow(SPACE))
-    state = TaskState(task, create_strategy("random", task.space, 0), None)
+    state = new_state(task)
     for waves in (1, 2):
         state.offer(Config(f"{waves} waves", knobs={"waves": waves, HEURISTIC: "a flag"}))
     assert [one.config.knobs["waves"] for one in state.ask(5, searching=False)] == [2]

@@ -8,7 +8,8 @@ from specmgr.api import InputError, Options
 from specmgr.iree.flags import passes_flag, passes_in
 from specmgr.iree.ir.split_ops import SplittableOp
 from specmgr.iree.pipeline_options import OPTIONS, available_options, flags_of, option_differences
-from specmgr.specs.build import FlagsFile
+from specmgr.specs.build import Build, flags_file_text
+from specmgr.specs.spec import Stage
 from specmgr.tuning.pipeline.pool import TaskOutlook, remaining_shares
 from specmgr.tuning.pipeline.variants import Moves, split_options
 
@@ -62,11 +63,15 @@ def test_options_are_compared_by_what_they_mean(tuned, used, differences):
 
 
 @pytest.mark.parametrize("backend", ["hip", "cuda"])
-@pytest.mark.parametrize("spec", [None, '/a b/it\'s {a} "spec"\\.mlir'])
-def test_a_flags_file_reads_back_as_it_was_written_with_one_flag_on_each_line(tmp_path, backend, spec):
-    written = FlagsFile(("--iree-opt-data-tiling", *flags_of([BY_NAME["channels-last-hwcf"]])), spec)
-    (path := tmp_path / "m.flags").write_text(text := written.text(backend))
-    assert FlagsFile.read(path) == written
+@pytest.mark.parametrize("name", [None, 'a {a} "spec"\\', "it's"])
+def test_a_flags_file_reads_back_as_it_was_written_with_one_flag_on_each_line(tmp_path, backend, name):
+    flags = (f"--iree-hal-target-device={backend}", *flags_of([BY_NAME["channels-last-hwcf"]]))
+    written, paths = Build(flags), {stage: tmp_path / f"{name}{stage.suffix}" for stage in Stage if name}
+    for stage, spec in paths.items():
+        spec.write_text(stage.noun)
+        written = written.with_spec(stage.noun, stage)
+    (path := tmp_path / "m.flags").write_text(text := flags_file_text(written.naming(paths)))
+    assert Build.load(path) == written
     assert all(len(shlex.split(line)) == 1 for line in text.splitlines())
 
 

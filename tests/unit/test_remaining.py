@@ -2,6 +2,7 @@
 
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -11,10 +12,21 @@ from specmgr.measure.replay import Recorded, ReplayRunner
 from specmgr.model.extract import Lowering
 from specmgr.options import Options
 from specmgr.results import DispatchResult, ModelResult, PipelineResult
-from specmgr.tuning.advice import RunEnd
+from specmgr.specs.build import Build
+from specmgr.tuning.advice import remaining
+from specmgr.tuning.plan import Plan
+from specmgr.tuning.run import ChosenOptions, Tuning
 from specmgr.tuning.validate import Validation
 
 from support.toys import DEFAULT_US, GRID, replay_run, toy_dispatch, toy_recording, toy_task
+
+
+def next_step(results, final, pipeline=None):
+    compiler = SimpleNamespace(lowering=Lowering((), Path(), (), (), (), (), False, ()))
+    tuning = Tuning(
+        ChosenOptions(Build(), Build(), pipeline), compiler, Plan((), {}), None, (), validation=final
+    )
+    return remaining(results, tuning, Options()).next_step
 
 
 def test_the_live_speedup_is_the_whole_model_s_and_ends_near_the_result(tmp_path):
@@ -67,20 +79,15 @@ def test_a_limit_that_stopped_most_candidates_is_named(tmp_path):
 )
 def test_where_no_step_is_left_the_larger_cause_is_named(floor_us, model_us, words):
     results = {"a": DispatchResult("a", "contraction", 1, "improved", best_us=100, floor_us=floor_us)}
-    final, lowering = (
-        Validation(model=ModelResult(tuned_us=model_us)),
-        Lowering((), Path(), (), (), (), (), False, ()),
-    )
-    end = RunEnd(results, (), (), final, lowering, Options(), PipelineResult(None, (), ()))
-    assert words in end.remaining().next_step
+    final = Validation(model=ModelResult(tuned_us=model_us))
+    assert words in next_step(results, final, PipelineResult(None, (), ()))
 
 
 @pytest.mark.parametrize("conclusive", [False, True, None])
 def test_a_run_that_cannot_tell_is_told_to_run_again(conclusive):
     results = {"a": DispatchResult("a", "contraction", 1, "improved", best_us=100, floor_us=20)}
     final = Validation(model=ModelResult(tuned_us=100, conclusive=conclusive))
-    end = RunEnd(results, (), (), final, Lowering((), Path(), (), (), (), (), False, ()), Options(), None)
-    assert ("cannot tell" in end.remaining().next_step) == (conclusive is False)
+    assert ("cannot tell" in next_step(results, final)) == (conclusive is False)
 
 
 @pytest.mark.parametrize(("slowdown", "warns"), [(1.1, False), (1.6, True), (0.6, True)])

@@ -12,11 +12,10 @@ import pytest
 
 from specmgr.commands.report import report
 from specmgr.core.records import DEFAULT
-from specmgr.generators.rules import REPAIR_NOTE
 from specmgr.measure.protocols import Failure
 from specmgr.measure.replay import Recorded, ReplayBuilder, ReplayRunner
 from specmgr.store import Store
-from specmgr.tuning.confirm import EarlyRaces
+from specmgr.tuning.confirm import Confirmer
 
 from support.toys import CHIP, DEFAULT_US, GRID, WRONG, replay_run, toy_dispatch, toy_recording, toy_task
 
@@ -60,19 +59,24 @@ def test_a_stopped_run_writes_its_best_so_far_and_keeps_the_file_that_was_there(
     result = replay_run(tmp_path, [toy_task()], recording, run={"stop": stop}, trials=None)
     assert result.interrupted and sum(result.dispatches[0].trials.values()) < 30
     assert (
-        "@match_a" in Path(result.spec).read_text() and (tmp_path / "spec.old.mlir").read_text() == "earlier"
+        "@match_a" in Path(result.spec).read_text()
+        and (tmp_path / "spec.old/1/spec.mlir").read_text() == "earlier"
     )
 
 
 def test_a_wrong_default_is_repaired_and_the_search_starts_again(tmp_path):
     def recording(dispatch, config):
-        return WRONG if config == DEFAULT and not dispatch.default_spec else toy_recording(dispatch, config)
+        return (
+            WRONG
+            if config == DEFAULT and not dispatch.baseline.is_repair
+            else toy_recording(dispatch, config)
+        )
 
     result = replay_run(tmp_path, [toy_task()], recording)
     [dispatch] = result.dispatches
     assert (dispatch.outcome, dispatch.trials) == ("improved", {"ok": 12})
     assert "MISCOMPILES" in dispatch.reason
-    assert REPAIR_NOTE in Path(result.spec).read_text() and "DO NOT COMPILE" in result.warnings[0]
+    assert '| {"repair": true}' in Path(result.spec).read_text() and "DO NOT COMPILE" in result.warnings[0]
 
 
 def test_a_hurried_run_has_its_rules_on_disk_before_the_whole_model_is_checked(tmp_path):
@@ -82,11 +86,11 @@ def test_a_hurried_run_has_its_rules_on_disk_before_the_whole_model_is_checked(t
         if progress.trials > 5:
             hurry.set()
         if progress.phase == "proving":
-            on_disk.append((tmp_path / "spec.partial.mlir").read_text())
+            on_disk.append((tmp_path / "spec.mlir.partial").read_text())
 
     result = replay_run(tmp_path, [toy_task()], run={"hurry": hurry, "on_progress": on_progress}, trials=None)
     assert result.interrupted and on_disk == [Path(result.spec).read_text()]
-    assert not (tmp_path / "spec.partial.mlir").exists()
+    assert not (tmp_path / "spec.mlir.partial").exists()
 
 
 def test_a_run_fails_only_if_every_default_does(tmp_path):
@@ -134,7 +138,7 @@ def test_the_model_s_process_does_not_start_up_during_a_race_on_the_cpu(
         ReplayRunner, "race", lambda *arguments: steps.append("race") or true_race(*arguments)
     )
     monkeypatch.setattr(ReplayRunner, "prepare_models", lambda self: steps.append("start"))
-    monkeypatch.setattr(EarlyRaces, "start", lambda *arguments: None)
+    monkeypatch.setattr(Confirmer, "race_early", lambda *arguments: None)
     replay_run(tmp_path, [toy_task()], chip=dataclasses.replace(CHIP, backend=backend))
     assert steps == order
 

@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import Future
+from dataclasses import replace
 
 import pytest
 
@@ -9,14 +10,28 @@ from specmgr.core.records import DEFAULT, HEURISTIC, Config, Trial
 from specmgr.measure.protocols import Failure
 from specmgr.measure.replay import Recorded
 from specmgr.options import Options
-from specmgr.search import create_strategy
 from specmgr.store import Store
 from specmgr.store.cache import Conditions, TrialCache
-from specmgr.tuning.baseline import is_suspect, possible_repairs
-from specmgr.tuning.scheduler import TaskScheduler, priority, should_stop
-from specmgr.tuning.task import TaskState, TaskStats
+from specmgr.tuning.baseline import DefaultChecks
+from specmgr.tuning.policy import POLICY
+from specmgr.tuning.scheduler import Scheduler, priority, should_stop
+from specmgr.tuning.task import TaskStats
 
-from support.toys import replay_context, toy_config, toy_dispatch, toy_recording, toy_task, toy_time
+from support.stored_runs import begin_run
+from support.toys import (
+    CHIP,
+    new_state,
+    replay_context,
+    toy_config,
+    toy_dispatch,
+    toy_recording,
+    toy_task,
+    toy_time,
+)
+
+
+def reused_by(state):
+    return sum(trial.reused for trial in state.own_trials.values())
 
 
 def stats_after(best_us, trials_without_gain, floor_us=None):
@@ -53,16 +68,21 @@ def test_a_task_that_is_far_off_is_never_given_up_and_costs_the_others_nothing()
 def schedule(db):
     """Search some tasks, until `total` trials have ended or nothing is left to try."""
 
-    def run(tasks, recording=toy_recording, total=10**6, helpers=(), **options):
+    def run(tasks, recording=toy_recording, total=10**6, heuristics=(), policy=POLICY, **options):
         members, settings = (
             [m for task in tasks for m in task.members],
             Options(**{"search": "random"} | options),
         )
         with Store(db) as store, replay_context(members, recording) as context:
             cache = TrialCache(store, Conditions(), settings)
-            log = cache.begin_run("model", members, 0.0)
-            scheduler = TaskScheduler(tasks, context.evaluator, cache, log, settings, *helpers)
-            scheduler.run(lambda: scheduler.ended < total)
+            scheduler = Scheduler(
+                context.evaluator, cache, begin_run(store, cache, members), settings, policy=policy
+            )
+            scheduler.expect(heuristics)
+            scheduler.focus(map(scheduler.add, tasks))
+            while scheduler.ended < total and scheduler.step():
+                pass
+            scheduler.finish()
         return scheduler.states
 
     return run
@@ -78,10 +98,8 @@ def test_the_search_goes_on_while_the_queue_is_full_of_the_candidates_of_a_task_
 
     with Store(db) as store, replay_context(members, recording) as context:
         cache = TrialCache(store, Conditions(), options)
-        scheduler = TaskScheduler(
-            tasks, context.evaluator, cache, cache.begin_run("m", members, 0.0), options
-        )
-        (first, second), turns = scheduler.states, []
+        scheduler = Scheduler(context.evaluator, cache, begin_run(store, cache, members), options)
+        (first, second), turns = map(scheduler.add, tasks), []
 
         def goes_on():
             if turns or (first.stats.ended and not context.evaluator.has_room()):
@@ -93,7 +111,8 @@ def test_the_search_goes_on_while_the_queue_is_full_of_the_candidates_of_a_task_
 
         scheduler.focus([first])
         try:
-            scheduler.run(goes_on)
+            while goes_on() and scheduler.step():
+                pass
         finally:
             released.set()
     assert second.stats.ended >= 5
@@ -108,7 +127,7 @@ def test_most_trials_go_to_the_task_that_takes_most_time_but_every_task_gets_som
 
 def test_a_search_makes_as_many_trials_as_it_may_and_a_second_one_reuses_them(schedule):
     [first], [second] = (schedule([toy_task()], trials=trials) for trials in (10, 15))
-    assert (len(first.own_trials), len(second.own_trials), second.reused["a"]) == (
+    assert (len(first.own_trials), len(second.own_trials), reused_by(second)) == (
         10,
         15,
         9,
@@ -123,9 +142,9 @@ def test_the_other_members_try_only_the_promising_configs(schedule):
     assert state.time_us(best) == 6 * toy_time(best.knobs)
 
 
-def test_a_guided_search_stops_by_itself(schedule, monkeypatch):
-    monkeypatch.setattr("specmgr.tuning.scheduler._LONGEST_PATIENCE", 30)
-    [state] = schedule([toy_task()], lambda *_: Recorded([50.0]), search="guided")
+def test_a_guided_search_stops_by_itself(schedule):
+    policy = replace(POLICY, longest_patience=30)
+    [state] = schedule([toy_task()], lambda *_: Recorded([50.0]), search="guided", policy=policy)
     assert 30 <= len(state.own_trials) <= 33
 
 
@@ -139,8 +158,8 @@ def test_a_task_whose_default_fails_gets_no_more_candidates(schedule):
 
 def test_a_config_from_the_heuristics_goes_ahead_of_the_space(schedule):
     offered, answer = Config("offered", knobs={**toy_config(32).knobs, HEURISTIC: "flag"}), Future()
-    answer.set_result([("a", offered)])
-    [state] = schedule([toy_task()], helpers=(None, [answer]), trials=8)
+    answer.set_result([(toy_dispatch(), offered)])
+    [state] = schedule([toy_task()], heuristics=[answer], trials=8)
     assert list(state.own_trials)[:2] == [DEFAULT, offered] and len(state.own_trials) == 8
 
 
@@ -151,7 +170,7 @@ def test_dispatches_of_one_name_in_two_lowerings_are_kept_apart(schedule):
     tasks = [toy_task(toy_dispatch(flags=flags)) for flags in ((), ("--slower",))]
     for reused in (0, 5):
         states = schedule(tasks, recording, trials=6)
-        assert [(state.default_us, state.reused.total()) for state in states] == [
+        assert [(state.default_us, reused_by(state)) for state in states] == [
             (100, reused),
             (200, reused),
         ]
@@ -160,6 +179,7 @@ def test_dispatches_of_one_name_in_two_lowerings_are_kept_apart(schedule):
 @pytest.mark.parametrize(("status", "suspect"), [("wrong_result", True), ("ok", False)])
 def test_a_default_that_disagrees_with_itself_is_suspect(status, suspect):
     task = toy_task()
-    state = TaskState(task, create_strategy("random", task.space, 0), None)
+    state = new_state(task)
     state.resume(task.representative, [Trial("a", DEFAULT, status)])
-    assert is_suspect(state) == suspect and DEFAULT not in possible_repairs(state)
+    checks = DefaultChecks(None, None, CHIP)
+    assert checks.in_doubt(state) == suspect and DEFAULT not in checks.possible_repairs(state)

@@ -5,8 +5,8 @@ import re
 
 import pytest
 
-from specmgr.core.records import DEFAULT, Candidate, Trial
-from specmgr.generators.rules import REPAIR_NOTE, ExistingRule
+from specmgr.core.records import DEFAULT, Trial
+from specmgr.generators.rules import Candidate, ExistingRule
 from specmgr.tuning.confirm import Confirmation, ContestantTimes
 from specmgr.tuning.rules import RuleSelection
 
@@ -40,7 +40,7 @@ def selecting(confirmations, rules=(), repaired=(), is_repair=False):
         if member.id in dict(rules)
     }
     with replay_context(members) as context:
-        yield RuleSelection(context, confirmations, (), existing, repaired)
+        yield RuleSelection(context, context.own, confirmations, (), existing, repaired)
 
 
 def configs(selection, winners):
@@ -61,7 +61,7 @@ def test_a_winner_gets_a_rule_with_its_times_and_the_others_keep_their_default()
         ("theirs", None, 50, None),
         ("theirs", None, 100, None),
         ("theirs", 20, 50, None),  # Another model may need it.
-        ("match_a", 20, 50, "is replaced by a faster one"),
+        ("match_a", 20, 50, "replaced"),
         ("theirs", None, 150, "is left out: the default now beats it"),
         ("theirs", None, WRONG_TRIAL, "is left out: it ends in wrong_result"),
     ],
@@ -69,7 +69,7 @@ def test_a_winner_gets_a_rule_with_its_times_and_the_others_keep_their_default()
 def test_an_existing_rule_goes_only_if_it_fails_or_is_of_no_more_use(name, new_us, old_us, fate):
     with selecting([raced(toy_task(), new_us, old_us)], {"a": name}) as selection:
         reasons = list(selection.left_out(selection.winners).values())
-    assert reasons == [f"the rule @{name} of old.mlir {fate}"] * bool(fate)
+    assert reasons == {None: [], "replaced": [None]}.get(fate, [f"the rule @{name} of old.mlir {fate}"])
 
 
 def test_a_rule_that_is_slower_on_one_dispatch_stays_for_another():
@@ -79,7 +79,7 @@ def test_a_rule_that_is_slower_on_one_dispatch_stays_for_another():
 
 
 def test_an_old_repair_is_blamed_only_once_this_run_has_a_right_default():
-    task = toy_task().repaired(REPAIR)
+    task = toy_task().with_baseline(REPAIR, "it is wrong")
     for repaired, kept in (((), True), ([task], False)):
         with selecting(
             [raced(task, old_us=WRONG_TRIAL)], {"a": "old"}, repaired, is_repair=True
@@ -88,11 +88,11 @@ def test_an_old_repair_is_blamed_only_once_this_run_has_a_right_default():
 
 
 def test_a_repaired_task_has_a_marked_rule_with_its_winner_or_without():
-    task = toy_task().repaired(REPAIR)
+    task = toy_task().with_baseline(REPAIR, "it is wrong")
     with selecting([raced(task, new_us=40)], repaired=[task]) as selection:
         for winners, config in ((selection.winners, NEW), ([], REPAIR)):
             spec = selection.spec(winners)
-            assert spec.count(REPAIR_NOTE) == 1 and config.text in spec
+            assert spec.count('{"repair": true}') == 1 and config.text in spec
             assert configs(selection, winners) == {"a": config}
 
 

@@ -6,14 +6,16 @@ import random
 import pytest
 
 from specmgr.core.calls import Argument, SizeRange, SizeUse
+from specmgr.core.deadline import Deadline
 from specmgr.core.errors import InputError
 from specmgr.core.records import DEFAULT, Dispatch, Launch
 from specmgr.measure.replay import Recorded
 from specmgr.model.dynamic_ops import DynamicOp, Place
 from specmgr.model.inputs import at_larger_sizes, bind_sizes, read_inputs
 from specmgr.specs.matcher import DispatchSignature
-from specmgr.tuning.confirm import Pace, confirm
+from specmgr.tuning.confirm import Confirmer
 from specmgr.tuning.pipeline.specialize import SizeGroup, first_groups, merged_groups, range_rule
+from specmgr.tuning.policy import Pace
 
 from support.toys import replay_context, replay_run, searched_state, toy_config, toy_dispatch, toy_task
 
@@ -79,7 +81,7 @@ def at_two_sizes(second_is_tuned):
 def confirmed(dispatch, times):
     state = searched_state(toy_task(dispatch), BEST, SECOND)
     with replay_context([dispatch], lambda _, config: Recorded(times[config])) as context:
-        return confirm(context.evaluator, [state], {}, "cpu", Pace())[state.task]
+        return Confirmer(context.evaluator, {}, "cpu").confirm([state], Pace(), Deadline())[state.task]
 
 
 def test_a_finalist_that_loses_at_one_of_the_sizes_is_out_however_much_it_gains_at_the_other():

@@ -8,31 +8,28 @@ import pytest
 from specmgr.commands.report import report
 from specmgr.core.errors import InputError, SpecmgrError
 from specmgr.core.files import write_atomically
-from specmgr.core.records import DEFAULT, Annotation, Config, Resources, Trial
+from specmgr.core.records import DEFAULT, Config, Resources, Trial
 from specmgr.store import Store, default_path
 from specmgr.store.schema import MIGRATIONS, VERSION
 
 from support.paths import ROOT
 from support.stored_runs import from_fixture
 
-CONFIG = Config(
-    "info'); DROP TABLE trials; --",
-    (Annotation(1, "lowering_config", "é"),),
-    {"workgroup": (64, 0), "pipeline": "P"},
-)
+CONFIG = Config("info'); DROP TABLE trials; --\né", {"workgroup": (64, 0), "pipeline": "P"}, "toy")
 TRIAL = Trial("name", CONFIG, "ok", 12.5, 23, Resources(96, 8, 1024), "", 0.4, "hip:0")
 
 
 def test_a_trial_comes_back_whole(tmp_path):
     with Store(tmp_path / "new/folder/db") as store:
-        store.add(store.begin_run("model", {}, []), 1.5, [("key", "family", TRIAL)])
+        store.add(store.begin_run("model", {}), 1.5, [("key", "family", TRIAL)], {"toy": "7"})
     with Store(tmp_path / "new/folder/db") as store:
         [found] = store.trials("key", "name")
         assert (found.trial, found.trial.config.knobs, found.elapsed_s) == (TRIAL, CONFIG.knobs, 1.5)
-        assert store.winners("family", 3) == [CONFIG.knobs] and store.trials("other", "name") == []
+        assert found.generator_version == "7" and not store.winners("family", "iree", 3)
+        assert store.winners("family", "toy", 3) == [CONFIG.knobs] and store.trials("other", "name") == []
 
 
-@pytest.mark.parametrize("version", range(1, VERSION + 1))
+@pytest.mark.parametrize("version", [1, 2])
 def test_a_store_of_every_released_format_opens_whole(tmp_path, version):
     with Store(from_fixture(tmp_path, version)) as store:
         [run] = store.runs()
@@ -57,7 +54,8 @@ def test_a_migrated_store_gives_every_report_that_its_release_gave(tmp_path):
     released, before = (ROOT / "tests/stores/format1_timed.jsonl").read_text(), path.read_bytes()
 
     def exports():
-        return "".join(report(path, run=run, format="json") for run in (1, 2, 3))
+        text = "".join(report(path, run=run, format="json") for run in (1, 2, 3))
+        return text.replace(', "generator": "iree"', "")
 
     assert exports() == released and path.read_bytes() == before
     Store(path).close()
@@ -118,10 +116,13 @@ def test_a_store_that_cannot_be_read_is_not_touched(tmp_path, spoil, message):
 def test_several_runs_may_create_and_share_one_store(tmp_path):
     def run(number):
         with Store(tmp_path / "db") as store:
-            run = store.begin_run("model", {}, [])
+            run = store.begin_run("model", {})
             for index in range(20):
                 store.add(
-                    run, 0, [("key", "family", Trial("name", Config(f"{number // 2} {index}"), "compiled"))]
+                    run,
+                    0,
+                    [("key", "family", Trial("name", Config(f"{number // 2} {index}"), "compiled"))],
+                    {},
                 )
 
     with ThreadPoolExecutor(4) as pool:

@@ -1,19 +1,19 @@
 """Validating a spec on the whole model, in which a rule that won alone may still do harm."""
 
-import math
 import re
 
 import pytest
 
+from specmgr.core.deadline import Deadline
 from specmgr.core.errors import SpecmgrError
 from specmgr.core.records import DEFAULT
-from specmgr.measure.protocols import ModelBuild, Race
+from specmgr.measure.model_bench import ModelBench
+from specmgr.measure.protocols import CompiledModel, Race
 from specmgr.measure.replay import Recorded, ReplayCompiler, ReplayRunner
 from specmgr.results import ModelResult
 from specmgr.tuning.budget import Budget
 from specmgr.tuning.confirm import Confirmation, ContestantTimes
-from specmgr.tuning.model_builds import ModelBuilds
-from specmgr.tuning.rules import RuleSelection
+from specmgr.tuning.rules import RuleSelection, with_configs
 from specmgr.tuning.validate import Validator
 
 from support.toys import WRONG, replay_context, replay_run, toy_config, toy_dispatch, toy_recording, toy_task
@@ -28,15 +28,25 @@ def validate(names, in_model, compiler=ReplayCompiler, repaired=""):
         return (config == NEW and in_model.get(dispatch.name)) or toy_recording(dispatch, config)
 
     tasks = [toy_task(toy_dispatch(name)) for name in names]
-    tasks = [task.repaired(REPAIR) if task.representative.name in repaired else task for task in tasks]
+    tasks = [
+        task.with_baseline(REPAIR, "it is wrong") if task.representative.name in repaired else task
+        for task in tasks
+    ]
     times = [{task.representative.id: 1.0} for task in tasks]
     races = [
         Confirmation(t, ContestantTimes(DEFAULT, us), None, ContestantTimes(NEW, us))
         for t, us in zip(tasks, times, strict=True)
     ]
     with replay_context([task.representative for task in tasks], recording, compiler) as context:
-        selection = RuleSelection(context, races, (), {}, [task for task in tasks if task.repair])
-        return Validator(selection, ModelBuilds(context), Budget(math.inf, 0)).validate()
+        return validated(context, races)
+
+
+def validated(context, races):
+    repaired = [race.task for race in races if race.task.baseline.is_repair]
+    matched = {task.matcher: task.members for task in repaired}
+    baseline = with_configs(context, context.own, matched, lambda member: member.baseline.config)
+    selection = RuleSelection(context, context.own, races, (), {}, repaired)
+    return Validator(selection, ModelBench(context), Budget(Deadline()), baseline).validate()
 
 
 def ruled(result):
@@ -68,7 +78,7 @@ def test_of_two_rules_that_fail_only_together_the_later_is_dropped():
     class Clashing(ReplayCompiler):
         def build(self, spec, *more):
             clash = spec and "@match_a" in spec and "@match_c" in spec
-            return ModelBuild(None, "they clash", 0.0) if clash else super().build(spec, *more)
+            return CompiledModel(None, "they clash", 0.0) if clash else super().build(spec, *more)
 
     result = validate("abc", {}, Clashing)
     assert (ruled(result), rejected(result)) == ("ab", {"c": "they clash"})
@@ -85,20 +95,23 @@ def test_a_model_that_gets_slower_gets_no_spec_but_its_repairs():
 def test_a_model_that_does_not_compile_untuned_still_gets_its_rules_with_a_warning():
     class Unfinished(ReplayCompiler):
         def build(self, spec, expected=(), finish=True, timeout_s=None):
-            return ModelBuild(None, "the model does not compile" if finish else None, 0.0)
+            return CompiledModel(None, "the model does not compile" if finish else None, 0.0)
 
     result = validate("a", {}, Unfinished)
     assert (ruled(result), result.model.verdict) == ("a", "not_run")
     assert result.warnings[0].startswith("even untuned, the model does not compile")
 
 
-def test_a_fault_that_no_winner_causes_is_an_error():
+def test_a_fault_that_no_winner_causes_is_an_error(tmp_path):
     class Broken(ReplayCompiler):
         def build(self, spec, *more):
-            return ModelBuild(None, "it breaks", 0.0) if spec else super().build(spec, *more)
+            is_tuned = spec and "// date:" in spec
+            return CompiledModel(None, "it breaks", 0.0) if is_tuned else super().build(spec, *more)
 
+    tasks = [toy_task(toy_dispatch("a")), toy_task(toy_dispatch("b")).with_baseline(REPAIR, "it is wrong")]
     with pytest.raises(SpecmgrError, match=r"no spec was written.*it breaks"):
-        validate("ab", {}, Broken, repaired="b")
+        replay_run(tmp_path, tasks, compiler=Broken)
+    assert not (tmp_path / "spec.mlir").exists()
 
 
 def test_outputs_that_are_not_finite_get_a_warning_only_where_there_is_a_rule(tmp_path, monkeypatch):
@@ -128,9 +141,8 @@ def test_the_warning_names_the_member_whose_outputs_are_not_finite(tmp_path, mon
 
 
 def test_a_repair_that_was_checked_on_such_outputs_gets_the_warning_too():
-    task = toy_task(dispatch := toy_dispatch("broken")).repaired(REPAIR)
+    task = toy_task(dispatch := toy_dispatch("broken")).with_baseline(REPAIR, "it is wrong")
     race = Confirmation(task, ContestantTimes(DEFAULT, not_finite=frozenset([dispatch.id])))
     with replay_context([dispatch], toy_recording, ReplayCompiler) as context:
-        selection = RuleSelection(context, [race], (), {}, [task])
-        result = Validator(selection, ModelBuilds(context), Budget(math.inf, 0)).validate()
+        result = validated(context, [race])
     assert ruled(result) == "broken" and "outputs of broken are not finite" in " ".join(result.warnings)

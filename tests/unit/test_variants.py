@@ -16,7 +16,7 @@ from specmgr.core.ops import Operand
 from specmgr.core.records import DEFAULT
 from specmgr.iree.pipeline_options import OPTIONS
 from specmgr.iree.target import Chip
-from specmgr.measure.protocols import Failure, ModelBuild
+from specmgr.measure.protocols import CompiledModel, Failure
 from specmgr.measure.replay import Recorded, ReplayCompiler
 from specmgr.model.extract import Lowering
 
@@ -40,7 +40,7 @@ def recording(dispatch, config):
     name, default_us, tuned_us = dispatch.name.split("_")
     if name == "crashing":
         return Recorded(failure=Failure("crash", "an illegal address"))
-    if name.startswith("broken") and config == DEFAULT and not dispatch.default_spec:
+    if name.startswith("broken") and config == DEFAULT and not dispatch.baseline.is_repair:
         return Recorded(failure=Failure("compile_error", "out of stack"))
     if config == DEFAULT or tuned_us == "0":
         return Recorded([float(default_us)])
@@ -54,7 +54,7 @@ class WrongAsAWhole(ReplayCompiler):
 
 class NotCompiling(ReplayCompiler):
     def build(self, *_, **__):
-        return ModelBuild(None, "it does not compile: out of stack", 0.0)
+        return CompiledModel(None, "it does not compile: out of stack", 0.0)
 
 
 class SlowAsAWhole(ReplayCompiler):
@@ -65,7 +65,8 @@ class SlowAsAWhole(ReplayCompiler):
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     """Tune a model whose dispatches, and whose compiler, are functions of the names of the options that are on."""
-    monkeypatch.setattr("specmgr.tuning.plan.build_space", lambda *_: toy_space())
+    monkeypatch.setattr("specmgr.generators.iree.build_space", lambda *_: toy_space())
+    monkeypatch.chdir(tmp_path)
     (model := tmp_path / "model.mlir").write_text("module {}")
 
     def tuned(
@@ -78,7 +79,8 @@ def run(tmp_path, monkeypatch):
     ):
         user_flags = tuple(options.get("compiler_flags", ()))
 
-        def lower(added):
+        def lower(build):
+            added = tuple(flag for flag in build.flags if flag not in user_flags)
             on = {name for name, flags in FLAGS.items() if set(flags) <= {*user_flags, *added}}
             dispatches = tuple(replace(dispatch, flags=added) for dispatch in dispatches_under(on))
             lowering = Lowering(added, Path(), dispatches, (), (), (), False, (), splits(on), splits(on))
@@ -124,19 +126,19 @@ def test_two_options_that_do_nothing_alone_are_found_and_each_has_its_reason(run
         "without it, the kernels take 4.5"
     ] * 2
     assert (result.model.baseline_us, round(result.model.tuned_us, -1)) == (530, 90)
-    spec = f"--iree-codegen-tuning-spec-path={tmp_path / 'm.mlir'}"
+    spec = "--iree-codegen-tuning-spec-path=m.mlir"
     assert (tmp_path / "m.flags").read_text().split() == [*result.pipeline.flags, spec]
-    assert f"@{tmp_path / 'm.flags'}" in shlex.split(result.command)
+    assert "@m.flags" in shlex.split(result.command)
     assert f"// options: {' '.join(result.pipeline.flags)}\n" in (tmp_path / "m.mlir").read_text()
 
 
 def test_a_dispatch_that_variants_share_makes_each_trial_once(run, tmp_path):
     result = run(needs_both)
     with contextlib.closing(sqlite3.connect(tmp_path / "trials.db")) as store:
-        repeats = "SELECT count(*) FROM trials WHERE compilation_info != '' GROUP BY dispatch_key, config_key"
+        repeats = "SELECT count(*) FROM trials WHERE config != '' GROUP BY dispatch_key, config_key"
         assert set(store.execute(repeats)) == {(1,)}
         assert store.execute("SELECT count(*) FROM runs").fetchone() == (1,)
-    assert result.dispatches[0].reused > 1
+    assert result.dispatches[0].trials == {"ok": 12} and result.dispatches[0].reused == 0
 
 
 def test_the_variant_that_is_faster_untuned_loses_to_the_one_that_is_faster_tuned(run):
@@ -312,7 +314,7 @@ def test_an_option_that_only_saves_submissions_is_chosen_once_it_is_allowed(run)
 def test_a_knob_narrows_the_space_of_every_variant(run, tmp_path):
     assert chosen(run(needs_both, knobs=["reduction=4"])) == {"im2col", "data-tiling"}
     with contextlib.closing(sqlite3.connect(tmp_path / "trials.db")) as store:
-        rows = store.execute("SELECT knobs FROM trials WHERE compilation_info != ''").fetchall()
+        rows = store.execute("SELECT knobs FROM trials WHERE config != ''").fetchall()
     assert len(rows) > 12 and {tuple(json.loads(knobs)["reduction"]) for (knobs,) in rows} == {(4,)}
     with pytest.raises(InputError, match="no config has that value"):
         run(needs_both, knobs=["reduction=3"])

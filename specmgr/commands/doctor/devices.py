@@ -8,9 +8,10 @@ from specmgr.commands.doctor.sample_model import MODEL, TIMING, FirstDispatch, r
 from specmgr.commands.doctor.vendors import STUCK_DRIVER
 from specmgr.core.errors import DeviceError, InputError, SpecmgrError, WorkerTimeoutError
 from specmgr.core.files import Source
-from specmgr.core.records import DEFAULT, Backend, Candidate, DeviceInfo
+from specmgr.core.records import DEFAULT, Backend, DeviceInfo
 from specmgr.core.worker import Worker
 from specmgr.devices import rocm, worker_environment
+from specmgr.generators.rules import Candidate
 from specmgr.iree.release import COMPILER_VERSION
 from specmgr.iree.target import Target, start_compiler
 from specmgr.measure import rocprof
@@ -18,6 +19,7 @@ from specmgr.measure.builder import compile_candidate
 from specmgr.measure.model_compiler import Lowerings
 from specmgr.measure.protocols import BuildSettings
 from specmgr.model.extract import Selection
+from specmgr.specs.build import Build
 
 _Finding = tuple[CheckStatus, str]
 
@@ -111,7 +113,7 @@ class _DeviceTest:
         settings = BuildSettings(target.backend, target.flags, arch, STEP_TIMEOUT_S)
         source = Source("<self-test>", MODEL.encode())
         with contextlib.closing(Lowerings(source, chip, Selection(), settings, compiler)) as lowerings:
-            model = lowerings.lower(())
+            model = lowerings.lower(Build.of(target.flags))
             self._dispatch = model.lowering.dispatches[0]
             arguments = (Candidate(self._dispatch, DEFAULT), target.backend, arch, True)
             self._artifact = compiler.call(compile_candidate, *arguments, timeout_s=STEP_TIMEOUT_S)

@@ -16,12 +16,11 @@ from specmgr.core.records import Flags
 from specmgr.devices import find_devices, runs_on
 from specmgr.iree.flags import expanded_flags, named_target, named_values, spelled, with_flags
 from specmgr.options import Options
-from specmgr.specs.build import FlagsFile
-from specmgr.tuning.output import flags_path
+from specmgr.specs.build import Build, flags_path
 
 NAME, TARGET = "{name}", "{target}"
 
-_BESIDE_OUTPUT = r"(\.split|\.ranges)?(\.(old|partial)\d*)?(\.mlir|\.flags)?"
+_BESIDE_OUTPUT = r"(\.split|\.ranges)?(\.(old|partial)\d*)?(\.mlir|\.flags)?(\.partial[.\d]*|/\d+/.*)?"
 _KEPT_IMPORT = r"\.imported\d*\.(mlir|irpa)"
 
 
@@ -63,8 +62,8 @@ class ProjectModel:
         output = self.output(target)
         if not (path := flags_path(output)).is_file():
             return None
-        spec = FlagsFile.read(path).spec
-        current = Path(spec).name == output.name if spec else self.pipeline or not output.exists()
+        spec = Build.load(path).spec
+        current = Path(spec.name).name == output.name if spec else self.pipeline or not output.exists()
         return path if current else None
 
     def choose_target(self, *, runs: bool = True) -> str:
@@ -121,6 +120,7 @@ class Project:
             specs=self.specs(name, target),
             budget_s=model.budget_s,
             pipeline=model.pipeline,
+            root=model.root,
         )
 
     def specs(self, name: str, target: str) -> list[Path]:
@@ -142,9 +142,6 @@ class Project:
         output = model.output(target)
         if (flags_file := model.flags_file(target)) is None:
             return [output] if output.is_file() else self.specs(name, target)
-        if (spec := FlagsFile.read(flags_file).spec) and not is_same_file(spec, output):
-            problem = f"{flags_file} was written in another folder, and names {spec}"
-            raise InputError(printable(f"{problem}; change its paths to this folder's, or tune {name} again"))
         return [flags_file]
 
     def _is_written(self, path: Path) -> bool:

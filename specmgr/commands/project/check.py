@@ -11,21 +11,14 @@ from specmgr.commands.release_check import require_working_release
 from specmgr.core.files import Source, StrPath
 from specmgr.core.records import Flags
 from specmgr.iree.flags import (
-    checked_flags,
     expanded_flags,
     named_target,
-    named_values,
-    range_spec_in,
-    spelled,
     with_flags,
 )
-from specmgr.iree.release import SPLIT_SPEC_FLAG
 from specmgr.model.open import open_model
-from specmgr.specs.build import FlagsFile, unpack_flags_files
+from specmgr.specs.build import Build, stale_paths, unpack_flags_files
 from specmgr.specs.lint.results import IDLE_CODES, CheckResult, RuleMatches, merged
 from specmgr.specs.spec import Finding
-from specmgr.tuning.output import ranges_path, split_path
-from specmgr.tuning.side_specs import with_moved_spec
 
 
 class _SpecSet(NamedTuple):
@@ -57,7 +50,7 @@ def check_project(
     models = [project.model(name) for name in dict.fromkeys(names or project.models)]
     given_specs = unpack_flags_files(specs, compiler_flags) if specs else None
     cases: list[CheckCase] = []
-    missing: list[Finding] = []
+    of_files: list[Finding] = []
     for model in models:
         own = [t for t in asked if names or t in model.targets or t not in listed or not model.targets]
         if asked and not own:
@@ -68,8 +61,9 @@ def check_project(
                 builds = [_SpecSet(given_specs[0], model.flags(given_specs[1]), shared=True)]
             else:
                 builds = _builds(project, model, target, compiler_flags)
+                of_files += stale_paths(file) if (file := model.flags_file(target)) else ()
             if not builds and model.needs_spec:
-                missing.append(_missing_spec(project, model, target))
+                of_files.append(_missing_spec(project, model, target))
             # With no target named, the specs say what they are for. Those that say nothing follow the output.
             stated = [implied_targets(one.sources, one.flags) if target == "auto" else [] for one in builds]
             for (sources, flags, shared), implied in zip(builds, stated, strict=True):
@@ -79,7 +73,7 @@ def check_project(
     result = merged(check_cases(cases))
     excused = _judged_elsewhere(project, models, result) if not specs else set()
     kept = (f for f in result.findings if f.code not in IDLE_CODES or (f.file, f.rule) not in excused)
-    return replace(result, findings=(*missing, *kept))
+    return replace(result, findings=(*of_files, *kept))
 
 
 def _builds(project: Project, model: ProjectModel, target: str, given: Sequence[str]) -> list[_SpecSet]:
@@ -87,14 +81,9 @@ def _builds(project: Project, model: ProjectModel, target: str, given: Sequence[
     builds: list[_SpecSet] = []
     output = model.output(target)
     if path := model.flags_file(target):
-        # Its paths are those of the machine that wrote it, so the files beside it are taken in their place.
-        found, split = FlagsFile.read(path), split_path(output)
-        paths, pairs = [output] if found.spec else [], named_values(_with_local_ranges(found.flags, output))
-        if Path(dict(pairs).get(SPLIT_SPEC_FLAG, "")).name == split.name:
-            paths, pairs = [*paths, split], [pair for pair in pairs if pair[0] != SPLIT_SPEC_FLAG]
-        tuned = replace(model, own_flags=with_flags(expanded_flags(model.own_flags), spelled(pairs)))
-        flags = tuned.flags(given)
-        builds.append(_opened(paths, flags, shared=False))
+        build = Build.load(path)
+        tuned = replace(model, own_flags=with_flags(expanded_flags(model.own_flags), build.untuned.naming()))
+        builds.append(_opened([output] if build.spec else [], tuned.flags(given), shared=False))
     elif output.is_file():
         builds.append(_opened([output], model.flags(given), shared=False))
     if starting := project.specs(model.name, target):
@@ -102,14 +91,9 @@ def _builds(project: Project, model: ProjectModel, target: str, given: Sequence[
     return builds
 
 
-def _with_local_ranges(flags: Flags, output: Path) -> Flags:
-    named, local = range_spec_in(flags), ranges_path(output)
-    return with_moved_spec(flags, Path(named), local) if named and Path(named).name == local.name else flags
-
-
 def _opened(paths: Sequence[Path], flags: Flags, *, shared: bool) -> _SpecSet:
-    """A flags file may name no spec, when its options alone were the gain."""
-    return _SpecSet(*(unpack_flags_files(paths, flags) if paths else ((), checked_flags(flags))), shared)
+    sources, others = unpack_flags_files(paths, flags, may_be_empty=True)
+    return _SpecSet(sources, others, shared)
 
 
 def _missing_spec(project: Project, model: ProjectModel, target: str) -> Finding:

@@ -36,7 +36,17 @@ def report(
 
 _COLUMNS = (
     *("dispatch", "kind", "calls", "run", "elapsed_s", "default", "status", "median_us", "samples"),
-    *("registers", "spill_bytes", "shared_bytes", "compile_s", "device", "message", "knobs", "config"),
+    *(
+        "registers",
+        "spill_bytes",
+        "shared_bytes",
+        "compile_s",
+        "device",
+        "message",
+        "knobs",
+        "config",
+        "generator",
+    ),
 )
 
 # A spreadsheet takes text that starts like this for a formula, a number or a date.
@@ -68,6 +78,7 @@ def _rows(dispatches: Sequence[DispatchTrials]) -> Iterator[tuple[object, ...]]:
                 *(used.registers, used.spill_bytes, used.shared_bytes),
                 *(trial.compile_s, trial.device, trial.message, trial.config.knobs),
                 dispatch.default_config if is_default else trial.config.text,
+                trial.config.generator,
             )
 
 

@@ -20,7 +20,7 @@ from specmgr.specs.analysis import RuleAnalysis, analyze
 from specmgr.specs.link import Linker
 from specmgr.specs.read import read_spec
 from specmgr.specs.rule_targets import with_current_guards
-from specmgr.specs.spec import Rule, Spec, SpecError, Stage, reachable
+from specmgr.specs.spec import Rule, Spec, SpecError, Walk, reachable
 
 
 @dataclass(frozen=True)
@@ -188,7 +188,7 @@ def _draft_rule(spec: Spec, rule: Rule, variant_of: str | None) -> DraftRule:
         return DraftRule(rule.name, "other", None)
     test = None
     if "compilation_info" in analysis.annotations and (sample := sample_of(analysis)):
-        alone = replace(spec, symbols=tuple(rule.symbols), steps=(Stage((rule,)),))
+        alone = replace(spec, symbols=tuple(rule.symbols), steps=(Walk((rule,)),))
         text = re.sub(r"(?m)^ *//.*\n", "", Linker([alone]).text())
         matcher = analysis.matcher
         understood = "indexing maps" in matcher.traits and not (matcher.others or matcher.dispatch)

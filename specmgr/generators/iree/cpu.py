@@ -46,7 +46,7 @@ def distribution_space(dispatch: Dispatch, chip: Chip) -> Space:
         for sizes in itertools.product(*(powers_of_two(1, min(op.sizes[loop], 64)) for loop in loops)):
             block = dict(enumerate(usual)) | dict(zip(loops, sizes, strict=True))
             tilings.append({**default, "distribution": spread(op, block)})
-    config = partial(cpu_config, annotations=dispatch.default.annotations)
+    config = partial(cpu_config, annotations=dispatch.followers)
     return Space(
         [tiling for tiling in tilings if tiling != default], config, partial(_block_estimate, op, chip)
     )
@@ -57,7 +57,7 @@ def elementwise_space(dispatch: Dispatch, chip: Chip) -> Space:
     op, default = dispatch.op, dispatch.default.knobs
     if "pipeline" not in default or len(tiles(default, "vector_common_parallel")) != len(op.sizes):
         return distribution_space(dispatch, chip)
-    followers = dispatch.default.annotations
+    followers = dispatch.followers
     vectors = [tiles(default, "vector_common_parallel")] if followers else _vector_tiles(op, chip)
     tilings: list[Knobs] = []
     for vector in vectors:

@@ -10,8 +10,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 
-from specmgr.core.errors import WorkerError
+from specmgr.core.errors import CompileError, WorkerError
 from specmgr.core.records import (
+    DEFAULT,
     HEURISTIC,
     Config,
     Dispatch,
@@ -19,14 +20,20 @@ from specmgr.core.records import (
 )
 from specmgr.core.worker import Worker, in_background
 from specmgr.generators.iree import in_place_of_microkernel
+from specmgr.iree import spec_passes
 from specmgr.iree.compiler import Compiler
+from specmgr.iree.configs import applied_parts
+from specmgr.iree.ir.executables import launched_function
+from specmgr.iree.ir.mlir import bytecode
+from specmgr.iree.ir.ops import compute_ops
 from specmgr.iree.quirks.miscompiles import is_miscompiled
-from specmgr.iree.release import GPU_HEURISTICS_FLAG, ONE_THREAD_FLAG
+from specmgr.iree.release import EMBEDDED_SPEC, GPU_HEURISTICS_FLAG, ONE_THREAD_FLAG
+from specmgr.iree.spec_passes import as_a_spec_sees
 from specmgr.iree.target import Chip
-from specmgr.model.extract import heuristic_config
+from specmgr.specs.apply import apply_spec
 
-Heuristics = Sequence[Future[list[tuple[str, Config]]]]
-"""The configs that each of some compilers chooses, each after its dispatch's id."""
+Heuristics = Sequence[Future[list[tuple[Dispatch, Config]]]]
+"""The configs that each of some compilers chooses, each after its dispatch."""
 
 _NO_FLAG = "no flag"
 _TIMEOUT_S = 120.0
@@ -74,7 +81,7 @@ def ask_heuristics(dispatches: Sequence[Dispatch], chip: Chip, flags: Sequence[s
 
 def _ask(
     worker: Worker[Compiler], flag: str, dispatches: Sequence[Dispatch], chip: Chip
-) -> list[tuple[str, Config]]:
+) -> list[tuple[Dispatch, Config]]:
     found = []
     with worker:
         for dispatch in dispatches:
@@ -83,5 +90,26 @@ def _ask(
                 if config and config != dispatch.default and not is_miscompiled(dispatch, chip, config):
                     knobs = {**config.knobs, HEURISTIC: flag}
                     config = in_place_of_microkernel(dispatch, replace(config, knobs=knobs))
-                    found.append((dispatch.id, config))
+                    found.append((dispatch, config))
     return found
+
+
+def heuristic_config(compiler: Compiler, dispatch: Dispatch) -> Config | None:
+    """Return what this compiler's heuristics choose for the ops as a rule sees them, if a rule can say the same."""
+    code = dispatch.module
+    try:
+        if dispatch.rewrite:
+            module = as_a_spec_sees(compiler, compiler.parse(code))
+            spec_passes.apply(compiler, module, dispatch.rewrite.passes)
+            del module.attributes[EMBEDDED_SPEC]
+            code = bytecode(module)
+        function = launched_function(apply_spec(compiler, code, None), dispatch.name, dispatch.workload)
+    except CompileError:
+        return None
+    found, (config, followers) = compute_ops(function), applied_parts(function)
+    same_root = (
+        len(found) == len(dispatch.ops)
+        and "lowering_config" in found[dispatch.root or 0].attributes
+        and not any(a.op == dispatch.root and a.name == "lowering_config" for a in followers)
+    )
+    return config if same_root and config != DEFAULT else None

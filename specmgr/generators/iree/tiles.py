@@ -5,8 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from specmgr.core.ops import Op
-from specmgr.core.records import Knobs, tiles
-from specmgr.search.space import Column
+from specmgr.core.records import Knob, Knobs, tiles
+from specmgr.iree.target import Chip
+from specmgr.search.space import Choices, Column
 
 # A padded tile with more than this share of extra work is unlikely to win, so it is left out.
 _MOST_WASTE = 0.35
@@ -78,3 +79,14 @@ class Table:
         counts = np.where(sizes > 0, np.ceil(self._sizes[chosen] / np.maximum(sizes, 1)), 1)
         count: Column = counts.prod(axis=1)
         return count
+
+
+def gpu_knobs(pipeline: str, threads: Knob, subgroup_size: Knob) -> Knobs:
+    return {"pipeline": pipeline, "threads": threads, "subgroup_size": subgroup_size}
+
+
+def function_knobs(chip: Chip, flush_denormals: bool) -> Choices:
+    """Return the fine knobs that any GPU kernel has. Only AMD's back end reads them."""
+    if chip.backend != "hip":
+        return {}
+    return {"waves_per_eu": (1, 2, 4, 8), **({"flush_denormals": (1,)} if flush_denormals else {})}

@@ -103,6 +103,15 @@ def bytecode(op: Any) -> bytes:
     return buffer.getvalue()
 
 
+def serialized(module: Any) -> bytes:
+    """Return a lowered model in a form that reads back whole, which is bytecode unless that would lose weights.
+
+    Bytecode holds IREE's own attributes as text. A resource inside one of those comes back with no data.
+    """
+    code = bytecode(module)
+    return module.get_asm(binary=True, enable_debug_info=True) if b"dense_resource<" in code else code
+
+
 def location_parts(location: Any) -> Iterator[Any]:
     """Yield a location and all those within it. A callee comes before its caller."""
     yield location

@@ -3,6 +3,7 @@
 import difflib
 import functools
 import re
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,6 +18,7 @@ from specmgr.iree.compiler import Compiler
 from specmgr.iree.flags import (
     BACKENDS_FLAG,
     CHIP_FLAGS,
+    CPU_FEATURES_FLAG,
     CPU_FLAG,
     DEVICE_FLAG,
     LOCAL_BACKENDS_FLAG,
@@ -25,6 +27,7 @@ from specmgr.iree.flags import (
 )
 from specmgr.iree.ir.mlir import find_ops
 
+_HOST = f"{CPU_FLAG}=host"
 _NVIDIA_NAME = re.compile(r"sm_.*|rtx.*|[ahb]\d00|pascal|volta|turing|ampere|ada")
 
 # The bindings do not list these.
@@ -69,7 +72,7 @@ class Target:
     @property
     def flags(self) -> tuple[str, ...]:
         if self.backend == "cpu":
-            return (f"{DEVICE_FLAG}=local", f"{LOCAL_BACKENDS_FLAG}=llvm-cpu", f"{CPU_FLAG}=host")
+            return (f"{DEVICE_FLAG}=local", f"{LOCAL_BACKENDS_FLAG}=llvm-cpu", _HOST)
         return (f"{DEVICE_FLAG}={self.backend}", f"{CHIP_FLAGS[self.backend]}={self.name}")
 
     def flags_with(self, extra: Flags) -> tuple[str, ...]:
@@ -120,6 +123,20 @@ class Chip:
     unit_threads: int = 2048
     unit_shared_bytes: int = 0
     """The shared memory of one compute unit, or 0 if one workgroup can take all of it."""
+    host_flags: Flags = ()
+    """Where the flags ask for the `host` CPU, those that give the same code on any machine."""
+
+    def with_host_named(self, flags: Flags) -> Flags:
+        """Put this CPU's name and features in the place of `host`."""
+        named = (self.host_flags if flag == _HOST and self.host_flags else (flag,) for flag in flags)
+        return tuple(flag for own in named for flag in own)
+
+    def with_host_unnamed(self, flags: Flags) -> Flags:
+        """Undo `with_host_named`, unless the flags are for another CPU."""
+        named = tuple(flag for flag in flags if flag.startswith(CPU_FLAG))
+        if not named or named != self.host_flags:
+            return flags
+        return tuple(_HOST if flag == named[0] else flag for flag in flags if flag not in named[1:])
 
 
 def read_chip(compiler: Compiler, target: Target) -> Chip:
@@ -135,7 +152,8 @@ def read_chip(compiler: Compiler, target: Target) -> Chip:
     text = found[0] if found else ""
     if target.backend == "cpu":
         arch, width = re.search(r'\bcpu = "([^"]*)"', text), re.search(r"native_vector_size = (\d+)", text)
-        return Chip("cpu", arch[1] if arch else "generic", vector_bytes=int(width[1]) if width else 16)
+        cpu = Chip("cpu", arch[1] if arch else "generic", vector_bytes=int(width[1]) if width else 16)
+        return replace(cpu, host_flags=_naming_flags(cpu.arch, text)) if _HOST in compiler.flags else cpu
     if "#iree_gpu.target<" not in text:
         raise _unknown(target)
     with compiler.context:
@@ -158,6 +176,19 @@ def read_chip(compiler: Compiler, target: Target) -> Chip:
             ),
         )
     return replace(stated, **known_limits(stated.arch))
+
+
+def _naming_flags(cpu: str, target: str) -> Flags:
+    """Return the flags that name a CPU, with the features in which the host differs from the usual one of that name.
+
+    IREE lists the usual features and then the host's. A virtual machine often lacks some, such as AVX-512.
+    """
+    listed = re.search(r'cpu_features = "([^"]*)"', target)
+    signs = defaultdict[str, str](str)
+    for feature in filter(None, listed[1].split(",") if listed else ()):
+        signs[feature[1:]] += feature[0]
+    differing = ",".join(own[-1] + name for name, own in signs.items() if own in ("+", "+-"))
+    return (f"{CPU_FLAG}={cpu}", *([f"{CPU_FEATURES_FLAG}={differing}"] if differing else []))
 
 
 @functools.lru_cache(256)

@@ -13,8 +13,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from specmgr.core.errors import DeviceError, InputError, LostError, SpecmgrError
-from specmgr.core.records import Candidate, DeviceInfo
+from specmgr.core.records import DeviceInfo
 from specmgr.devices import find_devices
+from specmgr.generators.rules import Candidate
 from specmgr.iree.target import Target
 from specmgr.measure import rocprof
 from specmgr.measure.builder import LocalBuilder

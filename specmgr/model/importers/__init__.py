@@ -179,7 +179,7 @@ def _stamps(paths: Iterable[Path | str]) -> dict[str, list[int]]:
 
 
 def _own_stamps(folder: Path) -> dict[str, int]:
-    """The archive is linked into the user's folder, so it can be written to from there."""
+    """`materialize` can hand out the path of the cache's archive, so that may have been written to."""
     return {file.name: file.stat().st_mtime_ns for file in folder.glob("model.*")}
 
 

@@ -40,14 +40,13 @@ def keep_import(model: ImportedModel, output: Path, inputs: Collection[str] = ()
         if _may_write(model, origin, mlir, archive, is_input):
             break
     # The archive goes first. If the run ends in between, the next finds the new archive and finishes the job.
-    is_new = model.archive and not (archive.exists() and archive.samefile(model.archive))
-    if model.archive and is_new:
-        _link_or_copy(model.archive, archive)
+    is_own_copy = (
+        archive.exists() and archive.stat().st_nlink == 1 and file_digest(archive) == model.archive_digest
+    )
+    if model.archive and not is_own_copy:
+        _copy(model.archive, archive)
     if not mlir.exists() or mlir.read_bytes() != header.encode() + body:  # A build system goes by its time.
         write_atomically(mlir, header.encode() + body)
-    if is_new:
-        # IREE makes an archive that other users cannot read, whatever the umask.
-        shutil.copymode(mlir, archive)
     return mlir, archive if model.archive else None
 
 
@@ -65,17 +64,14 @@ def _may_write(model: ImportedModel, origin: str, mlir: Path, archive: Path, is_
         replaceable.add(found[3].decode())
     if not (model.archive and archive.exists()):
         return True
-    return archive.samefile(model.archive) or file_digest(archive) in replaceable
+    return file_digest(archive) in replaceable
 
 
-def _link_or_copy(source: Path, target: Path) -> None:
-    """An archive can be many gigabytes, which a hard link does not take twice."""
+def _copy(source: Path, target: Path) -> None:
+    """Copy, and never link, since a user who wrote to one output's archive would then change all the others."""
     draft = target.with_name(f".specmgr-{uuid.uuid4().hex}")
     try:
-        try:
-            draft.hardlink_to(source)
-        except OSError:
-            shutil.copyfile(source, draft)
+        shutil.copyfile(source, draft)
         draft.replace(target)
     except OSError as error:
         raise SpecmgrError(f"cannot write {target}: {error.strerror}") from error

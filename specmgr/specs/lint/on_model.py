@@ -16,7 +16,7 @@ from specmgr.specs.apply import Choice
 from specmgr.specs.lint.config_faults import Fault
 from specmgr.specs.lint.static import Analyses, finding, shadowed_by
 from specmgr.specs.matcher import traits_of
-from specmgr.specs.preprocessing import SplitEffect
+from specmgr.specs.preprocessing import RuleEffect
 from specmgr.specs.spec import Finding, Rule, Spec
 
 
@@ -108,8 +108,8 @@ class ModelMatches:
                 yield finding(self._spec_of[other], other, "double-match", fault)
 
 
-def split_findings(specs: Sequence[Spec], effects: Mapping[Rule, SplitEffect]) -> Iterator[Finding]:
-    """Find the rules of split specs that split nothing."""
+def preprocessing_findings(specs: Sequence[Spec], effects: Mapping[Rule, RuleEffect]) -> Iterator[Finding]:
+    """Find the rules of split specs and range specs that change nothing."""
     for spec, rule in ((one, rule) for one in specs for rule in one.rules if rule.action):
         if (effect := effects.get(rule)) and not effect.dispatches:
             message = (

@@ -11,7 +11,12 @@ from specmgr.core.errors import counted
 from specmgr.core.records import Flags
 from specmgr.iree import release
 from specmgr.iree.configs import read_config
-from specmgr.iree.flags import named_values, options_among, range_spec_flag, range_spec_in, spelled
+from specmgr.iree.flags import (
+    named_values,
+    options_among,
+    spelled,
+    with_flags,
+)
 from specmgr.iree.ir.mlir import file_position, find_ops, ir
 from specmgr.iree.ir.ops import describe
 from specmgr.iree.pipeline_options import option_differences
@@ -22,15 +27,15 @@ from specmgr.iree.release import (
     ENTRY_MARK,
     KNOWN_ANNOTATIONS,
     SPLIT_SIZES,
-    SPLIT_SPEC_FLAG,
 )
 from specmgr.iree.target import Chip
 from specmgr.iree.target.attributes import known_chip
 from specmgr.specs import guard
 from specmgr.specs.analysis import RuleAnalysis
+from specmgr.specs.build import Build
 from specmgr.specs.lint.config_faults import Fault, config_faults, unknown_keys
 from specmgr.specs.rule_targets import for_chip
-from specmgr.specs.spec import Finding, Rule, Spec, Stage, reachable
+from specmgr.specs.spec import Finding, Rule, Spec, Stage, Walk, reachable
 
 Analyses = dict[Rule, RuleAnalysis | None]
 
@@ -60,23 +65,23 @@ def shadowed(specs: Sequence[Spec], analyses: Analyses) -> Iterator[Finding]:
     matchers = {rule: analysis.matcher for rule, analysis in analyses.items() if analysis}
     counts = Counter(condition for matcher in matchers.values() for condition in matcher.conditions)
     # An earlier rule is filed under its rarest condition, which any rule that it shadows must have too.
-    earlier: dict[object, list[tuple[int, Spec, Stage, Rule]]] = defaultdict(list)
-    rules = [(s, step, r) for s in specs for step in s.steps if isinstance(step, Stage) for r in step.rules]
-    for order, (spec, stage, rule) in enumerate(rules):
+    earlier: dict[object, list[tuple[int, Spec, Walk, Rule]]] = defaultdict(list)
+    rules = [(s, step, r) for s in specs for step in s.steps if isinstance(step, Walk) for r in step.rules]
+    for order, (spec, walk, rule) in enumerate(rules):
         if rule not in matchers:
             continue
         own = matchers[rule].conditions
         winners = [
             (first, other_spec, other)
             for key in (None, *own)
-            for first, other_spec, other_stage, other in earlier.get(key, ())
-            if matchers[other].covers(matchers[rule]) and (other_stage is stage or other.configures_its_op)
+            for first, other_spec, other_walk, other in earlier.get(key, ())
+            if matchers[other].covers(matchers[rule]) and (other_walk is walk or other.configures_its_op)
         ]
         if winners:
             _, first_spec, first = min(winners, key=lambda winner: winner[0])
             yield shadowed_by(spec, rule, first_spec, first, "all that it matches")
         else:
-            earlier[min(own, key=counts.__getitem__, default=None)].append((order, spec, stage, rule))
+            earlier[min(own, key=counts.__getitem__, default=None)].append((order, spec, walk, rule))
 
 
 def shadowed_by(spec: Spec, rule: Rule, other_spec: Spec, other: Rule, what: str) -> Finding:
@@ -87,7 +92,7 @@ def shadowed_by(spec: Spec, rule: Rule, other_spec: Spec, other: Rule, what: str
 
 def _entry_findings(spec: Spec) -> Iterator[Finding]:
     for entry in spec.entries:
-        if ENTRY_MARK not in entry.op.attributes and not spec.splits:
+        if ENTRY_MARK not in entry.op.attributes and spec.stage is Stage.TUNING:
             message = (
                 f"@{entry.name} lacks {ENTRY_MARK}, so {release.SPEC_PATH_FLAG} drops this spec; "
                 "`specmgr link` and `specmgr upgrade` add it"
@@ -219,16 +224,18 @@ _NO_OPTIONS = "none"
 
 def options_field(flags: Flags) -> str:
     """Return the header's value for a run with these flags. It has no path of the machine that made it."""
-    ranges = (range_spec_flag(Path(path).name) if (path := range_spec_in([flag])) else flag for flag in flags)
-    pairs = named_values(options_among(list(ranges)))
-    listed = spelled((name, Path(value).name if name == SPLIT_SPEC_FLAG else value) for name, value in pairs)
-    return shlex.join(listed) or _NO_OPTIONS
+    build = Build.of(options_among(flags))
+    names = {stage: Path(source.name).name for stage, source in build.specs.items()}
+    pairs = (
+        (name, Path(v).name if v.startswith("/") else v) for name, v in named_values(build.naming(names))
+    )
+    return shlex.join(spelled(pairs)) or _NO_OPTIONS
 
 
 def other_options(specs: Sequence[Spec], flags: Flags) -> Iterator[Finding]:
     """Warn once for each spec and each set of options that its rules were tuned under, unless those are in force."""
-    splits = (f"{SPLIT_SPEC_FLAG}={spec.file}" for spec in specs if spec.splits)
-    used = (*flags, *splits)
+    stages: dict[Stage, str] = {spec.stage: "given" for spec in specs if spec.stage is not Stage.TUNING}
+    used = _flags_in(options_field(with_flags(flags, Build().naming(stages))))
     for spec in specs:
         first_rules = {spec.tuned_for(rule).get("options"): rule for rule in reversed(spec.rules)}
         for field, rule in first_rules.items():

@@ -1,218 +1,194 @@
 """The stage of `tune --pipeline` that chooses the options under which the model is then tuned."""
 
-import tempfile
+import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future
-from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 from specmgr.core.errors import InputError
-from specmgr.core.files import Source
-from specmgr.core.records import Dispatch, Flags
-from specmgr.core.worker import in_background
+from specmgr.core.stats import KERNEL_MARGIN
 from specmgr.generators.iree.gpu.limits import compute_units
-from specmgr.iree.flags import named_values
-from specmgr.iree.pipeline_options import available_options
-from specmgr.iree.release import SPLIT_SPEC_FLAG
-from specmgr.measure.context import TuneContext
-from specmgr.measure.protocols import ModelBuild
-from specmgr.options import Options
-from specmgr.results import PipelineResult, VariantResult, VariantStatus
-from specmgr.specs.read import open_specs
-from specmgr.store import Store
-from specmgr.store.cache import Conditions, TrialCache
-from specmgr.store.run_log import RunLog
-from specmgr.tuning.build_files import BuildFiles
-from specmgr.tuning.incumbent import find_old_specs
-from specmgr.tuning.model_builds import OtherBuilds, start_build
-from specmgr.tuning.output import flags_path, split_path, store_path
-from specmgr.tuning.pipeline.halving import Clock, Halving
-from specmgr.tuning.pipeline.listing import option_results, variant_result
-from specmgr.tuning.pipeline.pool import TaskPool
-from specmgr.tuning.pipeline.specialize import OTHER_OPTIONS_SHARE, Specializer, first_grouping, range_option
+from specmgr.iree.pipeline_options import PipelineOption, available_options, flags_of
+from specmgr.results import OptionResult, PipelineResult, VariantResult, VariantStatus
+from specmgr.specs.build import Build
+from specmgr.specs.spec import Stage
+from specmgr.tuning.pipeline.halving import Halving
+from specmgr.tuning.pipeline.pool import KernelTimes, TaskPool
+from specmgr.tuning.pipeline.specialize import Specializer, first_grouping, range_option
 from specmgr.tuning.pipeline.variants import Moves, Variant, Variants, split_options
 from specmgr.tuning.pipeline.whole_models import WholeModels
-from specmgr.tuning.untuned import UntunedTimes
+from specmgr.tuning.plan import check_knobs
+from specmgr.tuning.run import ChosenOptions, Run, refuse_embedded_spec
 
-# With `--compile-only`, variants are built whole until this share of the budget has gone.
-_BUILDING_END = 0.7
+_log = logging.getLogger(__name__)
 
-
-@dataclass(frozen=True)
-class PipelineChoice:
-    """The options to tune under, and what the rest of the run takes over from choosing them."""
-
-    added: Flags
-    result: PipelineResult
-    split_spec: str | None = None
-    builds: OtherBuilds = field(default_factory=OtherBuilds)
-    run: int | None = None
-    """The run's number in the store."""
-    probes: Future[Mapping[str, Dispatch]] | None = None
-    warnings: tuple[str, ...] = ()
-    own_flags_work: bool = True
-    range_spec: str | None = None
-
-    def withdrawn(self, reason: str) -> "PipelineChoice":
-        """Go back to the user's own flags, since the chosen options failed the last check."""
-
-        def changed(one: VariantResult) -> VariantResult:
-            if one.status == "chosen":
-                return replace(one, status="failed", reason=reason)
-            return one if one.flags else replace(one, status="chosen")
-
-        result = PipelineResult(None, (), tuple(map(changed, self.result.tried)))
-        warnings = (*self.warnings, f"the options that were chosen are not used: {reason}")
-        return replace(self, added=(), result=result, split_spec=None, range_spec=None, warnings=warnings)
+_Times = Mapping[Variant, KernelTimes]
 
 
-class PipelineChooser:
-    """Sets up the search among the variants. It owns their split specs, so it is closed only after the run."""
-
-    def __init__(self, context: TuneContext, options: Options, output: Path, clock: Clock) -> None:
-        self._options, self._output, self._clock = options, output, clock
-        self._folder = tempfile.TemporaryDirectory(prefix="specmgr-")
-        self._variants = Variants(context, Path(self._folder.name), split_path(output).name)
-        self._own = own = self._variants.get(())
-        self._variants.take(own, lambda: context.compiler)
-        kinds = None if own.dispatches is None else {dispatch.kind for dispatch in own.called}
-        self._moves = Moves(available_options(context.target.backend, kinds, context.flags, options.allow))
-        self.context = (
-            context if own.dispatches is not None else replace(context, added=self._any_that_lowers(context))
-        )
-        """Under the user's own flags or, if IREE cannot lower the model with those, under some that it can."""
-
-    def close(self) -> None:
-        self._folder.cleanup()
-
-    def choose(self, specs: Sequence[Source], started: float) -> PipelineChoice:
-        context = self.context
-        if SPLIT_SPEC_FLAG not in dict(
-            named_values(context.flags)
-        ):  # IREE takes only one preprocessing spec.
-            ops = context.compiler.splittable_ops(context.source)
-            self._moves.available += split_options(ops, compute_units(context.chip))
-        if not self._options.times_candidates:
-            return self._list()
-        with Store(store_path(self._options)) as store:
-            conditions = Conditions.of(
-                context.target, context.chip, context.flags, context.device, self._options.timing
-            )
-            cache = TrialCache(store, conditions, self._options)
-            return self._search(
-                cache, cache.begin_run(context.source.name, context.dispatches, started), specs
-            )
-
-    def _any_that_lowers(self, context: TuneContext) -> Flags:
-        tried = [self._variants.get(options) for options in self._moves.additions(())]
-
-        def found() -> Variant | None:
-            return next((variant for variant in tried if variant.dispatches is not None), None)
-
-        self._variants.lower(tried, lambda: not found(), self._clock.goes_on)
-        if (variant := found()) is None:
-            raise InputError(
-                f"{self._own.failure}\nIREE cannot compile this model under any options that were tried."
-            )
-        return variant.flags
-
-    def _list(self) -> PipelineChoice:
-        """Lower the model with each option and its partners, and with `--compile-only` build each distinct variant."""
-        context, goes_on, compiles = self.context, self._clock.goes_on, not self._options.dry_run
-        ranges = range_option(context, "kernel-for-each-size", first_grouping(context, self._own))
-        listed = [*([frozenset([ranges])] if ranges else []), *self._moves.additions(())]
-        self._variants.lower(map(self._variants.get, listed), goes_on, goes_on)
-        status: VariantStatus = "compiled" if compiles else "distinct"
-        distinct = [
-            v for v in self._variants.all if v.dispatches is not None and not (v.failure or v.same_as)
-        ]
-        unbuilt = list(distinct) if compiles else []
-        while unbuilt and self._clock.is_before(_BUILDING_END):
-            variant = unbuilt.pop(0)
-            variant.failure = start_build(context, variant.flags, None).result().fault
-        tried = (
-            variant_result(v, self._own, {}, self._output, "distinct" if v in unbuilt else status)
-            for v in self._variants.all
-        )
-        working = [variant.name for variant in distinct if not variant.failure]
-        warnings = self._own_flags_warning(working[0]) if working else ()
-        return PipelineChoice(context.added, PipelineResult(None, (), tuple(tried)), warnings=warnings)
-
-    def _search(self, cache: TrialCache, log: RunLog, specs: Sequence[Source]) -> PipelineChoice:
-        context, variants, own = self.context, self._variants, self._own
-        files = BuildFiles(replace(context, added=()), self._output, self._options)
-        variants.keep(context.added)
-        probes = in_background(context.compiler.probes)
-        with context.compiler.references(workers=max(len(context.evaluator.builders) // 2, 1)) as references:
-            pool = TaskPool(context, cache, log, self._options, UntunedTimes(probes, []), references)
-            models = WholeModels(context, pool, own)
-            clock, range_reason = self._clock, ""
-            if first_grouping(context, own):
-                clock = replace(clock, limit_s=OTHER_OPTIONS_SHARE * clock.limit_s)
-            halving = Halving(variants, self._moves, pool, models, clock, context.target.backend)
-            if winner := halving.choose([self._moves.among(files.old_added or ())]):
-                winner, range_reason = Specializer(context, variants, pool, models, self._clock).choose(
-                    winner
-                )
-        chosen = winner or next(variant for variant in variants.all if variant.flags == context.added)
-        times, spec = pool.times(variants.all), self._output
-        tried = {
-            variant: variant_result(variant, chosen, times, spec, "not_reached") for variant in variants.all
-        }
-        others = (variant for variant in variants.all if variant is not chosen)
-        log.record_other_variants([(tried[variant], _calls_by_key(variant, cache)) for variant in others])
-        builds = OtherBuilds(models.baseline, *self._old_build(chosen, specs))
-        variants.release_all_but([chosen])
-        result = PipelineResult(
-            None,
-            (),
-            tuple(tried.values()),
-            tuple(option_results(chosen, variants.all, times, spec, range_reason)),
-        )
-        warnings = self._own_flags_warning(chosen.name) if winner else ()
-        return PipelineChoice(
-            chosen.flags,
-            result,
-            chosen.split_spec,
-            builds,
-            log.run,
-            probes,
-            warnings,
-            not own.failure,
-            chosen.range_spec,
-        )
-
-    def _old_build(self, chosen: Variant, specs: Sequence[Source]) -> tuple[ModelBuild | None, str]:
-        """Compile what the user had before this run, and name it, if that is not under the chosen options."""
-        context = replace(self.context, added=chosen.flags)
-        files = BuildFiles(context, self._output, self._options, chosen.split_spec, chosen.range_spec)
-        try:
-            if files.old and files.old_added is not None and not files.old_is_this_build:
-                added, name = files.old_added, str(flags_path(self._output))
-                sources = open_specs([files.old.spec]) if files.old.spec else ()
-            elif chosen.flags and files.old_added is None and not self._own.failure:
-                added, sources = (), tuple(find_old_specs(self.context, specs, self._output).rivals)
-                name = " and ".join(source.name for source in sources)
-            else:
-                return None, ""
-            spec = self.context.compiler.link(None, sources) if sources else None
-        except InputError:  # A build that no longer works sets no standard.
-            return None, ""
-        build = start_build(context, added, spec).result() if spec or added else None
-        return (build, name) if build and build.vmfb else (None, "")
-
-    def _own_flags_warning(self, working: str) -> tuple[str, ...]:
-        failure = self._own.failure
-        return (
-            (f"the model fails with your flags alone, but compiles with {working}: {failure}",)
-            if failure
-            else ()
-        )
+def choose_options(run: Run) -> ChosenOptions:
+    """Search the sets of options or, in a run that times nothing, only list those that differ."""
+    context, variants = run.context, Variants(run)
+    kinds = None if variants.own.dispatches is None else {dispatch.kind for dispatch in variants.own.called}
+    moves = Moves(available_options(context.target.backend, kinds, context.flags, run.options.allow))
+    if variants.own.dispatches is None:
+        variants.first = _any_that_lowers(run, variants, moves)
+    compiler = context.lower(variants.first.build)
+    refuse_embedded_spec(context, compiler.lowering)
+    check_knobs(compiler.lowering.dispatches, context.chip, run.options)
+    if Stage.SPLIT not in context.own.specs:  # IREE takes only one preprocessing spec.
+        moves.available += split_options(compiler.splittable_ops(context.source), compute_units(context.chip))
+    return (_search if context.device else _list)(run, variants, moves)
 
 
-def _calls_by_key(variant: Variant, cache: TrialCache) -> Counter[str]:
+def _any_that_lowers(run: Run, variants: Variants, moves: Moves) -> Variant:
+    tried = list(map(variants.get, moves.additions(())))
+    variants.lower(tried, run.deadline.unlimited(), one_is_enough=True)
+    for variant in (variant for variant in tried if variant.dispatches is not None):
+        return variant
+    raise InputError(
+        f"{variants.own.failure}\nIREE cannot compile this model under any options that were tried."
+    )
+
+
+def _search(run: Run, variants: Variants, moves: Moves) -> ChosenOptions:
+    context, checks, own, first = run.context, run.scheduler.checks, variants.own, variants.first
+    assert checks is not None
+    run.cache.record_dispatches(run.log, first.dispatches or ())
+    pool = TaskPool(run, first)
+    models, deadline, range_reason = WholeModels(run, pool, own), run.deadline, ""
+    if first_grouping(context, own):
+        deadline = deadline.share(run.policy.other_options)
+    halving = Halving(variants, moves, pool, models, deadline, context.target.backend, run.policy)
+    checks.own_faults_only = context.target.backend == "cpu"  # There, a repair can take minutes.
+    if winner := halving.choose([moves.among(run.destination.added_flags(one)) for one in run.earlier.saved]):
+        winner, range_reason = Specializer(run, variants, pool, models).choose(winner)
+    checks.own_faults_only = False
+    chosen, times = winner or first, pool.times(variants.all)
+    _log.info("%s is chosen, at %.1f s", chosen.name, run.deadline.elapsed_s)
+    tried = {variant: _variant_result(run, variant, chosen, times, "not_reached") for variant in variants.all}
+    run.log.record_other_variants(
+        [(tried[v], _calls_by_key(run, v)) for v in variants.all if v is not chosen]
+    )
+    variants.release_all_but([chosen])
+    if winner:
+        _warn_if_own_flags_fail(run, own, winner)
+    options = (
+        _option_result(run, option, chosen, variants.all, times, range_reason) for option in chosen.options
+    )
+    result = PipelineResult(None, (), tuple(tried.values()), tuple(options))
+    return ChosenOptions(chosen.build, chosen.build if own.failure else own.build, result)
+
+
+def _list(run: Run, variants: Variants, moves: Moves) -> ChosenOptions:
+    """Lower the model with each option and its partners, and with `--compile-only` compile each distinct variant."""
+    context, own, compiles = run.context, variants.own, not run.options.dry_run
+    ranges = range_option(context, "kernel-for-each-size", first_grouping(context, own))
+    listed = [*([frozenset([ranges])] if ranges else []), *moves.additions(())]
+    variants.lower(map(variants.get, listed), run.deadline.unlimited())
+    distinct = [v for v in variants.all if v.dispatches is not None and not (v.failure or v.same_as)]
+    uncompiled, deadline = list(distinct), run.deadline.share(run.policy.building_end)
+    while compiles and uncompiled and not deadline.passed:
+        run.report("choosing")
+        variant = uncompiled.pop(0)
+        variant.failure = run.bench.compile(variant.build).fault
+    tried = (
+        _variant_result(run, v, own, {}, "distinct" if v in uncompiled else "compiled") for v in variants.all
+    )
+    for working in [variant for variant in distinct if not variant.failure][:1]:
+        _warn_if_own_flags_fail(run, own, working)
+    return ChosenOptions(variants.first.build, variants.first.build, PipelineResult(None, (), tuple(tried)))
+
+
+def _warn_if_own_flags_fail(run: Run, own: Variant, working: Variant) -> None:
+    if own.failure:
+        run.warn(f"the model fails with your flags alone, but compiles with {working.name}: {own.failure}")
+
+
+def _calls_by_key(run: Run, variant: Variant) -> Counter[str]:
     calls = Counter[str]()
     for dispatch in variant.called:
-        calls[cache.keys(dispatch)[0]] += dispatch.calls
+        calls[run.cache.keys(dispatch)[0]] += dispatch.calls
     return calls
+
+
+def _variant_result(
+    run: Run, variant: Variant, chosen: Variant, times: _Times, untimed: VariantStatus
+) -> VariantResult:
+    """Say what became of a variant. `untimed` is the status of one that was only lowered."""
+    status, reason, own = untimed, None, times.get(variant)
+    if variant.failure:
+        status, reason = "failed", variant.failure
+    elif variant is chosen and untimed == "not_reached":
+        status = "chosen"
+    elif variant.dispatches is None:
+        status, reason = "not_reached", "there was no time to lower it"
+    elif variant.original is chosen.original and variant is not chosen:
+        status, reason = "duplicate", f"it has the same dispatches as {chosen.name}"
+    elif variant.same_as:
+        status, reason = "duplicate", f"it has the same dispatches as {variant.same_as.name}"
+    elif own:
+        status = "not_faster"
+    elif untimed == "not_reached":
+        reason = "there was no time to time its dispatches"
+    return VariantResult(
+        flags=run.destination.added_flags(variant.build),
+        status=status,
+        untuned_us=own.untuned_us if own else None,
+        tuned_us=own.tuned_us if own else None,
+        options=tuple(option.name for option in variant.options),
+        reason=reason,
+        launches=None if variant.dispatches is None else variant.launches,
+        model_us=variant.model_us,
+    )
+
+
+def _option_result(
+    run: Run,
+    option: PipelineOption,
+    chosen: Variant,
+    variants: Sequence[Variant],
+    times: _Times,
+    range_reason: str,
+) -> OptionResult:
+    stage = Stage.RANGES if option.range_spec else Stage.SPLIT if option.split else None
+    flags = (
+        run.destination.added_flags(Build((), {stage: chosen.build.specs[stage]}))
+        if stage
+        else flags_of([option])
+    )
+    reason = range_reason if option.range_spec else _reason(option, chosen, variants, times)
+    return OptionResult(option.name, flags, reason)
+
+
+def _reason(option: PipelineOption, chosen: Variant, variants: Sequence[Variant], times: _Times) -> str:
+    """Compare the two variants that differ least by the option, and that are nearest to the chosen one.
+
+    A variant with ranges is left out, since it has had more trials than those without.
+    """
+    pairs = [
+        (more, less)
+        for more in times
+        if not any(one.range_spec for one in more.options)
+        for less in variants
+        if option in more.options and option not in less.options and set(less.options) < set(more.options)
+        if less in times or less.failure
+    ]
+
+    def distance(pair: tuple[Variant, Variant]) -> tuple[int, int, int]:
+        more, less = (set(variant.options) for variant in pair)
+        return len(set(chosen.options) - more), len(more - less), len(more)
+
+    if not pairs:
+        return "there was no time to measure the model without it"
+    more, less = min(pairs, key=distance)
+    *first, last = "it", *(one.name for one in more.options if one not in (option, *less.options))
+    without = f"{', '.join(first)} and {last}" if first else last
+    if less.failure:
+        return f"without {without}, the model fails: {less.failure}"
+    if less.model_us and more.model_us:
+        return f"without {without}, the model takes {less.model_us / more.model_us:.2f} times as long"
+    if less.extra_submissions > more.extra_submissions:
+        extra = less.extra_submissions - more.extra_submissions
+        return f"without {without}, each run hands work to the device {extra} more times"
+    if (ratio := times[less].tuned_us / times[more].tuned_us) < 1 + KERNEL_MARGIN:
+        return "it is part of the fastest variant, though no gain was measured from it alone"
+    return f"without {without}, the kernels take {ratio:.2f} times as long"

@@ -3,32 +3,27 @@
 import math
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from statistics import geometric_mean, median
 
 import numpy as np
 
+from specmgr.core.deadline import Deadline
 from specmgr.core.ops import Kind
-from specmgr.core.records import DEFAULT, HEURISTIC, Config, Dispatch
-from specmgr.generators.iree import why_no_space
-from specmgr.generators.rules import TunedRule
-from specmgr.measure.context import TuneContext
-from specmgr.measure.protocols import Expected, Reference, ReferenceOf
-from specmgr.options import Options
+from specmgr.core.records import DEFAULT, Config, Dispatch
+from specmgr.generators import why_untunable
+from specmgr.measure.protocols import Expected
 from specmgr.search.cost_model.roofline import SUBMISSION_US
-from specmgr.store.cache import TrialCache, family
-from specmgr.store.run_log import RunLog
-from specmgr.tuning.pipeline.variants import Variant, identity
+from specmgr.specs.build import Build
+from specmgr.store.cache import family
+from specmgr.tuning.baseline import with_known_repair
+from specmgr.tuning.pipeline.variants import Variant
 from specmgr.tuning.plan import Matched, match_dispatches, plan_tasks
-from specmgr.tuning.rules import emit_rules, keeping_rules
-from specmgr.tuning.scheduler import TaskScheduler
-from specmgr.tuning.stored_experience import stored_experience
-from specmgr.tuning.task import TaskState
-from specmgr.tuning.untuned import UntunedTimes
+from specmgr.tuning.rules import with_configs
+from specmgr.tuning.run import Run
+from specmgr.tuning.task import TaskState, identity
 
-# A round is over once the tasks have had this share of their trials, weighted by their times.
-_ENOUGH = 0.9
 _LOOK_EVERY_S = 0.25
 
 
@@ -45,79 +40,54 @@ class KernelTimes:
 
 
 class TaskPool:
-    """The tasks of all the variants so far, and one scheduler for them."""
+    """Gives the run's scheduler the tasks of several variants. A kernel that they have in common is tuned once."""
 
-    def __init__(
-        self,
-        context: TuneContext,
-        cache: TrialCache,
-        log: RunLog,
-        options: Options,
-        untuned: UntunedTimes,
-        reference_of: ReferenceOf,
-    ) -> None:
-        self._context, self._cache, self._log, self._options = context, cache, log, options
-        self._untuned, self._reference_of = untuned, reference_of
-        self._broken_ops: set[str] = set()
-        """The names of the ops whose defaults are in doubt under the user's own flags."""
-        self.scheduler = TaskScheduler(
-            [],
-            context.evaluator,
-            cache,
-            log,
-            options,
-            untuned,
-            (),
-            self._reference,
-            stored_experience(cache, context.dispatches, context.chip),
+    def __init__(self, run: Run, first: Variant) -> None:
+        self._run, self._context, self.scheduler, self._untuned = (
+            run,
+            run.context,
+            run.scheduler,
+            run.scheduler.untuned,
         )
+        self._compiler = run.context.lower(first.build)
         self._pooled: dict[Hashable, Dispatch] = {}
         """The first dispatch of each identity, which stands for the others."""
         self._matched: dict[Variant, Matched] = {}
-        self._costs: dict[str, float] = {}
-        """The least cost in each task's space, by its representative's id."""
-        self._offers: dict[Hashable, list[Config]] = defaultdict(list)
+        self._costs: dict[str, tuple[Dispatch, float]] = {}
+        """Each task's representative and the least cost in its space, by the representative's id."""
+        self._untuned.probe(self._compiler)
+        self.scheduler.learn_from_store(self._compiler.lowering.dispatches, run.context.chip)
 
-    def tune(
-        self,
-        variants: Sequence[Variant],
-        trials: int,
-        goes_on: Callable[[], bool],
-        hurried: Callable[[], bool],
-    ) -> None:
+    def tune(self, variants: Sequence[Variant], trials: int, deadline: Deadline) -> None:
         """Time the variants' defaults in order, and search until the tasks that matter have had so many trials."""
-        waiting, active = deque(variants), list[Variant]()
+        scheduler, waiting, active, looked_s = self.scheduler, deque(variants), list[Variant](), 0.0
         fresh = {
             identity(d): d for v in reversed(variants) for d in v.called if identity(d) not in self._pooled
         }
-        tunable = {
-            d.id: d for d in fresh.values() if not (d.skip_reason or why_no_space(d, self._context.chip))
-        }
-        looked_s = 0.0
-
-        def round_goes_on() -> bool:
-            nonlocal looked_s
-            doubted = (s.task.representative for s in self.scheduler.states if self.scheduler.in_doubt(s))
-            self._broken_ops.update(dispatch.op.name for dispatch in doubted if not dispatch.flags)
-            while waiting and self._backlog() < len(self._context.evaluator.builders) and goes_on():
-                self._admit(variant := waiting.popleft())
-                active.append(variant)
-                self._focus(active)
-            while answers and answers[0].done():
-                for key, config in answers.popleft().result():
-                    self._offers[identity(tunable[key])].append(config)
-                self._focus(active)
-            if time.monotonic() - looked_s > _LOOK_EVERY_S:
-                looked_s, active[:] = time.monotonic(), self._still_in(active)
-                self._focus(active)
-                if not (waiting or self._backlog()) and self._has_had(trials):
-                    return False
-            return goes_on()
-
-        with self._context.compiler.heuristic_configs(list(tunable.values())) as heuristic:
-            answers = deque(heuristic)
-            self.scheduler.focus([])
-            self.scheduler.run(round_goes_on, hurried)
+        tunable = [dispatch for dispatch in fresh.values() if not why_untunable(dispatch, self._context.chip)]
+        with self._compiler.heuristic_configs(tunable) as heuristics:
+            scheduler.expect(heuristics)
+            scheduler.focus([])
+            while not deadline.passed:
+                self._run.report("choosing")
+                while (
+                    waiting
+                    and self._backlog() < len(self._context.evaluator.builders)
+                    and not deadline.passed
+                ):
+                    self._admit(variant := waiting.popleft())
+                    active.append(variant)
+                    self._focus(active)
+                if time.monotonic() - looked_s > _LOOK_EVERY_S:
+                    looked_s, active = time.monotonic(), self._still_in(active)
+                    self._focus(active)
+                    if not (waiting or self._backlog()) and self._has_had(trials):
+                        break
+                if not scheduler.step() and not (
+                    waiting and self._backlog() < len(self._context.evaluator.builders)
+                ):
+                    break
+            scheduler.finish(hurried=deadline.hurry.is_set())
         self._still_in(variants)
 
     def times(self, variants: Iterable[Variant]) -> dict[Variant, KernelTimes]:
@@ -138,37 +108,20 @@ class TaskPool:
                 found[variant] = KernelTimes(*map(float, totals))
         return found
 
-    def spec(self, variant: Variant, tuned: bool) -> tuple[str | None, Expected]:
-        """Return a spec with a variant's repairs and, if `tuned`, its best configs so far, which are unconfirmed."""
-        rules, expected = [], list[tuple[Dispatch, Config]]()
-        for matcher, members in self._match(variant).items():
-            if state := self.state_of(members[0]):
-                best = [config for _, config in state.leaders()[:1] if tuned]
-                if config := next(iter(best), state.task.repair):
-                    rules.append(TunedRule(members[0], matcher, config))
-                    expected += ((member, config) for member in members)
-        rules += keeping_rules(rules, variant.dispatches or (), self._context.chip, {})
-        return emit_rules(rules, {}), expected
+    def build(self, variant: Variant, tuned: bool) -> tuple[Build, Expected]:
+        """Return a variant with its repairs and, if `tuned`, its best configs so far, which are unconfirmed."""
 
-    def offer(self, dispatch: Dispatch, config: Config) -> None:
-        """Have a dispatch try a config that another has found, when it is next tuned."""
-        if config != DEFAULT:
-            self._offers[identity(dispatch)].append(
-                replace(config, knobs={**config.knobs, HEURISTIC: "--at"})
-            )
+        def config_of(dispatch: Dispatch) -> Config:
+            leaders = state.leaders() if tuned and (state := self.state_of(dispatch)) else ()
+            return leaders[0][1] if leaders else self._run.baseline_config(dispatch)
+
+        return with_configs(self._context, variant.build, self._match(variant), config_of)
 
     def member_for(self, dispatch: Dispatch) -> Dispatch:
         """Return the member of a task that stands for a dispatch."""
-        state, key = self.state_of(dispatch), self._pooled[identity(dispatch)].id
-        assert state is not None
-        return next(member for member in state.task.members if member.id == key)
-
-    def _reference(self, dispatch: Dispatch) -> Reference | str:
-        """A default that the options have broken fails its variant on the CPU, where a repair can take minutes."""
-        on_cpu = self._context.target.backend == "cpu"
-        if on_cpu and dispatch.flags and dispatch.op.name not in self._broken_ops:
-            return "only defaults that also fail under your own flags are repaired"
-        return self._reference_of(dispatch)
+        found = self.scheduler.latest_like(dispatch)
+        assert found is not None
+        return found[1]
 
     def _match(self, variant: Variant) -> Matched:
         if variant not in self._matched:
@@ -180,31 +133,27 @@ class TaskPool:
         new = {identity(d): d for d in reversed(variant.called) if identity(d) not in self._pooled}
         new = {key: dispatch for key, dispatch in new.items() if self._context.can_run(dispatch)}
         self._pooled |= new
-        self._log.keys |= {dispatch.id: self._cache.keys(dispatch) for dispatch in new.values()}
+        self._run.log.keys |= {dispatch.id: self._run.cache.keys(dispatch) for dispatch in new.values()}
         groups = {
             m: [d for d in members if new.get(identity(d)) is d]
             for m, members in self._match(variant).items()
         }
         earlier = {state.task.matcher: state for state in self._states()}
         matched = {matcher: members for matcher, members in groups.items() if members}
-        options = self._options
+        options = self._run.options
         for task in plan_tasks(matched, self._context.chip, (), options.flush_denormals, options.knobs).tasks:
             # A default of a kind that is known to be wrong is replaced at once. The chosen variant's are checked later.
-            state = self.scheduler.add(
-                task.repaired(task.suggested_repair) if task.suggested_repair else task
-            )
-            self._costs[task.representative.id] = float(task.space.estimate(task.space.tilings).cost.min())
+            state = self.scheduler.add(with_known_repair(task, self._context.chip))
+            least_cost = float(task.space.estimate(task.space.tilings).cost.min())
+            self._costs[task.representative.id] = task.representative, least_cost
             if (sibling := earlier.get(task.matcher)) and sibling.best_config != DEFAULT:
-                state.strategy.hint(sibling.best_config.knobs)
+                state.hint(sibling.best_config)
         pooled = (self._pooled.get(identity(dispatch)) for dispatch in variant.called)
         self._untuned.add(dispatch for dispatch in pooled if dispatch and not self.state_of(dispatch))
 
     def _focus(self, variants: Sequence[Variant]) -> None:
         states = (self.state_of(dispatch) for variant in variants for dispatch in variant.called)
         self.scheduler.focus(filter(None, states))
-        for state in self.scheduler.states:
-            for config in self._offers.pop(identity(state.task.representative), ()):
-                state.offer(config)
 
     def _still_in(self, variants: Sequence[Variant]) -> list[Variant]:
         """Note which variants have failed. Return the others, but for those whose floor is above another's time."""
@@ -231,14 +180,14 @@ class TaskPool:
         stats = [state.stats for state in self.scheduler.states]
         had = sum((own.best_us or 0) * min(own.ended / trials, 1) for own in stats)
         settled = not any(map(self.scheduler.in_doubt, self.scheduler.states))
-        return settled and had >= _ENOUGH * sum(own.best_us or 0 for own in stats)
+        return settled and had >= self._run.policy.round_done * sum(own.best_us or 0 for own in stats)
 
     def state_of(self, dispatch: Dispatch) -> TaskState | None:
-        pooled = self._pooled.get(identity(dispatch))
-        return self.scheduler.state_of(pooled.id) if pooled else None
+        found = self.scheduler.latest_like(dispatch)
+        return found[0] if found else None
 
     def _states(self) -> list[TaskState]:
-        return list(filter(None, map(self.scheduler.state_of, self._costs)))
+        return [state for own, _ in self._costs.values() if (state := self.state_of(own))]
 
     def measured_us(self, dispatch: Dispatch) -> tuple[float, float] | None:
         """Return the time of one call with the default config and with the best so far, if it has been timed."""
@@ -258,7 +207,7 @@ class TaskPool:
             if measured := self.measured_us(own):
                 floor_us, trials = peaks.floor_us(own.work) if peaks else None, state.stats.ended - 1
                 found[own.id] = TaskOutlook(
-                    repr(family(own)), own.kind, measured[1], trials, floor_us, self._costs[own.id]
+                    repr(family(own)), own.kind, measured[1], trials, floor_us, self._costs[own.id][1]
                 )
         return found
 

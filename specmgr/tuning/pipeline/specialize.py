@@ -3,14 +3,15 @@
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import median
 
 from specmgr.core import stats
 from specmgr.core.calls import SizeRange
+from specmgr.core.deadline import Deadline
 from specmgr.core.errors import counted
-from specmgr.core.records import DEFAULT, Config, Dispatch
-from specmgr.generators.iree import why_no_space
+from specmgr.core.records import DEFAULT, HEURISTIC, Config, Dispatch
+from specmgr.generators import why_untunable
 from specmgr.iree.flags import named_values
 from specmgr.iree.pipeline_options import PipelineOption
 from specmgr.iree.release import COMPILER_VERSION, RANGE_SPEC_FLAG
@@ -19,10 +20,10 @@ from specmgr.measure.context import TuneContext
 from specmgr.measure.race import race_dispatch
 from specmgr.model.dynamic_ops import DynamicOp, Place, Point
 from specmgr.specs.preprocessing import RangeRule, emit_range_spec
-from specmgr.tuning.pipeline.halving import Clock
 from specmgr.tuning.pipeline.pool import TaskPool
 from specmgr.tuning.pipeline.variants import Variant, Variants
 from specmgr.tuning.pipeline.whole_models import WholeModels
+from specmgr.tuning.run import Run
 
 # Matrix instructions need a reduction whose length is known to be a multiple of a tile's. These are worth promising.
 _LEAST_MULTIPLE, _MOST_MULTIPLE = 16, 64
@@ -109,28 +110,18 @@ def _ranges(op: DynamicOp, group: SizeGroup, later: Sequence[SizeGroup]) -> list
     return found
 
 
-OTHER_OPTIONS_SHARE = 0.5
-"""Where there are sizes to specialize for, the other options are chosen as if the budget were this share of itself."""
-
-# The search of each size's kernels, the races among their configs and the last check end at these shares of the budget.
-_SEARCH_END, _RACES_END, _END = 0.55, 0.66, 0.7
-_TRIALS, _LAST_TRIALS = 48, 3
-_RACE_SHARE, _MODEL_RACE = 0.25, 0.04
-# Sizes share a kernel if one config takes at most this many times as long as the fastest at each of them.
-_SLACK = {"cpu": 1.1, "hip": 1.04, "cuda": 1.04}
-
 Grouping = Mapping[DynamicOp, Sequence[SizeGroup]]
 
 
 def first_grouping(context: TuneContext, variant: Variant) -> Grouping:
     """Give each size of each op a kernel. IREE's flag may already be the user's, and then there is none."""
-    tunable = [
-        d for d in variant.called if d.workload and not (d.skip_reason or why_no_space(d, context.chip))
-    ]
+    tunable = [d for d in variant.called if d.workload and not why_untunable(d, context.chip)]
     if not tunable or RANGE_SPEC_FLAG in dict(named_values(context.flags)):
         return {}
     products = {d.name for d in tunable if _has_matrix_instructions(d, context.chip)}
-    groups = {op: first_groups(op, op.name in products) for op in context.compiler.dynamic_ops(tunable)}
+    groups = {
+        op: first_groups(op, op.name in products) for op in context.lower(variant.build).dynamic_ops(tunable)
+    }
     return {op: own for op, own in groups.items() if range_rule(op, own)}
 
 
@@ -152,37 +143,40 @@ def range_option(context: TuneContext, name: str, grouping: Grouping) -> Pipelin
 class Specializer:
     """Tunes a kernel for each size, and keeps those for which no other size's config will do."""
 
-    context: TuneContext
+    run: Run
     variants: Variants
     pool: TaskPool
     models: WholeModels
-    clock: Clock
 
     def choose(self, plain: Variant) -> tuple[Variant, str]:
         """Return the variant to go on with, which may be `plain`, and the measurement that speaks for its ranges."""
-        grouping = first_grouping(self.context, plain) if self.clock.is_before(_SEARCH_END) else {}
+        policy, deadline = self.run.policy, self.run.deadline
+        grouping = (
+            {} if deadline.share(policy.size_search_end).passed else first_grouping(self.run.context, plain)
+        )
         if not (each := self._lowered(plain, "kernel-for-each-size", grouping)):
             return plain, ""
-        self.pool.tune([each], _TRIALS, self.clock.until(_SEARCH_END), self.clock.hurried)
-        goes_on, decided = self.clock.until(_RACES_END), dict(grouping)
+        self.pool.tune([each], policy.size_trials, self._until(policy.size_search_end))
+        racing, decided = self._until(policy.size_races_end), dict(grouping)
         shared: list[tuple[Place, Config]] = []
         losses = []
         for op in sorted(grouping, key=lambda op: -self._best_us(plain, next(iter(op.points.values())))):
-            if each.failure or not goes_on():
+            if each.failure or racing.passed:
                 break  # The ops that there is no time to race keep a kernel for each size.
             configs, times = self._race(op, grouping[op], plain, each)
             if all(min(own) < math.inf for own in times.values()):
                 decided[op], loss = self._decide(op, grouping[op], times, each)
-                losses += [(loss, op.name)] * bool(range_rule(op, decided[op]))
+                if range_rule(op, decided[op]):
+                    losses.append((loss, op.name))
                 for group in (group for group in decided[op] if not group.aligned):
                     shared.append((op.points[group.points[-1]], configs[best_shared(group.points, times)[0]]))
         chosen = each if decided == grouping else self._lowered(plain, "kernels-for-some-sizes", decided)
         for place, config in shared:
-            if kernel := _kernel(chosen or plain, place):
-                self.pool.offer(kernel, config)
-        if each.failure or not self.clock.goes_on():
+            if config != DEFAULT and (kernel := _kernel(chosen or plain, place)):
+                self.run.scheduler.offer(kernel, replace(config, knobs={**config.knobs, HEURISTIC: "--at"}))
+        if each.failure or deadline.interrupted:
             return plain, ""
-        self.pool.tune([chosen or plain], _LAST_TRIALS, self.clock.until(_END), self.clock.hurried)
+        self.pool.tune([chosen or plain], policy.last_size_trials, self._until(policy.specializing_end))
         if not (chosen and self._is_sound(plain, chosen)):
             return plain, ""
         count = counted(sum(bool(range_rule(*pair)) for pair in decided.items()), "op")
@@ -194,11 +188,14 @@ class Specializer:
             f"with one kernel for all sizes, {count} would lose at some size, and {name} by {loss:.2f} times",
         )
 
+    def _until(self, end: float) -> Deadline:
+        return self.run.deadline.share(end, at_least=self.run.policy.shortest_step)
+
     def _lowered(self, plain: Variant, name: str, grouping: Grouping) -> Variant | None:
-        if not (option := range_option(self.context, name, grouping)):
+        if not (option := range_option(self.run.context, name, grouping)):
             return None
         variant = self.variants.get([*plain.options, option])
-        self.variants.lower([variant], self.clock.goes_on, self.clock.goes_on)
+        self.variants.lower([variant], self.run.deadline.unlimited())
         return variant if variant.dispatches is not None and not variant.failure else None
 
     def _race(
@@ -209,7 +206,7 @@ class Specializer:
         kernels.append(_kernel(plain, op.points[groups[-1].points[-1]]))
         states = map(self.pool.state_of, filter(None, kernels))
         configs = list(dict.fromkeys([DEFAULT, *(state.best_config for state in states if state)]))
-        evaluator, built = self.context.evaluator, {}
+        evaluator, built = self.run.context.evaluator, {}
         times: dict[Point, Sequence[float]] = dict.fromkeys(op.points, (math.inf,) * len(configs))
         for point, place in op.points.items():
             own, name = _kernel(plain, place), place.dispatch
@@ -219,7 +216,9 @@ class Specializer:
             if name not in built:
                 built[name] = evaluator.build([state.task.candidate(member, config) for config in configs])
             launch = _launch(member, place) or 0
-            entries = race_dispatch(evaluator, member, launch, built[name], share=_RACE_SHARE).entries
+            entries = race_dispatch(
+                evaluator, member, launch, built[name], share=self.run.policy.size_race
+            ).entries
             times[point] = [
                 median(stats.medians(e.rounds)) if e.rounds and all(e.rounds) else math.inf for e in entries
             ]
@@ -229,7 +228,7 @@ class Specializer:
         self, op: DynamicOp, groups: Sequence[SizeGroup], times: PointTimes, each: Variant
     ) -> tuple[list[SizeGroup], float]:
         """Return the groups to keep, and the most that one kernel for all sizes would lose at one of them."""
-        slack, gains = _SLACK[self.context.target.backend], {}
+        slack, gains = self.run.policy.size_slack[self.run.context.target.backend], {}
         for group in (group for group in groups if group.aligned):
             last = group.points[-1]
             gains[group] = min(times[last]) / self._best_us(each, op.points[last])
@@ -246,7 +245,9 @@ class Specializer:
         """Whether the model is right with the ranges, and no slower for having to choose among kernels."""
         if self.models.check([plain, chosen]) != [plain, chosen]:
             return False
-        return not self.models.is_slower(chosen, plain, _MODEL_RACE * self.clock.limit_s)
+        return not self.models.is_slower(
+            chosen, plain, self.run.policy.specialized_race * self.run.deadline.limit_s
+        )
 
 
 def _kernel(variant: Variant, place: Place) -> Dispatch | None:

@@ -7,20 +7,21 @@ from collections import Counter, deque
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from pathlib import Path
 
+from specmgr.core.deadline import Deadline
 from specmgr.core.errors import LoweringError
-from specmgr.core.files import write_atomically
 from specmgr.core.records import Dispatch, Flags
 from specmgr.core.worker import in_background
-from specmgr.iree.flags import passes_in, range_spec_flag
+from specmgr.iree.flags import passes_in
 from specmgr.iree.ir.split_ops import Split, SplittableOp
-from specmgr.iree.pipeline_options import OPTIONS, PipelineOption, flags_acting_on, flags_of
-from specmgr.iree.release import COMPILER_VERSION, SPLIT_SPEC_FLAG
-from specmgr.measure.context import TuneContext
+from specmgr.iree.pipeline_options import OPTIONS, PipelineOption, flags_of
+from specmgr.iree.release import COMPILER_VERSION
 from specmgr.measure.protocols import ModelCompiler
-from specmgr.model.kernels import UNCONFIGURABLE
+from specmgr.specs.build import Build
 from specmgr.specs.preprocessing import emit_split_spec
+from specmgr.specs.spec import Stage
+from specmgr.tuning.run import Run
+from specmgr.tuning.task import identity
 
 _TICK_S = 0.1
 
@@ -30,9 +31,7 @@ class Variant:
     """A set of options, and what is known of the model under them."""
 
     options: tuple[PipelineOption, ...]
-    flags: Flags
-    """What they add to the run's flags."""
-    split_spec: str | None = None
+    build: Build
     dispatches: tuple[Dispatch, ...] | None = None
     """None until it has been lowered."""
     extra_submissions: int = 0
@@ -44,10 +43,6 @@ class Variant:
     @property
     def name(self) -> str:
         return " + ".join(option.name for option in self.options) or "your flags alone"
-
-    @property
-    def range_spec(self) -> str | None:
-        return next(filter(None, (option.range_spec for option in self.options)), None)
 
     @property
     def original(self) -> "Variant":
@@ -68,21 +63,18 @@ class Variant:
         return always + max(by_size.values(), default=0)
 
 
-def identity(dispatch: Dispatch) -> Hashable:
-    """Return what is equal for the dispatches, in whichever variants, that are one kernel timed at the same sizes."""
-    sizes = tuple((use.at, dispatch.launches[use.launch].workload) for use in dispatch.sizes)
-    return dispatch.fingerprint or dispatch.name, dispatch.default.text, sizes, *flags_acting_on(dispatch)
-
-
 class Variants:
     """All the variants of a run, in the order in which they were first asked for."""
 
-    def __init__(self, context: TuneContext, folder: Path, split_name: str) -> None:
-        """Split specs are written to `folder`, each as a file named `split_name`."""
-        self._context, self._folder, self._split_name = context, folder, split_name
+    def __init__(self, run: Run) -> None:
+        self._run, self._context = run, run.context
         self._by_options: dict[frozenset[PipelineOption], Variant] = {}
         self._by_dispatches: dict[Hashable, Variant] = {}
-        self._kept: set[Flags] = set()
+        self.own = self.get(())
+        """The one with no options."""
+        self.take(self.own, lambda: run.context.lower(self.own.build))
+        self.first = self.own
+        """The first that IREE could lower. It is never released."""
 
     @property
     def all(self) -> list[Variant]:
@@ -93,40 +85,37 @@ class Variants:
             ordered = sorted(
                 key, key=lambda one: (OPTIONS.index(one) if one in OPTIONS else len(OPTIONS), one.name)
             )
-            variant = self._by_options[key] = Variant(tuple(ordered), flags_of(ordered, self._context.flags))
+            own = self._context.own
+            build = own.with_flags(flags_of(ordered, own.flags))
             if splits := [option.split for option in ordered if option.split]:
                 header = {"compiler": COMPILER_VERSION, "target": self._context.target.name}
-                variant.split_spec = emit_split_spec(splits, header)
-                variant.flags += (f"{SPLIT_SPEC_FLAG}={self._written(self._split_name, variant.split_spec)}",)
-            if variant.range_spec:
-                variant.flags += (range_spec_flag(self._written("ranges.mlir", variant.range_spec)),)
+                build = build.with_spec(emit_split_spec(splits, header), Stage.SPLIT)
+            for option in (option for option in ordered if option.range_spec):
+                build = build.with_spec(option.range_spec, Stage.RANGES)
+            self._by_options[key] = Variant(tuple(ordered), build)
         return self._by_options[key]
 
-    def _written(self, name: str, spec: str) -> Path:
-        (folder := self._folder / str(len(self._by_options))).mkdir(exist_ok=True)
-        write_atomically(folder / name, spec)
-        return folder / name
-
-    def lower(
-        self, variants: Iterable[Variant], may_start: Callable[[], bool], goes_on: Callable[[], bool]
-    ) -> None:
-        """Lower in parallel and in order, while `may_start`. Those under way are given up unless `goes_on`."""
+    def lower(self, variants: Iterable[Variant], deadline: Deadline, one_is_enough: bool = False) -> None:
+        """Lower in parallel and in order. None starts after the deadline, and a signal ends those under way."""
         context = self._context
         waiting = deque(v for v in dict.fromkeys(variants) if v.dispatches is None and not v.failure)
         running: dict[Variant, Future[ModelCompiler]] = {}
         at_once = context.lowerings_at_once()
-        while running or (waiting and may_start()):
-            if not goes_on():
+        while running or (waiting and not deadline.passed):
+            self._run.report("choosing")
+            if deadline.interrupted:
                 for variant in running:
-                    context.release(variant.flags)
+                    context.release(variant.build)
                 return
             busy = [future for future in running.values() if not future.done()]
-            if waiting and len(busy) < at_once and may_start():
+            if waiting and len(busy) < at_once and not deadline.passed:
                 variant = waiting.popleft()
-                running[variant] = in_background(functools.partial(context.lower, variant.flags))
+                running[variant] = in_background(functools.partial(context.lower, variant.build))
             elif (first := next(iter(running), None)) and running[first].done():
                 # They are taken in order, so that timing does not change which of two is the duplicate.
                 self.take(first, running.pop(first).result)
+                if one_is_enough and first.dispatches is not None:
+                    waiting.clear()
             else:
                 concurrent.futures.wait(busy, _TICK_S, concurrent.futures.FIRST_COMPLETED)
 
@@ -138,9 +127,7 @@ class Variants:
             variant.failure = str(error).partition("\n")[0]
             return
         variant.dispatches, variant.extra_submissions = lowering.dispatches, lowering.extra_submissions
-        if broken := next(
-            (d for d in variant.dispatches if (d.skip_reason or "").startswith(UNCONFIGURABLE)), None
-        ):
+        if broken := next((dispatch for dispatch in variant.dispatches if dispatch.unconfigurable), None):
             variant.failure = f"{broken.name}: {broken.skip_reason}"
             return
         calls = Counter[Hashable]()
@@ -149,15 +136,11 @@ class Variants:
         first = self._by_dispatches.setdefault((frozenset(calls.items()), variant.extra_submissions), variant)
         variant.same_as = None if first is variant else first
 
-    def keep(self, flags: Flags) -> None:
-        """Never release the variant with these flags."""
-        self._kept.add(flags)
-
     def release_all_but(self, kept: Collection[Variant]) -> None:
         """Free the others' copies of the model. Their dispatches are still known."""
         for variant in self.all:
-            if variant not in kept and variant.flags not in self._kept:
-                self._context.release(variant.flags)
+            if variant not in kept and variant is not self.first:
+                self._context.release(variant.build)
 
 
 OptionSet = frozenset[PipelineOption]
@@ -182,7 +165,9 @@ class Moves:
         """Switch an option on with its partners, and switch off any that it rules out."""
         partners = (option for option in self.available if option.name in added.partners)
         # A row with nothing of its own only names a group.
-        return merged(options, [*partners, *[added] * bool(added.flags or added.passes or added.split)])
+        return merged(
+            options, [*partners, added] if added.flags or added.passes or added.split else [*partners]
+        )
 
     def seeds(self) -> dict[PipelineOption, OptionSet]:
         return {option: self.with_option((), option) for option in self.available if option.major}

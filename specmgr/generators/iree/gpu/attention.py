@@ -11,10 +11,10 @@ from specmgr.core.ops import Op, Operand
 from specmgr.core.records import Annotation, Config, Dispatch, Knobs, tiles
 from specmgr.generators.iree.gpu import limits, matmul_cost
 from specmgr.generators.iree.gpu.limits import can_share_copy
-from specmgr.generators.iree.tiles import Table, divides, fits, powers_of_two, spread
+from specmgr.generators.iree.tiles import Table, divides, fits, gpu_knobs, powers_of_two, spread
 from specmgr.iree.knobs import PLAIN_COPY, basis, gpu_config, gpu_lowering, mma_attribute
 from specmgr.iree.target import Chip, Mma, shared_bytes
-from specmgr.search.space import Choices, Estimate, Space, gpu_knobs
+from specmgr.search.space import Choices, Estimate, Space
 
 _ROW_INSTRUCTIONS = (1, 2, 3, 4)
 _KEY_INSTRUCTIONS = (1, 2, 3, 4, 6, 8, 16)

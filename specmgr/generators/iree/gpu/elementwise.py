@@ -10,10 +10,10 @@ from specmgr.core import elements
 from specmgr.core.ops import Op
 from specmgr.core.records import Config, Dispatch, Knobs, tiles
 from specmgr.generators.iree.gpu import limits
-from specmgr.generators.iree.tiles import Table, divides, fits, powers_of_two, spread
+from specmgr.generators.iree.tiles import Table, divides, fits, gpu_knobs, powers_of_two, spread
 from specmgr.iree.knobs import buffer_copy_config, gpu_config
 from specmgr.iree.target import Chip
-from specmgr.search.space import Column, Estimate, Space, gpu_knobs
+from specmgr.search.space import Column, Estimate, Space
 
 LARGEST_BLOCK = 8192
 

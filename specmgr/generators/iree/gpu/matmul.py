@@ -13,11 +13,11 @@ from specmgr.core.records import Config, Dispatch, Knobs, tiles
 from specmgr.generators.iree.gpu import elementwise, matmul_config, matmul_cost, matmul_tilings, reduction
 from specmgr.generators.iree.gpu.elementwise import block_tilings
 from specmgr.generators.iree.gpu.limits import CACHE_LINE_BYTES
-from specmgr.generators.iree.tiles import Table, divides, is_power_of_two, spread
+from specmgr.generators.iree.tiles import Table, divides, gpu_knobs, is_power_of_two, spread
 from specmgr.iree.knobs import PLAIN_COPY, gpu_config, gpu_lowering, scaled_mma_attribute, swizzled_copy
 from specmgr.iree.quirks.miscompiles import is_transposed
 from specmgr.iree.target import Chip
-from specmgr.search.space import Choices, Estimate, Space, gpu_knobs
+from specmgr.search.space import Choices, Estimate, Space
 
 _SKINNY = 8
 _FEW_TILINGS = 24

@@ -12,6 +12,7 @@ from specmgr.generators.iree.tiles import is_power_of_two
 from specmgr.iree.knobs import (
     DIRECT_LOAD,
     PLAIN_COPY,
+    annotated,
     conditional_transpose,
     gpu_config,
     gpu_lowering,
@@ -184,5 +185,4 @@ def interchanged_knobs(knobs: Knobs, order: Sequence[int]) -> Knobs:
 
 def with_maps_of(op: Op, root: int, config: Config) -> Config:
     """Make a config interchange the op's parallel loops, by giving the op other indexing maps."""
-    maps = Annotation(root, "indexing_maps", op.maps)
-    return replace(config, annotations=(*config.annotations, maps))
+    return annotated(config, Annotation(root, "indexing_maps", op.maps))

@@ -10,9 +10,8 @@ from specmgr.core.ops import Op
 from specmgr.core.records import Knobs
 from specmgr.generators.iree.gpu import limits
 from specmgr.generators.iree.gpu.limits import can_share_copy
-from specmgr.generators.iree.tiles import covers, divides, fits, is_power_of_two, spread
+from specmgr.generators.iree.tiles import covers, divides, fits, gpu_knobs, is_power_of_two, spread
 from specmgr.iree.target import Chip, Mma, shared_bytes
-from specmgr.search.space import gpu_knobs
 
 _LONGEST_TILE = 512
 _MOST_SUBGROUPS = 16

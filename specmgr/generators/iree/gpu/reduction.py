@@ -10,10 +10,10 @@ from specmgr.core.ops import ARGMAX, Op
 from specmgr.core.records import Annotation, Config, Dispatch, Knobs, tiles
 from specmgr.generators.iree.gpu import elementwise
 from specmgr.generators.iree.gpu.elementwise import block_tilings
-from specmgr.generators.iree.tiles import divides, is_power_of_two, powers_of_two, spread
+from specmgr.generators.iree.tiles import divides, gpu_knobs, is_power_of_two, powers_of_two, spread
 from specmgr.iree.knobs import gpu_config, gpu_lowering
 from specmgr.iree.target import Chip
-from specmgr.search.space import Space, gpu_knobs
+from specmgr.search.space import Space
 
 _VECTORS = (1, 2, 3, 4, 6, 8, 12, 16)
 _SUBGROUPS = (1, 2, 3, 4, 6, 8, 12, 16, 32)
@@ -122,7 +122,7 @@ def _heights(op: Op, outer: list[int], most: int, threads: int) -> Iterator[tupl
 
 def _followers(dispatch: Dispatch) -> list[Annotation]:
     """Return the other ops that IREE gives a config, such as the maximum and the division of a softmax."""
-    return [annotation for annotation in dispatch.default.annotations if annotation.name == "lowering_config"]
+    return [annotation for annotation in dispatch.followers if annotation.name == "lowering_config"]
 
 
 def _same_loops(dispatch: Dispatch) -> bool:

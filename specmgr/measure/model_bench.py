@@ -1,0 +1,155 @@
+"""Compile builds of a whole model, compare their outputs, race them, and find what is to blame for a fault."""
+
+import concurrent.futures
+import math
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from specmgr.core import numerics
+from specmgr.core.errors import LoweringError, SpecmgrError, one_line
+from specmgr.core.stats import Rounds
+from specmgr.core.worker import in_background
+from specmgr.measure.context import TuneContext
+from specmgr.measure.protocols import CompiledModel, Expected, Failure, ModelJob, ModelRace
+from specmgr.model.extract import Lowering
+from specmgr.specs.build import Build
+
+_Suspect = TypeVar("_Suspect")
+_Fault = TypeVar("_Fault")
+
+# A build may take this long to compile, and this many times as long as one that it is compared with.
+_LEAST_LIMIT_S, _SLOWEST = 120.0, 20
+
+
+class ModelBench:
+    """The one place where whole models are compiled and run, for `tune`, `bench` and `db export`."""
+
+    def __init__(self, context: TuneContext) -> None:
+        self._context = context
+        self._references: dict[Build, Future[CompiledModel]] = {}
+
+    def reference(
+        self, build: Build, expected: Expected = (), after: Future[Any] | None = None
+    ) -> Future[CompiledModel]:
+        """Compile a build that others will be compared with, once and in the background. `after` goes first."""
+
+        def work() -> CompiledModel:
+            concurrent.futures.wait([after] if after else [])
+            return self._compile(build, expected, finish=True, limit_s=None)
+
+        if build not in self._references:
+            self._references[build] = in_background(work)
+        return self._references[build]
+
+    @property
+    def compiled_references(self) -> int:
+        return sum(reference.done() for reference in list(self._references.values()))
+
+    def compile(self, build: Build, expected: Expected = (), finish: bool = True) -> CompiledModel:
+        """Compile a build, and check that it gives the `expected` configs. Unless `finish` is set, stop there."""
+        times_s = [done.result().elapsed_s for done in list(self._references.values()) if done.done()]
+        limit_s = _LEAST_LIMIT_S + _SLOWEST * max(times_s) if times_s else None
+        return self._compile(build, expected, finish, limit_s)
+
+    def race(
+        self,
+        models: Sequence[CompiledModel],
+        lowering: Lowering,
+        *,
+        timed: bool = True,
+        time_s: float = math.inf,
+        needed: int = 1,
+        slack: float = 1.0,
+    ) -> ModelRace:
+        """Compare models with the first, and time those that agree with it, unless one of the first `needed` fails.
+
+        Equal modules share one entry, so noise cannot make either lose. `lowering` says how to call the model, and
+        `slack` widens the tolerance.
+        """
+        job = self._job(lowering, timed, time_s, slack)
+        failed: dict[bytes, Failure] = {}
+
+        def fault_of(model: CompiledModel) -> Failure | None:
+            return failed.get(model.vmfb) if model.vmfb else Failure("compile_error", model.fault or "")
+
+        while not any(map(fault_of, models[:needed])):
+            modules = list(dict.fromkeys(m.vmfb for m in models if m.vmfb and not fault_of(m)))
+            race = self._run(job, modules)
+            if race.crash:
+                race = self._after_crash(job, modules)
+            if any(race.faults):
+                failed |= {one: fault for one, fault in zip(modules, race.faults, strict=False) if fault}
+                continue
+
+            def spread(table: Sequence[Rounds], modules: list[bytes] = modules) -> list[Rounds]:
+                return [table[modules.index(m.vmfb)] if m.vmfb in modules else () for m in models if table]
+
+            by_size = list(map(spread, race.by_size)) if lowering.sizes else []
+            return replace(
+                race, faults=tuple(map(fault_of, models)), rounds=spread(race.rounds), by_size=by_size
+            )
+        return ModelRace(tuple(map(fault_of, models)))
+
+    def _compile(
+        self, build: Build, expected: Expected, finish: bool, limit_s: float | None
+    ) -> CompiledModel:
+        try:
+            compiler = self._context.lower(build)
+        except LoweringError as error:
+            return CompiledModel(None, one_line(error), 0.0)
+        return compiler.build(build.spec.read().decode() if build.spec else None, expected, finish, limit_s)
+
+    def _job(self, lowering: Lowering, timed: bool, time_s: float, slack: float) -> ModelJob:
+        repeats = [call.repeats for call in lowering.calls]
+        return ModelJob(
+            modules=(),
+            calls=lowering.calls,
+            other_calls=lowering.other_calls,
+            parameters=lowering.parameters,
+            parameter_files=tuple(self._context.parameter_keys),
+            tolerance=slack * numerics.tolerance(lowering.dispatches),
+            timed=timed,
+            time_s=time_s,
+            weights=tuple(
+                [size.weight for size in lowering.sizes] or (repeats if max(repeats, default=1) > 1 else ())
+            ),
+        )
+
+    def _run(self, job: ModelJob, modules: Sequence[bytes]) -> ModelRace:
+        own = replace(job, modules=tuple(modules))
+        return self._context.evaluator.on_device(lambda runner: runner.race_models(own))
+
+    def _after_crash(self, job: ModelJob, modules: Sequence[bytes]) -> ModelRace:
+        """Find whose crash it was by timing the first module alone, and then each other beside it."""
+        first, *others = modules
+        races = [self._run(job, [first])]
+        races += [] if races[0].crash else [self._run(job, [first, other]) for other in others]
+        faults = tuple(race.crash or race.faults[-1] for race in races)
+        again = ModelRace(faults) if any(faults) else self._run(job, modules)
+        if again.crash:
+            raise SpecmgrError(
+                f"the models cannot be raced together, although each runs: {again.crash.message}"
+            )
+        return again
+
+
+def bisect(
+    good: Sequence[_Suspect],
+    suspects: Sequence[_Suspect],
+    fault: _Fault,
+    fault_of: Callable[[list[_Suspect]], _Fault | None],
+) -> dict[_Suspect, _Fault]:
+    """Halve the suspects, which cause a fault when they join `good`. Return those that are to blame, with their faults.
+
+    Of two that fail only together, the later is blamed.
+    """
+    if len(suspects) == 1:
+        return {suspects[0]: fault}
+    culprits: dict[_Suspect, _Fault] = {}
+    for half in (suspects[: len(suspects) // 2], suspects[len(suspects) // 2 :]):
+        if found := fault_of([*good, *half]):
+            culprits |= bisect(good, half, found, fault_of)
+        good = [*good, *(suspect for suspect in half if suspect not in culprits)]
+    return culprits

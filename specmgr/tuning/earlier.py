@@ -1,0 +1,118 @@
+"""What a run starts from and has to beat: the specs of `--spec`, and the build that is at its output."""
+
+import contextlib
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from specmgr.core.errors import SpecmgrError
+from specmgr.core.files import Source, is_same_file
+from specmgr.core.records import HEURISTIC
+from specmgr.generators.rules import ExistingRules
+from specmgr.measure.context import TuneContext
+from specmgr.measure.protocols import ModelCompiler
+from specmgr.specs.build import Build
+from specmgr.specs.read import open_specs
+from specmgr.specs.write import SIGNATURE
+from specmgr.tuning.output import Destination
+from specmgr.tuning.task import TaskState
+
+# A spec's header states its target, and so does the line that says where each linked rule is from.
+_STATED_TARGET = re.compile(r"^// target: (.+?)\s*$|^\s*// from: .*\[.*\btarget: ([^;\]]+)", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class OldSpecs:
+    """The specs that a search starts from, in their order of precedence, and the rule that they give each dispatch."""
+
+    sources: Sequence[Source] = ()
+    rules: ExistingRules = field(default_factory=dict)
+    without_incumbent: "OldSpecs | None" = None
+    """Those of `--spec` alone, where the user did not give the incumbent, which therefore must not fail the run."""
+
+    def suggest_to(self, state: TaskState) -> None:
+        """Have a search start near the old rule, and try the config of `--spec` that the incumbent's rule hides."""
+        key = state.task.representative.id
+        if rule := self.rules.get(key):
+            state.hint(rule.candidate.config)
+            hidden = self.without_incumbent and self.without_incumbent.rules.get(key)
+            if hidden and (config := hidden.candidate.config) != rule.candidate.config:
+                state.offer(replace(config, knobs={**config.knobs, HEURISTIC: "--spec"}))
+
+
+@dataclass(frozen=True)
+class Rival:
+    """A build that the user had before the run. It stays if the run's own build loses to it."""
+
+    name: str
+    build: Build
+    linked: Build
+    """The same, with its tuning spec as `link` prints it, which is how it is compiled and compared."""
+    is_saved: bool
+    """Whether it is at the output, and not only given with `--spec`."""
+
+
+class EarlierBuilds:
+    """Reads what is at the output, before the run changes any of it. The tuning spec there is the incumbent."""
+
+    def __init__(
+        self, context: TuneContext, destination: Destination | None, given: Sequence[Source]
+    ) -> None:
+        """A run that times nothing has no `destination`."""
+        self._context, self._destination, self._given = context, destination, given
+        self._in_place: Source | None = None
+        self._builds: dict[str, Build] = {}
+        if destination is None:
+            return
+        own, path, saved = context.own, destination.spec, destination.saved_build()
+        self._in_place = next((spec for spec in given if is_same_file(spec.name, path)), None)
+        if saved and destination.replaces_saved_build:
+            is_bare_spec = saved.untuned == own and destination.flags_name_spec
+            self._builds[str(path if is_bare_spec else destination.flags_file)] = saved
+        if not destination.flags_name_spec and (spec := self._in_place or self._read_incumbent(str(path))):
+            self._builds[str(path)] = own.with_spec(spec)
+
+    @property
+    def saved(self) -> list[Build]:
+        return list(self._builds.values())
+
+    def old_specs(self, build: Build, compiler: ModelCompiler) -> OldSpecs:
+        """Return the specs to start from under these options. An incumbent that is for the same goes first."""
+        given, path = self._given, self._destination and self._destination.spec
+        stated = OldSpecs(given, compiler.existing_rules(given) if given else {})
+        specs = (one.spec for one in self.saved if one.untuned == build and one.spec)
+        spec = next((spec for spec in specs if path and is_same_file(spec.name, path)), None)
+        if spec and not self._in_place and self._is_ours(spec):
+            with contextlib.suppress(SpecmgrError):  # It was edited, or is for an older compiler.
+                return OldSpecs([spec, *given], compiler.existing_rules([spec, *given]), stated)
+        return stated
+
+    def rivals(self, compiler: ModelCompiler) -> list[Rival]:
+        """Return the builds at the output, and that of `--spec` unless one of those has already taken it in."""
+        own, rivals = self._context.own, []
+        for name, build in self._builds.items():
+            with contextlib.suppress(SpecmgrError):  # A build that no longer works sets no standard.
+                linked = build.with_spec(compiler.link(None, [build.spec])) if build.spec else build
+                rivals += [Rival(name, build, linked, is_saved=True)] if linked != own else []
+        if self._given and not any(rival.build.untuned == own for rival in rivals):
+            given = own.with_spec(compiler.link(None, self._given))
+            rivals.append(
+                Rival(" and ".join(spec.name for spec in self._given), given, given, is_saved=False)
+            )
+        return rivals
+
+    def _read_incumbent(self, path: str) -> Source | None:
+        with contextlib.suppress(SpecmgrError):
+            if self._destination and self._destination.spec.is_file():
+                [spec] = open_specs([path])
+                return spec if self._is_ours(spec) else None
+        return None
+
+    def _is_ours(self, spec: Source) -> bool:
+        """Whether specmgr wrote it for this target."""
+        text, names = (
+            spec.read().decode(errors="replace"),
+            {self._context.target.name, self._context.chip.arch},
+        )
+        targets = {(header or origin).lower() for header, origin in _STATED_TARGET.findall(text)}
+        return text.startswith(f"// {SIGNATURE}") and bool(targets) and targets <= names
