@@ -52,7 +52,7 @@ def test_a_candidate_has_the_machine_code_that_iree_compile_gives_the_model(gpu,
     config = task.space.config(tilings[task.space.estimate(tilings).cost.argmin()])
     candidate = task.candidate(task.representative, config)
     built, _ = builder.build(candidate, final=False)
-    assert built.code == stock_code(KERNELS[kernel][1], candidate.spec, target, tmp_path)
+    assert built.code == stock_code(KERNELS[kernel][1], candidate.spec(), target, tmp_path)
 
 
 def loaded_dialects(compiler):

@@ -192,9 +192,23 @@ def test_a_file_is_imported_again_only_when_it_or_its_data_or_the_archive_change
 
     (stale := second.folder.with_name("stale")).mkdir()
     os.utime(stale, (0, 0))
-    keep_import(second, tmp_path / "m.spec.mlir")[1].write_bytes(b"written through the link")
+    second.archive.write_bytes(b"written over")
     assert open_model(path).archive.stat().st_size > 1024
     assert list(second.folder.parent.iterdir()) == [second.folder]
+
+
+def test_each_output_gets_weights_of_its_own(tmp_path):
+    model = open_model(save(linear(), tmp_path / "m.onnx"))
+    weights = model.archive.read_bytes()
+    (tmp_path / "b.imported.irpa").hardlink_to(model.archive)  # As releases up to 0.2 left it.
+    first, second, third = (keep_import(model, tmp_path / f"{name}.vmfb")[1] for name in "abc")
+    first.write_bytes(b"edited")
+    second.write_bytes(b"edited")
+    assert (second.name, third.read_bytes(), model.archive.read_bytes()) == (
+        "b.imported.irpa",
+        weights,
+        weights,
+    )
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ import pytest
 
 from specmgr.api import check
 from specmgr.core.files import Source
-from specmgr.core.records import DEFAULT, Artifact
+from specmgr.core.records import DEFAULT, IREE, Artifact
 from specmgr.generators.rules import Candidate
 from specmgr.measure.context import open_context
 from specmgr.measure.replay import read_recorded_space, recorded_space
@@ -27,7 +27,9 @@ from support.toys import replay_run
 def test_the_keys_of_the_first_format_still_find_their_trials(run_tune, tmp_path, monkeypatch):
     with Store(from_fixture(tmp_path)) as store:
         monkeypatch.setattr("specmgr.store.cache.COMPILER_VERSION", store.runs()[0].setup["compiler"])
-    assert run_tune(matmul(), compile_only=True, trials=3).dispatches[0].reused == 3
+    assert (
+        run_tune(matmul(), compile_only=True, trials=3).dispatches[0].reused == 2
+    )  # Its duplicate is tried again.
 
 
 @pytest.mark.slow
@@ -68,8 +70,10 @@ def test_a_run_holds_two_lowerings_and_one_evaluator_builds_for_both(tmp_path):
     source, options = Source(str(write(tmp_path, matmul(32, 32, 65536)))), Options(target="gfx942", jobs=1)
     split = ("--iree-dispatch-creation-enable-split-reduction", "--iree-rocm-waves-per-eu=2")
     with open_context(source, options, Selection(), compiles=True, runs=False) as context:
-        lowerings = [context.lower(flags).lowering for flags in ((), split, split[1:])]
-        assert context.lower(split).lowering is lowerings[1]
+        lowerings = [
+            context.lower(context.own.with_flags(flags)).lowering for flags in ((), split, split[1:])
+        ]
+        assert context.lower(context.own.with_flags(split)).lowering is lowerings[1]
         built = context.evaluator.build([Candidate(d, DEFAULT) for one in lowerings for d in one.dispatches])
     assert [(one.flags, len(one.dispatches)) for one in lowerings] == [((), 1), (split, 2), (split[1:], 1)]
     assert lowerings[0].dispatches[0].name == lowerings[2].dispatches[0].name
@@ -80,7 +84,7 @@ def test_guided_search_ends_near_the_best_of_a_recorded_space_and_ahead_of_rando
     name = "mm_4096x4096x4096_f16"
     header, results = read_recorded_space(ROOT / f"benchmarks/spaces/{name}.jsonl.gz")
     [task] = tasks((ROOT / f"benchmarks/kernels/{name}.mlir").read_text(), header["target"])
-    task = replace(task, space=recorded_space(task.space, results))
+    task = replace(task, spaces={IREE: recorded_space(task.space, results)})
     best_us = min(time_us for result in results.values() for time_us in result.times_us)
 
     def found_us(search):

@@ -182,7 +182,7 @@ def test_iree_ignores_a_swizzle_under_nvidia_s_instructions():
 
 
 def _llvm_text(iree, candidate):
-    module = apply_spec(iree, candidate.dispatch.module, candidate.spec)
+    module = apply_spec(iree, candidate.dispatch.module, candidate.spec())
     iree.run(module, "executable-configurations", "executable-targets")
     return str(module)
 

@@ -179,7 +179,7 @@ def test_unusual_rules_are_linked_checked_and_materialized(text, target, flags, 
 
 
 def _result_permutation(iree, candidate):
-    module = apply_spec(iree, candidate.dispatch.module, candidate.spec)
+    module = apply_spec(iree, candidate.dispatch.module, candidate.spec())
     passes = "iree-codegen-gpu-pack-to-intrinsics"
     iree.run_passes(module, f"hal.executable(hal.executable.variant(builtin.module(func.func({passes}))))")
     return re.findall(r"permutations = \[.*array<i64: ([\d, ]+)>\]", str(module))

@@ -38,7 +38,7 @@ def test_the_winners_benchmark_finds_a_rule_s_tiling_and_its_rank(tmp_path):
     uncommon = {**fused[0], "workgroup": (16, 16, 0), "subgroup": (1, 1, 0), "threads": 64}
     uncommon |= {"mma_kind": "MFMA_F32_16x16x16_F16", "reduction": (0, 0, 17), "padding": (16, 16, 272)}
     for name, knobs in {"int8": best, "flux": uncommon}.items():
-        spec = task.candidate(task.representative, task.space.config(knobs)).spec
+        spec = task.candidate(task.representative, task.space.config(knobs)).spec()
         (tmp_path / f"{name}.mlir").write_text(spec)
 
     command = [sys.executable, BENCHMARKS / "amd_winners.py", tmp_path]

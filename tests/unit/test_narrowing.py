@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from specmgr.core.errors import InputError
-from specmgr.core.records import DEFAULT, HEURISTIC, Config, Trial
+from specmgr.core.records import DEFAULT, HEURISTIC, IREE, Config, Trial
 from specmgr.search import STRATEGIES, create_strategy
 from specmgr.search.space import KnobFilter, key, knob_values, spelt_values
 from specmgr.store import Store
@@ -65,7 +65,7 @@ def test_no_search_leaves_the_narrowed_space_whatever_it_is_hinted(search):
 
 
 def test_another_heuristic_s_config_is_tried_only_with_the_values():
-    task = replace(toy_task(), space=KnobFilter(["waves=2"]).narrow(SPACE))
+    task = replace(toy_task(), spaces={IREE: KnobFilter(["waves=2"]).narrow(SPACE)})
     state = new_state(task)
     for waves in (1, 2):
         state.offer(Config(f"{waves} waves", knobs={"waves": waves, HEURISTIC: "a flag"}))
@@ -79,7 +79,7 @@ def test_stored_trials_with_other_values_neither_win_nor_are_lost(tmp_path):
         [run] = store.runs()
         stored = [one.trial for one in store.trials(run.dispatches[0]["key"], "a")]
     kept = [trial for trial in stored if trial.config.knobs.get("reduction") == (1,)]
-    narrowed = replace(whole, space=KnobFilter(["reduction=1"]).narrow(whole.space))
+    narrowed = replace(whole, spaces={IREE: KnobFilter(["reduction=1"]).narrow(whole.space)})
     [second] = replay_run(tmp_path, [narrowed], trials=None, search="exhaustive").dispatches
     assert first.best_us < second.best_us == min(trial.median_us for trial in kept)
     assert second.trials == {"ok": len(kept) + 1}

@@ -111,8 +111,7 @@ def test_bench_races_the_build_that_is_current(load, write, tmp_path):
     write("net.spec.flags", f"--iree-codegen-tuning-spec-path={tmp_path}/net.spec.old.mlir")
     assert contestants() == ["net.spec.mlir"]
     write("net.spec.flags", "--iree-codegen-tuning-spec-path=/elsewhere/net.spec.mlir")
-    with pytest.raises(InputError, match="written in another folder"):
-        contestants()
+    assert contestants() == ["net.spec.flags"]
 
 
 @pytest.mark.parametrize(
