@@ -35,9 +35,9 @@ def private_cache(tmp_path, monkeypatch):
 def cli(tmp_path):
     """Run `specmgr` in a scratch folder, and check its exit status."""
 
-    def run(*arguments, status=0, stdin=None):
+    def run(*arguments, status=0, stdin=None, folder=tmp_path):
         command = [sys.executable, "-m", "specmgr", *map(str, arguments)]
-        done = subprocess.run(command, cwd=tmp_path, input=stdin, capture_output=True, text=True, timeout=600)
+        done = subprocess.run(command, cwd=folder, input=stdin, capture_output=True, text=True, timeout=600)
         assert done.returncode == status, done.stdout + done.stderr
         assert "Traceback" not in done.stderr
         return done

@@ -66,7 +66,7 @@ class EarlierBuilds:
             return
         own, path, saved = context.own, destination.spec, destination.saved_build()
         self._in_place = next((spec for spec in given if is_same_file(spec.name, path)), None)
-        if saved and destination.replaces_saved_build:
+        if saved:
             is_bare_spec = saved.untuned == own and destination.flags_name_spec
             self._builds[str(path if is_bare_spec else destination.flags_file)] = saved
         if not destination.flags_name_spec and (spec := self._in_place or self._read_incumbent(str(path))):

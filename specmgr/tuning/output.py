@@ -72,11 +72,6 @@ class Destination:
             self._saved and self._saved.spec and is_same_file(self._saved.spec.name, self.spec)
         )
 
-    @property
-    def replaces_saved_build(self) -> bool:
-        """Whether this run can replace the flags file, the spec that it names, or the module that it gave."""
-        return self._options.pipeline or self.flags_name_spec or bool(self._vmfb and self._vmfb.is_file())
-
     def saved_build(self) -> Build | None:
         """Return the flags file's build in this run's terms, unless it lacks a flag or a spec that the user gave."""
         own = self._context.own
@@ -100,11 +95,14 @@ class Destination:
 
     def save(self, build: Build | None, module: bytes | None, lowering: Lowering) -> Written:
         """Write a build and its module. Without `--pipeline`, a flags file is written only where one is needed."""
-        files: dict[Path, bytes | None] = {}
+        files: dict[Path, bytes | None] = {}  # None removes a file.
         written = Written(self.spec if build and build.spec else None)
-        if build and (self._options.pipeline or self.flags_name_spec or build.untuned != self._context.own):
+        own, saved = self._context.own, self.saved_build()
+        has_options, had_options = (bool(one and one.untuned != own) for one in (build, saved))
+        if build and (self._options.pipeline or self.flags_name_spec or has_options or had_options):
             written.flags_file = self.flags_file
-            files |= dict.fromkeys(self._saved_files().keys() & self._paths.values())
+            stale = self._saved_files().keys() & self._paths.values()
+            files |= dict.fromkeys({*stale, self.spec} if has_options else stale)
             files |= {self._paths[stage]: spec.read() for stage, spec in build.specs.items()}
             files[self.flags_file] = self._flags_text(build, self._paths)
         elif build and build.spec:

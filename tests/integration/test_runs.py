@@ -1,5 +1,7 @@
 """A few whole runs with real processes. tests/slow has the rest."""
 
+import json
+import re
 from dataclasses import replace
 
 import iree.runtime as rt
@@ -94,3 +96,18 @@ def test_guided_search_ends_near_the_best_of_a_recorded_space_and_ahead_of_rando
         return run.dispatches[0].time_us
 
     assert found_us("guided") <= 1.06 * best_us < found_us("random")
+
+
+def keys_in(value):
+    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return {*(value if isinstance(value, dict) else ()), *(key for part in inner for key in keys_in(part))}
+
+
+def test_tune_prints_the_json_that_its_page_shows(cli):
+    arguments = "tune", ROOT / "examples/mlp.mlir", "--target", "cpu", "--dry-run", "--json"
+    printed = json.loads(cli(*arguments).stdout)
+    shown = re.search(r"(?s)\ntune   (.*?)\ncheck ", (ROOT / "docs/commands.md").read_text())[1]
+    words = set(re.findall(r"\w+", shown))
+    knobs = {name for dispatch in printed["dispatches"] for name in dispatch["knobs"] or ()}
+    assert keys_in(printed) - knobs - words == set()
+    assert printed["model"]["verdict"] == "not_run" and printed["spec"] is None

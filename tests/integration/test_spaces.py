@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from specmgr.core.errors import CompileError
+from specmgr.core.records import IREE
 from specmgr.generators.iree import build_space
 from specmgr.generators.iree.gpu import matmul_config
 from specmgr.generators.iree.gpu.elementwise import LARGEST_BLOCK
@@ -152,7 +153,9 @@ def test_iree_transposes_only_a_grid_of_two_loops():
 def test_iree_drops_the_config_of_a_batchless_convolution_on_the_cpu():
     [dispatch] = read(KERNELS["dilated"][1], "cpu").dispatches
     as_it_comes = dataclasses.replace(dispatch, ops=dispatch.rewrite.before, rewrite=None)
-    task = Task((as_it_comes,), Matcher.for_op(as_it_comes.op), build_space(as_it_comes, compiler("cpu")[1]))
+    task = Task(
+        (as_it_comes,), Matcher.for_op(as_it_comes.op), {IREE: build_space(as_it_comes, compiler("cpu")[1])}
+    )
     with pytest.raises(CompileError, match="did not take effect"):
         build_knobs(task, task.space.tilings[0], "cpu")
 

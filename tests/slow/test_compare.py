@@ -37,7 +37,13 @@ def test_a_spec_with_other_outputs_is_not_timed_and_fails_the_run(hip, cli, tmp_
         baseline["name"] == "baseline" and baseline["p20_us"] <= baseline["median_us"] <= baseline["p80_us"]
     )
     assert (wrong["median_us"], wrong["samples"], slow["verdict"]) == (None, 0, "slower")
-    assert "[b]64.mlir: in result 0 of @main" in done.stderr
+    assert "[b]64.mlir: its outputs differ in result 0 of @main" in done.stderr
+
+
+def test_a_crash_in_the_race_is_blamed_on_the_spec_that_caused_it(hip, tmp_path, specs):
+    hip.set(kernels="64,late-fault")
+    _, crashing, last = bench(write(tmp_path, KERNEL), [specs[0], specs[2]], QUICK).results
+    assert "failed to run" in crashing.problem and last.problem is None and last.median_us
 
 
 def test_drift_gets_a_warning_and_the_table_fits_a_terminal(hip, cli, tmp_path, specs, monkeypatch):

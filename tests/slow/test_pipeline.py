@@ -3,7 +3,6 @@
 import json
 import shlex
 import signal
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -14,18 +13,11 @@ from specmgr.iree.target import Target
 from specmgr.specs.build import Build
 
 from support.models import convolution, matmul, write
-from support.paths import TOOLS
-from support.runs import start, stored, threads, wait_for
+from support.runs import start, stock, stored, threads, wait_for
 from support.special_models import linear_on_images
 
 RESHAPES = "--iree-dispatch-creation-enable-aggressive-reshape-movement"
 CHANNELS_FIRST = convolution("conv_2d_nchw_fchw", "1x32x34x34xf32", "32x32x3x3xf32", "1x32x32x32xf32")
-
-
-def stock(*arguments):
-    done = subprocess.run(arguments, env=TOOLS, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
 
 
 @pytest.mark.parametrize("name", ["gfx942", "sm_80", "cpu"])

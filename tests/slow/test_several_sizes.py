@@ -4,7 +4,6 @@ import contextlib
 import json
 import shlex
 import sqlite3
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -15,8 +14,7 @@ from specmgr.specs.build import Build
 from specmgr.specs.spec import Stage
 
 from support.models import matmul, write
-from support.paths import TOOLS
-from support.runs import SLOW_DEFAULT, threads
+from support.runs import SLOW_DEFAULT, stock, threads
 
 MODEL = matmul("?", 512, 256)
 PLAIN = ["--iree-rocm-specialize-dispatches=false"]
@@ -28,12 +26,6 @@ BRIEF = Timing(warmup_ms=1, rep_ms=10)
 def no_other_options(monkeypatch):
     """Lowering the model under each of them would take most of these tests' time."""
     monkeypatch.setattr("specmgr.tuning.pipeline.available_options", lambda *_: [])
-
-
-def stock(*arguments):
-    done = subprocess.run(arguments, env=TOOLS, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
 
 
 def test_sizes_that_want_different_configs_get_a_kernel_each(hip, run_tune, tmp_path):

@@ -77,6 +77,14 @@ def test_the_api_warns_its_caller_once_even_with_no_cache(install, tmp_path, mon
     assert f"user.py:2: UntestedReleaseWarning: IREE {NIGHTLY}" in done.stderr
 
 
+@pytest.mark.parametrize("call", ["link([spec])", "show([spec])", "diff(spec, spec)"])
+def test_the_api_s_readers_of_specs_warn_too(install, tmp_path, call):
+    install(NIGHTLY, change="from specmgr.commands import self_test; self_test.run_self_test = list")
+    script = write(tmp_path, f"from specmgr.api import *\nspec = {str(SPEC)!r}\n{call}\n", "user.py")
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True, check=True)
+    assert f"user.py:3: UntestedReleaseWarning: IREE {NIGHTLY}" in done.stderr
+
+
 @pytest.mark.parametrize(
     ("change", "broken"),
     [

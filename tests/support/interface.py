@@ -1,14 +1,19 @@
-"""Describe the public interface as JSON. `python tests/support/interface.py` prints it, to be kept at a release."""
+"""Describe the public interface as JSON. As a script, this prints the part that the docs show, to keep at a release."""
 
 import dataclasses
 import inspect
 import json
+import re
 import typing
 
 import typer.main
 
 from specmgr import api
 from specmgr.cli import app
+
+from support.paths import PAGES
+
+BUILT_BY_USERS = ("Options", "ModelOptions", "Timing")
 
 
 def _parameters(function):
@@ -37,19 +42,20 @@ def _words(hint):
     )
 
 
-def _describe(thing):
+def _describe(thing, is_shown):
     if inspect.isfunction(thing):
         return {"parameters": _parameters(thing)}
     found = {
         "bases": [base.__name__ for base in thing.__mro__[1:]],
-        "members": sorted(name for name in vars(thing) if not name.startswith("_")),
+        "members": sorted(name for name in vars(thing) if not name.startswith("_") and is_shown(name)),
     }
     if dataclasses.is_dataclass(thing):
-        hints = typing.get_type_hints(thing)
-        found["parameters"] = _parameters(thing)
-        found["words"] = {
-            f.name: _words(hints[f.name]) for f in dataclasses.fields(thing) if _words(hints[f.name])
-        }
+        fields, hints = [field.name for field in dataclasses.fields(thing)], typing.get_type_hints(thing)
+        found["words"] = {name: _words(hints[name]) for name in fields if _words(hints[name])}
+        if thing.__name__ in BUILT_BY_USERS:
+            found["parameters"] = [{**parameter, "kind": "KEYWORD_ONLY"} for parameter in _parameters(thing)]
+        else:
+            found["fields"] = sorted(filter(is_shown, fields))
     return found
 
 
@@ -74,11 +80,19 @@ def all_commands():
     return found
 
 
-def interface():
-    """A result's fields are also the keys of its `--json`."""
+def interface(is_shown=lambda name: True):
+    """Of the classes' fields and members, describe only those that `is_shown`."""
     commands = {name: _options(command) for name, command in all_commands().items()}
-    return {"api": {name: _describe(getattr(api, name)) for name in api.__all__}, "commands": commands}
+    return {
+        "api": {name: _describe(getattr(api, name), is_shown) for name in api.__all__},
+        "commands": commands,
+    }
+
+
+def words_in_code(pages):
+    spans = re.findall(r"(?s)```.*?```|`.*?`", "".join(page.read_text() for page in pages))
+    return set(re.findall(r"\w+", " ".join(spans)))
 
 
 if __name__ == "__main__":
-    print(json.dumps(interface(), indent=1))
+    print(json.dumps(interface(words_in_code(PAGES).__contains__), indent=1))

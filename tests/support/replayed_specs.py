@@ -12,7 +12,7 @@ from support.toys import CHIP, toy_dispatch, toy_space, toy_task
 
 def toy_rules(text):
     """Return the config that a spec gives each toy dispatch, by the dispatch's name."""
-    found = re.findall(r'operation_name %op \["toy\.(\w+)"\].*?param\.constant (.*?) -> ', text, re.DOTALL)
+    found = re.findall(r"sequence @match_(\w+)\(.*?param\.constant (.*?) -> ", text, re.DOTALL)
     return {name: toy_space().config(dict(ast.literal_eval(knobs))) for name, knobs in found}
 
 
@@ -34,6 +34,9 @@ class SpecReplayCompiler(ReplayCompiler):
             for d in self.lowering.dispatches
             if d.name in configs
         }
+
+    def other_options(self, specs, flags):
+        return []
 
     def link(self, new, specs, without=()):
         configs = toy_rules(new or "")

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import shlex
 import sqlite3
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import psutil
 from specmgr.generators.rules import emit_spec
 
 from support.models import matmul, tasks, write
+from support.paths import TOOLS
 
 KERNEL = matmul(512, 512, 256)
 DEFAULT_THREADS = 256
@@ -28,6 +30,18 @@ def spec_with(text, count, target="gfx942"):
     [task] = tasks(text, target)
     tiling = next(t for t in task.space.tilings if t["threads"] == count)
     return emit_spec([task.rule(task.space.config(tiling))]).replace("match_main", f"old{count}")
+
+
+def stock(*arguments, folder=None):
+    """Run one of IREE's own tools, and return what it prints."""
+    done = subprocess.run(arguments, cwd=folder, env=TOOLS, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def configured(command, folder=None):
+    """Run a command that `tune` printed, as far as the configs of the dispatches."""
+    return stock(*shlex.split(command)[:-2], "--compile-to=executable-configurations", folder=folder)
 
 
 def wait_for(condition):

@@ -8,11 +8,21 @@ from support.interface import all_commands
 from support.paths import PAGES, ROOT
 
 
-def test_every_option_is_in_the_docs():
-    words = set(re.findall(r"(?<![\w-])--[\w-]+", "".join(page.read_text() for page in PAGES)))
-    commands = [command for name, command in all_commands().items() if name]
-    options = {name for command in commands for parameter in command.params for name in parameter.opts}
-    assert {name for name in options if name.startswith("--")} - words == set()
+def manual_of(command):
+    """Return commands.md, less the section on `tune` for any other command, and the pages in the command's row."""
+    page = (ROOT / "docs/commands.md").read_text()
+    [row] = [line for line in page.splitlines()[:20] if re.search(rf"`(db )?{command.split()[-1]}[ `]", line)]
+    linked = [(ROOT / "docs" / name).read_text() for name in re.findall(r"\((\S+\.md)", row)]
+    return "".join([page if command == "tune" else re.sub(r"(?s)## tune.*?\n## ", "", page), *linked])
+
+
+@pytest.mark.parametrize(("name", "command"), [pair for pair in all_commands().items() if pair[0]])
+def test_every_option_is_in_the_docs_of_its_command(name, command):
+    prose = re.sub(r"(?s)```.*?```", "", manual_of(name))
+    quoted = " ".join(span for span in re.findall(r"`(.*?)`", prose) if not span.startswith("iree-"))
+    words = set(re.findall(r"(?<![\w-])--?[\w-]+", quoted))
+    options = {word for parameter in command.params for word in parameter.opts if word.startswith("-")}
+    assert options - words == set()
 
 
 def test_every_option_of_the_pipeline_is_in_the_docs_and_in_bold_if_the_search_starts_with_it():

@@ -51,6 +51,24 @@ def test_only_new_code_within_the_spill_limit_is_timed():
     assert sorted(trial.status for trial in trials) == ["duplicate", "ok", "ok", "spills"]
 
 
+def test_a_candidate_that_was_cancelled_as_it_ran_is_no_duplicate_of_itself():
+    running, cancelled, task = threading.Event(), threading.Event(), toy_task()
+
+    class Runner(ReplayRunner):
+        def trial(self, *arguments):
+            running.set()
+            assert cancelled.wait(60)
+            return super().trial(*arguments)
+
+    with contextlib.closing(Evaluator([ReplayBuilder(toy_recording)], [Runner()])) as evaluator:
+        evaluator.submit(candidate := task.candidate(task.representative, toy_config(32)))
+        assert running.wait(60)
+        evaluator.cancel()
+        cancelled.set()
+        evaluator.submit(candidate)
+        assert [(trial.status, trial.median_us) for trial in evaluator.completed(60)] == [("ok", 10)]
+
+
 def test_a_trial_is_the_weighted_time_of_its_launches():
     [trial], _ = evaluate([toy_config(8)], lambda *_: Recorded([10, 50]), toy_dispatch(weights=(0.75, 0.25)))
     assert (trial.median_us, trial.samples) == (20, 2)

@@ -5,8 +5,6 @@ import json
 import pytest
 
 from specmgr.api import report
-from specmgr.cli.printing import print_json
-from specmgr.results import DispatchResult, ModelResult, SearchResult, TuneResult
 
 from support.interface import interface
 from support.paths import ROOT
@@ -46,10 +44,8 @@ def test_every_released_name_signature_field_and_option_is_still_there(release):
     [
         (lambda now: now["api"].pop("link"), ".api.link"),
         (lambda now: now["api"]["bench"]["parameters"].reverse(), ".api.bench.parameters"),
-        (
-            lambda now: now["api"]["TuneResult"]["parameters"][0].update(name="file"),
-            ".api.TuneResult.parameters",
-        ),
+        (lambda now: now["api"]["TuneResult"]["fields"].remove("spec"), ".api.TuneResult.fields"),
+        (lambda now: now["api"]["Timing"]["parameters"][0].update(name="clock"), ".api.Timing.parameters"),
         (
             lambda now: now["api"]["ModelResult"]["words"]["verdict"].remove("same"),
             ".api.ModelResult.words.verdict",
@@ -63,19 +59,6 @@ def test_every_released_name_signature_field_and_option_is_still_there(release):
 def test_a_break_is_noticed(change, path):
     change(current := json.loads(json.dumps(interface())))
     assert list(breaks(json.loads(RELEASES[0].read_text()), current)) == [path]
-
-
-def test_json_output_has_the_fields_of_the_result_as_its_keys(capsys):
-    dispatch = DispatchResult("a", "contraction", 1, "skipped")
-    print_json(TuneResult(None, None, "cpu", None, 0.0, SearchResult("a", "a"), ModelResult(), (dispatch,)))
-    printed, released = json.loads(capsys.readouterr().out), json.loads(RELEASES[0].read_text())["api"]
-    parts = {
-        "TuneResult": printed,
-        "ModelResult": printed["model"],
-        "DispatchResult": printed["dispatches"][0],
-    }
-    for name, part in parts.items():
-        assert {parameter["name"] for parameter in released[name]["parameters"]} <= part.keys()
 
 
 def test_an_export_has_the_released_keys(tmp_path):

@@ -42,25 +42,35 @@ def test_a_store_of_every_released_format_opens_whole(tmp_path, version):
     assert all(trial.config.knobs["workgroup"] and trial.resources.registers for trial in trials[1:])
 
 
+def dump(path):
+    with contextlib.closing(sqlite3.connect(path)) as db:
+        return list(db.iterdump())
+
+
 def columns(path):
     with contextlib.closing(sqlite3.connect(path)) as db:
         names = [name for (name,) in db.execute("SELECT name FROM sqlite_master ORDER BY name")]
         return {name: db.execute(f"PRAGMA table_info({name})").fetchall() for name in names}
 
 
-def test_a_migrated_store_gives_every_report_that_its_release_gave(tmp_path):
-    """Release 0.1.0 made the store in three runs, each of which reused the last, and exported each run."""
-    path = from_fixture(tmp_path, "1_timed")
-    released, before = (ROOT / "tests/stores/format1_timed.jsonl").read_text(), path.read_bytes()
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_migrated_store_gives_every_report_that_its_release_gave_and_a_copy_is_kept(tmp_path, version):
+    """The release made the store in a few runs, each of which reused the last, and exported each run."""
+    path = from_fixture(tmp_path, f"{version}_timed")
+    released, before = (ROOT / f"tests/stores/format{version}_timed.jsonl").read_text(), path.read_bytes()
+    rows = dump(path)
 
     def exports():
-        text = "".join(report(path, run=run, format="json") for run in (1, 2, 3))
-        return text.replace(', "generator": "iree"', "")
+        runs = range(1, len(released.splitlines()) + 1)
+        return "".join(report(path, run=run, format="json") for run in runs).replace(
+            ', "generator": "iree"', ""
+        )
 
     assert exports() == released and path.read_bytes() == before
     Store(path).close()
     Store(tmp_path / "new.db").close()
     assert exports() == released and columns(path) == columns(tmp_path / "new.db")
+    assert dump(tmp_path / f"trials.db.format{version}") == rows != dump(path)
 
 
 def test_a_migration_that_fails_leaves_the_store_as_it_was(tmp_path, monkeypatch):

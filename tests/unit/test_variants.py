@@ -12,39 +12,16 @@ import pytest
 
 from specmgr.api import InputError, Options, tune
 from specmgr.core.errors import LoweringError
-from specmgr.core.ops import Operand
 from specmgr.core.records import DEFAULT
-from specmgr.iree.pipeline_options import OPTIONS
 from specmgr.iree.target import Chip
-from specmgr.measure.protocols import CompiledModel, Failure
-from specmgr.measure.replay import Recorded, ReplayCompiler
-from specmgr.model.extract import Lowering
+from specmgr.measure.protocols import CompiledModel, ModelRace
+from specmgr.measure.replay import Recorded, ReplayCompiler, ReplayRunner
 
-from support.toys import CHIP, WRONG, replay_context, toy_dispatch, toy_space, toy_time
+from support.toy_variants import FLAGS, kernel, stand_in
+from support.toys import CHIP, WRONG
 
-FLAGS = {option.name: option.flags for option in OPTIONS if option.flags}
 O3 = {"aggressive-fusion", "generalize-matmul", "propagate-transposes", "outer-concat"}
 CPU = Chip("cpu", "znver4")
-
-
-def kernel(name, default_us, tuned_us=None):
-    """Its name holds its times. Every candidate takes about `tuned_us`, or else as long as the default."""
-    dispatch = toy_dispatch(f"{name}_{default_us}_{tuned_us or 0}")
-    operand = Operand(f"tensor<64xf32, {dispatch.name}>", "f32", ((0,),))
-    roles = {"image": (), "m": (), "n": (0,)}
-    op = replace(dispatch.op, kind="convolution", form="data_tiled", roles=roles, operands=(operand,))
-    return replace(dispatch, ops=(op,))
-
-
-def recording(dispatch, config):
-    name, default_us, tuned_us = dispatch.name.split("_")
-    if name == "crashing":
-        return Recorded(failure=Failure("crash", "an illegal address"))
-    if name.startswith("broken") and config == DEFAULT and not dispatch.baseline.is_repair:
-        return Recorded(failure=Failure("compile_error", "out of stack"))
-    if config == DEFAULT or tuned_us == "0":
-        return Recorded([float(default_us)])
-    return Recorded([float(tuned_us) * (1 + toy_time(config.knobs) / 1000)])
 
 
 class WrongAsAWhole(ReplayCompiler):
@@ -65,7 +42,6 @@ class SlowAsAWhole(ReplayCompiler):
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     """Tune a model whose dispatches, and whose compiler, are functions of the names of the options that are on."""
-    monkeypatch.setattr("specmgr.generators.iree.build_space", lambda *_: toy_space())
     monkeypatch.chdir(tmp_path)
     (model := tmp_path / "model.mlir").write_text("module {}")
 
@@ -79,19 +55,7 @@ def run(tmp_path, monkeypatch):
     ):
         user_flags = tuple(options.get("compiler_flags", ()))
 
-        def lower(build):
-            added = tuple(flag for flag in build.flags if flag not in user_flags)
-            on = {name for name, flags in FLAGS.items() if set(flags) <= {*user_flags, *added}}
-            dispatches = tuple(replace(dispatch, flags=added) for dispatch in dispatches_under(on))
-            lowering = Lowering(added, Path(), dispatches, (), (), (), False, (), splits(on), splits(on))
-            return compiler_under(on)(lowering, recording)
-
-        @contextlib.contextmanager
-        def open_context(*_, compiles, runs):
-            with replay_context([], recording, chip=chip) as context:
-                yield replace(context, lower=lower, flags=user_flags, device=context.device if runs else None)
-
-        monkeypatch.setattr("specmgr.commands.tune.open_context", open_context)
+        stand_in(monkeypatch, chip, dispatches_under, compiler_under, splits, user_flags)
         usual = {
             "search": "random",
             "trials": 12,
@@ -256,6 +220,53 @@ def test_a_default_that_the_options_break_is_repaired_on_a_gpu_and_seldom_on_the
     assert expected or "out of stack" in failed(result)["im2col",]
 
 
+def test_a_wrong_default_that_is_found_after_the_options_are_chosen_is_repaired_in_the_baseline_too(
+    run, monkeypatch
+):
+    phases, late = set(), kernel("late", 30, 10)
+
+    def is_wrong(dispatch, artifact):
+        return dispatch.name == late.name and not (artifact.digest or dispatch.baseline.is_repair)
+
+    def trial(self, dispatch, launch, default, artifact, best_us, real=ReplayRunner.trial):
+        disagrees = "searching" in phases and is_wrong(dispatch, default) and artifact.digest
+        return WRONG.failure if disagrees else real(self, dispatch, launch, default, artifact, best_us)
+
+    class Compiler(ReplayCompiler):
+        def build(self, spec, expected=(), *more):
+            built = super().build(spec, expected, *more)
+            has_rule = any(dispatch.name == late.name and config != DEFAULT for dispatch, config in expected)
+            return replace(built, vmfb=built.vmfb + (b"right" if has_rule else b"wrong"))
+
+    def race_models(self, job, real=ReplayRunner.race_models):
+        outputs = [module[-5:] for module in job.modules]
+        if "searching" not in phases or len(set(outputs)) == 1:
+            return real(self, job)
+        return ModelRace(tuple(None if own == outputs[0] else WRONG.failure for own in outputs))
+
+    monkeypatch.setattr(ReplayRunner, "trial", trial)
+    monkeypatch.setattr(ReplayRunner, "race_models", race_models)
+    monkeypatch.setattr(
+        ReplayRunner, "check_against", lambda _, d, __, code: is_wrong(d, code) and WRONG.failure
+    )
+    result = run(
+        lambda on: [late, kernel("gathered", 100) if "im2col" in on else kernel("direct", 500)],
+        lambda on: Compiler,
+        {"on_progress": lambda progress: phases.add(progress.phase)},
+        chip=CHIP,
+        trials=200,
+    )
+    assert "MISCOMPILES" in result.dispatches[0].reason
+    assert chosen(result) == {"im2col"} and result.model.outputs_match and result.spec
+
+
+def test_the_choice_and_the_budget_are_logged(run, caplog):
+    with caplog.at_level("INFO", logger="specmgr"):
+        run(needs_both, budget_s=60)
+    assert {"specmgr.tuning.scheduler", "specmgr.tuning.budget"} <= {record.name for record in caplog.records}
+    assert any("is chosen" in line and "im2col" in line for line in caplog.messages)
+
+
 def test_a_model_that_no_variant_can_lower_is_an_error_that_names_the_cause(run):
     def dispatches(on):
         raise LoweringError("no pattern for this convolution")
@@ -276,7 +287,11 @@ def test_a_run_that_is_interrupted_while_it_chooses_leaves_a_build_that_is_no_sl
         return needs_both(on)
 
     result = run(dispatches, events={signal: event})
-    assert result.interrupted and (result.model.tuned_us or 0) <= 530
+    if chosen(result) or result.spec:
+        assert result.model.baseline_us == 530 > result.model.tuned_us
+    else:
+        assert Path(result.pipeline.file).read_text() == ""  # The user's own flags, with no spec.
+    assert result.interrupted
     assert set(result.pipeline.flags) <= set(Path(result.pipeline.file).read_text().split())
     assert chosen(result) >= {"im2col", "data-tiling"} or not chosen(result)
 
