@@ -33,6 +33,13 @@ CompilePhase = Literal[
 
 _SEVERITIES = {getattr(ir.DiagnosticSeverity, name.upper()): name for name in get_args(Severity)}
 
+# IREE loads the dialects of every active back end, and each of the 40 or so canonicalizers that a dispatch
+# goes through first collects the patterns of all loaded dialects. SPIR-V and the VM have hundreds of ops.
+_UNUSED_BACKENDS = ("metal_spirv", "vulkan_spirv", "vmvx")
+_NAMES_UNUSED_BACKEND = re.compile(rb'\.target<"(metal|vulkan|vmvx)')
+# With these, glibc grows the heap in huge pages. That spares ptxas, which inherits them, most of its page faults.
+_GLIBC_TUNABLES = f"glibc.malloc.hugetlb=1:glibc.malloc.top_pad={16 << 20}"
+
 
 class Compiler:
     """One MLIR context, set up as `iree-compile` would be with `flags`.
@@ -45,8 +52,8 @@ class Compiler:
         if flags:
             ctypes_dl._initializeGlobalCL("iree-compile", *flags)
         self.flags = tuple(flags)
-        self._session = Session()
-        self.context = self._session.context
+        self.session = Session()
+        self.context = self.session.context
         self.diagnostics: list[Diagnostic] = []
         """What the latest call reported, remarks and warnings included."""
 
@@ -55,7 +62,7 @@ class Compiler:
         if not isinstance(source, Source):
             source = Source("<generated>", source.encode() if isinstance(source, str) else source)
         with self._invocation() as invocation:
-            buffer = IreeSource.wrap_buffer(self._session, source.read(), buffer_name=source.name)
+            buffer = IreeSource.wrap_buffer(self.session, source.read(), buffer_name=source.name)
             self._check(invocation.parse_source(buffer))
             return invocation.export_module()
 
@@ -110,7 +117,7 @@ class Compiler:
     @contextlib.contextmanager
     def _invocation(self, module: Any = None, verify: bool = True) -> Iterator[Any]:
         self.diagnostics = []
-        with self.context.attach_diagnostic_handler(self._collect), self._session.invocation() as invocation:
+        with self.context.attach_diagnostic_handler(self._collect), self.session.invocation() as invocation:
             ctypes_dl._dylib.ireeCompilerInvocationSetVerifyIR(ctypes.c_void_p(invocation._inv_p), verify)
             if module is not None:
                 try:
@@ -120,22 +127,14 @@ class Compiler:
             yield invocation
 
     def _collect(self, diagnostic: Any) -> bool:
-        place = file_position(diagnostic.location)
+        file, line, column = file_position(diagnostic.location)
         severity = _SEVERITIES[diagnostic.severity]
-        self.diagnostics.append(Diagnostic(severity, diagnostic.message.strip(), *place))
+        self.diagnostics.append(Diagnostic(severity, diagnostic.message.strip(), file, line, column))
         return True
 
     def _check(self, succeeded: bool) -> None:
         if not succeeded:
             raise CompileError(self.diagnostics)
-
-
-# IREE loads the dialects of every active back end, and each of the 40 or so canonicalizers that a dispatch
-# goes through first collects the patterns of all loaded dialects. SPIR-V and the VM have hundreds of ops.
-_UNUSED_BACKENDS = ("metal_spirv", "vulkan_spirv", "vmvx")
-_NAMES_UNUSED_BACKEND = re.compile(rb'\.target<"(metal|vulkan|vmvx)')
-# With these, glibc grows the heap in huge pages. That spares ptxas, which inherits them, most of its page faults.
-_GLIBC_TUNABLES = f"glibc.malloc.hugetlb=1:glibc.malloc.top_pad={16 << 20}"
 
 
 def backend_flags(module: bytes = b"") -> Flags:

@@ -19,14 +19,7 @@ from specmgr.iree.compiler import Compiler
 from specmgr.iree.ir.mlir import attribute, walk
 from specmgr.iree.ir.ops import CONFIG_ATTRIBUTES, compute_ops
 from specmgr.iree.ir.text import Text
-from specmgr.iree.knobs import (
-    BY_SETTING,
-    annotated,
-    compilation_info,
-    config_parts,
-    integers,
-    knobs_of,
-)
+from specmgr.iree.knobs import BY_SETTING, annotated, compilation_info, config_parts, integers, knobs_of
 from specmgr.iree.quirks.migrations import migrate
 from specmgr.iree.release import CONFIG_ANNOTATIONS
 from specmgr.iree.target import Mma, read_mma
@@ -54,9 +47,9 @@ class LoweringConfig:
 
     def basis(self, key: str) -> tuple[list[int], list[int]] | None:
         """Return the counts of a `subgroup_basis` or `lane_basis`, and the index into them for each loop."""
-        value = self.entries.get(key)
-        is_pair = isinstance(value, list) and len(value) == 2
-        return (integers(self.entries[key][0]), integers(self.entries[key][1])) if is_pair else None
+        if isinstance(value := self.entries.get(key), list) and len(value) == 2:
+            return integers(value[0]), integers(value[1])
+        return None
 
 
 @dataclass(frozen=True)
@@ -66,7 +59,7 @@ class CompilationInfo:
     lowering: LoweringConfig
     family: Family
     pipeline: str
-    """As it is spelt. Its bare name is the knob `pipeline`."""
+    """The whole attribute, as MLIR prints it. Its bare name is the knob `pipeline`."""
     attribute: Any
 
     @functools.cached_property
@@ -75,7 +68,7 @@ class CompilationInfo:
 
 
 def read_config(value: Any) -> CompilationInfo | None:
-    """Return None for anything but a `compilation_info` attribute."""
+    """Read a `compilation_info` attribute, or return None for any other value."""
     if value is None or not iree_codegen.CompilationInfoAttr.isinstance(value):
         return None
     info = iree_codegen.CompilationInfoAttr(value)
@@ -126,12 +119,12 @@ def has_config(function: Any) -> bool:
 
 
 def applied_config(function: Any) -> Config:
-    """Return the config of a rule that would give the function what it carries, or else `DEFAULT`."""
+    """Return the config that a configured function has, as a rule would set it, or `DEFAULT` if it has none."""
     return applied_parts(function)[0]
 
 
 def applied_parts(function: Any) -> tuple[Config, tuple[Annotation, ...]]:
-    """Return `applied_config`, and what that sets besides the root's config."""
+    """Return a function's `applied_config`, and the annotations that this has besides the root op's config."""
     carried = [
         Annotation(index, name, str(op.attributes[name]), knobs_of(settings_of(op.attributes[name])))
         for index, op in enumerate(compute_ops(function))
@@ -191,12 +184,12 @@ def settings_of(value: Any, name: str = "") -> Settings:
 
 
 def knobs_of_texts(texts: Iterable[str]) -> dict[str, Knobs]:
-    """Read the knobs of configs that were kept as text. This starts a worker."""
+    """Read the knobs of stored configs. This starts a worker."""
     return {text: knobs_of(settings) for text, settings in _settings_of_texts(texts).items()}
 
 
 def knob_tables(texts: Iterable[str]) -> dict[str, dict[str, str]]:
-    """List all that each of some stored configs sets, for a person to compare them. This starts a worker."""
+    """List the settings of stored configs by name, for a person to compare them. This starts a worker."""
     return {text: _knob_table(settings) for text, settings in _settings_of_texts(texts).items()}
 
 
@@ -206,7 +199,7 @@ def _settings_of_texts(texts: Iterable[str]) -> dict[str, Settings]:
 
 
 def _read_texts(compiler: Compiler, texts: Iterable[str]) -> dict[str, Settings]:
-    """Return no settings for a config that does not parse, even once it is migrated from an older release."""
+    """Read the settings of each config. One that does not parse, even after migration, has none."""
 
     def read(text: str) -> Settings:
         info, annotations = config_parts(text)

@@ -10,13 +10,7 @@ from pathlib import Path
 from specmgr.core.errors import InputError
 from specmgr.core.files import StrPath
 from specmgr.core.records import Backend, Flags
-from specmgr.iree.release import (
-    EMBED_SPEC_PASS,
-    PASSES_FLAG,
-    PREPROCESSING_SPEC_PASS,
-    RANGE_SPEC_FLAG,
-    SPEC_PATH_FLAG,
-)
+from specmgr.iree import release
 
 DEVICE_FLAG = "--iree-hal-target-device"
 BACKENDS_FLAG = "--iree-hal-target-backends"
@@ -49,7 +43,7 @@ def checked_flags(flags: Sequence[str]) -> Flags:
     """Replace each `@file` with its flags, and refuse those with which IREE would use another spec in place of ours."""
     expanded = expanded_flags(flags)
     for name, _ in named_values(expanded):
-        if name in (SPEC_PATH_FLAG, "--iree-codegen-transform-dialect-library"):
+        if name in (release.SPEC_PATH_FLAG, "--iree-codegen-transform-dialect-library"):
             advice = "give its file to specmgr as a spec instead"
             raise InputError(f"{name} would replace the other specs; {advice}")
     return expanded
@@ -90,13 +84,14 @@ def with_flags(flags: Flags, added: Flags) -> Flags:
 
 def passes_in(flags: Sequence[str]) -> str:
     """Return the preprocessing passes that the flags ask for, as text."""
-    return dict(named_values(flags)).get(PASSES_FLAG, "").removeprefix("builtin.module(").removesuffix(")")
+    pipeline = dict(named_values(flags)).get(release.PASSES_FLAG, "")
+    return pipeline.removeprefix("builtin.module(").removesuffix(")")
 
 
 def passes_flag(*passes: str) -> Flags:
     """Return the flag that runs these passes in preprocessing, if there are any. IREE takes only one such flag."""
     listed = ", ".join(filter(None, passes))
-    return (f"{PASSES_FLAG}=builtin.module({listed})",) if listed else ()
+    return (f"{release.PASSES_FLAG}=builtin.module({listed})",) if listed else ()
 
 
 def fits_a_pass_option(path: StrPath) -> bool:
@@ -113,13 +108,13 @@ def require_fit_for_a_pass(path: str) -> None:
 
 
 def transform_pass(spec: StrPath) -> str:
-    """Spell the pass that runs a preprocessing spec."""
-    return f"{PREPROCESSING_SPEC_PASS}{{transform-spec-path={_quoted(spec)}}}"
+    """Print the pass that runs a preprocessing spec."""
+    return f"{release.PREPROCESSING_SPEC_PASS}{{transform-spec-path={_quoted(spec)}}}"
 
 
 def embedding_pass(spec: StrPath) -> str:
-    """Spell the pass that embeds a tuning spec in a model."""
-    return f"{EMBED_SPEC_PASS}{{tuning-spec-path={_quoted(spec)}}}"
+    """Print the pass that embeds a tuning spec in a model."""
+    return f"{release.EMBED_SPEC_PASS}{{tuning-spec-path={_quoted(spec)}}}"
 
 
 def _quoted(path: StrPath) -> str:
@@ -129,8 +124,8 @@ def _quoted(path: StrPath) -> str:
 
 def range_spec_in(flags: Sequence[str]) -> str | None:
     """Return the path of the range spec that the flags name, if they name one."""
-    value = dict(named_values(flags)).get(RANGE_SPEC_FLAG, "")
-    pattern = rf"""builtin\.module\({PREPROCESSING_SPEC_PASS}{{transform-spec-path=["'](.*)["']}}\)"""
+    value = dict(named_values(flags)).get(release.RANGE_SPEC_FLAG, "")
+    pattern = rf"""builtin\.module\({release.PREPROCESSING_SPEC_PASS}{{transform-spec-path=["'](.*)["']}}\)"""
     return found[1] if (found := re.fullmatch(pattern, value)) else None
 
 
@@ -142,16 +137,16 @@ def asked_backends(flags: Sequence[str]) -> dict[Backend, str]:
     """Return the back ends that the flags ask for, each with a flag that does so."""
     found: dict[Backend, str] = {}
     for name, value in named_values(flags):
-        found |= {backend: f"{name}={value}" for backend, flag in CHIP_FLAGS.items() if flag == name}
+        given = f"{name}={value}"
+        found |= {backend: given for backend, flag in CHIP_FLAGS.items() if flag == name}
+        if name not in (DEVICE_FLAG, BACKENDS_FLAG, LOCAL_BACKENDS_FLAG):
+            continue
         # A device may have a name before it and an ordinal after it, as in `gpu=hip[0]`.
-        devices = re.findall(r"(?:^|[=,])([\w-]+)(?:\[\d+\])?(?=,|$)", value)
-        for device in devices if name in (DEVICE_FLAG, BACKENDS_FLAG, LOCAL_BACKENDS_FLAG) else ():
+        for device in re.findall(r"(?:^|[=,])([\w-]+)(?:\[\d+\])?(?=,|$)", value):
             if device not in _BACKENDS:
-                raise InputError(
-                    f"{name}={value} asks for {device}, but specmgr has only hip, cuda and llvm-cpu"
-                )
+                raise InputError(f"{given} asks for {device}, but specmgr has only hip, cuda and llvm-cpu")
             if name != LOCAL_BACKENDS_FLAG:
-                found[_BACKENDS[device]] = f"{name}={value}"
+                found[_BACKENDS[device]] = given
     return found
 
 
@@ -175,9 +170,8 @@ def expanded_flags(flags: Sequence[str], depth: int = 0) -> Flags:
             raise InputError(f"the file of flags {flag[1:]} includes itself")
         else:
             try:
-                expanded += expanded_flags(
-                    shlex.split(Path(flag[1:]).read_text(encoding="utf-8-sig")), depth + 1
-                )
+                text = Path(flag[1:]).read_text(encoding="utf-8-sig")
+                expanded += expanded_flags(shlex.split(text), depth + 1)
             except (OSError, ValueError) as error:
                 raise InputError(f"cannot read the flags in {flag[1:]}: {error}") from error
     return tuple(expanded)

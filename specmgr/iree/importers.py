@@ -32,15 +32,12 @@ class ParameterNames(dict[str, str]):
 def import_onnx(model: Any) -> tuple[Any, ParameterNames]:
     """Import a model whose shapes are inferred. The data of its large initializers is not read."""
     from iree.compiler.extras.onnx_importer import ModelInfo
-    from iree.compiler.tools.import_onnx.importer_externalization_overrides import (
-        IREENodeImporter,
-        ParamData,
-    )
+    from iree.compiler.tools.import_onnx import importer_externalization_overrides as overrides
 
     info, keys = ModelInfo(model), ParameterNames()
     module = info.create_module(ir.Context()).operation
-    settings = ParamData(None, FEWEST_ELEMENTS, SCOPE, "", "", None)
-    importer = IREENodeImporter.define_function(info.main_graph, module, settings)
+    settings = overrides.ParamData(None, FEWEST_ELEMENTS, SCOPE, "", "", None)
+    importer = overrides.IREENodeImporter.define_function(info.main_graph, module, settings)
     importer.sanitize_name = keys.__getitem__  # IREE's own gives `a:0` and `a_0` the same key.
     importer.import_all()
     return module, keys
@@ -71,7 +68,7 @@ def import_fx(program: Any, tensors: Mapping[str, Any]) -> tuple[Any, ParameterN
 
 
 def element_name(dtype: Any) -> str:
-    """Spell a PyTorch type as a compiled function has it, where integers have no sign."""
+    """Return the MLIR element type that a PyTorch type has in a compiled function, where integers have no sign."""
     from iree.compiler.extras.fx_importer import TORCH_DTYPE_TO_MLIR_TYPE_ASM
 
     return re.sub(r"^[su]i", "i", TORCH_DTYPE_TO_MLIR_TYPE_ASM[dtype])
@@ -101,7 +98,7 @@ def opaque_ops(module: Any) -> set[str]:
 def rejected_op(compiler: Compiler, module: Any) -> tuple[str, str] | None:
     """Take a copy of a module through IREE's input conversion. If that fails, return the op at fault and why.
 
-    The op is spelt like `onnx.Conv` or `aten.conv2d`, and is empty where IREE does not say.
+    The op's name is like `onnx.Conv` or `aten.conv2d`, and is empty where IREE does not say.
     """
     # A diagnostic has only a location, so each op's location is its name for the time being.
     locations = [(op, op.location) for op in walk(module)]
@@ -114,8 +111,9 @@ def rejected_op(compiler: Compiler, module: Any) -> tuple[str, str] | None:
         compiler.run(compiler.parse(text), stop="abi")
     except CompileError as error:
         reason = error.first.message.partition("\n")[0]
-        is_ours = error.first.file.startswith(("builtin.", "func.", "<"))
-        return "" if is_ours else error.first.file, "" if reason.startswith("failed to legalize") else reason
+        name = "" if error.first.file.startswith(("builtin.", "func.", "<")) else error.first.file
+        # MLIR's diagnostics have no codes. This one says no more than the op's name does.
+        return name, "" if reason.startswith("failed to legalize") else reason
     return None
 
 

@@ -25,7 +25,6 @@ PLAIN_COPY = "#iree_gpu.derived_thread_config"
 DIRECT_LOAD = "#iree_gpu.use_global_load_dma"
 FLUSH_DENORMALS = '#iree_codegen.denormal_fp_math<"preserve-sign">'
 
-
 _ANNOTATION = re.compile(r"(\d+): (\S+) = (.*)", re.DOTALL)
 
 
@@ -35,7 +34,7 @@ class KnobSetting:
 
     knob: str
     setting: str
-    """As `settings_of` names it."""
+    """Its name in the result of `configs.settings_of`."""
     read: Callable[[Any], Knob] | None = None
     """Gives the knob's value from the setting's. Without it, the setting is only listed under the knob's name."""
     place: Literal["pipeline_options", "translation_info"] | None = None
@@ -53,7 +52,9 @@ def _instruction(text: str) -> str:
 
 
 def _promotion(copies: object) -> str:
-    return "direct_load" if DIRECT_LOAD in str(copies) else "swizzle" if "swizzle" in str(copies) else ""
+    if DIRECT_LOAD in str(copies):
+        return "direct_load"
+    return "swizzle" if "swizzle" in str(copies) else ""
 
 
 def _least_waves(text: object) -> int:
@@ -100,7 +101,8 @@ def knobs_of(settings: Mapping[str, Any]) -> Knobs:
     found: dict[str, Knob] = {}
     for name, value in settings.items():
         if declared := BY_SETTING.get(name):
-            found |= {declared.knob: declared.read(value)} if declared.read else {}
+            if declared.read:
+                found[declared.knob] = declared.read(value)
         elif name.isidentifier() and value and isinstance(value, list):
             found[name] = tuple(integers(value) or integers(value[0]))
     return {name: knob for name, knob in found.items() if knob}
@@ -111,7 +113,7 @@ def integers(value: Any) -> list[int]:
 
 
 def annotated(config: Config, *annotations: Annotation) -> Config:
-    """Have a config set these attributes too."""
+    """Return a config that sets these attributes too."""
     lines = (f"op {one.op}: {one.name} = {one.value}" for one in annotations)
     return replace(config, text="\n".join([config.text, *lines]))
 
@@ -180,8 +182,7 @@ def cpu_lowering(knobs: Knobs) -> str:
 
 
 def cpu_config(knobs: Knobs, annotations: tuple[Annotation, ...] = ()) -> Config:
-    pipeline = f"#iree_cpu.pipeline<{knobs['pipeline']}>"
-    return _config(knobs, cpu_lowering(knobs), pipeline, [], annotations)
+    return _config(knobs, cpu_lowering(knobs), f"#iree_cpu.pipeline<{knobs['pipeline']}>", [], annotations)
 
 
 def compilation_info(lowering: object, translation: object) -> str:
@@ -198,6 +199,5 @@ def _config(
 
 
 def _printed(knobs: Knobs, place: str) -> list[str]:
-    return [
-        one.spelling.format(knobs[one.knob]) for one in KNOBS if one.place == place and knobs.get(one.knob)
-    ]
+    declared = (one for one in KNOBS if one.place == place)
+    return [one.spelling.format(knobs[one.knob]) for one in declared if knobs.get(one.knob)]

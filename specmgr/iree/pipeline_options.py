@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from specmgr.core.ops import Kind
 from specmgr.core.records import Backend, Dispatch, Flags
+from specmgr.iree import release
 from specmgr.iree.flags import (
     codegen_flags,
     named_values,
@@ -14,14 +15,6 @@ from specmgr.iree.flags import (
     range_spec_in,
 )
 from specmgr.iree.ir.split_ops import Split
-from specmgr.iree.release import (
-    IM2COL_FLAG,
-    RANGE_SPEC_FLAG,
-    SPLIT_REDUCTION_FLAG,
-    SPLIT_SPEC_FLAG,
-    STRIP_ASSERTIONS_FLAG,
-    is_at_least,
-)
 
 
 @dataclass(frozen=True)
@@ -40,7 +33,7 @@ class PipelineOption:
     major: bool = False
     """Whether it can change a model's time so much that the search starts with it."""
     risk: str = ""
-    """What it gives up. An option with a risk is tried only if the user allows it by name."""
+    """How it can change the model's results. An option with a risk is tried only if the user allows it by name."""
     one_of: str = ""
     """Options that have the same value here rule each other out."""
     changes_code_of: Callable[[Dispatch], bool] | None = None
@@ -52,7 +45,7 @@ class PipelineOption:
 
     @property
     def is_in_compiler(self) -> bool:
-        return not self.since or is_at_least(self.since)
+        return not self.since or release.is_at_least(self.since)
 
 
 _FUSION, _GLOBAL = "--iree-dispatch-creation-", "--iree-global-opt-"
@@ -60,6 +53,7 @@ _GPU: tuple[Backend, ...] = ("hip", "cuda")
 _CONV: tuple[Kind, ...] = ("convolution",)
 _MATMUL: tuple[Kind, ...] = ("contraction",)
 _PRODUCT: tuple[Kind, ...] = ("contraction", "convolution")
+_REDUCING: tuple[Kind, ...] = (*_PRODUCT, "reduction")
 _O3 = ("aggressive-fusion", "generalize-matmul", "propagate-transposes", "outer-concat")
 
 OPTIONS: Sequence[PipelineOption] = (
@@ -92,8 +86,8 @@ OPTIONS: Sequence[PipelineOption] = (
         partners=_O3,
         major=True,
     ),
-    PipelineOption("split-reduction", (SPLIT_REDUCTION_FLAG,), kinds=(*_PRODUCT, "reduction"), major=True),
-    PipelineOption("im2col", (IM2COL_FLAG,), kinds=_CONV, major=True),
+    PipelineOption("split-reduction", (release.SPLIT_REDUCTION_FLAG,), kinds=_REDUCING, major=True),
+    PipelineOption("im2col", (release.IM2COL_FLAG,), kinds=_CONV, major=True),
     # This also puts the input channels last in the filters, as matrix instructions like them.
     PipelineOption(
         "channels-last",
@@ -158,7 +152,7 @@ OPTIONS: Sequence[PipelineOption] = (
         (f"{_FUSION}enable-fuse-padding-into-linalg-producer-ops",),
         kinds=_CONV,
     ),
-    PipelineOption("strip-assertions", (STRIP_ASSERTIONS_FLAG,), risk="drops the model's assertions"),
+    PipelineOption("strip-assertions", (release.STRIP_ASSERTIONS_FLAG,), risk="drops the model's assertions"),
     PipelineOption(
         "reassociate-sums",
         ("--iree-llvmcpu-reassociate-fp-reductions",),
@@ -223,14 +217,14 @@ def available_options(
 
 
 def flags_of(options: Sequence[PipelineOption], fixed: Flags = ()) -> Flags:
-    """Return what the options add to the `fixed` flags, but for any specs. Their passes run after the user's."""
+    """Return the flags that the options add to `fixed`, except those of specs. Their passes run after the user's."""
     passes = [option.passes for option in options if option.passes]
     flags = (flag for option in options for flag in option.flags)
     return (*flags, *(passes_flag(passes_in(fixed), *passes) if passes else ()))
 
 
 def flags_acting_on(dispatch: Dispatch) -> list[tuple[str, str]]:
-    """Return those of its lowering's flags that can change the code of this dispatch."""
+    """Return the flags of a dispatch's lowering that can change its code."""
     idle = (one for one in OPTIONS if one.changes_code_of and not one.changes_code_of(dispatch))
     ignored = {flag for option in idle for flag in option.flags}
     return codegen_flags([flag for flag in dispatch.flags if flag not in ignored])
@@ -239,14 +233,12 @@ def flags_acting_on(dispatch: Dispatch) -> list[tuple[str, str]]:
 def option_differences(tuned: Flags, used: Flags) -> list[str]:
     """Say how the options that a spec is used under differ from those that it was tuned under."""
     before, now = _settings(tuned), _settings(used)
-    differing = (name for name in before | now if before.get(name, "false") != now.get(name, "false"))
-
-    def shown(name: str) -> str:
-        if now.get(name, "false") == "false":
-            return f"without {name}"
-        return f"with {name}" + f"={now[name]}" * (now[name] != "true")
-
-    return list(map(shown, differing))
+    differences = []
+    for name in before | now:
+        if (value := now.get(name, "false")) != before.get(name, "false"):
+            words = {"false": f"without {name}", "true": f"with {name}"}
+            differences.append(words.get(value, f"with {name}={value}"))
+    return differences
 
 
 def _settings(flags: Flags) -> dict[str, str]:
@@ -256,7 +248,10 @@ def _settings(flags: Flags) -> dict[str, str]:
     names = [name for own, added in _LEVELS.items() if own <= level for name in added]
     implied = {flag: "" for option in OPTIONS if option.name in names for flag in option.flags}
     booleans = {"": "true", "1": "true", "0": "false"}
+    values = implied | given
     # A split spec or a range spec may have been moved or linked, so its path says nothing.
-    values = implied | given | ({SPLIT_SPEC_FLAG: ""} if SPLIT_SPEC_FLAG in given else {})
-    values |= {RANGE_SPEC_FLAG: ""} if range_spec_in(flags) else {}
+    if release.SPLIT_SPEC_FLAG in given:
+        values[release.SPLIT_SPEC_FLAG] = ""
+    if range_spec_in(flags):
+        values[release.RANGE_SPEC_FLAG] = ""
     return {name: booleans.get(value, value) for name, value in values.items()}

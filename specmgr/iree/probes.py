@@ -32,14 +32,14 @@ class _Probe(NamedTuple):
 
     elements: int
     body: str
-    """It computes `%y` from `%x`."""
+    """The ops that compute `%y` from `%x`."""
     work: Work
     each: int = 1
-    """The elements of one GPU thread."""
+    """How many elements one GPU thread computes."""
 
 
 def probe_model(compiler: Compiler, chip: Chip, matmul_types: Collection[str]) -> tuple[str, dict[str, Work]]:
-    """Return a model of the three probes above and one for each type's matrix instruction, and their work."""
+    """Return a model with the three basic probes and one for each type's matrix instruction, and their work."""
     counts = _CPU_ELEMENTS if chip.backend == "cpu" else _GPU_ELEMENTS
     negation = "%y = arith.negf %x : f32"
     moved, computed = counts[BANDWIDTH], counts[ARITHMETIC]
@@ -99,6 +99,11 @@ def _mma_chains(compiler: Compiler, mma: Mma) -> str:
     lhs, rhs, total = map(str, iree_gpu.MMAAttr(ir.Attribute.parse(kind, compiler.context)).abc_vector_types)
     factor, _, summed = mma.types
     chains, types = range(_CHAINS), ", ".join([total] * _CHAINS)
+    fraction, maps = ".0" if elements.is_float(summed) else "", ", ".join(["affine_map<() -> ()>"] * 3)
+    instruction = (
+        f"<indexing_maps = [{maps}], iterator_types = [], kind = {kind}, "
+        f"semantics = #iree_gpu.mma_semantics<distributed = true, opaque = false>> : {lhs}, {rhs} into {total}"
+    )
     lines = [
         "%zero = arith.constant 0 : index",
         "%one = arith.constant 1 : index",
@@ -107,18 +112,10 @@ def _mma_chains(compiler: Compiler, mma: Mma) -> str:
         _from_bits("%factor", factor),
         f"%lhs = vector.broadcast %factor : {factor} to {lhs}",
         f"%rhs = vector.broadcast %factor : {factor} to {rhs}",
-        *(
-            f"%start{c} = arith.constant dense<{c}{'.0' * elements.is_float(summed)}> : {total}"
-            for c in chains
-        ),
+        *(f"%start{c} = arith.constant dense<{c}{fraction}> : {total}" for c in chains),
         f"%end:{_CHAINS} = scf.for %step = %zero to %steps step %one",
         f"    iter_args({', '.join(f'%old{c} = %start{c}' for c in chains)}) -> ({types}) {{",
-        *(
-            f"%new{c} = iree_codegen.inner_tiled ins(%lhs, %rhs) outs(%old{c}) <"
-            f"indexing_maps = [{', '.join(['affine_map<() -> ()>'] * 3)}], iterator_types = [], kind = {kind}, "
-            f"semantics = #iree_gpu.mma_semantics<distributed = true, opaque = false>> : {lhs}, {rhs} into {total}"
-            for c in chains
-        ),
+        *(f"%new{c} = iree_codegen.inner_tiled ins(%lhs, %rhs) outs(%old{c}) {instruction}" for c in chains),
         f"scf.yield {', '.join(f'%new{c}' for c in chains)} : {types} }}",
     ]
     first = ", ".join(["0"] * (total.count("x") - summed.count("x")))
@@ -145,7 +142,5 @@ def _to_f32(result: str, value: str, element: str) -> str:
 
 def _sum(values: list[str]) -> str:
     names = [values[0], *(f"%sum{index}" for index in range(1, len(values) - 1)), "%y"]
-    return "\n".join(
-        f"{names[index]} = arith.addf {names[index - 1]}, {values[index]} : f32"
-        for index in range(1, len(values))
-    )
+    steps = zip(itertools.pairwise(names), values[1:], strict=True)
+    return "\n".join(f"{new} = arith.addf {old}, {value} : f32" for (old, new), value in steps)

@@ -21,14 +21,13 @@ def is_tested(version: str) -> bool:
 
 
 def same_build(compiler: str, runtime: str) -> bool:
-    """Whether two versions belong together. Of an untested release, only the compiler names its nightly."""
-    return _build(compiler) == _build(runtime) or (
-        not is_tested(runtime) and compiler.partition("rc")[0] == runtime
-    )
+    """Whether both are of one build. In an untested release, only the compiler's version names its nightly."""
+    same_untested_release = not is_tested(runtime) and compiler.partition("rc")[0] == runtime
+    return _build(compiler) == _build(runtime) or same_untested_release
 
 
 def runtime_version() -> str:
-    """Return the version of IREE's runtime, without the second that it takes to import."""
+    """Return the version of IREE's runtime from its metadata, since importing it takes a second."""
     return next((found.version for found in metadata.distributions(name="iree-base-runtime")), "(absent)")
 
 

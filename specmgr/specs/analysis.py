@@ -8,16 +8,8 @@ from typing import Any
 
 from specmgr.core.calls import SizeRange
 from specmgr.iree.configs import CompilationInfo, read_config
-from specmgr.iree.ir.mlir import (
-    ANY_OP,
-    ir,
-    parse_sequence,
-    path_of,
-    shape_and_element,
-    symbol_uses,
-    top_level_ops,
-    walk,
-)
+from specmgr.iree.ir import mlir
+from specmgr.iree.ir.mlir import ANY_OP, ir, top_level_ops
 from specmgr.iree.release import DAG_MATCH, MATCH, OP_GUARD
 from specmgr.specs import guard
 from specmgr.specs.matcher import (
@@ -41,6 +33,13 @@ class Term:
 
     name: str
     constant: Any = None
+    operand: int | None = None
+    """Its position, if it is an operand of the matched op."""
+    role: str | None = None
+    """The role, such as `m`, if it is the sizes of the matched op's loops in that role."""
+
+
+_MATCHED_OP = Term("op")
 
 
 @dataclass(frozen=True)
@@ -72,7 +71,7 @@ def analyze(rule: Rule) -> RuleAnalysis | None:
     if rule.action is None:
         return None
     matcher, action = _Reader(), _Reader()
-    yields = matcher.follow(rule.matcher, [Term("op")])
+    yields = matcher.follow(rule.matcher, [_MATCHED_OP])
     action.follow(rule.action, yields)
     return RuleAnalysis(matcher.matcher, matcher.example, yields, action.annotations)
 
@@ -108,30 +107,32 @@ class _Reader:
     def _understand(self, symbol: Symbol, op: Any, operands: list[Term]) -> list[Term] | None:
         """Record what an op tests and return its results, or return None if a `Matcher` cannot say that."""
         name, attributes = op.name.removeprefix(MATCH).removeprefix("transform."), op.attributes
-        subject = operands[0].name if operands else ""
+        subject = operands[0] if operands else Term("none")
         if name == "param.constant":
             return [Term(str(attributes["value"]), attributes["value"])]
         if name == "include":
-            callee = symbol.uses[path_of(attributes["target"])]
+            callee = symbol.uses[mlir.path_of(attributes["target"])]
             if guard.is_dispatch_guard(callee):
                 return []
             enforced = attributes["failure_propagation_mode"].value == guard.PROPAGATE
             followed = enforced and callee.body and self._ops_left > 0
             return self._include(callee, operands) if followed else None
-        if name == "dims_equal" and subject.startswith("sizes of "):
+        if name == "dims_equal" and subject.role:
             sizes = tuple(None if size == -1 else size for size in attributes["expected_values"])
-            self._require({subject.removeprefix("sizes of "): sizes})
+            self._require({subject.role: sizes})
             return []
-        if subject.startswith("operand "):
-            return self._understand_of_operand(name, op, int(subject.removeprefix("operand ")))
-        return self._understand_of_op(name, op, operands) if subject == "op" else None
+        if subject.operand is not None:
+            return self._understand_of_operand(name, op, subject.operand)
+        return self._understand_of_op(name, op, operands) if subject == _MATCHED_OP else None
 
     def _include(self, callee: Symbol, operands: list[Term]) -> list[Term]:
-        if operands == [Term("op")] and not self._dispatch and (found := DispatchSignature.guess(callee.op)):
+        """Follow an included sequence. One that tests just what a `DispatchSignature` would is read as that."""
+        if operands == [_MATCHED_OP] and not self._dispatch and (found := DispatchSignature.guess(callee.op)):
             own, printed = _Reader(), _Reader()
             results = own.follow(callee, operands)
             with contextlib.suppress(ir.MLIRError):
-                op = parse_sequence(sequence("printed", found.checks(), {"%op": ANY_OP}), callee.op.context)
+                text = sequence("printed", found.checks(), {"%op": ANY_OP})
+                op = mlir.parse_sequence(text, callee.op.context)
                 printed.follow(Symbol(("printed",), op, 0, ()), operands)
             if own.matcher == printed.matcher:
                 self._dispatch = found
@@ -141,10 +142,11 @@ class _Reader:
     def _understand_of_operand(self, name: str, op: Any, index: int) -> list[Term] | None:
         if name == "cast_compatible_type":
             kind = op.attributes["target_type"].value
-            is_tensor = isinstance(kind, ir.RankedTensorType)
-            shape, element = shape_and_element(kind) if is_tensor else (None, str(kind))
-            self._require({f"operand {index} type": element})
-            self._require({} if shape is None else {f"operand {index} shape": shape})
+            if isinstance(kind, ir.RankedTensorType):
+                shape, element = mlir.shape_and_element(kind)
+                self._require({f"operand {index} type": element, f"operand {index} shape": shape})
+            else:
+                self._require({f"operand {index} type": str(kind)})
             return []
         if name not in ("dim_is_multiple_of", "dim_bounds"):
             return None
@@ -167,14 +169,15 @@ class _Reader:
             return []
         if name == "get_operand" and not {"is_inverted", "is_all"} & set(attributes):
             positions = list(attributes["raw_position_list"])
-            return [Term(f"operand {positions[0]}")] if len(positions) == 1 and positions[0] >= 0 else None
+            if len(positions) == 1 and positions[0] >= 0:
+                return [Term(f"operand {positions[0]}", operand=positions[0])]
         if name in TYPE_OPERANDS:
             self._require({"kind": name})
             for role, index in TYPE_OPERANDS[name].items():
                 self._require({f"operand {index} type": str(attributes[f"{role}_type"].value)})
             if "indexing_maps" in attributes:
                 self._require({"indexing maps": str(attributes["indexing_maps"])})
-            return [Term(f"sizes of {role}") for role in results_of(name)]
+            return [Term(f"sizes of {role}", role=role) for role in results_of(name)]
         if op.name == DAG_MATCH:
             *producers, self.example, _ = top_level_ops(op)
             if "match.operation_name_only" not in self.example.attributes:
@@ -183,11 +186,13 @@ class _Reader:
         return None
 
     def _other(self, symbol: Symbol, op: Any, operands: list[Term]) -> list[Term]:
+        """Record a condition that specmgr cannot read, as a hash of the op and its operands."""
         parts = [op.name, *(term.name for term in operands), *(str(op.attributes[n]) for n in op.attributes)]
         if len(op.regions):
-            parts.append(op.get_asm(use_local_scope=True, assume_verified=True))
+            parts.append(mlir.op_text(op))
         # A name means nothing outside its own spec.
-        parts += (symbol.uses[use].content_hash for use in symbol_uses(walk(op)) if use in symbol.uses)
+        uses = mlir.symbol_uses(mlir.walk(op))
+        parts += (symbol.uses[use].content_hash for use in uses if use in symbol.uses)
         digest = hashlib.sha256("\0".join([*parts, str(len(op.results))]).encode()).hexdigest()
         self._others.add(digest)
         return [Term(f"{digest}#{index}") for index in range(len(op.results))]

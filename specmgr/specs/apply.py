@@ -5,7 +5,7 @@ IREE's remark prints whether or not a rule matched, so the rules leave marks in 
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from specmgr.core.errors import Diagnostic, printable
@@ -14,7 +14,7 @@ from specmgr.iree.compiler import Compiler
 from specmgr.iree.configs import has_config
 from specmgr.iree.ir.executables import dispatch_functions
 from specmgr.iree.ir.mlir import ANY_OP, file_position, reference, symbol_name, walk
-from specmgr.iree.release import BUILT_IN_SPEC_FLAG, CONFIG_ANNOTATIONS, EMBEDDED_SPEC
+from specmgr.iree.release import BUILT_IN_SPEC_FLAG, EMBEDDED_SPEC
 from specmgr.iree.spec_passes import built_in_spec, embedded_spec, run_with_only
 from specmgr.specs import guard
 from specmgr.specs.link import LinkedRule, Linker, call_of
@@ -23,7 +23,6 @@ from specmgr.specs.spec import Rule, Spec
 from specmgr.specs.write import include
 
 _BUILT_IN = "<built-in>"
-
 _MARK = "specmgr."
 _UNCONFIGURED = f"{_MARK}unconfigured"
 
@@ -35,7 +34,7 @@ class Choice:
     dispatch: str
     chosen_by: Literal["user", "rule", "built-in", "heuristics"]
     rule: str | None
-    """The rule that chose or, beside `heuristics`, one that matched but set no config."""
+    """The rule that chose the config. With `heuristics`, it is a rule that matched but set no config, if any did."""
     spec: str | None
     spec_line: int
     file: str
@@ -46,12 +45,12 @@ class Choice:
     @property
     def remark(self) -> Diagnostic:
         rule = f"rule @{self.rule} ({self.spec}:{self.spec_line})"
+        idle = f"; {rule} matched but set no config" if self.rule else ""
         who = {
             "user": "the user",
             "rule": rule,
             "built-in": f"IREE's built-in spec, rule @{self.rule}",
-            "heuristics": "the compiler's heuristics"
-            + (f"; {rule} matched but set no config" if self.rule else ""),
+            "heuristics": f"the compiler's heuristics{idle}",
         }[self.chosen_by]
         message = printable(f"{self.dispatch}: config chosen by {who}")
         return Diagnostic("remark", message, printable(self.file), self.line, self.column)
@@ -82,7 +81,7 @@ def configure(compiler: Compiler, module: Any, sources: Sequence[Source]) -> tup
 def configure_with(
     compiler: Compiler, module: Any, specs: Sequence[Spec]
 ) -> list[tuple[Choice, Rule | None]]:
-    """Do as `configure` does, and give the rule of each choice too."""
+    """Configure a module as `configure` does, but with parsed specs, and return each choice with its rule."""
     others = [*embedded_specs(compiler, module), *_read(compiler, _BUILT_IN, built_in_spec(compiler, module))]
     linker = Linker([*specs, *others], on_match=functools.partial(_marking_parent, "%arg0"))
     # The guard fails, and so skips the mark, in a dispatch that has a config.
@@ -123,10 +122,10 @@ def match_each_rule(
     run_with_only(compiler, module, linker.text(body=[*finds, *marks]))
     matches: dict[Rule, list[tuple[Any, Any]]] = {rule: [] for spec in specs for rule in spec.rules}
     for function in dispatch_functions(module):
-        marked = [(op, _take_marks(op)) for op in walk(function)]
-        for index in _indices(marked[0][1]):
+        (_, own_marks), *marked = [(op, _take_marks(op)) for op in walk(function)]
+        for index in _indices(own_marks):
             # The CPU's later passes may rebuild an op without its mark. The function keeps its own.
-            ops = [op for op, names in marked[1:] if f"{_MARK}{index}" in names] or [function]
+            ops = [op for op, names in marked if f"{_MARK}{index}" in names] or [function]
             for _, source in linker.rules[index].sources:
                 matches[source] += [(function, op) for op in ops]
     return matches
@@ -161,17 +160,19 @@ def _indices(marks: set[str]) -> list[int]:
 def _choice(
     function: Any, by_user: bool, fired: list[LinkedRule], unconfigured: bool
 ) -> tuple[Choice, Rule | None]:
-    name, place = symbol_name(function), file_position(function.location)
+    """Work out who chose a function's config, from the rules that matched in it."""
+    file, line, column = file_position(function.location)
+    choice = Choice(symbol_name(function), "heuristics", None, None, 0, file, line, column)
     if by_user:
-        return Choice(name, "user", None, None, 0, *place), None
+        return replace(choice, chosen_by="user"), None
     sources = [linked.sources[0] for linked in fired]
     needed = {"translation_info"} if unconfigured else {"translation_info", "compilation_info"}
     if deciding := [(spec, rule) for spec, rule in sources if rule.annotations & needed]:
         # A whole entry point runs on every dispatch that has no config yet, so the last one decided.
         spec, rule = deciding[-1]
-        who: Literal["built-in", "rule"] = "built-in" if spec.file == _BUILT_IN else "rule"
-        return Choice(name, who, rule.name, spec.file, rule.matcher.line, *place), rule
+        choice = replace(choice, chosen_by="built-in" if spec.file == _BUILT_IN else "rule")
+        return replace(choice, rule=rule.name, spec=spec.file, spec_line=rule.matcher.line), rule
     for spec, rule in sources:
-        if rule.action is not None and not rule.annotations & CONFIG_ANNOTATIONS - {"lowering_config"}:
-            return Choice(name, "heuristics", rule.name, spec.file, rule.matcher.line, *place), rule
-    return Choice(name, "heuristics", None, None, 0, *place), None
+        if rule.action is not None and rule.annotations.isdisjoint({"translation_info", "compilation_info"}):
+            return replace(choice, rule=rule.name, spec=spec.file, spec_line=rule.matcher.line), rule
+    return choice, None

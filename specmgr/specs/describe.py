@@ -1,4 +1,4 @@
-"""Say in a few words which ops a rule takes, and read all that it sets on them."""
+"""Describe a rule for `show` and `diff`: the ops that it matches, and the settings that it gives them."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -20,6 +20,12 @@ _KINDS_BY_NAME: dict[str, Kind] = {
     "arg_compare": "reduction",
 }
 _MULTIPLIES = {"arith.mulf", "arith.muli"}
+_PLAIN_OPS = ("named_sequence", "annotate", "param.constant", "include", "print", "yield")
+_TILINGS = {
+    "tile": ("workgroup", "distribution"),
+    "vector": ("vector_common_parallel",),
+    "reduction": ("reduction", "partial_reduction", "vector_reduction"),
+}
 
 
 def describe_matcher(matcher: Matcher) -> tuple[Kind, str]:
@@ -33,37 +39,39 @@ def _of_op(matcher: Matcher) -> tuple[Kind, str]:
     if (structured := str(traits.get("kind", ""))) in TYPE_OPERANDS:
         return _of_structured(matcher, structured)
     name, iterators = str(traits.get("op", "")), str(traits.get("iterator types", ""))
-    kind: Kind = "reduction" if "reduction" in iterators else "elementwise" if iterators else "other"
+    kind: Kind = "other"
+    if iterators:
+        kind = "reduction" if "reduction" in iterators else "elementwise"
     label = name or ("some op" if matcher.conditions else "any op")
     return _kind_by_name(name) or kind, " ".join([label, *_operands(matcher, with_types=True)])
 
 
 def _of_structured(matcher: Matcher, structured: str) -> tuple[Kind, str]:
-    """Give the sizes by their roles, and the operands' shapes too where the roles leave some size open."""
+    """Describe an op by the size of each role, and by its operands' shapes too where some size is open."""
     traits, kind = matcher.traits, cast(Kind, matcher.kind)
     roles = {role: traits[role] for role in ROLES[kind] if traits.get(role)}
     sizes = [f"{role}={_sizes(found)}" for role, found in roles.items()]
     known = [size is not None for found in roles.values() for size in found]
     if (operands := list(_operands(matcher))) and not (known and all(known)):
         sizes = [*sizes, *operands] if any(known) else operands
-    typed = (
-        index for role, index in TYPE_OPERANDS[structured].items() if role not in ("scale", "max", "sum")
-    )
+    typed = (i for role, i in TYPE_OPERANDS[structured].items() if role not in ("scale", "max", "sum"))
     types = "x".join(str(traits.get(f"operand {index} type", "?")) for index in typed)
     return kind, " ".join([_contraction_name(matcher) if kind == "contraction" else kind, *sizes, types])
 
 
 def _contraction_name(matcher: Matcher) -> str:
     """Tell a matmul from one whose operands are transposed, which is often all that two rules differ in."""
-    lhs, rhs, result = ([*map(loops_of, maps_of(matcher.traits))] or [[], [], []])[:3]
-    if len(lhs) < 2 or len(rhs) < 2:
+    maps = [loops_of(mapping) for mapping in maps_of(matcher.traits)]
+    if not maps or len(maps[0]) < 2 or len(maps[1]) < 2:
         return "contraction"
-    return "matmul" + "_transpose_a" * (lhs[-1] in result) + "_transpose_b" * (rhs[-1] not in result)
+    lhs, rhs, result = maps[:3]
+    name = "matmul_transpose_a" if lhs[-1] in result else "matmul"
+    return name if rhs[-1] in result else f"{name}_transpose_b"
 
 
 def _operands(matcher: Matcher, with_types: bool = False) -> Iterator[str]:
     traits = matcher.traits
-    for index in sorted(int(name.split()[1]) for name in traits if name.endswith(" shape")):
+    for index in matcher.shaped_operands:
         element = str(traits.get(f"operand {index} type", "")) if with_types else ""
         yield "x".join(filter(None, (_sizes(traits[f"operand {index} shape"]), element)))
 
@@ -103,52 +111,46 @@ def _kind_by_name(name: str) -> Kind | None:
 
 def _ranges(matcher: Matcher) -> Iterator[str]:
     for (operand, dimension), allowed in sorted(matcher.ranges.items()):
-        bounds = f" {allowed.low}..{'' if allowed.high is None else allowed.high}"
-        text = bounds * bool(allowed.low or allowed.high is not None)
-        text += f" by {allowed.multiple}" * (allowed.multiple > 1)
-        yield from [f"%{operand}[{dimension}]{text}"] if text else []
-
-
-_PLAIN_OPS = {
-    f"transform.{name}"
-    for name in ("named_sequence", "annotate", "param.constant", "include", "print", "yield")
-}
-_TILINGS = {
-    "tile": ("workgroup", "distribution"),
-    "vector": ("vector_common_parallel",),
-    "reduction": ("reduction", "partial_reduction", "vector_reduction"),
-}
+        high = "" if allowed.high is None else allowed.high
+        bounds = f" {allowed.low}..{high}" if allowed.low or allowed.high is not None else ""
+        step = f" by {allowed.multiple}" if allowed.multiple > 1 else ""
+        if bounds or step:
+            yield f"%{operand}[{dimension}]{bounds}{step}"
 
 
 def rule_settings(rule: Rule, analysis: RuleAnalysis | None) -> dict[str, Any]:
-    """Return the settings of the root op's config by their own names, and those of other annotations after theirs.
+    """Return all that a rule sets. A setting outside the root op's config has its annotation's name as a prefix.
 
-    An action that does more than annotate is known by a hash, under the name `action`.
+    If the action does more than annotate, the setting `action` has its hash.
     """
     found: dict[str, Any] = {}
     counts: Counter[str] = Counter()
     for name, value in _annotations(rule, analysis):
         counts[name] += 1
-        label = f"{name}#{counts[name]}" if counts[name] > 1 else "" if name == "compilation_info" else name
+        label = "" if name == "compilation_info" else name
+        if counts[name] > 1:
+            label = f"{name}#{counts[name]}"
         found |= {label: True} if value is None else settings_of(value, label)
     acting = rule.action or rule.matcher
-    if any(op.name not in _PLAIN_OPS for symbol in reachable([acting]) for op in symbol.ops):
+    names = {op.name.removeprefix("transform.") for symbol in reachable([acting]) for op in symbol.ops}
+    if not names.issubset(_PLAIN_OPS):
         found["action"] = acting.content_hash
     return found
 
 
 def short_config(settings: dict[str, Any]) -> str:
-    """Spell the main settings of a config, or name the annotations of a rule that sets none."""
+    """Summarize the main settings of a config, or name the annotations of a rule that sets none."""
     if SPLIT_SIZES in settings:
         return f"split {_tile(settings[SPLIT_SIZES]) or settings[SPLIT_SIZES]}"
     if SPECIALIZATION_RANGES in settings:
         return f"ranges {settings[SPECIALIZATION_RANGES]}"
     if "pipeline" not in settings:
-        names = dict.fromkeys(name.partition(".")[0] if "_config" in name else name for name in settings)
-        return " ".join(["sets", *sorted(names.keys() - {"action"})]) if names.keys() - {"action"} else "none"
+        names = {name.partition(".")[0] if "_config" in name else name for name in settings} - {"action"}
+        return " ".join(["sets", *sorted(names)]) if names else "none"
     parts = [str(settings["pipeline"])]
     for label, keys in _TILINGS.items():
-        parts += [f"{label}={tile}" for key in keys if (tile := _tile(settings.get(key)))][:1]
+        if tile := next(filter(None, (_tile(settings.get(key)) for key in keys)), None):
+            parts.append(f"{label}={tile}")
     instructions = (str(value) for name, value in settings.items() if name.endswith("mma_kind"))
     parts += dict.fromkeys(text.partition(",")[0].rpartition(" ")[2] for text in instructions)
     if threads := _tile([size for size in settings.get("workgroup_size", ()) if size > 1]):

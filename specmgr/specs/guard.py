@@ -1,4 +1,4 @@
-"""The checks that make a rule give way to a config that is already there, and that keep it off other chips."""
+"""Guards: the checks that stop a rule from replacing an existing config, and from applying on other chips."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -29,7 +29,7 @@ class TargetGuard:
 
     target: str
     conditions: tuple[str, ...]
-    """The attributes by which that target shows."""
+    """The attributes that a variant has on that target."""
 
     def text(self, handle: str, name: str) -> str:
         mark = f"{NOT_ON} = {quoted(self.target)}"
@@ -83,7 +83,7 @@ def replaces_microkernel(rule: Rule) -> bool:
 
 
 def shares_dispatches(spec: Spec) -> bool:
-    """Whether some rule sets only a part of a config, and so counts on another rule in the same dispatch."""
+    """Whether some rule sets only a part of a config, and so needs another rule to match in the same dispatch."""
     parts = {"lowering_config", "decomposition_config", "translation_info"}
     rules = [rule.annotations for rule in spec.rules if rule.action]
     return len(rules) > 1 and any(names & parts and "compilation_info" not in names for names in rules)

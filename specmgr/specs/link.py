@@ -12,12 +12,17 @@ from typing import Any
 from specmgr.core.errors import CompileError, InputError, SpecmgrError, printable
 from specmgr.core.files import Source
 from specmgr.iree.compiler import Compiler
-from specmgr.iree.ir.mlir import ANY_OP, holds_resource, ir, parse_sequence, reference, rename_uses, walk
-from specmgr.iree.release import ENTRY, ENTRY_MARK, PREPROCESSING_ENTRY, RETURN_OPS
+from specmgr.iree.ir.mlir import ANY_OP, op_text, parse_sequence, reference
+from specmgr.iree.release import ENTRY, PREPROCESSING_ENTRY, RETURN_OPS
 from specmgr.specs import guard
 from specmgr.specs.read import read_spec
-from specmgr.specs.spec import HEADER_FIELDS, Finding, Rule, Spec, Stage, Symbol, Walk, reachable
+from specmgr.specs.spec import HEADER_FIELDS, ORIGIN, Finding, Rule, Spec, Stage, Symbol, Walk
 from specmgr.specs.write import foreach_match, include, laid_out, print_spec, sequence
+
+RuleName = tuple[str, str]
+"""A spec's file, and a rule in it."""
+
+_SELF = "<self>"
 
 
 @dataclass(frozen=True)
@@ -28,12 +33,6 @@ class LeftOutRule:
     line: int
     name: str
     reason: str
-
-
-_SELF = "<self>"
-
-RuleName = tuple[str, str]
-"""A spec's file, and a rule in it."""
 
 
 @dataclass(frozen=True)
@@ -84,7 +83,7 @@ class _LinkedWalk:
 def link_sources(
     compiler: Compiler, sources: Sequence[Source], leave_out: Collection[RuleName] = ()
 ) -> LinkResult:
-    """Link specs in order of precedence, as they are but for the rules named in `leave_out` as (file, rule)."""
+    """Link specs in order of precedence, without the rules in `leave_out`. This adds no target guards."""
     specs = [read_spec(compiler, source) for source in sources]
     return _result(compiler, Linker(specs, leave_out=leave_out), link_findings(specs, leave_out))
 
@@ -131,7 +130,6 @@ class Linker:
         self.rules: list[LinkedRule] = []
         self._guarded = guarded
         self._steps: list[_LinkedWalk | str] = []
-        self._taken = {ENTRY, PREPROCESSING_ENTRY, _SELF}
         self._suffixes: Counter[str] = Counter()
         self._name_by_content: dict[object, str] = {}
         self._name_by_symbol: dict[Symbol, str] = {}
@@ -149,20 +147,14 @@ class Linker:
         self, name: str, body: Sequence[str], handle: str = ANY_OP, yields: bool = False
     ) -> str:
         """Add a sequence that reads one op, `%arg0`, and perhaps yields it. Return its name."""
-        return self._define(name, sequence(_SELF, body, {"%arg0": handle}, [("%arg0", handle)] * yields))
-
-    def _define(self, name: str, template: str, *, key: object = None) -> str:
-        """Add a symbol that calls itself `@"<self>"`, unless there is an equal one, and return its name."""
-        content = (template, key)
-        if content not in self._name_by_content:
-            name = self._name_by_content[content] = self._free_name(name)
-            self._definitions[name] = _Definition(template.replace(reference(_SELF), reference(name)))
-        return self._name_by_content[content]
+        results = [("%arg0", handle)] if yields else []
+        return self._define(name, sequence(_SELF, body, {"%arg0": handle}, results))
 
     def text(self, *, body: Sequence[str] | None = None, epilogue: Sequence[str] = ()) -> str:
         """Print the spec. `body` replaces the entry point's ops, and `epilogue` follows them, on `%func`."""
         lines, root = list(body or ()), "%func"
-        for index, step in enumerate(self._steps if body is None else ()):
+        steps = self._steps if body is None else []
+        for index, step in enumerate(steps):
             if isinstance(step, str):
                 lines.append(step.replace("%func", root, 1))
             else:
@@ -170,7 +162,7 @@ class Linker:
                 lines.append(foreach_match(f"%func{index}", root, pairs, step.restrict_root))
                 root = f"%func{index}"
         lines += [*(line.replace("%func", root) for line in epilogue), f"transform.yield {root} : {ANY_OP}"]
-        default_form = body is None and not epilogue and len(self._steps) == 1 and bool(self._open_walk())
+        default_form = not epilogue and len(steps) == 1 and bool(self._open_walk())
         # The header states what all the rules agree on. Each rule's origin has the rest.
         headers = [spec.tuned_for(rule) for linked in self.rules for spec, rule in linked.sources]
         values = {name: {header.get(name) for header in headers} for name in HEADER_FIELDS}
@@ -179,12 +171,11 @@ class Linker:
         return print_spec("linked", header, definitions, lines, self._stage, default_form)
 
     def _add(self, spec: Spec, leave_out: Collection[RuleName]) -> None:
-        in_rules = set(reachable(s for rule in spec.rules for s in (rule.matcher, rule.action) if s))
-        spare = [s for s in spec.symbols if s not in in_rules and s not in spec.inlined]
+        spare = spec.spare_symbols
         # A model may name these in a config of its own, so they are never merged under another name.
         self._named_outside.update(spare)
         for symbol in spec.symbols:
-            if holds_resource(symbol.op):
+            if "dense_resource<" in op_text(symbol.op):  # The bindings cannot look inside every attribute.
                 place = f"{printable(spec.file)}:{symbol.line}"
                 raise InputError(f"{place}: cannot link a dense_resource; inline it")
             if any(op.name.endswith(".import_symbol") for op in symbol.ops):
@@ -212,7 +203,7 @@ class Linker:
             self._steps.append(_LinkedWalk(rules, own.restrict_root, plain))
 
     def _link_rule(self, spec: Spec, rule: Rule, whole_dispatch: bool) -> LinkedRule | None:
-        """Return the rule as it is in the output, or None if an equal one is there already."""
+        """Add a rule to the output and return it, or return None if an equal one is there already."""
         handle = str(rule.matcher.body.arguments[0].type)
         if rule.action is None:
             # `foreach_match` does not visit the function itself, so a whole entry point runs from its `return`.
@@ -227,63 +218,57 @@ class Linker:
             name, action, matcher = rule.name, self._copy(rule.action), self._clone(rule.matcher)
         if self._guarded and not guard.replaces_microkernel(rule):
             guard.add_op_guard(matcher)
-            if spec.stage is Stage.TUNING and (
-                rule.action is None or (whole_dispatch and not guard.guards_dispatch(rule))
-            ):
-                guard.add_include(
-                    matcher, self._define(guard.DISPATCH_GUARD_NAME, guard.dispatch_guard(handle, _SELF))
-                )
-        for own in self._target_guards(rule) if spec.stage is Stage.TUNING else ():
-            if (key := (own.target, handle)) not in self._guard_names:
-                self._guard_names[key] = self._define(f"is_not_{own.target}", own.text(handle, _SELF))
-            guard.add_include(matcher, self._guard_names[key])
+            needs_guard = rule.action is None or (whole_dispatch and not guard.guards_dispatch(rule))
+            if spec.stage is Stage.TUNING and needs_guard:
+                helper = self._define(guard.DISPATCH_GUARD_NAME, guard.dispatch_guard(handle, _SELF))
+                guard.add_include(matcher, helper)
+        if spec.stage is Stage.TUNING:
+            for own in self._target_guards(rule):
+                if (key := (own.target, handle)) not in self._guard_names:
+                    self._guard_names[key] = self._define(f"is_not_{own.target}", own.text(handle, _SELF))
+                guard.add_include(matcher, self._guard_names[key])
         text = _printed(matcher)
         linked = self._rule_by_content.get(content := (text, action))
         is_new = linked is None
         if linked is None:
             if self._on_match:
-                guard.add_include(
-                    matcher, self.define_sequence("mark", self._on_match(len(self.rules), handle), handle)
-                )
+                mark = self.define_sequence("mark", self._on_match(len(self.rules), handle), handle)
+                guard.add_include(matcher, mark)
                 text = _printed(matcher)
-            linked = self._rule_by_content[content] = LinkedRule(
-                self._define(name, text, key=(action,)), action, handle, []
-            )
+            linked = LinkedRule(self._define(name, text, key=(action,)), action, handle, sources=[])
+            self._rule_by_content[content] = linked
             self.rules.append(linked)
         linked.sources.append((spec, rule))
         comment = self._definitions[linked.matcher].comment
         lines = dict.fromkeys([*comment, *spec.origins(rule), *rule.matcher.comment])
-        comment[:] = sorted(lines, key=lambda line: not line.startswith("// from: "))
+        comment[:] = sorted(lines, key=lambda line: not line.startswith(ORIGIN))
         return linked if is_new else None
 
     def _clone(self, symbol: Symbol) -> Any:
         """Return a copy of a symbol's op that calls itself `_SELF`, and that uses the linked symbols."""
         names = {path: _SELF if used is symbol else self._copy(used) for path, used in symbol.uses.items()}
-        op = symbol.op.clone(ip=False).operation
-        rename_uses(walk(op) if names else (), names.get)
-        op.attributes["sym_name"] = ir.StringAttr.get(_SELF, op.context)
-        if ENTRY_MARK in op.attributes:
-            del op.attributes[ENTRY_MARK]
-        return op
+        return symbol.clone(_SELF, names)
 
     def _copy(self, symbol: Symbol) -> str:
         """Copy a symbol after all that it uses, and return its name in the output."""
         if symbol not in self._name_by_symbol:
             key = symbol.name if symbol in self._named_outside else None
-            name = self._name_by_symbol[symbol] = self._define(
-                _own_name(symbol), _printed(self._clone(symbol)), key=key
-            )
+            text = _printed(self._clone(symbol))
+            name = self._name_by_symbol[symbol] = self._define(_own_name(symbol), text, key=key)
             definition = self._definitions[name]
             definition.comment = definition.comment or list(symbol.comment)
         return self._name_by_symbol[symbol]
 
-    def _free_name(self, wanted: str) -> str:
-        name = wanted
-        while name in self._taken:
-            self._suffixes[wanted] += 1
-            name = f"{wanted}_{self._suffixes[wanted]}"
-        self._taken.add(name)
-        return name
+    def _define(self, wanted: str, template: str, *, key: object = None) -> str:
+        """Add a symbol that calls itself `@"<self>"`, unless there is an equal one, and return its name."""
+        if (content := (template, key)) not in self._name_by_content:
+            name = wanted
+            while name in self._definitions or name in (ENTRY, PREPROCESSING_ENTRY, _SELF):
+                self._suffixes[wanted] += 1
+                name = f"{wanted}_{self._suffixes[wanted]}"
+            self._name_by_content[content] = name
+            self._definitions[name] = _Definition(template.replace(reference(_SELF), reference(name)))
+        return self._name_by_content[content]
 
 
 def call_of(name: str, callee: Symbol, operand: str, failures: str) -> str:
@@ -294,8 +279,7 @@ def call_of(name: str, callee: Symbol, operand: str, failures: str) -> str:
 
 
 def _printed(op: Any) -> str:
-    text = op.get_asm(use_local_scope=True, assume_verified=True)
-    return str(text).replace("transform.yield \n", "transform.yield\n").rstrip()
+    return op_text(op).replace("transform.yield \n", "transform.yield\n").rstrip()
 
 
 def _own_name(symbol: Symbol) -> str:

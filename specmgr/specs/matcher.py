@@ -1,4 +1,7 @@
-"""What a rule asks of an op or of a whole dispatch, as data: it can be made for one, printed, and compared."""
+"""The conditions that a rule sets on an op or a whole dispatch, as data that can be printed and compared.
+
+`analysis.py` reads a `Matcher` back from a spec.
+"""
 
 import contextlib
 import functools
@@ -15,13 +18,24 @@ from specmgr.iree.ir.mlir import ANY_OP, DYNAMIC, attribute, find_ops, ir
 from specmgr.iree.ir.ops import ROLES, attribute_list, describe
 from specmgr.iree.release import ASSUMPTION, MATCH, ONLINE_ATTENTION
 
-# The condition that a dispatch consists of exactly these compute ops, as transform ops and back.
-#
-# An elementwise op or a reduction alone is too common to match: the same one is the epilogue of some matmul.
-# IREE's DAG matcher is of no use here, since it never matches a body that uses an outer constant.
+Sizes = tuple[int | None, ...]
+"""None stands for any size, and `DYNAMIC` for a dynamic one only."""
+Traits = Mapping[str, str | Sizes]
+"""Facts about an op, such as `op`, `kind`, `indexing maps`, `operand 0 type`, `operand 0 shape` and `m`."""
 
+TYPE_OPERANDS = {
+    "contraction": {"lhs": 0, "rhs": 1, "output": 2},
+    "convolution": {"lhs": 0, "rhs": 1, "output": 2},
+    "attention": {"query": 0, "key": 1, "value": 2, "output": 4},
+    "online_attention": {"query": 0, "key": 1, "value": 2, "scale": 3, "output": 4, "max": 5, "sum": 6},
+}
+"""For each of IREE's structured matchers, the operands whose element types it takes."""
 
+_STEPS = ("strides", "dilations")
+_CONVOLUTION_WORDS = {role: ROLES["convolution"][role] for role in ("image", "n", "channel", "group")}
+_ANY_VALUE, _SIZES = "!transform.any_value", "!transform.param<i64>"
 _SIGNATURE = f"({ANY_OP}) -> {ANY_OP}"
+_GET_FUNCTION = f'%function = transform.get_parent_op %op <op_name = "func.func"> : {_SIGNATURE}'
 
 
 @dataclass(frozen=True)
@@ -37,20 +51,23 @@ class OpSignature:
 
     @classmethod
     def of(cls, op: Op) -> "OpSignature":
-        whole = cls(
-            op.name, op.attributes, tuple(one.type for one in op.operands), len(op.body), op.body[:-1]
-        )
-        return cls(op.name) if op.name == "linalg.fill" else whole
+        if op.name == "linalg.fill":
+            return cls(op.name)
+        return cls(op.name, op.attributes, tuple(one.type for one in op.operands), len(op.body), op.body[:-1])
 
 
 @dataclass(frozen=True)
 class DispatchSignature:
-    """Identifies a dispatch by all of its compute ops."""
+    """The condition that a dispatch consists of exactly these compute ops.
+
+    An elementwise op or a reduction alone is too common to match: the same one is the epilogue of some matmul.
+    IREE's DAG matcher is of no use here, since it never matches a body that uses an outer constant.
+    """
 
     ops: tuple[OpSignature, ...]
     root: int | None
-    """Which op is matched. With None it is the function's `return`, which a rule that runs passes has to wait
-    for, since those must not erase an op that the spec has yet to visit."""
+    """The index of the op that is matched, or None for the function's `return`. A rule that runs passes waits for
+    the `return`, since they must not erase an op that the spec has yet to visit."""
 
     @classmethod
     def of(cls, dispatch: Dispatch) -> "DispatchSignature":
@@ -71,7 +88,7 @@ class DispatchSignature:
         """Print the ops that test the dispatch of `%op`, and bind its compute ops to `%op0`, `%op1` and so on."""
         handles = [f"%op{index}" for index in range(len(self.ops))]
         lines = [
-            f'%function = transform.get_parent_op %op <op_name = "func.func"> : {_SIGNATURE}',
+            _GET_FUNCTION,
             f"%ops = transform.structured.match interface{{TilingInterface}} in %function : {_SIGNATURE}",
             _split("%ops", ", ".join(handles), len(handles)),
         ]
@@ -102,8 +119,8 @@ def _split(handle: str, results: str, count: int) -> str:
     return f"{results} = transform.split_handle {handle} pass_through_empty_handle = false : {types}"
 
 
-def _named(handle: str, name: str) -> str:
-    return f'transform.match.operation_name {handle} ["{name}"] : {ANY_OP}'
+def _named(value: str, name: str, handle: str = ANY_OP) -> str:
+    return f'transform.match.operation_name {value} ["{name}"] : {handle}'
 
 
 def _read_op(handle: Any) -> OpSignature:
@@ -126,29 +143,6 @@ def _read_name(handle: Any) -> str:
 
 def _users(handle: Any, name: str) -> list[Any]:
     return [use.owner.operation for use in handle.uses if use.owner.operation.name == f"transform.{name}"]
-
-
-# What a rule asks of an op, as data: it can be made for an op, printed, and compared with another.
-#
-# `analysis.py` reads a `Matcher` back from a spec.
-
-
-Sizes = tuple[int | None, ...]
-"""None stands for any size, and `DYNAMIC` for a dynamic one only."""
-Traits = Mapping[str, str | Sizes]
-"""Facts about an op, such as `op`, `kind`, `indexing maps`, `operand 0 type`, `operand 0 shape` and `m`."""
-
-TYPE_OPERANDS = {
-    "contraction": {"lhs": 0, "rhs": 1, "output": 2},
-    "convolution": {"lhs": 0, "rhs": 1, "output": 2},
-    "attention": {"query": 0, "key": 1, "value": 2, "output": 4},
-    "online_attention": {"query": 0, "key": 1, "value": 2, "scale": 3, "output": 4, "max": 5, "sum": 6},
-}
-"""For each of IREE's structured matchers, the operands whose element types it takes."""
-
-_STEPS = ("strides", "dilations")
-_CONVOLUTION_WORDS = {role: ROLES["convolution"][role] for role in ("image", "n", "channel", "group")}
-_ANY_VALUE, _SIZES = "!transform.any_value", "!transform.param<i64>"
 
 
 @dataclass(frozen=True)
@@ -182,6 +176,12 @@ class Matcher:
         online = self.traits.get("op") == ONLINE_ATTENTION
         return "attention" if online else str(self.traits.get("kind", "")).removeprefix("online_") or None
 
+    @property
+    def shaped_operands(self) -> list[int]:
+        """The operands whose shapes it tests."""
+        found = (re.fullmatch(r"operand (\d+) shape", name) for name in self.traits)
+        return sorted(int(match[1]) for match in found if match)
+
     @functools.cached_property
     def conditions(self) -> frozenset[object]:
         """All of its conditions but the ranges, each of which is either met exactly or not at all."""
@@ -208,8 +208,9 @@ class Matcher:
             if not fits(wanted, traits.get(name))
         ]
         for (operand, dimension), allowed in sorted(self.ranges.items()):
-            sizes = traits.get(f"operand {operand} shape", ())[dimension : dimension + 1]
-            for size in (size for size in sizes if isinstance(size, int) and size != DYNAMIC):
+            shape = traits.get(f"operand {operand} shape", ())
+            size = shape[dimension] if 0 <= dimension < len(shape) else None
+            if isinstance(size, int) and size != DYNAMIC:
                 place = f"dimension {dimension} of operand {operand} is {size}"
                 if size % allowed.multiple:
                     found.append(f"{place}, not a multiple of {allowed.multiple}")
@@ -222,16 +223,15 @@ class Matcher:
         assert not self.others and "body" not in self.traits, "these conditions can only be read"
         traits, lines = self.traits, self.dispatch.checks() if self.dispatch else []
         if "op" in traits:
-            lines.append(f'transform.match.operation_name {value} ["{traits["op"]}"] : {handle}')
+            lines.append(_named(value, str(traits["op"]), handle))
         if "kind" in traits:
             lines += _structured_checks(traits, value, handle, taken)
         return lines if self.dispatch else lines + self.operand_checks(value, handle)
 
     def operand_checks(self, value: str = "%op", handle: str = ANY_OP) -> list[str]:
         """Print the tests of shapes and ranges. With a `dispatch`, `checks` leaves these to its caller."""
-        traits, lines = self.traits, []
-        shaped = {int(name.split()[1]) for name in traits if name.endswith(" shape")}
-        for index in sorted(shaped | {operand for operand, _ in self.ranges}):
+        lines = []
+        for index in sorted({*self.shaped_operands, *(operand for operand, _ in self.ranges)}):
             operand = f"transform.get_operand {value}[{index}] : ({handle}) -> {_ANY_VALUE}"
             lines.append(f"%operand{index} = {operand}")
             lines += (f"{MATCH}{check} : {_ANY_VALUE}" for check in self._operand_checks(index))
@@ -239,13 +239,12 @@ class Matcher:
 
     def assumption_checks(self) -> list[str]:
         """Print the tests of `assumptions`, which have to stand in a sequence that the matcher includes."""
-        signature = f"({ANY_OP}) -> {ANY_OP}"
-        lines = [f'%function = transform.get_parent_op %op <op_name = "func.func"> : {signature}']
-        for index, value in enumerate(self.assumptions):
+        lines = [_GET_FUNCTION]
+        for i, value in enumerate(self.assumptions):
             lines += [
-                f'%same{index} = transform.structured.match ops{{["{ASSUMPTION}"]}}',
-                f"  attributes {{assumptions = {value}}} in %function : {signature}",
-                f"%found{index} = transform.split_handle %same{index} pass_through_empty_handle = false : {signature}",
+                f'%same{i} = transform.structured.match ops{{["{ASSUMPTION}"]}}',
+                f"  attributes {{assumptions = {value}}} in %function : {_SIGNATURE}",
+                f"%found{i} = transform.split_handle %same{i} pass_through_empty_handle = false : {_SIGNATURE}",
             ]
         return lines
 

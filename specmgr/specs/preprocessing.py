@@ -27,7 +27,7 @@ _MARK = "specmgr.matched"
 
 @dataclass(frozen=True)
 class RangeRule:
-    """The ranges for the dispatches that are alike."""
+    """The size ranges to specialize for, in the dispatches that have one signature."""
 
     name: str
     signature: DispatchSignature
@@ -43,20 +43,20 @@ class RuleEffect:
     matched: int
     """How many ops it matched."""
     dispatches: tuple[str, ...]
-    """Those in which one of these ops ended up split, or with ranges."""
+    """The dispatches in which one of these ops ended up split, or with ranges."""
 
 
 def emit_split_spec(splits: Sequence[Split], header: Mapping[str, str]) -> str:
     """Print a split spec. Its matchers compare all attributes, so they leave an op that has a split alone."""
     named = {f"split_{number}_{split.op.name}": split for number, split in enumerate(splits)}
     matchers = {name: _split_matcher(name, split) for name, split in named.items()}
-    return _emit(Stage.SPLIT, "splits", "apply_split", matchers, header)
+    return _emit(Stage.SPLIT, "splits", matchers, header)
 
 
 def emit_range_spec(rules: Sequence[RangeRule], header: Mapping[str, str]) -> str:
     names = [re.sub(r"\W+", "_", f"ranges_{i}_{rule.name}", flags=re.ASCII) for i, rule in enumerate(rules)]
     matchers = {name: _range_matcher(name, rule) for name, rule in zip(names, rules, strict=True)}
-    return _emit(Stage.RANGES, "ranges", "apply_ranges", matchers, header)
+    return _emit(Stage.RANGES, "ranges", matchers, header)
 
 
 def lower_with(compiler: Compiler, module: Any, specs: Sequence[Spec]) -> dict[Rule, RuleEffect]:
@@ -77,31 +77,28 @@ def lower_with(compiler: Compiler, module: Any, specs: Sequence[Spec]) -> dict[R
             effects[rule] = RuleEffect(len(own), tuple(names))
     else:
         compiler.run(module, stop="executable-sources")
-    for rule, ops in _apply(compiler, module, ranging, "hal.executable").items() if ranging else ():
-        functions = (f for f in dispatch_functions(module) if not set(ops).isdisjoint(walk(f)))
-        effects[rule] = RuleEffect(len(ops), tuple(map(symbol_name, functions)))
+    if ranging:
+        for rule, ops in _apply(compiler, module, ranging, "hal.executable").items():
+            functions = (f for f in dispatch_functions(module) if not set(ops).isdisjoint(walk(f)))
+            effects[rule] = RuleEffect(len(ops), tuple(map(symbol_name, functions)))
     return effects
 
 
 def _apply(compiler: Compiler, module: Any, specs: Sequence[Spec], on: str = "") -> dict[Rule, list[Any]]:
     """Run the specs, and return the ops that each rule matched."""
-    linker = Linker(
-        specs, on_match=lambda index, handle: [f'transform.annotate %arg0 "{_MARK}{index}" : {handle}']
-    )
+    linker = Linker(specs, on_match=lambda i, handle: [f'transform.annotate %arg0 "{_MARK}{i}" : {handle}'])
     compiler.run_transform(module, linker.text(), on)
-    matched: list[list[Any]] = [[] for _ in linker.rules]
+    matched: dict[Rule, list[Any]] = {rule: [] for linked in linker.rules for _, rule in linked.sources}
     for op in walk(module):
         for mark in [name for name in op.attributes if name.startswith(_MARK)]:
             del op.attributes[mark]
-            matched[int(mark.removeprefix(_MARK))].append(op)
-    return {
-        rule: ops for linked, ops in zip(linker.rules, matched, strict=True) for _, rule in linked.sources
-    }
+            for _, rule in linker.rules[int(mark.removeprefix(_MARK))].sources:
+                matched[rule].append(op)
+    return matched
 
 
-def _emit(
-    stage: Stage, name: str, action: str, matchers: Mapping[str, str], header: Mapping[str, str]
-) -> str:
+def _emit(stage: Stage, name: str, matchers: Mapping[str, str], header: Mapping[str, str]) -> str:
+    action = "apply_split" if stage is Stage.SPLIT else "apply_ranges"
     annotate = f'transform.annotate %op "{stage.annotation}" = %value : {ANY_OP}, {PARAM}'
     definitions = [sequence(action, [annotate], {"%op": ANY_OP, "%value": PARAM}), *matchers.values()]
     entry = [foreach_match("%result", "%func", ((matcher, action) for matcher in matchers))]

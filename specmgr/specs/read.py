@@ -7,32 +7,19 @@ from typing import Any
 from specmgr.core.errors import CompileError, InputError, printable
 from specmgr.core.files import Source, StrPath
 from specmgr.iree.compiler import Compiler
-from specmgr.iree.ir.mlir import (
-    SymbolPath,
-    file_position,
-    find_ops,
-    path_of,
-    symbol_name,
-    symbol_uses,
-    top_level_ops,
-)
+from specmgr.iree.ir import mlir
+from specmgr.iree.ir.mlir import SymbolPath, find_ops, path_of, symbol_name, top_level_ops
 from specmgr.iree.ir.text import Text
 from specmgr.iree.quirks.migrations import migrate, removed_feature
-from specmgr.iree.release import (
-    CODE_OPS,
-    COMPILER_VERSION,
-    ENTRY,
-    ENTRY_MARK,
-    PREPROCESSING_ENTRY,
-)
+from specmgr.iree.release import CODE_OPS, COMPILER_VERSION, ENTRY, ENTRY_MARK, PREPROCESSING_ENTRY
 from specmgr.specs.spec import HEADER_FIELDS, Finding, Rule, Spec, SpecError, Stage, Symbol, Walk, reachable
 
+BYTECODE_MAGIC = b"ML\xefR"
 MAX_SPEC_BYTES = 64 << 20
 MAX_NESTING = 100
 """The limit on nested brackets, and on sequences that include one another."""
 
 _UPGRADE = "`specmgr upgrade`"
-BYTECODE_MAGIC = b"ML\xefR"
 
 
 def open_specs(paths: Iterable[StrPath]) -> tuple[Source, ...]:
@@ -74,6 +61,17 @@ def spec_text(source: Source) -> str:
     return text
 
 
+def read_header(source: Source) -> dict[str, str]:
+    """Return the `// name: value` lines that a spec starts with, such as its target."""
+    header: dict[str, str] = {}
+    for line in map(str.strip, source.read(1 << 16).decode(errors="replace").split("\n")):
+        if line and not line.startswith("//"):
+            break
+        if (found := re.fullmatch(r"// (\w+): (.+)", line)) and found[1] in HEADER_FIELDS:
+            header.setdefault(found[1], printable(found[2]))
+    return header
+
+
 def read_spec(compiler: Compiler, source: Source) -> Spec:
     """Parse a spec. A `SpecError` says why IREE cannot load it, and names `specmgr upgrade` if it is old."""
     text = spec_text(source)
@@ -86,16 +84,13 @@ def read_spec(compiler: Compiler, source: Source) -> Spec:
     lines = text.split("\n")
     symbols = {symbol.path: symbol for symbol in _symbols(source.name, module, (), lines)}
     for symbol in symbols.values():
-        scope = symbol.path[:-1]
-        symbol.uses |= {
-            use: symbols[scope + use] for use in symbol_uses(symbol.ops) if scope + use in symbols
-        }
-    _check_depth(source.name, symbols.values())
-    stage = stage_of(source)
-    entries = _entries(source.name, list(symbols.values()), stage)
+        scope, uses = symbol.path[:-1], mlir.symbol_uses(symbol.ops)
+        symbol.uses = {use: symbols[scope + use] for use in uses if scope + use in symbols}
+    listed, stage = tuple(symbols.values()), stage_of(source)
+    _check_depth(source.name, listed)
+    entries = _entries(source.name, listed, stage)
     inlined: set[Symbol] = set()
     steps = tuple(step for entry in entries for step in _steps(entry, inlined))
-    listed = tuple(symbols.values())
     spec = Spec(source.name, module, read_header(source), listed, entries, steps, frozenset(inlined), stage)
     for rule in spec.rules:
         for part in (rule.matcher, rule.action):
@@ -108,8 +103,8 @@ def _parse_error(source: Source, text: str, error: CompileError) -> InputError:
     if "named_sequence" not in text and re.search(r"\b(func|util)\.func\b", text):
         return _is_a_model(source)
     migrated, applied = migrate(text)
-    code, message = "stale-syntax", error.first.message.partition(" to be one of: ")[0]
     if changes := ", ".join(migration.name for migration, _ in applied) or removed_feature(Text(migrated)):
+        code, message = "stale-syntax", error.first.message.partition(" to be one of: ")[0]
         message += f": this spec is for an IREE older than {COMPILER_VERSION} ({changes}); run {_UPGRADE}"
     else:
         code, message = "parse-error", error.first.message
@@ -127,21 +122,10 @@ def _entry_error(file: str, line: int, message: str) -> SpecError:
     return SpecError(Finding("entry-point", "error", file, line, None, message))
 
 
-def read_header(source: Source) -> dict[str, str]:
-    """Return the `// name: value` lines that a spec starts with, such as its target."""
-    header: dict[str, str] = {}
-    for line in map(str.strip, source.read(1 << 16).decode(errors="replace").split("\n")):
-        if line and not line.startswith("//"):
-            break
-        if (found := re.fullmatch(r"// (\w+): (.+)", line)) and found[1] in HEADER_FIELDS:
-            header.setdefault(found[1], printable(found[2]))
-    return header
-
-
 def _symbols(file: str, module: Any, scope: SymbolPath, lines: list[str]) -> Iterator[Symbol]:
     """Yield a module's symbols, and those of the spec modules in it, which IREE's linker makes."""
     for index, op in enumerate(top_level_ops(module)):
-        place, line, _ = file_position(op.location)
+        place, line, _ = mlir.file_position(op.location)
         named = "sym_name" in op.attributes
         if op.name == "builtin.module" and "transform.with_named_sequence" in op.attributes:
             yield from _symbols(file, op, (*scope, symbol_name(op) if named else f"#{index}"), lines)
@@ -168,16 +152,15 @@ def _check_depth(file: str, symbols: Iterable[Symbol]) -> None:
         raise InputError(f"{name} has symbols that use one another in a loop, or over {MAX_NESTING} deep")
 
 
-def _entries(file: str, symbols: list[Symbol], stage: Stage) -> tuple[Symbol, ...]:
+def _entries(file: str, symbols: tuple[Symbol, ...], stage: Stage) -> tuple[Symbol, ...]:
     candidates = [s for s in symbols if s.name == stage.entry or ENTRY_MARK in s.op.attributes]
     called = set(reachable(used for s in candidates for used in s.uses.values() if used is not s))
     entries = tuple(symbol for symbol in candidates if symbol not in called)
     if not entries:
         message = f"no entry point: name a sequence @{ENTRY}, or mark it {ENTRY_MARK}"
         if any(symbol.name == PREPROCESSING_ENTRY for symbol in symbols):
-            message += (
-                f". With @{PREPROCESSING_ENTRY}, it looks like a spec for preprocessing, not for tuning"
-            )
+            hint = f"With @{PREPROCESSING_ENTRY}, it looks like a spec for preprocessing, not for tuning"
+            message += f". {hint}"
         raise _entry_error(file, 0, message)
     for entry in entries:
         if entry.body is None or len(entry.body.arguments) != 1:
@@ -187,7 +170,7 @@ def _entries(file: str, symbols: list[Symbol], stage: Stage) -> tuple[Symbol, ..
 
 
 def _steps(entry: Symbol, inlined: set[Symbol]) -> list[Walk | str]:
-    """Take an entry point apart. One that does more than match, include and print stays whole."""
+    """Split an entry point into walks and prints. One that does more than match, include and print stays whole."""
     whole: list[Walk | str] = [Walk((Rule(entry, None),))]
     steps: list[Walk | str] = []
     roots, opened = {entry.body.arguments[0]}, {entry}
@@ -196,7 +179,7 @@ def _steps(entry: Symbol, inlined: set[Symbol]) -> list[Walk | str]:
             return whole
         if op.name == "transform.foreach_match":
             pairs = zip(op.attributes["matchers"], op.attributes["actions"], strict=True)
-            rules = tuple(Rule(*(entry.uses[path_of(part)] for part in pair)) for pair in pairs)
+            rules = tuple(Rule(entry.uses[path_of(m)], entry.uses[path_of(a)]) for m, a in pairs)
             steps.append(Walk(rules, "restrict_root" in op.attributes))
         elif op.name == "transform.include" and op.operands:
             callee = entry.uses[path_of(op.attributes["target"])]
@@ -207,7 +190,7 @@ def _steps(entry: Symbol, inlined: set[Symbol]) -> list[Walk | str]:
             if callee not in opened and ENTRY_MARK not in callee.op.attributes:
                 return whole
         elif op.name == "transform.print":
-            printed = op.get_asm(use_local_scope=True, assume_verified=True).strip()
+            printed = mlir.op_text(op).strip()
             steps.append(re.sub(r"^transform\.print %\S+", "transform.print %func", printed))
         elif op.name != "transform.yield":
             return whole

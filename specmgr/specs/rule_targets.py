@@ -12,21 +12,14 @@ from specmgr.core.errors import printable
 from specmgr.core.files import Source
 from specmgr.iree.configs import config_families, constants, lowering_configs, read_config
 from specmgr.iree.ir.mlir import path_of, top_level_ops
-from specmgr.iree.target import Chip
-from specmgr.iree.target.attributes import (
-    VARIANT_NAMES,
-    backend_conditions,
-    chip_conditions,
-    implied_target,
-    instructions,
-    known_chip,
-)
+from specmgr.iree.target import Chip, attributes
+from specmgr.iree.target.attributes import VARIANT_NAMES, chip_name, instructions, known_chip
 from specmgr.specs import guard
 from specmgr.specs.analysis import analyze
 from specmgr.specs.guard import TargetGuard
 from specmgr.specs.lint.config_faults import config_faults
 from specmgr.specs.read import BYTECODE_MAGIC
-from specmgr.specs.spec import Finding, Rule, Spec, Stage
+from specmgr.specs.spec import Finding, Rule, Spec, Stage, origin_header
 
 # A target guard as `link` prints it. Another release of IREE may not parse it, so it is edited as text.
 _GUARD_TEXT = re.compile(
@@ -52,7 +45,7 @@ def with_empty_guards(source: Source) -> Source:
         return source
 
     def emptied(found: re.Match[str]) -> str:
-        """Keep the lines after it where they are."""
+        # The line breaks stay, so that the lines after the guard keep their numbers.
         return found[0].partition("\n")[0] + "\n" * found[0].count("\n") + "transform.yield }"
 
     text = _GUARD_TEXT.sub(emptied, content.decode(errors="surrogateescape"))
@@ -60,11 +53,11 @@ def with_empty_guards(source: Source) -> Source:
 
 
 def with_current_guards(text: str) -> str:
-    """Write again each target guard of a library that does not know its chip as this release spells it."""
+    """Rewrite each target guard of a library that lacks its chip's attributes as this release prints them."""
 
     def current(found: re.Match[str]) -> str:
         name, handle, chip = found.groups()
-        conditions = [] if chip in VARIANT_NAMES else chip_conditions(chip, (), ())
+        conditions = [] if chip in VARIANT_NAMES else attributes.target_conditions(chip, (), ())
         if all(condition in found[0] for condition in conditions):
             return found[0]
         return textwrap.indent(TargetGuard(chip, tuple(conditions)).text(handle, name), "  ")
@@ -76,7 +69,7 @@ def take_targets(spec: Spec) -> tuple[Spec, dict[Rule, RuleTargets]]:
     """Remove a spec's target guards, in place. Return what is left of it, and the targets of each rule."""
     targets = {}
     for rule in spec.rules:
-        names = [header.get("target", "").lower() for header in spec.all_tuned_for(rule)]
+        names = spec.stated_targets(rule)
         targets[rule] = RuleTargets(tuple(dict.fromkeys(names)) if all(names) else (), guard.not_on(rule))
     guards = {symbol for symbol in spec.symbols if guard.NOT_ON in symbol.op.attributes}
     for symbol in (symbol for symbol in spec.symbols if not guards.isdisjoint(symbol.uses.values())):
@@ -95,9 +88,9 @@ def for_chip(spec: Spec, chip: Chip) -> Spec:
 def why_not_for(rule: Rule, targets: RuleTargets, chip: Chip) -> str | None:
     """Say why a rule is not for a chip. One that states no target is for each chip that can run its config."""
     if targets.stated:
-        suits = _name(chip) in map(_chip_name, targets.stated)
+        suits = chip.name in map(chip_name, targets.stated)
         return None if suits else f"tuned for {' and '.join(targets.stated)}"
-    if targets.not_on & {_name(chip), chip.backend}:
+    if targets.not_on & {chip.name, chip.backend}:
         return "linked for other chips"
     ops, on_cpu = rule.ops, chip.backend == "cpu"
     if ("gpu" if on_cpu else "cpu") in config_families(ops):
@@ -107,7 +100,9 @@ def why_not_for(rule: Rule, targets: RuleTargets, chip: Chip) -> str | None:
     kinds = (str(config.entries.get("mma_kind")) for config in lowering_configs(ops))
     if not chip.scaled_mmas and any("scaled_mma" in kind for kind in kinds):
         return f"{chip.arch} has no scaled instructions"
-    for info in filter(None, map(read_config, () if on_cpu else constants(ops))):
+    if on_cpu:
+        return None
+    for info in filter(None, map(read_config, constants(ops))):
         with rule.matcher.op.context:
             analysis = analyze(rule)
             anywhere = set(config_faults(info, analysis, None))
@@ -121,8 +116,8 @@ def keep_origins_for(rule: Rule, chip: Chip) -> None:
     """Where one rule was tuned for several chips, remove the other chips' lines from its comment."""
 
     def is_for_another(line: str) -> bool:
-        target = (Spec.origin_header(line) or {}).get("target")
-        return target is not None and _chip_name(target.lower()) != _name(chip)
+        target = (origin_header(line) or {}).get("target")
+        return target is not None and chip_name(target) != chip.name
 
     rule.matcher.comment = tuple(line for line in rule.matcher.comment if not is_for_another(line))
 
@@ -142,8 +137,8 @@ class ChipSeparation:
         if not all(stated) or len(set().union(*stated)) > 1:
             for header in (header for spec, rule in rules for header in spec.all_tuned_for(rule)):
                 if name := header.get("target", "").lower():
-                    self._names[_chip_name(name)].add(name)
-                    self._options[_chip_name(name)].add(header.get("options", ""))
+                    self._names[chip_name(name)].add(name)
+                    self._options[chip_name(name)].add(header.get("options", ""))
             self._add_implied([(spec, rule) for spec, rule in rules if not targets[rule].stated])
         self.chips = sorted(self._names) if len(self._names) > 1 else []
         """Empty unless there are several."""
@@ -156,7 +151,7 @@ class ChipSeparation:
         for spec, rule in unstated:
             if all(why_not_for(rule, self._targets[rule], chip) for chip in known):
                 ops_by_file[re.sub(r":\d+( \[.*\])?$", "", spec.origins(rule)[0])] += rule.ops
-        implied = {(implied_target(ops), bool(instructions(ops))) for ops in ops_by_file.values()}
+        implied = {(attributes.implied_target(ops), bool(instructions(ops))) for ops in ops_by_file.values()}
         for name, has_instructions in sorted(implied, key=lambda pair: not pair[1]):
             # A GPU's config with no instruction says nothing of its chip.
             if name and (name == "cpu" or has_instructions or self._names.keys() <= {"cpu"}):
@@ -167,7 +162,7 @@ class ChipSeparation:
         targets = self._targets[rule]
         others = [chip for chip in self._known if why_not_for(rule, targets, chip)]
         own_backends = {chip.backend for chip in self._known if chip not in others}
-        names = {_name(chip) if chip.backend in own_backends else chip.backend for chip in others}
+        names = {chip.name if chip.backend in own_backends else chip.backend for chip in others}
         if not targets.stated:
             names |= targets.not_on
         elif own_backends:
@@ -175,7 +170,7 @@ class ChipSeparation:
         return [self._guard(name) for name in sorted(names)]
 
     def findings(self) -> list[Finding]:
-        """Warn of what the guards cannot promise."""
+        """Warn where the guards may fail to keep a rule off the other chips."""
         backends = [chip.backend for chip in self._known]
         unknown = [name for name in self.chips if not known_chip(name)]
         if self.chips and self._specs[0].stage is not Stage.TUNING:
@@ -194,22 +189,10 @@ class ChipSeparation:
 
     def _guard(self, name: str) -> TargetGuard:
         if name not in self._guards:
-            if name in VARIANT_NAMES:
-                conditions = backend_conditions(name)
-            else:
-                options = [_split_options(field) for field in self._options.get(name, ())]
-                conditions = chip_conditions(name, self._names.get(name, ()), options)
+            options = map(_split_options, self._options.get(name, ()))
+            conditions = attributes.target_conditions(name, self._names.get(name, ()), options)
             self._guards[name] = TargetGuard(printable(name), tuple(conditions))
         return self._guards[name]
-
-
-def _name(chip: Chip) -> str:
-    """All CPUs count as one chip, since a spec's header does not say which it was."""
-    return "cpu" if chip.backend == "cpu" else chip.arch
-
-
-def _chip_name(target: str) -> str:
-    return _name(chip) if target != "cpu" and (chip := known_chip(target)) else target
 
 
 def _split_options(field: str) -> tuple[str, ...]:

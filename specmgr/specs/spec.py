@@ -15,11 +15,13 @@ from specmgr.core.errors import Diagnostic, InputError, printable
 from specmgr.core.records import IREE, Knobs, knobs_from_json
 from specmgr.iree import release
 from specmgr.iree.configs import constants, read_config
-from specmgr.iree.ir.mlir import SymbolPath, ir, rename_uses, symbol_uses, top_level_ops, walk
+from specmgr.iree.ir.mlir import SymbolPath, ir, op_text, rename_uses, symbol_uses, top_level_ops, walk
 from specmgr.iree.quirks.ignored import stale_reasons
-from specmgr.iree.release import ENTRY_MARK, PREPROCESSING_ENTRY, SPLIT_SIZES
+from specmgr.iree.release import ENTRY_MARK, PREPROCESSING_ENTRY, SPECIALIZATION_RANGES, SPLIT_SIZES
 
 HEADER_FIELDS = ("compiler", "target", "cpu", "device", "options", "date")
+ORIGIN = "// from: "
+"""The start of the comment in which a linked rule records its first file, its line there, and that file's header."""
 
 _KEEP = "keep this rule, since IREE's own config is wrong or does not compile"
 # In the specs of releases up to 0.2, only these words mark a repair.
@@ -34,7 +36,7 @@ class Stage(enum.Enum):
         "range spec",
         release.RANGE_SPEC_FLAG,
         PREPROCESSING_ENTRY,
-        release.SPECIALIZATION_RANGES,
+        SPECIALIZATION_RANGES,
         ".ranges.mlir",
     )
     TUNING = ("tuning spec", release.SPEC_PATH_FLAG, release.ENTRY, "compilation_info", ".mlir")
@@ -78,7 +80,7 @@ class RuleNote:
     """Whether IREE's own config is wrong without the rule, or does not compile."""
     generator: str = IREE
     knobs: Knobs = field(default_factory=dict)
-    """Those of a generator other than IREE's, whose rule may not show them."""
+    """The config's knobs. They are written only for a generator other than IREE's, whose rule may not show them."""
 
     def __str__(self) -> str:
         fields: dict[str, object] = {"repair": True} if self.repair else {}
@@ -89,7 +91,7 @@ class RuleNote:
 
     @classmethod
     def read(cls, comment: Iterable[str]) -> "RuleNote":
-        lines = [line for line in comment if not line.startswith("// from: ")]
+        lines = [line for line in comment if not line.startswith(ORIGIN)]
         for text, _, tail in (line.rpartition(" | ") for line in lines):
             with contextlib.suppress(ValueError, AttributeError):  # Then it is someone's own comment.
                 fields = json.loads(tail)
@@ -116,14 +118,18 @@ class Symbol:
     @functools.cached_property
     def content_hash(self) -> str:
         """A hash of the symbol and of all that it uses, whatever their names and their layout."""
-        op = self.op.clone(ip=False).operation
         hashes = {path: "self" if used is self else used.content_hash for path, used in self.uses.items()}
-        rename_uses(walk(op), hashes.get)
-        op.attributes["sym_name"] = ir.StringAttr.get("self", op.context)
+        return hashlib.sha256(op_text(self.clone("self", hashes)).encode()).hexdigest()[:12]
+
+    def clone(self, name: str, uses: Mapping[SymbolPath, str]) -> Any:
+        """Return a copy of its op that is no entry point, with new names for it and for the symbols that it uses."""
+        op = self.op.clone(ip=False).operation
+        if uses:
+            rename_uses(walk(op), uses.get)
+        op.attributes["sym_name"] = ir.StringAttr.get(name, op.context)
         if ENTRY_MARK in op.attributes:
             del op.attributes[ENTRY_MARK]
-        text = op.get_asm(use_local_scope=True, assume_verified=True, binary=True)
-        return hashlib.sha256(text).hexdigest()[:12]
+        return op
 
     def erase(self, op: Any) -> None:
         """Remove one of its ops, which has no results."""
@@ -147,7 +153,7 @@ class Symbol:
 
 @dataclass(frozen=True, eq=False)
 class Rule:
-    """A matcher and its action or, with no action, an entry point that is not a list of such pairs."""
+    """A matcher and its action. With no action, `matcher` is an entry point that is not a list of such pairs."""
 
     matcher: Symbol
     action: Symbol | None
@@ -189,6 +195,9 @@ class Walk:
     rules: tuple[Rule, ...]
     restrict_root: bool = False
 
+    def without(self, gone: Set[Rule]) -> "Walk":
+        return replace(self, rules=tuple(rule for rule in self.rules if rule not in gone))
+
 
 @dataclass(frozen=True, eq=False)
 class Spec:
@@ -209,21 +218,21 @@ class Spec:
     def rules(self) -> list[Rule]:
         return [rule for step in self.steps if isinstance(step, Walk) for rule in step.rules]
 
+    @property
+    def spare_symbols(self) -> list[Symbol]:
+        """The symbols that no rule uses, and that were not taken apart into `steps`."""
+        used = {symbol for rule in self.rules for symbol in rule.symbols} | self.inlined
+        return [symbol for symbol in self.symbols if symbol not in used]
+
     def without(self, gone: Set[Rule]) -> "Spec":
         """Return the spec without some rules, and without the symbols that only they use."""
         if not gone:
             return self
-        in_rules = {symbol for rule in self.rules for symbol in rule.symbols}
-        spare = (symbol for symbol in self.symbols if symbol not in in_rules and symbol not in self.inlined)
         kept = (symbol for rule in self.rules if rule not in gone for symbol in rule.symbols)
-        theirs = in_rules - set(reachable([*spare, *kept]))
-        steps = (
-            step
-            if isinstance(step, str)
-            else replace(step, rules=tuple(r for r in step.rules if r not in gone))
-            for step in self.steps
-        )
-        return replace(self, symbols=tuple(s for s in self.symbols if s not in theirs), steps=tuple(steps))
+        unused = {symbol for rule in self.rules for symbol in rule.symbols}
+        unused -= set(reachable([*self.spare_symbols, *kept]))
+        steps = tuple(step if isinstance(step, str) else step.without(gone) for step in self.steps)
+        return replace(self, symbols=tuple(s for s in self.symbols if s not in unused), steps=steps)
 
     def stale_findings(self) -> Iterator[Finding]:
         for rule in self.rules:
@@ -237,28 +246,28 @@ class Spec:
 
     def all_tuned_for(self, rule: Rule) -> list[Mapping[str, str]]:
         """Return that header for each of the equal rules that were merged into this one."""
-        headers = map(self.origin_header, rule.matcher.comment)
+        headers = map(origin_header, rule.matcher.comment)
         return [header for header in headers if header is not None] or [self.header]
 
-    @staticmethod
-    def origin_header(line: str) -> Mapping[str, str] | None:
-        """Read the header in a comment that says where a rule is from, or return None for any other."""
-        if origin := re.fullmatch(r"// from: .*:\d+(?: \[(.*)\])?", line):
-            fields = (part.partition(": ") for part in (origin[1] or "").split("; "))
-            return {name: value for name, _, value in fields if name in HEADER_FIELDS}
-        return None
+    def stated_targets(self, rule: Rule) -> list[str]:
+        """Return the target in each of those headers, in lower case. It is empty where a header has none."""
+        return [header.get("target", "").lower() for header in self.all_tuned_for(rule)]
 
     def origins(self, rule: Rule) -> list[str]:
-        """Return the comment lines that say where a rule is from, in the form that `tuned_for` reads."""
-        if known := [line for line in rule.matcher.comment if line.startswith("// from: ")]:
+        """Return the comment lines that say where a rule is from, in the form that `origin_header` reads."""
+        if known := [line for line in rule.matcher.comment if line.startswith(ORIGIN)]:
             return known
+        place = f"{ORIGIN}{_portable_name(self.file)}:{rule.matcher.line}"
         header = "; ".join(f"{name}: {value}" for name, value in self.header.items())
-        return [
-            printable(
-                f"// from: {_portable_name(self.file)}:{rule.matcher.line}"
-                + (f" [{header}]" if header else "")
-            )
-        ]
+        return [printable(f"{place} [{header}]" if header else place)]
+
+
+def origin_header(line: str) -> Mapping[str, str] | None:
+    """Read the header in a comment that says where a rule is from, or return None for any other comment."""
+    if origin := re.fullmatch(rf"{ORIGIN}.*:\d+(?: \[(.*)\])?", line):
+        fields = (part.partition(": ") for part in (origin[1] or "").split("; "))
+        return {name: value for name, _, value in fields if name in HEADER_FIELDS}
+    return None
 
 
 def _portable_name(file: str) -> str:

@@ -54,7 +54,8 @@ def sequence(
     values, types = (", ".join(result[part] for result in results) for part in (0, 1))
     inside = listed[0] if len(listed) == 1 else ",".join(f"\n    {argument}" for argument in listed)
     head = f"{reference(name)}({inside})"
-    head += {0: "", 1: f" -> {types}"}.get(len(results), f"\n    -> ({types})")
+    if results:
+        head += f" -> {types}" if len(results) == 1 else f"\n    -> ({types})"
     head += f" attributes {{{attributes}}}" if attributes else ""
     last = f"transform.yield {values} : {types}" if results else "transform.yield"
     return _named_sequence(head, [*body, last])
@@ -71,7 +72,7 @@ def foreach_match(
 ) -> str:
     """Print a walk of `root` in which each op gets the action of the first matcher that takes it."""
     pairs = ",\n".join(f"    {reference(matcher)} -> {reference(action)}" for matcher, action in rules)
-    head = f"{result} = transform.foreach_match {'restrict_root ' * restrict_root}in {root}"
+    head = f"{result} = transform.foreach_match {'restrict_root ' if restrict_root else ''}in {root}"
     return f"{head}\n{pairs}\n    : ({ANY_OP}) -> {ANY_OP}"
 
 
@@ -85,7 +86,8 @@ def laid_out(text: str) -> str:
     def split(match: re.Match[str]) -> str:
         if not match[1] or match.string.endswith("_attrs = {", 0, match.start()):
             return match[0]
-        return f"{',' * match[0].startswith(',')}\n      {match[1]} = "
+        comma = "," if match[0].startswith(",") else ""
+        return f"{comma}\n      {match[1]} = "
 
     return _CONFIG_PART_OR_STRING.sub(split, text) if "transform.param.constant" in text else text
 

@@ -12,20 +12,13 @@ from specmgr.core.ops import Op
 from specmgr.core.records import Dispatch, Kernel, Launch, Tensor, Work
 from specmgr.iree.compiler import Compiler
 from specmgr.iree.ir import mlir
-from specmgr.iree.ir.interpreter import Interpreter, Known, assumptions
-from specmgr.iree.ir.mlir import (
-    attribute,
-    bytecode,
-    find_ops,
-    operand_group,
-    shape_and_element,
-    symbol_name,
-    top_level_ops,
-)
+from specmgr.iree.ir.interpreter import ORDINAL, Interpreter, Known, assumed_range
+from specmgr.iree.ir.mlir import attribute, find_ops, operand_group, shape_and_element, symbol_name
 
-STORES = ("iree_codegen.store_to_buffer", "iree_tensor_ext.dispatch.tensor.store")
-
-
+LOAD = "iree_tensor_ext.dispatch.tensor.load"
+_LOADS = ("iree_codegen.load_from_buffer", LOAD)
+_STORES = ("iree_codegen.store_to_buffer", "iree_tensor_ext.dispatch.tensor.store")
+_PARTIAL_READS = ("tensor.extract", "tensor.extract_slice", "iree_linalg_ext.gather")
 _ANY_MODEL = """
 func.func @main(%x: tensor<4xf32>) -> tensor<4xf32> {
   %y = arith.negf %x : tensor<4xf32>
@@ -34,8 +27,8 @@ func.func @main(%x: tensor<4xf32>) -> tensor<4xf32> {
 
 
 def cut_out_each(module: Any) -> dict[str, bytes]:
-    """Return, by its name, a module for each executable that has only that and the devices that it is for."""
-    devices, found = list(filter(_is_device, top_level_ops(module))), {}
+    """Copy each executable, with the model's devices, into a module of its own. Return those by name."""
+    devices, found = list(filter(_is_device, mlir.top_level_ops(module))), {}
     for executable in find_ops(module, "hal.executable"):
         with module.context, ir.Location.unknown():
             alone = ir.Module.create()
@@ -43,13 +36,26 @@ def cut_out_each(module: Any) -> dict[str, bytes]:
                 alone.operation.attributes[key] = module.attributes[key]
             *_, copy = (op.clone(ir.InsertionPoint(alone.body)) for op in (*devices, executable))
             copy.attributes["sym_visibility"] = ir.StringAttr.get("public")  # Or it is dropped as unused.
-        found[symbol_name(executable)] = bytecode(alone.operation)
+        found[symbol_name(executable)] = mlir.bytecode(alone.operation)
+    return found
+
+
+def exports_of(module: Any) -> dict[str, Any]:
+    """Return a module's exports by name. This skips functions, which hold thousands of ops once they are lowered."""
+    found = {}
+
+    def visit(op: Any) -> Any:
+        if op.name == "hal.executable.export":
+            found[symbol_name(op)] = op
+        return ir.WalkResult.SKIP if op.name.endswith(".func") else ir.WalkResult.ADVANCE
+
+    module.operation.walk(visit, ir.WalkOrder.PRE_ORDER)
     return found
 
 
 def launched_export(module: Any, name: str, workload: Known) -> Any:
     """Return the export that a workload selects. IREE may specialize one for some dynamic sizes."""
-    exports = {symbol_name(op): op for op in mlir.find_outside_functions(module, "hal.executable.export")}
+    exports = exports_of(module)
     export = exports[name]
     while any(Interpreter().run(test, [None, *workload]) == [0] for test in export.regions[1].blocks):
         export = exports[export.attributes["condition_fallback"].value]
@@ -69,7 +75,7 @@ def interpret(function: Any, constants: Known) -> Interpreter:
 
 
 def read_launch(function: Any, workload: Known, constants: Known) -> Launch | None:
-    """Return None where a size or an offset is unknown, or is one that the function cannot take."""
+    """Read what a call passes to a dispatch. Return None if a size or an offset is unknown, or is not valid."""
     values = interpret(function, constants)
     subspans = find_ops(function, "hal.interface.binding.subspan")
     tensors = []
@@ -78,13 +84,12 @@ def read_launch(function: Any, workload: Known, constants: Known) -> Launch | No
         if None in numbers:
             return None
         offset = values.known[op.operands[0]] if operand_group(op, 0) else 0
-        element = mlir.shape_and_element(op.result.type)[1]
+        element = shape_and_element(op.result.type)[1]
         size = elements.size_bytes(element, math.prod(size or 0 for size in values.shape(op.result)))
         flags = attribute(op, "descriptor_flags")
         read_only = bool(flags.value & 1) if isinstance(flags, ir.IntegerAttr) else "ReadOnly" in str(flags)
-        tensors.append(
-            Tensor(op.attributes["binding"].value, offset, size, element, _is_read(op.result), not read_only)
-        )
+        binding = op.attributes["binding"].value
+        tensors.append(Tensor(binding, offset, size, element, _is_read(op.result), written=not read_only))
     if None in workload or not values.consistent or not any(t.written and t.size_bytes for t in tensors):
         return None
     return Launch(
@@ -99,26 +104,21 @@ def read_launch(function: Any, workload: Known, constants: Known) -> Launch | No
 
 def may_be_empty(function: Any) -> bool:
     """Whether some dynamic size of the function lacks an assumption that it is at least 1."""
-
-    def least(size: Any) -> int:
-        assumed = isinstance(size, ir.OpResult) and size.owner.operation.name == "util.assume.int"
-        rows = assumptions(size.owner.operation)[size.result_number] if assumed else [{}]
-        return int(min(row.get("umin", 0) for row in rows))
-
-    subspans = find_ops(function, "hal.interface.binding.subspan")
-    sizes = (size for subspan in subspans for size in operand_group(subspan, 1))
-    return any(not least(_before_ordinal(size)) for size in sizes)
+    for subspan in find_ops(function, "hal.interface.binding.subspan"):
+        for size in operand_group(subspan, 1):
+            source = size.owner.operands[0] if mlir.producer_name(size) == ORDINAL else size
+            if assumed_range(source).low == 0:
+                return True
+    return False
 
 
 def read_kernel(module: Any, name: str, launch: Launch) -> Kernel:
     """Read the geometry of a module at the phase `executable-targets`. The binary does not hold it."""
     export = launched_export(module, name, launch.workload)
-    attributes = export.attributes
     grid = tuple(Interpreter().run(export.regions[0].blocks[0], [None, *launch.workload]))
-    block, shared = attributes["workgroup_size"], attribute(export, "workgroup_local_memory")
-    return Kernel(
-        symbol_name(export), grid, tuple(size.value for size in block), shared.value if shared else 0
-    )
+    block = tuple(size.value for size in export.attributes["workgroup_size"])
+    shared = attribute(export, "workgroup_local_memory")
+    return Kernel(symbol_name(export), grid, block, shared.value if shared else 0)
 
 
 def dispatch_functions(module: Any) -> list[Any]:
@@ -127,14 +127,14 @@ def dispatch_functions(module: Any) -> list[Any]:
 
 
 def launched_functions(module: Any, dispatches: Iterable[Dispatch]) -> list[Any]:
-    """Do as `launched_function` does for many dispatches, with one walk of the model."""
-    variants = {symbol_name(op): op.parent for op in find_ops(module, "hal.executable.export")}
-    return [launched_function(variants[d.name], d.name, d.workload) for d in dispatches]
+    """Return the `launched_function` of each of many dispatches, with one walk of the model."""
+    exports = exports_of(module)
+    return [launched_function(exports[d.name].parent, d.name, d.workload) for d in dispatches]
 
 
 def keep_only(module: Any, dispatch: str) -> None:
     """Erase all of a module but its devices and the executable that holds one dispatch."""
-    for op in reversed(top_level_ops(module)):
+    for op in reversed(mlir.top_level_ops(module)):
         if any(symbol_name(function) == dispatch for function in dispatch_functions(op)):
             op.attributes["sym_visibility"] = ir.StringAttr.get("public", op.context)
         elif not _is_device(op):
@@ -148,31 +148,7 @@ def retarget(compiler: Compiler, code: bytes) -> bytes:
     for name, key in (("util.global", "initial_value"), ("hal.executable.variant", "target")):
         for op in find_ops(module, name):
             op.attributes[key] = find_ops(donor, name)[0].attributes[key]
-    return bytecode(module)
-
-
-def _is_device(op: Any) -> bool:
-    return bool(op.name == "util.global" and str(op.attributes["type"]) == "!hal.device")
-
-
-def _before_ordinal(size: Any) -> Any:
-    numbered = isinstance(size, ir.OpResult) and size.owner.operation.name.endswith(".workload.ordinal")
-    return size.owner.operands[0] if numbered else size
-
-
-def _is_read(buffer: Any) -> bool:
-    for use in buffer.uses:
-        user = use.owner.operation
-        if len(user.results) == 1 and isinstance(user.result.type, ir.MemRefType):
-            if _is_read(user.result):
-                return True
-        elif user.name not in STORES and not user.name.endswith(".dim"):
-            return True
-    return False
-
-
-_PARTIAL_READS = ("tensor.extract", "tensor.extract_slice", "iree_linalg_ext.gather")
-_LOADS = ("iree_codegen.load_from_buffer", "iree_tensor_ext.dispatch.tensor.load")
+    return mlir.bytecode(module)
 
 
 def count_work(function: Any, ops: Sequence[Op], values: Interpreter, parts: int = 1) -> Work:
@@ -181,11 +157,24 @@ def count_work(function: Any, ops: Sequence[Op], values: Interpreter, parts: int
     for op in ops:
         products[op.operands[0].element if op.operands else ""] += _multiply_adds(op)
     plain = (op for op in ops if op.sizes and not _multiply_adds(op))
-    others = sum(
-        math.prod(op.sizes) * sum(n.startswith(("arith.", "math.")) for n in op.body) for op in plain
-    )
+    others = sum(math.prod(op.sizes) for op in plain for n in op.body if n.startswith(("arith.", "math.")))
     flops = {element: 2 * parts * count for element, count in products.items() if count}
     return Work(_bytes(function, values, parts), flops, parts * others)
+
+
+def _is_device(op: Any) -> bool:
+    return bool(op.name == "util.global" and str(op.attributes["type"]) == "!hal.device")
+
+
+def _is_read(buffer: Any) -> bool:
+    for use in buffer.uses:
+        user = use.owner.operation
+        if len(user.results) == 1 and isinstance(user.result.type, ir.MemRefType):
+            if _is_read(user.result):
+                return True
+        elif user.name not in _STORES and not user.name.endswith(".dim"):
+            return True
+    return False
 
 
 def _multiply_adds(op: Op) -> int:
@@ -202,7 +191,7 @@ def _bytes(function: Any, values: Interpreter, parts: int) -> int:
         return elements.size_bytes(shape_and_element(value.type)[1], count)
 
     def read(value: Any) -> int:
-        """Count the bytes read. Of a tensor that is only sliced or indexed, like an embedding, that is a part."""
+        """Count the bytes read. A tensor that is only sliced or indexed, like an embedding, is read in part."""
         users = [use.owner.operation for use in value.uses]
         pieces = [size(user.result) for user in users if user.name in _PARTIAL_READS]
         return min(parts * sum(pieces), size(value)) if len(pieces) == len(users) else size(value)
@@ -213,6 +202,6 @@ def _bytes(function: Any, values: Interpreter, parts: int) -> int:
     copies = [op for op in find_ops(function, "linalg.generic") if not len(op.results)]
     return (
         sum(read(op.result) for op in find_ops(function, *_LOADS))
-        + sum(size(op.operands[0]) for op in find_ops(function, *STORES))
+        + sum(size(op.operands[0]) for op in find_ops(function, *_STORES))
         + sum(size(operand) for op in copies for operand in op.operands)
     )

@@ -21,7 +21,7 @@ _PARAMETER = re.compile(r'#\w+\.parameter\.named<(?:"(.*?)"::)?"(.*?)"[,>]')
 # For each type of a tensor argument, whether it is a bare buffer.
 _BUFFERS = {"!hal.buffer_view": False, "!hal.buffer": True}
 
-# This ends a loop that never does.
+# After so many branches, conditions count as unknown, so that an endless loop cannot hang the interpreter.
 _MOST_BRANCHES = 20_000
 
 
@@ -62,14 +62,16 @@ class HostInterpreter(Interpreter):
         self._branches = 0
 
     def call(self, call: Call) -> Self:
-        values = [
-            _BufferView(position, given.shape)
-            if given.shape is not None
-            else (int(given.data) if given.data is not None and given.data.dtype.kind in "iu" else None)
-            for position, given in enumerate(call.inputs)
-        ]
+        values: list[_BufferView | int | None] = []
+        for position, given in enumerate(call.inputs):
+            if given.shape is not None:
+                values.append(_BufferView(position, given.shape))
+            elif given.data is not None and given.data.dtype.kind in "iu":
+                values.append(int(given.data))
+            else:
+                values.append(None)
         self.enter(call.function, values)
-        self.repeats = stated_repeats(self._functions[call.function])
+        self.repeats = _stated_repeats(self._functions[call.function])
         self.sites = [replace(site, calls=site.calls * self.repeats) for site in self.sites]
         return self
 
@@ -84,7 +86,7 @@ class HostInterpreter(Interpreter):
     def run_region(self, region: Any, arguments: Sequence[Any] = ()) -> Sequence[Any]:
         """Run a region's blocks, loops included. A branch that depends on data is taken once each way."""
         results: Sequence[Any] = []
-        due = [(block, arguments) for block in list(region.blocks)[:1]]
+        due = [(region.blocks[0], arguments)] if len(region.blocks) else []
         guessed = set()
         while due:
             block, arguments = due.pop()
@@ -93,7 +95,8 @@ class HostInterpreter(Interpreter):
                 continue
             end = block.operations[len(block.operations) - 1].operation
             ways = list(zip(end.successors, _successor_operands(end, operands), strict=False))
-            self._branches += len(ways) > 1
+            if len(ways) > 1:
+                self._branches += 1
             if end.name == "cf.cond_br" and operands[0] is not None and self._branches < _MOST_BRANCHES:
                 ways = [ways[0 if operands[0] else 1]]
             elif len(ways) > 1:
@@ -106,8 +109,10 @@ class HostInterpreter(Interpreter):
 
     def visit(self, op: Any, operands: list[Any]) -> Sequence[Any]:
         name = op.name
-        self.submissions += name == "stream.cmd.execute"
-        self.assertions += name == "cf.assert"
+        if name == "stream.cmd.execute":
+            self.submissions += 1
+        elif name == "cf.assert":
+            self.assertions += 1
         if name == "util.call":
             return self.enter(op.attributes["callee"].value, operands)
         if name == "stream.cmd.dispatch":
@@ -117,7 +122,7 @@ class HostInterpreter(Interpreter):
         elif name == "hal.buffer_view.dim" and isinstance(view := operands[0], _BufferView):
             index = op.attributes["index"].value
             self.least_ranks[view.position] = max(self.least_ranks.get(view.position, 0), index + 1)
-            return (view.shape or ())[index:]
+            return [view.shape[index]] if view.shape and index < len(view.shape) else []
         elif name == "stream.tensor.import" and isinstance(operands[0], _BufferView):
             self.imports[operands[0].position] = op.attributes["result_encoding"].value
         elif len(op.regions):
@@ -170,9 +175,8 @@ def signature(module: Any, function: str) -> list[Argument]:
             sizes = (-1,) * host.least_ranks.get(position, 0)
             return Argument("f32", sizes or (1,), used=False, storage=_BUFFERS[kind])
         shape, element = shape_and_element(host.imports[position])
-        return Argument(
-            element, tuple(-1 if size is None else size for size in shape), storage=_BUFFERS[kind]
-        )
+        sizes = tuple(-1 if size is None else size for size in shape)
+        return Argument(element, sizes, storage=_BUFFERS[kind])
 
     return [argument(position, kind) for position, kind in enumerate(kinds)]
 
@@ -204,8 +208,8 @@ def _functions(module: Any) -> dict[str, Any]:
     return {symbol_name(op): op for op in mlir.top_level_ops(module) if op.name == "util.func"}
 
 
-def stated_repeats(function: Any) -> int:
-    """Return how many times a run calls a function: once, unless `problem_function` printed it."""
+def _stated_repeats(function: Any) -> int:
+    """Return how many times a run calls a function, which is once unless it has the attribute `REPEATS`."""
     stated = {entry.name: entry.attr for entry in attribute(function, "iree.reflection") or ()}
     if REPEATS not in stated:
         return 1

@@ -14,7 +14,9 @@ from typing import Any
 
 from iree.compiler import ir
 
-from specmgr.iree.ir.mlir import Shape, operand_group, shape_and_element
+from specmgr.core.calls import SizeRange
+from specmgr.iree.ir.mlir import Shape, operand_group, producer_name, shape_and_element
+from specmgr.iree.release import ASSUMPTION
 
 Known = Sequence[int | None]
 """Integers, with None for those that are not known."""
@@ -50,7 +52,7 @@ _AFFINE: dict[Any, Callable[[int, int], int]] = {
 }
 _AFFINE_OPS: dict[str, Any] = {"affine.apply": sum, "affine.min": min, "affine.max": max}
 _CASTS = {"arith.extui", "arith.extsi", "arith.index_castui", "arith.index_cast", "arith.trunci"}
-_IDENTITIES = {"util.assume.int", "util.optimization_barrier", ORDINAL}
+_IDENTITIES = {ASSUMPTION, "util.optimization_barrier", ORDINAL}
 # Which group of operands holds the sizes of the result's dynamic dimensions.
 _SIZE_OPERANDS = {
     "hal.interface.binding.subspan": 1,
@@ -68,6 +70,14 @@ def assumptions(op: Any) -> list[list[dict[str, int]]]:
     ]
 
 
+def assumed_range(value: Any) -> SizeRange:
+    """Return the range that the IR assumes of a value, which is unbounded if it assumes nothing."""
+    if producer_name(value) != ASSUMPTION:
+        return SizeRange()
+    rows = assumptions(value.owner.operation)[value.result_number]
+    return SizeRange.around([SizeRange(r.get("umin", 0), r.get("umax"), r.get("udiv") or 1) for r in rows])
+
+
 class Interpreter:
     """Evaluates the index arithmetic and the shapes in a block."""
 
@@ -79,7 +89,7 @@ class Interpreter:
         self._constants = constants
 
     def run(self, block: Any, arguments: Sequence[Any] = ()) -> list[Any]:
-        """Visit each op once, and return what the block ends with."""
+        """Visit each op once, and return the operands of the block's terminator."""
         self.known.update(zip(block.arguments, chain(arguments, repeat(None)), strict=False))
         operands: list[Any] = []
         for view in block.operations:
@@ -96,18 +106,19 @@ class Interpreter:
         """Return what is known of the op's results."""
         name = op.name
         if name in _IDENTITIES:
-            if name == "util.assume.int":
+            if name == ASSUMPTION:
                 self.consistent &= all(map(_satisfies, operands, assumptions(op)))
             return operands
         if name == "arith.constant":
             value = op.attributes["value"]
             return [int(value.value) if isinstance(value, ir.IntegerAttr | ir.BoolAttr) else None]
         if name == "hal.interface.constant.load":
-            return self._constants[op.attributes["ordinal"].value :]
+            ordinal = op.attributes["ordinal"].value
+            return [self._constants[ordinal]] if ordinal < len(self._constants) else []
         if name in ("tensor.dim", "memref.dim") and operands[1] is not None:
             return [self.shape(op.operands[0])[operands[1]]]
         if name.startswith(("arith.", "affine.", "util.align")):
-            return [] if None in operands else [self._arithmetic(op, operands)]
+            return [self._arithmetic(op, operands)]
         if name.startswith("scf."):
             for region in op.regions:
                 for block in region.blocks:
@@ -131,11 +142,13 @@ class Interpreter:
                 return int(_AFFINE_OPS[name](_affine(e, values, mapping.n_dims) for e in mapping.results))
             if name in ("arith.shli", "arith.shrui", "arith.shrsi") and values[1] >= _width(op.result):
                 return None  # MLIR leaves the result undefined.
-            result = _BINARY[name](*values) if name in _BINARY else values[0] if name in _CASTS else None
+            if name not in _BINARY and name not in _CASTS:
+                return None
+            result = _BINARY[name](values[0], values[1]) if name in _BINARY else values[0]
         except (ZeroDivisionError, ValueError):
             return None
         # A narrow integer is kept as its bits, as a push constant holds it.
-        return result and _wrapped(result, width := _width(op.result), signed=width == 64)
+        return _wrapped(result, width := _width(op.result), signed=width == 64)
 
     def _result_shape(self, op: Any, index: int, operands: list[Any]) -> Shape | None:
         shape = shape_and_element(op.results[index].type)[0]
@@ -184,5 +197,5 @@ def _affine(expression: Any, operands: list[int], dimensions: int) -> int:
         return int(operands[expression.position])
     if isinstance(expression, ir.AffineSymbolExpr):
         return int(operands[dimensions + expression.position])
-    sides = (_affine(side, operands, dimensions) for side in (expression.lhs, expression.rhs))
-    return _AFFINE[type(expression)](*sides)
+    lhs, rhs = (_affine(side, operands, dimensions) for side in (expression.lhs, expression.rhs))
+    return _AFFINE[type(expression)](lhs, rhs)

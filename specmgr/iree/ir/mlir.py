@@ -1,4 +1,4 @@
-"""Helpers for reading and spelling MLIR that hold for any dialect."""
+"""Helpers for any dialect of MLIR: walk ops, read types and locations, print names, and rename symbols."""
 
 import functools
 import io
@@ -12,10 +12,13 @@ from iree.compiler.dialects import iree_codegen, iree_gpu
 __all__ = ["ir"]
 
 ANY_OP = "!transform.any_op"
-_BARE_NAME = r"[A-Za-z_][\w$.]*"
 DYNAMIC: int = ir.ShapedType.get_dynamic_size()
+_BARE_NAME = r"[A-Za-z_][\w$.]*"
 
 Shape = tuple[int | None, ...]
+SymbolPath = tuple[str, ...]
+"""The names of the modules that a symbol is nested in, and then its own."""
+_Rename = Callable[[SymbolPath], str | None]
 
 
 def walk(root: Any, inner_first: bool = False) -> list[Any]:
@@ -34,19 +37,6 @@ def find_ops(root: Any, *names: str) -> list[Any]:
     return [op for op in walk(root) if op.name in names]
 
 
-def find_outside_functions(root: Any, name: str) -> list[Any]:
-    """Do as `find_ops` does without entering functions, which hold thousands of ops once they are lowered."""
-    found = []
-
-    def visit(op: Any) -> Any:
-        if op.name == name:
-            found.append(op)
-        return ir.WalkResult.SKIP if op.name.endswith(".func") else ir.WalkResult.ADVANCE
-
-    root.operation.walk(visit, ir.WalkOrder.PRE_ORDER)
-    return found
-
-
 def top_level_ops(op: Any) -> list[Any]:
     """Return the ops in the first block of a module or a function."""
     return [view.operation for view in op.regions[0].blocks[0]]
@@ -55,6 +45,11 @@ def top_level_ops(op: Any) -> list[Any]:
 def attribute(op: Any, name: str) -> Any:
     """Return one of an op's attributes, or None."""
     return op.attributes[name] if name in op.attributes else None  # noqa: SIM401 (it has no `get`)
+
+
+def producer_name(value: Any) -> str | None:
+    """Return the name of the op that defines a value, or None for a block's argument."""
+    return value.owner.operation.name if isinstance(value, ir.OpResult) else None
 
 
 def shape_and_element(kind: Any) -> tuple[Shape, str]:
@@ -97,6 +92,11 @@ def operand_group(op: Any, group: int) -> list[Any]:
     return list(op.operands)[start : start + sizes[group]]
 
 
+def op_text(op: Any) -> str:
+    """Print one op with its attributes inline, without verifying it."""
+    return str(op.get_asm(use_local_scope=True, assume_verified=True))
+
+
 def bytecode(op: Any) -> bytes:
     buffer = io.BytesIO()
     op.write_bytecode(buffer)
@@ -104,7 +104,7 @@ def bytecode(op: Any) -> bytes:
 
 
 def serialized(module: Any) -> bytes:
-    """Return a lowered model in a form that reads back whole, which is bytecode unless that would lose weights.
+    """Serialize a lowered model as bytecode, or as text where bytecode would lose weights.
 
     Bytecode holds IREE's own attributes as text. A resource inside one of those comes back with no data.
     """
@@ -128,8 +128,10 @@ def location_parts(location: Any) -> Iterator[Any]:
 
 def file_position(location: Any) -> tuple[str, int, int]:
     """Return the first file, line and column within a location, or blanks if it has none."""
-    places = (part for part in location_parts(location) if isinstance(part, ir.FileLineColLoc))
-    return next(((p.filename, p.start_line, p.start_col) for p in places if p.filename), ("", 0, 0))
+    for part in location_parts(location):
+        if isinstance(part, ir.FileLineColLoc) and part.filename:
+            return part.filename, part.start_line, part.start_col
+    return "", 0, 0
 
 
 def symbol_name(op: Any) -> str:
@@ -137,7 +139,7 @@ def symbol_name(op: Any) -> str:
 
 
 def reference(*path: str) -> str:
-    """Spell a symbol, after the symbols that it is nested in, as MLIR does."""
+    """Print a reference to a symbol as MLIR does, such as `@module::@name`."""
     return "::".join(f"@{n if re.fullmatch(_BARE_NAME, n, re.ASCII) else quoted(n)}" for n in path)
 
 
@@ -152,22 +154,6 @@ def parse_sequence(text: str, context: Any) -> Any:
     return top_level_ops(module.operation)[0].clone(ip=False).operation
 
 
-def holds_resource(op: Any) -> bool:
-    """Whether any attribute in an op is a `dense_resource`. The bindings cannot look inside every attribute."""
-    return "dense_resource<" in op.get_asm(use_local_scope=True, assume_verified=True)
-
-
-# Find and rename the symbols that ops refer to.
-#
-# MLIR's own `replace_all_symbol_uses` misses two kinds of use: a `lowering_strategy`, which names a sequence with
-# a string, and a nested reference that linking turns into a flat one.
-
-
-SymbolPath = tuple[str, ...]
-"""A symbol's name, after those of the modules that it is nested in."""
-_Rename = Callable[[SymbolPath], str | None]
-
-
 def path_of(value: Any) -> SymbolPath:
     return (value.value,) if isinstance(value, ir.FlatSymbolRefAttr) else tuple(value.value)
 
@@ -177,7 +163,11 @@ def symbol_uses(ops: Iterable[Any]) -> list[SymbolPath]:
 
 
 def rename_uses(ops: Iterable[Any], rename: _Rename) -> None:
-    """Give each use the name that `rename` returns for it. None leaves it as it is."""
+    """Give each use of a symbol the name that `rename` returns for it. None leaves it as it is.
+
+    MLIR's own `replace_all_symbol_uses` misses two kinds of use: a `lowering_strategy`, which names a sequence with
+    a string, and a nested reference that linking turns into a flat one.
+    """
     for op in ops:
         for name in [name for name in op.attributes if _uses(op.attributes[name])]:
             with op.context:
@@ -212,6 +202,6 @@ def _renamed(value: Any, rename: _Rename, key: str = "") -> Any:
     if iree_codegen.TranslationInfoAttr.isinstance(value):
         info = iree_codegen.TranslationInfoAttr(value)
         spec, settings = (_renamed(part, rename) for part in (info.codegen_spec, info.configuration))
-        sizes = (info.workgroup_size or None, info.subgroup_size or None)
-        return info.get(info.pass_pipeline, spec, *sizes, settings)
+        workgroup_size, subgroup_size = info.workgroup_size or None, info.subgroup_size or None
+        return info.get(info.pass_pipeline, spec, workgroup_size, subgroup_size, settings)
     return value

@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from iree.compiler import ir
 from iree.compiler.dialects import iree_codegen, linalg
@@ -25,17 +25,28 @@ _NEVER_ROOTS = {
     *("linalg.fill", "linalg.copy", "linalg.pack", "linalg.unpack", "tensor.pad"),
     *("iree_linalg_ext.map_store", "iree_linalg_ext.map_load"),
 }
-
-
 _ALONG_ONE_DIMENSION = (ARGMAX, "iree_linalg_ext.scan", "iree_linalg_ext.sort")
+_MULTIPLY_ADDS = ({"arith.mulf", "arith.addf"}, {"arith.muli", "arith.addi"})
+_SCALED_INPUTS = 4
+
+ROLES: Mapping[str, Mapping[str, str]] = {
+    "contraction": {role: role for role in ("batch", "m", "n", "k")},
+    "convolution": {
+        **{"batch": "batch", "image": "output_image", "n": "output_channel"},
+        **{"filter": "filter_loop", "channel": "input_channel", "group": "depth"},
+    },
+    "attention": {role: f"{role}_dims" for role in ("batch", "m", "n", "k1", "k2")},
+}
+"""For each kind of op, the roles of its loops in the order of IREE's matcher, with their names in the bindings."""
+
+_Classification = tuple[Kind, dict[str, tuple[int, ...]], Form]
+"""An op's kind, the loops in each role, and its form."""
 
 
 def compute_ops(function: Any) -> list[Any]:
     """Return the ops that have MLIR's tiling interface."""
-    ops = walk(function, inner_first=True)
-    return [
-        op for op in ops if op.name.startswith(_COMPUTE_OPS) and not op.name.endswith((".yield", ".index"))
-    ]
+    ops = (op for op in walk(function, inner_first=True) if op.name.startswith(_COMPUTE_OPS))
+    return [op for op in ops if not op.name.endswith((".yield", ".index"))]
 
 
 def root_index(ops: Sequence[Op]) -> int | None:
@@ -70,9 +81,7 @@ def describe(op: Any, values: Interpreter | None = None) -> Op:
         reductions = tuple(loop for loop, kind in enumerate(iterators) if "reduction" in str(kind))
     if op.name in _ALONG_ONE_DIMENSION:
         reductions = (op.attributes["dimension"].value,)
-        kind, roles, form = Classification("reduction" if op.name == ARGMAX else "other", {})
-    else:
-        kind, roles, form = classify(op, [mapping.value for mapping in maps], reductions, body)
+    kind, roles, form = _classify(op, [mapping.value for mapping in maps], reductions, body)
     terms = (term for mapping in maps for result in mapping.value.results for term in loop_terms(result))
     window = linalg.infer_convolution_dimensions(op) if kind == "convolution" else None
     return replace(
@@ -92,8 +101,17 @@ def describe(op: Any, values: Interpreter | None = None) -> Op:
     )
 
 
+def roles_of(kind: str, maps: Sequence[Any]) -> dict[str, tuple[int, ...]]:
+    """Return the loops in each role, given the maps of the inputs and then of the first result."""
+    if kind == "attention":
+        found = iree_codegen.get_attention_op_detail(maps[0], maps[1], maps[2], maps[-1])
+    else:
+        found = getattr(linalg, f"infer_{kind}_dimensions_from_maps")([*maps[:2], maps[-1]])
+    return {role: tuple(getattr(found, name, ())) for role, name in ROLES[kind].items()}
+
+
 def attribute_list(attributes: Iterable[tuple[str, Any]]) -> str:
-    """Spell attributes as the inside of an MLIR dictionary."""
+    """Print attributes as the inside of an MLIR dictionary."""
     return ", ".join(f'"{name}" = {value}' for name, value in attributes)
 
 
@@ -150,7 +168,7 @@ def _operand(value: Any, mapping: Any) -> Operand:
         str(value.type),
         element,
         loops=tuple(tuple(loop for loop, _ in loop_terms(result)) for result in results),
-        computed=isinstance(value, ir.OpResult) and value.owner.operation.name == "linalg.generic",
+        computed=mlir.producer_name(value) == "linalg.generic",
         tile_bytes=_tile_bytes(value, len(results)) if mapping else 0,
         shape=shape if is_tensor else None,
         encoded=is_tensor and value.type.encoding is not None,
@@ -197,53 +215,25 @@ def _as_matmul(op: Any, sizes: Sequence[int | None]) -> Op | None:
     return Op(op.name, tuple(known), dynamic, roles["k"], operands, kind="contraction", roles=roles)
 
 
-_MULTIPLY_ADDS = ({"arith.mulf", "arith.addf"}, {"arith.muli", "arith.addi"})
-_SCALED_INPUTS = 4
-
-
-ROLES: Mapping[str, Mapping[str, str]] = {
-    "contraction": {role: role for role in ("batch", "m", "n", "k")},
-    "convolution": {
-        **{"batch": "batch", "image": "output_image", "n": "output_channel"},
-        **{"filter": "filter_loop", "channel": "input_channel", "group": "depth"},
-    },
-    "attention": {role: f"{role}_dims" for role in ("batch", "m", "n", "k1", "k2")},
-}
-"""For each kind of op, the roles of its loops in the order of IREE's matcher, with their names in the bindings."""
-
-
-class Classification(NamedTuple):
-    """An op's kind, the loops in each role, and its form."""
-
-    kind: Kind
-    roles: dict[str, tuple[int, ...]]
-    form: Form = "plain"
-
-
-def roles_of(kind: str, maps: Sequence[Any]) -> dict[str, tuple[int, ...]]:
-    """Return the loops in each role, given the maps of the inputs and then of the first result."""
-    if kind == "attention":
-        found = iree_codegen.get_attention_op_detail(*maps[:3], maps[-1])
-    else:
-        found = getattr(linalg, f"infer_{kind}_dimensions_from_maps")([*maps[:2], maps[-1]])
-    return {role: tuple(getattr(found, name, ())) for role, name in ROLES[kind].items()}
-
-
-def classify(op: Any, maps: Sequence[Any], reductions: Sequence[int], body: Sequence[str]) -> Classification:
+def _classify(
+    op: Any, maps: Sequence[Any], reductions: Sequence[int], body: Sequence[str]
+) -> _Classification:
     """Classify an op that has an affine map for each operand."""
+    if op.name in _ALONG_ONE_DIMENSION:
+        return "reduction" if op.name == ARGMAX else "other", {}, "plain"
     if op.name in (ATTENTION, ONLINE_ATTENTION):  # The online form also returns each row's maximum and sum.
-        return Classification("attention", roles_of("attention", maps if op.name == ATTENTION else maps[:-2]))
+        return "attention", roles_of("attention", maps if op.name == ATTENTION else maps[:-2]), "plain"
     if not reductions:
-        return Classification("elementwise", {})
+        return "elementwise", {}, "plain"
     if op.name == "iree_codegen.inner_tiled" or linalg.isa_contraction_op(op):
         form: Form = "data_tiled" if op.name.endswith(("mmt4d", "inner_tiled")) else "plain"
-        return Classification("contraction", roles_of("contraction", maps), form)
+        return "contraction", roles_of("contraction", maps), form
     if linalg.isa_convolution_op(op) and linalg.infer_convolution_dimensions(op):
-        return Classification("convolution", roles_of("convolution", maps))
-    return _extended_contraction(op, maps, body) or Classification("reduction", {})
+        return "convolution", roles_of("convolution", maps), "plain"
+    return _extended_contraction(op, maps, body) or ("reduction", {}, "plain")
 
 
-def _extended_contraction(op: Any, maps: Sequence[Any], body: Sequence[str]) -> Classification | None:
+def _extended_contraction(op: Any, maps: Sequence[Any], body: Sequence[str]) -> _Classification | None:
     """Recognize a matmul with more operands or a longer body than MLIR's contractions may have."""
     outputs = max(len(op.results), 1)
     inputs = len(maps) - outputs
@@ -254,9 +244,9 @@ def _extended_contraction(op: Any, maps: Sequence[Any], body: Sequence[str]) -> 
     if not (roles["m"] and roles["n"] and roles["k"]):
         return None
     if outputs > 1:
-        return Classification("contraction", roles, "horizontal") if inputs == outputs + 1 else None
+        return ("contraction", roles, "horizontal") if inputs == outputs + 1 else None
     if "arith.scaling_extf" in body and inputs == _SCALED_INPUTS:
         scaled = {expression.position for expression in maps[2].results}
         block = tuple(loop for loop in roles["k"] if loop not in scaled)
-        return Classification("contraction", {**roles, "block": block}, "scaled")
-    return Classification("contraction", roles, "fused")
+        return "contraction", {**roles, "block": block}, "scaled"
+    return "contraction", roles, "fused"

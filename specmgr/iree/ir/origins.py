@@ -21,7 +21,7 @@ _LIBRARY_FOLDERS = ("/torch/nn/", "/torch/_")
 
 
 def read_origins(module: Any) -> dict[str, Origin]:
-    """Return each dispatch's origin, by its name. One that is launched in several places has the first's source."""
+    """Return each dispatch's origin, by its name. If it is launched in several places, the first is its source."""
     tracer, ops = _WeightTracer(), top_level_ops(module)
     for kind in ("util.global", "util.initializer", "util.func"):
         for op in (op for op in ops if op.name == kind):
@@ -81,10 +81,11 @@ def _is_tensor(value: Any) -> bool:
 
 
 def _origin(location: Any, weights: Sequence[str]) -> Origin:
-    """Take the innermost position that is the user's own, and not within one of PyTorch's layers."""
+    """Make an origin from the innermost position that is in the user's code, and not in PyTorch's."""
     parts = list(location_parts(location))
+    places = (part for part in parts if isinstance(part, ir.FileLineColLoc))
     # A name in angle brackets, such as `<stdin>`, is no file that a user could open.
-    files = [part for part in parts if isinstance(part, ir.FileLineColLoc) and part.filename[:1] != "<"]
+    files = [place for place in places if not place.filename.startswith("<")]
     files.sort(key=lambda part: any(folder in part.filename for folder in _LIBRARY_FOLDERS))
     source = f"{files[0].filename}:{files[0].start_line}" if files else None
     node = next((part.name_str for part in parts if isinstance(part, ir.NameLoc)), None)

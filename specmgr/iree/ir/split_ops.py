@@ -15,13 +15,13 @@ from specmgr.iree.release import CONFIG_ANNOTATIONS, SPLIT_SIZES
 
 @dataclass(frozen=True)
 class SplittableOp:
-    """The ops of a model that are alike and have a static reduction, as a preprocessing spec sees them."""
+    """An op with a static reduction, as a preprocessing spec sees it. The model has `count` such ops."""
 
     name: str
     lengths: tuple[int, ...]
-    """Of its reduction loops."""
+    """The trip counts of its reduction loops."""
     rows: int
-    """With `columns`, the extent of its result."""
+    """Its result has `rows` times `columns` elements."""
     columns: int
     count: int
     example: str
@@ -41,7 +41,7 @@ class Split:
 
 
 def splittable_ops(module: Any) -> list[SplittableOp]:
-    """List the ops of a module at the phase `abi`, but for those on which the model has a split or a config."""
+    """List the ops that can be split in a module at the phase `abi`, unless they have a split or a config."""
     found: dict[str, Op] = {}
     counts = Counter[str]()
     for op in compute_ops(module):
@@ -53,19 +53,17 @@ def splittable_ops(module: Any) -> list[SplittableOp]:
         if is_sum and described.reductions and not any(described.dynamic) and (example := _example(op)):
             found.setdefault(example, described)
             counts[example] += 1
-    names = Counter[str]()
-    return [_splittable(op, counts[example], example, names) for example, op in found.items()]
-
-
-def _splittable(op: Op, count: int, example: str, names: Counter[str]) -> SplittableOp:
-    """`names` counts those given so far, since ops of the same sizes can differ, as in their strides."""
-    results = math.prod(op.sizes[loop] for loop in op.parallel)
-    columns = op.extent("n") if "n" in op.roles else 1
-    name = f"{op.kind}_{'x'.join(map(str, op.sizes))}_{op.operands[0].element}"
-    names[name] += 1
-    name += f"_{names[name]}" * (names[name] > 1)
-    lengths = tuple(op.sizes[loop] for loop in op.reductions)
-    return SplittableOp(name, lengths, results // columns, columns, count, example)
+    names, splittable = Counter[str](), []
+    for example, op in found.items():
+        name = f"{op.kind}_{'x'.join(map(str, op.sizes))}_{op.operands[0].element}"
+        names[name] += 1
+        if names[name] > 1:  # Ops of the same sizes can still differ, as in their strides.
+            name += f"_{names[name]}"
+        lengths = tuple(op.sizes[loop] for loop in op.reductions)
+        columns = op.extent("n") if "n" in op.roles else 1
+        rows = math.prod(op.sizes[loop] for loop in op.parallel) // columns
+        splittable.append(SplittableOp(name, lengths, rows, columns, counts[example], example))
+    return splittable
 
 
 def _example(op: Any) -> str | None:
@@ -100,8 +98,7 @@ def part_count(function: Any) -> int:
     """Return into how many parts a dispatch's reduction is split. Its ops have the sizes of one part."""
     count = 1
     for loop in split_loops(function):
-        ends, steps = (list(loop.attributes[name]) for name in ("staticUpperBound", "staticStep"))
-        count *= math.prod(
-            -(-end // step) for end, step in zip(ends, steps, strict=True) if min(end, step) > 0
-        )
+        for end, step in zip(loop.attributes["staticUpperBound"], loop.attributes["staticStep"], strict=True):
+            if end > 0 and step > 0:
+                count *= -(-end // step)
     return count

@@ -10,7 +10,7 @@ SYMBOL = rf"@(?:[\w$.]+|{STRING})"
 
 _COMMENT_OR_STRING = re.compile(rf"//[^\n]*|{STRING}")
 _BRACKET_OR_COMMA = re.compile(r"->|>=|[][(){}<>,]")
-_OPENERS, _CLOSERS = frozenset("([{<"), frozenset(")]}>")
+_DEPTH_CHANGE = dict.fromkeys("([{<", 1) | dict.fromkeys(")]}>", -1)
 
 
 @dataclass(frozen=True, order=True)
@@ -95,10 +95,8 @@ class Text:
     def edited(self, edits: Iterable[Edit]) -> str:
         """Apply edits. One that repeats another, or lies inside it, is skipped."""
         parts, done = [], 0
-        ordered = sorted(
-            dict.fromkeys(edits), key=lambda edit: (edit.start, edit.end > edit.start, -edit.end)
-        )
-        for edit in ordered:
+        # At one offset, insertions go first, and then the longest replacement.
+        for edit in sorted(dict.fromkeys(edits), key=lambda e: (e.start, e.end > e.start, -e.end)):
             if edit.start >= done:
                 parts += [self.text[done : edit.start], edit.replacement]
                 done = edit.end
@@ -108,11 +106,8 @@ class Text:
         """Return how deeply the brackets nest."""
         depth = deepest = 0
         for token in _BRACKET_OR_COMMA.findall(self.code):
-            if token in _OPENERS:
-                depth += 1
-                deepest = max(deepest, depth)
-            elif token in _CLOSERS and depth:
-                depth -= 1
+            depth = max(depth + _DEPTH_CHANGE.get(token, 0), 0)
+            deepest = max(deepest, depth)
         return deepest
 
     def _separators(self, opening: int) -> list[int]:
@@ -120,7 +115,7 @@ class Text:
         depth = 0
         found: list[int] = []
         for token in _BRACKET_OR_COMMA.finditer(self.code, opening):
-            depth += (token[0] in _OPENERS) - (token[0] in _CLOSERS)
+            depth += _DEPTH_CHANGE.get(token[0], 0)
             if depth == 0:
                 return [*found, token.start()]
             if depth == 1 and token[0] == ",":

@@ -20,6 +20,8 @@ _SPIRV_PIPELINES = (
     "|CooperativeMatrixVectorize|WinogradVectorize"
 )
 _VALUE = r"%[\w$.#-]+"
+# The name of an instruction, with its input type before its shape and its result type after it.
+_OLD_MMA_NAME = r"(MFMA|WMMA)_(F16|BF16|I8|F8\w+?)_(\d+x\d+x\d+)_(F32|I32)"
 
 _Rewrite = Callable[[Text], Iterator[Edit]]
 
@@ -40,7 +42,7 @@ def _replace(*pairs: tuple[str, str]) -> _Rewrite:
     def rewrite(text: Text) -> Iterator[Edit]:
         for pattern, template in pairs:
             for match in text.find(pattern):
-                yield Edit(*match.span("old"), match.expand(template))
+                yield Edit(match.start("old"), match.end("old"), match.expand(template))
 
     return rewrite
 
@@ -50,14 +52,13 @@ def _pipelines(*pairs: tuple[str, str]) -> _Rewrite:
 
 
 def _dictionary_becomes(head: str, opener: str, closer: str, *, commas: bool = True) -> _Rewrite:
-    """Respell the `{...}` that follows `head`, since an op's own attributes may no longer be in one."""
+    """Rewrite the `{...}` that follows `head`, since an op's own attributes may no longer be in a dictionary."""
 
     def rewrite(text: Text) -> Iterator[Edit]:
         for match in text.find(rf"\b{head}(?P<gap>\s*)\{{"):
             opening = match.end() - 1
             closing = text.closing(opening)
-            after_comma = opener.startswith(",")
-            if after_comma:
+            if opener.startswith(","):
                 yield Edit(match.start("gap"), match.start("gap"), ",")
             yield Edit(opening, opening + 1, ("" if match["gap"] else " ") + opener.removeprefix(","))
             for item in text.items(opening):
@@ -85,42 +86,33 @@ def _apply_patterns_options(text: Text) -> Iterator[Edit]:
 
 def _transposed_matmuls(text: Text) -> Iterator[Edit]:
     for match in text.find(r"\blinalg\.(?:batch_)?matmul_transpose_[ab]\b"):
-        yield Edit(*match.span(), spelt_today(match[0]))
+        yield Edit(match.start(), match.end(), spelt_today(match[0]))
 
 
 def spelt_today(name: str) -> str:
-    """Return how an op with this name now starts. The transposed matmuls became a matmul with maps."""
+    """Return the text that replaces an op's old name. The transposed matmuls became a matmul with maps."""
     plain, _, side = name.partition("_transpose_")
     if not side:
         return name
-    batch = "b, " * ("batch" in plain)
+    batch = "b, " if "batch" in plain else ""
     operands = ("k, m", "k, n", "m, n") if side == "a" else ("m, k", "n, k", "m, n")
     maps = ", ".join(f"affine_map<({batch}m, n, k) -> ({batch}{loops})>" for loops in operands)
     return f"{plain} indexing_maps = [{maps}]"
 
 
 def _default_form(text: Text) -> Iterator[Edit]:
-    """Withdraw the claim to the default form from an entry point that is not just one `foreach_match`."""
+    """Remove the mark of the default form if the entry point is not just one `foreach_match`."""
     for mark in text.find(r"\biree_codegen\.tuning_spec_with_default_entrypoint\b"):
-        for entry in text.find(r"@__kernel_config\s*\([^)]*\)[^{]*\battributes\s*\{[^}]*\}\s*\{", mark.end()):
+        head = r"@__kernel_config\s*\([^)]*\)[^{]*\battributes\s*\{[^}]*\}\s*\{"
+        if entry := next(text.find(head, mark.end()), None):
             body = text.code[entry.end() : text.closing(entry.end() - 1)]
             if re.findall(r"(?<![!\w.])transform\.(\w+)", body) != ["foreach_match", "yield"]:
                 items = text.items(text.enclosing(mark.start()))
                 yield from text.remove(items, [item for item in items if item.key == mark[0]])
-            break
 
 
 MIGRATIONS = (
-    Migration(
-        "mma-type-order",
-        "3.0",
-        _replace(
-            (
-                r"<\s*(?P<old>(MFMA|WMMA)_(F16|BF16|I8|F8\w+?)_(\d+x\d+x\d+)_(F32|I32))\b",
-                r"\2_\5_\4_\3",
-            )
-        ),
-    ),
+    Migration("mma-type-order", "3.0", _replace((rf"<\s*(?P<old>{_OLD_MMA_NAME})\b", r"\2_\5_\4_\3"))),
     Migration(
         "pipeline-keyword",
         "3.0",
@@ -208,9 +200,9 @@ def migrate(spec: str) -> tuple[str, list[tuple[Migration, int]]]:
 
 
 def removed_feature(text: Text, start: int = 0, end: int | None = None) -> str | None:
-    """Say which feature that IREE has dropped a part of some migrated text uses, if any."""
+    """If a part of some migrated text uses a feature that IREE has dropped, say which."""
     for pattern, reason in _REMOVED.items():
-        for match in text.find(pattern, start, end):
+        if match := next(text.find(pattern, start, end), None):
             return reason.format(*match.groups())
     return None
 

@@ -13,7 +13,7 @@ def is_miscompiled(dispatch: Dispatch, chip: Chip, config: Config) -> bool:
 
 
 def _misplaces_results(dispatch: Dispatch, chip: Chip, config: Config) -> bool:
-    """Whether it has the fault that `spaces.loop_order` describes. A direct convolution is a matmul too."""
+    """Whether the config has the fault that `is_transposed` describes. A direct convolution is a matmul too."""
     op, instruction = dispatch.op, str(config.knobs.get("mma_kind"))
     if op.kind == "convolution" and "igemm" not in config.knobs:
         op = replace(op, roles={"m": op.roles["image"], "n": op.roles["n"]})
@@ -21,13 +21,18 @@ def _misplaces_results(dispatch: Dispatch, chip: Chip, config: Config) -> bool:
 
 
 def _reads_garbage(dispatch: Dispatch, config: Config) -> bool:
-    """Whether it runs a strided 1x1 convolution as a reduction in several steps, which goes wrong."""
+    """Whether the config runs a strided 1x1 convolution as a reduction in several steps, which goes wrong."""
     op, steps = dispatch.op, tiles(config.knobs, "partial_reduction")
     strided = dispatch.rewrite is not None and config == dispatch.default and len(steps) == len(op.sizes)
     return strided and any(0 < steps[loop] < op.sizes[loop] for loop in op.reductions)
 
 
 def is_transposed(op: Op, chip: Chip) -> bool:
-    """Whether matrix instructions would give wrong results for the op as it is."""
+    """Whether an op is a matmul whose N loop comes before its M loop, which IREE gets wrong on NVIDIA.
+
+    IREE lays out the result's tile in the order of the loops, and never puts a thread's 2x2 fragment of it back in
+    the order that `mma.sync` takes. Half of the results then land in the wrong places. Every 1x1 convolution with
+    its channels first is such a matmul, and IREE's own config for it is wrong too.
+    """
     m, n = op.roles.get("m"), op.roles.get("n")
     return bool(chip.backend == "cuda" and op.form == "plain" and m and n and m[-1] > n[-1])

@@ -4,7 +4,6 @@ import difflib
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -35,8 +34,8 @@ _SCALED_MMA = re.compile(
     r"intrinsic = (\w+_(\d+)x(\d+)x(\d+)_B\d+), lhs_elem_type = (\w+), rhs_elem_type = (\w+), acc_elem_type = (\w+)"
 )
 
-BANK_PADDING_BYTES = 8
-"""IREE pads each row of a tile in shared memory by this much, to avoid bank conflicts."""
+# IREE pads each row of a tile in shared memory by this much, to avoid bank conflicts.
+_BANK_PADDING_BYTES = 8
 
 # Only for suggestions: the compiler decides which names it knows. Those before sm_80 are left out, since IREE aborts
 # on their f16 matmuls.
@@ -45,6 +44,28 @@ _COMMON_NAMES = (
     "mi100 mi210 mi250x mi300a mi300x mi308x mi325x mi350x mi355x rx7900xtx rx9070xt w7900 "
     "sm_80 sm_86 sm_89 sm_120 a100 rtx3090 rtx4090"
 )
+
+# The fields of `Chip` that IREE's own table leaves out or gets wrong. Every row whose pattern matches a chip applies.
+# AMD's registers are those of `getTotalNumVGPRs` and `getAddressableNumVGPRs` in LLVM, and a unit has those of
+# 4 SIMDs * lanes * registers of a lane. On RDNA a unit is a workgroup processor, which is two compute units: LLVM
+# places a workgroup on one, and both HIP and IREE count them.
+# NVIDIA's figures are from the table of compute capabilities in CUDA's programming guide.
+_LIMITS: dict[str, dict[str, Any]] = {
+    "gfx90a|gfx942|gfx950": {"unit_registers": 4 * 64 * 512, "registers": 512},
+    r"gfx1[012]\d\d": {"unit_registers": 4 * 32 * 1024},
+    "gfx110[01]|gfx1151|gfx120[01]": {"unit_registers": 4 * 32 * 1536},
+    r"gfx1[01]\d\d|gfx120\d": {"unit_shared_bytes": 128 * 1024},
+    "sm_75": {"unit_threads": 1024},
+    "sm_8[679]|sm_12[01]": {"unit_threads": 1536},
+    "sm_86": {"shared_memory_bytes": 99 * 1024},  # IREE gives it the A100's 163 KiB.
+}
+
+# The units to assume where neither a product's name nor a device says. They are those of the largest product of each
+# chip, or of one of its dies: MI100, MI250X, MI300X, MI355X, RX 7900 XTX, RX 7800 XT, RX 9060 XT and RX 9070 XT.
+_USUAL_UNITS = {
+    **{"gfx908": 120, "gfx90a": 110, "gfx942": 304, "gfx950": 256},
+    **{"gfx1100": 48, "gfx1101": 30, "gfx1200": 16, "gfx1201": 32},
+}
 
 
 @dataclass(frozen=True)
@@ -78,9 +99,8 @@ class Target:
     def flags_with(self, extra: Flags) -> tuple[str, ...]:
         """Return the target's flags and then the user's, which replace ours of the same name."""
         given = {name for name, _ in named_values(extra)}
-        given |= (
-            {DEVICE_FLAG, LOCAL_BACKENDS_FLAG} if BACKENDS_FLAG in given else set()
-        )  # IREE takes only one way.
+        if BACKENDS_FLAG in given:  # IREE takes either that flag or these two.
+            given |= {DEVICE_FLAG, LOCAL_BACKENDS_FLAG}
         return (*(flag for flag in self.flags if flag.partition("=")[0] not in given), *extra)
 
 
@@ -99,7 +119,7 @@ class Mma:
 
 @dataclass(frozen=True)
 class Chip:
-    """What a config has to fit. A CPU has no subgroups, shared memory or matrix instructions."""
+    """The limits that a config has to fit. A CPU has no subgroups, shared memory or matrix instructions."""
 
     backend: Backend
     arch: str
@@ -124,32 +144,68 @@ class Chip:
     unit_shared_bytes: int = 0
     """The shared memory of one compute unit, or 0 if one workgroup can take all of it."""
     host_flags: Flags = ()
-    """Where the flags ask for the `host` CPU, those that give the same code on any machine."""
+    """If the target is the `host` CPU, the flags that name that CPU, and so give the same code on any machine."""
+
+    @property
+    def name(self) -> str:
+        """The name that specs know it by. All CPUs count as one chip, since a header does not say which it was."""
+        return "cpu" if self.backend == "cpu" else self.arch
 
     def with_host_named(self, flags: Flags) -> Flags:
         """Put this CPU's name and features in the place of `host`."""
-        named = (self.host_flags if flag == _HOST and self.host_flags else (flag,) for flag in flags)
-        return tuple(flag for own in named for flag in own)
+        if not self.host_flags:
+            return flags
+        return tuple(new for flag in flags for new in (self.host_flags if flag == _HOST else [flag]))
 
     def with_host_unnamed(self, flags: Flags) -> Flags:
         """Undo `with_host_named`, unless the flags are for another CPU."""
         named = tuple(flag for flag in flags if flag.startswith(CPU_FLAG))
         if not named or named != self.host_flags:
             return flags
-        return tuple(_HOST if flag == named[0] else flag for flag in flags if flag not in named[1:])
+        cpu, *features = named
+        return tuple(_HOST if flag == cpu else flag for flag in flags if flag not in features)
+
+
+def start_compiler(target: Target, flags: Flags = ()) -> tuple[Worker[Compiler], Chip]:
+    """Start a compiler for the target, with the user's flags. The caller closes it."""
+    for backend, flag in asked_backends(flags).items():
+        if backend != target.backend:
+            raise _conflict(target, flag)
+    worker = Worker(Compiler, target.flags_with(flags))
+    try:
+        names = [value for name, value in named_values(flags) if name == CHIP_FLAGS.get(target.backend)]
+        chip = worker.call(read_chip, Target(target.backend, names[-1]) if names else target)
+        if names and names[-1].lower() != target.name:  # One may be the name of a product, such as mi300x.
+            plain, stated = start_compiler(target)
+            plain.close()
+            if stated.arch != chip.arch:
+                raise _conflict(target, f"{CHIP_FLAGS[target.backend]}={names[-1]}")
+        return worker, chip
+    except WorkerCrashedError as error:
+        if rejected := re.search(r"iree-compile: (.*)", str(error), re.DOTALL):
+            raise InputError(f"the compiler rejects its flags: {' '.join(rejected[1].split())}") from error
+        raise
+    except BaseException:
+        worker.close()
+        raise
+
+
+def target_attribute(compiler: Compiler) -> str:
+    """Print the `#hal.executable.target` that a compiler's flags give, or return "" if they give none."""
+    module = compiler.parse("module {}")
+    compiler.run(module, stop="executable-sources")
+    device = find_ops(module, "util.global")[0].attributes["initial_value"]
+    # The bindings have no accessors for HAL attributes.
+    found = re.search(r"#hal\.executable\.target<.*>(?=\]>)", str(device))
+    return found[0] if found else ""
 
 
 def read_chip(compiler: Compiler, target: Target) -> Chip:
     """Ask a compiler that has the target's flags what the chip can do."""
-    module = compiler.parse("module {}")
     try:
-        compiler.run(module, stop="executable-sources")
+        text = target_attribute(compiler)
     except CompileError:
         raise _unknown(target) from None
-    device = find_ops(module, "util.global")[0].attributes["initial_value"]
-    # The bindings have no accessors for HAL attributes.
-    found = re.search(r"#hal\.executable\.target<.*>(?=\]>)", str(device))
-    text = found[0] if found else ""
     if target.backend == "cpu":
         arch, width = re.search(r'\bcpu = "([^"]*)"', text), re.search(r"native_vector_size = (\d+)", text)
         cpu = Chip("cpu", arch[1] if arch else "generic", vector_bytes=int(width[1]) if width else 16)
@@ -159,7 +215,7 @@ def read_chip(compiler: Compiler, target: Target) -> Chip:
     with compiler.context:
         info = iree_gpu.TargetInfo.get_gpu_target_info(ir.Attribute.parse(text))
         register_bits = re.search(r"vgpr_space_bits = (\d+)", text)
-        stated = Chip(
+        chip = Chip(
             backend=target.backend,
             arch=info.arch,
             subgroup_sizes=tuple(info.subgroup_size_choices),
@@ -168,14 +224,17 @@ def read_chip(compiler: Compiler, target: Target) -> Chip:
             mmas=tuple(dict.fromkeys(filter(None, map(read_mma, map(_layout_of, info.mma_intrinsics))))),
             registers=int(register_bits[1]) // 32 if register_bits else 256,
             direct_loads=bool(re.search(r"dma_sizes = \[[^\]]*\b128\b", text)),
-            compute_units=info.workgroup_count or usual_units(info.arch),
+            compute_units=info.workgroup_count or _USUAL_UNITS.get(info.arch, 0),
             simds=info.simds_per_workgroup or Chip.simds,
             scaled_mmas=tuple(
                 Mma(name, int(m), int(n), int(k), (lhs, rhs, accumulator))
                 for name, m, n, k, lhs, rhs, accumulator in _SCALED_MMA.findall(text)
             ),
         )
-    return replace(stated, **known_limits(stated.arch))
+    for pattern, limits in _LIMITS.items():
+        if re.fullmatch(pattern, chip.arch):
+            chip = replace(chip, **limits)
+    return chip
 
 
 def _naming_flags(cpu: str, target: str) -> Flags:
@@ -206,7 +265,7 @@ def read_mma(layout: Any) -> Mma | None:
     return None
 
 
-def shared_bytes(rows: Any, row_bytes: Any, padding: int = BANK_PADDING_BYTES) -> Any:
+def shared_bytes(rows: Any, row_bytes: Any, padding: int = _BANK_PADDING_BYTES) -> Any:
     """Return the shared memory that one promoted tile takes. The sizes are numbers, or arrays of them."""
     return rows * (row_bytes + padding)
 
@@ -227,74 +286,5 @@ def _unknown(target: Target) -> InputError:
 
 
 def _conflict(target: Target, flag: str) -> InputError:
-    return InputError(
-        f"the target is {target.name}, but the flag {flag} asks for another; make --target and the flags agree"
-    )
-
-
-def start_compiler(target: Target, flags: Flags = ()) -> tuple[Worker[Compiler], Chip]:
-    """Start a compiler for the target, with the user's flags. The caller closes it."""
-    for flag in (flag for backend, flag in asked_backends(flags).items() if backend != target.backend):
-        raise _conflict(target, flag)
-    worker = Worker(Compiler, target.flags_with(flags))
-    try:
-        names = [value for name, value in named_values(flags) if name == CHIP_FLAGS.get(target.backend)]
-        chip = worker.call(read_chip, Target(target.backend, names[-1]) if names else target)
-        if names and names[-1].lower() != target.name:  # One may be the name of a product, such as mi300x.
-            plain, stated = start_compiler(target)
-            plain.close()
-            if stated.arch != chip.arch:
-                raise _conflict(target, f"{CHIP_FLAGS[target.backend]}={names[-1]}")
-        return worker, chip
-    except WorkerCrashedError as error:
-        if rejected := re.search(r"iree-compile: (.*)", str(error), re.DOTALL):
-            raise InputError(f"the compiler rejects its flags: {' '.join(rejected[1].split())}") from error
-        raise
-    except BaseException:
-        worker.close()
-        raise
-
-
-# The limits of chips that IREE's own table leaves out or gets wrong.
-#
-# AMD's registers are those of `getTotalNumVGPRs` and `getAddressableNumVGPRs` in LLVM. NVIDIA's figures are from the
-# table of compute capabilities in CUDA's programming guide. On RDNA a unit is a workgroup processor, which is two
-# compute units: LLVM places a workgroup on one, and both HIP and IREE count them.
-
-
-_KIB = 1024
-
-
-def _amd(lane_registers: int, lanes: int, **others: int) -> dict[str, int]:
-    """Each of a unit's four SIMDs has so many registers for each of its lanes."""
-    return {"unit_registers": 4 * lanes * lane_registers, **others}
-
-
-# Every row whose pattern matches a chip's name applies. The keys are fields of `Chip`.
-_LIMITS: Mapping[str, Mapping[str, int]] = {
-    "gfx90a|gfx942|gfx950": _amd(512, 64, registers=512),
-    r"gfx1[012]\d\d": _amd(1024, 32),
-    "gfx110[01]|gfx1151|gfx120[01]": _amd(1536, 32),
-    r"gfx1[01]\d\d|gfx120\d": {"unit_shared_bytes": 128 * _KIB},
-    "sm_75": {"unit_threads": 1024},
-    "sm_8[679]|sm_12[01]": {"unit_threads": 1536},
-    "sm_86": {"shared_memory_bytes": 99 * _KIB},  # IREE gives it the A100's 163 KiB.
-}
-
-# The units of the largest product of each chip, or of one of its dies: MI100, MI250X, MI300X, MI355X, RX 7900 XTX,
-# RX 7800 XT, RX 9060 XT and RX 9070 XT.
-_USUAL_UNITS = {
-    **{"gfx908": 120, "gfx90a": 110, "gfx942": 304, "gfx950": 256},
-    **{"gfx1100": 48, "gfx1101": 30, "gfx1200": 16, "gfx1201": 32},
-}
-
-
-def known_limits(arch: str) -> dict[str, Any]:
-    """Return the fields of `Chip` to set for a chip such as gfx942, over what IREE says."""
-    rows = (row for pattern, row in _LIMITS.items() if re.fullmatch(pattern, arch))
-    return {name: value for row in rows for name, value in row.items()}
-
-
-def usual_units(arch: str) -> int:
-    """Return how many units to assume where neither a product's name nor a device says, or 0 if that is unknown."""
-    return _USUAL_UNITS.get(arch, 0)
+    advice = "make --target and the flags agree"
+    return InputError(f"the target is {target.name}, but the flag {flag} asks for another; {advice}")

@@ -15,8 +15,9 @@ from specmgr.core.records import Flags
 from specmgr.iree.compiler import Compiler
 from specmgr.iree.configs import config_families, lowering_configs
 from specmgr.iree.flags import named_values, spelled
-from specmgr.iree.ir.mlir import ANY_OP, find_ops
-from specmgr.iree.target import Chip, Target, read_chip
+from specmgr.iree.ir.mlir import ANY_OP
+from specmgr.iree.spec_passes import BUILT_IN_ENTRY
+from specmgr.iree.target import Chip, Target, read_chip, target_attribute
 
 PRODUCTS = {
     "gfx908": ("mi100",),
@@ -33,16 +34,14 @@ PRODUCTS = {
 }
 """The other names that a build may give each chip."""
 
+_CPU_ARCHES = ("x86_64", "arm_64", "riscv_64")
 VARIANT_NAMES = {
-    "hip": ("rocm_hsaco_fb",),
-    "cuda": ("cuda_nvptx_fb",),
-    "cpu": tuple(
-        f"{form}_elf_{arch}" for form in ("embedded", "system") for arch in ("x86_64", "arm_64", "riscv_64")
-    ),
+    "hip": ["rocm_hsaco_fb"],
+    "cuda": ["cuda_nvptx_fb"],
+    "cpu": [f"{form}_elf_{arch}" for form in ("embedded", "system") for arch in _CPU_ARCHES],
 }
 
 _VARIANT = "hal.executable.variant"
-_BUILT_IN_ENTRY = re.compile(r"iree_codegen\.default_tuning_spec = #[\w.]+<[^>]*>,? ?")
 _BACKEND_FLAG = re.compile(r"--iree-(rocm|hip|cuda)-")
 # Unless a target is given, a rule is taken to be for the first chip here that has one of its instructions.
 _IMPLIED_TARGETS = {
@@ -78,22 +77,29 @@ def known_chip(name: str) -> Chip | None:
     return None
 
 
-def chip_conditions(arch: str, names: Iterable[str], options: Iterable[Flags]) -> list[str]:
-    """Spell a chip's target attribute under each of its names, with no options and with each set of them."""
+def chip_name(target: str) -> str:
+    """Return the same name for a chip and for each of its products, such as gfx942 and mi300x."""
+    name = target.lower()
+    return chip.name if name != "cpu" and (chip := known_chip(name)) else name
+
+
+def target_conditions(name: str, products: Iterable[str], options: Iterable[Flags]) -> list[str]:
+    """Print the attributes by which a variant shows that it is for a back end or a chip.
+
+    A chip has one for each of its names, with no options and with each set of them.
+    """
+    if name in VARIANT_NAMES:
+        return [f'sym_name = "{variant}"' for variant in VARIANT_NAMES[name]]
     own_flags = (spelled(p for p in named_values(flags) if _BACKEND_FLAG.match(p[0])) for flags in options)
     found = []
     for flags in sorted({(), *own_flags}):
-        for name in sorted({arch, *names, *PRODUCTS.get(arch, ())}):
+        for product in sorted({name, *products, *PRODUCTS.get(name, ())}):
             # Another release may have had other flags and other products.
             with contextlib.suppress(CompileError, ValueError):
-                found += _target_attributes((*Target.parse(name).flags, *flags))
-    # specmgr itself configures a model without the entry that names IREE's built-in spec.
-    spellings = (form for text in found for form in (text, _BUILT_IN_ENTRY.sub("", text)))
-    return [f"target = {text}" for text in dict.fromkeys(spellings)]
-
-
-def backend_conditions(backend: str) -> list[str]:
-    return [f'sym_name = "{name}"' for name in VARIANT_NAMES[backend]]
+                text = target_attribute(_session((*Target.parse(product).flags, *flags)))
+                # specmgr itself configures a model without the entry that names IREE's built-in spec.
+                found += [text, BUILT_IN_ENTRY.sub("", text)]
+    return [f"target = {text}" for text in dict.fromkeys(found) if text]
 
 
 def not_on_checks(conditions: Sequence[str], handle: str) -> list[str]:
@@ -110,22 +116,12 @@ def not_on_checks(conditions: Sequence[str], handle: str) -> list[str]:
     return [*lines, "}"]
 
 
-def _target_attributes(flags: Flags) -> list[str]:
-    module = (compiler := _session(flags)).parse("module {}")
-    compiler.run(module, stop="executable-sources")
-    device = find_ops(module, "util.global")[0].attributes["initial_value"]
-    return re.findall(r"#hal\.executable\.target<.*>(?=\]>)", str(device))
-
-
-class _SessionCompiler(Compiler):
-    """A compiler whose flags are its session's own, so that one process can have several."""
-
-    def __init__(self, flags: Flags) -> None:
-        super().__init__()
-        self._session.set_flags(*flags)
-
-
 @functools.cache
 def _session(flags: Flags) -> Compiler:
-    """A session is never freed, since other caches hold attributes of its context."""
-    return _SessionCompiler(flags)
+    """Return a compiler whose flags are set on its session alone, so that one process can have several.
+
+    It is never freed, since other caches hold attributes of its context.
+    """
+    compiler = Compiler()
+    compiler.session.set_flags(*flags)
+    return compiler

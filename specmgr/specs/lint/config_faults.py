@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any, Literal
 
 from specmgr.core import elements
+from specmgr.core.errors import counted
 from specmgr.iree.configs import CompilationInfo, LoweringConfig, read_decomposition
 from specmgr.iree.ir.mlir import ir, loops_of
 from specmgr.iree.knobs import CPU_TILINGS, GPU_TILINGS
@@ -35,9 +36,10 @@ def config_faults(info: CompilationInfo, rule: RuleAnalysis | None, chip: Chip |
         maps = [attribute.value for attribute in given]  # The rule interchanges the op's loops.
     if {config.family, info.family} == {"cpu", "gpu"}:
         yield "error", f"a {config.family.upper()} lowering_config cannot run under {info.pipeline}"
-    for key, sizes in config.entries.items() if config.family == "cpu" and maps else ():
-        if key in CPU_TILINGS and isinstance(sizes, list) and len(sizes) > maps[0].n_dims:
-            yield "error", f"'{key}' has {len(sizes)} sizes, but the op has {maps[0].n_dims} loops"
+    if config.family == "cpu" and maps:
+        for key, sizes in config.entries.items():
+            if key in CPU_TILINGS and isinstance(sizes, list) and len(sizes) > maps[0].n_dims:
+                yield "error", f"'{key}' has {len(sizes)} sizes, but the op has {maps[0].n_dims} loops"
     if config.family != "gpu" or info.family == "cpu":
         return
     if faults := list(_shape_faults(info, maps, kind)):
@@ -72,10 +74,9 @@ def _shape_faults(info: CompilationInfo, maps: list[Any], kind: str) -> Iterator
             yield "error", f"'{key}' has {rank} sizes, but the op has {maps[0].n_dims} loops"
         elif config.mma and not maps and rank != ranks.get("workgroup", rank):
             yield "error", f"'{key}' has {rank} sizes, but 'workgroup' has {ranks['workgroup']}"
-    # A convolution may be tiled as a matmul, which has other loops.
-    loops = (
-        maps[0].n_dims if maps and kind == "contraction" else ranks.get("workgroup") if config.mma else None
-    )
+    loops = ranks.get("workgroup") if config.mma else None
+    if maps and kind == "contraction":  # A convolution may be tiled as a matmul, which has other loops.
+        loops = maps[0].n_dims
     for key in (key for key in ("subgroup_basis", "lane_basis") if key in config.entries):
         basis = config.basis(key)
         if basis is None or not all(0 <= index < len(basis[0]) for index in basis[1]):
@@ -99,7 +100,7 @@ def _thread_faults(config: LoweringConfig, info: CompilationInfo, chip: Chip | N
         sizes = " or ".join(map(str, chip.subgroup_sizes))
         yield "error", f"{chip.arch} has subgroups of {sizes}, not {width}"
     subgroups = _subgroups(config, info.knobs.get("pipeline"))
-    tiling = f" for {subgroups} subgroup{'s' * (subgroups != 1)} of {width}" if subgroups and width else ""
+    tiling = f" for {counted(subgroups, 'subgroup')} of {width}" if subgroups and width else ""
     if chip and threads > chip.max_threads:
         yield "error", f"{threads} threads{tiling}, over the chip's {chip.max_threads}"
     elif tiling and threads != subgroups * width:
@@ -120,7 +121,7 @@ def _subgroups(config: LoweringConfig, pipeline: object) -> int:
 
 
 def _least_shared_bytes(info: CompilationInfo, maps: list[Any]) -> int:
-    """Return a lower bound, since IREE may pad the tiles or keep several copies."""
+    """Return a lower bound on the promoted tiles' shared memory. IREE may pad them or keep several copies."""
     config, workgroup = info.lowering, info.lowering.sizes("workgroup")
     promoted = {0, 1} & set(config.sizes("promote_operands"))
     if not config.mma:

@@ -1,4 +1,4 @@
-"""Find the rules that a model leaves idle, and the dispatches in which rules collide."""
+"""Find the rules that do nothing on a model, and the dispatches in which rules match two ops."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,7 +11,6 @@ from specmgr.iree.ir.mlir import file_position, symbol_name
 from specmgr.iree.ir.ops import compute_ops, describe
 from specmgr.iree.release import CONFIG_ANNOTATIONS
 from specmgr.specs import guard
-from specmgr.specs.analysis import RuleAnalysis
 from specmgr.specs.apply import Choice
 from specmgr.specs.lint.config_faults import Fault
 from specmgr.specs.lint.static import Analyses, finding, shadowed_by
@@ -19,20 +18,22 @@ from specmgr.specs.matcher import traits_of
 from specmgr.specs.preprocessing import RuleEffect
 from specmgr.specs.spec import Finding, Rule, Spec
 
+_NO_OP_NEAR = (2,)
+
 
 @dataclass(frozen=True)
 class UnmatchedFinding(Finding):
-    """A rule matches nothing in one model. Among several models, the one that comes closest explains that."""
+    """A rule matches nothing in one model. With several models, the finding with the least `distance` is shown."""
 
     nearest: str = ""
     """The end of the message, which names the nearest dispatch."""
-    distance: tuple[int, ...] = (2,)
-    """Whether the nearest op is of another kind, and in how many ways it differs. By default no op is near."""
+    distance: tuple[int, ...] = _NO_OP_NEAR
+    """Whether the nearest op is of another kind, in how many ways it differs, and whether the user configured it."""
 
 
 @dataclass
 class ModelMatches:
-    """What the rules did on a model, beside what each would have matched alone."""
+    """What the rules did on a model, and what each would have matched alone."""
 
     module: Any
     specs: Sequence[Spec]
@@ -56,7 +57,7 @@ class ModelMatches:
             outcomes = [self._chosen[symbol_name(function)] for function, _ in self.matches[rule]]
             if not outcomes:
                 if rule.action is not None or rule.annotations & CONFIG_ANNOTATIONS:
-                    findings.append(_unmatched(spec, rule, *self._nearest(self.analyses[rule])))
+                    findings.append(self._unmatched(spec, rule))
             elif winner := next((other for _, other in outcomes if other in self._spec_of), None):
                 if rule.configures_its_op:
                     what = "the dispatches that it matches in this model"
@@ -67,9 +68,10 @@ class ModelMatches:
                 findings.append(finding(spec, rule, "shadowed", ("warning", message)))
         return findings
 
-    def _nearest(self, analysis: RuleAnalysis | None) -> tuple[str, tuple[int, ...]]:
-        if analysis is None or not self._ops:
-            return "", UnmatchedFinding.distance
+    def _unmatched(self, spec: Spec, rule: Rule) -> Finding:
+        """Report a rule that matches nothing, with the op that comes nearest to matching."""
+        if (analysis := self.analyses[rule]) is None or not self._ops:
+            return _no_match(spec, rule)
         kind = analysis.matcher.traits.get("kind")
 
         def distance(candidate: tuple[str, Op]) -> tuple[bool, int, bool]:
@@ -79,23 +81,23 @@ class ModelMatches:
             return other_kind, len(analysis.matcher.differences(op)), by_user
 
         name, op = nearest = min(self._ops, key=distance)
-        if kind not in (None, traits_of(op).get("kind")):
-            words = f", which has no {kind} op as a spec sees it"
-        elif differences := analysis.matcher.differences(op):
-            words = f"; nearest is {name}, where {'; '.join(differences[:3])}"
-        elif self._chosen[name][0].chosen_by == "user":
-            words = f"; nearest is {name}, which has the user's own config"
+        other_kind, _, by_user = least = distance(nearest)
+        if other_kind:
+            return _no_match(spec, rule, f", which has no {kind} op as a spec sees it", least)
+        if differences := analysis.matcher.differences(op):
+            reason = f"where {'; '.join(differences[:3])}"
+        elif by_user:
+            reason = "which has the user's own config"
         else:
-            words = (
-                f"; nearest is {name}, which fails a check other than those on names, types, maps and sizes"
-            )
-        return words, distance(nearest)
+            reason = "which fails a check other than those on names, types, maps and sizes"
+        return _no_match(spec, rule, f"; nearest is {name}, {reason}", least)
 
     def _double_matches(self) -> Iterator[Finding]:
         first_rule: dict[str, dict[Any, Rule]] = defaultdict(dict)
         for rule, pairs in self.matches.items():
-            for function, op in pairs if "compilation_info" in rule.annotations else ():
-                first_rule[symbol_name(function)].setdefault(op, rule)
+            if "compilation_info" in rule.annotations:
+                for function, op in pairs:
+                    first_rule[symbol_name(function)].setdefault(op, rule)
         for dispatch, rules in first_rule.items():
             if len(rules) > 1:
                 (op, rule), (other_op, other) = list(rules.items())[:2]
@@ -119,11 +121,10 @@ def preprocessing_findings(specs: Sequence[Spec], effects: Mapping[Rule, RuleEff
             if effect.matched:
                 yield finding(spec, rule, "no-match", ("warning", message))
             else:
-                yield _unmatched(spec, rule, "", UnmatchedFinding.distance)
+                yield _no_match(spec, rule)
 
 
-def _unmatched(spec: Spec, rule: Rule, nearest: str, distance: tuple[int, ...]) -> Finding:
+def _no_match(spec: Spec, rule: Rule, nearest: str = "", distance: tuple[int, ...] = _NO_OP_NEAR) -> Finding:
     message = f"@{rule.name} matches nothing in the model{nearest}"
-    return UnmatchedFinding(
-        **vars(finding(spec, rule, "no-match", ("warning", message))), nearest=nearest, distance=distance
-    )
+    plain = finding(spec, rule, "no-match", ("warning", message))
+    return UnmatchedFinding(**vars(plain), nearest=nearest, distance=distance)

@@ -17,6 +17,30 @@ from specmgr.specs.spec import Finding
 IDLE_CODES = ("no-match", "shadowed")
 """The findings that say that a rule does nothing."""
 
+FindingFormat = Literal["text", "github", "sarif"]
+
+DESCRIPTIONS = {
+    "parse-error": "IREE cannot parse the spec",
+    "entry-point": "IREE cannot run the spec's entry point, or drops the spec",
+    "stale-syntax": "The spec is for an older IREE",
+    "unknown-key": "IREE ignores a key of a config",
+    "unknown-annotation": "IREE ignores an annotation",
+    "invalid-config": "A config does not fit its op or the chip",
+    "unguarded": "A rule overwrites a config that the user wrote",
+    "shadowed": "An earlier rule, or the model's own config, takes all that a rule matches",
+    "unused-rule": "No entry point lists a matcher",
+    "compiler-mismatch": "The spec was tuned with another compiler",
+    "target-mismatch": "The spec was tuned for another target",
+    "options-mismatch": "The spec was tuned under other compiler options",
+    "moved-build": "A flags file names a spec by a path that does not lead to it",
+    "no-match": "A rule matches nothing in any model",
+    "double-match": "Rules match two ops of one dispatch",
+    "compile-error": "A model does not compile with the specs",
+    "missing-spec": "A model of the project has no spec for one of its targets",
+}
+
+_SCHEMA = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
+
 
 @dataclass(frozen=True)
 class RuleUse:
@@ -57,9 +81,8 @@ class CheckResult:
 
 
 def merged(results: Sequence[CheckResult]) -> CheckResult:
-    """Add up results that are each of one model and one target. A rule is idle only if it is so in all of them."""
-    models = tuple(dict.fromkeys(model for result in results for model in result.models))
-    targets = tuple(dict.fromkeys(target for result in results for target in result.targets))
+    """Merge the results of one model and one target each. A rule is idle only if it is so in all of them."""
+    models, targets = tuple(_models(results)), tuple(_targets(results))
     faults: dict[Finding, list[CheckResult]] = defaultdict(list)
     for result in results:
         for found in dict.fromkeys(result.findings):
@@ -101,7 +124,7 @@ def _placed(found: Finding, seen: Sequence[CheckResult], results: Sequence[Check
 
 
 def _idle(results: Sequence[CheckResult]) -> Iterator[Finding]:
-    """Yield what best explains each rule that does nothing wherever it was checked."""
+    """Yield the most useful findings for each rule that does nothing wherever it was checked."""
     checked: Counter[tuple[str, str | None]] = Counter()
     idle: dict[tuple[str, str | None], dict[int, list[Finding]]] = defaultdict(lambda: defaultdict(list))
     for index, result in enumerate(results):
@@ -118,12 +141,13 @@ def _idle(results: Sequence[CheckResult]) -> Iterator[Finding]:
 
 
 def _distance(found: Finding) -> tuple[int, ...]:
-    """A rule that matches in one model and loses there is not told that it matches nothing in another."""
+    """Rank the findings of an idle rule. `shadowed` in one model goes before `no-match` in another."""
     return found.distance if isinstance(found, UnmatchedFinding) else ()
 
 
 def _explained(found: Finding, models: int, nearest: Sequence[str]) -> Finding:
-    plain = Finding(*(getattr(found, field.name) for field in fields(Finding)))
+    """Return a plain `Finding`, which names the model that it is from if there are several."""
+    plain = Finding(**{field.name: getattr(found, field.name) for field in fields(Finding)})
     if models < 2:
         return plain
     if isinstance(found, UnmatchedFinding):
@@ -138,31 +162,6 @@ def _models(results: Iterable[CheckResult]) -> list[str]:
 
 def _targets(results: Iterable[CheckResult]) -> list[str]:
     return list(dict.fromkeys(target for result in results for target in result.targets))
-
-
-FindingFormat = Literal["text", "github", "sarif"]
-
-DESCRIPTIONS = {
-    "parse-error": "IREE cannot parse the spec",
-    "entry-point": "IREE cannot run the spec's entry point, or drops the spec",
-    "stale-syntax": "The spec is for an older IREE",
-    "unknown-key": "IREE ignores a key of a config",
-    "unknown-annotation": "IREE ignores an annotation",
-    "invalid-config": "A config does not fit its op or the chip",
-    "unguarded": "A rule overwrites a config that the user wrote",
-    "shadowed": "An earlier rule, or the model's own config, takes all that a rule matches",
-    "unused-rule": "No entry point lists a matcher",
-    "compiler-mismatch": "The spec was tuned with another compiler",
-    "target-mismatch": "The spec was tuned for another target",
-    "options-mismatch": "The spec was tuned under other compiler options",
-    "moved-build": "A flags file names a spec by a path that does not lead to it",
-    "no-match": "A rule matches nothing in any model",
-    "double-match": "Rules match two ops of one dispatch",
-    "compile-error": "A model does not compile with the specs",
-    "missing-spec": "A model of the project has no spec for one of its targets",
-}
-
-_SCHEMA = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
 
 
 def format_findings(findings: Sequence[Finding], format: FindingFormat = "text") -> str:
@@ -181,7 +180,7 @@ def _in_repository(file: str) -> Path:
 
 
 def _annotation(found: Finding) -> str:
-    """Spell a workflow command. The job's log shows only its message, so that has the place too."""
+    """Print a workflow command of GitHub Actions. The job's log shows only its message, so that has the place too."""
     path = printable(_in_repository(found.file).as_posix())
     file = path.replace("%", "%25").replace(":", "%3A").replace(",", "%2C")
     position = f",line={found.line},col={max(found.column, 1)}" if found.line else ""

@@ -11,25 +11,14 @@ from specmgr.core.errors import counted
 from specmgr.core.records import Flags
 from specmgr.iree import release
 from specmgr.iree.configs import read_config
-from specmgr.iree.flags import (
-    named_values,
-    options_among,
-    spelled,
-    with_flags,
-)
+from specmgr.iree.flags import named_values, options_among, spelled, with_flags
 from specmgr.iree.ir.mlir import file_position, find_ops, ir
 from specmgr.iree.ir.ops import describe
 from specmgr.iree.pipeline_options import option_differences
 from specmgr.iree.quirks.ignored import nearest
-from specmgr.iree.release import (
-    COMPILER_VERSION,
-    CONFIG_ANNOTATIONS,
-    ENTRY_MARK,
-    KNOWN_ANNOTATIONS,
-    SPLIT_SIZES,
-)
+from specmgr.iree.release import COMPILER_VERSION, CONFIG_ANNOTATIONS, KNOWN_ANNOTATIONS, SPLIT_SIZES
 from specmgr.iree.target import Chip
-from specmgr.iree.target.attributes import known_chip
+from specmgr.iree.target.attributes import chip_name
 from specmgr.specs import guard
 from specmgr.specs.analysis import RuleAnalysis
 from specmgr.specs.build import Build
@@ -39,9 +28,31 @@ from specmgr.specs.spec import Finding, Rule, Spec, Stage, Walk, reachable
 
 Analyses = dict[Rule, RuleAnalysis | None]
 
+_NO_OPTIONS = "none"
+
+
+@dataclass(frozen=True)
+class OwnRules:
+    """Keeps one chip's rules. A rule for a target that the run does not have stays, and gets a warning."""
+
+    chip: Chip
+    other_targets: Collection[str] = ()
+
+    def of(self, spec: Spec) -> Spec:
+        # A library with no rule for the only target stays whole, since it should not pass with nothing checked.
+        if (guarded := for_chip(spec, self.chip)).rules or self.other_targets:
+            spec = guarded
+        own, others = self.chip.name, set(map(chip_name, self.other_targets))
+
+        def is_for_another(rule: Rule) -> bool:
+            chips = {chip_name(name) if name else own for name in spec.stated_targets(rule)}
+            return own not in chips and not chips.isdisjoint(others)
+
+        return spec.without(set(filter(is_for_another, spec.rules))) if others else spec
+
 
 def finding(spec: Spec, rule: Rule, code: str, fault: Fault, op: Any = None) -> Finding:
-    """Place a fault at one of the rule's ops, or else at its matcher."""
+    """Make a finding of a fault, with the position of one of the rule's ops, or else of its matcher."""
     _, line, column = file_position((rule.matcher.op if op is None else op).location)
     return Finding(code, fault[0], spec.file, line, rule.name, fault[1], column)
 
@@ -54,14 +65,14 @@ def lint(spec: Spec, analyses: Analyses, chip: Chip | None, names: Sequence[str]
     seen = set()
     for rule in spec.rules:
         for found in _rule_findings(spec, rule, analyses[rule], chip):
-            # Rules share helpers and actions, whose faults are told once.
+            # Rules share helpers and actions, whose faults are reported once.
             if (place := (found.line, found.column, found.message)) not in seen:
                 seen.add(place)
                 yield found
 
 
 def shadowed(specs: Sequence[Spec], analyses: Analyses) -> Iterator[Finding]:
-    """Find the rules that an earlier one leaves nothing to match."""
+    """Find the rules that never apply, because an earlier rule matches all that they do."""
     matchers = {rule: analysis.matcher for rule, analysis in analyses.items() if analysis}
     counts = Counter(condition for matcher in matchers.values() for condition in matcher.conditions)
     # An earlier rule is filed under its rarest condition, which any rule that it shadows must have too.
@@ -90,11 +101,41 @@ def shadowed_by(spec: Spec, rule: Rule, other_spec: Spec, other: Rule, what: str
     return finding(spec, rule, "shadowed", ("warning", message))
 
 
+def options_field(flags: Flags) -> str:
+    """Return the header's `options` for a run with these flags. It has no path of the machine that made it."""
+    build = Build.of(options_among(flags))
+    names = {stage: Path(source.name).name for stage, source in build.specs.items()}
+    given = named_values(build.naming(names))
+    pairs = ((name, Path(value).name if value.startswith("/") else value) for name, value in given)
+    return shlex.join(spelled(pairs)) or _NO_OPTIONS
+
+
+def other_options(specs: Sequence[Spec], flags: Flags) -> Iterator[Finding]:
+    """Warn once for each spec and each set of options that its rules were tuned under, unless those are in force."""
+    stages: dict[Stage, str] = {spec.stage: "given" for spec in specs if spec.stage is not Stage.TUNING}
+    used = _flags_in(options_field(with_flags(flags, Build().naming(stages))))
+    for spec in specs:
+        first_rules = {spec.tuned_for(rule).get("options"): rule for rule in reversed(spec.rules)}
+        for field, rule in first_rules.items():
+            if field and (differences := option_differences(_flags_in(field), used)):
+                message = (
+                    f"tuned under other options: it is now used {', '.join(differences)}, "
+                    "so its rules may not match, or not be the fastest"
+                )
+                yield _header_warning(spec, rule, "options-mismatch", message)
+
+
+def _header_warning(spec: Spec, rule: Rule, code: str, message: str) -> Finding:
+    """Make a warning about a rule's header, at the top of the spec unless the rule was linked from another."""
+    line, name = (1, None) if spec.tuned_for(rule) is spec.header else (rule.matcher.line, rule.name)
+    return Finding(code, "warning", spec.file, line, name, message)
+
+
 def _entry_findings(spec: Spec) -> Iterator[Finding]:
     for entry in spec.entries:
-        if ENTRY_MARK not in entry.op.attributes and spec.stage is Stage.TUNING:
+        if release.ENTRY_MARK not in entry.op.attributes and spec.stage is Stage.TUNING:
             message = (
-                f"@{entry.name} lacks {ENTRY_MARK}, so {release.SPEC_PATH_FLAG} drops this spec; "
+                f"@{entry.name} lacks {release.ENTRY_MARK}, so {release.SPEC_PATH_FLAG} drops this spec; "
                 "`specmgr link` and `specmgr upgrade` add it"
             )
             yield Finding("entry-point", "warning", spec.file, entry.line, None, message)
@@ -109,21 +150,19 @@ def _header_findings(spec: Spec, names: Sequence[str]) -> Iterator[Finding]:
     told: set[str | None] = set()
     for rule in spec.rules:
         header = spec.tuned_for(rule)
-        line, name = (1, None) if header is spec.header else (rule.matcher.line, rule.name)
         version, target = header.get("compiler", COMPILER_VERSION), header.get("target")
         if version not in (COMPILER_VERSION, COMPILER_VERSION.partition("rc")[0], *told):
             message = f"tuned with IREE {version}, but this is {COMPILER_VERSION}; measure it again"
-            yield Finding("compiler-mismatch", "warning", spec.file, line, name, message)
+            yield _header_warning(spec, rule, "compiler-mismatch", message)
         if names and target and target not in told and not _is_tuned_for(spec, rule, names):
             message = f"tuned for {target}, but the target is {names[0]}"
-            yield Finding("target-mismatch", "warning", spec.file, line, name, message)
+            yield _header_warning(spec, rule, "target-mismatch", message)
         told.update((version, target))
 
 
 def _is_tuned_for(spec: Spec, rule: Rule, names: Sequence[str]) -> bool:
     """Whether the rule, or an equal one that was merged into it, is for the chip or for one of its products."""
-    stated = [header.get("target", "").lower() for header in spec.all_tuned_for(rule)]
-    return any(name in ("", *names) or chip_name(name) in names for name in stated)
+    return any(name in ("", *names) or chip_name(name) in names for name in spec.stated_targets(rule))
 
 
 def _rule_findings(
@@ -154,10 +193,8 @@ def _split_fault(analysis: RuleAnalysis) -> Fault | None:
         return "error", "IREE ignores split sizes that are not a list of integers, such as [1024 : index]"
     loops = len(describe(analysis.example).reductions) if analysis.example is not None else len(sizes)
     if len(sizes) != loops:
-        return (
-            "error",
-            f"the op has {counted(loops, 'reduction loop')}, but the split has {counted(len(sizes), 'size')}",
-        )
+        wanted, given = counted(loops, "reduction loop"), counted(len(sizes), "size")
+        return "error", f"the op has {wanted}, but the split has {given}"
     return None
 
 
@@ -189,65 +226,6 @@ def _constant_faults(
     gpu = chip if chip and chip.backend != "cpu" else None
     for fault in config_faults(info, analysis if for_matched_op else None, gpu):
         yield "invalid-config", fault
-
-
-def chip_name(target: str) -> str:
-    """Return the same name for a chip and for each of its products, such as gfx942 and mi300x."""
-    name = target.lower()
-    return chip.arch if name != "cpu" and (chip := known_chip(name)) else name
-
-
-@dataclass(frozen=True)
-class OwnRules:
-    """Keeps one chip's rules. A rule for a target that the run does not have stays, and gets a warning."""
-
-    chip: Chip
-    other_targets: Collection[str] = ()
-
-    def of(self, spec: Spec) -> Spec:
-        # A library with no rule for the only target stays whole, since it should not pass with nothing checked.
-        if (guarded := for_chip(spec, self.chip)).rules or self.other_targets:
-            spec = guarded
-        own = "cpu" if self.chip.backend == "cpu" else self.chip.arch
-        others = set(map(chip_name, self.other_targets))
-
-        def is_for_another(rule: Rule) -> bool:
-            stated = [header.get("target") for header in spec.all_tuned_for(rule)]
-            chips = {chip_name(name) if name else own for name in stated}
-            return own not in chips and not chips.isdisjoint(others)
-
-        return spec.without(set(filter(is_for_another, spec.rules))) if others else spec
-
-
-_NO_OPTIONS = "none"
-
-
-def options_field(flags: Flags) -> str:
-    """Return the header's value for a run with these flags. It has no path of the machine that made it."""
-    build = Build.of(options_among(flags))
-    names = {stage: Path(source.name).name for stage, source in build.specs.items()}
-    pairs = (
-        (name, Path(v).name if v.startswith("/") else v) for name, v in named_values(build.naming(names))
-    )
-    return shlex.join(spelled(pairs)) or _NO_OPTIONS
-
-
-def other_options(specs: Sequence[Spec], flags: Flags) -> Iterator[Finding]:
-    """Warn once for each spec and each set of options that its rules were tuned under, unless those are in force."""
-    stages: dict[Stage, str] = {spec.stage: "given" for spec in specs if spec.stage is not Stage.TUNING}
-    used = _flags_in(options_field(with_flags(flags, Build().naming(stages))))
-    for spec in specs:
-        first_rules = {spec.tuned_for(rule).get("options"): rule for rule in reversed(spec.rules)}
-        for field, rule in first_rules.items():
-            if field and (differences := option_differences(_flags_in(field), used)):
-                line, name = (
-                    (1, None) if spec.tuned_for(rule) is spec.header else (rule.matcher.line, rule.name)
-                )
-                message = (
-                    f"tuned under other options: it is now used {', '.join(differences)}, "
-                    "so its rules may not match, or not be the fastest"
-                )
-                yield Finding("options-mismatch", "warning", spec.file, line, name, message)
 
 
 def _flags_in(field: str) -> Flags:
