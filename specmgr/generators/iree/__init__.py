@@ -1,7 +1,7 @@
 """The generator of IREE's own configs: a space for each kind of dispatch, and rules that attach a config to its ops."""
 
-import dataclasses
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,6 @@ from specmgr.generators.base import Action, TunedRule
 from specmgr.generators.iree import cpu
 from specmgr.generators.iree.gpu import attention, descriptors, elementwise, matmul, matmul_config, reduction
 from specmgr.generators.iree.gpu.limits import compute_units
-from specmgr.generators.iree.tiles import function_knobs
 from specmgr.iree.configs import applied_config, carries
 from specmgr.iree.ir.mlir import ANY_OP
 from specmgr.iree.knobs import annotated, config_parts
@@ -84,41 +83,42 @@ class IreeConfigs:
 
 def build_space(dispatch: Dispatch, chip: Chip, flush_denormals: bool = False) -> Space:
     """Build the space of a dispatch that the generator does not refuse."""
-    default = dispatch.default.knobs
-    root = dispatch.root or 0
+    default, root = dispatch.default.knobs, dispatch.root or 0
     if dispatch.parts > 1 and chip.backend != "cpu":  # The parts of a split reduction share the chip.
-        chip = dataclasses.replace(chip, compute_units=max(compute_units(chip) // dispatch.parts, 1))
+        chip = replace(chip, compute_units=max(compute_units(chip) // dispatch.parts, 1))
     interchanges = dispatch.kind == "contraction" and matmul_config.needs_interchange(dispatch.op, chip)
     if interchanges:
-        order = matmul_config.safe_order(dispatch.op)
-        default = matmul_config.interchanged_knobs(default, order)
-        ops = (
-            matmul_config.interchanged(op, order) if i == root else op for i, op in enumerate(dispatch.ops)
-        )
-        dispatch = dataclasses.replace(dispatch, ops=tuple(ops))
+        default, ops = matmul_config.interchanged_knobs(dispatch.op, default), list(dispatch.ops)
+        ops[root] = matmul_config.interchanged(dispatch.op)
+        dispatch = replace(dispatch, ops=tuple(ops))
     space = (cpu.space if chip.backend == "cpu" else _GPU_SPACES[dispatch.kind])(dispatch, chip)
     if interchanges:
         safe = partial(matmul_config.survives_interchange, dispatch.op)
-        space = dataclasses.replace(space, tilings=list(filter(safe, space.tilings)))
-    shared = function_knobs(chip, flush_denormals)
+        space = replace(space, tilings=list(filter(safe, space.tilings)))
+    shared: dict[str, tuple[int, ...]] = {}
+    if chip.backend == "hip":  # Any GPU kernel can have these fine knobs, but only AMD's back end reads them.
+        shared["waves_per_eu"] = (1, 2, 4, 8)
+        if flush_denormals:
+            shared["flush_denormals"] = (1,)
 
     def fine(tiling: Knobs) -> Choices:
         return {**space.fine(tiling), **{name: own for name, own in shared.items() if name not in tiling}}
 
     def config(knobs: Knobs) -> Config:
         found = in_place_of_microkernel(dispatch, space.config(knobs))
-        return matmul_config.with_maps_of(dispatch.op, root, found) if interchanges else found
+        if interchanges:  # A rule interchanges the op's loops by giving it other indexing maps.
+            return annotated(found, Annotation(root, "indexing_maps", dispatch.op.maps))
+        return found
 
-    full = dataclasses.replace(space, config=config, fine=fine, default=default, tile_knobs=_TILE_KNOBS)
-    if chip.backend == "cuda":
-        full = dataclasses.replace(full, ignored=("prefetch",))
-    # Some defaults are more than their knobs say, and some are wrong.
+    ignored = ("prefetch",) if chip.backend == "cuda" else ()
+    full = replace(space, config=config, fine=fine, default=default, ignored=ignored, tile_knobs=_TILE_KNOBS)
+    # No point of the space gives the default's code if that has a microkernel, other maps or wrong results.
     if not (dispatch.microkernel or interchanges or is_miscompiled(dispatch, chip, dispatch.default)):
-        full = dataclasses.replace(full, default_point=full.as_point(default))
+        full = replace(full, default_point=full.as_point(default))
     if descriptors.is_covered(dispatch.op, chip):
         describe = partial(descriptors.describe, dispatch, chip, space.estimate)
         trained = chip.backend == descriptors.PRETRAINED_BACKEND
-        full = dataclasses.replace(full, describe=describe, fully_described=trained)
+        full = replace(full, describe=describe, fully_described=trained)
     return full
 
 

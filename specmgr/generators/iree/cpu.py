@@ -10,33 +10,49 @@ import numpy as np
 from specmgr.core import elements
 from specmgr.core.ops import Op
 from specmgr.core.records import Annotation, Config, Dispatch, Knobs, tiles
-from specmgr.generators.iree.tiles import Table, divides, powers_of_two, spread
+from specmgr.generators.iree.tiles import Table, divides, key_step, powers_of_two, spread
 from specmgr.iree.knobs import cpu_config, cpu_lowering
 from specmgr.iree.target import Chip
 from specmgr.search.space import Column, Estimate, Space
 
-
-def space(dispatch: Dispatch, chip: Chip) -> Space:
-    op = dispatch.op
-    if op.kind == "attention":
-        return attention_space(dispatch, chip)
-    if op.kind == "elementwise":
-        return elementwise_space(dispatch, chip)
-    # IREE does not vectorize an argmax or a sort, and a data-tiled op has its register tile in its types.
-    unvectorized = dispatch.default.knobs.get("pipeline") == "Default"
-    if unvectorized or op.kind == "other" or op.form == "data_tiled":
-        return distribution_space(dispatch, chip)
-    return register_space(dispatch, chip)
-
-
+# For spaces that vary the blocks.
 _BLOCK_ELEMENTS = (1 << 10, 1 << 12, 1 << 14, 1 << 16, 1 << 18)
 _SQUARE_BLOCKS = (32, 64, 128)
 _USUAL_CORES = 8
 # Starting a block costs about as much as this many iterations of a simple loop.
 _BLOCK_OVERHEAD = 2048
 
+# For the register tiles of matmuls, convolutions and reductions.
+_ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 14, 16)
+_THREAD_TILES = (16, 32, 48, 64, 96, 128, 192, 256)
+_MOST_UNROLLED_VECTORS = 256
+_MOST_ACCUMULATORS = 32
+_MOST_IMAGE_LINES = 16
+_LATENCY_CYCLES = 4
+# Round figures for a core's own cache, and for how fast it is filled from beyond that.
+_CACHE_BYTES = 1 << 20
+_FILL_BYTES_PER_CYCLE = 8
 
-def distribution_space(dispatch: Dispatch, chip: Chip) -> Space:
+_ATTENTION_ROWS = (1, 2, 3, 4, 6, 8, 12, 16)
+_ATTENTION_KEYS = (1, 2, 4, 5, 6, 8, 10, 12, 15, 16, 20, 24, 32)
+_ATTENTION_MOST_UNROLLED_VECTORS = 512
+
+
+def space(dispatch: Dispatch, chip: Chip) -> Space:
+    op, default = dispatch.op, dispatch.default.knobs
+    if op.kind == "attention":
+        tilings = list(_attention_tilings(op, chip, default))
+        return Space(tilings, partial(_attention_config, dispatch), partial(_attention_estimate, op, chip))
+    if op.kind == "elementwise":
+        return _elementwise_space(dispatch, chip)
+    # IREE does not vectorize an argmax or a sort, and a data-tiled op has its register tile in its types.
+    if default.get("pipeline") == "Default" or op.kind == "other" or op.form == "data_tiled":
+        return _distribution_space(dispatch, chip)
+    tilings = list(_register_tilings(op, chip, default))
+    return Space(tilings, partial(_register_config, dispatch, chip), partial(_register_estimate, op, chip))
+
+
+def _distribution_space(dispatch: Dispatch, chip: Chip) -> Space:
     """Keep IREE's own config, and vary only how the parallel loops are shared out among threads."""
     op, default = dispatch.op, dispatch.default.knobs
     usual, vector = tiles(default, "distribution"), tiles(default, "vector_common_parallel")
@@ -47,33 +63,27 @@ def distribution_space(dispatch: Dispatch, chip: Chip) -> Space:
             block = dict(enumerate(usual)) | dict(zip(loops, sizes, strict=True))
             tilings.append({**default, "distribution": spread(op, block)})
     config = partial(cpu_config, annotations=dispatch.followers)
-    return Space(
-        [tiling for tiling in tilings if tiling != default], config, partial(_block_estimate, op, chip)
-    )
+    return Space([one for one in tilings if one != default], config, partial(_block_estimate, op, chip))
 
 
-def elementwise_space(dispatch: Dispatch, chip: Chip) -> Space:
+def _elementwise_space(dispatch: Dispatch, chip: Chip) -> Space:
     """Vary the blocks, and also the vector tile unless a fused op, such as a pack, depends on it."""
     op, default = dispatch.op, dispatch.default.knobs
     if "pipeline" not in default or len(tiles(default, "vector_common_parallel")) != len(op.sizes):
-        return distribution_space(dispatch, chip)
-    followers = dispatch.followers
+        return _distribution_space(dispatch, chip)
+    followers, pipeline = dispatch.followers, default["pipeline"]
     vectors = [tiles(default, "vector_common_parallel")] if followers else _vector_tiles(op, chip)
     tilings: list[Knobs] = []
     for vector in vectors:
         whole = all(divides(op, loop, size) for loop, size in enumerate(vector) if size)
-        peels = not whole and default["pipeline"] == "DoubleTilingExpert"
+        peels = not whole and pipeline == "DoubleTilingExpert"
         for block in dict.fromkeys(_blocks(op, vector)):
-            tiling = {
-                "pipeline": default["pipeline"],
-                "distribution": block,
-                "vector_common_parallel": vector,
-            }
+            tiling = {"pipeline": pipeline, "distribution": block, "vector_common_parallel": vector}
             tilings.append({**tiling, "peel": 1} if peels else tiling)
     return Space(tilings, partial(cpu_config, annotations=followers), partial(_block_estimate, op, chip))
 
 
-def balance(table: Table, op: Op, chip: Chip) -> Column:
+def _balance(table: Table, op: Op, chip: Chip) -> Column:
     """Return the share of the cores that is busy, on average, while the blocks are worked through."""
     blocks, cores = table.count("distribution", op.parallel), chip.compute_units or _USUAL_CORES
     busy: Column = blocks / (np.ceil(blocks / cores) * cores)
@@ -107,8 +117,9 @@ def _blocks(op: Op, vector: Sequence[int]) -> Iterator[tuple[int, ...]]:
     contiguous = _contiguous_loops(op)
     for count in _BLOCK_ELEMENTS:
         yield _filled(op, vector, count, {})
-    for side in _SQUARE_BLOCKS if len(contiguous) > 1 else ():
-        yield _filled(op, vector, side * side, dict.fromkeys(contiguous, side))
+    if len(contiguous) > 1:
+        for side in _SQUARE_BLOCKS:
+            yield _filled(op, vector, side * side, dict.fromkeys(contiguous, side))
 
 
 def _filled(op: Op, vector: Sequence[int], count: int, fixed: Mapping[int, int]) -> tuple[int, ...]:
@@ -124,31 +135,10 @@ def _filled(op: Op, vector: Sequence[int], count: int, fixed: Mapping[int, int])
 def _block_estimate(op: Op, chip: Chip, points: Sequence[Knobs]) -> Estimate:
     table = Table(op, points)
     block, vector = (table.product(name, op.parallel) for name in ("distribution", "vector_common_parallel"))
-    busy = balance(table, op, chip)
+    busy = _balance(table, op, chip)
     iterations = math.prod(op.sizes) / table.count("distribution", op.parallel)
     cost = (1 + _BLOCK_OVERHEAD / iterations) * (1 + 2 / vector) / busy
     return Estimate(cost, {"block": block, "vector": vector, "balance": busy})
-
-
-_ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 14, 16)
-_THREAD_TILES = (16, 32, 48, 64, 96, 128, 192, 256)
-_MOST_UNROLLED_VECTORS = 256
-_MOST_ACCUMULATORS = 32
-_MOST_IMAGE_LINES = 16
-_LATENCY_CYCLES = 4
-# Round figures for a core's own cache, and for how fast it is filled from beyond that.
-_CACHE_BYTES = 1 << 20
-_FILL_BYTES_PER_CYCLE = 8
-
-
-def register_space(dispatch: Dispatch, chip: Chip) -> Space:
-    op = dispatch.op
-    default = dispatch.default.knobs
-    return Space(
-        list(_register_tilings(op, chip, default)),
-        partial(_register_config, dispatch, chip),
-        partial(_register_estimate, op, chip),
-    )
 
 
 def _lanes(op: Op, chip: Chip) -> int:
@@ -189,6 +179,9 @@ def _register_tilings(op: Op, chip: Chip, default: Knobs) -> Iterator[Knobs]:
     rows, columns, reduced = _register_loops(op)
     decomposes = default.get("pipeline") == "ConvTileAndDecomposeExpert"
 
+    def by_loop(height: int, width: int) -> dict[int, int]:
+        return {loop: size for loop, size in ((rows, height), (columns, width)) if loop is not None}
+
     def usable(loop: int | None, sizes: Sequence[int]) -> list[int]:
         if loop is None:
             return [1]
@@ -201,20 +194,15 @@ def _register_tilings(op: Op, chip: Chip, default: Knobs) -> Iterator[Knobs]:
             return [1]
         size = op.sizes[loop]
         whole = [n for n in _THREAD_TILES if n % tile == 0 and divides(op, loop, n)]
-        if (
-            decomposes
-        ):  # That pipeline cannot peel, so a partial block is not vectorized, and is 30 times slower.
-            return (
-                whole
-                or [n for n in range(tile, _THREAD_TILES[-1] + 1, tile) if divides(op, loop, n)]
-                or [tile]
-            )
+        # That pipeline cannot peel, so a partial block is not vectorized, and is 30 times slower.
+        if decomposes:
+            multiples = range(tile, _THREAD_TILES[-1] + 1, tile)
+            return whole or [n for n in multiples if divides(op, loop, n)] or [tile]
         rounded = {-(-min(n, size) // tile) * tile for n in (32, 64, 128)}
         return whole if len(whole) > 1 else sorted({*whole, *rounded})
 
-    widths = [1, 2, lanes // 2, *(lanes * count for count in (1, 2, 3, 4, 8))]
-    depths = [1, 2, 4, *(lanes * count for count in (1, 2, 4, 8))]
-    widths, depths = sorted(set(widths) - {0}), sorted(set(depths))
+    widths = sorted({1, 2, lanes // 2, *(lanes * count for count in (1, 2, 3, 4, 8))} - {0})
+    depths = sorted({1, 2, 4, *(lanes * count for count in (1, 2, 4, 8))})
     choices = usable(rows, _ROWS), usable(columns, widths), usable(reduced, depths)
     least = min(lanes, math.prod(map(max, choices)))
     for height, width, depth in itertools.product(*choices):
@@ -223,16 +211,12 @@ def _register_tilings(op: Op, chip: Chip, default: Knobs) -> Iterator[Knobs]:
         vectors = width * math.ceil(depth / lanes) if _reduces_rows(op) else math.ceil(width / lanes)
         if not least <= unrolled <= _MOST_UNROLLED_VECTORS * lanes or height * vectors > _MOST_ACCUMULATORS:
             continue
-        vector = {loop: size for loop, size in ((rows, height), (columns, width)) if loop is not None}
-        for *sizes, lines in itertools.product(
-            blocks(rows, height), blocks(columns, width), _image_lines(op)
-        ):
-            sides = zip((rows, columns), sizes, strict=True)
-            block = lines | {loop: size for loop, size in sides if loop is not None}
+        sides = itertools.product(blocks(rows, height), blocks(columns, width), _image_lines(op))
+        for block_height, block_width, lines in sides:
             yield {
                 "pipeline": "ConvTileAndDecomposeExpert" if decomposes else "DoubleTilingExpert",
-                "distribution": spread(op, block, parallel=1),
-                "vector_common_parallel": spread(op, vector, parallel=1),
+                "distribution": spread(op, lines | by_loop(block_height, block_width), parallel=1),
+                "vector_common_parallel": spread(op, by_loop(height, width), parallel=1),
                 "vector_reduction": spread(op, {reduced: depth}, reduction=1),
                 **({} if decomposes else {"peel": 1}),
             }
@@ -246,21 +230,13 @@ def _register_config(dispatch: Dispatch, chip: Chip, knobs: Knobs) -> Config:
     rows, last = {"vector_common_parallel": knobs["vector_common_parallel"]}, root.reductions[-1]
     steps = tiles(knobs, "vector_reduction")
     vectors = tuple(n and max(n, _lanes(root, chip)) if loop == last else n for loop, n in enumerate(steps))
-    followers = tuple(
-        Annotation(
-            index,
-            "lowering_config",
-            cpu_lowering(
-                rows | ({"vector_reduction": steps} if op.reductions else {"vector_inner_parallel": vectors})
-            ),
-        )
-        for index, op in enumerate(dispatch.ops)
-        if op is not root
-        and op.sizes == root.sizes
-        and op.reductions in ((), root.reductions)
-        and (op.reductions or index > (dispatch.root or 0))
-    )
-    return cpu_config(knobs, followers)
+    followers = []
+    for index, op in enumerate(dispatch.ops):
+        follows = op.reductions == root.reductions or (not op.reductions and index > (dispatch.root or 0))
+        if follows and op is not root and op.sizes == root.sizes:
+            inner = {"vector_reduction": steps} if op.reductions else {"vector_inner_parallel": vectors}
+            followers.append(Annotation(index, "lowering_config", cpu_lowering(rows | inner)))
+    return cpu_config(knobs, tuple(followers))
 
 
 def _register_estimate(op: Op, chip: Chip, points: Sequence[Knobs]) -> Estimate:
@@ -268,9 +244,8 @@ def _register_estimate(op: Op, chip: Chip, points: Sequence[Knobs]) -> Estimate:
     table = Table(op, points)
     lanes = _lanes(op, chip)
     rows, columns, reduced = _register_loops(op)
-    height, width = (
-        table.product("vector_common_parallel", [] if loop is None else [loop]) for loop in (rows, columns)
-    )
+    height = table.product("vector_common_parallel", [] if rows is None else [rows])
+    width = table.product("vector_common_parallel", [] if columns is None else [columns])
     depth = table.product("vector_reduction", [reduced])
     along = _reduces_rows(op)
     vectors = np.ceil((depth if along else width) / lanes)
@@ -281,7 +256,7 @@ def _register_estimate(op: Op, chip: Chip, points: Sequence[Knobs]) -> Estimate:
     spilled = np.maximum(held + vectors + 1 + repeats * vectors / 2 - registers, 0)
     arithmetic = np.maximum(held / 2, _LATENCY_CYCLES)
     cycles = repeats * (arithmetic + (height + vectors) / 4 + spilled) + 0.5
-    busy = balance(table, op, chip)
+    busy = _balance(table, op, chip)
     block = table.product("distribution", op.parallel)
     each = cycles / (height * width * depth) + _filter_cycles(op, table, height)
     cost = each / busy * (1 + 4 / np.sqrt(block))
@@ -303,20 +278,10 @@ def _filter_cycles(op: Op, table: Table, height: Column) -> Column | float:
     return np.asarray(width / _FILL_BYTES_PER_CYCLE / pixels, np.float64)
 
 
-_ATTENTION_ROWS = (1, 2, 3, 4, 6, 8, 12, 16)
-_KEYS = (1, 2, 4, 5, 6, 8, 10, 12, 15, 16, 20, 24, 32)
-_ATTENTION_MOST_UNROLLED_VECTORS = 512
-
-
-def attention_space(dispatch: Dispatch, chip: Chip) -> Space:
-    op, default = dispatch.op, dispatch.default.knobs
-    usable = "pipeline" in default and op.roles["n"] and op.roles["k2"]
-    tilings = list(_attention_tilings(op, chip, str(default["pipeline"]))) if usable else []
-    return Space(tilings, partial(_attention_config, dispatch), partial(_attention_estimate, op, chip))
-
-
-def _attention_tilings(op: Op, chip: Chip, pipeline: str) -> Iterator[Knobs]:
+def _attention_tilings(op: Op, chip: Chip, default: Knobs) -> Iterator[Knobs]:
     """Yield register tiles. A masked one is slow, so those are offered only where few tiles divide the loop."""
+    if not ("pipeline" in default and op.roles["n"] and op.roles["k2"]):
+        return
     lanes, queries = chip.vector_bytes // 4, op.roles["m"][-1:]
     n, k2 = op.roles["n"][-1], op.roles["k2"][-1]
 
@@ -326,18 +291,17 @@ def _attention_tilings(op: Op, chip: Chip, pipeline: str) -> Iterator[Knobs]:
 
     heights = usable(queries[0], _ATTENTION_ROWS, (4, 8)) if queries else [1]
     widths = [width for width in range(lanes // 2, 129, lanes // 2) if divides(op, n, width)] or [lanes]
-    for height, width, step in itertools.product(heights, widths, usable(k2, _KEYS, (8, 16))):
+    for height, width, step in itertools.product(heights, widths, usable(k2, _ATTENTION_KEYS, (8, 16))):
         if height * step * (width + op.extent("k1")) > _ATTENTION_MOST_UNROLLED_VECTORS * lanes:
             continue
+        vector = {**dict.fromkeys(queries, height), n: width}
         for rows in sorted({height * max(count // height, 1) for count in (16, 64)} if queries else {1}):
             block = {loop: min(rows, -(-op.sizes[loop] // height) * height) for loop in queries}
             yield {
-                "pipeline": pipeline,
+                "pipeline": default["pipeline"],
                 "distribution": spread(op, {**block, n: max(op.sizes[n], width)}, parallel=1),
-                "vector_common_parallel": spread(
-                    op, {**dict.fromkeys(queries, height), n: width}, parallel=1
-                ),
-                "vector_reduction": spread(op, {**dict.fromkeys(op.roles["k2"], 1), k2: step}),
+                "vector_common_parallel": spread(op, vector, parallel=1),
+                "vector_reduction": key_step(op, step),
             }
 
 
@@ -363,6 +327,6 @@ def _attention_estimate(op: Op, chip: Chip, points: Sequence[Knobs]) -> Estimate
     step = table.product("vector_reduction", op.roles["k2"])
     scores = (op.extent("k1") + 16) / np.minimum(step, lanes) * (1 + 1 / height)
     values = np.ceil(width / lanes) * (1 + 1 / height + 2 / step)
-    busy = balance(table, op, chip)
+    busy = _balance(table, op, chip)
     cost = op.extent("n") / width * (scores + values) / busy
     return Estimate(cost, {"height": height, "width": width, "step": step, "balance": busy})

@@ -11,13 +11,7 @@ from concurrent.futures import Future
 from dataclasses import replace
 
 from specmgr.core.errors import CompileError, WorkerError
-from specmgr.core.records import (
-    DEFAULT,
-    HEURISTIC,
-    Config,
-    Dispatch,
-    Knobs,
-)
+from specmgr.core.records import DEFAULT, HEURISTIC, Config, Dispatch, Knobs
 from specmgr.core.worker import Worker, in_background
 from specmgr.generators.iree import in_place_of_microkernel
 from specmgr.iree import spec_passes
@@ -28,12 +22,11 @@ from specmgr.iree.ir.mlir import bytecode
 from specmgr.iree.ir.ops import compute_ops
 from specmgr.iree.quirks.miscompiles import is_miscompiled
 from specmgr.iree.release import EMBEDDED_SPEC, GPU_HEURISTICS_FLAG, ONE_THREAD_FLAG
-from specmgr.iree.spec_passes import as_a_spec_sees
 from specmgr.iree.target import Chip
 from specmgr.specs.apply import apply_spec
 
 Heuristics = Sequence[Future[list[tuple[Dispatch, Config]]]]
-"""The configs that each of some compilers chooses, each after its dispatch."""
+"""For each compiler, the (dispatch, config) pairs that it chooses."""
 
 _NO_FLAG = "no flag"
 _TIMEOUT_S = 120.0
@@ -86,7 +79,7 @@ def _ask(
     with worker:
         for dispatch in dispatches:
             with contextlib.suppress(WorkerError):  # A heuristic that crashes offers no config.
-                config = worker.call(heuristic_config, dispatch, timeout_s=_TIMEOUT_S)
+                config = worker.call(_heuristic_config, dispatch, timeout_s=_TIMEOUT_S)
                 if config and config != dispatch.default and not is_miscompiled(dispatch, chip, config):
                     knobs = {**config.knobs, HEURISTIC: flag}
                     config = in_place_of_microkernel(dispatch, replace(config, knobs=knobs))
@@ -94,12 +87,12 @@ def _ask(
     return found
 
 
-def heuristic_config(compiler: Compiler, dispatch: Dispatch) -> Config | None:
-    """Return what this compiler's heuristics choose for the ops as a rule sees them, if a rule can say the same."""
+def _heuristic_config(compiler: Compiler, dispatch: Dispatch) -> Config | None:
+    """Return the config that this compiler's heuristics choose for a dispatch, or None if no rule could set it."""
     code = dispatch.module
     try:
         if dispatch.rewrite:
-            module = as_a_spec_sees(compiler, compiler.parse(code))
+            module = spec_passes.as_a_spec_sees(compiler, compiler.parse(code))
             spec_passes.apply(compiler, module, dispatch.rewrite.passes)
             del module.attributes[EMBEDDED_SPEC]
             code = bytecode(module)

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from specmgr.core.ops import Op
 from specmgr.core.records import Knob, Knobs, tiles
-from specmgr.iree.target import Chip
-from specmgr.search.space import Choices, Column
+from specmgr.search.space import Column
 
 # A padded tile with more than this share of extra work is unlikely to win, so it is left out.
 _MOST_WASTE = 0.35
@@ -27,7 +27,7 @@ def divides(op: Op, loop: int, tile: int) -> bool:
 
 
 def fits(op: Op, loop: int, tile: int, smallest: int = 1) -> bool:
-    """Whether a tile divides the loop, or is worth a partial last tile because few tiles do."""
+    """Whether to offer a tile for a loop: it divides the loop, or few tiles do and this one wastes little."""
     size = op.sizes[loop]
     if divides(op, loop, tile):
         return True
@@ -42,8 +42,18 @@ def covers(op: Op, loop: int, tile: int, unit: int) -> bool:
 
 
 def spread(op: Op, sizes: Mapping[int, int], parallel: int = 0, reduction: int = 0) -> tuple[int, ...]:
-    """Return one entry for each loop: from `sizes`, or else the value for its kind of loop."""
+    """Return one entry for each loop: from `sizes`, or else `parallel` or `reduction`, by the kind of loop."""
     return tuple(sizes.get(i, reduction if i in op.reductions else parallel) for i in range(len(op.sizes)))
+
+
+def key_step(op: Op, keys: int) -> tuple[int, ...]:
+    """Return the reduction tile with which an attention takes so many keys in each step."""
+    *outer, inner = op.roles["k2"]
+    return spread(op, {**dict.fromkeys(outer, 1), inner: keys})
+
+
+def gpu_knobs(pipeline: str, threads: Knob, subgroup_size: Knob) -> Knobs:
+    return {"pipeline": pipeline, "threads": threads, "subgroup_size": subgroup_size}
 
 
 class Table:
@@ -57,11 +67,11 @@ class Table:
     def number(self, name: str, absent: int = 0) -> Column:
         return np.array([point.get(name, absent) for point in self._points], float)
 
-    def has(self, name: str) -> Column:
-        return np.array([bool(point.get(name)) for point in self._points], float)
+    def has(self, name: str) -> NDArray[np.bool_]:
+        return np.array([bool(point.get(name)) for point in self._points], bool)
 
     def tiles(self, name: str) -> Column:
-        """Return a row for each point, with 0 where it has no such knob, or one for other loops."""
+        """Return a row of sizes for each point. It is all 0 if the knob is absent, or has another number of loops."""
         if name not in self._tiles:
             blank = (0,) * len(self._sizes)
             rows = [row if len(row := tiles(point, name)) == len(blank) else blank for point in self._points]
@@ -79,14 +89,3 @@ class Table:
         counts = np.where(sizes > 0, np.ceil(self._sizes[chosen] / np.maximum(sizes, 1)), 1)
         count: Column = counts.prod(axis=1)
         return count
-
-
-def gpu_knobs(pipeline: str, threads: Knob, subgroup_size: Knob) -> Knobs:
-    return {"pipeline": pipeline, "threads": threads, "subgroup_size": subgroup_size}
-
-
-def function_knobs(chip: Chip, flush_denormals: bool) -> Choices:
-    """Return the fine knobs that any GPU kernel has. Only AMD's back end reads them."""
-    if chip.backend != "hip":
-        return {}
-    return {"waves_per_eu": (1, 2, 4, 8), **({"flush_denormals": (1,)} if flush_denormals else {})}

@@ -11,7 +11,7 @@ from specmgr.core.ops import Op, Operand
 from specmgr.core.records import Annotation, Config, Dispatch, Knobs, tiles
 from specmgr.generators.iree.gpu import limits, matmul_cost
 from specmgr.generators.iree.gpu.limits import can_share_copy
-from specmgr.generators.iree.tiles import Table, divides, fits, gpu_knobs, powers_of_two, spread
+from specmgr.generators.iree.tiles import Table, divides, fits, gpu_knobs, key_step, powers_of_two, spread
 from specmgr.iree.knobs import PLAIN_COPY, basis, gpu_config, gpu_lowering, mma_attribute
 from specmgr.iree.target import Chip, Mma, shared_bytes
 from specmgr.search.space import Choices, Estimate, Space
@@ -19,14 +19,28 @@ from specmgr.search.space import Choices, Estimate, Space
 _ROW_INSTRUCTIONS = (1, 2, 3, 4)
 _KEY_INSTRUCTIONS = (1, 2, 3, 4, 6, 8, 16)
 _WIDEST_COLUMNS = 256
+_FEW_QUERIES = 16
 
 
-def mma_tilings(dispatch: Dispatch, chip: Chip) -> Iterator[Knobs]:
+def space(dispatch: Dispatch, chip: Chip) -> Space:
+    op = dispatch.op
+    tilings = list(_mma_tilings(dispatch, chip))
+    rows = (tiles(tiling, "workgroup")[op.roles["m"][-1]] for tiling in tilings)
+    if min(max(rows, default=0), op.extent("m")) < _FEW_QUERIES:
+        tilings += _key_tilings(op, chip)
+        if op.extent("m") >= _FEW_QUERIES and not (dispatch.may_be_empty and any(op.dynamic)):
+            tilings += _query_tilings(op, chip)
+    if "flush_denormals" in dispatch.default.knobs:  # Keep the numerics that IREE chose.
+        tilings = [{**tiling, "flush_denormals": 1} for tiling in tilings]
+    return Space(tilings, partial(_config, dispatch), partial(_estimate, op, chip), _fine_knobs)
+
+
+def _mma_tilings(dispatch: Dispatch, chip: Chip) -> Iterator[Knobs]:
     """Yield tilings on matrix instructions. IREE masks partial tiles, so no length has to be a multiple."""
     op = dispatch.op
     if not all(op.roles[role] for role in ("m", "n", "k1", "k2")) or op.dynamic[op.roles["k1"][-1]]:
         return
-    m, n, _, k2 = (op.roles[role][-1] for role in ("m", "n", "k1", "k2"))
+    m, n, k2 = (op.roles[role][-1] for role in ("m", "n", "k2"))
     query, key, value = (operand.element for operand in op.operands[:3])
     width, subgroup_size = elements.bits(query) // 8, chip.subgroup_sizes[0]
     plain = [mma for mma in chip.mmas if mma.batch == 1 and not mma.name.startswith(("VD", "NV_WMMA"))]
@@ -37,11 +51,10 @@ def mma_tilings(dispatch: Dispatch, chip: Chip) -> Iterator[Knobs]:
         if (qk.m, qk.n) != (pv.m, pv.n):
             continue
         splits = itertools.product(_ROW_INSTRUCTIONS, powers_of_two(1, chip.max_threads // subgroup_size))
-        rows = [
-            (each * count * pv.m, count) for each, count in splits if fits(op, m, each * count * pv.m, pv.m)
-        ]
-        if not masking or dispatch.may_be_empty:  # One row at a time needs no mask along the queries.
-            rows += [] if divides(op, m, pv.m) else [(1, 1)]
+        heights = ((each * count * pv.m, count) for each, count in splits)
+        rows = [(height, count) for height, count in heights if fits(op, m, height, pv.m)]
+        if (not masking or dispatch.may_be_empty) and not divides(op, m, pv.m):
+            rows.append((1, 1))  # One row at a time needs no mask along the queries.
         unit = max(pv.k, qk.n)
         lengths = (unit * count for count in _KEY_INSTRUCTIONS if count == 1 or unit * count <= op.sizes[k2])
         steps = [step for step in lengths if fits(op, k2, step, unit)]
@@ -62,13 +75,12 @@ def mma_tilings(dispatch: Dispatch, chip: Chip) -> Iterator[Knobs]:
             if not whole and (not masks or _masks_clash(op, qk, tile_m, step)):
                 continue
             tile = {m: tile_m, n: tile_n, k2: step, **{loop: op.sizes[loop] for loop in op.roles["k1"]}}
+            promoted = tuple(i for i in range(3) if _can_promote(op, op.operands[i], tile, threads))
             yield {
                 **gpu_knobs("VectorDistribute", threads, subgroup_size),
                 "workgroup": spread(op, {m: tile_m, n: tile_n}, parallel=1),
-                "reduction": spread(op, {**dict.fromkeys(op.roles["k2"], 1), k2: step}),
-                "promote_operands": tuple(
-                    i for i in range(3) if _can_promote(op, op.operands[i], tile, threads)
-                ),
+                "reduction": key_step(op, step),
+                "promote_operands": promoted,
                 "qk_mma": qk.name,
                 "pv_mma": pv.name,
                 "subgroups": spread(op, {m: count}, parallel=1, reduction=1),
@@ -76,7 +88,7 @@ def mma_tilings(dispatch: Dispatch, chip: Chip) -> Iterator[Knobs]:
             }
 
 
-def query_tilings(op: Op, chip: Chip) -> Iterator[Knobs]:
+def _query_tilings(op: Op, chip: Chip) -> Iterator[Knobs]:
     """Yield tilings in which a lane, or a few, keeps one query, and a subgroup's lanes read the same keys."""
     if not all(op.roles[role] for role in ("m", "n", "k1", "k2")):
         return
@@ -95,7 +107,7 @@ def query_tilings(op: Op, chip: Chip) -> Iterator[Knobs]:
             yield {
                 **gpu_knobs("VectorDistribute", subgroups * subgroup_size, subgroup_size),
                 "workgroup": spread(op, {m: rows, n: op.sizes[n]}, parallel=1),
-                "reduction": spread(op, {**dict.fromkeys(op.roles["k2"], 1), k2: step}),
+                "reduction": key_step(op, step),
                 "lanes": spread(op, {m: subgroup_size // share}, parallel=1, reduction=1),
                 "lanes_per_query": share,
                 "subgroups": spread(op, {m: subgroups}, parallel=1, reduction=1),
@@ -103,7 +115,7 @@ def query_tilings(op: Op, chip: Chip) -> Iterator[Knobs]:
             }
 
 
-def key_tilings(op: Op, chip: Chip) -> Iterator[Knobs]:
+def _key_tilings(op: Op, chip: Chip) -> Iterator[Knobs]:
     """Yield tilings in which a workgroup has one query, as in decoding, and each lane takes one key at a time."""
     if not (op.roles["n"] and op.roles["k1"] and op.roles["k2"]):
         return
@@ -119,7 +131,7 @@ def key_tilings(op: Op, chip: Chip) -> Iterator[Knobs]:
             yield {
                 **gpu_knobs("VectorDistribute", max(keys, subgroup_size), subgroup_size),
                 "workgroup": spread(op, {n: tile_n}, parallel=1),
-                level: spread(op, {**dict.fromkeys(op.roles["k2"], 1), k2: keys}),
+                level: key_step(op, keys),
                 "lanes": spread(op, {k2: min(keys, subgroup_size)}, parallel=1, reduction=1),
                 "subgroups": spread(op, {k2: max(keys // subgroup_size, 1)}, parallel=1, reduction=1),
                 "vector": vector,
@@ -174,28 +186,13 @@ def _transposes(mma: Mma) -> bool:
     return not mma.name.startswith(("NV_", "WMMAR3"))
 
 
-_FEW_QUERIES = 16
-
-
-def space(dispatch: Dispatch, chip: Chip) -> Space:
-    op = dispatch.op
-    tilings = list(mma_tilings(dispatch, chip))
-    rows = (tiles(tiling, "workgroup")[op.roles["m"][-1]] for tiling in tilings)
-    if min(max(rows, default=0), op.extent("m")) < _FEW_QUERIES:
-        tilings += key_tilings(op, chip)
-        if op.extent("m") >= _FEW_QUERIES and not (dispatch.may_be_empty and any(op.dynamic)):
-            tilings += query_tilings(op, chip)
-    if "flush_denormals" in dispatch.default.knobs:  # Keep the numerics that IREE chose.
-        tilings = [{**tiling, "flush_denormals": 1} for tiling in tilings]
-    return Space(tilings, partial(_config, dispatch), partial(_estimate, op, chip), _fine_knobs)
-
-
 def _fine_knobs(tiling: Knobs) -> Choices:
     if "qk_mma" not in tiling:
         return {}
     promoted = tiles(tiling, "promote_operands")
     choices: Choices = {"unpadded_banks": (1,), "reorder": (1,)}
-    return {**choices, "promote_operands": (promoted[1:],)} if 0 in promoted else choices
+    without_queries = tuple(index for index in promoted if index != 0)
+    return {**choices, "promote_operands": (without_queries,)} if 0 in promoted else choices
 
 
 def _config(dispatch: Dispatch, knobs: Knobs) -> Config:
@@ -207,7 +204,8 @@ def _config(dispatch: Dispatch, knobs: Knobs) -> Config:
         entries = [f"subgroup_basis = {basis(tiles(knobs, 'subgroups'), loops)}"]
         if "qk_mma" in knobs:
             entries.append(f"mma_kind = {mma_attribute(knobs[f'{name}_mma'], 'col_major' in knobs)}")
-            entries += _promotion(operands)
+            if operands:
+                entries += [f"promote_operands = {list(operands)}", _plain_copies(operands)]
         else:
             along, lanes = op.roles[vectorized][-1], list(tiles(knobs, "lanes"))
             lanes[along] = int(str(knobs.get("lanes_per_query", 1)))
@@ -215,15 +213,16 @@ def _config(dispatch: Dispatch, knobs: Knobs) -> Config:
             entries += [f"lane_basis = {basis(tuple(lanes), loops)}", f"thread = {thread}"]
         return f"{name}_attrs = {{lowering_config = {gpu_lowering({}, *entries)}}}"
 
-    qk = matmul("qk", "n", "k1", [operand for operand in promoted if operand < 2])
-    pv = matmul("pv", "k1", "n", [1] * (2 in promoted))
+    qk = matmul("qk", without="n", vectorized="k1", operands=[index for index in promoted if index < 2])
+    # The values are operand 2 of the attention, and operand 1 of its second matmul.
+    pv = matmul("pv", without="k1", vectorized="n", operands=[1] if 2 in promoted else [])
     decomposition = Annotation(dispatch.root or 0, "decomposition_config", f"{{{pv}, {qk}}}")
-    return gpu_config(knobs, gpu_lowering(knobs, *_promotion(promoted)[1:]), (decomposition,))
+    lowering = gpu_lowering(knobs, _plain_copies(promoted)) if promoted else gpu_lowering(knobs)
+    return gpu_config(knobs, lowering, (decomposition,))
 
 
-def _promotion(operands: Sequence[int]) -> list[str]:
-    types = ", ".join([PLAIN_COPY] * len(operands))
-    return [f"promote_operands = {list(operands)}", f"promotion_types = [{types}]"] if operands else []
+def _plain_copies(operands: Sequence[int]) -> str:
+    return f"promotion_types = [{', '.join([PLAIN_COPY] * len(operands))}]"
 
 
 def _estimate(op: Op, chip: Chip, points: Sequence[Knobs]) -> Estimate:
@@ -233,14 +232,12 @@ def _estimate(op: Op, chip: Chip, points: Sequence[Knobs]) -> Estimate:
     m, n = (table.product("workgroup", op.roles[role]) for role in "mn")
     step = table.product("reduction", op.roles["k2"]) * table.product("partial_reduction", op.roles["k2"])
     steps = np.ceil(op.extent("k2") / step)
-    matrix = table.has("qk_mma") > 0
-    by_key = ~matrix & (table.has("lanes_per_query") == 0)
+    matrix = table.has("qk_mma")
+    by_key = ~matrix & ~table.has("lanes_per_query")
     tile_bytes = step * (depth + n) * width
     subgroups = threads / table.number("subgroup_size", 1)
-    memory = (
-        tile_bytes / limits.GLOBAL_BYTES_PER_CYCLE
-        + ~by_key * tile_bytes * subgroups / limits.SHARED_BYTES_PER_CYCLE
-    )
+    shared_cycles = np.where(by_key, 0, tile_bytes * subgroups / limits.SHARED_BYTES_PER_CYCLE)
+    memory = tile_bytes / limits.GLOBAL_BYTES_PER_CYCLE + shared_cycles
     rows = np.where(matrix, np.maximum(m, _FEW_QUERIES), m)  # An instruction takes as long for one row.
     compute = rows * step * ((depth + n) / np.where(matrix, 4096 / width, 128) + 1 / 16) + m * n / 32
     held = np.where(by_key, m * n, m * (n + step + depth * width / 4) / threads)

@@ -17,7 +17,6 @@ from specmgr.search.space import Column, Descriptors, Estimate
 PRETRAINED_BACKEND = "cuda"
 """The back end that the model was trained on. The descriptors leave out the knobs that only others have."""
 
-
 _KINDS = ("contraction", "convolution", "attention", "reduction", "elementwise")
 _PRESENT = ("mma_kind", "qk_mma", "igemm", "padding", "partial_reduction")
 _VECTOR_BYTES = 16
@@ -42,9 +41,8 @@ def describe(
     columns = {name: np.log2(trait) for name, trait in found.traits.items()}
     columns["cost"] = np.log2(found.cost / volume)
     columns |= {name: np.array([name in point for point in points], float) for name in _PRESENT}
-    columns["distributes_vectors"] = np.array(
-        [p.get("pipeline") == "VectorDistribute" for p in points], float
-    )
+    distributed = [point.get("pipeline") == "VectorDistribute" for point in points]
+    columns["distributes_vectors"] = np.array(distributed, float)
     columns |= fine_descriptors(points)
     loops = _loop_descriptors(op, chip, points)
     if op.as_matmul and columns["igemm"].any():
@@ -82,7 +80,8 @@ def _loop_descriptors(op: Op, chip: Chip, points: Sequence[Knobs]) -> dict[str, 
             columns[f"{name}_{level}"] = np.log2(table.product(level, loops))
     columns["reduction_subgroups"] = np.log2(table.product("subgroup_basis", op.reductions))
     inputs = [operand for operand in op.operands[: -op.outputs] if operand.loops] or [op.operands[-1]]
-    for name, operand in {"first": inputs[0], "second": inputs[:2][-1], "result": op.operands[-1]}.items():
+    second = inputs[1] if len(inputs) > 1 else inputs[0]
+    for name, operand in {"first": inputs[0], "second": second, "result": op.operands[-1]}.items():
         found = _operand_descriptors(op, operand, table, tile, covered)
         columns |= {f"{name}_{key}": column for key, column in found.items()}
     return columns
@@ -100,7 +99,7 @@ def _operand_descriptors(
     return {
         "width": math.log2(width) * ones,
         "bytes": math.log2(width * math.prod(op.sizes[loop] for loop in loops) or 1) * ones,
-        "along_reduction": bool(set(row) & set(op.reductions)) * ones,
+        "along_reduction": float(any(loop in op.reductions for loop in row)) * ones,
         "alignment": math.log2(math.gcd(length_bytes, _VECTOR_BYTES)) * ones,
         "row_bytes": np.log2(row_bytes),
         "odd_row": _is_odd(row_bytes),

@@ -25,11 +25,21 @@ _ODD_COUNTS = (3, 6, 12, 24, 48, 96, 192, 384, 768)
 def space(
     op: Op, chip: Chip, points: Iterable[Knobs], config: Callable[[Knobs], Config] = gpu_config
 ) -> Space:
-    return Space(list(points), config, partial(estimate, op, chip))
+    return Space(list(points), config, partial(_estimate, op, chip))
+
+
+def elementwise_space(dispatch: Dispatch, chip: Chip) -> Space:
+    op = dispatch.op
+    tilings = block_tilings(op, chip)
+    if not op.operands[-1].type.startswith("memref"):
+        return space(op, chip, tilings)
+    # A copy between slices is on buffers already. It has a pipeline of its own, with no thread tiles.
+    flat = (tiling for tiling in tilings if max(tiles(tiling, "thread")[:-1], default=1) == 1)
+    return space(op, chip, ({**tiling, "pipeline": "Distribute"} for tiling in flat), buffer_copy_config)
 
 
 def serial_space(dispatch: Dispatch, chip: Chip) -> Space:
-    """Build the space of a sort or a scan. One thread goes through a whole row, so a config only shares those out."""
+    """Build the space of a sort or a scan. One thread goes through a whole row, so a config only distributes rows."""
     return space(dispatch.op, chip, whole_row_tilings(dispatch.op, chip))
 
 
@@ -77,7 +87,7 @@ def _blocks(op: Op, chip: Chip) -> Iterator[Knobs]:
             yield from _for_each_subgroup_size(op, chip, workgroup, thread, threads)
 
 
-def estimate(op: Op, chip: Chip, points: Sequence[Knobs]) -> Estimate:
+def _estimate(op: Op, chip: Chip, points: Sequence[Knobs]) -> Estimate:
     """Estimate these tilings, and also reductions that are split among threads."""
     table = Table(op, points)
     threads = table.number("threads", 1)
@@ -119,14 +129,3 @@ def _for_each_subgroup_size(
             "workgroup": spread(op, workgroup, parallel=1),
             "thread": spread(op, thread, parallel=1),
         }
-
-
-def elementwise_space(dispatch: Dispatch, chip: Chip) -> Space:
-    op = dispatch.op
-    tilings = block_tilings(op, chip)
-    if not op.operands[-1].type.startswith("memref"):
-        return space(op, chip, tilings)
-    # A copy between slices is on buffers already. It has a pipeline of its own, with no thread tiles.
-    flat = (tiling for tiling in tilings if max(tiles(tiling, "thread")[:-1], default=1) == 1)
-    blocks = ({**tiling, "pipeline": "Distribute"} for tiling in flat)
-    return space(op, chip, blocks, buffer_copy_config)

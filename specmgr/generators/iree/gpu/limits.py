@@ -1,4 +1,8 @@
-"""A coarse model of a GPU, which says what fits it and ranks configs before any has run."""
+"""A coarse model of a GPU, which says what fits it and ranks configs before any has run.
+
+Its constants are round figures that hold for recent chips of both vendors to within a small factor.
+The search corrects the rest from measurements.
+"""
 
 import math
 from collections.abc import Sequence
@@ -9,17 +13,12 @@ import numpy as np
 from specmgr.iree.target import Chip
 from specmgr.search.space import Column, Estimate
 
-# A coarse model of a GPU, which ranks configs before any has run.
-#
-# Its constants are round figures that hold for recent chips of both vendors to within a small factor.
-# The search corrects the rest from measurements.
-
-
 GLOBAL_BYTES_PER_CYCLE = 32
 SHARED_BYTES_PER_CYCLE = 128
 CACHE_LINE_BYTES = 128
 BASE_REGISTERS = 24
 
+_VECTOR_BITS = 128
 _LATENCY_CYCLES = 600
 _USUAL_COMPUTE_UNITS = 128
 _WORKGROUPS_PER_UNIT = 32
@@ -52,9 +51,8 @@ def estimate(chip: Chip, demand: Demand, **traits: Column) -> Estimate:
     units = compute_units(chip)
     limit = np.minimum(chip.registers, chip.unit_registers / demand.threads)
     by_registers = chip.unit_registers / (np.minimum(demand.registers, limit) * demand.threads)
-    by_shared_memory = (chip.unit_shared_bytes or chip.shared_memory_bytes) / np.maximum(
-        demand.shared_bytes, 1
-    )
+    unit_shared_bytes = chip.unit_shared_bytes or chip.shared_memory_bytes
+    by_shared_memory = unit_shared_bytes / np.maximum(demand.shared_bytes, 1)
     by_threads = np.minimum(chip.unit_threads / demand.threads, _WORKGROUPS_PER_UNIT)
     room = np.minimum.reduce([by_registers, by_shared_memory, by_threads])
     per_unit = np.ceil(demand.workgroups / units)
@@ -79,13 +77,10 @@ def estimate(chip: Chip, demand: Demand, **traits: Column) -> Estimate:
     )
 
 
-_VECTOR_BITS = 128
-
-
 def can_share_copy(shape: Sequence[int], element_bits: int, threads: int) -> bool:
     """Whether IREE finds a layout in which the threads copy a tile of this shape together.
 
-    It cuts the tile into vectors, and deals the threads out over the dimensions from the innermost one. At each
+    It cuts the tile into vectors, and distributes the threads over the dimensions from the innermost one. At each
     dimension, either the vectors must divide the threads that are left, or those threads must divide the vectors.
     Otherwise it reports "failed to derive layout for promoted read-like op".
     """

@@ -21,13 +21,16 @@ from specmgr.search.space import Choices, Estimate, Space
 
 _SKINNY = 8
 _FEW_TILINGS = 24
+_SCALED_INPUTS = (0, 1, 2, 3)
+_DATA_TILED_STEPS = (1, 2, 4, 8)
+_DATA_TILED_PROMOTIONS = ((0, 1), (0,), (1,), ())
 
 
 def contraction_space(dispatch: Dispatch, chip: Chip) -> Space:
     op = dispatch.op
     if op.form == "data_tiled":
-        return data_tiled_space(dispatch, chip)
-    if op.form == "scaled" and (scaled := scaled_space(op, chip)):
+        return _data_tiled_space(dispatch, chip)
+    if op.form == "scaled" and (scaled := _scaled_space(op, chip)):
         return scaled
     tilings = list(matmul_tilings.mma_tilings(op, chip, distributed=True))
     if not tilings and op.roles["m"] and op.roles["n"]:
@@ -47,9 +50,10 @@ def convolution_space(dispatch: Dispatch, chip: Chip) -> Space:
     tilings: list[Knobs] = []
     if gemm is not None and gemm.roles["m"] and gemm.roles["n"]:
         tilings += matmul_tilings.mma_tilings(gemm, chip, distributed=False, igemm=1)
-        tilings += (
-            _direct_tilings(op, chip) if tilings else matmul_tilings.thread_tilings(gemm, chip, igemm=1)
-        )
+        if tilings:
+            tilings += _direct_tilings(op, chip)
+        else:
+            tilings += matmul_tilings.thread_tilings(gemm, chip, igemm=1)
     if gemm is None or not tilings:
         return elementwise.space(op, chip, block_tilings(op, chip))
     direct = _direct_view(op)
@@ -58,7 +62,7 @@ def convolution_space(dispatch: Dispatch, chip: Chip) -> Space:
         return matmul_config.config(gemm if knobs.get("igemm") else direct, chip, knobs)
 
     def estimate(points: Sequence[Knobs]) -> Estimate:
-        implicit = np.array([bool(point.get("igemm")) for point in points])
+        implicit = Table(op, points).has("igemm")
         one, other = matmul_cost.estimate(gemm, chip, points), matmul_cost.estimate(direct, chip, points)
         traits = {name: np.where(implicit, one.traits[name], other.traits[name]) for name in one.traits}
         handicap = matmul_cost.DIRECT_CONVOLUTION if matmul_cost.has_mfma(chip) else 1
@@ -84,11 +88,8 @@ def _direct_tilings(op: Op, chip: Chip) -> Iterator[Knobs]:
         yield from (tiling for tiling in tilings if "padding" not in tiling)
 
 
-_INPUTS = (0, 1, 2, 3)
-
-
-def scaled_space(op: Op, chip: Chip) -> Space | None:
-    """Return None where the chip has no instruction for the op's types and block size."""
+def _scaled_space(op: Op, chip: Chip) -> Space | None:
+    """Build the space of a block-scaled matmul, unless the chip has no instruction for its types and block size."""
     if len(op.roles["block"]) != 1 or len(op.roles["k"]) < 2:
         return None
     view, size = _in_blocks(op), op.extent("block")
@@ -96,11 +97,11 @@ def scaled_space(op: Op, chip: Chip) -> Space | None:
     mmas = tuple(replace(mma, k=mma.k // size, types=_types(view)) for mma in usable)
     chip = replace(chip, mmas=mmas)
     plain = matmul_tilings.mma_tilings(view, chip, distributed=False, unpadded_banks=1)
-    tilings = [{**tiling, "promote_operands": _INPUTS} for tiling in plain if "padding" not in tiling]
+    tilings = [{**tiling, "promote_operands": _SCALED_INPUTS} for tiling in plain if "padding" not in tiling]
     if not tilings:
         return None
     estimate = partial(matmul_cost.estimate, view, chip)
-    return Space(tilings, partial(_config, op), estimate, partial(_fine_knobs, op, chip))
+    return Space(tilings, partial(_scaled_config, op), estimate, _scaled_fine_knobs)
 
 
 def _types(op: Op) -> tuple[str, str, str]:
@@ -126,15 +127,15 @@ def _in_blocks(op: Op) -> Op:
     )
 
 
-def _fine_knobs(op: Op, chip: Chip, tiling: Knobs) -> Choices:
+def _scaled_fine_knobs(tiling: Knobs) -> Choices:
     """Offer a swizzle for whole rows of banks, and no prefetching. IREE crashes on three stages here."""
     whole_rows = all(map(is_power_of_two, (*tiles(tiling, "workgroup"), *tiles(tiling, "reduction"))))
     return {"prefetch": (0,), **({"promotion": ("swizzle",)} if whole_rows else {})}
 
 
-def _config(op: Op, knobs: Knobs) -> Config:
-    lhs, rhs, _ = _types(op)
-    entries = [f"mma_kind = {scaled_mma_attribute(knobs['mma_kind'], *_types(op))}"]
+def _scaled_config(op: Op, knobs: Knobs) -> Config:
+    lhs, rhs, accumulator = _types(op)
+    entries = [f"mma_kind = {scaled_mma_attribute(knobs['mma_kind'], lhs, rhs, accumulator)}"]
     if "promotion" in knobs:
         entries.append(f"promotion_types = [{_swizzle(lhs)}, {_swizzle(rhs)}, {PLAIN_COPY}, {PLAIN_COPY}]")
     others = {name: value for name, value in knobs.items() if name != "mma_kind"}
@@ -142,23 +143,16 @@ def _config(op: Op, knobs: Knobs) -> Config:
 
 
 def _swizzle(element: str) -> str:
-    row, vector = (
-        size * 8 // elements.bits(element) for size in (CACHE_LINE_BYTES, matmul_tilings.COPY_BYTES)
-    )
-    return swizzled_copy(row, vector)
+    bits = elements.bits(element)
+    return swizzled_copy(row=CACHE_LINE_BYTES * 8 // bits, vector=matmul_tilings.COPY_BYTES * 8 // bits)
 
 
-# Data-tiled matmuls on a GPU.
-#
-# The encoding has fixed the instruction, the workgroup's tile and its threads. A config still chooses how many
-# tiles of K go into one step, which operands pass through shared memory, and how far ahead they are fetched.
+def _data_tiled_space(dispatch: Dispatch, chip: Chip) -> Space:
+    """Build the space of a data-tiled matmul.
 
-
-_STEPS = (1, 2, 4, 8)
-_PROMOTIONS = ((0, 1), (0,), (1,), ())
-
-
-def data_tiled_space(dispatch: Dispatch, chip: Chip) -> Space:
+    The encoding has fixed the instruction, the workgroup's tile and its threads. A config still chooses how many
+    tiles of K go into one step, which operands pass through shared memory, and how far ahead they are fetched.
+    """
     op, default = dispatch.op, dispatch.default.knobs
     k = op.roles["k"][-1]
     tilings: list[Knobs] = [
@@ -169,7 +163,7 @@ def data_tiled_space(dispatch: Dispatch, chip: Chip) -> Space:
             "unpadded_banks": 1,
             **({"promote_operands": promoted} if promoted else {}),
         }
-        for step, promoted in itertools.product(_STEPS, _PROMOTIONS)
+        for step, promoted in itertools.product(_DATA_TILED_STEPS, _DATA_TILED_PROMOTIONS)
         if divides(op, k, step)
         and step * sum(op.operands[index].tile_bytes for index in promoted) <= chip.shared_memory_bytes
     ]

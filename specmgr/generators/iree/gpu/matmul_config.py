@@ -1,18 +1,17 @@
-"""The config that a matmul's knobs stand for, and the fine knobs of each of its tilings."""
+"""The config that a matmul's knobs stand for, the fine knobs of each tiling, and the interchange of its loops."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 
 from specmgr.core.ops import Op
-from specmgr.core.records import Annotation, Config, Knobs, tiles
+from specmgr.core.records import Config, Knobs, tiles
 from specmgr.generators.iree.gpu.limits import CACHE_LINE_BYTES
 from specmgr.generators.iree.gpu.matmul_tilings import COPY_BYTES, mma_tilings, widths
 from specmgr.generators.iree.tiles import is_power_of_two
 from specmgr.iree.knobs import (
     DIRECT_LOAD,
     PLAIN_COPY,
-    annotated,
     conditional_transpose,
     gpu_config,
     gpu_lowering,
@@ -70,7 +69,8 @@ def _other_stage_counts(op: Op, chip: Chip, tiling: Knobs) -> tuple[int, ...]:
     sizes = _tile_sizes(op, chip, tiling)
     m, n, k = (math.prod(sizes[loop] for loop in op.roles[role]) for role in "mnk")
     even = tiling["pipeline"] != "TileAndFuse" or math.gcd(m, n) * k % int(str(tiling["threads"])) == 0
-    return (0 if tiling.get("prefetch") else 2, *((3,) if even else ()))
+    other = 0 if tiling.get("prefetch") else 2
+    return (other, 3) if even else (other,)
 
 
 def config(op: Op, chip: Chip, knobs: Knobs) -> Config:
@@ -115,8 +115,10 @@ def _transposes(op: Op, tiling: Knobs) -> bool:
     if len(op.sizes) - len(op.reductions) != 2 or "padding" in tiling or min(grid := _grid(op, tiling)) < 2:
         return False
     rows, columns = grid
+    # This is IREE's own estimate of the tile loads, for the number of compute units that `config` states.
     first = min(columns, rows**2)
-    return tiling["pipeline"] == "VectorDistribute" or 2 * rows < (first - rows**2 // -first) * 4 // 5
+    plain_loads, transposed_loads = first + math.ceil(rows**2 / first), 2 * rows
+    return tiling["pipeline"] == "VectorDistribute" or transposed_loads < plain_loads * 4 // 5
 
 
 def _promotion(op: Op, chip: Chip, knobs: Knobs, operand: int) -> str:
@@ -133,35 +135,24 @@ def _promotion(op: Op, chip: Chip, knobs: Knobs, operand: int) -> str:
     return swizzled_copy(row, COPY_BYTES // width)
 
 
-# Work around IREE's wrong results for a matmul whose N loop comes before its M loop, on NVIDIA.
-#
-# IREE lays out the result's tile in the order of the loops, and never puts a thread's 2x2 fragment of it back in
-# the order that `mma.sync` takes. Half of the results then land in the wrong places. Every 1x1 convolution with
-# its channels first is such a matmul, and IREE's own config for it is wrong too.
-#
-# The interchange is for matrix instructions alone. It leaves the result's indexing map a permutation, and IREE's
-# `ContractToChainFMA` then transposes each thread's tile of the result by mistake.
-
-
 def needs_interchange(op: Op, chip: Chip) -> bool:
-    return is_transposed(op, chip) and any(
-        mma_tilings(interchanged(op, safe_order(op)), chip, distributed=True)
-    )
+    """Whether to reorder the op's loops, to work around the fault that `is_transposed` describes."""
+    return is_transposed(op, chip) and any(mma_tilings(interchanged(op), chip, distributed=True))
 
 
 def survives_interchange(op: Op, knobs: Knobs) -> bool:
-    """Whether a tiling has a matrix instruction, or else gives each thread a tile that is its own transpose."""
+    """Whether a tiling has a matrix instruction, or else gives each thread a tile that is its own transpose.
+
+    The interchange leaves the result's indexing map a permutation. Without a matrix instruction, IREE's
+    `ContractToChainFMA` then transposes each thread's tile of the result by mistake.
+    """
     thread = tiles(knobs, "thread")
     return "mma_kind" in knobs or sum(thread[loop] > 1 for loop in op.parallel if thread) < 2
 
 
-def safe_order(op: Op) -> tuple[int, ...]:
-    """Return the old loop for each new one, in an order with the N loops behind the other parallel loops."""
-    moved = iter(sorted(op.parallel, key=lambda loop: loop in op.roles["n"]))
-    return tuple(loop if loop in op.reductions else next(moved) for loop in range(len(op.sizes)))
-
-
-def interchanged(op: Op, order: Sequence[int]) -> Op:
+def interchanged(op: Op) -> Op:
+    """Return the op with its N loops after its other parallel loops."""
+    order = _safe_order(op)
     operands = tuple(
         replace(operand, loops=tuple(tuple(map(order.index, dim)) for dim in operand.loops))
         for operand in op.operands
@@ -178,11 +169,14 @@ def interchanged(op: Op, order: Sequence[int]) -> Op:
     )
 
 
-def interchanged_knobs(knobs: Knobs, order: Sequence[int]) -> Knobs:
+def interchanged_knobs(op: Op, knobs: Knobs) -> Knobs:
+    """Reorder the tile sizes of a config for the op, so that they are for `interchanged(op)`."""
+    order = _safe_order(op)
     by_loop = (name for name in knobs if len(tiles(knobs, name)) == len(order) and name != "promote_operands")
     return {**knobs, **{name: tuple(tiles(knobs, name)[loop] for loop in order) for name in by_loop}}
 
 
-def with_maps_of(op: Op, root: int, config: Config) -> Config:
-    """Make a config interchange the op's parallel loops, by giving the op other indexing maps."""
-    return annotated(config, Annotation(root, "indexing_maps", op.maps))
+def _safe_order(op: Op) -> tuple[int, ...]:
+    """Return the old loop for each loop of `interchanged(op)`."""
+    moved = iter(sorted(op.parallel, key=lambda loop: loop in op.roles["n"]))
+    return tuple(loop if loop in op.reductions else next(moved) for loop in range(len(op.sizes)))

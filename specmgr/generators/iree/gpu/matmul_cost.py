@@ -1,4 +1,10 @@
-"""Estimate a matmul's tilings from their reuse of data, their registers and their shared memory."""
+"""Estimate a matmul's tilings from their reuse of data, their registers and their shared memory.
+
+For AMD's MFMA instructions, factors correct the estimate by what AMD's published winners have in common. Those for
+matmuls are a conditional logit fit to the winners of half of the public specs, with the terms that cross-validation
+within that half kept. `benchmarks/amd_winners.py` reports on the other half. The factors only order a search's trials,
+and rule no tiling out.
+"""
 
 from collections.abc import Mapping, Sequence
 
@@ -9,8 +15,18 @@ from specmgr.core.records import Knobs
 from specmgr.generators.iree.gpu import limits
 from specmgr.generators.iree.gpu.matmul_tilings import COPY_BYTES, widths
 from specmgr.generators.iree.tiles import Table, divides
-from specmgr.iree.target import Chip, shared_bytes
+from specmgr.iree.target import Chip, Mma
 from specmgr.search.space import Column, Estimate
+
+DIRECT_CONVOLUTION = 1.75
+"""The factor for a convolution that is not an implicit GEMM."""
+
+_USUAL_SHARED_BYTES = 16 << 10
+_USUAL_THREADS = 256
+_MOST_ACCUMULATORS = 128
+_MOST_THREADS = 512
+_SECTOR_BYTES = 64
+_MOST_KEYS = 64
 
 
 def estimate(op: Op, chip: Chip, points: Sequence[Knobs]) -> Estimate:
@@ -18,7 +34,7 @@ def estimate(op: Op, chip: Chip, points: Sequence[Knobs]) -> Estimate:
     lhs, rhs, accumulator = widths(op)
     known = {mma.name: (mma.m, mma.n, mma.k) for mma in chip.mmas}
     unit_m, unit_n, unit_k = np.array([known.get(str(p.get("mma_kind")), (1, 1, 1)) for p in points], float).T
-    matrix, distributed = table.has("mma_kind") > 0, table.has("subgroup_basis") > 0
+    matrix, distributed = table.has("mma_kind"), table.has("subgroup_basis")
     threads = table.number("threads", 1)
     batch, m, n = (table.product("workgroup", op.roles[role]) for role in ("batch", "m", "n"))
     k = table.product("reduction", op.roles["k"]) * np.where(distributed, 1, unit_k)
@@ -33,9 +49,9 @@ def estimate(op: Op, chip: Chip, points: Sequence[Knobs]) -> Estimate:
     n *= op.outputs
     lanes = np.where(matrix, table.number("subgroup_size", 1), 1)
     steps = np.ceil(op.extent("k") / k)
-    tile_bytes = batch * (shared_bytes(m, k * lhs, padding=0) + shared_bytes(n, k * rhs, padding=0))
+    tile_bytes = batch * k * (m * lhs + n * rhs)
     read_bytes = threads / lanes * (each_m * lhs + each_n * rhs) * k
-    promoted = table.has("promote_operands") > 0
+    promoted = table.has("promote_operands")
 
     def row_use(operand: int, width: float, tile: Column) -> Column:
         innermost = op.operands[operand].loops[-1] if op.operands[operand].loops else ()
@@ -43,14 +59,12 @@ def estimate(op: Op, chip: Chip, points: Sequence[Knobs]) -> Estimate:
         return np.sqrt(np.minimum(row * width / limits.CACHE_LINE_BYTES, 1))
 
     fetched = batch * k * (m * lhs / row_use(0, lhs, m) + n * rhs / row_use(1, rhs, n))
-    split_k = table.has("partial_reduction") > 0
+    split_k = table.has("partial_reduction")
     # Lanes of a subgroup that read the same value share one access.
     reread = np.where(split_k, 0, np.where(matrix, read_bytes, read_bytes / 2))
-    memory = fetched / limits.GLOBAL_BYTES_PER_CYCLE + np.where(
-        promoted,
-        (reread + tile_bytes) / limits.SHARED_BYTES_PER_CYCLE,
-        reread / limits.GLOBAL_BYTES_PER_CYCLE,
-    )
+    shared_cycles = (reread + tile_bytes) / limits.SHARED_BYTES_PER_CYCLE
+    reread_cycles = np.where(promoted, shared_cycles, reread / limits.GLOBAL_BYTES_PER_CYCLE)
+    memory = fetched / limits.GLOBAL_BYTES_PER_CYCLE + reread_cycles
     compute = batch * m * n * k / np.where(matrix, 4096 / lhs, 128)
     held = np.where(split_k, m * n, batch * m * n * max(accumulator, 2) / (4 * threads))
     operands = (each_m * lhs + each_n * rhs) * np.minimum(k, 2 * unit_k) / (4 * lanes)
@@ -70,41 +84,23 @@ def estimate(op: Op, chip: Chip, points: Sequence[Knobs]) -> Estimate:
     # Copies that do not split evenly into full vectors get narrow loads, or a tail loop.
     cost = found.cost * np.where(even | ~promoted, 1, 1.25)
     if has_mfma(chip):
-        cost *= matmul_factors(op, chip, points, found.traits)
+        cost *= _matmul_factors(op, chip, points, found.traits)
     return Estimate(cost, found.traits)
-
-
-# Correct the estimate of tilings on AMD's MFMA instructions, by what AMD's published winners have in common.
-#
-# The factors for matmuls are a conditional logit fit to the winners of half of the public specs, with the terms that
-# cross-validation within that half kept. `benchmarks/amd_winners.py` reports on the other half. The factors only order
-# a search's trials, and rule no tiling out.
-
-
-DIRECT_CONVOLUTION = 1.75
-"""The factor for a convolution that is not an implicit GEMM."""
-
-_USUAL_SHARED_BYTES = 16 << 10
-_USUAL_THREADS = 256
-_MOST_ACCUMULATORS = 128
-_MOST_THREADS = 512
-_SECTOR_BYTES = 64
-_MOST_KEYS = 64
 
 
 def has_mfma(chip: Chip) -> bool:
     return any("MFMA" in mma.name for mma in chip.mmas)
 
 
-def matmul_factors(op: Op, chip: Chip, points: Sequence[Knobs], traits: Mapping[str, Column]) -> Column:
+def _matmul_factors(op: Op, chip: Chip, points: Sequence[Knobs], traits: Mapping[str, Column]) -> Column:
     """Return what to multiply each point's cost by: about 1 for a usual winner, and 1 for one without MFMA."""
     table, mmas = Table(op, points), {mma.name: mma for mma in chip.mmas if "MFMA" in mma.name}
     chosen = [mmas.get(str(point.get("mma_kind"))) for point in points]
-    dividing = {mma for mma in mmas.values() if _divides(op, {"m": mma.m, "n": mma.n, "k": mma.k})}
+    dividing = {mma for mma in mmas.values() if _divides(op, mma)}
     subgroups = traits["threads"] / chip.subgroup_sizes[0]
     drawbacks = (
         # The op is padded, though the instruction divides it.
-        (2.0, (table.has("padding") > 0) & np.array([mma in dividing for mma in chosen], bool)),
+        (2.0, table.has("padding") & np.array([mma in dividing for mma in chosen], bool)),
         # The copies to shared memory do not split evenly into full vectors.
         (1.8, traits["even_copies"] == 1),
         # Some of a compute unit's SIMDs get more subgroups than others.
@@ -126,11 +122,11 @@ def matmul_factors(op: Op, chip: Chip, points: Sequence[Knobs], traits: Mapping[
 
 
 def attention_factors(chip: Chip, traits: Mapping[str, Column]) -> Column:
-    """Return the same for attention, whose few published winners have a subgroup for each SIMD and short steps."""
+    """Return the cost factors for attention. Its few published winners have a subgroup per SIMD and short steps."""
     other_subgroups = traits["threads"] != chip.simds * chip.subgroup_sizes[0]
     return np.where(other_subgroups, 1.3, 1) * np.where(traits["tile_k"] > _MOST_KEYS, 1.3, 1)
 
 
-def _divides(op: Op, units: Mapping[str, int]) -> bool:
-    inner = {loop: unit for role, unit in units.items() for loop in op.roles[role][-1:]}
-    return all(divides(op, loop, unit) for loop, unit in inner.items())
+def _divides(op: Op, mma: Mma) -> bool:
+    units = {"m": mma.m, "n": mma.n, "k": mma.k}
+    return all(divides(op, op.roles[role][-1], unit) for role, unit in units.items() if op.roles[role])

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from specmgr.core import elements
@@ -10,9 +11,22 @@ from specmgr.core.ops import Op
 from specmgr.core.records import Knobs
 from specmgr.generators.iree.gpu import limits
 from specmgr.generators.iree.gpu.limits import can_share_copy
-from specmgr.generators.iree.tiles import covers, divides, fits, gpu_knobs, is_power_of_two, spread
+from specmgr.generators.iree.tiles import (
+    covers,
+    divides,
+    fits,
+    gpu_knobs,
+    is_power_of_two,
+    powers_of_two,
+    spread,
+)
 from specmgr.iree.target import Chip, Mma, shared_bytes
 
+COPY_BYTES = 16
+K_INSTRUCTIONS = (*range(1, 17), 32)
+_COMMON_K_INSTRUCTIONS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 32)
+_K_STEPS = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64)
+_MOST_UNROLLED = 2048
 _LONGEST_TILE = 512
 _MOST_SUBGROUPS = 16
 _MOST_INSTRUCTIONS = 20
@@ -20,115 +34,21 @@ _COMMON_INSTRUCTIONS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16)
 _COMMON_SUBGROUPS = (1, 2, 3, 4, 5, 6, 8, 16)
 _THREAD_TILES = (1, 2, 3, 4, 6, 8, 12, 16)
 _THREADS_ALONG = (1, 2, 4, 8, 16, 32, 64, 128)
+# IREE lists a sparse instruction for these chips, which have none.
+_NO_SPARSE_MFMA = ("gfx908", "gfx90a")
 
 
-class Side(NamedTuple):
-    """One side of a workgroup's tile. The dictionaries are by loop."""
+class _Side(NamedTuple):
+    """The M or the N side of a workgroup's tile, and how its workers (subgroups or threads) share it."""
 
     workgroup: dict[int, int]
+    """By loop, the tile's size. `each` has what one worker takes of it, and `counts` the number of workers."""
     each: dict[int, int]
     counts: dict[int, int]
     tile: int
     workers: int
     whole: bool
-
-
-def thread_sides(op: Op, role: str) -> list[Side]:
-    return _sides_from(op, role, 1, _THREAD_TILES, _THREADS_ALONG)
-
-
-def common_subgroup_sides(op: Op, role: str, unit: int) -> list[Side]:
-    """List the sides that have a common number of subgroups, and of instructions that are `unit` long in each."""
-    return _sides_from(op, role, unit, _COMMON_INSTRUCTIONS, _COMMON_SUBGROUPS)
-
-
-def all_subgroup_sides(op: Op, role: str, unit: int) -> list[Side]:
-    """List each length of a side, in instructions that are `unit` long, with each number of subgroups along it."""
-    inner, sides = op.roles[role][-1], []
-    for length in range(1, _LONGEST_TILE // unit + 1):
-        for lengths in _spreads(op, role, length, unit):
-            workgroup = {loop: count for loop, count in lengths.items() if count > 1}
-            workgroup[inner] = lengths[inner] * unit
-            whole = all(divides(op, loop, tile) for loop, tile in workgroup.items())
-            for workers in range(-(-length // _MOST_INSTRUCTIONS), _MOST_SUBGROUPS + 1):
-                if length % workers == 0:
-                    counts = _dealt(workers, {loop: lengths[loop] for loop in op.roles[role]})
-                    each = {loop: lengths[loop] // count for loop, count in counts.items()}
-                    sides.append(Side(workgroup, each, counts, length * unit, workers, whole))
-    return sides
-
-
-def _spreads(op: Op, role: str, length: int, unit: int) -> list[dict[int, int]]:
-    """Share a length among a side's loops.
-
-    There can be dozens of ways, and a search gains more from tiles that differ in size. So only the way with the
-    least padding is offered, and before it that with the longest rows if an operand is contiguous along them.
-    """
-    *outer, inner = op.roles[role]
-    # A dynamic loop takes the powers of two up to its size.
-    room = {
-        loop: 1 << op.sizes[loop].bit_length() >> 1 if op.dynamic[loop] else op.sizes[loop]
-        for loop in reversed(outer)
-    }
-    rows = (row for row in range(length, 0, -1) if length % row == 0 and covers(op, inner, row * unit, unit))
-    ways = [{inner: row, **_dealt(length // row, room)} for row in rows]
-    if not (ways := [way for way in ways if math.prod(way.values()) == length]):
-        return []
-    least_padded = min(ways, key=lambda way: -op.sizes[inner] % (way[inner] * unit))
-    contiguous = any(inner in operand.loops[-1] for operand in op.factors[:2] if operand.loops)
-    return [ways[0], least_padded] if contiguous and least_padded is not ways[0] else [least_padded]
-
-
-def _dealt(number: int, room: dict[int, int]) -> dict[int, int]:
-    """Give each loop in turn the largest of the number's remaining factors that divides its room."""
-    shares = {}
-    for loop, size in room.items():
-        shares[loop] = math.gcd(number, size)
-        number //= shares[loop]
-    return shares
-
-
-def _sides_from(
-    op: Op, role: str, unit: int, per_worker: Sequence[int], workers: Sequence[int]
-) -> list[Side]:
-    """Split the innermost loop, and where that one is short, the next one out too."""
-    *outer, inner = op.roles[role]
-    splits = [(each, count, each * count * unit) for each, count in itertools.product(per_worker, workers)]
-    ones = dict.fromkeys(outer, 1)
-    sides = [
-        Side({inner: tile}, {**ones, inner: each}, {inner: count}, tile, count, divides(op, inner, tile))
-        for each, count, tile in splits
-        if tile <= _LONGEST_TILE and fits(op, inner, tile, unit)
-    ]
-    second = next((loop for loop in reversed(outer) if op.sizes[loop] > 1), None)
-    if second is None or op.sizes[inner] >= 128:
-        return sides
-    widest = max((side.tile for side in sides), default=0)
-    return sides + [
-        Side(
-            {**side.workgroup, second: each * count},
-            {**side.each, second: each},
-            {**side.counts, second: count},
-            side.tile * each * count,
-            side.workers * count,
-            side.whole and divides(op, second, each * count),
-        )
-        for side in sides
-        for each, count in itertools.product(per_worker[:8], workers[:7])
-        if 2 * side.tile >= widest
-        and 1 < each * count <= 256 // side.tile
-        and each * side.each[inner] <= per_worker[-1]
-        and (divides(op, second, each * count) or (op.dynamic[second] and fits(op, second, each * count)))
-    ]
-
-
-K_INSTRUCTIONS = (*range(1, 17), 32)
-_COMMON_K_INSTRUCTIONS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 32)
-_K_STEPS = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64)
-_MOST_UNROLLED = 2048
-COPY_BYTES = 16
-# IREE lists a sparse instruction for these chips, which have none.
-_NO_SPARSE_MFMA = ("gfx908", "gfx90a")
+    """Whether the tile divides all of these loops."""
 
 
 class TileShape(NamedTuple):
@@ -141,26 +61,8 @@ class TileShape(NamedTuple):
     batch: int = 1
 
 
-def usable_mmas(op: Op, chip: Chip) -> list[Mma]:
-    """List the op's instructions. A blocked one needs a batch loop, and a sparse one suits only few rows."""
-    types = tuple(operand.element for operand in op.factors)
-    if not (op.roles["m"] and op.roles["n"]) or op.form not in ("plain", "horizontal"):
-        return []
-    return [
-        mma
-        for mma in chip.mmas
-        if mma.types == types
-        and "_WMMA_" not in mma.name  # NVIDIA's WMMA has no layout that IREE can distribute.
-        and (mma.batch == 1 or any(divides(op, loop, mma.batch) for loop in op.roles["batch"][-1:]))
-        and (
-            not mma.name.startswith("VD")
-            or (op.extent("m") <= 2 * mma.m and chip.arch not in _NO_SPARSE_MFMA)
-        )
-    ]
-
-
 def left_out(op: Op, chip: Chip, shape: TileShape) -> str | None:
-    """Name the rule by which a tiling is not worth compiling."""
+    """Say why a tiling is not worth compiling, or return None if it is."""
     lhs, rhs, accumulator = widths(op)
     shape = shape._replace(n=shape.n * op.outputs)  # Horizontally fused matmuls lie side by side.
     if shape.threads > chip.max_threads:
@@ -188,23 +90,25 @@ def mma_tilings(op: Op, chip: Chip, distributed: bool, **fixed: int) -> Iterator
     prefetch = {"prefetch": 2} if chip.backend == "hip" and "prefetch" not in fixed else {}
     # AMD's published winners have all manner of counts, often with odd factors in several directions.
     any_count = chip.backend == "hip"
-    sides_of = all_subgroup_sides if any_count else common_subgroup_sides
+    common_sides = partial(_sides_from, per_worker=_COMMON_INSTRUCTIONS, workers=_COMMON_SUBGROUPS)
+    sides_of = _all_subgroup_sides if any_count else common_sides
     k_counts, suits = (K_INSTRUCTIONS, covers) if any_count else (_COMMON_K_INSTRUCTIONS, fits)
-    for mma in usable_mmas(op, chip):
+    for mma in _usable_mmas(op, chip):
         batch = dict.fromkeys(op.roles["batch"][-1:], mma.batch)
         steps = [(n, n * mma.k) for n in k_counts if suits(op, k_loop, n * mma.k, mma.k)]
-        sides = (sides_of(op, "m", mma.m), sides_of(op, "n", mma.n))
         in_instructions = {n: spread(op, {k_loop: n}, reduction=1) for n, _ in steps}
         in_elements = {k: spread(op, {k_loop: k}, reduction=1) for _, k in steps}
-        for m, n in itertools.product(*sides):
+        for m, n in itertools.product(sides_of(op, "m", mma.m), sides_of(op, "n", mma.n)):
             threads = m.workers * n.workers * subgroup_size
+            if threads > chip.max_threads or _cannot_store(op, chip, n):
+                continue
             allowed = [
                 (count, k)
-                for count, k in (steps if threads <= chip.max_threads else ())
+                for count, k in steps
                 if (any_count or _is_regular(m, n, count))
                 and not left_out(op, chip, TileShape(m.tile, n.tile, k, threads, mma.batch))
             ]
-            if not allowed or _cannot_store(op, chip, n):
+            if not allowed:
                 continue
             workgroup = spread(op, batch | m.workgroup | n.workgroup, parallel=1)
             common: Knobs = {
@@ -237,8 +141,10 @@ def thread_tilings(op: Op, chip: Chip, **fixed: int) -> Iterator[Knobs]:
     k_loop = op.roles["k"][-1]
     least = min(8, op.sizes[k_loop])
     steps = {k: spread(op, {k_loop: k}, reduction=1) for k in _K_STEPS if k >= least and fits(op, k_loop, k)}
-    sides = (thread_sides(op, role) for role in "mn")
-    for m, n in itertools.product(*sides):
+    # Every step of K is unrolled, so this bounds the compile time.
+    most_unrolled = _MOST_UNROLLED if op.form == "plain" else _MOST_UNROLLED // 8
+    m_sides, n_sides = (_sides_from(op, role, 1, _THREAD_TILES, _THREADS_ALONG) for role in "mn")
+    for m, n in itertools.product(m_sides, n_sides):
         threads = m.workers * n.workers
         each = m.tile * n.tile // threads
         too_few = each < 4 and op.extent("m") * op.extent("n") > 1 << 16
@@ -249,12 +155,8 @@ def thread_tilings(op: Op, chip: Chip, **fixed: int) -> Iterator[Knobs]:
         if not can_pad(op) and not all(divides(op, loop, thread[loop]) for loop in op.parallel):
             continue  # The accumulators would live in memory.
         for k, reduction in steps.items():
-            # Every step of K is unrolled, so this bounds the compile time.
-            shape, most = (
-                TileShape(m.tile, n.tile, k, threads),
-                _MOST_UNROLLED // (1 if op.form == "plain" else 8),
-            )
-            usable = each * k <= most and _copies_whole_words(op, shape) and _is_regular(m, n, k)
+            shape = TileShape(m.tile, n.tile, k, threads)
+            usable = each * k <= most_unrolled and _copies_whole_words(op, shape) and _is_regular(m, n, k)
             if usable and not left_out(op, chip, shape):
                 padded = can_pad(op) and not (m.whole and n.whole and divides(op, k_loop, k))
                 yield {
@@ -278,11 +180,105 @@ def widths(op: Op) -> tuple[int, int, int]:
     return lhs, rhs, accumulator
 
 
-def _is_regular(m: Side, n: Side, k: int) -> bool:
-    """Allow factors other than two in one of a tiling's three directions, which keeps a space in the thousands."""
-    return is_power_of_two(m.tile) + is_power_of_two(n.tile) + is_power_of_two(k) >= 2 or (
-        is_power_of_two(k) and is_power_of_two(m.workers * n.workers)
-    )
+def _usable_mmas(op: Op, chip: Chip) -> list[Mma]:
+    """List the op's instructions. A blocked one needs a batch loop, and a sparse one suits only few rows."""
+    types = tuple(operand.element for operand in op.factors)
+    if not (op.roles["m"] and op.roles["n"]) or op.form not in ("plain", "horizontal"):
+        return []
+    has_sparse = chip.arch not in _NO_SPARSE_MFMA
+    return [
+        mma
+        for mma in chip.mmas
+        if mma.types == types
+        and "_WMMA_" not in mma.name  # NVIDIA's WMMA has no layout that IREE can distribute.
+        and (mma.batch == 1 or any(divides(op, loop, mma.batch) for loop in op.roles["batch"][-1:]))
+        and (not mma.name.startswith("VD") or (has_sparse and op.extent("m") <= 2 * mma.m))
+    ]
+
+
+def _all_subgroup_sides(op: Op, role: str, unit: int) -> list[_Side]:
+    """List each length of a side, in instructions that are `unit` long, with each number of subgroups along it."""
+    inner, sides = op.roles[role][-1], []
+    for length in range(1, _LONGEST_TILE // unit + 1):
+        for lengths in _splits(op, role, length, unit):
+            workgroup = {loop: count for loop, count in lengths.items() if count > 1}
+            workgroup[inner] = lengths[inner] * unit
+            whole = all(divides(op, loop, tile) for loop, tile in workgroup.items())
+            for workers in range(-(-length // _MOST_INSTRUCTIONS), _MOST_SUBGROUPS + 1):
+                if length % workers == 0:
+                    counts = _factored(workers, {loop: lengths[loop] for loop in op.roles[role]})
+                    each = {loop: lengths[loop] // count for loop, count in counts.items()}
+                    sides.append(_Side(workgroup, each, counts, length * unit, workers, whole))
+    return sides
+
+
+def _splits(op: Op, role: str, length: int, unit: int) -> list[dict[int, int]]:
+    """List the ways to split a side's length, in instructions, among its loops.
+
+    There can be dozens of ways, and a search gains more from tiles that differ in size. So only the way with the
+    least padding is offered, and before it that with the longest rows if an operand is contiguous along them.
+    """
+    *outer, inner = op.roles[role]
+    # A dynamic loop takes the powers of two up to its size.
+    room = {loop: op.sizes[loop] for loop in reversed(outer)}
+    room |= {loop: max(powers_of_two(1, op.sizes[loop]), default=0) for loop in outer if op.dynamic[loop]}
+    rows = (row for row in range(length, 0, -1) if length % row == 0 and covers(op, inner, row * unit, unit))
+    ways = [{inner: row, **_factored(length // row, room)} for row in rows]
+    if not (ways := [way for way in ways if math.prod(way.values()) == length]):
+        return []
+    least_padded = min(ways, key=lambda way: -op.sizes[inner] % (way[inner] * unit))
+    contiguous = any(inner in operand.loops[-1] for operand in op.factors[:2] if operand.loops)
+    return [ways[0], least_padded] if contiguous and least_padded is not ways[0] else [least_padded]
+
+
+def _factored(number: int, room: dict[int, int]) -> dict[int, int]:
+    """Factor a number over loops. Each in turn gets the largest remaining factor that divides its size in `room`."""
+    shares = {}
+    for loop, size in room.items():
+        shares[loop] = math.gcd(number, size)
+        number //= shares[loop]
+    return shares
+
+
+def _sides_from(
+    op: Op, role: str, unit: int, per_worker: Sequence[int], workers: Sequence[int]
+) -> list[_Side]:
+    """List the sides with these counts, along the innermost loop and, where that is short, the next one out too."""
+    *outer, inner = op.roles[role]
+    splits = [(each, count, each * count * unit) for each, count in itertools.product(per_worker, workers)]
+    ones = dict.fromkeys(outer, 1)
+    sides = [
+        _Side({inner: tile}, {**ones, inner: each}, {inner: count}, tile, count, divides(op, inner, tile))
+        for each, count, tile in splits
+        if tile <= _LONGEST_TILE and fits(op, inner, tile, unit)
+    ]
+    second = next((loop for loop in reversed(outer) if op.sizes[loop] > 1), None)
+    if second is None or op.sizes[inner] >= 128:
+        return sides
+    widest = max((side.tile for side in sides), default=0)
+    return sides + [
+        _Side(
+            {**side.workgroup, second: each * count},
+            {**side.each, second: each},
+            {**side.counts, second: count},
+            side.tile * each * count,
+            side.workers * count,
+            side.whole and divides(op, second, each * count),
+        )
+        for side in sides
+        for each, count in itertools.product(per_worker[:8], workers[:7])
+        if 2 * side.tile >= widest
+        and 1 < each * count <= 256 // side.tile
+        and each * side.each[inner] <= per_worker[-1]
+        and (divides(op, second, each * count) or (op.dynamic[second] and fits(op, second, each * count)))
+    ]
+
+
+def _is_regular(m: _Side, n: _Side, k: int) -> bool:
+    """Whether a tiling has few factors other than two. Leaving out the others keeps a space in the thousands."""
+    if is_power_of_two(k) and is_power_of_two(m.workers * n.workers):
+        return True
+    return sum(map(is_power_of_two, (m.tile, n.tile, k))) >= 2
 
 
 def _copies_whole_words(op: Op, shape: TileShape) -> bool:
@@ -291,7 +287,7 @@ def _copies_whole_words(op: Op, shape: TileShape) -> bool:
     return all(bits >= 8 or tile * shape.k * bits % (32 * shape.threads) == 0 for bits, tile in sizes)
 
 
-def _cannot_store(op: Op, chip: Chip, n: Side) -> bool:
+def _cannot_store(op: Op, chip: Chip, n: _Side) -> bool:
     """Whether IREE fails on AMD, as it does if a subgroup has more than 16 results of a single, padded row."""
     return chip.backend == "hip" and op.extent("m") == 1 and not n.whole and n.tile > 16 * n.workers
 
@@ -301,7 +297,7 @@ def _fuses(mma: Mma) -> bool:
     return not (mma.name.startswith("VMFMA") and (mma.m == 32 or mma.types[0].startswith("f8")))
 
 
-def _distributes(op: Op, mma: Mma, m: Side, n: Side, k: int, threads: int) -> bool:
+def _distributes(op: Op, mma: Mma, m: _Side, n: _Side, k: int, threads: int) -> bool:
     """Whether VectorDistribute takes a tiling. Each thread must copy at least half a vector of each operand."""
     if mma.batch > 1 or mma.name.startswith("VD") or len(m.workgroup) + len(n.workgroup) > 2:
         return False

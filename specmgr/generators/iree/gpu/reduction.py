@@ -28,12 +28,13 @@ def space(dispatch: Dispatch, chip: Chip) -> Space:
         return elementwise.space(op, chip, _argmax_tilings(op, chip))
     tilings: list[Knobs] = []
     default = dispatch.default.knobs
-    # A lone reduction suits both pipelines. Whether ops that are fused with one can be distributed along
-    # with it is a long analysis, and the pipeline that IREE chose gives away its result.
+    # A lone reduction suits both pipelines. It takes IREE a long analysis to tell whether fused ops can be
+    # distributed along with one, so this goes by the pipeline that IREE chose.
     alone = all(other is op or other.name == "linalg.fill" for other in dispatch.ops)
     splits = "partial_reduction" in default
     if splits or (alone and len(op.operands) == 2):
-        tilings += split_tilings(op, chip, rows=not _followers(dispatch) or _same_loops(dispatch))
+        same_loops = all(dispatch.ops[follower.op].sizes == op.sizes for follower in _followers(dispatch))
+        tilings += split_tilings(op, chip, rows=same_loops)
     along_rows = any(set(dim) & set(op.reductions) for dim in op.operands[0].loops[-1:])
     if not splits or (alone and (not along_rows or op.sizes[op.reductions[-1]] <= _TINY_ROW)):
         tilings += block_tilings(op, chip)
@@ -49,8 +50,9 @@ def split_tilings(op: Op, chip: Chip, rows: bool = True) -> Iterator[Knobs]:
     for vector, subgroups in itertools.product(_VECTORS, _SUBGROUPS):
         # Rows that are too short for a subgroup always get tiny configs, with only some of its lanes.
         vectors = length // vector
-        lanes = subgroup_size if op.dynamic[last] else min(subgroup_size, vectors & -vectors)
-        if not lanes or subgroups > (1 if lanes < subgroup_size else chip.max_threads // subgroup_size):
+        lanes = subgroup_size if op.dynamic[last] else math.gcd(subgroup_size, vectors)
+        too_short = not op.dynamic[last] and vectors == 0
+        if too_short or subgroups > (1 if lanes < subgroup_size else chip.max_threads // subgroup_size):
             continue
         stride = vector * lanes * subgroups
         # The whole row in one step makes a persistent reduction.
@@ -60,13 +62,14 @@ def split_tilings(op: Op, chip: Chip, rows: bool = True) -> Iterator[Knobs]:
             if step % stride or each > _MOST_PER_THREAD or not (divides(op, last, step) or masked):
                 continue
             for height, stacked in _heights(op, outer, _MOST_PER_THREAD // each, subgroups * subgroup_size):
+                counts = {**dict.fromkeys(outer, stacked), last: subgroups}
                 yield {
                     **gpu_knobs("VectorDistribute", subgroups * stacked * subgroup_size, subgroup_size),
                     "workgroup": spread(op, dict.fromkeys(outer, height * stacked), parallel=1),
                     "partial_reduction": spread(op, {last: step}, reduction=1),
                     "thread": spread(op, {last: vector}, reduction=1),
                     "lane_basis": spread(op, {last: lanes}, parallel=1, reduction=1),
-                    "subgroup_basis": spread(op, {**dict.fromkeys(outer, stacked), last: subgroups}, 1, 1),
+                    "subgroup_basis": spread(op, counts, parallel=1, reduction=1),
                 }
 
 
@@ -125,10 +128,6 @@ def _followers(dispatch: Dispatch) -> list[Annotation]:
     return [annotation for annotation in dispatch.followers if annotation.name == "lowering_config"]
 
 
-def _same_loops(dispatch: Dispatch) -> bool:
-    return all(dispatch.ops[follower.op].sizes == dispatch.op.sizes for follower in _followers(dispatch))
-
-
 def _config(dispatch: Dispatch, knobs: Knobs) -> Config:
     if "partial_reduction" not in knobs:
         return gpu_config(knobs)
@@ -140,20 +139,18 @@ def _config(dispatch: Dispatch, knobs: Knobs) -> Config:
 
 
 def _follow(dispatch: Dispatch, knobs: Knobs, follower: Annotation) -> Knobs:
-    """Give an op the root's layout, along the loop that IREE's own config distributes."""
+    """Return a fused op's knobs: the root's layout, along the loop that IREE's own config distributes."""
     usual = follower.knobs
     level = "serial" if "serial" in usual else "partial_reduction"
-    names = {
-        level: "partial_reduction",
-        **{name: name for name in ("thread", "lane_basis", "subgroup_basis")},
-    }
+    layout = {level: tiles(knobs, "partial_reduction")}
+    layout |= {name: tiles(knobs, name) for name in ("thread", "lane_basis", "subgroup_basis")}
     if dispatch.ops[follower.op].sizes == dispatch.op.sizes:
-        return {name: knobs[source] for name, source in names.items()}
+        return layout
     steps = tiles(usual, level)
     loop, last = steps.index(max(steps)), dispatch.op.reductions[-1]
     if dispatch.ops[follower.op].sizes[loop] != dispatch.op.sizes[last]:
         return usual
-    sizes = {name: tiles(knobs, source)[last] for name, source in names.items()}
     return {
-        n: tuple(sizes[n] if i == loop else size for i, size in enumerate(tiles(usual, n))) for n in names
+        name: tuple(sizes[last] if i == loop else size for i, size in enumerate(tiles(usual, name)))
+        for name, sizes in layout.items()
     }
