@@ -21,7 +21,7 @@ STRATEGIES: Mapping[Search, Callable[[Space, int], Strategy]] = {
 def create_strategy(
     search: Search, space: Space, seed: int, experience: Experience | None = None
 ) -> Strategy:
-    """Searches that are given the same `experience` learn from each other, where they have a pretrained model."""
+    """Create the strategy for a space. Those with a pretrained model share what they learn through `experience`."""
     if search == "guided" and space.fully_described:
         return PretrainedGuided(space, seed, experience)
     if search == "guided" and space.describe:

@@ -21,7 +21,7 @@ _TRIALS_BEFORE_LEARNING = 8
 _FIRST_SPREAD = 0.3
 # The pretrained model ranks better than the estimate, so it gets less noise.
 _PRETRAINED_SPREAD = 0.03
-# One proposal in so many is the estimate's, which finds what the pretrained model is sure of but wrong about.
+# The estimate picks one proposal in so many, in case the pretrained model is confidently wrong.
 _ESTIMATE_EVERY = 8
 # A config is scored this many standard deviations below its prediction, which favors the unexplored.
 _OPTIMISM = 1.5
@@ -60,7 +60,7 @@ class Guided(Strategy):
         self._times_us: list[float] = []
         self._timed: list[tuple[float, _Point]] = []
         self._uses: collections.Counter[Setting] = collections.Counter()
-        self._proposed = 0
+        self._fine_turns = _every(_FINE_EVERY)
         if space.default_point:
             self.exclude(space.default_point)
         if space.default:
@@ -90,8 +90,9 @@ class Guided(Strategy):
         knobs = self.space.default if trial.config == DEFAULT else trial.config.knobs
         if not knobs or not self.space.tilings or trial.status in ("duplicate", "compiled"):
             return
-        point_knobs = self.space.default_point if trial.config == DEFAULT else knobs
-        if not point_knobs or (tiling := self.space.tiling_of(knobs := point_knobs)) is None:
+        in_space = self.space.default_point if trial.config == DEFAULT else knobs
+        knobs = in_space or knobs
+        if not in_space or (tiling := self.space.tiling_of(knobs)) is None:
             row = self._features.of_outsiders([knobs])[0]
         else:
             point = (self._index[key(tiling)], frozenset(knobs.items() - tiling.items()))
@@ -106,9 +107,8 @@ class Guided(Strategy):
             return
         while hint := self._closest_hint or (self._hints.pop() if self._hints else None):
             self._closest_hint = None
-            yield self._knobs(
-                self._with_settings(int(self._features.nearest(hint)[0]), frozenset(hint.items()))
-            )
+            nearest = int(self._features.nearest(hint)[0])
+            yield self._knobs(self._with_settings(nearest, frozenset(hint.items())))
         if len(self._rows) < _TRIALS_BEFORE_LEARNING or not self._timed:
             yield from (self.space.tilings[index] for index in np.argsort(self._first_scores()))
             return
@@ -117,11 +117,16 @@ class Guided(Strategy):
         # Fine knobs mostly do the same for every tiling, so all are tried with the leader's.
         settings = leaders[0][1]
         order = np.argsort(self._scores(self._all_with(settings)))
-        coarse = filter(self.is_new, (self._knobs(self._with_settings(int(i), settings)) for i in order))
-        fine = filter(self.is_new, self._variations(leaders))
-        while True:
-            self._proposed += 1
-            first, second = (fine, coarse) if self._proposed % _FINE_EVERY == 0 else (coarse, fine)
+        coarse = (self._knobs(self._with_settings(int(index), settings)) for index in order)
+        yield from self._interleave(coarse, self._variations(leaders), self._fine_turns)
+
+    def _interleave(
+        self, usual: Iterator[Knobs], rare: Iterator[Knobs], turns: Iterator[bool]
+    ) -> Iterator[Knobs]:
+        """Yield new points from `usual`, and from `rare` on the turns that are True or once `usual` runs out."""
+        usual, rare = filter(self.is_new, usual), filter(self.is_new, rare)
+        for is_rare in turns:
+            first, second = (rare, usual) if is_rare else (usual, rare)
             if (knobs := next(first, None) or next(second, None)) is None:
                 return
             yield knobs
@@ -145,7 +150,7 @@ class Guided(Strategy):
     def _variations(self, leaders: list[_Point]) -> Iterator[Knobs]:
         """Yield the leaders with one fine knob changed. Settings that the model has not seen yet go first."""
         changes = [
-            (setting, (index, frozenset(s for s in settings if s[0] != setting[0]) | ({setting} - settings)))
+            (setting, (index, _toggled(settings, setting)))
             for index, settings in leaders
             for setting, offered in self._features.offered.items()
             if offered[index]
@@ -180,20 +185,25 @@ class PretrainedGuided(Guided):
     ) -> None:
         features = functools.partial(DescribedFeatures, network=network)
         super().__init__(space, seed, lambda own, seed: PretrainedModel(own, experience), features)
-        self._turns = itertools.count(1)
+        self._estimate_turns = _every(_ESTIMATE_EVERY)
 
     def propose(self) -> Iterator[Knobs]:
         if not self.space.tilings:
             return
         estimated = (self.space.tilings[index] for index in np.argsort(self._features.tilings[:, 0]))
-        sources = (filter(self.is_new, super().propose()), filter(self.is_new, estimated))
-        while True:
-            first, second = sources[:: -1 if next(self._turns) % _ESTIMATE_EVERY == 0 else 1]
-            if (knobs := next(first, None) or next(second, None)) is None:
-                return
-            yield knobs
+        yield from self._interleave(super().propose(), estimated, self._estimate_turns)
 
     def _first_scores(self) -> Column:
         self._learn()
         slowdowns = self._model.predict(self._all_with(frozenset())).slowdown
         return slowdowns - self._generator.gumbel(0, _PRETRAINED_SPREAD, len(slowdowns))
+
+
+def _every(period: int) -> Iterator[bool]:
+    return (turn % period == 0 for turn in itertools.count(1))
+
+
+def _toggled(settings: frozenset[Setting], setting: Setting) -> frozenset[Setting]:
+    """Remove a setting that is there, or else put it in place of its knob's other value."""
+    others = frozenset(other for other in settings if other[0] != setting[0])
+    return others if setting in settings else others | {setting}

@@ -1,4 +1,4 @@
-"""A search space is tilings, each of which fine knobs can vary. `--knob` narrows it."""
+"""Search spaces, which are lists of tilings that fine knobs vary, and the `--knob` filter that narrows them."""
 
 import difflib
 import fnmatch
@@ -20,10 +20,12 @@ Descriptors = Mapping[str, Column]
 Choices = Mapping[str, Sequence[Knob]]
 """For each fine knob, its values other than the one that the tiling has."""
 
+_MOST_LISTED = 12
+
 
 @dataclass(frozen=True)
 class Estimate:
-    """What can be said of configs without compiling them, one entry for each."""
+    """The analytic estimate of some configs, which needs no compiler. Each column has an entry for each config."""
 
     cost: Column
     """In arbitrary units. It only has to rank."""
@@ -42,7 +44,7 @@ class Space:
     default: Knobs | None = None
     """The knobs of the compiler's own choice, which is always a candidate too."""
     default_point: Knobs | None = None
-    """The knobs that would give the default's very code, if any do."""
+    """The point of this space that would compile to the same code as the default, if there is one."""
     ignored: tuple[str, ...] = ()
     """The knobs that the compiler puts in its own configs, although they do nothing on this back end."""
     describe: Callable[[Sequence[Knobs]], Descriptors] | None = None
@@ -63,15 +65,14 @@ class Space:
 
     def variants(self, tiling: Knobs) -> Iterator[Knobs]:
         """Yield every setting of the fine knobs, the tiling's own first."""
-        settings = [[{}, *({name: value} for value in values)] for name, values in self.fine(tiling).items()]
-        for changes in itertools.product(*settings):
-            yield {**tiling, **{name: value for change in changes for name, value in change.items()}}
+        fine = self.fine(tiling)
+        for chosen in itertools.product(*([None, *values] for values in fine.values())):
+            changes = zip(fine, chosen, strict=True)
+            yield {**tiling, **{name: value for name, value in changes if value is not None}}
 
     def as_point(self, knobs: Knobs) -> Knobs:
-        """Spell the knobs of a config from elsewhere as this space does."""
-        return {
-            n: value for n, value in knobs.items() if n != HEURISTIC and not (n in self.ignored and value)
-        }
+        """Convert the knobs of a config from elsewhere to this space's form, without those that change no code."""
+        return {n: v for n, v in knobs.items() if n != HEURISTIC and not (n in self.ignored and v)}
 
     def tiling_of(self, knobs: Knobs) -> Knobs | None:
         """Return the tiling that these knobs are a variant of, or None if they are not in this space."""
@@ -98,9 +99,6 @@ class Space:
 
 def key(knobs: Knobs) -> Hashable:
     return frozenset(knobs.items())
-
-
-_MOST_LISTED = 12
 
 
 class KnobFilter:
@@ -183,10 +181,11 @@ def knob_values(space: Space) -> Mapping[str, set[Knob | None]]:
 
 
 def spelt_values(values: Iterable[Knob | None]) -> tuple[str, ...]:
-    """Spell a knob's values as `--knob` reads them, in their natural order."""
+    """Print a knob's values as `--knob` reads them, in their natural order."""
     distinct = set(values)
     given = sorted((value for value in distinct if value), key=lambda value: (type(value).__name__, value))
-    return (*[_unset(given)] * (len(given) < len(distinct)), *map(_spelt, given))
+    unset = [_unset(given)] if len(given) < len(distinct) else []
+    return (*unset, *map(_spelt, given))
 
 
 def _spelt(value: Knob) -> str:
@@ -194,7 +193,7 @@ def _spelt(value: Knob) -> str:
 
 
 def _unset(values: Iterable[Knob | None]) -> str:
-    """Spell the value of a config that does not set a knob which has these values."""
+    """Return the word for "not set" among a knob's values: `0` for numbers, and otherwise `none`."""
     return "0" if all(isinstance(value, int) for value in values if value) else "none"
 
 
@@ -211,6 +210,7 @@ def _unknown_name(name: str, names: Sequence[str]) -> InputError:
 
 
 def _unknown_value(name: str, pattern: str, values: Sequence[str]) -> InputError:
-    more = len(values) - _MOST_LISTED
-    listed = ", ".join(values[:_MOST_LISTED]) + f" and {more} more, which --dry-run --json lists" * (more > 0)
+    listed = ", ".join(values[:_MOST_LISTED])
+    if len(values) > _MOST_LISTED:
+        listed += f" and {len(values) - _MOST_LISTED} more, which --dry-run --json lists"
     return InputError(f"--knob {name}={pattern}: no config has that value; there are {listed}")

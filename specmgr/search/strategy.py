@@ -11,12 +11,18 @@ import numpy as np
 from specmgr.core.records import Config, Knobs, Trial
 from specmgr.search.space import Space, key
 
+# `quick` tries this many configs, and only a few for each workgroup tile, since those tend to run alike.
+_QUICK_CONFIGS = 24
+_QUICK_CONFIGS_PER_TILE = 3
+# `full` tries this share of the tilings, and at least four times as many as `quick`.
+_FULL_SHARE = 0.25
+
 
 class Strategy(abc.ABC):
     """Chooses the configs to try in one space. It is told of every trial, stored ones included."""
 
     name: str
-    """The search that is really carried out."""
+    """The name of the search, which may differ from the one that was asked for, as `greedy` shows."""
     stops_early = False
     """Whether to stop asking it once it has found nothing better for a while."""
 
@@ -42,7 +48,7 @@ class Strategy(abc.ABC):
         self.trials.append(trial)
 
     def exclude(self, knobs: Knobs) -> None:
-        """Never ask for the point that would give the same code as a config from elsewhere, with these knobs."""
+        """Mark the knobs of a config from elsewhere as tried, so that no point with the same code is proposed."""
         self._tried.add(key(self.space.as_point(knobs)))
 
     def hint(self, knobs: Knobs, same_sizes: bool = False) -> None:  # noqa: B027 (most take no hints)
@@ -62,13 +68,6 @@ class Strategy(abc.ABC):
     def by_estimate(self) -> list[Knobs]:
         tilings = self.space.tilings
         return [tilings[index] for index in np.argsort(self.space.estimate(tilings).cost, kind="stable")]
-
-
-# `quick` tries this many configs, and only a few for each workgroup tile, since those tend to run alike.
-_QUICK_CONFIGS = 24
-_QUICK_CONFIGS_PER_TILE = 3
-# `full` tries this share of the tilings, and at least four times as many as `quick`.
-_FULL_SHARE = 0.25
 
 
 class _Fixed(Strategy):
@@ -162,12 +161,13 @@ class Greedy(Strategy):
 
     def _plan(self) -> Iterator[list[Knobs]]:
         tilings = self.by_estimate()
-        samples = list({self.space.main_tile(tiling): tiling for tiling in reversed(tilings)}.values())[::-1]
+        # Round 1 has the best estimate of each main tile, round 2 the winner's tile, and round 3 its fine knobs.
+        best_of_tile = {self.space.main_tile(tiling): tiling for tiling in reversed(tilings)}
+        samples = list(reversed(best_of_tile.values()))
         yield samples
         if winner := self._winner(samples):
-            siblings = [
-                tiling for tiling in tilings if self.space.main_tile(tiling) == self.space.main_tile(winner)
-            ]
+            tile = self.space.main_tile(winner)
+            siblings = [tiling for tiling in tilings if self.space.main_tile(tiling) == tile]
             yield siblings
             yield list(self.space.variants(self._winner(siblings) or winner))
 

@@ -1,5 +1,6 @@
-"""Predict how fast configs are before they run: what a cost model is, its inputs, and the one that learns nothing."""
+"""Predict how fast configs are before they run: the interface of a cost model, its inputs, and the analytic model."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
@@ -12,6 +13,18 @@ from specmgr.search.space import Column, Estimate, Space
 Rows = NDArray[np.float32]
 Setting = tuple[str, Knob]
 """A fine knob with one of its values."""
+
+WORST_ESTIMATE_LOG2 = 3
+"""An estimate that is more than 2**3 times the best one's says no more than that the config is bad."""
+# The estimate overstates the differences between configs, so only this share of each is believed.
+_TRUST = 0.75
+# A failed or very slow config counts as this many times the best, so that the fast ones decide a fit.
+_WORST_SLOWDOWN = 2.5
+
+
+def slowdowns(times_us: Column) -> Column:
+    """Return what cost models learn: the log2 of each time over the best one, up to a limit."""
+    return np.asarray(np.log2(np.minimum(times_us / times_us.min(), _WORST_SLOWDOWN)))
 
 
 class Features:
@@ -31,14 +44,12 @@ class Features:
         self._varying = (np.ptp(rows, axis=0) > 1e-4) | (np.arange(rows.shape[1]) == 0)
         self.tilings: Rows = rows[:, self._varying]
 
-        offered: dict[Setting, NDArray[np.bool_]] = {}
+        offered: dict[Setting, NDArray[np.bool_]] = defaultdict(lambda: np.zeros(len(space.tilings), bool))
         for index, tiling in enumerate(space.tilings):
             for name, choices in space.fine(tiling).items():
                 for choice in choices:
-                    if (name, choice) not in offered:
-                        offered[name, choice] = np.zeros(len(space.tilings), bool)
                     offered[name, choice][index] = True
-        self.offered = offered
+        self.offered = dict(offered)
         """For each setting, which tilings can have it."""
 
     def rows(self, points: Sequence[Knobs]) -> Rows:
@@ -69,9 +80,8 @@ class Features:
             given = (tiles(point, name) for point in points)
             sizes = [value if len(value) == width else blank for value in given]
             columns.append(np.log2(np.array(sizes, float) + 1))
-        columns += [
-            np.log2(np.array([[p.get(name, 0)] for p in points], float) + 1) for name in self._numbers
-        ]
+        for name in self._numbers:
+            columns.append(np.log2(np.array([[p.get(name, 0)] for p in points], float) + 1))
         columns += [np.array([[p.get(name) == word] for p in points], float) for name, word in self._words]
         return np.hstack(columns).astype(np.float32)
 
@@ -92,12 +102,6 @@ class CostModel(Protocol):
     def predict(self, rows: Rows) -> Prediction: ...
 
 
-# The estimate overstates the differences between configs, so only this share of each is believed.
-_TRUST = 0.75
-# An estimate that is more than 2**3 times the best one's says no more than that the config is bad.
-_WORST_LOG2 = 3
-
-
 class AnalyticModel:
     """A `CostModel` that returns the space's estimate."""
 
@@ -108,5 +112,5 @@ class AnalyticModel:
         """Learn nothing."""
 
     def predict(self, rows: Rows) -> Prediction:
-        slowdown = _TRUST * (rows[:, 0] - self._least).clip(max=_WORST_LOG2)
+        slowdown = _TRUST * (rows[:, 0] - self._least).clip(max=WORST_ESTIMATE_LOG2)
         return Prediction(np.asarray(slowdown, np.float64), np.zeros(len(rows)))

@@ -6,13 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from specmgr.search.cost_model import AnalyticModel, Features, Prediction, Rows
+from specmgr.search.cost_model import AnalyticModel, Features, Prediction, Rows, slowdowns
 from specmgr.search.space import Column
 
 # The model is fitted again for each batch. This many trees take a few milliseconds, and give a steady spread.
 _TREES = 32
-# A failed or very slow config counts as this many times the best, so that the trees attend to the fast ones.
-_WORST_SLOWDOWN = 2.5
 
 
 def preload(wait: bool = False) -> None:
@@ -34,8 +32,7 @@ class ForestModel:
     def update(self, rows: Rows, times_us: Column) -> None:
         from sklearn.tree import ExtraTreeRegressor
 
-        slowdowns = np.log2(np.minimum(times_us / times_us.min(), _WORST_SLOWDOWN))
-        errors = slowdowns - self._prior.predict(rows).slowdown
+        errors = slowdowns(times_us) - self._prior.predict(rows).slowdown
         trees = (ExtraTreeRegressor(max_features=0.5, random_state=self._state) for _ in range(_TREES))
         self._trees = [tree.fit(rows, errors, check_input=False) for tree in trees]
 

@@ -1,4 +1,7 @@
-"""The pretrained cost model: a network, and what learns its errors in one space and across dispatches."""
+"""The pretrained cost model: a network, and regressions that learn its errors in one space and across dispatches.
+
+`benchmarks/train_cost_model.py` makes the file of weights from the spaces in `benchmarks/spaces/wide`.
+"""
 
 import functools
 from collections import defaultdict
@@ -12,22 +15,43 @@ from numpy.typing import NDArray
 from threadpoolctl import ThreadpoolController
 
 from specmgr.core.records import Knobs, tiles
-from specmgr.search.cost_model import Features, Prediction, Rows, Setting
+from specmgr.search.cost_model import WORST_ESTIMATE_LOG2, Features, Prediction, Rows, Setting, slowdowns
 from specmgr.search.space import Column, Descriptors, Estimate, Space
-
-# The pretrained network: a few small perceptrons, whose mean predicts a config's log2 time up to a constant.
-#
-# `benchmarks/train_cost_model.py` makes the file of weights from the spaces in `benchmarks/spaces/wide`.
-
 
 WEIGHTS = Path(__file__).with_name("network.npz")
 
+# The ridge penalty. It is high, since most of the network's errors are particular to one shape.
+_PENALTY = 150.0
+# A dispatch counts for at most this many trials, so that the one with the longest search does not decide for all.
+_MOST_TRIALS_OF_A_DISPATCH = 32
+# The prior takes this share of the analytic estimate too, which holds where the network has seen nothing alike.
+_ESTIMATE_SHARE = 0.15
+# These are standard deviations, in log2 of time: of the prior's error, of its slope, and of a timing.
+_ERROR, _SLOPE_ERROR, _NOISE = 0.2, 0.3, 0.04
+# Errors are alike for configs whose descriptors are closer than this, in units of their usual spread.
+_LENGTH = 6.0
+# A fit takes the cube of the trials in time, so it uses only so many: the fastest half, and the latest.
+_MOST_TRIALS = 256
+# With a prior this good, exploring pays less than it does for the forest, so the uncertainty is scaled down.
+_CAUTION = 0.67
+# The descriptors that each fine knob sets. It changes no others.
+_FINE_KNOBS = {
+    "unpadded_banks": ("unpadded_banks",),
+    "reorder": ("reorder",),
+    "promotion": ("swizzle",),
+    "promote_operands": ("promotes_0", "promotes_1", "promotes_2"),
+}
+
 Weights = NDArray[np.float32]
+_threads = functools.cache(ThreadpoolController)
 
 
 @dataclass(frozen=True, eq=False)
 class Network:
-    """The first axis of each layer's weights is the perceptron."""
+    """A few small perceptrons, whose mean predicts a config's log2 time up to a constant.
+
+    The first axis of each layer's weights is the perceptron.
+    """
 
     names: NDArray[np.str_]
     """The descriptors that are its inputs."""
@@ -61,26 +85,25 @@ def load_network(path: Path = WEIGHTS) -> Network:
         return Network(**arrays)
 
 
-# The ridge penalty. It is high, since most of the network's errors are particular to one shape.
-_PENALTY = 150.0
-# A dispatch counts for at most this many trials, so that the one with the longest search does not decide for all.
-_MOST_TRIALS_OF_A_DISPATCH = 32
-
-_Sums = tuple[NDArray[np.float64], NDArray[np.float64]]
+def fine_descriptors(points: Sequence[Knobs]) -> dict[str, Column]:
+    promoted = [tiles(point, "promote_operands") for point in points]
+    return {
+        **{name: np.array([name in p for p in points], float) for name in ("unpadded_banks", "reorder")},
+        "swizzle": np.array([point.get("promotion") == "swizzle" for point in points], float),
+        **{f"promotes_{index}": np.array([index in own for own in promoted], float) for index in range(3)},
+    }
 
 
 class Experience:
     """A ridge regression of the network's errors on the descriptors, for each group of similar ops."""
 
     def __init__(self) -> None:
-        self._sums: dict[Hashable, dict[Hashable, _Sums]] = defaultdict(dict)
+        self._sums: dict[Hashable, dict[Hashable, tuple[Column, Column]]] = defaultdict(dict)
 
     def record(self, group: Hashable, source: Hashable, rows: Rows, errors: Column) -> None:
-        """Replace what one dispatch has shown. Only differences within it count, since its scale is its own."""
-        centered, weight = (
-            (rows - rows.mean(axis=0)).astype(np.float64),
-            min(_MOST_TRIALS_OF_A_DISPATCH / len(rows), 1),
-        )
+        """Store a dispatch's errors in place of its earlier ones. Its scale is its own, so only differences count."""
+        centered = (rows - rows.mean(axis=0)).astype(np.float64)
+        weight = min(_MOST_TRIALS_OF_A_DISPATCH / len(rows), 1)
         self._sums[group][source] = weight * centered.T @ centered, weight * centered.T @ errors
 
     def slopes(self, group: Hashable, without: Hashable, width: int) -> Column:
@@ -88,24 +111,6 @@ class Experience:
         others = [sums for source, sums in self._sums[group].items() if source is not without]
         matrix = sum((sums[0] for sums in others), _PENALTY * np.eye(width))
         return np.linalg.solve(matrix, sum((sums[1] for sums in others), np.zeros(width))).astype(np.float64)
-
-
-# The prior takes this share of the analytic estimate too, which holds where the network has seen nothing alike.
-_ESTIMATE_SHARE = 0.15
-# An estimate that is more than 2**3 times the best one's says no more than that the config is bad.
-_WORST_ESTIMATE_LOG2 = 3
-# A failed or very slow config counts as this many times the best, so that the fast ones decide the fit.
-_WORST_SLOWDOWN = 2.5
-# These are standard deviations, in log2 of time: of the prior's error, of its slope, and of a timing.
-_ERROR, _SLOPE_ERROR, _NOISE = 0.2, 0.3, 0.04
-# Errors are alike for configs whose descriptors are closer than this, in units of their usual spread.
-_LENGTH = 6.0
-# A fit takes the cube of the trials in time, so it uses only so many: the fastest half, and the latest.
-_MOST_TRIALS = 256
-# With a prior this good, exploring pays less than it does for the forest, so the uncertainty is scaled down.
-_CAUTION = 0.67
-
-_threads = functools.cache(ThreadpoolController)
 
 
 class DescribedFeatures(Features):
@@ -124,13 +129,13 @@ class DescribedFeatures(Features):
         rows, names = self._described[indices], self.network.names.tolist()
         for knob, value in (setting for setting in settings if setting in self.offered):
             changed, offered = fine_descriptors([{knob: value}]), self.offered[knob, value][indices]
-            for name in FINE_KNOBS.get(knob, ()):
+            for name in _FINE_KNOBS.get(knob, ()):
                 rows[offered, names.index(name)] = changed[name][0]
         return rows
 
 
 class Prior:
-    """What the network and the estimate say of one space's configs, relative to the best of some of them."""
+    """Predicts log2 slowdowns from the network and the estimate, relative to the best of the rows it is made from."""
 
     def __init__(self, network: Network, rows: Rows) -> None:
         self._network, names = network, network.names.tolist()
@@ -141,7 +146,7 @@ class Prior:
         """Which of the three estimates its ops have: that of matmuls, of attention, or of thread tiles."""
 
     def predict(self, rows: Rows) -> Column:
-        estimate = (rows[:, self._cost] - self._least_cost).clip(max=_WORST_ESTIMATE_LOG2)
+        estimate = (rows[:, self._cost] - self._least_cost).clip(max=WORST_ESTIMATE_LOG2)
         mixed = (1 - _ESTIMATE_SHARE) * self._network.predict(rows) + _ESTIMATE_SHARE * estimate
         return np.asarray(mixed - self._least, np.float64)
 
@@ -164,9 +169,8 @@ def learn_from(experience: Experience, space: Space, points: Sequence[Knobs], ti
     assert space.describe is not None
     rows = (network := load_network()).rows(space.describe(points))
     prior = Prior(network, rows)
-    experience.record(
-        prior.group, object(), rows / network.spread, _slowdowns(times_us) - prior.predict(rows)
-    )
+    errors = slowdowns(times_us) - prior.predict(rows)
+    experience.record(prior.group, object(), rows / network.spread, errors)
 
 
 class PretrainedModel:
@@ -189,7 +193,7 @@ class PretrainedModel:
             fastest = np.argsort(times_us, kind="stable")[: _MOST_TRIALS // 2]
             kept = np.union1d(fastest, np.arange(len(rows))[-_MOST_TRIALS // 2 :])
             inputs, prior = self._inputs(rows[kept])
-            errors = _slowdowns(times_us[kept]) - prior
+            errors = slowdowns(times_us[kept]) - prior
             self._experience.record(self._prior.group, self, inputs, errors)
             covariance = _covariance(inputs, prior, inputs, prior) + _NOISE**2 * np.eye(len(kept))
             inverse = np.linalg.inv(covariance).astype(np.float64)
@@ -210,10 +214,6 @@ class PretrainedModel:
         return (rows - self._center) / self._spread, self._prior.predict(rows)
 
 
-def _slowdowns(times_us: Column) -> Column:
-    return np.asarray(np.log2(np.minimum(times_us / times_us.min(), _WORST_SLOWDOWN)))
-
-
 def _covariance(one: Rows, one_prior: Column, other: Rows, other_prior: Column) -> NDArray[np.float64]:
     """Add up an unknown offset, an error in the prior's slope, and a Matérn kernel of the descriptors."""
     squares = np.square(one).sum(axis=1)[:, None] + np.square(other).sum(axis=1) - 2 * one @ other.T
@@ -226,21 +226,3 @@ def _one_thread() -> AbstractContextManager[object]:
     """Keep BLAS to one thread. The compilers hold every core, so more threads would only wait for each other."""
     limited: AbstractContextManager[object] = _threads().limit(limits=1, user_api="blas")
     return limited
-
-
-FINE_KNOBS = {
-    "unpadded_banks": ("unpadded_banks",),
-    "reorder": ("reorder",),
-    "promotion": ("swizzle",),
-    "promote_operands": ("promotes_0", "promotes_1", "promotes_2"),
-}
-"""The descriptors that each fine knob sets. It changes no others."""
-
-
-def fine_descriptors(points: Sequence[Knobs]) -> dict[str, Column]:
-    promoted = [tiles(point, "promote_operands") for point in points]
-    return {
-        **{name: np.array([name in p for p in points], float) for name in ("unpadded_banks", "reorder")},
-        "swizzle": np.array([point.get("promotion") == "swizzle" for point in points], float),
-        **{f"promotes_{index}": np.array([index in own for own in promoted], float) for index in range(3)},
-    }

@@ -30,9 +30,8 @@ class Peaks:
     def floor_us(self, work: Work) -> float:
         """Return the least time for some work. Memory and the arithmetic units overlap, so the slowest counts."""
         matmuls_us = sum(flops / self._matmul_rate(element) for element, flops in work.matmul_flops.items())
-        return self.latency_us + max(
-            work.moved_bytes / self.bytes_per_us, matmuls_us, work.other_ops / self.ops_per_us
-        )
+        memory_us, others_us = work.moved_bytes / self.bytes_per_us, work.other_ops / self.ops_per_us
+        return self.latency_us + max(memory_us, matmuls_us, others_us)
 
     def _matmul_rate(self, element: str) -> float:
         """Return a type's peak. One with no matrix instruction could be widened to a type that has one."""
