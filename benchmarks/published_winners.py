@@ -12,6 +12,7 @@ from specmgr.commands.upgrade.draft import write_draft
 from specmgr.commands.upgrade.verify import RuleTest, run_rule_test
 from specmgr.core.files import Source
 from specmgr.core.records import Config, Dispatch, Knobs
+from specmgr.generators import GENERATORS
 from specmgr.generators.rules import find_existing_rules
 from specmgr.iree.compiler import Compiler
 from specmgr.iree.configs import read_decomposition
@@ -72,7 +73,7 @@ def _configured(compiler: Compiler, chip: Chip, test: RuleTest) -> tuple[Dispatc
         source = Source("<sample>", text.encode())
         dispatches = lower_model(compiler, source, chip, Selection(), Path(os.devnull)).dispatches
         for rule in find_existing_rules(
-            compiler, dispatches, [Source("<rule>", test.spec.encode())]
+            compiler, dispatches, [Source("<rule>", test.spec.encode())], GENERATORS
         ).values():
             return rule.candidate.dispatch, _knobs(compiler, rule.candidate.config)
     return None

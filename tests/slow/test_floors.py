@@ -46,8 +46,8 @@ def test_a_way_in_which_most_candidates_fail_is_the_reason(hip, run_tune):
 def test_the_configs_of_other_heuristics_are_rules_that_need_no_flag():
     [task] = models.tasks(matmul(512, 512, 256))
     with ask_heuristics([task.representative], compiler()[1], Target.parse("gfx942").flags) as answers:
-        [(name, config)] = [pair for answer in answers for pair in answer.result()]
-    assert (name, config.knobs["pipeline"]) == (task.representative.name, "VectorDistribute")
+        [(dispatch, config)] = [pair for answer in answers for pair in answer.result()]
+    assert (dispatch.id, config.knobs["pipeline"]) == (task.representative.id, "VectorDistribute")
     assert "TileAndFuse" in task.representative.default.text
     assert compiled(task.candidate(task.representative, config)).code
 

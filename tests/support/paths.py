@@ -7,4 +7,4 @@ TOOLS = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.env
 """An environment in which the tools of this Python installation are on the PATH."""
 
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
