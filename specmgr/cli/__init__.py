@@ -1,4 +1,4 @@
-"""The command line: options in, printing out, and no logic.
+"""The command line, which parses options, calls the commands and prints their results.
 
 Commands import the rest of specmgr when they run, so that `--help` answers at once.
 """
@@ -6,7 +6,6 @@ Commands import the rest of specmgr when they run, so that `--help` answers at o
 import re
 import sys
 from collections import Counter
-from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -34,19 +33,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-COMMANDS: tuple[Callable[..., None], ...] = (
-    tune,
-    link,
-    show,
-    diff,
-    materialize,
-    check,
-    bench,
-    upgrade,
-    report,
-    doctor,
-)
-for command in COMMANDS:
+for command in (tune, link, show, diff, materialize, check, bench, upgrade, report, doctor):
     app.command()(command)
 app.add_typer(db)
 
@@ -69,10 +56,11 @@ def _specmgr(
 
 
 def _warn_of_repeats(arguments: list[str]) -> None:
-    """Say so where an option that takes one file or target is given several, since only the last counts."""
+    """Warn of an option that takes one file or target but is given several, since only the last counts."""
     given = Counter(argument.partition("=")[0] for argument in arguments)
-    repeated = [name for name in ("--model", "--target", "--function", "--db") if given[name] > 1]
-    warn(f"only the last {name} counts" for name in repeated if arguments[0] != "check")
+    for name in ("--model", "--target", "--function", "--db"):
+        if given[name] > 1 and arguments[0] != "check":
+            warn(f"only the last {name} counts")
 
 
 def main() -> None:

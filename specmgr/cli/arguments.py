@@ -17,6 +17,13 @@ from specmgr.core.deadline import seconds
 from specmgr.core.errors import InputError, printable
 from specmgr.core.files import file_path
 
+if TYPE_CHECKING:
+    from specmgr.commands.project import Project
+
+UNUSED_PROJECT = "--project has no effect, since no model of it is named"
+_SAME_NAMES = {"function", "inputs", "sizes", "parameters", "output", "specs", "pipeline"}
+"""The fields of `Options` that the project sets, and whose command-line parameters have the same names."""
+
 MODEL = typer.Argument(metavar="MODEL", help="MLIR, .onnx, .pt2, or - for standard input.")
 ModelArgument = Annotated[Path, MODEL]
 TargetOption = Annotated[
@@ -50,9 +57,16 @@ OutputOption = Annotated[
     Path | None,
     Option("--output", "-o", parser=file_path, metavar="FILE", help="Write here, not to standard output."),
 ]
-StatedTargetOption = Annotated[
-    str | None,
-    Option("--target", metavar="T", help="auto, cpu, or a chip such as gfx942. Default: from the specs."),
+SpecOutputOption = Annotated[
+    Path | None,
+    Option("--output", "-o", parser=file_path, metavar="SPEC", help="[default: <model>.spec.mlir]"),
+]
+StoreOption = Annotated[
+    Path | None, Option("--db", metavar="FILE", help="The results store. [default: the one that tune uses]")
+]
+ProjectOption = Annotated[
+    Path | None,
+    Option("--project", metavar="FILE", help="The project file. [default: the nearest specmgr.toml]"),
 ]
 
 TimerOption = Annotated[Literal["do-bench", "legacy", "rocprof"], Option(help="How kernels are timed.")]
@@ -61,10 +75,6 @@ RepOption = Annotated[float, Option("--rep", metavar="MS", help="Milliseconds of
 FlushOption = Annotated[Literal["llc", "l2", "none"], Option(help="The GPU cache to flush before a launch.")]
 SleepOption = Annotated[
     float | None, Option("--sleep-us", metavar="US", help="The pause between configs. [default: 100]")
-]
-DevicesOption = Annotated[
-    str | None,
-    Option("--devices", metavar="LIST", help="GPUs to use, as 0,1,2 or all. [default: 0; with --ray, all]"),
 ]
 JobsOption = Annotated[
     int | None, Option("--jobs", "-j", metavar="N", help="Compile workers. [default: cores]")
@@ -80,27 +90,11 @@ def optional_seconds(option: str, text: str | None) -> float | None:
     return None if text is None else seconds(option, text)
 
 
-def device_list(text: str | None) -> tuple[int, ...] | Literal["all"] | None:
-    if text is None:
-        return None
-    if text.strip().lower() == "all":
-        return "all"
-    try:
-        return tuple(map(int, text.split(",")))
-    except ValueError:
-        raise InputError(f"--devices '{text}' is neither `all` nor a list of numbers such as 0,1,2") from None
-
-
-if TYPE_CHECKING:
-    from specmgr.commands.project import Project
-
-ProjectOption = Annotated[
-    Path | None,
-    Option("--project", metavar="FILE", help="The project file. [default: the nearest specmgr.toml]"),
-]
-
-_SAME_NAMES = {"function", "inputs", "sizes", "parameters", "output", "specs", "pipeline"}
-"""The fields of `Options` that the project sets, and whose command-line parameters have the same names."""
+def refuse_flags(ctx: typer.Context, advice: str = "") -> None:
+    """Refuse flags after `--`, for a command that passes none to the compiler."""
+    if ctx.obj:
+        problem = f"{ctx.command_path.partition(' ')[2]} takes no compiler flags"
+        raise InputError(f"{problem}; {advice}" if advice else problem)
 
 
 def project_naming(argument: Path, file: Path | None) -> "Project | None":
@@ -121,20 +115,21 @@ def project_naming(argument: Path, file: Path | None) -> "Project | None":
 
 
 def takes_names(command: Callable[..., None]) -> Callable[..., None]:
-    """Give `tune`, `bench` or `db export` the project's value for each option that the command line leaves out."""
+    """Let a command take the name of a project's model, and the project's value for each option left out."""
 
     @functools.wraps(command)
     def run(ctx: typer.Context, **given: Any) -> None:
         if given["model"] and (project := project_naming(given["model"], given["project"])):
             given |= _from_project(ctx, project, given)
         elif given["project"]:
-            warn(["--project has no effect, since no model of it is named"])
+            warn(UNUSED_PROJECT)
         command(ctx, **given)
 
     return run
 
 
 def _from_project(ctx: typer.Context, project: "Project", given: dict[str, Any]) -> dict[str, Any]:
+    """Return the parameters that the project fills in, and put its flags and its root in the context."""
     model = project.model(str(given["model"]))
     sources = {name: ctx.get_parameter_source(name) for name in given}
     typed = {name for name, source in sources.items() if source and source.name == "COMMANDLINE"}
@@ -149,7 +144,7 @@ def _from_project(ctx: typer.Context, project: "Project", given: dict[str, Any])
     if ctx.info_name == "bench" and "specs" not in typed:
         stated["specs"] = project.contestants(model.name, options.target)
         if not stated["specs"]:
-            warn([f"there is no {options.output} yet, so only the untuned model is timed"])
+            warn(f"there is no {options.output} yet, so only the untuned model is timed")
     if ctx.info_name in ("tune", "export") and runs and "output" not in typed:
         model.output(options.target).parent.mkdir(parents=True, exist_ok=True)
     where = "" if options.target == "auto" else f", for {options.target}"

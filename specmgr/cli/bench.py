@@ -7,22 +7,14 @@ import typer
 from typer import Option
 
 from specmgr.cli import arguments
-from specmgr.cli.arguments import ProjectOption, takes_names
-from specmgr.cli.printing import (
-    check_release,
-    duration,
-    print_json,
-    speedup_words,
-    verdict_words,
-    warn,
-)
+from specmgr.cli.printing import check_release, duration, print_json, speedup_words, verdict_words, warn
 from specmgr.core.deadline import seconds
 
 if TYPE_CHECKING:
     from specmgr.commands.bench import BenchResult, Measurement
 
 
-@takes_names
+@arguments.takes_names
 def bench(
     ctx: typer.Context,
     model: arguments.ModelArgument,
@@ -44,7 +36,7 @@ def bench(
     sleep_us: arguments.SleepOption = None,
     compile_timeout: arguments.CompileTimeoutOption = "30s",
     run_timeout: arguments.RunTimeoutOption = None,
-    project: ProjectOption = None,
+    project: arguments.ProjectOption = None,
     as_json: arguments.JsonOption = False,
     verbose: arguments.VerboseOption = False,
 ) -> None:
@@ -68,7 +60,7 @@ def bench(
         run_timeout_s=arguments.optional_seconds("--run-timeout", run_timeout),
     )
     result = bench(model, specs or (), options, dispatches=dispatches)
-    warn([*result.warnings, *(f"{found.name}: {found.problem}" for found in result.results if found.problem)])
+    warn(*result.warnings, *(f"{found.name}: {found.problem}" for found in result.results if found.problem))
     if as_json:
         print_json(result)
     else:
@@ -82,9 +74,11 @@ def _print_results(result: "BenchResult", dispatches: bool, profiled: bool) -> N
     from specmgr.results import short_names
 
     names = short_names([found.dispatch for found in result.results if found.dispatch])
+    has_sizes = any(found.at for found in result.results)
+    has_specs = any(found.spec for found in result.results)
 
     def row(found: "Measurement") -> dict[str, str]:
-        cells = {"size": found.at or "weighted mean"} if any(other.at for other in result.results) else {}
+        cells = {"size": found.at or "weighted mean"} if has_sizes else {}
         if dispatches:
             cells["dispatch"] = f"  {found.spec}" if found.spec else names[found.dispatch or ""]
             cells["calls"] = "" if found.spec else str(found.calls)
@@ -99,16 +93,14 @@ def _print_results(result: "BenchResult", dispatches: bool, profiled: bool) -> N
         if profiled:
             conflicts = found.bank_conflicts
             cells["bank conflicts"] = "not measured" if conflicts is None else f"{conflicts:.1f}%"
-        if any(other.spec for other in result.results):
-            verdict = verdict_words(found.verdict, found.conclusive)
-            cells["speedup"] = (
-                f"{speedup_words(found.speedup, found.interval)} {verdict}" if found.speedup else ""
-            )
+        if has_specs:
+            gain = speedup_words(found.speedup, found.interval) if found.speedup else ""
+            cells["speedup"] = f"{gain} {verdict_words(found.verdict, found.conclusive)}" if gain else ""
         return cells
 
-    rows = [row(found) for found in result.results]
-    if rows:
-        print_table(list(rows[0]), (list(cells.values()) for cells in rows), 1 + ("size" in rows[0]))
+    if rows := [row(found) for found in result.results]:
+        values = (list(cells.values()) for cells in rows)
+        print_table(list(rows[0]), values, text_columns=2 if has_sizes else 1)
     print(f"\nTarget: {result.target}, on {result.device}")
 
 

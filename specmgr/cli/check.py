@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 from typer import Option
 
-from specmgr.cli.arguments import JsonOption, ProjectOption, VerboseOption, project_naming
+from specmgr.cli.arguments import UNUSED_PROJECT, JsonOption, ProjectOption, VerboseOption, project_naming
 from specmgr.cli.printing import check_release, print_json, tell, warn
 from specmgr.core.errors import InputError, counted, printable
 
@@ -61,8 +61,9 @@ def check(
     if as_json:
         print_json(result)
     elif format == "text":
-        for rule in (rule for rule in result.rules if rule.matches is not None):
-            print(printable(f"{rule.file}: @{rule.name} matches {_dispatches(rule, result)}"))
+        for rule in result.rules:
+            if rule.matches is not None:
+                print(printable(f"{rule.file}: @{rule.name} matches {_dispatches(rule, result)}"))
         print(_summary(result))
     else:
         tell(_summary(result))
@@ -82,12 +83,13 @@ def _run(
 
     named = {path: found for path in (*specs, *models) if (found := project_naming(path, project_file))}
     if specs and not named:
-        warn(["--project has no effect, since no model of it is named"] if project_file else [])
+        if project_file:
+            warn(UNUSED_PROJECT)
         return check(specs, models=models, targets=targets, compiler_flags=flags)
     if file := next((path for path in models if path not in named), None):
-        advice = (
-            "name models of the project, or files, but not both" if named else "give the specs to check on it"
-        )
+        advice = "give the specs to check on it"
+        if named:
+            advice = "name models of the project, or files, but not both"
         raise InputError(printable(f"--model {file} is not a model of the project; {advice}"))
     from specmgr.commands.project.check import check_project
     from specmgr.commands.project.file import find_project, load_project
@@ -95,9 +97,8 @@ def _run(
     if not (project_file := project_file or find_project()):
         raise InputError("give the specs to check, or list models and their specs in a specmgr.toml")
     files, names = [path for path in specs if path not in named], list(map(str, named))
-    return check_project(
-        load_project(project_file), names, specs=files, targets=targets, compiler_flags=flags
-    )
+    project = load_project(project_file)
+    return check_project(project, names, specs=files, targets=targets, compiler_flags=flags)
 
 
 def _dispatches(rule: "RuleMatches", result: "CheckResult") -> str:

@@ -8,24 +8,15 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
-from specmgr.cli.arguments import (
-    FunctionOption,
-    InputOption,
-    JsonOption,
-    ModelArgument,
-    ProjectOption,
-    SizesOption,
-    VerboseOption,
-    takes_names,
-)
-from specmgr.cli.printing import check_release, duration, print_json, warn
-from specmgr.cli.show import print_columns
-from specmgr.core.errors import InputError, counted, printable
-from specmgr.core.files import file_path
+from specmgr.cli import arguments
+from specmgr.cli.arguments import JsonOption, StoreOption, VerboseOption, refuse_flags
+from specmgr.cli.printing import check_release, duration, print_columns, print_json, warn
+from specmgr.core.errors import counted, printable
 from specmgr.results import short_names
 
 if TYPE_CHECKING:
     from specmgr.commands.db import RunSummary
+    from specmgr.commands.db_export import ExportResult
 
 db = typer.Typer(
     name="db",
@@ -33,10 +24,6 @@ db = typer.Typer(
     rich_markup_mode=None,
     help="List, merge, prune or export the results store.",
 )
-
-StoreOption = Annotated[
-    Path | None, Option("--db", metavar="FILE", help="The results store. [default: the one that tune uses]")
-]
 
 
 @db.command("list")
@@ -46,7 +33,7 @@ def list_runs(
     """List the runs in the store."""
     from specmgr.commands.db import db_list
 
-    _refuse_flags(ctx)
+    refuse_flags(ctx)
     result = db_list(store)
     if as_json:
         print_json(result)
@@ -66,15 +53,14 @@ def merge(
     """Add other stores to this one, whole or not at all. What is there already is not added again."""
     from specmgr.commands.db import db_merge
 
-    _refuse_flags(ctx)
+    refuse_flags(ctx)
     result = db_merge(others, store)
     if as_json:
         print_json(result)
         return
     for one in result.inputs:
-        added = (
-            f"{counted(one.runs, 'run')}, {counted(one.trials, 'trial')} and {counted(one.winners, 'winner')}"
-        )
+        runs, trials = counted(one.runs, "run"), counted(one.trials, "trial")
+        added = f"{runs}, {trials} and {counted(one.winners, 'winner')}"
         known = f"; it had {counted(one.known_runs, 'run')} already" if one.known_runs else ""
         print(printable(f"{one.file}: added {added} to {result.db}{known}"))
 
@@ -99,7 +85,7 @@ def prune(
     """Remove runs with their trials. By default, those of compilers older than the installed one."""
     from specmgr.commands.db import db_prune
 
-    _refuse_flags(ctx)
+    refuse_flags(ctx)
     result = db_prune(store, runs=runs or (), before=before.date() if before else None, dry_run=dry_run)
     if as_json:
         print_json(result)
@@ -111,24 +97,21 @@ def prune(
 
 
 @db.command()
-@takes_names
+@arguments.takes_names
 def export(
     ctx: typer.Context,
-    model: ModelArgument,
+    model: arguments.ModelArgument,
     target: Annotated[
         str, Option("--target", metavar="T", help="cpu, or a chip such as gfx942, mi300x or sm_80.")
     ],
-    output: Annotated[
-        Path | None,
-        Option("--output", "-o", parser=file_path, metavar="SPEC", help="[default: <model>.spec.mlir]"),
-    ] = None,
+    output: arguments.SpecOutputOption = None,
     device: Annotated[
         str | None, Option(metavar="NAME", help="The product, where the store has several of this chip.")
     ] = None,
-    function: FunctionOption = None,
-    inputs: InputOption = None,
-    sizes: SizesOption = None,
-    project: ProjectOption = None,
+    function: arguments.FunctionOption = None,
+    inputs: arguments.InputOption = None,
+    sizes: arguments.SizesOption = None,
+    project: arguments.ProjectOption = None,
     store: StoreOption = None,
     as_json: JsonOption = False,
     verbose: VerboseOption = False,
@@ -138,7 +121,8 @@ def export(
     from specmgr.commands.db_export import db_export
 
     result = db_export(
-        *(model, target),
+        model,
+        target,
         output=output,
         db=store,
         device=device,
@@ -148,30 +132,30 @@ def export(
         compiler_flags=ctx.obj,
         root=ctx.meta.get("root"),
     )
-    warn(result.warnings)
+    warn(*result.warnings)
     if as_json:
         print_json(result)
     else:
-        names, rows = short_names([one.name for one in result.dispatches]), []
-        for one in result.dispatches:
-            times = f"{duration(one.baseline_us)} -> {duration(one.tuned_us)}" if one.tuned_us else "covered"
-            outcome = (
-                times + f" in run {one.run}" * bool(one.run) if one.covered else f"not covered: {one.reason}"
-            )
-            rows.append([names[one.name], one.kind, str(one.calls), outcome])
-        print_columns(["dispatch", "kind", "calls", "rule"], rows)
-        share = f"{sum(one.covered for one in result.dispatches)} of {len(result.dispatches)} dispatches"
-        done = f"wrote {result.spec}" if result.spec else "wrote no spec"
-        print(printable(f"{done}: the store covers {share} on the {result.device}"))
-        if result.command:
-            print(printable(f"compile with: {result.command}"))
+        _print_export(result)
     if result.failed:
         raise typer.Exit(1)
 
 
-def _refuse_flags(ctx: typer.Context) -> None:
-    if ctx.obj:
-        raise InputError(f"db {ctx.info_name} takes no compiler flags")
+def _print_export(result: "ExportResult") -> None:
+    names, rows = short_names([one.name for one in result.dispatches]), []
+    for one in result.dispatches:
+        rule = f"{duration(one.baseline_us)} -> {duration(one.tuned_us)}" if one.tuned_us else "covered"
+        if not one.covered:
+            rule = f"not covered: {one.reason}"
+        elif one.run:
+            rule += f" in run {one.run}"
+        rows.append([names[one.name], one.kind, str(one.calls), rule])
+    print_columns(["dispatch", "kind", "calls", "rule"], rows)
+    share = f"{sum(one.covered for one in result.dispatches)} of {len(result.dispatches)} dispatches"
+    done = f"wrote {result.spec}" if result.spec else "wrote no spec"
+    print(printable(f"{done}: the store covers {share} on the {result.device}"))
+    if result.command:
+        print(printable(f"compile with: {result.command}"))
 
 
 def _totals(runs: Sequence["RunSummary"]) -> str:
@@ -180,29 +164,18 @@ def _totals(runs: Sequence["RunSummary"]) -> str:
 
 def _print_runs(runs: Sequence["RunSummary"]) -> None:
     rows = [
-        [
-            *(
-                str(run.run),
-                run.started[:16].replace("T", " "),
-                run.model,
-                run.target or "-",
-                run.device or "-",
-            ),
-            *(run.compiler or "-", str(run.trials), str(run.winners)),
-            f"{run.speedup:.2f}x" if run.speedup else "-" if run.ended else "did not end",
-        ]
+        {
+            "run": str(run.run),
+            "started (UTC)": run.started[:16].replace("T", " "),
+            "model": run.model,
+            "target": run.target or "-",
+            "device": run.device or "-",
+            "compiler": run.compiler or "-",
+            "new trials": str(run.trials),
+            "new winners": str(run.winners),
+            "speedup": f"{run.speedup:.2f}x" if run.speedup else "-" if run.ended else "did not end",
+        }
         for run in runs
     ]
     if rows:
-        headers = [
-            "run",
-            "started (UTC)",
-            "model",
-            "target",
-            "device",
-            "compiler",
-            "new trials",
-            "new winners",
-            "speedup",
-        ]
-        print_columns(headers, rows)
+        print_columns(list(rows[0]), [list(row.values()) for row in rows])

@@ -21,10 +21,8 @@ def doctor(as_json: JsonOption = False, verbose: VerboseOption = False) -> None:
     else:
         result = doctor(on_check=_print_check)
         statuses = [check.status for check in result.checks]
-        counts = (
-            f"{counted(statuses.count('error'), 'error')}, {counted(statuses.count('warning'), 'warning')}"
-        )
-        print(f"\n{'Passed' if result.passed() else 'Failed'}: {counts}")
+        errors, warnings = (counted(statuses.count(status), status) for status in ("error", "warning"))
+        print(f"\n{'Passed' if result.passed() else 'Failed'}: {errors}, {warnings}")
     if not result.passed():
         raise typer.Exit(1)
 

@@ -6,9 +6,9 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from specmgr.cli.arguments import OutputOption, SpecsArgument, VerboseOption
-from specmgr.cli.printing import check_release, tell, write_output
-from specmgr.core.errors import InputError, counted, printable
+from specmgr.cli.arguments import OutputOption, SpecsArgument, VerboseOption, refuse_flags
+from specmgr.cli.printing import abridged, check_release, tell, write_output
+from specmgr.core.errors import counted, printable
 from specmgr.core.files import check_output
 
 _MOST_NAMES = 8
@@ -32,8 +32,7 @@ def link(
     check_release()
     from specmgr.commands.link import link
 
-    if ctx.obj:
-        raise InputError("link takes no compiler flags; put every spec before `--`")
+    refuse_flags(ctx, "put every spec before `--`")
     if output:
         check_output(output, specs)
     result = link(specs, target=target, drop=drop or ())
@@ -41,13 +40,11 @@ def link(
     for rule in result.left_out:
         names_by_cause[rule.file, rule.reason].append(f"@{rule.name}")
     for (file, reason), names in names_by_cause.items():
-        more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
-        listed = ", ".join(names[:_MOST_NAMES]) + more
+        listed = abridged(names, _MOST_NAMES)
         tell(printable(f"{file}: note: left out {counted(len(names), 'rule')} ({reason}): {listed}"))
     tell(*result.findings)
     write_output(output, result.text.encode())
     chips = f" for {', '.join(result.chips)}" if result.chips else ""
     merged = f", and merged {counted(result.merged, 'duplicate')}" if result.merged else ""
-    tell(
-        printable(f"linked {counted(result.rules, 'rule')}{chips} from {counted(len(specs), 'spec')}{merged}")
-    )
+    rules = counted(result.rules, "rule")
+    tell(printable(f"linked {rules}{chips} from {counted(len(specs), 'spec')}{merged}"))

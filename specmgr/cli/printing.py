@@ -1,38 +1,46 @@
-"""Print results, warnings and figures."""
+"""Print results, warnings and figures. This needs no Rich, which `--help` should not wait for."""
 
 import dataclasses
 import json
 import sys
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from specmgr.core.errors import printable
 from specmgr.core.files import write_atomically
 
+# One long cell should not widen its column for every row.
+_WIDEST_COLUMN = 88
+
 
 def print_json(result: Any) -> None:
     print(json.dumps(dataclasses.asdict(result), indent=2))
 
 
-def warn(warnings: Iterable[str]) -> None:
-    for warning in warnings:
-        print(f"warning: {printable(warning)}", file=sys.stderr)
+def warn(*warnings: str) -> None:
+    tell(*(f"warning: {printable(warning)}" for warning in warnings))
+
+
+def tell(*lines: object) -> None:
+    """Print lines to standard error."""
+    for line in lines:
+        print(line, file=sys.stderr)
+
+
+def print_columns(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    """Print each row whole on one line, so that thousands print at once and can be searched."""
+    lines = [[printable(cell) for cell in row] for row in (headers, *rows)]
+    widths = [min(max(map(len, column)), _WIDEST_COLUMN) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print("  ".join(map(str.ljust, line, widths)).rstrip())
 
 
 def check_release(runs: bool = False) -> None:
-    """Check IREE before a command imports it, and print as our own the warning that the API would raise."""
+    """Check IREE before a command imports it, and print the warning that the API would raise."""
     from specmgr.commands.release_check import require_working_release
 
-    require_working_release(runs=runs, warn=lambda message: warn([message]))
-
-
-def duration(time_us: float | None) -> str:
-    if time_us is None:
-        return "-"
-    if time_us >= 1e6:
-        return f"{time_us / 1e6:.2f} s"
-    return f"{time_us / 1000:.2f} ms" if time_us >= 1000 else f"{time_us:.{1 if time_us >= 10 else 2}f} us"
+    require_working_release(runs=runs, warn=warn)
 
 
 def write_output(output: Path | None, content: bytes) -> None:
@@ -42,9 +50,18 @@ def write_output(output: Path | None, content: bytes) -> None:
         write_atomically(output, content)
 
 
-def tell(*lines: object) -> None:
-    for line in lines:
-        print(line, file=sys.stderr)
+def abridged(names: Sequence[str], most: int) -> str:
+    """List the first `most` names, and count the rest."""
+    listed = ", ".join(names[:most])
+    return f"{listed} and {len(names) - most} more" if len(names) > most else listed
+
+
+def duration(time_us: float | None) -> str:
+    if time_us is None:
+        return "-"
+    if time_us >= 1e6:
+        return f"{time_us / 1e6:.2f} s"
+    return f"{time_us / 1000:.2f} ms" if time_us >= 1000 else f"{time_us:.{1 if time_us >= 10 else 2}f} us"
 
 
 def verdict_words(verdict: str | None, conclusive: bool | None) -> str:

@@ -1,4 +1,4 @@
-"""Keep a command's work safe from what happens to its process: signals, and streams that close."""
+"""Handle signals and closed output streams, so that a command does not lose its work to them."""
 
 import errno
 import io
@@ -14,7 +14,10 @@ _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
 
 
 class Interruption:
-    """Turns signals into the events that end a search early. Once a run `has_work`, only a second Ctrl-C quits."""
+    """Turns signals into the events that end a search early.
+
+    Any signal quits at once until `has_work` returns True. After that, only a second Ctrl-C does.
+    """
 
     def __init__(self, has_work: Callable[[], bool] = lambda: False) -> None:
         self.stop, self.hurry = threading.Event(), threading.Event()
@@ -23,7 +26,8 @@ class Interruption:
 
     def listen(self) -> None:
         for number in (signal.SIGINT, *_ENDING_SIGNALS):
-            if number == signal.SIGINT or signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
+            # A signal that the parent ignores, as nohup does SIGHUP, stays ignored.
+            if number == signal.SIGINT or signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, self._handle)
 
     def _handle(self, number: int, _: object) -> None:
@@ -45,7 +49,7 @@ class _ForgivingFile(io.FileIO):
 
     def __init__(self, descriptor: int) -> None:
         super().__init__(descriptor, "w", closefd=False)
-        self._ignored = {errno.EPIPE, *([errno.EIO] if self.isatty() else [])}
+        self._ignored = {errno.EPIPE, errno.EIO} if self.isatty() else {errno.EPIPE}
 
     def write(self, data: Any) -> int:
         try:

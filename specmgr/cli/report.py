@@ -6,33 +6,24 @@ from typing import Annotated, Literal
 import typer
 from typer import Option
 
-from specmgr.cli.arguments import VerboseOption
+from specmgr.cli.arguments import StoreOption, VerboseOption, refuse_flags
 from specmgr.cli.printing import tell, write_output
-from specmgr.core.errors import InputError
 from specmgr.core.files import check_output, file_path
 
 _Format = Literal["html", "csv", "json"]
 _FORMAT_OF_SUFFIX: dict[str, _Format] = {".csv": "csv", ".json": "json"}
+_OUTPUT_HELP = "[default: report.html, or standard output for trials]"
 
 
 def report(
     ctx: typer.Context,
-    db: Annotated[
-        Path | None, Option(metavar="FILE", help="The results store. [default: the one that tune uses]")
-    ] = None,
+    db: StoreOption = None,
     run: Annotated[int | None, Option(metavar="N", help="A run's number. [default: the latest]")] = None,
     format: Annotated[
         _Format | None, Option(help="A page, or the trials. [default: by the output's suffix, or html]")
     ] = None,
     output: Annotated[
-        Path | None,
-        Option(
-            "--output",
-            "-o",
-            parser=file_path,
-            metavar="FILE",
-            help="[default: report.html, or standard output for trials]",
-        ),
+        Path | None, Option("--output", "-o", parser=file_path, metavar="FILE", help=_OUTPUT_HELP)
     ] = None,
     verbose: VerboseOption = False,
 ) -> None:
@@ -40,8 +31,7 @@ def report(
     from specmgr.commands.report import report
     from specmgr.store import default_path
 
-    if ctx.obj:
-        raise InputError("report takes no compiler flags")
+    refuse_flags(ctx)
     format = format or _FORMAT_OF_SUFFIX.get(output.suffix.lower() if output else "", "html")
     output = output or Path("report.html" if format == "html" else "-")
     to_file = str(output) != "-"

@@ -1,22 +1,18 @@
 """`specmgr show` and `specmgr diff`."""
 
 import json
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument
 
-from specmgr.cli.arguments import JsonOption, SpecsArgument, VerboseOption
-from specmgr.cli.printing import check_release, duration, print_json
-from specmgr.core.errors import InputError, counted, printable
+from specmgr.cli.arguments import JsonOption, SpecsArgument, VerboseOption, refuse_flags
+from specmgr.cli.printing import check_release, duration, print_columns, print_json
+from specmgr.core.errors import counted, printable
 
 if TYPE_CHECKING:
     from specmgr.commands.show import ShownRule
-
-# One long cell should not widen its column for every row.
-_WIDEST_COLUMN = 88
 
 
 def show(
@@ -26,20 +22,18 @@ def show(
     check_release()
     from specmgr.commands.show import show
 
-    if ctx.obj:
-        raise InputError("show takes no compiler flags; put every spec before `--`")
+    refuse_flags(ctx, "put every spec before `--`")
     result = show(specs)
     if as_json:
         print_json(result)
         return
-    placed = len({rule.file for rule in result.rules}) > 1
-    rows = [
-        [f"{rule.file}:{rule.line}"] * placed
-        + [rule.name, rule.op, rule.target or "-", rule.config, _gain(rule)]
-        for rule in result.rules
-    ]
+    headers = ["rule", "op", "target", "config", "gain"]
+    rows = [[rule.name, rule.op, rule.target or "-", rule.config, _gain(rule)] for rule in result.rules]
+    if len({rule.file for rule in result.rules}) > 1:
+        headers.insert(0, "place")
+        rows = [[f"{rule.file}:{rule.line}", *row] for rule, row in zip(result.rules, rows, strict=True)]
     if rows:
-        print_columns(["place"] * placed + ["rule", "op", "target", "config", "gain"], rows)
+        print_columns(headers, rows)
     print(counted(len(rows), "rule"))
 
 
@@ -56,8 +50,7 @@ def diff(
     check_release()
     from specmgr.commands.show import diff
 
-    if ctx.obj:
-        raise InputError("diff takes no compiler flags; put both specs before `--`")
+    refuse_flags(ctx, "put both specs before `--`")
     result = diff(old, new)
     if as_json:
         print_json(result)
@@ -74,17 +67,8 @@ def diff(
         print(printable(f"~ {flag}: {' -> '.join(map(_value, values))}"))
     counts = {"added": result.added, "removed": result.removed, "changed": result.changed}
     totals = [*(f"{len(rules)} {what}" for what, rules in counts.items()), f"{result.unchanged} unchanged"]
-    print(
-        ", ".join(totals) + (f"; {counted(len(result.options), 'option')} changed" if result.options else "")
-    )
-
-
-def print_columns(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    """Print each row whole on one line, so that thousands print at once and can be searched."""
-    lines = [[printable(cell) for cell in row] for row in (headers, *rows)]
-    widths = [min(max(map(len, column)), _WIDEST_COLUMN) for column in zip(*lines, strict=True)]
-    for line in lines:
-        print("  ".join(map(str.ljust, line, widths)).rstrip())
+    options = f"; {counted(len(result.options), 'option')} changed" if result.options else ""
+    print(", ".join(totals) + options)
 
 
 def _heading(rule: "ShownRule") -> str:
@@ -99,7 +83,8 @@ def _gain(rule: "ShownRule") -> str:
     parts = []
     if rule.baseline_us and rule.tuned_us:
         times = f"{duration(rule.baseline_us)} -> {duration(rule.tuned_us)}"
-        parts.append(
-            f"{rule.baseline_us / rule.tuned_us:.2f}x ({times})" + (f" at {rule.at}" if rule.at else "")
-        )
-    return ", ".join(parts + ["repairs the default"] * rule.repair) or "-"
+        at = f" at {rule.at}" if rule.at else ""
+        parts.append(f"{rule.baseline_us / rule.tuned_us:.2f}x ({times}){at}")
+    if rule.repair:
+        parts.append("repairs the default")
+    return ", ".join(parts) or "-"

@@ -1,12 +1,16 @@
-"""The summary that `specmgr tune` prints when it is done."""
+"""What `specmgr tune` prints: a line of progress while it runs, and a summary when it is done."""
 
+import math
 import re
+import threading
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from typing import Self
 
+from rich.status import Status
 from rich.text import Text
 
-from specmgr.cli.printing import duration, speedup_words, verdict_words
+from specmgr.cli.printing import abridged, duration, speedup_words, verdict_words
 from specmgr.cli.tables import console, print_table, print_wrapped
 from specmgr.core.errors import counted, printable
 from specmgr.options import Options
@@ -15,6 +19,7 @@ from specmgr.results import (
     DispatchResult,
     ModelResult,
     PipelineResult,
+    Progress,
     Remaining,
     SizeResult,
     TuneResult,
@@ -26,21 +31,84 @@ from specmgr.results import (
 )
 from specmgr.tuning.plan import Skip
 
+_LOG_EVERY_S = 10.0
+_PHASES = {
+    "reading": "reading the model",
+    "choosing": "choosing options",
+    "searching": "searching",
+    "racing": "racing the finalists",
+    "proving": "checking the whole model",
+}
 _LABEL_WIDTH = 8
 _MOST_LARGEST = 3
+# The table lists every dispatch that was improved, and this many of the largest others.
+_MOST_UNIMPROVED_ROWS = 6
+_MOST_NAMES = 3
+_MOST_VARIANT_ROWS = 8
 
 _Fact = tuple[str, str]
 """A label and its text."""
 
 
+class ProgressLine:
+    """Shows a run's progress: as one live line on a terminal, and as a line now and then in a log."""
+
+    def __init__(self, limit_s: float, stop: threading.Event) -> None:
+        self.phase = ""
+        self._limit_s = limit_s
+        self._stop = stop
+        self._console = console(stderr=True)
+        self._status = Status("", console=self._console) if self._console.is_terminal else None
+        self._logged_s = 0.0
+        self._said: set[str] = set()
+
+    def __enter__(self) -> Self:
+        if self._status:
+            self._status.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._status:
+            self._status.stop()
+
+    def update(self, progress: Progress) -> None:
+        if progress.device:
+            self._say_once(f"tuning on {progress.device}")
+        for warning in progress.warnings:
+            self._say_once(f"warning: {warning}")
+        if self._stop.is_set():
+            self._say_once("interrupted: checking the best so far; Ctrl-C now quits, and keeps the trials")
+        line = _PHASES[progress.phase]
+        if progress.phase != "reading":
+            limit = f" of {self._limit_s:.0f}" if progress.elapsed_s <= self._limit_s < math.inf else ""
+            estimate = progress.speedup if progress.phase != "proving" else None
+            speedup = f", whole model about {estimate:.1f}x by quick timings" if estimate else ""
+            trials = f", {progress.trials} trials" if progress.phase != "choosing" else ""
+            line += f": {progress.elapsed_s:.0f}{limit} s{trials}{speedup}"
+        if self._status:
+            self._status.update(Text(line))
+        elif progress.phase != self.phase or progress.elapsed_s - self._logged_s >= _LOG_EVERY_S:
+            self._console.print(line)
+            self._logged_s = progress.elapsed_s
+        self.phase = progress.phase
+
+    def has_warned(self, warning: str) -> bool:
+        return f"warning: {warning}" in self._said
+
+    def _say_once(self, line: str) -> None:
+        if line not in self._said:
+            self._said.add(line)
+            self._console.print(printable(line), soft_wrap=True)
+
+
 def print_summary(result: TuneResult, options: Options) -> None:
     if result.pipeline:
-        print_variants(result.pipeline, options.times_candidates)
-    print_dispatches(result.dispatches, options)
+        _print_variants(result.pipeline, options.times_candidates)
+    _print_dispatches(result.dispatches, options)
     if any(size.speedup for size in result.sizes):
         print()
         print_table(["size", "weight", "untuned", "tuned", "speedup"], map(_size, result.sizes))
-    print_reasons(result.dispatches)
+    _print_reasons(result.dispatches)
     print()
     _print_facts(_run_facts(result, options))
     if not options.dry_run:
@@ -56,9 +124,133 @@ def print_summary(result: TuneResult, options: Options) -> None:
         _print_facts(_remaining_facts(result, result.remaining))
 
 
+def _print_variants(pipeline: PipelineResult, timed: bool) -> None:
+    """Print the distinct variants, or the fastest of them, and why any failed."""
+    if timed:
+        shown = [one for one in pipeline.tried if one.status in ("chosen", "not_faster")]
+        shown.sort(key=lambda one: (one.status != "chosen", bool(one.options), one.tuned_us or 0))
+        header, rows = ["variant", "launches", "kernels, untuned", "briefly tuned", "whole model"], []
+        for one in shown[:_MOST_VARIANT_ROWS]:
+            name = f"{_variant_name(one)} (chosen)" if one.status == "chosen" else _variant_name(one)
+            times = map(duration, (one.untuned_us, one.tuned_us, one.model_us))
+            rows.append([name, str(one.launches), *times])
+    else:
+        shown = [one for one in pipeline.tried if one.status in ("distinct", "compiled")]
+        header = ["variant", "status", "launches"]
+        rows = [[_variant_name(one), one.status, str(one.launches)] for one in shown]
+    if rows:
+        print_table(header, rows, text_columns=1 if timed else 2)
+        print()
+    for one in pipeline.tried:
+        if one.status == "failed":
+            print(printable(f"Failed ({_variant_name(one)}): {one.reason}"))
+    counts = Counter(one.status.replace("_", " ") for one in pipeline.tried)
+    print(f"Variants: {', '.join(f'{count} {status}' for status, count in counts.items())}\n")
+
+
+def _variant_name(variant: VariantResult) -> str:
+    return " + ".join(variant.options) or "no added options"
+
+
+def _print_dispatches(dispatches: Sequence[DispatchResult], options: Options) -> None:
+    names = short_names([dispatch.name for dispatch in dispatches])
+    shown = [d for d in dispatches if d.outcome != "skipped" or d.time_us]
+    if all(dispatch.outcome == "skipped" for dispatch in shown):
+        print("No dispatch of this model can be tuned.")
+    if shown and options.dry_run:
+        rows = ([names[d.name], d.kind, str(d.calls), f"{d.space_size:,}"] for d in shown)
+        print_table(["dispatch", "kind", "calls", "configs"], rows, text_columns=2, notes=_origins(shown))
+        _print_knobs(shown)
+    elif shown and options.compile_only:
+        headers = ["dispatch", "built", "failed", "over --max-spill", "registers", "spill bytes"]
+        print_table(headers, (_built(names, d) for d in shown), notes=_origins(shown))
+    elif shown:
+        _print_times(names, shown)
+
+
+def _print_times(names: dict[str, str], dispatches: Sequence[DispatchResult]) -> None:
+    ranked = sorted(dispatches, key=lambda d: -d.calls * d.frequency * (d.baseline_us or 0))
+    folded = [d for d in ranked if d.outcome != "improved"][_MOST_UNIMPROVED_ROWS:]
+    shares, listed = time_shares(dispatches), [d for d in ranked if d not in folded]
+    headers = ["dispatch", "calls", "trials", "default", "tuned", "speedup", "floor", "share"]
+    print_table(headers, (_timed(names, d, shares.get(d.name)) for d in listed), notes=_origins(listed))
+    if folded:
+        share = sum(shares.get(d.name, 0) for d in folded)
+        percent = f"{share:.0%}" if share >= 0.01 else "under 1%"
+        count = counted(len(folded), "smaller dispatch", "smaller dispatches")
+        line = f"Not listed: {count}, with {percent} of the kernels' time."
+        print_wrapped(f"{line} `specmgr report` lists every dispatch.", indent=2)
+
+
+def _timed(names: dict[str, str], dispatch: DispatchResult, share: float | None) -> list[str | Text]:
+    gain: str | Text = "-"
+    if dispatch.outcome == "improved" and dispatch.baseline_us and dispatch.best_us:
+        gain = Text(f"{dispatch.baseline_us / dispatch.best_us:.2f}x", style="green")
+    counts = (str(dispatch.calls), str(sum(dispatch.trials.values())))
+    times = (duration(dispatch.baseline_us), duration(dispatch.best_us))
+    percent = "-" if share is None else f"{share:.0%}"
+    return [names[dispatch.name], *counts, *times, gain, duration(dispatch.floor_us), percent]
+
+
+def _built(names: dict[str, str], dispatch: DispatchResult) -> list[str]:
+    counts = Counter(dispatch.trials)
+    failed = counts["compile_error"] + counts["compile_timeout"]
+    spans = (f"{span[0]}-{span[1]}" if span else "-" for span in (dispatch.registers, dispatch.spill_bytes))
+    return [names[dispatch.name], str(counts.total() - failed), str(failed), str(counts["spills"]), *spans]
+
+
+def _origins(dispatches: Sequence[DispatchResult]) -> list[str]:
+    return [origin_label(d.source, d.node, d.weights) for d in dispatches]
+
+
+def _print_knobs(dispatches: Sequence[DispatchResult]) -> None:
+    """List the knobs of each kind of dispatch, with as many of their values as fit on a line."""
+    kinds: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
+    for dispatch in dispatches:
+        for name, values in (dispatch.knobs or {}).items():
+            kinds[dispatch.kind][name].update(values)
+    widest = max((len(name) for knobs in kinds.values() for name in knobs), default=0)
+    for kind, knobs in kinds.items():
+        print(f"\nKnobs of {kind} dispatches, for --knob NAME=VALUES:")
+        for name, own in sorted(knobs.items()):
+            start = f"  {name:<{widest}}  "
+            print(start + _fitted(sorted(own, key=_natural_order), min(console().width, 120) - len(start)))
+
+
+def _fitted(values: Sequence[str], width: int) -> str:
+    """List as many values as fit in `width` columns."""
+    text = ", ".join(values)
+    for count in range(min(len(values) - 1, width), 0, -1):
+        if len(text) > width:
+            text = abridged(values, count)
+    return text
+
+
+def _natural_order(value: str) -> tuple[bool, list[int | str]]:
+    return value != "none", [int(part) if part.isdigit() else part for part in re.split(r"(\d+)", value)]
+
+
+def _print_reasons(dispatches: Sequence[DispatchResult]) -> None:
+    """Print each reason once, with the largest of the dispatches that it holds for."""
+    names, reasons = short_names([dispatch.name for dispatch in dispatches]), defaultdict(list)
+    for dispatch in sorted(dispatches, key=lambda dispatch: -dispatch.total_us):
+        if dispatch.reason:
+            outcome = "Kept an earlier rule" if dispatch.kept_from else dispatch.outcome.replace("_", " ")
+            reasons[outcome.capitalize(), dispatch.reason].append(names[dispatch.name])
+    if reasons:
+        print()
+    for (outcome, reason), own in reasons.items():
+        if reason in (Skip.NOT_IN_A_RUN, Skip.BY_ONLY):
+            listed = counted(len(own), "dispatch", "dispatches")
+        else:
+            listed = abridged(own, _MOST_NAMES)
+        print_wrapped(f"{outcome} ({reason}): {listed}", indent=2)
+
+
 def _print_facts(facts: Iterator[_Fact]) -> None:
     for label, text in facts:
-        print_wrapped(f"{label and f'{label}:':{_LABEL_WIDTH}}{text}", indent=_LABEL_WIDTH)
+        start = f"{label}:" if label else ""
+        print_wrapped(start.ljust(_LABEL_WIDTH) + text, indent=_LABEL_WIDTH)
 
 
 def _size(size: SizeResult) -> list[str]:
@@ -66,9 +258,8 @@ def _size(size: SizeResult) -> list[str]:
 
 
 def _gain(result: ModelResult | SizeResult) -> str:
-    verdict = verdict_words(
-        "no clear change" if result.verdict == "same" else result.verdict, result.conclusive
-    )
+    words = "no clear change" if result.verdict == "same" else result.verdict
+    verdict = verdict_words(words, result.conclusive)
     return f"{speedup_words(result.speedup, result.interval)}, {verdict}" if result.speedup else "-"
 
 
@@ -82,7 +273,9 @@ def _run_facts(result: TuneResult, options: Options) -> Iterator[_Fact]:
     statuses = ", ".join(f"{count} {words.get(name, name)}" for name, count in counts.most_common()) or "none"
     yield "Trials", f"{statuses}, in {result.elapsed_s:.0f} s"
     if reused:
-        origin = "from earlier runs" + " or from comparing the variants" * bool(result.pipeline)
+        origin = (
+            "from earlier runs or from comparing the variants" if result.pipeline else "from earlier runs"
+        )
         yield "", f"{reused} of these {counts.total()} came {origin}"
     if (search := result.search).effective != search.requested:
         yield "Search", f"{search.effective}, since {search.requested} could not apply everywhere"
@@ -90,12 +283,12 @@ def _run_facts(result: TuneResult, options: Options) -> Iterator[_Fact]:
         return
     if (model := result.model).speedup:
         change = f"{duration(model.baseline_us)} -> {duration(model.tuned_us)}"
-        change += " on the weighted mean" * (len(result.sizes) > 1)
+        if len(result.sizes) > 1:
+            change += " on the weighted mean"
         old = f"; with the old rules, {duration(model.incumbent_us)}" if model.incumbent_us else ""
-        # Old rules that were clearly faster would have stayed, and the time after would then be theirs.
-        old += ", which is not clearly faster" * (
-            0 < (model.incumbent_us or 0) < 0.995 * (model.tuned_us or 0)
-        )
+        # Old rules that were clearly faster would have been kept, and the tuned time would then be theirs.
+        if 0 < (model.incumbent_us or 0) < 0.995 * (model.tuned_us or 0):
+            old += ", which is not clearly faster"
         yield "Model", f"{change}, {_gain(model)}{old}"
     else:
         yield "Model", f"not timed, since {model.reason}"
@@ -107,14 +300,14 @@ def _file_lines(result: TuneResult, options: Options) -> Iterator[str]:
         yield "Nothing was run, so no spec was written."
         return
     if imported := result.imported:
-        weights = f", and its weights are in {imported.parameters}" * bool(imported.parameters)
+        weights = f", and its weights are in {imported.parameters}" if imported.parameters else ""
         yield f"The imported model is {imported.mlir}{weights}."
     if result.spec_unchanged:
         yield f"This run found no better rule, so {result.spec} is unchanged."
     if result.kept:
         yield f"The build that this one replaces is kept in {result.kept}."
     if result.vmfb:
-        yield f"The compiled module is {result.vmfb}{', with the spec applied' * bool(result.spec)}."
+        yield f"The compiled module is {result.vmfb}{', with the spec applied' if result.spec else ''}."
     if result.pipeline and result.pipeline.file:
         yield from option_lines(result.pipeline)
         yield f"The flags file is {result.pipeline.file}. To build:"
@@ -122,12 +315,20 @@ def _file_lines(result: TuneResult, options: Options) -> Iterator[str]:
         yield f"The spec is {result.spec}. To {'build the module again' if result.vmfb else 'apply it'}:"
     elif result.command:
         yield "The earlier build stays, with its own options. For a spec without them, use -o. To build:"
+    elif result.model.speedup:
+        yield "This run's rules made the model slower, so no spec was written."
     else:
-        yield (
-            "This run's rules made the model slower, so no spec was written."
-            if result.model.speedup
-            else "No spec was written."
-        )
+        yield "No spec was written."
+
+
+def option_lines(pipeline: PipelineResult) -> list[str]:
+    if pipeline.options:
+        return ["Options:", *(f"  {one.name}: {one.reason}" for one in pipeline.options)]
+    if pipeline.flags:
+        return [f"Options: {' '.join(pipeline.flags)}"]
+    if untried := sum(one.status == "not_reached" for one in pipeline.tried):
+        return [f"Options: none was chosen, and there was no time to try {counted(untried, 'variant')}"]
+    return ["Options: none made the model faster"]
 
 
 def _remaining_facts(result: TuneResult, remaining: Remaining) -> Iterator[_Fact]:
@@ -146,159 +347,8 @@ def _remaining_facts(result: TuneResult, remaining: Remaining) -> Iterator[_Fact
     for d in sorted(result.dispatches, key=lambda dispatch: -dispatch.total_us)[:_MOST_LARGEST]:
         if d.total_us:
             off = f", {d.time_us / d.floor_us:.1f} times its floor" if d.time_us and d.floor_us else ""
-            calls = f" in {d.calls} calls" * (d.calls > 1)
+            calls = f" in {d.calls} calls" if d.calls > 1 else ""
             yield "", f"{names[d.name]} takes {duration(d.total_us)}{calls}{off}"
     yield "Next", remaining.next_step
     if not result.pipeline and remaining.next_step != ADD_PIPELINE:
         yield "Tip", "--pipeline tunes the compiler's options too, which can gain more"
-
-
-# The table has every dispatch that was improved, and of the others so many of the largest.
-_MOST_UNIMPROVED_ROWS = 6
-_MOST_NAMES = 3
-
-
-def print_dispatches(dispatches: Sequence[DispatchResult], options: Options) -> None:
-    names = short_names([dispatch.name for dispatch in dispatches])
-    shown = [d for d in dispatches if d.outcome != "skipped" or d.time_us]
-    if all(dispatch.outcome == "skipped" for dispatch in shown):
-        print("No dispatch of this model can be tuned.")
-    if shown and options.dry_run:
-        rows = ([names[d.name], d.kind, str(d.calls), f"{d.space_size:,}"] for d in shown)
-        print_table(["dispatch", "kind", "calls", "configs"], rows, text_columns=2, notes=_origins(shown))
-        print_knobs(shown)
-    elif shown and options.compile_only:
-        headers = ["dispatch", "built", "failed", "over --max-spill", "registers", "spill bytes"]
-        print_table(headers, (_built(names, d) for d in shown), notes=_origins(shown))
-    elif shown:
-        _print_times(names, shown)
-
-
-def print_reasons(dispatches: Sequence[DispatchResult]) -> None:
-    """Print each reason once, with the largest of the dispatches that it holds for."""
-    names, reasons = short_names([dispatch.name for dispatch in dispatches]), defaultdict(list)
-    for dispatch in sorted(dispatches, key=lambda dispatch: -dispatch.total_us):
-        if dispatch.reason:
-            reasons[_outcome_words(dispatch), dispatch.reason].append(names[dispatch.name])
-    print(end="\n" if reasons else "")
-    for (outcome, reason), own in reasons.items():
-        listed = ", ".join(own[:_MOST_NAMES])
-        if reason in (Skip.NOT_IN_A_RUN, Skip.BY_ONLY):
-            listed = counted(len(own), "dispatch", "dispatches")
-        elif len(own) > _MOST_NAMES:
-            listed += f" and {len(own) - _MOST_NAMES} more"
-        print_wrapped(f"{outcome} ({reason}): {listed}", indent=2)
-
-
-def _outcome_words(dispatch: DispatchResult) -> str:
-    return "Kept an earlier rule" if dispatch.kept_from else dispatch.outcome.replace("_", " ").capitalize()
-
-
-def _print_times(names: dict[str, str], dispatches: Sequence[DispatchResult]) -> None:
-    ranked = sorted(dispatches, key=lambda d: -d.calls * d.frequency * (d.baseline_us or 0))
-    folded = [d for d in ranked if d.outcome != "improved"][_MOST_UNIMPROVED_ROWS:]
-    shares, listed = time_shares(dispatches), [d for d in ranked if d not in folded]
-    print_table(
-        ["dispatch", "calls", "trials", "default", "tuned", "speedup", "floor", "share"],
-        (_timed(names, d, shares.get(d.name)) for d in listed),
-        notes=_origins(listed),
-    )
-    if folded:
-        share = sum(shares.get(d.name, 0) for d in folded)
-        percent = f"{share:.0%}" if share >= 0.01 else "under 1%"
-        print_wrapped(
-            f"Not listed: {counted(len(folded), 'smaller dispatch', 'smaller dispatches')}, with {percent} of "
-            "the kernels' time. `specmgr report` lists every dispatch.",
-            indent=2,
-        )
-
-
-def _origins(dispatches: Sequence[DispatchResult]) -> list[str]:
-    return [origin_label(d.source, d.node, d.weights) for d in dispatches]
-
-
-def _built(names: dict[str, str], dispatch: DispatchResult) -> list[str]:
-    counts = Counter(dispatch.trials)
-    failed = counts["compile_error"] + counts["compile_timeout"]
-    spans = (f"{span[0]}-{span[1]}" if span else "-" for span in (dispatch.registers, dispatch.spill_bytes))
-    return [names[dispatch.name], str(counts.total() - failed), str(failed), str(counts["spills"]), *spans]
-
-
-def _timed(names: dict[str, str], dispatch: DispatchResult, share: float | None) -> list[str | Text]:
-    gain: str | Text = "-"
-    if dispatch.outcome == "improved" and dispatch.baseline_us and dispatch.best_us:
-        gain = Text(f"{dispatch.baseline_us / dispatch.best_us:.2f}x", style="green")
-    counts = (str(dispatch.calls), str(sum(dispatch.trials.values())))
-    times = (duration(dispatch.baseline_us), duration(dispatch.best_us))
-    percent = "-" if share is None else f"{share:.0%}"
-    return [names[dispatch.name], *counts, *times, gain, duration(dispatch.floor_us), percent]
-
-
-_MOST_ROWS = 8
-
-
-def print_variants(pipeline: PipelineResult, timed: bool) -> None:
-    """Print the distinct variants, or the fastest of them, and why any failed."""
-    if timed:
-        shown = [one for one in pipeline.tried if one.status in ("chosen", "not_faster")]
-        shown.sort(key=lambda one: (one.status != "chosen", bool(one.options), one.tuned_us or 0))
-        rows = (
-            [
-                _name(one) + " (chosen)" * (one.status == "chosen"),
-                str(one.launches),
-                *map(duration, (one.untuned_us, one.tuned_us, one.model_us)),
-            ]
-            for one in shown[:_MOST_ROWS]
-        )
-        header, left = ["variant", "launches", "kernels, untuned", "briefly tuned", "whole model"], 1
-    else:
-        shown = [one for one in pipeline.tried if one.status in ("distinct", "compiled")]
-        rows = ([_name(one), one.status, str(one.launches)] for one in shown)
-        header, left = ["variant", "status", "launches"], 2
-    if shown:
-        print_table(header, rows, left)
-        print()
-    for one in (one for one in pipeline.tried if one.status == "failed"):
-        print(printable(f"Failed ({_name(one)}): {one.reason}"))
-    counts = Counter(one.status.replace("_", " ") for one in pipeline.tried)
-    print(f"Variants: {', '.join(f'{count} {status}' for status, count in counts.items())}\n")
-
-
-def option_lines(pipeline: PipelineResult) -> list[str]:
-    if pipeline.options:
-        return ["Options:", *(f"  {one.name}: {one.reason}" for one in pipeline.options)]
-    if pipeline.flags:
-        return [f"Options: {' '.join(pipeline.flags)}"]
-    if untried := sum(one.status == "not_reached" for one in pipeline.tried):
-        return [f"Options: none was chosen, and there was no time to try {counted(untried, 'variant')}"]
-    return ["Options: none made the model faster"]
-
-
-def _name(variant: VariantResult) -> str:
-    return " + ".join(variant.options) or "no added options"
-
-
-def print_knobs(dispatches: Sequence[DispatchResult]) -> None:
-    """List the knobs of each kind of dispatch, with as many of their values as fit on a line."""
-    kinds: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
-    for dispatch in dispatches:
-        for name, values in (dispatch.knobs or {}).items():
-            kinds[dispatch.kind][name].update(values)
-    widest = max((len(name) for knobs in kinds.values() for name in knobs), default=0)
-    for kind, knobs in kinds.items():
-        print(f"\nKnobs of {kind} dispatches, for --knob NAME=VALUES:")
-        for name, own in sorted(knobs.items()):
-            start = f"  {name:<{widest}}  "
-            print(start + _fitted(sorted(own, key=_natural_order), min(console().width, 120) - len(start)))
-
-
-def _fitted(values: Sequence[str], width: int) -> str:
-    text = ", ".join(values)
-    for count in range(min(len(values) - 1, width), 0, -1):
-        if len(text) > width:
-            text = f"{', '.join(values[:count])} and {len(values) - count} more"
-    return text
-
-
-def _natural_order(value: str) -> tuple[bool, list[int | str]]:
-    return value != "none", [int(part) if part.isdigit() else part for part in re.split(r"(\d+)", value)]

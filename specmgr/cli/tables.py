@@ -49,6 +49,13 @@ def print_table(
             out.print(Text(f"  {printable(note)}", "dim"), soft_wrap=True)
 
 
+def print_wrapped(line: str, indent: int) -> None:
+    """Print a line that may be long. No name or option is broken, so each can be copied."""
+    wrapper = textwrap.TextWrapper(console().width, break_long_words=False, break_on_hyphens=False)
+    wrapper.subsequent_indent = " " * indent
+    print(wrapper.fill(printable(line)))
+
+
 def _table(headers: Sequence[str], rows: Iterable[Sequence[Text]], text_columns: int) -> Table:
     figures = [Column(header, justify="right", no_wrap=True) for header in headers[text_columns:]]
     texts = [
@@ -58,11 +65,3 @@ def _table(headers: Sequence[str], rows: Iterable[Sequence[Text]], text_columns:
     for row in rows:
         table.add_row(*row)
     return table
-
-
-def print_wrapped(line: str, indent: int) -> None:
-    """Print a line that may be long. No name or option is broken, so each can be copied."""
-    wrapper = textwrap.TextWrapper(
-        console().width, "", " " * indent, break_long_words=False, break_on_hyphens=False
-    )
-    print(wrapper.fill(printable(line)))

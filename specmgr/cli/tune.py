@@ -9,7 +9,6 @@ import typer
 from typer import Option
 
 from specmgr.cli import arguments
-from specmgr.cli.arguments import ProjectOption, takes_names
 from specmgr.cli.printing import check_release, print_json, warn
 from specmgr.cli.process import Interruption
 from specmgr.core.deadline import seconds
@@ -17,7 +16,7 @@ from specmgr.core.errors import InputError, SpecmgrError
 from specmgr.core.files import file_path, write_atomically
 
 
-@takes_names
+@arguments.takes_names
 def tune(
     ctx: typer.Context,
     model: Annotated[Path | None, arguments.MODEL] = None,
@@ -25,14 +24,10 @@ def tune(
         Path | None,
         Option(metavar="FILE", help="In place of a model, tune these MIOpenDriver or fusilli commands."),
     ] = None,
-    output: Annotated[
-        Path | None,
-        Option("--output", "-o", parser=file_path, metavar="SPEC", help="[default: <model>.spec.mlir]"),
-    ] = None,
+    output: arguments.SpecOutputOption = None,
     target: arguments.TargetOption = "auto",
     budget: Annotated[
-        str | None,
-        Option(metavar="TIME", help="Wall time for the whole run, as 90s or 1h30m. [default: 5m]"),
+        str | None, Option(metavar="TIME", help="Wall time for the whole run, as 90s or 1h30m. [default: 5m]")
     ] = None,
     pipeline: Annotated[
         bool,
@@ -57,8 +52,7 @@ def tune(
     ] = "guided",
     seed: Annotated[int, Option(metavar="N", help="For the search.")] = 0,
     specs: Annotated[
-        list[Path] | None,
-        Option("--spec", metavar="SPEC", help="A spec to start from. May be repeated."),
+        list[Path] | None, Option("--spec", metavar="SPEC", help="A spec to start from. May be repeated.")
     ] = None,
     in_place: Annotated[
         bool, Option("--in-place", help="Let the output be one of the --spec files.")
@@ -79,10 +73,11 @@ def tune(
         int, Option(metavar="WORDS", help="Do not time what spills this much more than the default.")
     ] = 32,
     flush_denormals: Annotated[
-        bool,
-        Option("--flush-denormals", help="Also try flushing f32 denormals, which changes results."),
+        bool, Option("--flush-denormals", help="Also try flushing f32 denormals, which changes results.")
     ] = False,
-    devices: arguments.DevicesOption = None,
+    devices: Annotated[
+        str | None, Option(metavar="LIST", help="GPUs to use, as 0,1,2 or all. [default: 0; with --ray, all]")
+    ] = None,
     jobs: arguments.JobsOption = None,
     ray: Annotated[str | None, Option(metavar="ADDRESS", help="Use a Ray cluster, or `local`.")] = None,
     timer: arguments.TimerOption = "do-bench",
@@ -104,7 +99,7 @@ def tune(
     compile_only: Annotated[
         bool, Option("--compile-only", help="Build candidates without running them. Needs no GPU.")
     ] = False,
-    project: ProjectOption = None,
+    project: arguments.ProjectOption = None,
     as_json: arguments.JsonOption = False,
     verbose: Annotated[
         bool, Option("--verbose", help="Log the run's decisions, and show a traceback on errors.")
@@ -119,8 +114,7 @@ def tune(
         logging.getLogger("specmgr").setLevel(logging.DEBUG)
     check_release(runs=not (compile_only or dry_run))
     from specmgr.bench import Timing
-    from specmgr.cli.progress_line import ProgressLine
-    from specmgr.cli.summary import print_summary
+    from specmgr.cli.summary import ProgressLine, print_summary
     from specmgr.commands.tune import tune, tune_commands
     from specmgr.options import Options
     from specmgr.results import Progress
@@ -144,7 +138,7 @@ def tune(
         compiler_flags=ctx.obj,
         max_spill_words=max_spill,
         flush_denormals=flush_denormals,
-        devices=arguments.device_list(devices),
+        devices=_device_list(devices),
         jobs=jobs,
         ray=ray,
         timing=Timing(timer, warmup, rep, flush, sleep_us),
@@ -167,18 +161,13 @@ def tune(
 
         def on_progress(update: Progress) -> None:
             if update.phase != progress.phase:
-                interruption.listen()  # This is done again after reading, since Ray takes SIGTERM as it starts.
+                interruption.listen()  # Ray replaces the handler of SIGTERM as it starts.
             progress.update(update)
 
-        result = (tune_commands if commands else tune)(
-            source,
-            options,
-            on_progress=on_progress,
-            stop=interruption.stop,
-            hurry=interruption.hurry,
-            started=started,
-        )
-    warn(warning for warning in result.warnings if not progress.has_warned(warning))
+        run = tune_commands if commands else tune
+        stop, hurry = interruption.stop, interruption.hurry
+        result = run(source, options, on_progress=on_progress, stop=stop, hurry=hurry, started=started)
+    warn(*(warning for warning in result.warnings if not progress.has_warned(warning)))
     try:
         if as_json:
             print_json(result)
@@ -193,3 +182,14 @@ def tune(
         raise typer.Exit(interruption.exit_code)
     if result.failed:
         raise SpecmgrError("every default config failed, so nothing could be tuned; the reasons are above")
+
+
+def _device_list(text: str | None) -> tuple[int, ...] | Literal["all"] | None:
+    if text is None:
+        return None
+    if text.strip().lower() == "all":
+        return "all"
+    try:
+        return tuple(map(int, text.split(",")))
+    except ValueError:
+        raise InputError(f"--devices '{text}' is neither `all` nor a list of numbers such as 0,1,2") from None

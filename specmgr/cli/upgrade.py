@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Option
 
-from specmgr.cli.arguments import OutputOption, SpecsArgument, StatedTargetOption, VerboseOption
+from specmgr.cli.arguments import OutputOption, SpecsArgument, VerboseOption
 from specmgr.cli.printing import check_release, tell, write_output
 from specmgr.core.errors import Diagnostic, InputError, Severity, SpecmgrError, counted, printable
 from specmgr.core.files import Source, check_output, write_atomically
@@ -30,13 +30,14 @@ def upgrade(
     in_place: Annotated[bool, Option("--in-place", help="Replace each spec with its upgrade.")] = False,
     diff: Annotated[bool, Option("--diff", help="Print the changes, not the upgraded spec.")] = False,
     drop_dead: Annotated[
-        bool,
-        Option("--drop-dead", help="Leave out the rules that need tuning again, and write the rest."),
+        bool, Option("--drop-dead", help="Leave out the rules that need tuning again, and write the rest.")
     ] = False,
     model: Annotated[
         Path | None, Option("--model", metavar="MODEL", help="Also prove the rules on this model.")
     ] = None,
-    target: StatedTargetOption = None,
+    target: Annotated[
+        str | None, Option(metavar="T", help="auto, cpu, or a chip such as gfx942. Default: from the specs.")
+    ] = None,
     jobs: Annotated[
         int | None, Option("--jobs", "-j", metavar="N", min=1, help="How many compilers prove rules at once.")
     ] = None,
@@ -49,11 +50,11 @@ def upgrade(
 
     if in_place and output:
         raise InputError("choose one of -o and --in-place")
-    for path in specs if in_place else ():
-        if str(path) == "-" or Source(str(path)).read(4) == BYTECODE_MAGIC:
+    for path in specs:
+        if in_place and (str(path) == "-" or Source(str(path)).read(4) == BYTECODE_MAGIC):
             raise InputError(f"--in-place needs a text file, which {printable(str(path))} is not; use -o")
     if output:
-        check_output(output, [*specs, *filter(None, [model])])
+        check_output(output, [*specs, model] if model else specs)
     result = upgrade(
         specs, model=model, target=target, drop_dead=drop_dead, jobs=jobs, compiler_flags=ctx.obj
     )
@@ -81,9 +82,10 @@ def _encoded(text: str) -> bytes:
 def _report(spec: "UpgradedSpec", drop_dead: bool) -> None:
     file = printable(spec.file)
     for rule in spec.rules:
-        dead = rule.status == "retune"
-        severity: Severity = "remark" if not dead else "warning" if drop_dead else "error"
-        words = _WORDS[rule.status] + ", and is left out" * (dead and drop_dead)
+        severity: Severity = "error" if rule.status == "retune" else "remark"
+        words = _WORDS[rule.status]
+        if rule.status == "retune" and drop_dead:
+            severity, words = "warning", f"{words}, and is left out"
         tell(Diagnostic(severity, printable(f"@{rule.name}: {words}: {rule.reason}"), file, rule.line, 1))
     counts: Counter[str] = Counter(rule.status for rule in spec.rules)
     tally = ", ".join(f"{counts[status]} {words}" for status, words in _WORDS.items() if status in counts)
