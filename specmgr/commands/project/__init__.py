@@ -58,7 +58,7 @@ class ProjectModel:
         return self.root / self.output_pattern.replace(TARGET, target)
 
     def flags_file(self, target: str) -> Path | None:
-        """Return the flags file that `tune --pipeline` wrote, unless a later run has made it another build's."""
+        """Return the flags file that `tune --pipeline` wrote, unless a later run has replaced its spec."""
         output = self.output(target)
         if not (path := flags_path(output)).is_file():
             return None
@@ -76,10 +76,8 @@ class ProjectModel:
                 if any(runs_on(chip, device) for device in find_devices(name)[1]):
                     return name
         if runs:
-            listed = ", ".join(self.targets)
-            raise InputError(
-                f"this machine has none of {self.name}'s targets, {listed}; name one with --target"
-            )
+            problem = f"this machine has none of {self.name}'s targets, {', '.join(self.targets)}"
+            raise InputError(f"{problem}; name one with --target")
         return self.targets[0]
 
 
@@ -128,9 +126,8 @@ class Project:
         model, paths = self.model(name), list[Path]()
         for pattern in model.spec_patterns:
             if not _expanded(model.root, pattern.replace(TARGET, "*")):
-                raise InputError(
-                    printable(f"{self.file}: error: no file matches '{pattern}' in {name}'s specs")
-                )
+                problem = f"no file matches '{pattern}' in {name}'s specs"
+                raise InputError(printable(f"{self.file}: error: {problem}"))
             found = _expanded(model.root, pattern.replace(TARGET, target))
             wild = re.search(r"[*?]", pattern)
             paths += (path for path in found if not (wild and self._is_written(path)))
@@ -139,19 +136,18 @@ class Project:
     def contestants(self, name: str, target: str) -> list[Path]:
         """Return what `bench` races: the build that `tune` wrote, or else each spec that it starts from."""
         model = self.model(name)
+        if flags_file := model.flags_file(target):
+            return [flags_file]
         output = model.output(target)
-        if (flags_file := model.flags_file(target)) is None:
-            return [output] if output.is_file() else self.specs(name, target)
-        return [flags_file]
+        return [output] if output.is_file() else self.specs(name, target)
 
     def _is_written(self, path: Path) -> bool:
-        """Whether a file is a model, or one's output, or among those that `tune` keeps beside an output."""
+        """Whether a file is a model, a model's output, or a file that `tune` keeps beside an output."""
         for model in self.models.values():
             stem = os.path.realpath(model.root / model.output_pattern).removesuffix(".mlir")
-            names = (
-                re.escape(stem) + _BESIDE_OUTPUT + "|" + re.escape(stem.removesuffix(".spec")) + _KEPT_IMPORT
-            )
-            pattern = names.replace(re.escape(TARGET), r"[^/.]+")
+            beside = re.escape(stem) + _BESIDE_OUTPUT
+            imported = re.escape(stem.removesuffix(".spec")) + _KEPT_IMPORT
+            pattern = f"{beside}|{imported}".replace(re.escape(TARGET), r"[^/.]+")
             if re.fullmatch(pattern, os.path.realpath(path)) or is_same_file(path, model.file):
                 return True
         return False

@@ -10,11 +10,7 @@ from specmgr.commands.project import Project, ProjectModel
 from specmgr.commands.release_check import require_working_release
 from specmgr.core.files import Source, StrPath
 from specmgr.core.records import Flags
-from specmgr.iree.flags import (
-    expanded_flags,
-    named_target,
-    with_flags,
-)
+from specmgr.iree.flags import expanded_flags, named_target, with_flags
 from specmgr.model.open import open_model
 from specmgr.specs.build import Build, stale_paths, unpack_flags_files
 from specmgr.specs.lint.results import IDLE_CODES, CheckResult, RuleMatches, merged
@@ -45,7 +41,9 @@ def check_project(
     """
     require_working_release()
     given_flags = expanded_flags(compiler_flags)
-    asked = target_names(targets or list(filter(None, [named_target(given_flags)])), given_flags)
+    if not targets and (named := named_target(given_flags)):
+        targets = [named]
+    asked = target_names(targets, given_flags)
     listed = list(dict.fromkeys(target for model in project.models.values() for target in model.targets))
     models = [project.model(name) for name in dict.fromkeys(names or project.models)]
     given_specs = unpack_flags_files(specs, compiler_flags) if specs else None
@@ -61,7 +59,8 @@ def check_project(
                 builds = [_SpecSet(given_specs[0], model.flags(given_specs[1]), shared=True)]
             else:
                 builds = _builds(project, model, target, compiler_flags)
-                of_files += stale_paths(file) if (file := model.flags_file(target)) else ()
+                if file := model.flags_file(target):
+                    of_files += stale_paths(file)
             if not builds and model.needs_spec:
                 of_files.append(_missing_spec(project, model, target))
             # With no target named, the specs say what they are for. Those that say nothing follow the output.
@@ -106,7 +105,7 @@ def _missing_spec(project: Project, model: ProjectModel, target: str) -> Finding
 def _judged_elsewhere(
     project: Project, checked: Sequence[ProjectModel], result: CheckResult
 ) -> set[tuple[str, str | None]]:
-    """Return the rules that may be idle here without being dead.
+    """Return the rules that are not reported as unused, even if they apply to nothing in this run.
 
     `tune` copies all the rules that it starts from into its output, and those are judged in their own files. A spec
     may also be there for a model or a target that this run leaves out.

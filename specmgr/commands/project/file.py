@@ -7,7 +7,9 @@ import tomllib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, TypeVar
+
+import msgspec
 
 from specmgr.commands.project import NAME, TARGET, Project, ProjectModel
 from specmgr.core.deadline import seconds
@@ -16,10 +18,47 @@ from specmgr.core.files import StrPath, is_same_file
 
 OWN_FILE, PYPROJECT = "specmgr.toml", "pyproject.toml"
 
-_SHARED_KEYS = ("targets", "flags", "output", "specs", "budget", "pipeline")
-"""These may stand above the models, for all of them."""
-_MODEL_KEYS = ("file", "function", "inputs", "sizes", "parameters", *_SHARED_KEYS)
 _OTHER_WORDS = {"model": "file", "path": "file", "at": "sizes", "shapes": "sizes", "compiler_flags": "flags"}
+
+_Text = Annotated[str, msgspec.Meta(pattern=r"\A(?=\s*\S)[^\0]*\Z")]
+"""A string that is not blank and has no NUL."""
+_Texts = tuple[_Text, ...] | _Text
+"""A list, for which one string may stand."""
+_TYPE_WORDS: Mapping[object, str] = {
+    _Text | None: "a string that is not empty",
+    _Texts: "a list of strings, each in quotes and not empty",
+    bool: "true or false, without quotes",
+}
+
+
+class _SharedKeys(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
+    """The keys that a model may have, and that may also stand above the models, for all of them."""
+
+    targets: _Texts = ()
+    flags: _Texts = ()
+    output: _Text | None = None
+    specs: _Texts = ()
+    budget: Any = None
+    pipeline: bool = False
+
+
+class _ProjectKeys(_SharedKeys, kw_only=True):
+    """The keys at the top of a project."""
+
+    models: Any = None
+
+
+class _ModelKeys(_SharedKeys):
+    """The keys of one model."""
+
+    file: _Text | None = None
+    function: _Text | None = None
+    inputs: _Texts = ()
+    sizes: _Texts = ()
+    parameters: _Texts = ()
+
+
+_Keys = TypeVar("_Keys", bound=_SharedKeys)
 
 
 def find_project() -> Path | None:
@@ -43,12 +82,10 @@ def load_project(file: StrPath | None = None) -> Project:
         path /= OWN_FILE if (path / OWN_FILE).exists() or not (path / PYPROJECT).exists() else PYPROJECT
     if (top := _TomlTable.read(path)) is None:
         raise InputError(f"{printable(str(path))} has no [tool.specmgr]")
-    top.require_keys((*_SHARED_KEYS, "models"))
-    listed = top.table("models")
+    shared, listed = top.parse(_ProjectKeys), top.table("models")
     if not listed.values:
         raise top.error(f'there is no model; add [{".".join(listed.path)}.NAME] with file = "model.mlir"')
-    models = {name: _model(name, listed, top) for name in listed.values}
-    project = Project(path, models)
+    project = Project(path, {name: _model(name, listed, top, shared) for name in listed.values})
     _require_own_outputs(project, listed)
     return project
 
@@ -73,7 +110,8 @@ class _TomlTable:
         except ValueError as error:
             raise cls(file, "", (), {}).error(f"this is not TOML in UTF-8: {error}") from error
         if "specmgr" in whole.table("tool").values:
-            whole.require_keys(whole.values if file.name == PYPROJECT else ["tool"])
+            if file.name != PYPROJECT and (others := [key for key in whole.values if key != "tool"]):
+                raise whole.unknown_key(others[0], ["tool"])
             return whole.table("tool").table("specmgr")
         return None if file.name == PYPROJECT else whole
 
@@ -95,49 +133,39 @@ class _TomlTable:
         place = Diagnostic("error", message, str(self.file), self.line(key), 1)
         return InputError(printable(str(place)))
 
-    def require_keys(self, known: Collection[str]) -> None:
-        for key in (key for key in self.values if key not in known):
-            words = {word: meant for word, meant in _OTHER_WORDS.items() if meant in known}
-            words |= {word: word for word in known}
-            if key in _MODEL_KEYS and "models" in known:
-                advice = f"it belongs in [{'.'.join((*self.path, 'models'))}.NAME]"
-            elif "file" in known and isinstance(self.values[key], dict) and "file" in self.values[key]:
-                advice = f'for a name with a dot, write [{".".join(self.path[:-1])}."{self.path[-1]}.{key}"]'
-            elif key == "spec":
-                advice = "did you mean 'output', which tune writes, or 'specs', which it starts from?"
-            elif close := difflib.get_close_matches(key.lower(), words, n=1, cutoff=0.7):
-                advice = f"did you mean '{words[close[0]]}'?"
-            else:
-                advice = f"the keys are {', '.join(known)}"
-            where = f" in [{'.'.join(self.path)}]" if self.path else ""
-            raise self.error(f"unknown key '{key}'{where}; {advice}", key)
+    def parse(self, schema: type[_Keys]) -> _Keys:
+        """Check the table's keys and their types, and put msgspec's complaint into a user's words."""
+        try:
+            return msgspec.convert(self.values, schema)
+        except msgspec.ValidationError as error:
+            types = {field.name: field.type for field in msgspec.structs.fields(schema)}
+            if unknown := [key for key in self.values if key not in types]:
+                raise self.unknown_key(unknown[0], types) from None
+            key = re.findall(r"at `\$\.(\w+)", str(error))[-1]
+            raise self.error(f"'{key}' must be {_TYPE_WORDS[types[key]]}", key) from None
+
+    def unknown_key(self, key: str, known: Collection[str]) -> InputError:
+        words = {word: meant for word, meant in _OTHER_WORDS.items() if meant in known}
+        words |= {word: word for word in known}
+        if key in _ModelKeys.__struct_fields__ and "models" in known:
+            advice = f"it belongs in [{'.'.join((*self.path, 'models'))}.NAME]"
+        elif "file" in known and isinstance(self.values[key], dict) and "file" in self.values[key]:
+            advice = f'for a name with a dot, write [{".".join(self.path[:-1])}."{self.path[-1]}.{key}"]'
+        elif key == "spec":
+            advice = "did you mean 'output', which tune writes, or 'specs', which it starts from?"
+        elif close := difflib.get_close_matches(key.lower(), words, n=1, cutoff=0.7):
+            advice = f"did you mean '{words[close[0]]}'?"
+        else:
+            advice = f"the keys are {', '.join(known)}"
+        where = f" in [{'.'.join(self.path)}]" if self.path else ""
+        return self.error(f"unknown key '{key}'{where}; {advice}", key)
 
     def table(self, key: str) -> "_TomlTable":
         path = (*self.path, key)
         if not isinstance(values := self.values.get(key, {}), dict):
-            raise self.error(
-                f"'{key}' must be a table, as in [{'.'.join(path)}{'.NAME' * (key == 'models')}]", key
-            )
+            header = ".".join((*path, "NAME") if key == "models" else path)
+            raise self.error(f"'{key}' must be a table, as in [{header}]", key)
         return _TomlTable(self.file, self.text, path, values)
-
-    def string(self, key: str) -> str | None:
-        value = self.values.get(key)
-        if value is not None and not _is_text(value):
-            raise self.error(f"'{key}' must be a string that is not empty", key)
-        return value
-
-    def strings(self, key: str) -> tuple[str, ...]:
-        """Read a list, for which one string may stand."""
-        value = self.values.get(key, [])
-        items = value if isinstance(value, list) else [value]
-        if not all(map(_is_text, items)):
-            raise self.error(f"'{key}' must be a list of strings, each in quotes and not empty", key)
-        return tuple(items)
-
-    def boolean(self, key: str) -> bool:
-        if not isinstance(value := self.values.get(key, False), bool):
-            raise self.error(f"'{key}' must be true or false, without quotes", key)
-        return value
 
     def duration_s(self, key: str) -> float | None:
         if key not in self.values:
@@ -151,30 +179,28 @@ class _TomlTable:
         return duration_s
 
 
-def _is_text(value: object) -> bool:
-    return isinstance(value, str) and bool(value.strip()) and "\0" not in value
-
-
-def _model(name: str, listed: _TomlTable, top: _TomlTable) -> ProjectModel:
+def _model(name: str, listed: _TomlTable, top: _TomlTable, shared: _SharedKeys) -> ProjectModel:
+    """Read one model, and fill in the `shared` keys of the table `top` that it does not set."""
     if not re.fullmatch(r"\w[\w.-]*", name):
         raise listed.error(f"'{name}' cannot name a model; use letters, digits, '_', '-' and '.'", name)
     own = listed.table(name)
-    own.require_keys(_MODEL_KEYS)
-    if (file := own.string("file")) is None:
+    keys = own.parse(_ModelKeys)
+    if (file := keys.file) is None:
         raise own.error(f"[{'.'.join(own.path)}] has no 'file', which is the model's path")
-    table = {key: own if key in own.values else top for key in _SHARED_KEYS}
-    targets = tuple(dict.fromkeys(t.strip().lower() for t in table["targets"].strings("targets")))
+    own_flags = keys.flags
+    table = {key: own if key in own.values else top for key in _SharedKeys.__struct_fields__}
+    keys = msgspec.structs.replace(keys, **{key: getattr(shared, key) for key in table if table[key] is top})
+    targets = tuple(dict.fromkeys(target.strip().lower() for target in _listed(keys.targets)))
     if "auto" in targets:
         advice = "leave 'targets' out to use whatever the machine has"
         raise table["targets"].error(f"'auto' is no target of its own; {advice}", "targets")
     if joined := next((target for target in targets if not re.fullmatch(r"[\w.+-]+", target)), None):
-        raise table["targets"].error(
-            f"'{joined}' is not one target; make each an item of the list", "targets"
-        )
-    output = table["output"].string("output") or (f"{NAME}.{TARGET}" if targets else NAME) + ".spec.mlir"
+        message = f"'{joined}' is not one target; make each an item of the list"
+        raise table["targets"].error(message, "targets")
+    output = keys.output or (f"{NAME}.{TARGET}" if targets else NAME) + ".spec.mlir"
     if output.endswith("/"):
         raise table["output"].error(f"'output' must name a file, such as {output}{NAME}.spec.mlir", "output")
-    specs = table["specs"].strings("specs")
+    specs = _listed(keys.specs)
     for key, pattern in [("output", output), *(("specs", spec) for spec in specs)]:
         if other := next((p for p in re.findall(r"\{\w*\}", pattern) if p not in (NAME, TARGET)), None):
             raise table[key].error(f"'{key}' may hold {NAME} and {TARGET}, but not {other}", key)
@@ -189,29 +215,34 @@ def _model(name: str, listed: _TomlTable, top: _TomlTable) -> ProjectModel:
         root=root,
         line=own.line(),
         file=root / file,
-        function=own.string("function"),
-        inputs=tuple(_rooted_input(root, text) for text in own.strings("inputs")),
-        sizes=tuple(_rooted_size(root, text) for text in own.strings("sizes")),
-        parameters=tuple(_rooted_parameters(root, text) for text in own.strings("parameters")),
+        function=keys.function,
+        inputs=tuple(_rooted_input(root, text) for text in _listed(keys.inputs)),
+        sizes=tuple(_rooted_size(root, text) for text in _listed(keys.sizes)),
+        parameters=tuple(_rooted_parameters(root, text) for text in _listed(keys.parameters)),
         targets=targets,
-        shared_flags=_flags(top),
-        own_flags=_flags(own),
+        shared_flags=_flags(top, shared.flags),
+        own_flags=_flags(own, own_flags),
         output_pattern=output.replace(NAME, name),
         spec_patterns=tuple(spec.replace(NAME, name) for spec in specs),
         needs_spec=table["specs"].values.get("specs") != [],
         budget_s=table["budget"].duration_s("budget"),
-        pipeline=table["pipeline"].boolean("pipeline"),
+        pipeline=keys.pipeline,
     )
 
 
-def _flags(table: _TomlTable) -> tuple[str, ...]:
-    flags = table.strings("flags")
+def _listed(value: _Texts) -> tuple[str, ...]:
+    return (value,) if isinstance(value, str) else value
+
+
+def _flags(table: _TomlTable, value: _Texts) -> tuple[str, ...]:
+    flags = _listed(value)
     if joined := next((flag for flag in flags if re.search(r"\s--\w", flag)), None):
         raise table.error(f"'{joined}' holds several flags; make each an item of the list", "flags")
     return tuple(f"@{table.file.parent / flag[1:]}" if flag.startswith("@") else flag for flag in flags)
 
 
 def _rooted_input(root: Path, text: str) -> str:
+    """Make the path in an input, if it has one, start from the project's folder."""
     found = re.fullmatch(r"((?:[^=@+*]*=)?[@+*])(.+)", text.strip())
     return f"{found[1]}{root / found[2]}" if found else text
 
