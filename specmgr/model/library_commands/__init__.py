@@ -14,18 +14,18 @@ from specmgr.iree.flags import passes_flag
 from specmgr.iree.ir.host_code import REPEATS
 from specmgr.iree.release import SPLIT_REDUCTION_FLAG
 from specmgr.iree.target import Target
-from specmgr.model.library_commands.boo import boo_convolution
+from specmgr.model.library_commands.boo import (
+    CONV_ELEMENTS,
+    GEMM_ELEMENTS,
+    boo_convolution,
+    read_miopen_conv,
+    read_miopen_gemm,
+)
 from specmgr.model.library_commands.fusilli import (
     fusilli_convolution,
     is_fusilli_conv,
     read_fusilli_conv,
     read_fusilli_matmul,
-)
-from specmgr.model.library_commands.miopen import (
-    CONV_ELEMENTS,
-    GEMM_ELEMENTS,
-    read_miopen_conv,
-    read_miopen_gemm,
 )
 from specmgr.model.library_commands.problems import Library, MatmulProblem, Problem, UnsupportedCommandError
 from specmgr.model.library_commands.torch_text import TorchFunction, TorchTensor
@@ -46,10 +46,27 @@ _FUSILLI_RUN_OPTIONS = re.compile(r"(?:\s*(?:(?:--iter|--device|-i|-D)[\s=]+\d+|
 _SHELL_SYNTAX = re.compile(r"\s(?:\d?>|[|&])|;")
 _OTHER_OPS = re.compile(r"(?:conv\w*fp8|bnorm|pool|activ|softmax|layernorm|sdpa|aten::)\w*")
 
+# The flags that each library compiles with.
+_BOTH_ON_AMD = (
+    "--iree-opt-level=O3",
+    "--iree-dispatch-creation-enable-fuse-padding-into-linalg-consumer-ops",
+    SPLIT_REDUCTION_FLAG,
+    *passes_flag("iree-preprocessing-backward-data-conv-pipeline"),
+)
+_FUSILLI_ON_AMD = (
+    "--iree-flow-enable-pad-handling",
+    "--iree-global-opt-propagate-transposes-through-conv",
+    "--iree-global-opt-enable-sink-transpose-through-pad",
+    "--iree-dispatch-creation-enable-aggressive-reshape-movement",
+)
+_BOO_ON_RDNA = ("--iree-dispatch-creation-split-reduction-low-parallelism",)
+_BOO_ELSEWHERE = ("--iree-opt-level=O1",)
+_RDNA_NAMES = ("gfx10", "gfx11", "gfx12", "rx", "r9", "w5", "w6", "w7")
+
 
 @dataclass(frozen=True)
 class LoggedCommand:
-    """Where a problem is first asked for, and how often it is in all."""
+    """The first line that asks for a problem, and how many times the whole file does."""
 
     line: int
     text: str
@@ -71,12 +88,12 @@ class CommandLog:
     def functions(self) -> Iterator[str]:
         for problem, first in self.problems.items():
             name = f"line{first.line}_{problem.label}"
-            function = problem_function(problem, name, first.repeats, self.name, first.line)
+            function = _problem_function(problem, name, first.repeats, self.name, first.line)
             yield f"// {printable(first.text)}\n{function}"
 
 
 def read_commands(source: Source) -> CommandLog:
-    """Read every line. Those that are wrong are refused together, and those of other ops are left with a warning."""
+    """Read a file of commands. One error lists all its wrong lines, and lines for other ops get a warning."""
     lines = list(_lines(source))
     # A program's own output is mixed into a log, but a list of commands should hold nothing else.
     is_log = any(_LOGGED.search(text) for _, text in lines)
@@ -97,29 +114,40 @@ def read_commands(source: Source) -> CommandLog:
                 first = problems.get(problem, LoggedCommand(number, command, 0))
                 problems[problem] = replace(first, repeats=first.repeats + (int(count[1]) if count else 1))
     if errors:
-        more = [f"and {len(errors) - _MOST_LISTED} more lines"] * (len(errors) > _MOST_LISTED)
-        raise InputError("\n".join([*map(str, errors[:_MOST_LISTED]), *more]))
+        listed = "\n".join(map(str, errors[:_MOST_LISTED]))
+        more = f"\nand {len(errors) - _MOST_LISTED} more lines" if len(errors) > _MOST_LISTED else ""
+        raise InputError(listed + more)
     warnings = [f"{source.name}: skipped {_line_numbers(numbers)}: {why}" for why, numbers in skipped.items()]
     if not problems:
         raise InputError("\n".join([f"{source.name} has no convolution or matmul to tune", *warnings]))
     return CommandLog(source.name, problems, tuple(warnings))
 
 
+def library_flags(libraries: Collection[Library], target: Target) -> Flags:
+    """Return those of the libraries' own compiler flags that change which dispatches IREE forms."""
+    if target.backend != "hip":
+        return _BOO_ELSEWHERE if "BOO" in libraries else ()
+    flags: Flags = _BOTH_ON_AMD
+    if "fusilli" in libraries:
+        flags += _FUSILLI_ON_AMD
+    if "BOO" in libraries and target.name.startswith(_RDNA_NAMES):
+        flags += _BOO_ON_RDNA
+    return flags
+
+
 def _lines(source: Source) -> Iterator[tuple[int, str]]:
     """Yield each line that is not blank without its comment, and joined to the next if it ends in a backslash."""
     data = source.read()
-    wide = data.startswith(
-        (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    )  # PowerShell redirects output like this.
+    # PowerShell writes redirected output in UTF-16.
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     text = data.decode("utf-16" if wide else "utf-8", errors="replace")
     # A lone CR in a log is from a progress bar, and editors do not count it as a line.
     lines = [*text.split("\n" if "\n" in text else "\r"), ""]
     first, parts = 1, []
     for number, line in enumerate(lines, 1):
         line = _COLOUR.sub("", line).rstrip()
-        if logged := _LOGGED.search(
-            line
-        ):  # What a log has before this may have a `#` that starts no comment.
+        # What a log has before MIOpen's prefix may hold a `#` that starts no comment.
+        if logged := _LOGGED.search(line):
             before = line[: logged.start()]
             line = "" if before.lstrip()[:1] == "#" else before + _COMMENT.sub("", line[logged.start() :])
         else:
@@ -133,9 +161,8 @@ def _lines(source: Source) -> Iterator[tuple[int, str]]:
 
 def _without_prefix(line: str) -> tuple[str, Library | None]:
     """Return a line's command, and its library if the line names a driver or has the options of one."""
-    text = (
-        re.sub(r"[\"']", "", line).strip().removeprefix(">>> ")
-    )  # BOO's driver prints each command like this.
+    # BOO's driver prints `>>> ` before each command.
+    text = re.sub(r"[\"']", "", line).strip().removeprefix(">>> ")
     driver = _DRIVER.search(text)
     text = _SHELL_SYNTAX.split(text[driver.end() :] if driver else text)[0]
     run_options = _FUSILLI_RUN_OPTIONS.match(text)
@@ -166,40 +193,12 @@ def _read_command(command: str, library: Library | None, is_log: bool) -> Sequen
 
 
 def _line_numbers(numbers: Sequence[int]) -> str:
-    more = f" and {len(numbers) - _MOST_LISTED} more" * (len(numbers) > _MOST_LISTED)
-    return f"line{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers[:_MOST_LISTED]))}{more}"
+    noun = "lines" if len(numbers) > 1 else "line"
+    more = f" and {len(numbers) - _MOST_LISTED} more" if len(numbers) > _MOST_LISTED else ""
+    return f"{noun} {', '.join(map(str, numbers[:_MOST_LISTED]))}{more}"
 
 
-_BOTH_ON_AMD = (
-    "--iree-opt-level=O3",
-    "--iree-dispatch-creation-enable-fuse-padding-into-linalg-consumer-ops",
-    SPLIT_REDUCTION_FLAG,
-    *passes_flag("iree-preprocessing-backward-data-conv-pipeline"),
-)
-_FUSILLI_ON_AMD = (
-    "--iree-flow-enable-pad-handling",
-    "--iree-global-opt-propagate-transposes-through-conv",
-    "--iree-global-opt-enable-sink-transpose-through-pad",
-    "--iree-dispatch-creation-enable-aggressive-reshape-movement",
-)
-_BOO_ON_RDNA = ("--iree-dispatch-creation-split-reduction-low-parallelism",)
-_BOO_ELSEWHERE = ("--iree-opt-level=O1",)
-_RDNA_NAMES = ("gfx10", "gfx11", "gfx12", "rx", "r9", "w5", "w6", "w7")
-
-
-def library_flags(libraries: Collection[Library], target: Target) -> Flags:
-    """Return the flags that change the dispatches which these libraries get. For both, it is the flags of both."""
-    boo, fusilli = "BOO" in libraries, "fusilli" in libraries
-    if target.backend != "hip":
-        return _BOO_ELSEWHERE * boo
-    return (
-        _BOTH_ON_AMD
-        + _FUSILLI_ON_AMD * fusilli
-        + _BOO_ON_RDNA * (boo and target.name.startswith(_RDNA_NAMES))
-    )
-
-
-def problem_function(problem: Problem, name: str, repeats: int, file: str, line: int) -> str:
+def _problem_function(problem: Problem, name: str, repeats: int, file: str, line: int) -> str:
     """Print a function that a run calls `repeats` times. IREE's errors in it name that line of the file."""
     escaped = "".join(
         chr(b) if 32 <= b < 127 and b not in b'"\\' else f"\\{b:02X}" for b in file.encode(errors="replace")
@@ -209,17 +208,18 @@ def problem_function(problem: Problem, name: str, repeats: int, file: str, line:
         results = [_matmul(function, problem)]
     else:
         results = (boo_convolution if problem.library == "BOO" else fusilli_convolution)(function, problem)
-    strict = "torch.assume_strict_symbolic_shapes, " * (problem.library == "fusilli")
+    strict = "torch.assume_strict_symbolic_shapes, " if problem.library == "fusilli" else ""
     return function.text(name, results, f'{strict}iree.reflection = {{{REPEATS} = "{repeats}"}}')
 
 
 def _matmul(function: TorchFunction, matmul: MatmulProblem) -> TorchTensor:
-    """Both libraries use PyTorch's own op."""
-    batch = [matmul.batch] * (matmul.batch > 1)
+    """Add the arguments and the ops of a matmul, for which both libraries use PyTorch's own op."""
+    batch = [matmul.batch] if matmul.batch > 1 else []
 
     def operand(index: int, rows: int, columns: int) -> TorchTensor:
-        dims = list(range(len(batch) + 2))
-        order = [*dims[:-2], *dims[:-3:-1]] if matmul.transposed[index] else dims
+        order = list(range(len(batch) + 2))
+        if matmul.transposed[index]:
+            order[-2], order[-1] = order[-1], order[-2]
         shape = [[*batch, rows, columns][dim] for dim in order]
         return function.permute(function.argument("ab"[index], shape, matmul.elements[index]), order)
 
@@ -229,5 +229,5 @@ def _matmul(function: TorchFunction, matmul: MatmulProblem) -> TorchTensor:
     product = function.aten(op, a, b, shape=shape, element=matmul.bias_element or element)
     if not matmul.bias_element:
         return product
-    bias = function.argument("bias", [*[1] * len(batch), 1, matmul.n], matmul.bias_element)
+    bias = function.argument("bias", [1, 1, matmul.n] if batch else [1, matmul.n], matmul.bias_element)
     return function.aten("add.Tensor", product, bias, 1, shape=shape, element=element)

@@ -1,16 +1,184 @@
-"""The ops that iree-turbine's BOO gives IREE for a convolution.
+"""Read MIOpenDriver's commands, and print the ops that iree-turbine's BOO gives IREE for a convolution.
+
+Where BOO reads a command differently from MIOpenDriver, BOO is followed.
 
 BOO does not use PyTorch's convolution. It pads, flips and spreads the operands so that each pass is one
 `linalg.generic`, whose loops are the result's dimensions and then the others of the second operand.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
-from specmgr.model.library_commands.problems import ConvProblem
+from specmgr.core.errors import InputError
+from specmgr.model.library_commands.problems import (
+    PLAIN_LAYOUTS,
+    CommandOptions,
+    CommandParser,
+    ConvProblem,
+    Gradient,
+    MatmulProblem,
+    UnsupportedCommandError,
+    check_shapes,
+    checked_convolution,
+)
 from specmgr.model.library_commands.torch_text import TORCH_DTYPES, TorchFunction, TorchTensor
 
+CONV_ELEMENTS = {"conv": "f32", "convfp16": "f16", "convbfp16": "bf16", "convint8": "i8"}
+GEMM_ELEMENTS = {"gemm": "f32", "gemmfp16": "f16", "gemmbfp16": "bf16"}
+
+_RUN_OPTIONS = {"iter": "i", "verify": "V", "time": "t"}
+_CONV_OPTIONS = {
+    **{"batchsize": "n", "in_channels": "c", "out_channels": "k", "group_count": "g", "spatial_dim": "_"},
+    **{"in_d": "!", "in_h": "H", "in_w": "W", "fil_d": "@", "fil_h": "y", "fil_w": "x"},
+    **{"conv_stride_d": "#", "conv_stride_h": "u", "conv_stride_w": "v"},
+    **{"pad_d": "$", "pad_h": "p", "pad_w": "q", "pad_mode": "z", "pad_val": "r"},
+    **{"dilation_d": "^", "dilation_h": "l", "dilation_w": "j"},
+    **{"trans_output_pad_d": "%", "trans_output_pad_h": "Y", "trans_output_pad_w": "X"},
+    **{"in_layout": "I", "fil_layout": "f", "out_layout": "O", "forw": "F", "mode": "m", "bias": "b"},
+    **{"in_cast_type": "U", "wei_cast_type": "R", "out_cast_type": "T"},
+    **{"tensor_vect": "Z", "vector_length": "L"},
+    # These say only how the driver runs and checks it.
+    **{"wall": "w", "search": "s", "solution": "S", "printconv": "P", "dump_output": "o", "gpualloc": "G"},
+    **{"verification_cache": "C", "in_data": "d", "weights": "e", "in_bias": "a", "dout_data": "D"},
+    **_RUN_OPTIONS,
+}
+_GEMM_OPTIONS = {
+    **{"a_h": "m", "a_w": "k", "b_w": "n", "batch_count": "b", "transA": "u", "transB": "v"},
+    **{"isColMajor": "C", "alpha": "A", "beta": "B", "forw": "F", **_RUN_OPTIONS},
+}
+_CONV_PARSER, _GEMM_PARSER = CommandParser(_CONV_OPTIONS), CommandParser(_GEMM_OPTIONS)
+# specmgr has ops only for these values of these options.
+_USUAL_CONV = {"pad_val": 0, "tensor_vect": 0, "in_cast_type": -1, "wei_cast_type": -1, "out_cast_type": -1}
+_USUAL_GEMM = {"alpha": 1, "beta": 0}
+# For each value of -F, the gradients of each function that it stands for. The forward pass has none.
+# BOO has 1, 2, 4 and those from 6 on. The others are MIOpenDriver's sums of passes.
+_PASSES: Mapping[str, Sequence[tuple[Gradient, ...]]] = {
+    "0": [(), ("input",), ("weight",)],
+    "1": [()],
+    "2": [("input",)],
+    "3": [(), ("input",)],
+    "4": [("weight",)],
+    "5": [(), ("weight",)],
+    "6": [("input", "weight")],
+    "7": [("bias",)],
+    "8": [("input", "bias")],
+    "9": [("weight", "bias")],
+    "10": [("input", "weight", "bias")],
+}
 _SPATIAL = "DHW"
+
+
+def read_miopen_conv(command: str, words: Sequence[str]) -> list[ConvProblem]:
+    options = _CONV_PARSER.parse(words)
+    _require_usual(options, _USUAL_CONV)
+    names = ("in_layout", "fil_layout", "out_layout")
+    ranks = (len(options.given[name]) - 2 for name in names if name in options.given)
+    stated = int(options.choice("spatial_dim", ("1", "2", "3"), "2"))
+    # BOO lets a layout say how many dimensions there are.
+    plain = PLAIN_LAYOUTS[next((rank for rank in ranks if rank != stated and rank in PLAIN_LAYOUTS), stated)]
+    in_layout, filter_layout, out_layout = (options.layout(name, plain) for name in names)
+    conv = ConvProblem(
+        library="BOO",
+        element=CONV_ELEMENTS[command],
+        batch=options.number("batchsize", 100),
+        in_channels=options.number("in_channels", 3),
+        out_channels=options.number("out_channels", 32),
+        groups=options.number("group_count", 1, least=0) or 1,
+        image=options.along("in", plain, 32),
+        window=options.along("fil", plain, 3),
+        strides=options.along("conv_stride", plain, 1),
+        pads=options.along("pad", plain, 0, least=0),
+        dilations=options.along("dilation", plain, 1),
+        in_layout=in_layout,
+        filter_layout=filter_layout,
+        out_layout=out_layout,
+    )
+    passes, bias = _PASSES[options.choice("forw", _PASSES, "1")], bool(options.number("bias", 0, least=0))
+    if conv.element == "i8" and (bias or any(passes)):
+        raise UnsupportedCommandError("convint8 is tuned only for the forward pass, with no bias")
+    if options.choice("mode", ("conv", "trans"), "conv") == "trans":
+        return _transposed(conv, options, passes, bias)
+    conv = checked_convolution(_with_pad_mode(conv, options))
+    return [replace(conv, gradients=gradients, adds_bias=bias and not gradients) for gradients in passes]
+
+
+def read_miopen_gemm(command: str, words: Sequence[str]) -> list[MatmulProblem]:
+    options = _GEMM_PARSER.parse(words)
+    _require_usual(options, _USUAL_GEMM)
+    # BOO takes the width of A for its rows, where MIOpenDriver takes its height.
+    m, k, n = (options.number(name, 256) for name in ("a_w", "a_h", "b_w"))
+    flip_a, flip_b = (bool(options.number(name, 0, least=0)) for name in ("transA", "transB"))
+    if options.number(
+        "isColMajor", 0, least=0
+    ):  # The same memory then holds the transposed matrices, by rows.
+        m, n, flip_a, flip_b = n, m, flip_b, flip_a
+    (rows, columns, depth), transposed = {
+        "1": ((m, n, k), (flip_a, flip_b)),
+        "2": ((m, k, n), (False, not flip_b)),  # The gradient of A is that of C times B's transpose.
+        "3": ((k, n, m), (not flip_a, False)),  # The gradient of B is A's transpose times that of C.
+    }[options.choice("forw", ("1", "2", "3"), "1")]
+    batch, element = options.number("batch_count", 1), GEMM_ELEMENTS[command]
+    check_shapes((batch, m, k), (batch, k, n), (batch, m, n))
+    return [MatmulProblem("BOO", rows, columns, depth, batch, (element, element, element), transposed)]
+
+
+def _require_usual(options: CommandOptions, usual: Mapping[str, int]) -> None:
+    for name in sorted(usual.keys() & options.given.keys()):
+        text = options.given[name]
+        try:
+            differs = text != str(usual[name]) if name.endswith("_type") else float(text) != usual[name]
+        except ValueError:
+            raise InputError(f"--{name} is '{text}', but must be a number") from None
+        if differs:
+            raise UnsupportedCommandError(f"--{name} {text} is not supported")
+
+
+def _with_pad_mode(conv: ConvProblem, options: CommandOptions) -> ConvProblem:
+    mode = options.choice("pad_mode", ("default", "same", "valid"), "default")
+    if mode == "default" or (max(conv.dilations) > 1 and max(conv.window) > 1):  # The driver then ignores it.
+        return conv
+    along = zip(conv.image, conv.window, conv.strides, strict=True)
+    same = tuple(max(window - (size % stride or stride), 0) // 2 for size, window, stride in along)
+    return replace(conv, pads=same if mode == "same" else (0,) * len(same))
+
+
+def _transposed(
+    conv: ConvProblem, options: CommandOptions, passes: Sequence[tuple[Gradient, ...]], bias: bool
+) -> list[ConvProblem]:
+    """Express a transposed convolution's passes as those of the plain convolution in the other direction.
+
+    The forward pass of each is the input's gradient of the other.
+    """
+    wanted = [gradient for gradients in passes for gradient in gradients or ("forward",)]
+    if bias or "bias" in wanted:
+        raise UnsupportedCommandError("a transposed convolution is tuned only with no bias")
+    extras = options.along("trans_output_pad", conv.plain_layout, 0, least=0)
+    if any(extra >= stride for extra, stride in zip(extras, conv.strides, strict=True)):
+        raise UnsupportedCommandError("the output's padding is tuned only where it is less than the stride")
+    along = zip(conv.image, conv.strides, conv.pads, conv.reaches, extras, strict=True)
+    image = tuple(
+        stride * (size - 1) - 2 * pad + reach + 1 + extra for size, stride, pad, reach, extra in along
+    )
+    plain = replace(
+        conv,
+        image=image,
+        in_channels=conv.out_channels,
+        out_channels=conv.in_channels,
+        in_layout=conv.out_layout,
+        out_layout=conv.in_layout,
+    )
+    mirrored: Mapping[str, tuple[Gradient, ...]] = {"forward": ("input",), "input": (), "weight": ("weight",)}
+    return [replace(checked_convolution(plain), gradients=mirrored[one]) for one in wanted]
+
+
+def boo_convolution(function: TorchFunction, conv: ConvProblem) -> list[TorchTensor]:
+    """Add the arguments and the ops of a convolution or of its gradients, and return the results."""
+    passes = _Passes(function, conv)
+    if not conv.gradients:
+        return [passes.forward()]
+    dy = passes.argument("dy", passes.out)
+    compute = {"input": passes.input_gradient, "weight": passes.weight_gradient, "bias": passes.bias_gradient}
+    return [compute[gradient](dy) for gradient in conv.gradients]
 
 
 @dataclass(frozen=True)
@@ -23,16 +191,6 @@ class _Labelled:
     @property
     def sizes(self) -> dict[str, int]:
         return dict(zip(self.dims, self.tensor.shape, strict=True))
-
-
-def boo_convolution(function: TorchFunction, conv: ConvProblem) -> list[TorchTensor]:
-    """Add the arguments and the ops of a convolution or of its gradients, and return the results."""
-    passes = _Passes(function, conv)
-    if not conv.gradients:
-        return [passes.forward()]
-    dy = passes.argument("dy", passes.out)
-    compute = {"input": passes.input_gradient, "weight": passes.weight_gradient, "bias": passes.bias_gradient}
-    return [compute[gradient](dy) for gradient in conv.gradients]
 
 
 class _Passes:
@@ -57,7 +215,8 @@ class _Passes:
         if not self._conv.adds_bias:
             return y
         bias = self._function.argument("bias", [self.out["O"]], y.element)
-        shape = [self.out["O"], *[1] * list(reversed(self.out)).index("O")]
+        inner_dims = list(reversed(self.out)).index("O")
+        shape = [self.out["O"]] + [1] * inner_dims
         bias = self._function.aten("view", bias, shape, shape=shape)
         return self._function.aten("add.Tensor", y, bias, 1, shape=y.shape)
 
@@ -75,17 +234,17 @@ class _Passes:
         else:
             dy = self._spread(dy, margins, {dim: needed[dim] + 2 * excess[dim] for dim in self._spatial})
         for dim in filter(excess.get, self._spatial):
-            bounds = (dy.dims.index(dim), excess[dim], excess[dim] + needed[dim], 1)
+            axis, start, end = dy.dims.index(dim), excess[dim], excess[dim] + needed[dim]
             shape = list((dy.sizes | {dim: needed[dim]}).values())
-            dy = _Labelled(self._function.aten("slice.Tensor", dy.tensor, *bounds, shape=shape), dy.dims)
+            sliced = self._function.aten("slice.Tensor", dy.tensor, axis, start, end, 1, shape=shape)
+            dy = _Labelled(sliced, dy.dims)
         return self._convolve(dy, w, self.image, "I", dict.fromkeys(self._spatial, 1), self._dilations)
 
     def weight_gradient(self, dy: _Labelled) -> TorchTensor:
         """Convolve the input with the output's gradient, so that strides and dilations change places."""
         x, dy = self._grouped(self.argument("x", self.image), "I"), self._grouped(dy, "O")
-        return self._convolve(
-            self._padded(x, self._pads), dy, self.filter, "O", self._dilations, self._strides
-        )
+        x = self._padded(x, self._pads)
+        return self._convolve(x, dy, self.filter, "O", self._dilations, self._strides)
 
     def bias_gradient(self, dy: _Labelled) -> TorchTensor:
         summed = [index for index, dim in enumerate(dy.dims) if dim != "O"]
@@ -97,7 +256,7 @@ class _Passes:
     def _stored(self, shape: tuple[int, ...], layout: str, letters: str) -> dict[str, int]:
         """Return a tensor's sizes in the order of memory. `letters` are the names that its N and C get.
 
-        BOO reads layouts from strides, and takes any that cannot be told from channels-last for that.
+        BOO reads layouts from strides, and assumes channels-last wherever the strides allow it.
         """
         sizes, last = dict(zip(self._conv.plain_layout, shape, strict=True)), f"N{self._spatial}C"
         same = [dim for dim in layout if sizes[dim] > 1] == [dim for dim in last if sizes[dim] > 1]
@@ -120,9 +279,8 @@ class _Passes:
     def _padded(self, value: _Labelled, pads: Mapping[str, int]) -> _Labelled:
         widths = [pads.get(dim, 0) for dim in reversed(value.dims) for _ in ("before", "after")]
         shape = [size + 2 * pads.get(dim, 0) for dim, size in value.sizes.items()]
-        return _Labelled(
-            self._function.aten("constant_pad_nd", value.tensor, widths, 0, shape=shape), value.dims
-        )
+        padded = self._function.aten("constant_pad_nd", value.tensor, widths, 0, shape=shape)
+        return _Labelled(padded, value.dims)
 
     def _spread(self, value: _Labelled, offsets: Mapping[str, int], sizes: Mapping[str, int]) -> _Labelled:
         """Put a tensor's elements a stride apart, in zeros that have these spatial sizes."""
@@ -164,10 +322,9 @@ class _Passes:
         iterators = ('"parallel"' if dim in sizes else '"reduction"' for dim in loops)
         traits = f"indexing_maps = [{', '.join(maps)}], iterator_types = [{', '.join(iterators)}]"
         y = _multiply_add(function, image.tensor, window.tensor, tuple(sizes.values()), traits)
-        if y.element == "f32" != (element := self._conv.element):
-            y = function.aten(
-                "to.dtype", y, TORCH_DTYPES[element], False, False, None, shape=y.shape, element=element
-            )
+        if y.element == "f32" and (element := self._conv.element) != "f32":
+            dtype = TORCH_DTYPES[element]
+            y = function.aten("to.dtype", y, dtype, False, False, None, shape=y.shape, element=element)
         if "G" not in sizes:
             return y
         group = list(sizes).index("G")
@@ -181,13 +338,10 @@ def _multiply_add(
     narrow = lhs.element
     wide, zero, extend = ("i32", "0", "extsi") if narrow == "i8" else ("f32", "0.0", "extf")
     kind, suffix = TorchTensor("", shape, wide).builtin_type, wide[0]
-    inputs = (
-        f"{function.to_builtin(lhs)}, {function.to_builtin(rhs)} : {lhs.builtin_type}, {rhs.builtin_type}"
-    )
-    constant, empty = (
-        function.add(f"arith.constant {zero} : {wide}"),
-        function.add(f"tensor.empty() : {kind}"),
-    )
+    names = f"{function.to_builtin(lhs)}, {function.to_builtin(rhs)}"
+    inputs = f"{names} : {lhs.builtin_type}, {rhs.builtin_type}"
+    constant = function.add(f"arith.constant {zero} : {wide}")
+    empty = function.add(f"tensor.empty() : {kind}")
     zeros = function.add(f"linalg.fill ins({constant} : {wide}) outs({empty} : {kind}) -> {kind}")
     widened = [f"%{x}_wide = arith.{extend} %{x} : {narrow} to {wide}" for x in "ab" if narrow != wide]
     body = [

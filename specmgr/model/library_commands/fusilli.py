@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from specmgr.core.errors import InputError
 from specmgr.model.library_commands.problems import (
     PLAIN_LAYOUTS,
-    CommandOptions,
+    CommandParser,
     ConvProblem,
     Gradient,
     MatmulProblem,
@@ -26,11 +26,12 @@ _CONV_OPTIONS = {
     **{"group_count": "g", "bias": "b"},
     **dict.fromkeys(["in_d", "fil_d", "conv_stride_d", "pad_d", "dilation_d", "fp16", "bf16"], ""),
 }
-_CONV_SWITCHES = ("fp16", "bf16", "bias")
 _MATMUL_OPTIONS = {
     **{"m": "M", "n": "N", "k": "K", "b": "B"},
     **dict.fromkeys(["a_type", "b_type", "out_type", "bias_type", "transA", "transB", "bias"], ""),
 }
+_CONV_PARSER = CommandParser(_CONV_OPTIONS, switches=("fp16", "bf16", "bias"))
+_MATMUL_PARSER = CommandParser(_MATMUL_OPTIONS, switches=("transA", "transB", "bias"))
 _GRADIENTS: Mapping[str, tuple[Gradient, ...]] = {"1": (), "2": ("input",), "4": ("weight",)}
 
 
@@ -39,14 +40,14 @@ def is_fusilli_conv(words: Sequence[str]) -> bool:
     if "--fp16" in words or "--bf16" in words:
         return True
     try:
-        given = CommandOptions(words, _CONV_OPTIONS, _CONV_SWITCHES).given
+        given = _CONV_PARSER.parse(words).given
     except InputError:
         return False
     return given.keys() >= _REQUIRED_OF_CONV.keys()
 
 
 def read_fusilli_conv(words: Sequence[str]) -> list[ConvProblem]:
-    options = CommandOptions(words, _CONV_OPTIONS, _CONV_SWITCHES)
+    options = _CONV_PARSER.parse(words)
     if {"fp16", "bf16"} <= options.given.keys():
         raise InputError("--fp16 and --bf16 cannot go together")
     plain = PLAIN_LAYOUTS[int(options.choice("spatial_dim", ("2", "3")))]
@@ -54,9 +55,12 @@ def read_fusilli_conv(words: Sequence[str]) -> list[ConvProblem]:
     image, weights, out = (options.choice(f"{name}_layout", layouts) for name in ("in", "fil", "out"))
     mode, bias = options.choice("mode", _GRADIENTS), "bias" in options.given
     # The driver gives its result the layout of its first operand, whatever the option for that result says.
-    image, weights, out = {"1": (image, weights, image), "2": (out, weights, out), "4": (image, out, out)}[
-        mode
-    ]
+    if mode == "1":
+        out = image
+    elif mode == "2":
+        image = out
+    else:
+        weights = out
     conv = ConvProblem(
         library="fusilli",
         element="f16" if "fp16" in options.given else "bf16" if "bf16" in options.given else "f32",
@@ -79,7 +83,7 @@ def read_fusilli_conv(words: Sequence[str]) -> list[ConvProblem]:
 
 
 def read_fusilli_matmul(words: Sequence[str]) -> list[MatmulProblem]:
-    options = CommandOptions(words, _MATMUL_OPTIONS, ("transA", "transB", "bias"))
+    options = _MATMUL_PARSER.parse(words)
     m, n, k, batch = options.number("m"), options.number("n"), options.number("k"), options.number("b", 1)
     a, b, out = (options.choice(f"{name}_type", _ELEMENTS) for name in ("a", "b", "out"))
     if a != b and batch == 1:
@@ -104,19 +108,16 @@ def fusilli_convolution(function: TorchFunction, conv: ConvProblem) -> list[Torc
         return function.permute(tensor, _memory_order(tensor.shape, layout, conv.plain_layout))
 
     def empty(shape: Sequence[int]) -> TorchTensor:
-        dtype = TORCH_DTYPES[element]
-        return function.aten("empty.memory_format", shape, dtype, *[None] * 4, shape=shape, element=element)
+        dtype, unset = TORCH_DTYPES[element], (None, None, None, None)
+        return function.aten("empty.memory_format", shape, dtype, *unset, shape=shape, element=element)
 
     if not conv.gradients:
-        x, w = (
-            argument("x", conv.in_shape, conv.in_layout),
-            argument("w", conv.filter_shape, conv.filter_layout),
-        )
+        x = argument("x", conv.in_shape, conv.in_layout)
+        w = argument("w", conv.filter_shape, conv.filter_layout)
         y = function.aten("convolution", x, w, None, *settings, shape=conv.out_shape)
         if conv.adds_bias:
-            y = function.aten(
-                "add.Tensor", y, function.argument("bias", bias_shape, element), 1, shape=y.shape
-            )
+            bias = function.argument("bias", bias_shape, element)
+            y = function.aten("add.Tensor", y, bias, 1, shape=y.shape)
         return [result(y, conv.out_layout)]
 
     dy, of_input = argument("dy", conv.out_shape, conv.out_layout), "input" in conv.gradients
@@ -129,9 +130,8 @@ def fusilli_convolution(function: TorchFunction, conv: ConvProblem) -> list[Torc
     results = [result(gradient, conv.in_layout if of_input else conv.filter_layout)]
     if "bias" in conv.gradients:
         summed = [dim for dim, size in enumerate(dy.shape) if size != bias_shape[dim]]
-        results += [
-            function.aten("sum.dim_IntList", dy, summed, True, None, shape=bias_shape) if summed else dy
-        ]
+        total = function.aten("sum.dim_IntList", dy, summed, True, None, shape=bias_shape) if summed else dy
+        results.append(total)
     return results
 
 

@@ -1,11 +1,12 @@
 """The convolutions and matmuls that a kernel library is asked for, and the options of the commands that spell them."""
 
+import argparse
 import difflib
 import math
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from specmgr.core.errors import InputError
 
@@ -16,6 +17,10 @@ Gradient = Literal["input", "weight", "bias"]
 
 PLAIN_LAYOUTS = {1: "NCH", 2: "NCHW", 3: "NCDHW"}
 """PyTorch's order of a tensor's dimensions, by the number of spatial ones. A filter's N is its output channel."""
+# The drivers keep sizes in C's `int`, and IREE counts a tensor's bytes in 64 bits.
+_LARGEST_NUMBER = 2**31 - 1
+_MOST_ELEMENTS = 2**48
+_NEGATIVE_VALUE = re.compile(r"(?<!\S)(-[^\d\s]|--\w+) (?=-[\d.]|-inf\b|-nan\b)")
 
 
 @dataclass(frozen=True)
@@ -80,7 +85,7 @@ class MatmulProblem:
     k: int
     batch: int
     elements: tuple[str, str, str]
-    """Those of the two operands and of the result."""
+    """The element types of the two operands and of the result."""
     transposed: tuple[bool, bool]
     bias_element: str | None = None
 
@@ -90,56 +95,35 @@ class MatmulProblem:
 Problem = ConvProblem | MatmulProblem
 
 
-# The drivers keep sizes in C's `int`, and IREE counts a tensor's bytes in 64 bits.
-_LARGEST_NUMBER = 2**31 - 1
-_MOST_ELEMENTS = 2**48
-
-
 class UnsupportedCommandError(InputError):
-    """A command is right for its driver, but specmgr has no ops for it."""
+    """A command is valid for its driver, but specmgr has no ops for it."""
 
 
+@dataclass
 class CommandOptions:
     """The values that a command gives, by the long name of each option."""
 
-    def __init__(
-        self, words: Sequence[str], letters: Mapping[str, str], switches: Collection[str] = ()
-    ) -> None:
-        """`letters` has every option's long name with its letter, if it has one. `switches` take no value."""
-        names = {f"--{name}": name for name in letters} | {f"-{x}": name for name, x in letters.items() if x}
-        self.given: dict[str, str] = {}
-        self._spelling = {name: f"-{letter}" if letter else f"--{name}" for name, letter in letters.items()}
-        rest = iter(words)
-        for word in rest:
-            option, value = word.partition("=")[::2] if word[:2] == "--" else (word[:2], word[2:].lstrip("="))
-            if option not in names or (value and names[option] in switches):
-                nearest = difflib.get_close_matches(option, names, n=1) if option[:2] == "--" else ()
-                advice = f"; did you mean {nearest[0]}?" if nearest else ""
-                raise InputError(f"'{word}' is not an option of this command{advice}")
-            name = names[option]
-            value = "1" if name in switches else value or next(rest, "")
-            if not value or value in names:
-                raise InputError(f"{option} needs a value")
-            self.given[name], self._spelling[name] = value, option
+    given: dict[str, str]
+    spellings: dict[str, str]
+    """How an error names each option."""
 
     def number(self, name: str, default: int | None = None, least: int = 1) -> int:
         """Return a whole number. With no default, the option must be given."""
         text = self._text(name, None if default is None else str(default))
         if not (re.fullmatch(r"[0-9]{1,10}", text) and least <= int(text) <= _LARGEST_NUMBER):
             wanted = f"a whole number from {least} to {_LARGEST_NUMBER}"
-            raise InputError(f"{self._spelling[name]} is '{text}', but must be {wanted}")
+            raise InputError(f"{self.spellings[name]} is '{text}', but must be {wanted}")
         return int(text)
 
     def choice(self, name: str, choices: Collection[str], default: str | None = None) -> str:
         if (text := self._text(name, default)) not in choices:
-            raise InputError(f"{self._spelling[name]} is '{text}', but must be one of {', '.join(choices)}")
+            raise InputError(f"{self.spellings[name]} is '{text}', but must be one of {', '.join(choices)}")
         return text
 
     def layout(self, name: str, plain: str) -> str:
         if sorted(text := self._text(name, plain)) != sorted(plain):
-            raise InputError(
-                f"{self._spelling[name]} is '{text}', but must be an order of the letters {plain}"
-            )
+            wanted = f"an order of the letters {plain}"
+            raise InputError(f"{self.spellings[name]} is '{text}', but must be {wanted}")
         return text
 
     def along(self, prefix: str, plain: str, default: int | None, least: int = 1) -> tuple[int, ...]:
@@ -148,8 +132,54 @@ class CommandOptions:
 
     def _text(self, name: str, default: str | None) -> str:
         if (text := self.given.get(name, default)) is None:
-            raise InputError(f"{self._spelling[name]} is missing")
+            raise InputError(f"{self.spellings[name]} is missing")
         return text
+
+
+class CommandParser:
+    """Parses the options of one command. Make it once, since a log can have thousands of distinct lines."""
+
+    def __init__(self, letters: Mapping[str, str], switches: Collection[str] = ()) -> None:
+        """`letters` has every option's long name with its letter, if it has one. `switches` take no value."""
+        self._parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+        self._spellings = {name: f"-{letter}" if letter else f"--{name}" for name, letter in letters.items()}
+        self._options = {*self._spellings.values(), *(f"--{name}" for name in letters)}
+        for name, spelling in self._spellings.items():
+            nargs = 0 if name in switches else "?"  # `parse` reports a missing value, in its own words.
+            self._parser.add_argument(*{spelling, f"--{name}"}, dest=name, nargs=nargs, action=_Record)
+
+    def parse(self, words: Sequence[str]) -> CommandOptions:
+        # argparse would take a value such as -1e-5 for an option, unless it is joined to its own.
+        words = _NEGATIVE_VALUE.sub(r"\1=", " ".join(words)).split()
+        parsed = argparse.Namespace(found=[])
+        try:
+            _, unknown = self._parser.parse_known_args(words, parsed)
+        except argparse.ArgumentError as error:  # A switch has a value joined to it.
+            switch = str(error.argument_name).split("/")
+            unknown = [word for word in words if word not in switch and _option_in(word) in switch]
+        if unknown:
+            option = _option_in(unknown[0])
+            nearest = difflib.get_close_matches(option, self._options, n=1) if option[:2] == "--" else ()
+            advice = f"; did you mean {nearest[0]}?" if nearest else ""
+            raise InputError(f"'{unknown[0]}' is not an option of this command{advice}")
+        options = CommandOptions({}, dict(self._spellings))
+        for name, spelling, value in parsed.found:
+            if not value:
+                raise InputError(f"{spelling} needs a value")
+            options.given[name], options.spellings[name] = value, spelling
+        return options
+
+
+class _Record(argparse.Action):
+    """Notes each option in order: its name, how the command spelt it, and its value."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        namespace.found.append((self.dest, option_string, values if self.nargs else "1"))
+
+
+def _option_in(word: str) -> str:
+    """Return the option that a word starts with, without a value that is joined to it."""
+    return word.partition("=")[0] if word.startswith("--") else word[:2]
 
 
 def checked_convolution(conv: ConvProblem) -> ConvProblem:

@@ -18,7 +18,7 @@ class TorchTensor:
 
     @property
     def type(self) -> str:
-        signed = "s" * self.element.startswith("i") + self.element
+        signed = f"s{self.element}" if self.element.startswith("i") else self.element
         return f"!torch.vtensor<[{','.join(map(str, self.shape))}],{signed}>"
 
     @property
@@ -46,7 +46,8 @@ class TorchFunction:
     def add(self, op: str, results: int = 1) -> str:
         """Add an op of any dialect, and return the name of its result."""
         name = f"%{next(self._numbers)}"
-        self._lines.append(f"{name}{f':{results}' * (results > 1)} = {op} {self._location}")
+        defined = f"{name}:{results}" if results > 1 else name
+        self._lines.append(f"{defined} = {op} {self._location}")
         return name
 
     def aten(self, op: str, *operands: TorchOperand, shape: Sequence[int], element: str = "") -> TorchTensor:
