@@ -1,4 +1,4 @@
-"""Find the dispatches that could have a kernel for each range of their dynamic sizes, as preprocessing sees them."""
+"""Find the dispatches that IREE could specialize for ranges of their dynamic sizes, as preprocessing sees them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -29,24 +29,21 @@ class DynamicOp:
     """The root op of the dispatches that are alike, with the sizes at which the model is tuned."""
 
     name: str
-    """That of the first of the dispatches."""
+    """The name of the first of the dispatches."""
     signature: DispatchSignature
     assumed: tuple[SizeRange | None, ...]
-    """What the model says of each loop. It is None for a static one."""
+    """The sizes that the model allows for each loop, or None for a static loop."""
     reductions: tuple[int, ...]
     points: Mapping[Point, Place] = field(compare=False)
-    """For each, a launch that has it."""
+    """The trip counts at which it is tuned, each with a launch that has them."""
 
 
 def dynamic_ops(compiler: Compiler, dispatches: Sequence[Dispatch]) -> list[DynamicOp]:
+    """Return the root op of each group of dynamic dispatches that have the same signature."""
     found: dict[DispatchSignature, DynamicOp] = {}
     for dispatch in dispatches:
-        if (
-            dispatch.workload
-            and dispatch.sizes
-            and not dispatch.export
-            and (own := _read(compiler, dispatch))
-        ):
+        is_dynamic = dispatch.workload and dispatch.sizes
+        if is_dynamic and not dispatch.export and (own := _read(compiler, dispatch)):
             first = found.setdefault(own.signature, own)
             pairs = zip(first.assumed, own.assumed, strict=True)
             assumed = tuple(one and other and SizeRange.around([one, other]) for one, other in pairs)
@@ -56,7 +53,7 @@ def dynamic_ops(compiler: Compiler, dispatches: Sequence[Dispatch]) -> list[Dyna
 
 
 def _read(compiler: Compiler, dispatch: Dispatch) -> DynamicOp | None:
-    """Return None unless each dynamic loop is a size of the workload, which is all that IREE can test."""
+    """Describe a dispatch's root op, if each dynamic loop is a size of the workload. IREE can test no other."""
     function = launched_function(compiler.parse(dispatch.module), dispatch.name, ())
     ops = compute_ops(function)
     described = [describe(op) for op in ops]

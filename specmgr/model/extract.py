@@ -19,7 +19,6 @@ from specmgr.iree.ir.origins import read_origins
 from specmgr.iree.probes import probe_model
 from specmgr.iree.release import EMBEDDED_SPEC
 from specmgr.iree.target import Chip
-from specmgr.model import open
 from specmgr.model.inputs import (
     GivenInput,
     at_larger_sizes,
@@ -31,7 +30,7 @@ from specmgr.model.inputs import (
     read_inputs,
 )
 from specmgr.model.kernels import Sites, read_kernels
-from specmgr.model.open import parse_model
+from specmgr.model.open import as_model, is_dump, parse_model
 
 
 @dataclass(frozen=True)
@@ -63,11 +62,11 @@ class Lowering:
     extra_submissions: int = 0
     """How many times a run hands work to the device, beyond once for each function."""
     assertions: int = 0
-    """How many a run checks. IREE moves no work across one, so each can end a submission."""
+    """How many assertions a run checks. IREE moves no work across one, so each can end a submission."""
     sizes: tuple[Size, ...] = ()
-    """Those of `--at`. With any, a run of the model is one of the `calls`, and not all of them."""
+    """The sizes of `--at`. If there are any, a run of the model is one of the `calls`, and not all of them."""
     real_calls: Mapping[str, int] = field(default_factory=dict)
-    """Where calls have repeats, which are weighed and not run, how often each dispatch is really launched."""
+    """How often each dispatch is really launched, if calls have repeats. Those count as weights, and are not run."""
 
 
 def lower_model(
@@ -76,17 +75,16 @@ def lower_model(
     """Lower a model, and write it to `path`. `flags` are those that this compiler adds to the run's."""
     module = parse_model(compiler, source)
     try:
-        if open.is_dump(module):
-            module = open.as_model(compiler, module, source.name, chip)
+        if is_dump(module):
+            module = as_model(compiler, module, source.name, chip)
         compiler.run(module, stop="abi")
         parameters = host_code.parameters(module)
         compiler.run(module, "abi", "flow")
         origins = read_origins(module)
         compiler.run(module, "flow", "executable-sources")
     except CompileError as error:
-        raise LoweringError(
-            f"{error}\nIREE cannot compile this model, so there is nothing to tune."
-        ) from error
+        message = f"{error}\nIREE cannot compile this model, so there is nothing to tune."
+        raise LoweringError(message) from error
 
     runs = _Runs(module, selection)
     code, by_export = executables.cut_out_each(module), _by_export(runs.by_size)
@@ -97,25 +95,31 @@ def lower_model(
         for kernel in read_kernels(compiler, chip.backend, code[executable[export]], flags, by_size)
     )
     write_atomically(path, serialized(module))
-    calling = (tuple(runs.calls), tuple(runs.other_calls), parameters)
-    counts = (runs.extra_submissions, runs.assertions)
-    embeds = EMBEDDED_SPEC in module.attributes
-    real_calls = runs.real_calls if any(call.repeats > 1 for call in runs.calls) else Counter()
     return Lowering(
-        flags,
-        path,
-        dispatches,
-        *calling,
-        embeds,
-        tuple(runs.warnings),
-        *counts,
-        tuple(runs.sizes),
-        real_calls,
+        flags=flags,
+        path=path,
+        dispatches=dispatches,
+        calls=tuple(runs.calls),
+        other_calls=tuple(runs.other_calls),
+        parameters=parameters,
+        embeds_spec=EMBEDDED_SPEC in module.attributes,
+        warnings=tuple(runs.warnings),
+        extra_submissions=runs.extra_submissions,
+        assertions=runs.assertions,
+        sizes=tuple(runs.sizes),
+        real_calls=runs.real_calls if any(call.repeats > 1 for call in runs.calls) else Counter(),
     )
 
 
+def make_probes(compiler: Compiler, chip: Chip, matmul_types: Collection[str]) -> Mapping[str, Dispatch]:
+    """Return the dispatches whose times give the device's peak rates, by the name of each rate."""
+    text, work = probe_model(compiler, chip, matmul_types)
+    probes = lower_model(compiler, Source("<probes>", text.encode()), chip, Selection(), Path(os.devnull))
+    return {name: replace(d, work=work[name]) for name, d in zip(work, probes.dispatches, strict=True)}
+
+
 class _Runs:
-    """Follows a model's entry points at the selected sizes, and at some others, to where they launch dispatches."""
+    """Interprets a model's entry points at the selected sizes and at some others, to find each launch."""
 
     def __init__(self, module: Any, selection: Selection) -> None:
         self.calls: list[Call] = []
@@ -161,9 +165,8 @@ class _Runs:
             run = self._run(size.call)
             if not run.consistent and not missing:
                 option = f"--at {size.at}" if selection.sizes else "--input"
-                raise InputError(
-                    f"@{function} assumes a range or a divisor of its sizes that {option} does not meet"
-                )
+                assumption = f"@{function} assumes a range or a divisor of its sizes"
+                raise InputError(f"{assumption} that {option} does not meet")
             self.calls.append(replace(size.call, repeats=run.repeats))
             self._tuned.append(Sites(size.at, run.sites, size.weight))
         self.extra_submissions += max(run.submissions - 1, 0)
@@ -173,23 +176,15 @@ class _Runs:
             self._follow_others(size.call, arguments, with_larger=len(sizes) == 1 and not missing)
 
     def _follow_others(self, call: Call, arguments: Sequence[Argument], with_larger: bool) -> None:
-        others = {
-            other: self._run(other) for other in at_other_sizes(call, arguments) if other not in self.calls
-        }
-        others = {other: run for other, run in others.items() if run.consistent}
-        self.other_calls += [other for other in others if other not in self.other_calls][:1]
+        """Find the launches at sizes that are not tuned, at which winners are checked."""
+        runs = {one: self._run(one) for one in at_other_sizes(call, arguments) if one not in self.calls}
+        others = {other: run for other, run in runs.items() if run.consistent}
+        if new := next((other for other in others if other not in self.other_calls), None):
+            self.other_calls.append(new)
         self._others += (Sites(label(other, arguments), run.sites) for other, run in others.items())
-        for other in (
-            at_larger_sizes(call, arguments, lambda one: self._run(one).consistent) if with_larger else ()
-        ):
-            self._others.append(Sites(label(other, arguments), self._run(other).sites, larger=True))
-
-
-def make_probes(compiler: Compiler, chip: Chip, matmul_types: Collection[str]) -> Mapping[str, Dispatch]:
-    """Return the dispatches whose times give the device's peak rates, by the name of each rate."""
-    text, work = probe_model(compiler, chip, matmul_types)
-    probes = lower_model(compiler, Source("<probes>", text.encode()), chip, Selection(), Path(os.devnull))
-    return {name: replace(d, work=work[name]) for name, d in zip(work, probes.dispatches, strict=True)}
+        if with_larger:
+            for other in at_larger_sizes(call, arguments, lambda one: self._run(one).consistent):
+                self._others.append(Sites(label(other, arguments), self._run(other).sites, larger=True))
 
 
 def _assume_sizes(
@@ -200,7 +195,7 @@ def _assume_sizes(
 
 
 def _by_export(by_size: Sequence[Sites]) -> dict[str, list[Sites]]:
-    """Return, for each dispatch that is launched at a size that is tuned, its own sites at every size."""
+    """Group the sites by dispatch. Leave out the dispatches that no tuned size launches."""
     own: list[dict[str, list[CallSite]]] = [defaultdict(list) for _ in by_size]
     for found, size in zip(own, by_size, strict=True):
         for site in size.sites:

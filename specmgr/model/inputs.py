@@ -1,8 +1,10 @@
 """Make the calls of a model from its signature, the values of `--input` and the sizes of `--at`."""
 
 import contextlib
+import functools
 import itertools
 import math
+import operator
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -16,15 +18,19 @@ from specmgr.core import elements
 from specmgr.core.calls import Argument, Call, Input, Size
 from specmgr.core.errors import InputError, counted
 
-NULLS = ("(null)", "(ignored)")
-SPELLINGS = "write a shape and a type such as 8x128xi64, with =VALUES if you like, or @file.npy"
+_NULLS = ("(null)", "(ignored)")
+_SPELLINGS = "write a shape and a type such as 8x128xi64, with =VALUES if you like, or @file.npy"
 
 _TENSOR = re.compile(r'&?"?((?:\d+x)*)([su]?i\d+|[bc]?f\d+\w*|index|complex<f\d+>)(?:=(.*?))?"?', re.DOTALL)
 _SCALAR = re.compile(r"[-+]?(\.?\d[\w.+-]*|inf\w*|nan)", re.IGNORECASE)
 _COMPLEX = {"cf32": "complex<f16>", "cf64": "complex<f32>", "cf128": "complex<f64>"}
+_BARE_SHAPE = re.compile(r"\d+(x\d+)*")
+_WEIGHT = re.compile(r"(.*):\s*([^:/\\]*)", re.DOTALL)
+# The larger sizes have about this many times the elements, and at least this many in their dynamic dimensions.
+_GROWTH, _LARGE = 8, 2048
 
 _Open = Callable[[str], BinaryIO]
-"""Takes a path after `@`, which reads from the file's start, or after `+` or `*`, which read on."""
+"""Opens a marked path. After `@` it reads from the file's start, and after `+` or `*` from where it left off."""
 
 
 @dataclass(frozen=True)
@@ -59,87 +65,15 @@ def input_files(texts: Sequence[str]) -> list[str]:
     return [found[1] for text in texts if (found := re.match(r"(?:[^=@+*]*=)?[@+*](.+)", text.strip()))]
 
 
-def read_scalar(text: str, element: str) -> NDArray[Any]:
-    with _reading(text):
-        return _numbers([text], element).reshape(())
-
-
-@contextlib.contextmanager
-def _reading(text: str) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError, EOFError) as error:
-        raise InputError(f"cannot read --input {text}: {error}") from error
-
-
-def _values(text: str, opened: _Open) -> Iterator[Input | None]:
-    if found := _TENSOR.fullmatch(text):
-        shape = tuple(map(_integer, found[1].split("x")[:-1]))
-        yield _tensor(_COMPLEX.get(found[2], found[2]), shape, found[3] or "", opened)
-    elif text in NULLS or _SCALAR.fullmatch(text):
-        yield None
-    elif text.startswith(("@", "+")):
-        yield _array(opened(text))
-    elif text.startswith("*"):
-        file = opened(text)
-        while file.read(1):
-            file.seek(-1, 1)
-            yield _array(file)
-    else:
-        raise ValueError(SPELLINGS)
-
-
-def _array(file: BinaryIO) -> Input:
-    data = np.lib.format.read_array(file, allow_pickle=False)
-    bits = 8 * data.itemsize
-    names = {"b": "i1", "i": f"i{bits}", "u": f"ui{bits}", "f": f"f{bits}", "c": f"complex<f{bits // 2}>"}
-    if data.dtype.kind not in names:
-        raise ValueError(f"its elements are {data.dtype}, which are not numbers")
-    if not data.dtype.isnative:
-        raise ValueError(
-            f"IREE does not read big-endian arrays; save it as {data.dtype.newbyteorder('<').str}"
-        )
-    return Input(names[data.dtype.kind], data.shape, data)
-
-
-def _tensor(element: str, shape: tuple[int, ...], values: str, opened: _Open) -> Input:
-    if not values:
-        return Input(element, shape)
-    count, kind = math.prod(shape), elements.dtype(element)
-    size, packed = elements.size_bytes(element, count), elements.bits(element) < 8
-    if values.startswith(("@", "+")):
-        raw = opened(values).read(size)
-        if len(raw) < size:
-            raise ValueError(f"the file has {len(raw)} bytes left, and the tensor needs {size}")
-        flat = np.frombuffer(raw, kind)
-    else:
-        flat = _numbers(re.findall(r"[^\s,\[\]]+", values), element)
-        if flat.size not in (1, size if packed else count):
-            wanted = f"{size} bytes of packed elements" if packed else f"{count} elements"
-            raise ValueError(f"it has {flat.size} values for {wanted}")
-    return Input(element, shape, np.resize(flat, size if packed else shape))
-
-
-def _numbers(words: Sequence[str], element: str) -> NDArray[Any]:
-    kind = elements.dtype(element)
-    if element.startswith("complex") or elements.bits(element) < 8:
-        if any(len(word) != 2 * kind.itemsize for word in words):
-            raise ValueError(f"IREE reads each value of {element} as {2 * kind.itemsize} hexadecimal digits")
-        return np.frombuffer(bytes.fromhex("".join(words)), kind)
-    if elements.is_float(element):
-        with np.errstate(over="ignore"):
-            return np.array([float.fromhex(w) if "x" in w.lower() else float(w) for w in words]).astype(kind)
-    # A type with no sign takes the values of both the signed and the unsigned one.
-    numbers, bits = list(map(_integer, words)), 8 * kind.itemsize
-    low, high = 0 if element[0] == "u" else -(1 << bits - 1), 1 << bits - (element[0] == "s")
-    if outside := [number for number in numbers if not low <= number < high]:
-        raise ValueError(f"{outside[0]} does not fit in {element}")
-    return np.array([number % (1 << bits) for number in numbers], f"u{kind.itemsize}").view(kind)
-
-
-def _integer(word: str) -> int:
-    """Read an integer as C does: a leading 0x means hexadecimal, and a leading 0 octal."""
-    return int(word, 8 if re.fullmatch(r"[-+]?0\d+", word) else 0)
+def read_parameter_files(texts: Sequence[str]) -> tuple[tuple[str, str], ...]:
+    """Split `scope=file` or `file` into a scope and an absolute path."""
+    files = []
+    for text in texts:
+        scope, _, name = text.partition("=") if "=" in text and not Path(text).exists() else ("", "", text)
+        if not Path(name).is_file():
+            raise InputError(f"--parameters {text}: there is no file {name}")
+        files.append((scope, str(Path(name).resolve())))
+    return tuple(files)
 
 
 def bind_inputs(
@@ -150,16 +84,15 @@ def bind_inputs(
 ) -> Call:
     """Match `--input` values to arguments in order. Static arguments after the last one need none."""
     if len(given) > len(arguments):
-        listed = ", ".join(map(str, arguments))
-        raise InputError(
-            f"@{function} takes {len(arguments)} arguments ({listed}), but --input gives {len(given)}"
-        )
+        takes = f"{len(arguments)} arguments ({', '.join(map(str, arguments))})"
+        raise InputError(f"@{function} takes {takes}, but --input gives {len(given)}")
     if assumed_size is None and (missing := missing_inputs(function, arguments, len(given))):
         raise InputError(missing)
     inputs = [_assumed(argument, assumed_size or 1) for argument in arguments]
-    for index, own in ((index, own) for index, own in enumerate(given) if own):
-        bound = _bind(own, arguments[index], f"argument {index} of @{function}")
-        inputs[index] = replace(bound, given=not own.value or own.value.data is not None)
+    for index, own in enumerate(given):
+        if own:
+            bound = _bind(own, arguments[index], f"argument {index} of @{function}")
+            inputs[index] = replace(bound, given=not own.value or own.value.data is not None)
     return Call(function, tuple(inputs))
 
 
@@ -172,60 +105,6 @@ def missing_inputs(function: str, arguments: Sequence[Argument], given: int) -> 
     example = " ".join(f"--input {a}".replace("?", "N") for a in arguments[: needy[-1] + 1])
     advice = f"give sizes in place of each N: `{example}`, or several sizes with --at"
     return f"@{function} has dynamic sizes in argument {named}; {advice}"
-
-
-def read_parameter_files(texts: Sequence[str]) -> tuple[tuple[str, str], ...]:
-    """Split `scope=file` or `file` into a scope and an absolute path."""
-    files = []
-    for text in texts:
-        scope, _, name = text.partition("=") if "=" in text and not Path(text).exists() else ("", "", text)
-        if not Path(name).is_file():
-            raise InputError(f"--parameters {text}: there is no file {name}")
-        files.append((scope, str(Path(name).resolve())))
-    return tuple(files)
-
-
-def _assumed(argument: Argument, dynamic_size: int = 1) -> Input:
-    shape = argument.shape and tuple(dynamic_size if size < 0 else size for size in argument.shape)
-    scalar = np.ones((), elements.dtype(argument.element)) if shape is None else None
-    return Input(argument.element, shape, scalar, argument.storage)
-
-
-def _bind(given: GivenInput, argument: Argument, place: str) -> Input:
-    value = given.value
-    if value is None:
-        null = given.text in NULLS
-        if argument.shape is None:
-            return Input(argument.element, None, read_scalar("0" if null else given.text, argument.element))
-        if not null or argument.used or argument.dynamic:
-            raise InputError(f"--input {given.text} is no tensor, but {place} is {argument}; {SPELLINGS}")
-        return _assumed(argument)
-    shape, wanted = value.shape or (), argument.shape or ()
-    if not argument.used and (not argument.dynamic or len(shape) >= len(wanted)):
-        return replace(value, storage=argument.storage)
-    pairs = zip(shape, wanted, strict=False)
-    fits = len(shape) == len(wanted) and all(w in (-1, size) and size > 0 for size, w in pairs)
-    if argument.storage and not (fits or argument.dynamic):  # To IREE, storage has a size and nothing more.
-        needed = elements.size_bytes(argument.element, math.prod(wanted))
-        if elements.size_bytes(value.element, math.prod(shape)) >= needed:
-            return replace(value, storage=True)
-    if not fits or _signless(value.element) != _signless(argument.element):
-        raise InputError(
-            f"--input {given.text} is {Argument(value.element, shape)}, but {place} is {argument}"
-        )
-    if argument.shape is None:
-        return _assumed(argument) if value.data is None else Input(argument.element, None, value.data)
-    return Input(argument.element, shape, value.data, argument.storage)
-
-
-def _signless(element: str) -> str:
-    return element.lstrip("su")
-
-
-_BARE_SHAPE = re.compile(r"\d+(x\d+)*")
-_WEIGHT = re.compile(r"(.*):\s*([^:/\\]*)", re.DOTALL)
-# The larger sizes have about this many times the elements, and at least this many in their dynamic dimensions.
-_GROWTH, _LARGE = 8, 2048
 
 
 def bind_sizes(
@@ -273,18 +152,135 @@ def at_larger_sizes(call: Call, arguments: Sequence[Argument], allowed: Callable
     found: list[Call] = []
     for growth in (_GROWTH, max(_GROWTH, _LARGE / math.prod(largest))):
         doublings = max(round(math.log2(growth) / len(largest)), 1)
-        scaled = (_resized(call, arguments, (2**count).__mul__) for count in range(doublings, 0, -1))
-        found += filter(None, [next(filter(allowed, scaled), None)])
+        factors = (2**count for count in range(doublings, 0, -1))
+        scaled = (_resized(call, arguments, functools.partial(operator.mul, factor)) for factor in factors)
+        if larger := next(filter(allowed, scaled), None):
+            found.append(larger)
     return list(dict.fromkeys(found))
+
+
+@contextlib.contextmanager
+def _reading(text: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, EOFError) as error:
+        raise InputError(f"cannot read --input {text}: {error}") from error
+
+
+def _values(text: str, opened: _Open) -> Iterator[Input | None]:
+    if found := _TENSOR.fullmatch(text):
+        shape = tuple(map(_integer, found[1].split("x")[:-1]))
+        yield _tensor(_COMPLEX.get(found[2], found[2]), shape, found[3] or "", opened)
+    elif text in _NULLS or _SCALAR.fullmatch(text):
+        yield None
+    elif text.startswith(("@", "+")):
+        yield _array(opened(text))
+    elif text.startswith("*"):
+        file = opened(text)
+        while file.read(1):
+            file.seek(-1, 1)
+            yield _array(file)
+    else:
+        raise ValueError(_SPELLINGS)
+
+
+def _array(file: BinaryIO) -> Input:
+    data = np.lib.format.read_array(file, allow_pickle=False)
+    bits = 8 * data.itemsize
+    names = {"b": "i1", "i": f"i{bits}", "u": f"ui{bits}", "f": f"f{bits}", "c": f"complex<f{bits // 2}>"}
+    if data.dtype.kind not in names:
+        raise ValueError(f"its elements are {data.dtype}, which are not numbers")
+    if not data.dtype.isnative:
+        little_endian = data.dtype.newbyteorder("<").str
+        raise ValueError(f"IREE does not read big-endian arrays; save it as {little_endian}")
+    return Input(names[data.dtype.kind], data.shape, data)
+
+
+def _tensor(element: str, shape: tuple[int, ...], values: str, opened: _Open) -> Input:
+    if not values:
+        return Input(element, shape)
+    count, kind = math.prod(shape), elements.dtype(element)
+    size, packed = elements.size_bytes(element, count), elements.bits(element) < 8
+    if values.startswith(("@", "+")):
+        raw = opened(values).read(size)
+        if len(raw) < size:
+            raise ValueError(f"the file has {len(raw)} bytes left, and the tensor needs {size}")
+        flat = np.frombuffer(raw, kind)
+    else:
+        flat = _numbers(re.findall(r"[^\s,\[\]]+", values), element)
+        if flat.size not in (1, size if packed else count):
+            wanted = f"{size} bytes of packed elements" if packed else f"{count} elements"
+            raise ValueError(f"it has {flat.size} values for {wanted}")
+    return Input(element, shape, np.resize(flat, size if packed else shape))
+
+
+def _numbers(words: Sequence[str], element: str) -> NDArray[Any]:
+    kind = elements.dtype(element)
+    if element.startswith("complex") or elements.bits(element) < 8:
+        if any(len(word) != 2 * kind.itemsize for word in words):
+            raise ValueError(f"IREE reads each value of {element} as {2 * kind.itemsize} hexadecimal digits")
+        return np.frombuffer(bytes.fromhex("".join(words)), kind)
+    if elements.is_float(element):
+        with np.errstate(over="ignore"):
+            return np.array([float.fromhex(w) if "x" in w.lower() else float(w) for w in words]).astype(kind)
+    # A type with no sign takes the values of both the signed and the unsigned one.
+    numbers, bits = list(map(_integer, words)), 8 * kind.itemsize
+    low = 0 if element.startswith("u") else -(2 ** (bits - 1))
+    high = 2 ** (bits - 1) if element.startswith("s") else 2**bits
+    if outside := [number for number in numbers if not low <= number < high]:
+        raise ValueError(f"{outside[0]} does not fit in {element}")
+    return np.array([number % (1 << bits) for number in numbers], f"u{kind.itemsize}").view(kind)
+
+
+def _integer(word: str) -> int:
+    """Read an integer as C does: a leading 0x means hexadecimal, and a leading 0 octal."""
+    return int(word, 8 if re.fullmatch(r"[-+]?0\d+", word) else 0)
+
+
+def _assumed(argument: Argument, dynamic_size: int = 1) -> Input:
+    shape = argument.shape and tuple(dynamic_size if size < 0 else size for size in argument.shape)
+    scalar = np.ones((), elements.dtype(argument.element)) if shape is None else None
+    return Input(argument.element, shape, scalar, argument.storage)
+
+
+def _bind(given: GivenInput, argument: Argument, place: str) -> Input:
+    value = given.value
+    if value is None:
+        null = given.text in _NULLS
+        if argument.shape is None:
+            text = "0" if null else given.text
+            with _reading(text):
+                return Input(argument.element, None, _numbers([text], argument.element).reshape(()))
+        if not null or argument.used or argument.dynamic:
+            raise InputError(f"--input {given.text} is no tensor, but {place} is {argument}; {_SPELLINGS}")
+        return _assumed(argument)
+    shape, wanted = value.shape or (), argument.shape or ()
+    if not argument.used and (not argument.dynamic or len(shape) >= len(wanted)):
+        return replace(value, storage=argument.storage)
+    pairs = zip(shape, wanted, strict=False)
+    fits = len(shape) == len(wanted) and all(w in (-1, size) and size > 0 for size, w in pairs)
+    if argument.storage and not (fits or argument.dynamic):  # To IREE, storage has a size and nothing more.
+        needed = elements.size_bytes(argument.element, math.prod(wanted))
+        if elements.size_bytes(value.element, math.prod(shape)) >= needed:
+            return replace(value, storage=True)
+    if not fits or _signless(value.element) != _signless(argument.element):
+        found = Argument(value.element, shape)
+        raise InputError(f"--input {given.text} is {found}, but {place} is {argument}")
+    if argument.shape is None:
+        return _assumed(argument) if value.data is None else Input(argument.element, None, value.data)
+    return Input(argument.element, shape, value.data, argument.storage)
+
+
+def _signless(element: str) -> str:
+    return element.lstrip("su")
 
 
 def _resized(call: Call, arguments: Sequence[Argument], size_of: Callable[[int], int]) -> Call:
     inputs = list(call.inputs)
-    for index, argument in ((i, a) for i, a in enumerate(arguments) if a.dynamic and inputs[i].shape):
-        shape = tuple(
-            size_of(size) if stated < 0 else size for stated, size in _sizes(argument, inputs[index])
-        )
-        inputs[index] = replace(inputs[index], shape=shape, data=None, given=False)
+    for index, (argument, value) in enumerate(zip(arguments, call.inputs, strict=True)):
+        if argument.dynamic and value.shape:
+            shape = tuple(size_of(size) if stated < 0 else size for stated, size in _sizes(argument, value))
+            inputs[index] = replace(value, shape=shape, data=None, given=False)
     return replace(call, inputs=tuple(inputs))
 
 
@@ -308,7 +304,7 @@ def _split_weight(text: str) -> tuple[str, float]:
 def _bind_shapes(
     function: str, arguments: Sequence[Argument], given: Sequence[GivenInput], text: str
 ) -> Call:
-    """One shape stands for all the dynamic arguments, and a shape with no type has its argument's."""
+    """Make the call for one `--at`. A lone shape is for every dynamic argument, and its type may be left out."""
     dynamic = [index for index, argument in enumerate(arguments) if argument.dynamic]
     shapes = [shape.strip() for shape in text.split(",")]
     if len(shapes) not in (1, len(dynamic)):
@@ -316,7 +312,7 @@ def _bind_shapes(
         wanted = counted(len(dynamic), "dynamic argument")
         raise InputError(f"it has {len(shapes)} shapes, but @{function} has {wanted} ({listed})")
     values = dict(enumerate(given))
-    for index, shape in zip(dynamic, shapes * len(dynamic), strict=False):
+    for index, shape in zip(dynamic, itertools.cycle(shapes)):
         typed = f"{shape}x{arguments[index].element}" if _BARE_SHAPE.fullmatch(shape) else shape
         value = next(iter(read_inputs([typed])), GivenInput(typed, None))
         # The values that `--input` gives an argument hold at the size that has their shape.

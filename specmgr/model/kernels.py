@@ -32,8 +32,9 @@ from specmgr.specs.spec import Stage
 from specmgr.specs.write import include, print_spec, sequence
 
 _MOST_LAUNCHES = 8
-# One run may launch a dispatch at several sizes. With `--at`, so many of the largest are timed, and otherwise one.
+# One run may launch a dispatch at several sizes. With `--at`, this many of the largest are timed, and otherwise one.
 _MOST_TIMED = 3
+_MARK = "specmgr.range"
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Sites:
     weight: float = 0.0
     """The share of the model's runs that have this size. It is 0 for a size that is not tuned."""
     larger: bool = False
-    """Whether it is so much larger than those that are tuned that only a winner is run at it."""
+    """Whether it is much larger than the tuned sizes, so that only a winner is run at it."""
 
 
 def read_kernels(
@@ -58,9 +59,8 @@ def read_kernels(
     try:
         configured = apply_spec(compiler, code, None)
     except CompileError as error:
-        return [
-            replace(bare, skip_reason=f"IREE cannot configure it: {error.first.message}", unconfigurable=True)
-        ]
+        reason = f"IREE cannot configure it: {error.first.message}"
+        return [replace(bare, skip_reason=reason, unconfigurable=True)]
     if launched_function(configured, bare.name, first.workload) is None:
         return [replace(bare, skip_reason="it was compiled outside of IREE")]
     if len(names := kernel_names(configured, bare.name)) == 1:
@@ -73,7 +73,7 @@ def read_kernels(
     for name in names:
         own = [replace(one, sites=[site for site in one.sites if selects(name, site)]) for one in by_size]
         kernel = replace(bare, name=name, export=bare.name, calls=_calls(own))
-        kernels.append(_read_kernel(compiler, backend, configured, kernel, own, name != names[-1]))
+        kernels.append(_read_kernel(compiler, backend, configured, kernel, own, has_range=name != names[-1]))
     return kernels
 
 
@@ -89,6 +89,7 @@ def _read_kernel(
     by_size: Sequence[Sites],
     has_range: bool = False,
 ) -> Dispatch:
+    """Choose which of a kernel's launches are timed and which are only checked, and read its config and ops."""
     site_of: dict[Launch, CallSite] = {}
     by_workload: dict[object, Launch] = {}
     uses, runs = [], defaultdict[Launch, float](float)
@@ -137,9 +138,8 @@ def _counts(launches: Sequence[Launch], sites: Sequence[CallSite]) -> dict[Launc
 
 
 def _only_in_larger(launch: Launch, by_size: Sequence[Sites]) -> bool:
-    return not any(
-        site.workload == launch.workload for own in by_size if not own.larger for site in own.sites
-    )
+    usual = (site for own in by_size if not own.larger for site in own.sites)
+    return all(site.workload != launch.workload for site in usual)
 
 
 def _with_ops(
@@ -160,9 +160,8 @@ def _with_ops(
         return replace(counted, fingerprint=digest, ops=ops[0], root=root_index(ops[0]), parts=parts)
 
     names = {name for op in compute_ops(function) for name in op.attributes}
-    dispatch = replace(
-        described(dispatch), indexed=uses_indices(function), may_be_empty=executables.may_be_empty(function)
-    )
+    indexed, may_be_empty = uses_indices(function), executables.may_be_empty(function)
+    dispatch = replace(described(dispatch), indexed=indexed, may_be_empty=may_be_empty)
     if has_range and dispatch.root is not None:
         dispatch = _with_ranges(compiler, module, function, dispatch, compute_ops(function)[dispatch.root])
     if "translation_info" in function.attributes or "compilation_info" in names:
@@ -178,15 +177,36 @@ def _with_ops(
 
 def _with_ranges(compiler: Compiler, module: Any, function: Any, dispatch: Dispatch, root: Any) -> Dispatch:
     stated = operand_ranges(function, root)
-    provable = provable_ranges(compiler, module, root, stated)
-    return replace(
-        dispatch,
-        fingerprint=hashlib.sha256(repr((dispatch.fingerprint, stated)).encode()).hexdigest(),
-        ranges=provable,
-        assumptions=assumption_attributes(function)
-        if len(provable) < len({own[0] for own in stated})
-        else (),
-    )
+    provable = _provable_ranges(compiler, module, root, stated)
+    digest = hashlib.sha256(repr((dispatch.fingerprint, stated)).encode()).hexdigest()
+    assumptions = assumption_attributes(function) if len(provable) < len({own[0] for own in stated}) else ()
+    return replace(dispatch, fingerprint=digest, ranges=provable, assumptions=assumptions)
+
+
+def _provable_ranges(
+    compiler: Compiler, module: Any, op: Any, options: Sequence[tuple[object, int, int, SizeRange]]
+) -> tuple[tuple[int, int, SizeRange], ...]:
+    """Return, for each loop, one operand, dimension and range among the `options` that a matcher can test.
+
+    Each is tried, since IREE proves a bound by following a tensor back to its sizes, and it cannot follow one that
+    is loaded from a binding.
+    """
+    definitions = []
+    entry = [f"%op = transform.structured.match attributes {{{_MARK}}} in %func : ({ANY_OP}) -> {ANY_OP}"]
+    for number, (_, operand, dimension, sizes) in enumerate(options):
+        checks = Matcher(ranges={(operand, dimension): sizes}).checks()
+        mark = f'transform.annotate %op "{_MARK}{number}" : {ANY_OP}'
+        definitions.append(sequence(f"test{number}", [*checks, mark], {"%op": ANY_OP}))
+        # Suppressing a failure also carries on past it, so that has to happen one level up.
+        definitions.append(sequence(f"try{number}", [include(f"test{number}", "%op")], {"%op": ANY_OP}))
+        entry.append(include(f"try{number}", "%op", failures="suppress"))
+    entry.append(f"transform.yield %func : {ANY_OP}")
+    op.attributes[_MARK] = ir.UnitAttr.get(op.context)
+    compiler.run_transform(module, print_spec("ranges", {}, definitions, entry, Stage.RANGES))
+    by_loop = {own[0]: own[1:] for number, own in enumerate(options) if f"{_MARK}{number}" in op.attributes}
+    for name in [name for name in op.attributes if name.startswith(_MARK)]:
+        del op.attributes[name]
+    return tuple(sorted(by_loop.values(), key=lambda found: found[:2]))
 
 
 def _mean(works: Sequence[Work], weights: Sequence[float]) -> Work:
@@ -196,9 +216,8 @@ def _mean(works: Sequence[Work], weights: Sequence[float]) -> Work:
     for weight, work in pairs:
         for element, count in work.matmul_flops.items():
             flops[element] += round(weight * count)
-    moved, other = (
-        sum(w * getattr(work, name) for w, work in pairs) for name in ("moved_bytes", "other_ops")
-    )
+    moved = sum(weight * work.moved_bytes for weight, work in pairs)
+    other = sum(weight * work.other_ops for weight, work in pairs)
     return Work(round(moved), dict(flops), round(other))
 
 
@@ -216,33 +235,3 @@ def _launches(configured: Any, sites: Sequence[CallSite]) -> dict[Launch, CallSi
 
 def _order(launch: Launch) -> tuple[object, ...]:
     return -sum(tensor.size_bytes for tensor in launch.tensors), sum(launch.binding_bytes), launch.workload
-
-
-# Find which of a specialized kernel's ranges a matcher can test, by trying each.
-#
-# IREE proves a bound by following a tensor back to its sizes, and it cannot follow one that is loaded from a binding.
-
-
-_MARK = "specmgr.range"
-
-
-def provable_ranges(
-    compiler: Compiler, module: Any, op: Any, options: Sequence[tuple[object, int, int, SizeRange]]
-) -> tuple[tuple[int, int, SizeRange], ...]:
-    """Of what `operand_ranges` gives, keep one operand, dimension and range that can be tested for each loop."""
-    definitions = []
-    entry = [f"%op = transform.structured.match attributes {{{_MARK}}} in %func : ({ANY_OP}) -> {ANY_OP}"]
-    for number, (_, operand, dimension, sizes) in enumerate(options):
-        checks = Matcher(ranges={(operand, dimension): sizes}).checks()
-        mark = f'transform.annotate %op "{_MARK}{number}" : {ANY_OP}'
-        definitions.append(sequence(f"test{number}", [*checks, mark], {"%op": ANY_OP}))
-        # Suppressing a failure also carries on past it, so that has to happen one level up.
-        definitions.append(sequence(f"try{number}", [include(f"test{number}", "%op")], {"%op": ANY_OP}))
-        entry.append(include(f"try{number}", "%op", failures="suppress"))
-    entry.append(f"transform.yield %func : {ANY_OP}")
-    op.attributes[_MARK] = ir.UnitAttr.get(op.context)
-    compiler.run_transform(module, print_spec("ranges", {}, definitions, entry, Stage.RANGES))
-    by_loop = {own[0]: own[1:] for number, own in enumerate(options) if f"{_MARK}{number}" in op.attributes}
-    for name in [name for name in op.attributes if name.startswith(_MARK)]:
-        del op.attributes[name]
-    return tuple(sorted(by_loop.values(), key=lambda found: found[:2]))

@@ -13,10 +13,7 @@ from specmgr.iree.configs import strip_config
 from specmgr.iree.ir.executables import read_launch
 from specmgr.iree.ir.interpreter import assumptions
 from specmgr.iree.ir.mlir import find_ops, reference, symbol_name, top_level_ops
-from specmgr.iree.release import (
-    CODE_OPS,
-    COMPILER_VERSION,
-)
+from specmgr.iree.release import CODE_OPS, COMPILER_VERSION
 from specmgr.iree.target import Chip
 from specmgr.model.importers import FRONT_ENDS, import_file, import_object
 
@@ -26,6 +23,7 @@ if TYPE_CHECKING:
 Model: TypeAlias = "StrPath | torch.nn.Module | torch.export.ExportedProgram"
 
 _CHECKPOINTS = (".pt", ".pth", ".ckpt", ".safetensors")
+_WIDENING = ("arith.extui", "arith.ori", "arith.index_castui")
 
 
 def open_model(
@@ -61,14 +59,14 @@ def open_model(
 
 
 def parse_model(compiler: Compiler, source: Source) -> Any:
+    """Parse a model. If the file is a spec, a log of commands or has no code, say so."""
     try:
         module = compiler.parse(source)
     except CompileError as error:
-        if b"transform.named_sequence" in source.read(1 << 20):
+        head = source.read(1 << 20)
+        if b"transform.named_sequence" in head:
             raise _is_a_spec(source) from error
-        if re.search(
-            rb"MIOpenDriver |^(--.* )?(conv|gemm|matmul)\w*\s+-", source.read(1 << 20), re.MULTILINE
-        ):
+        if re.search(rb"MIOpenDriver |^(--.* )?(conv|gemm|matmul)\w*\s+-", head, re.MULTILINE):
             raise InputError(f"{source.name} has commands, not a model; give it with --commands") from error
         raise InputError(
             f"{error}\nIREE {COMPILER_VERSION} cannot parse this model. "
@@ -81,18 +79,11 @@ def parse_model(compiler: Compiler, source: Source) -> Any:
     return module
 
 
-def _is_a_spec(source: Source) -> InputError:
-    return InputError(f"{source.name} is a tuning spec, not a model; give the model, and specs with --spec")
-
-
 def dispatch_sources(compiler: Compiler, model: Source) -> Any:
     """Parse a model and split it into dispatches, none of which the compiler has configured yet."""
     module = parse_model(compiler, model)
     compiler.run(module, stop="executable-sources")
     return module
-
-
-_WIDENING = ("arith.extui", "arith.ori", "arith.index_castui")
 
 
 def is_dump(module: Any) -> bool:
@@ -106,7 +97,7 @@ def is_dump(module: Any) -> bool:
 
 
 def as_model(compiler: Compiler, dump: Any, name: str, chip: Chip) -> Any:
-    """Drop the config that was dumped with it, and add a function that passes a tensor for each binding."""
+    """Make a model of a dumped dispatch: drop its config, and add a function with a tensor for each binding."""
     variant = find_ops(dump, "hal.executable.variant")[0]
     arch = re.search(r'\b(?:arch|cpu) = "([^"]*)"', str(variant.attributes["target"]))
     if arch and arch[1] != chip.arch:
@@ -135,6 +126,10 @@ util.func public @main({", ".join(f"%b{i}: {kind}" for i, kind in enumerate(type
       : ({", ".join(["i32"] * len(constants) + types)}) -> ({", ".join(f"%b{i}" for i in outputs)})
   util.return {results} : {result_types}
 }}""")
+
+
+def _is_a_spec(source: Source) -> InputError:
+    return InputError(f"{source.name} is a tuning spec, not a model; give the model, and specs with --spec")
 
 
 def _constants(function: Any) -> list[int]:

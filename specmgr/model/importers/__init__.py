@@ -28,6 +28,11 @@ from specmgr.iree.compiler import Compiler
 from specmgr.iree.importers import write_archive
 from specmgr.iree.release import COMPILER_VERSION
 
+FRONT_ENDS = {".onnx": "onnx", ".pt2": "torch"}
+"""The front end for each suffix of a file. Each name is that of a package, of an extra, and of a module here."""
+
+_MLIR, _ARCHIVE, _MANIFEST = "model.mlir", "model.irpa", "manifest.json"
+_UNUSED_FOR_S = 7 * 24 * 3600
 _LONGEST_REASON = 300
 
 
@@ -38,7 +43,7 @@ class ExampleInput:
     spelling: str
     """As `--input` has it, with no values, such as `2x8xf32`."""
     data: Any = None
-    """Its bytes, if they are worth more than random ones."""
+    """Its bytes, or None where random values make a better test."""
 
 
 @dataclass(frozen=True)
@@ -53,31 +58,9 @@ class Conversion:
     """The files that were read beside the model's own."""
 
 
-class UnusableModelError(InputError):
-    """A front end cannot convert a model. The caller puts the model's name before the message."""
-
-
-def unsupported(op: str, reason: str = "") -> UnusableModelError:
-    what = f"the op {op}" if op else "this model"
-    return UnusableModelError(printable(f"IREE cannot import {what}") + f": {brief(reason)}" * bool(reason))
-
-
-def brief(error: BaseException | str) -> str:
-    """Shorten what a framework says, which can run to pages, to its first paragraph."""
-    line = printable(" ".join(str(error).strip().partition("\n\n")[0].split()) or repr(error))
-    return line if len(line) <= _LONGEST_REASON else f"{line[:_LONGEST_REASON]}..."
-
-
-FRONT_ENDS = {".onnx": "onnx", ".pt2": "torch"}
-"""By a file's suffix. Each name is that of a package, of an extra, and of a module here."""
-
-_MLIR, _ARCHIVE, _MANIFEST = "model.mlir", "model.irpa", "manifest.json"
-_UNUSED_FOR_S = 7 * 24 * 3600
-
-
 @dataclass(frozen=True, kw_only=True)
 class ImportedModel(Source):
-    """A model under the name that the user knows it by, which reads as the MLIR that was made of it."""
+    """An imported model. It has the name of the user's file, and `read` returns the MLIR that was made of it."""
 
     folder: Path
     """Where that MLIR is, in the cache."""
@@ -96,8 +79,12 @@ class ImportedModel(Source):
         return Source(str(self.folder / _MLIR)).read(size)
 
 
+class UnusableModelError(InputError):
+    """A front end cannot convert a model. The caller puts the model's name before the message."""
+
+
 def import_file(name: str, front_end: str) -> ImportedModel:
-    """Import a file, unless the cache has it. That holds one import of each path."""
+    """Import a file, unless the cache has it. The cache keeps only the latest import of each path."""
     path = Path(name).absolute()  # A link is not followed, since external data is looked for beside it.
     prefix = _digest(os.fsencode(path))
     versions = [__version__, COMPILER_VERSION, _stamps([path])]
@@ -149,6 +136,18 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def unsupported(op: str, reason: str = "") -> UnusableModelError:
+    what = f"the op {op}" if op else "this model"
+    why = f": {brief(reason)}" if reason else ""
+    return UnusableModelError(printable(f"IREE cannot import {what}") + why)
+
+
+def brief(error: BaseException | str) -> str:
+    """Shorten what a framework says, which can run to pages, to its first paragraph."""
+    line = printable(" ".join(str(error).strip().partition("\n\n")[0].split()) or repr(error))
+    return line if len(line) <= _LONGEST_REASON else f"{line[:_LONGEST_REASON]}..."
+
+
 def _cache() -> Path:
     return platformdirs.user_cache_path("specmgr").resolve() / "imports"
 
@@ -163,9 +162,8 @@ def _new_folder() -> Path:
                     shutil.rmtree(old)
         return Path(tempfile.mkdtemp(dir=_cache()))
     except OSError as error:
-        raise InputError(
-            f"cannot write the imported model to {_cache()}: {error.strerror}; set XDG_CACHE_HOME to another folder"
-        ) from error
+        problem = f"cannot write the imported model to {_cache()}: {error.strerror}"
+        raise InputError(f"{problem}; set XDG_CACHE_HOME to another folder") from error
 
 
 def _digest(data: bytes) -> str:
@@ -179,31 +177,28 @@ def _stamps(paths: Iterable[Path | str]) -> dict[str, list[int]]:
 
 
 def _own_stamps(folder: Path) -> dict[str, int]:
-    """`materialize` can hand out the path of the cache's archive, so that may have been written to."""
+    """Return when the cache's own files were modified. A user may write to an archive that `materialize` named."""
     return {file.name: file.stat().st_mtime_ns for file in folder.glob("model.*")}
 
 
 def _is_current(folder: Path) -> bool:
     try:
         manifest = json.loads((folder / _MANIFEST).read_text())
-        return bool(
-            manifest["files"] == _stamps(manifest["files"]) and manifest["own"] == _own_stamps(folder)
-        )
+        unchanged: bool = manifest["files"] == _stamps(manifest["files"])
+        return unchanged and manifest["own"] == _own_stamps(folder)
     except (OSError, ValueError):
         return False
 
 
 def _opened(name: str, folder: Path, is_file: bool) -> ImportedModel:
     manifest = json.loads(Source(str(folder / _MANIFEST)).read())
-    inputs = tuple(
-        f"{spelling}=@{folder / file}" if file else spelling for spelling, file in manifest["inputs"]
-    )
+    inputs = tuple(f"{text}=@{folder / file}" if file else text for text, file in manifest["inputs"])
     files = tuple(manifest["files"]) if is_file else ()
     return ImportedModel(name, folder=folder, files=files, archive_digest=manifest["archive"], inputs=inputs)
 
 
 def _convert_in_worker(name: str, front_end: str, path: Path, folder: Path) -> None:
-    """A framework takes seconds to load and never frees its memory, and an importer can crash."""
+    """Convert in a child process, since a framework loads slowly, never frees its memory, and can crash."""
     try:
         with Worker(Compiler) as worker:
             worker.call(_convert, front_end, path, folder)
@@ -217,9 +212,8 @@ def _convert(compiler: Compiler, front_end: str, path: Path, folder: Path) -> No
     try:
         module = importlib.import_module(f"specmgr.model.importers.{front_end}")
     except ImportError as error:
-        raise UnusableModelError(
-            f"reading it needs the extra specmgr[{front_end}] ({brief(error)})"
-        ) from error
+        message = f"reading it needs the extra specmgr[{front_end}] ({brief(error)})"
+        raise UnusableModelError(message) from error
     try:
         conversion: Conversion = module.convert(compiler, path)
     except SpecmgrError:

@@ -40,10 +40,8 @@ def keep_import(model: ImportedModel, output: Path, inputs: Collection[str] = ()
         if _may_write(model, origin, mlir, archive, is_input):
             break
     # The archive goes first. If the run ends in between, the next finds the new archive and finishes the job.
-    is_own_copy = (
-        archive.exists() and archive.stat().st_nlink == 1 and file_digest(archive) == model.archive_digest
-    )
-    if model.archive and not is_own_copy:
+    is_unshared = archive.exists() and archive.stat().st_nlink == 1
+    if model.archive and not (is_unshared and file_digest(archive) == model.archive_digest):
         _copy(model.archive, archive)
     if not mlir.exists() or mlir.read_bytes() != header.encode() + body:  # A build system goes by its time.
         write_atomically(mlir, header.encode() + body)
@@ -51,6 +49,7 @@ def keep_import(model: ImportedModel, output: Path, inputs: Collection[str] = ()
 
 
 def _may_write(model: ImportedModel, origin: str, mlir: Path, archive: Path, is_input: bool) -> bool:
+    """Whether these two names are free, or hold an import that may be replaced."""
     if any(os.path.lexists(path) and (path.is_symlink() or not path.is_file()) for path in (mlir, archive)):
         return False
     replaceable = {model.archive_digest}
@@ -68,7 +67,7 @@ def _may_write(model: ImportedModel, origin: str, mlir: Path, archive: Path, is_
 
 
 def _copy(source: Path, target: Path) -> None:
-    """Copy, and never link, since a user who wrote to one output's archive would then change all the others."""
+    """Copy a file atomically. With a link, a user who wrote to one output's archive would change all the others."""
     draft = target.with_name(f".specmgr-{uuid.uuid4().hex}")
     try:
         shutil.copyfile(source, draft)

@@ -19,6 +19,7 @@ _OLDEST_OPSET = 17
 
 
 def convert(compiler: Compiler, path: Path) -> Conversion:
+    """Import an ONNX file. Its large tensors become weights that the MLIR loads by name."""
     try:
         model = onnx.load(path, format="protobuf", load_external_data=False)
     except Exception as error:
@@ -39,16 +40,16 @@ def convert(compiler: Compiler, path: Path) -> Conversion:
         weights = {tensor.name: _take_data(tensor, path.parent) for tensor in large}
         onnx.load_external_data_for_model(model, str(path.parent))
     except (onnx.checker.ValidationError, ValueError) as error:
-        advice = " Put a copy of that file in the link's place." * any(map(Path.is_symlink, data_files))
+        has_link = any(map(Path.is_symlink, data_files))
+        advice = " Put a copy of that file in the link's place." if has_link else ""
         raise UnusableModelError(f"cannot read its weights: {brief(error)}{advice}") from error
 
     module, keys = import_onnx(model := _prepared(model, large))
     if rejected := rejected_op(compiler, module):
         # IREE would blame the op that takes a result of unknown type, and not the one that gives it.
         if untyped := _first_untyped_node(model.graph):
-            raise unsupported(
-                f"{untyped.domain or 'onnx'}.{untyped.op_type}", "ONNX cannot infer its result's type"
-            )
+            op = f"{untyped.domain or 'onnx'}.{untyped.op_type}"
+            raise unsupported(op, "ONNX cannot infer its result's type")
         raise unsupported(*rejected)
     by_key = {key: weights[name] for name, key in keys.items()}
     return Conversion(module_text(module), by_key, data_files=sorted(data_files))

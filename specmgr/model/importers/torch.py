@@ -28,19 +28,6 @@ def save_program(model: Any, example_inputs: Any, dynamic_shapes: Any, path: Pat
         raise InputError(f"PyTorch cannot export {type(model).__name__}: {brief(error)}") from error
 
 
-def _exported(module: Any, inputs: Any, dynamic_shapes: Any) -> Any:
-    """Export a module for inference, and leave it in the mode that it was in."""
-    listed = tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)
-    arguments, keywords = ((), dict(inputs)) if isinstance(inputs, Mapping) else (listed, {})
-    modes = [(part, part.training) for part in module.modules()]
-    try:
-        with torch.no_grad():
-            return torch.export.export(module.eval(), arguments, keywords, dynamic_shapes=dynamic_shapes)
-    finally:
-        for part, training in modes:
-            part.training = training
-
-
 def convert(compiler: Compiler, path: Path) -> Conversion:
     """Import a program. An op that IREE lacks is replaced by PyTorch's decomposition of it, if there is one."""
     program = _load(path)
@@ -67,6 +54,19 @@ def convert(compiler: Compiler, path: Path) -> Conversion:
     # A tensor on the meta device has no data, so its parameter is left to be synthetic.
     weights = {key: _bytes(tensors[name]) for name, key in keys.items() if not tensors[name].is_meta}
     return Conversion(module_text(module), weights, examples)
+
+
+def _exported(module: Any, inputs: Any, dynamic_shapes: Any) -> Any:
+    """Export a module for inference, and leave it in the mode that it was in."""
+    listed = tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)
+    arguments, keywords = ((), dict(inputs)) if isinstance(inputs, Mapping) else (listed, {})
+    modes = [(part, part.training) for part in module.modules()]
+    try:
+        with torch.no_grad():
+            return torch.export.export(module.eval(), arguments, keywords, dynamic_shapes=dynamic_shapes)
+    finally:
+        for part, training in modes:
+            part.training = training
 
 
 def _load(path: Path) -> Any:
@@ -121,7 +121,7 @@ def _examples(program: Any) -> Iterator[ExampleInput]:
 
 
 def _has_real_values(tensor: Any) -> bool:
-    """`torch.zeros` and `torch.empty` give only a shape, with values on which a wrong kernel could seem right."""
+    """Whether an example's values can test a kernel. On `torch.zeros` or `torch.empty` a wrong one can seem right."""
     if tensor.is_meta or not tensor.numel():
         return False
     if not tensor.is_floating_point() or tensor.numel() == 1:
