@@ -1,4 +1,4 @@
-"""The timer: do_bench, and the legacy method that it replaced."""
+"""Time kernels on a device, with do_bench or with the legacy method."""
 
 import contextlib
 import functools
@@ -15,7 +15,7 @@ Method = Literal["do-bench", "legacy", "rocprof"]
 Flush = Literal["llc", "l2", "none"]
 
 MAX_SAMPLES = 2000
-"""Uncapped, a kernel of a microsecond would ask for hundreds of thousands of events."""
+"""Without this limit, a kernel of a microsecond would ask for hundreds of thousands of events."""
 
 _ESTIMATE_LAUNCHES = 5
 _SHORTEST_ESTIMATE_US = 1.0
@@ -50,23 +50,16 @@ class Timing:
 
 
 def interleave(turns: Sequence[Callable[[], list[float]]], rounds: int) -> list[list[list[float]]]:
-    """Return each contestant's samples from each round.
-
-    The order turns about, since going first has a cost.
-    """
+    """Return each contestant's samples from each round. Every other round is reversed, since going first costs."""
     samples: list[list[list[float]]] = [[] for _ in turns]
     for number in range(rounds):
-        for index in range(len(turns))[:: -1 if number % 2 else 1]:
+        for index in reversed(range(len(turns))) if number % 2 else range(len(turns)):
             samples[index].append(turns[index]())
     return samples
 
 
-def _halvable(count: int) -> int:
-    return count if count == 1 else count + count % 2
-
-
 class Timer:
-    """Times kernels on one device. It prepares when it is made, so that no estimate or time limit counts that."""
+    """Times kernels on one device. It flushes once when it is made, so no estimate or time limit counts the setup."""
 
     def __init__(self, device: Device, timing: Timing) -> None:
         self._device = device
@@ -105,24 +98,8 @@ class Timer:
             turns.append(functools.partial(self.sample, run, _halvable(math.ceil(share * samples / rounds))))
         return interleave(turns, rounds)
 
-    def _counts(self, run: Run) -> tuple[int, int]:
-        device = self._device
-        with self._events(1) as [(start, end)]:
-            device.record(start)
-            for _ in range(_ESTIMATE_LAUNCHES):
-                self._flush()
-                run()
-            device.record(end)
-            device.synchronize()
-            estimate_us = max(device.elapsed_us(start, end) / _ESTIMATE_LAUNCHES, _SHORTEST_ESTIMATE_US)
-
-        def count(budget_ms: float) -> int:
-            return min(max(int(budget_ms * 1000 / estimate_us), 1), MAX_SAMPLES)
-
-        return count(self._timing.warmup_ms), _halvable(count(self._timing.rep_ms))
-
     def sample(self, run: Run, count: int, warmups: int = 0) -> list[float]:
-        """Enqueue every launch and then wait once, so that the host never stands between two events."""
+        """Time `count` launches. All are enqueued before the one wait, so that no sample includes the host's time."""
         device = self._device
         with self._events(count) as pairs:
             for _ in range(warmups):
@@ -140,6 +117,7 @@ class Timer:
             return [max(device.elapsed_us(start, end), _CLOCK_RESOLUTION_US) for start, end in pairs]
 
     def legacy(self, run: Run, share: float = 1.0) -> list[float]:
+        """Time a small kernel as one batch by the host's clock, and a larger one launch by launch."""
         launches = math.ceil(share * _LEGACY_LAUNCHES)
         if self._batch_us(run, math.ceil(share * _LEGACY_WARMUPS)) < _LEGACY_SMALL_KERNEL_US:
             return [self._batch_us(run, launches)]
@@ -147,6 +125,23 @@ class Timer:
 
     def pause(self) -> None:
         time.sleep(self._timing.pause_us / 1e6)
+
+    def _counts(self, run: Run) -> tuple[int, int]:
+        """Return how many launches fill the time for warm-up, and how many that for samples."""
+        device = self._device
+        with self._events(1) as [(start, end)]:
+            device.record(start)
+            for _ in range(_ESTIMATE_LAUNCHES):
+                self._flush()
+                run()
+            device.record(end)
+            device.synchronize()
+            estimate_us = max(device.elapsed_us(start, end) / _ESTIMATE_LAUNCHES, _SHORTEST_ESTIMATE_US)
+
+        def count(budget_ms: float) -> int:
+            return min(max(int(budget_ms * 1000 / estimate_us), 1), MAX_SAMPLES)
+
+        return count(self._timing.warmup_ms), _halvable(count(self._timing.rep_ms))
 
     def _batch_us(self, run: Run, launches: int) -> float:
         """Return the mean of a batch by the host's clock. A flush inside it would be counted too."""
@@ -173,3 +168,8 @@ class Timer:
         finally:
             for event in events:
                 self._device.destroy_event(event)
+
+
+def _halvable(count: int) -> int:
+    """Round a count above 1 up to an even one, since `Timer.sample` takes its samples in two halves."""
+    return count if count == 1 else count + count % 2

@@ -67,7 +67,8 @@ class CheckBasis:
         counts = {"given input": self.given_inputs, "synthetic input": self.synthetic_inputs}
         parts = [counted(count, noun) for noun, count in counts.items() if count]
         parts += (f"{counted(count, 'weight')} from {file}" for file, count in self.weights_by_file.items())
-        parts += [counted(self.synthetic_weights, "synthetic weight")] * bool(self.synthetic_weights)
+        if self.synthetic_weights:
+            parts.append(counted(self.synthetic_weights, "synthetic weight"))
         return ", ".join(parts) or "the model's own constants"
 
 
@@ -96,9 +97,9 @@ class DispatchResult:
     """The config that the spec gives it."""
     reused: int = 0
     trials: Mapping[Status, int] = field(default_factory=dict)
-    """The reused ones included."""
+    """How many trials ended with each status, the reused ones included."""
     registers: tuple[int, int] | None = None
-    """The fewest and the most among its candidates."""
+    """The fewest and the most registers that its candidates use."""
     spill_bytes: tuple[int, int] | None = None
     floor_us: float | None = None
     """The least time that one call could take, from its FLOPs and bytes and the device's measured peaks."""
@@ -123,7 +124,7 @@ class DispatchResult:
     kept_from: str | None = None
     """The earlier spec whose rule it keeps, where this run gave it no new one."""
     generator: str | None = None
-    """The one that made `config`."""
+    """The generator that made `config`."""
 
     @property
     def time_us(self) -> float | None:
@@ -148,7 +149,7 @@ class VariantResult:
     tuned_us: float | None = None
     """The same with the best configs that had been found when the options were chosen."""
     options: tuple[str, ...] = ()
-    """By their names."""
+    """The names of its options."""
     reason: str | None = None
     launches: int | None = None
     model_us: float | None = None
@@ -157,7 +158,7 @@ class VariantResult:
 
 @dataclass(frozen=True)
 class OptionResult:
-    """An option that was chosen, and the measurement that speaks for it."""
+    """An option that was chosen, and the measurement that justifies it."""
 
     name: str
     flags: tuple[str, ...]
@@ -193,7 +194,7 @@ class Remaining:
 
     tuned: float
     untuned: float
-    """Of the dispatches that could have been tuned, but keep their default."""
+    """The share of the dispatches that could have been tuned, but keep their default."""
     skipped: float
     outside_kernels: float | None
     """None if the whole model was not timed. The other shares are then of the kernels' time."""
@@ -248,7 +249,7 @@ class Progress:
     """An estimate for the whole model, from the search's times. None until every dispatch has been timed."""
     device: str | None = None
     warnings: tuple[str, ...] = ()
-    """Those so far that a user should see before the run ends. The result has them too."""
+    """The warnings so far that a user should see before the run ends. The result has them too."""
 
 
 def time_shares(results: Iterable[DispatchResult]) -> dict[str, float]:

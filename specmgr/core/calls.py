@@ -9,7 +9,7 @@ if TYPE_CHECKING:  # `specmgr --help` imports this file, and should not wait for
     from numpy.typing import NDArray
 
 ASSUMED_SIZES = (128, 32, 8, 2, 1)
-"""What stands in for a dynamic size where nothing has to run: the first that the model accepts."""
+"""Where nothing has to run, a dynamic size is taken to be the first of these that the model accepts."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Call:
     function: str
     inputs: tuple[Input, ...]
     repeats: int = field(default=1, compare=False)
-    """How many times a run makes it. A model that was made of commands says so."""
+    """How many times a run makes this call. Only a model from `--commands` sets it."""
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,7 @@ class Origin:
     """Where in a model a dispatch comes from."""
 
     source: str | None = None
-    """As `file:line`."""
+    """The place of its op, as `file:line`."""
     node: str | None = None
     """The name that the model gives the op, as ONNX does its nodes."""
     weights: tuple[str, ...] = ()

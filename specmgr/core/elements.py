@@ -10,10 +10,11 @@ _NUMPY_FLOATS = {"f64": "f8", "f32": "f4", "f16": "f2", "complex<f32>": "c8", "c
 # These are from the package ml_dtypes, which takes a second to import, so it is loaded only for their values.
 _NARROW_FLOATS = {
     "bf16": "bfloat16",
-    **{
-        f"f8{name}": f"float8_{name.lower()}"
-        for name in ("E4M3FN", "E4M3FNUZ", "E5M2", "E5M2FNUZ", "E8M0FNU")
-    },
+    "f8E4M3FN": "float8_e4m3fn",
+    "f8E4M3FNUZ": "float8_e4m3fnuz",
+    "f8E5M2": "float8_e5m2",
+    "f8E5M2FNUZ": "float8_e5m2fnuz",
+    "f8E8M0FNU": "float8_e8m0fnu",
 }
 
 
@@ -25,8 +26,10 @@ def bits(element: str) -> int:
     """Return the width in memory. Booleans take a byte each, while other narrow types are packed."""
     if element.startswith("complex<"):
         return 2 * bits(element.removeprefix("complex<"))
+    if element == "i1":
+        return 8
     width = re.search(r"\d+", element)
-    return 64 if width is None else 8 if element == "i1" else int(width[0])
+    return int(width[0]) if width else 64
 
 
 def size_bytes(element: str, count: int) -> int:

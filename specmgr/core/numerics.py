@@ -11,7 +11,7 @@ from specmgr.core.ops import ARGMAX
 from specmgr.core.records import Dispatch
 
 POISON = 0x7B
-"""In every byte of an output before a launch. As any float it is huge but finite, so it never passes for a NaN."""
+"""Fills every byte of an output before a launch. As any float it is huge but finite, so it never passes for a NaN."""
 
 PATTERN_LENGTH = 131_071
 """Inputs repeat after this many elements. It is prime, so no stride or tile lands on the same values."""
@@ -52,7 +52,7 @@ def picks_positions(dispatch: Dispatch) -> bool:
 
 
 def untied_values(element: str, count: int, seed: int) -> NDArray[Any]:
-    """Make floats of which any stretch has one largest and one smallest, though the type may have few values.
+    """Make floats with no tie for the largest or the smallest in any stretch, even if the type has few values.
 
     Small values repeat with a long period, and each period holds large ones that never come again.
     """

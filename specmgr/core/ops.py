@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+ARGMAX = "iree_linalg_ext.arg_compare"
+
 Kind = Literal["contraction", "convolution", "attention", "reduction", "elementwise", "other"]
 Form = Literal["plain", "horizontal", "scaled", "fused", "data_tiled"]
 """Which sort of contraction an op is, beyond those that MLIR itself calls one.
@@ -36,7 +38,7 @@ class Operand:
 
 @dataclass(frozen=True)
 class Op:
-    """A compute op as a spec sees it. `compiler.ops.describe` makes it, for spaces and matchers alike."""
+    """A compute op as a spec sees it. `iree.ir.ops.describe` makes it, for spaces and matchers alike."""
 
     name: str
     sizes: tuple[int, ...] = ()
@@ -79,6 +81,3 @@ class Op:
 
     def extent(self, role: str) -> int:
         return math.prod(self.sizes[loop] for loop in self.roles[role])
-
-
-ARGMAX = "iree_linalg_ext.arg_compare"

@@ -77,6 +77,25 @@ def resolve_target(name: str, flags: Flags = ()) -> "Target":
     return find_devices(name)[0] if name == "auto" else Target.parse(name)
 
 
+def visible_devices(backend: Backend) -> list[DeviceInfo]:
+    """List a back end's devices, inside a worker. Raise `DeviceError` with the reason if there is none."""
+    try:
+        module = importlib.import_module(f"specmgr.devices.{backend}")
+    except ImportError as error:
+        raise DeviceError(f"the Python package '{error.name}' is not available on this platform") from error
+    devices: list[DeviceInfo] = module.list_devices()
+    if not devices:
+        raise DeviceError("none is visible")
+    return devices
+
+
+def runs_on(chip: "Chip", device: DeviceInfo) -> bool:
+    """Whether a device of the chip's back end runs its code. NVIDIA's run that of older chips, and AMD's do not."""
+    if chip.backend == "cuda":
+        return int(chip.arch[3:]) <= int(device.arch[3:])  # Both are like sm_80.
+    return chip.backend == "cpu" or chip.arch == device.arch
+
+
 def _probe(backends: Sequence[Backend]) -> tuple[Backend, list[DeviceInfo]]:
     with Worker(list[Backend], backends, environment=worker_environment(*backends)) as worker:
         try:
@@ -93,25 +112,7 @@ def _first_with_devices(backends: list[Backend]) -> tuple[Backend, list[DeviceIn
         except DeviceError as error:
             if backend == backends[-1]:
                 raise
-            if isinstance(error, LibraryError):  # Its owner would not expect another device to be tuned for.
+            # Whoever installed this library would not expect us to tune for another device.
+            if isinstance(error, LibraryError):
                 warnings.append(f"no {VENDORS[backend]} GPU is used, since {error}; see `specmgr doctor`")
     raise DeviceError("no kind of device was asked for")
-
-
-def visible_devices(backend: Backend) -> list[DeviceInfo]:
-    """List a back end's devices, inside a worker. Raise `DeviceError` with the reason if there is none."""
-    try:
-        module = importlib.import_module(f"specmgr.devices.{backend}")
-    except ImportError as error:
-        raise DeviceError(f"the Python package '{error.name}' is not available on this platform") from error
-    devices: list[DeviceInfo] = module.list_devices()
-    if not devices:
-        raise DeviceError("none is visible")
-    return devices
-
-
-def runs_on(chip: "Chip", device: DeviceInfo) -> bool:
-    """The device is of the chip's back end. NVIDIA's also run the code of older chips, and AMD's do not."""
-    if chip.backend == "cuda":
-        return int(chip.arch[3:]) <= int(device.arch[3:])  # Both are like sm_80.
-    return chip.backend == "cpu" or chip.arch == device.arch

@@ -19,11 +19,6 @@ PIECE_BYTES = 4 << 20
 """The most that is ever copied to or from a device at once, so that host memory stays flat."""
 
 
-def host_bytes(address: int, size: int) -> Bytes:
-    """View host memory, without copying it."""
-    return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
-
-
 class Device(Protocol):
     """One device with one stream. Memory is named by address. A failed call raises `DeviceError`."""
 
@@ -67,14 +62,23 @@ class Device(Protocol):
         """Release what the device holds for itself."""
 
 
+class LoaderError(LibraryError):
+    """The dynamic loader found a library, but could not load it."""
+
+
+def host_bytes(address: int, size: int) -> Bytes:
+    """View host memory, without copying it."""
+    return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
+
+
 def load_library(name: str) -> ctypes.CDLL:
-    """Load a vendor's library. Raise `LibraryError` with the loader's reason if it is there, but does not load."""
+    """Load a vendor's library. Raise `LoaderError` with the loader's reason if it is there, but does not load."""
     try:
         return ctypes.CDLL(name)
     except OSError as error:
         if str(error).startswith(f"{name}: cannot open shared object file: No such file"):
             raise DeviceError(f"{name} was not found") from error
-        raise LibraryError(f"{name} does not load: {str(error).removeprefix(f'{name}: ')}") from error
+        raise LoaderError(f"{name} does not load: {str(error).removeprefix(f'{name}: ')}") from error
 
 
 def loaded_files(name: str) -> list[Path]:

@@ -91,7 +91,7 @@ class CpuDevice:
         return (end[0] - start[0]) / 1000
 
     def synchronize(self) -> None:
-        """No launch is ever pending, so this only prepares for the next batch."""
+        """Prepare for the next batch. No launch is ever pending, so there is nothing to wait for."""
         yield_to_workers()
 
     def close(self) -> None:

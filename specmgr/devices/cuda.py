@@ -27,37 +27,13 @@ def runtime_version() -> str:
     """Return the newest CUDA that the driver supports. cuda-bindings cannot ask a driver that is too old for it."""
     number = ctypes.c_int()
     if load_library(_CUDA_LIBRARY).cuDriverGetVersion(ctypes.byref(number)):
-        raise LibraryError(
-            f"{_CUDA_LIBRARY} is the CUDA toolkit's stub; take its folder out of LD_LIBRARY_PATH"
-        )
+        cure = "take its folder out of LD_LIBRARY_PATH"
+        raise LibraryError(f"{_CUDA_LIBRARY} is the CUDA toolkit's stub; {cure}")
     version = f"CUDA {number.value // 1000}.{number.value % 1000 // 10}"
     if number.value // 1000 < _OLDEST_CUDA:
-        raise LibraryError(
-            f"NVIDIA's driver is for {version}, and specmgr needs CUDA {_OLDEST_CUDA}; "
-            f"install driver {_OLDEST_DRIVER} or later"
-        )
+        cure = f"install driver {_OLDEST_DRIVER} or later"
+        raise LibraryError(f"NVIDIA's driver is for {version}, and specmgr needs CUDA {_OLDEST_CUDA}; {cure}")
     return version
-
-
-def _describe(device: Any) -> DeviceInfo:
-    def attribute(name: str) -> int:
-        key = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-        return int(call(cu.cuDeviceGetAttribute, key, device))
-
-    return DeviceInfo(
-        product=call(cu.cuDeviceGetName, 256, device).partition(b"\0")[0].decode(),
-        arch=f"sm_{attribute('COMPUTE_CAPABILITY_MAJOR')}{attribute('COMPUTE_CAPABILITY_MINOR')}",
-        memory_bytes=usable_memory(call(cu.cuDeviceTotalMem, device), bool(attribute("INTEGRATED"))),
-        compute_units=attribute("MULTIPROCESSOR_COUNT"),
-        l2_bytes=attribute("L2_CACHE_SIZE"),
-        last_level_cache_bytes=_FLUSH_BYTES,
-        driver=call(cu.cuDriverGetVersion),
-        shared_memory_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
-        max_threads=attribute("MAX_THREADS_PER_BLOCK"),
-        max_grid=tuple(attribute(f"MAX_GRID_DIM_{axis}") for axis in "XYZ"),
-        subgroup_size=attribute("WARP_SIZE"),
-        integrated=bool(attribute("INTEGRATED")),
-    )
 
 
 class CudaDevice(GpuDevice):
@@ -85,3 +61,24 @@ class CudaDevice(GpuDevice):
     def close(self) -> None:
         cu.cuMemFreeHost(self._slots.ctypes.data)
         cu.cuStreamDestroy(self._stream)
+
+
+def _describe(device: Any) -> DeviceInfo:
+    def attribute(name: str) -> int:
+        key = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(call(cu.cuDeviceGetAttribute, key, device))
+
+    return DeviceInfo(
+        product=call(cu.cuDeviceGetName, 256, device).partition(b"\0")[0].decode(),
+        arch=f"sm_{attribute('COMPUTE_CAPABILITY_MAJOR')}{attribute('COMPUTE_CAPABILITY_MINOR')}",
+        memory_bytes=usable_memory(call(cu.cuDeviceTotalMem, device), bool(attribute("INTEGRATED"))),
+        compute_units=attribute("MULTIPROCESSOR_COUNT"),
+        l2_bytes=attribute("L2_CACHE_SIZE"),
+        last_level_cache_bytes=_FLUSH_BYTES,
+        driver=call(cu.cuDriverGetVersion),
+        shared_memory_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+        max_threads=attribute("MAX_THREADS_PER_BLOCK"),
+        max_grid=tuple(attribute(f"MAX_GRID_DIM_{axis}") for axis in "XYZ"),
+        subgroup_size=attribute("WARP_SIZE"),
+        integrated=bool(attribute("INTEGRATED")),
+    )

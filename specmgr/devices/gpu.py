@@ -18,19 +18,6 @@ FLUSH_KERNEL = "specmgr_flush_instructions"
 _HOST_MEMORY_SHARE = 0.75
 
 
-class KernelArguments:
-    """A `kernelParams` array: binding pointers in layout order, then 32-bit push constants.
-
-    Built once, this makes a launch cost a few microseconds. The bindings' own conversions cost ten
-    times that, and pass a buffer's contents in place of its address.
-    """
-
-    def __init__(self, buffers: Sequence[int], constants: Sequence[int]) -> None:
-        self._values = [*map(ctypes.c_uint64, buffers), *map(ctypes.c_uint32, constants)]
-        self._pointers = (ctypes.c_void_p * len(self._values))(*map(ctypes.addressof, self._values))
-        self.address = ctypes.addressof(self._pointers)
-
-
 def call(function: Any, *arguments: Any) -> Any:
     """Call hip-python or cuda-bindings, which return `(status, value)` and never raise for a status."""
     status, *values = function(*arguments)
@@ -52,21 +39,6 @@ def usable_memory(reported_bytes: int, integrated: bool) -> int:
     host_total = psutil.virtual_memory().total
     shared = integrated and reported_bytes <= host_total
     return min(reported_bytes, int(_HOST_MEMORY_SHARE * host_total)) if shared else reported_bytes
-
-
-def exceeded_limit(info: DeviceInfo, kernel: Kernel) -> str | None:
-    """Say which of a device's limits a kernel is over. The vendors' errors say only that some value is invalid."""
-    threads = math.prod(kernel.block)
-    if 0 < info.shared_memory_bytes < kernel.dynamic_shared_bytes:
-        return f"{kernel.dynamic_shared_bytes} bytes of shared memory are over the device's {info.shared_memory_bytes}"
-    if 0 < info.max_threads < threads:
-        return f"{threads} threads in a workgroup are over the device's {info.max_threads}"
-    for axis, count, most in zip("xyz", kernel.grid, info.max_grid, strict=False):
-        if count > most:
-            return f"{count} workgroups along {axis} are over the device's {most}"
-    if info.arch.startswith("gfx") and kernel.grid[0] * kernel.block[0] >= 2**32:
-        return f"{kernel.grid[0] * kernel.block[0]} threads along x do not fit the 32 bits that an AMD GPU has for them"
-    return None
 
 
 class GpuDevice:
@@ -108,8 +80,8 @@ class GpuDevice:
     @contextlib.contextmanager
     def load(self, code: bytes, kernel: Kernel, launch: Launch, buffers: Sequence[int]) -> Iterator[Run]:
         def explained(error: DeviceError) -> DeviceError:
-            # The device has the last word, since HIP launches a grid of 65,536 where it reports 65,535.
-            limit = exceeded_limit(self.info, kernel)
+            # Limits are checked only after a failure, since HIP launches a grid of 65,536 where it reports 65,535.
+            limit = _exceeded_limit(self.info, kernel)
             return DeviceError(f"{error}: {limit}" if limit else str(error))
 
         def run() -> None:
@@ -125,7 +97,7 @@ class GpuDevice:
                 self._prepare(function, kernel)
             except DeviceError as error:
                 raise explained(error) from error
-            arguments, enqueue = KernelArguments(buffers, launch.constants), self._function("LaunchKernel")
+            arguments, enqueue = _KernelArguments(buffers, launch.constants), self._function("LaunchKernel")
             geometry = (function, *kernel.grid, *kernel.block, kernel.dynamic_shared_bytes, self._stream)
             yield run
         finally:
@@ -142,3 +114,31 @@ class GpuDevice:
 
     def synchronize(self) -> None:
         call(self._function("StreamSynchronize"), self._stream)
+
+
+class _KernelArguments:
+    """A `kernelParams` array: binding pointers in layout order, then 32-bit push constants.
+
+    Built once, this makes a launch cost a few microseconds. The bindings' own conversions cost ten
+    times that, and pass a buffer's contents in place of its address.
+    """
+
+    def __init__(self, buffers: Sequence[int], constants: Sequence[int]) -> None:
+        self._values = [*map(ctypes.c_uint64, buffers), *map(ctypes.c_uint32, constants)]
+        self._pointers = (ctypes.c_void_p * len(self._values))(*map(ctypes.addressof, self._values))
+        self.address = ctypes.addressof(self._pointers)
+
+
+def _exceeded_limit(info: DeviceInfo, kernel: Kernel) -> str | None:
+    """Say which of a device's limits a kernel is over. The vendors' errors say only that some value is invalid."""
+    threads = math.prod(kernel.block)
+    if 0 < info.shared_memory_bytes < kernel.dynamic_shared_bytes:
+        return f"{kernel.dynamic_shared_bytes} bytes of shared memory are over the device's {info.shared_memory_bytes}"
+    if 0 < info.max_threads < threads:
+        return f"{threads} threads in a workgroup are over the device's {info.max_threads}"
+    for axis, count, most in zip("xyz", kernel.grid, info.max_grid, strict=False):
+        if count > most:
+            return f"{count} workgroups along {axis} are over the device's {most}"
+    if info.arch.startswith("gfx") and kernel.grid[0] * kernel.block[0] >= 2**32:
+        return f"{kernel.grid[0] * kernel.block[0]} threads along x do not fit the 32 bits that an AMD GPU has for them"
+    return None

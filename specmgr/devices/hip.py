@@ -36,6 +36,14 @@ _HIP_NAMES = {
     "MemsetD8Async": "MemsetAsync",
     "LaunchKernel": "ModuleLaunchKernel",
 }
+# The no-ops run out whatever was fetched before the invalidation took effect.
+_FLUSH_SOURCE = f"""
+extern "C" __global__ void {FLUSH_KERNEL}() {{
+  asm volatile("s_icache_inv\\n.rept 16\\ns_nop 0\\n.endr");
+}}
+"""
+# Blocks cannot be pinned to compute units, so launch enough of them to reach every one.
+_BLOCKS_PER_COMPUTE_UNIT = 60
 
 
 def list_devices() -> list[DeviceInfo]:
@@ -43,51 +51,14 @@ def list_devices() -> list[DeviceInfo]:
     try:
         return [_describe(ordinal) for ordinal in range(call(hip.hipGetDeviceCount))]
     except RuntimeError as error:  # hip-python looks a function up at its first call.
-        raise LibraryError(
-            f"{path} lacks a function of HIP {_OLDEST_HIP} ({error}); install ROCm {_OLDEST_HIP} or later"
-        ) from error
+        cure = f"install ROCm {_OLDEST_HIP} or later"
+        raise LibraryError(f"{path} lacks a function of HIP {_OLDEST_HIP} ({error}); {cure}") from error
 
 
 def runtime_version() -> str:
     rocm.serve_hip_python()
     number = call(hip.hipRuntimeGetVersion)
     return f"HIP {number // 10_000_000}.{number // 100_000 % 100}.{number % 100_000}"
-
-
-def _describe(ordinal: int) -> DeviceInfo:
-    properties = call(hip.hipGetDeviceProperties, ordinal)
-    arch = properties.gcnArchName.partition(":")[0]
-    # The partitions of a chip differ at most in the function of their PCI addresses, and the chip's own is 0.
-    address = f"{properties.pciDomainID:04x}:{properties.pciBusID:02x}:{properties.pciDeviceID:02x}.0"
-    modes = _partition_modes(address)
-    name = properties.name or arch  # ROCm gives no name to a product that its table lacks.
-    return DeviceInfo(
-        product=f"{name} ({', '.join(modes)})" if modes else name,
-        arch=arch,
-        memory_bytes=usable_memory(properties.totalGlobalMem, bool(properties.integrated)),
-        compute_units=properties.multiProcessorCount,
-        l2_bytes=properties.l2CacheSize,
-        last_level_cache_bytes=_LAST_LEVEL_CACHE_MIB.get(arch, _LARGEST_CACHE_MIB) << 20,
-        driver=call(hip.hipDriverGetVersion),
-        shared_memory_bytes=properties.sharedMemPerBlock,
-        max_threads=properties.maxThreadsPerBlock,
-        max_grid=tuple(properties.maxGridSize),
-        subgroup_size=properties.warpSize,
-        integrated=bool(properties.integrated),
-        partition_of=address if modes else "",
-    )
-
-
-def _partition_modes(address: str) -> list[str]:
-    """Return how a chip's compute units and memory are split, such as CPX and NPS4, or nothing if it is whole.
-
-    HIP gives a partition the name of the whole chip, so this asks the kernel's driver.
-    """
-    modes = []
-    for part in ("compute", "memory"):
-        with contextlib.suppress(OSError):  # Only a chip that can be split has these files.
-            modes.append((_PCI_DEVICES / address / f"current_{part}_partition").read_text().strip())
-    return modes if modes and modes[0] in ("DPX", "TPX", "QPX", "CPX") else []
 
 
 class HipDevice(GpuDevice):
@@ -132,31 +103,56 @@ class HipDevice(GpuDevice):
         self._owned.close()
 
 
-# The no-ops run out whatever was fetched before the invalidation took effect.
-_SOURCE = f"""
-extern "C" __global__ void {FLUSH_KERNEL}() {{
-  asm volatile("s_icache_inv\\n.rept 16\\ns_nop 0\\n.endr");
-}}
-"""
-
-# Blocks cannot be pinned to compute units, so launch enough of them to reach every one.
-_BLOCKS_PER_COMPUTE_UNIT = 60
-
-
 def build(arch: str, compute_units: int, wave_size: int) -> tuple[bytes, Kernel]:
-    """Compile the kernel in a child process, since hiprtc segfaults for chips that are newer than itself."""
+    """Build the kernel that flushes the instruction caches, in a child, since hiprtc segfaults on newer chips."""
     try:
         with Worker(str, arch, environment=rocm.worker_environment()) as worker:
-            code = worker.call(compile_flush, timeout_s=60)
+            code = worker.call(_compile_flush, timeout_s=60)
     except WorkerError as error:
         raise DeviceError(f"hiprtc failed for {arch}: {error}") from error
     return code, Kernel(FLUSH_KERNEL, (_BLOCKS_PER_COMPUTE_UNIT * compute_units, 1, 1), (wave_size, 1, 1))
 
 
-def compile_flush(arch: str) -> bytes:
+def _compile_flush(arch: str) -> bytes:
     rocm.load_hiprtc()
-    program = call(hiprtc.hiprtcCreateProgram, _SOURCE.encode(), b"flush.hip", 0, [], [])
+    program = call(hiprtc.hiprtcCreateProgram, _FLUSH_SOURCE.encode(), b"flush.hip", 0, [], [])
     call(hiprtc.hiprtcCompileProgram, program, 1, [f"--offload-arch={arch}".encode()])
     code = bytearray(call(hiprtc.hiprtcGetCodeSize, program))
     call(hiprtc.hiprtcGetCode, program, code)
     return bytes(code)
+
+
+def _describe(ordinal: int) -> DeviceInfo:
+    properties = call(hip.hipGetDeviceProperties, ordinal)
+    arch = properties.gcnArchName.partition(":")[0]
+    # The partitions of a chip differ at most in the function of their PCI addresses, and the chip's own is 0.
+    address = f"{properties.pciDomainID:04x}:{properties.pciBusID:02x}:{properties.pciDeviceID:02x}.0"
+    modes = _partition_modes(address)
+    name = properties.name or arch  # ROCm gives no name to a product that its table lacks.
+    return DeviceInfo(
+        product=f"{name} ({', '.join(modes)})" if modes else name,
+        arch=arch,
+        memory_bytes=usable_memory(properties.totalGlobalMem, bool(properties.integrated)),
+        compute_units=properties.multiProcessorCount,
+        l2_bytes=properties.l2CacheSize,
+        last_level_cache_bytes=_LAST_LEVEL_CACHE_MIB.get(arch, _LARGEST_CACHE_MIB) << 20,
+        driver=call(hip.hipDriverGetVersion),
+        shared_memory_bytes=properties.sharedMemPerBlock,
+        max_threads=properties.maxThreadsPerBlock,
+        max_grid=tuple(properties.maxGridSize),
+        subgroup_size=properties.warpSize,
+        integrated=bool(properties.integrated),
+        partition_of=address if modes else "",
+    )
+
+
+def _partition_modes(address: str) -> list[str]:
+    """Return how a chip's compute units and memory are split, such as CPX and NPS4, or nothing if it is whole.
+
+    HIP gives a partition the name of the whole chip, so this asks the kernel's driver.
+    """
+    modes = []
+    for part in ("compute", "memory"):
+        with contextlib.suppress(OSError):  # Only a chip that can be split has these files.
+            modes.append((_PCI_DEVICES / address / f"current_{part}_partition").read_text().strip())
+    return modes if modes and modes[0] in ("DPX", "TPX", "QPX", "CPX") else []

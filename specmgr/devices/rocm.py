@@ -47,9 +47,8 @@ def load_hip() -> HipLibrary:
     """Load HIP's runtime, and point IREE's runtime at the same file unless the user has pointed it."""
     found = next(_installed(), None)
     if found is None and (given := os.environ.get(IREE_VARIABLE)):
-        raise LibraryError(
-            f"{IREE_VARIABLE} is {given}, where there is no {HIP_LIBRARY}; correct it or unset it"
-        )
+        problem = f"{IREE_VARIABLE} is {given}, where there is no {HIP_LIBRARY}"
+        raise LibraryError(f"{problem}; correct it or unset it")
     if found is None:
         found = _from_loader()
     else:
@@ -141,6 +140,5 @@ def _from_loader() -> HipLibrary:
         except DeviceError:
             continue
         return HipLibrary(loaded_files(HIP_LIBRARY)[0], "the loader's path")
-    raise DeviceError(
-        f"ROCm's {HIP_LIBRARY} was not found in $ROCM_PATH, ROCm's pip packages, {_USUAL_ROOT} or the loader's path"
-    )
+    places = f"$ROCM_PATH, ROCm's pip packages, {_USUAL_ROOT} or the loader's path"
+    raise DeviceError(f"ROCm's {HIP_LIBRARY} was not found in {places}")

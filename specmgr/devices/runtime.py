@@ -1,4 +1,4 @@
-"""Whole models in IREE's runtime, on any of the three devices."""
+"""Run whole models in IREE's runtime, on any of the three back ends."""
 
 import contextlib
 import functools
@@ -64,7 +64,7 @@ def yield_to_workers() -> None:
 
 @dataclass(frozen=True)
 class Output:
-    """A result. A tensor stays on the device."""
+    """One result of a model. A tensor stays on the device, and is read in pieces."""
 
     element: str
     size_bytes: int
@@ -90,20 +90,9 @@ class Output:
         return None
 
 
-def index_parameters(files: Sequence[tuple[str, str]]) -> dict[str, Any]:
-    """Read the tables of contents of weight files, by scope."""
-    indexes = {scope: rt.ParameterIndex() for scope, _ in files}
-    for scope, path in files:
-        try:
-            indexes[scope].load(path)
-        except (RuntimeError, ValueError, IndexError) as error:
-            raise InputError(f"cannot read the parameters in {path}: {one_line(error)}") from error
-    return indexes
-
-
 def parameter_keys(files: Sequence[tuple[str, str]]) -> dict[tuple[str, str], set[str]]:
     """Return the names of the weights in each file, by its scope and its path."""
-    return {file: {key for key, _ in index_parameters([file])[file[0]].items()} for file in files}
+    return {file: {key for key, _ in _index_parameters([file])[file[0]].items()} for file in files}
 
 
 def open_driver(backend: Backend) -> Any:
@@ -133,7 +122,9 @@ class Runtime:
 
     def provide_parameters(self, parameters: Sequence[Parameter], files: Sequence[tuple[str, str]]) -> None:
         """Load the weights that the files hold, and make up the others."""
-        indexes = {parameter.scope: rt.ParameterIndex() for parameter in parameters} | index_parameters(files)
+        indexes = {parameter.scope: rt.ParameterIndex() for parameter in parameters} | _index_parameters(
+            files
+        )
         present = {(scope, key) for scope, index in indexes.items() for key, _ in index.items()}
         missing = [parameter for parameter in parameters if (parameter.scope, parameter.key) not in present]
         for parameter, data in zip(missing, _synthetic_weights(missing), strict=True):
@@ -160,10 +151,8 @@ class Runtime:
             with runtime_errors():
                 context.invoke(function, arguments, rt.VmVariantList(1))
 
-        return [
-            functools.partial(run, context, module.lookup_function(call.function))
-            for module, context in models
-        ]
+        functions = [(context, module.lookup_function(call.function)) for module, context in models]
+        return [functools.partial(run, context, function) for context, function in functions]
 
     def outputs(self, model: Any, call: Call) -> list[Output]:
         module, context = model
@@ -192,11 +181,11 @@ class Runtime:
             data = numerics.random_values(given.element, numerics.PATTERN_LENGTH, seed, indices=True)
         raw = np.ravel(data).view(np.uint8)[:size]
         integer = "BOOL_8" if given.element == "i1" else f"INT_{elements.bits(given.element)}"
-        allocator, placement = self._device.allocator, (rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT)
+        allocator, memory, usage = self._device.allocator, rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT
         with runtime_errors():
-            buffer = pattern = allocator.allocate_buffer_copy(*placement, self._device, raw)
+            buffer = pattern = allocator.allocate_buffer_copy(memory, usage, self._device, raw)
             if raw.size < size:
-                buffer = allocator.allocate_buffer(*placement, size)
+                buffer = allocator.allocate_buffer(memory, usage, size)
                 starts = range(0, size, raw.size)
                 self._copy(pattern, buffer, [(0, start, min(raw.size, size - start)) for start in starts])
             if given.storage:
@@ -235,6 +224,17 @@ class Runtime:
         done.wait(1)
 
 
+def _index_parameters(files: Sequence[tuple[str, str]]) -> dict[str, Any]:
+    """Read the tables of contents of weight files, by scope."""
+    indexes = {scope: rt.ParameterIndex() for scope, _ in files}
+    for scope, path in files:
+        try:
+            indexes[scope].load(path)
+        except (RuntimeError, ValueError, IndexError) as error:
+            raise InputError(f"cannot read the parameters in {path}: {one_line(error)}") from error
+    return indexes
+
+
 def _synthetic_weights(parameters: Sequence[Parameter]) -> Iterator[Bytes]:
     """Make up weights. Matrices are scaled to keep activations in range, and vectors are positive like a variance.
 
@@ -262,4 +262,5 @@ def _synthetic_weights(parameters: Sequence[Parameter]) -> Iterator[Bytes]:
                 values = (values * 0.5**halvings).astype(values.dtype)
             longest = max(size(other) for other in parameters if kind(other) == key)
             pools[key] = np.resize(values.view(np.uint8), longest + 64 * len(parameters))
-        yield pools[key][64 * number :][: size(parameter)]
+        start = 64 * number
+        yield pools[key][start : start + size(parameter)]

@@ -10,7 +10,7 @@ from specmgr.core.records import Artifact, Dispatch, Launch, Tensor
 from specmgr.devices.base import PIECE_BYTES, Device, Run
 from specmgr.measure.protocols import Reference
 
-# Poisoned bytes after each binding, where a kernel that writes too far gives itself away.
+# This many poisoned bytes follow each binding, to catch a kernel that writes past its end.
 _GUARD_BYTES = 4096
 # This share of finite outputs is enough for a check. It is low because half of a causal mask is infinite by design.
 _ENOUGH_TO_CHECK = 0.25
@@ -83,8 +83,10 @@ class Buffers:
 
     def as_reference(self) -> Reference:
         """Copy the expected outputs to the host."""
-        parts = (self._pieces(at, t.size_bytes) for t, at in zip(self._outputs, self._expected, strict=True))
-        outputs = (tuple(self._device.read(*piece, 0).tobytes() for piece in pieces) for pieces in parts)
+        outputs = []
+        for tensor, expected in zip(self._outputs, self._expected, strict=True):
+            pieces = self._pieces(expected, tensor.size_bytes)
+            outputs.append(tuple(self._device.read(address, size, 0).tobytes() for address, size in pieces))
         return Reference(tuple(outputs), self._positive)
 
     def expect_reference(self, reference: Reference) -> None:
@@ -101,9 +103,8 @@ class Buffers:
             for address, size in self._pieces(start, tensor.size_bytes):
                 actual = self._device.read(address, size, 0)
                 wanted = self._device.read(expected + address - start, size, 1)
-                if found := numerics.mismatch(
-                    actual, wanted, tensor.element, self._tolerance, (address - start) // width
-                ):
+                first = (address - start) // width
+                if found := numerics.mismatch(actual, wanted, tensor.element, self._tolerance, first):
                     return f"in output {number}, {found}"
         guards = (self._device.read(self._address(guard), guard.size_bytes, 0) for guard in self._guards)
         if any((data != numerics.POISON).any() for data in guards):
@@ -111,8 +112,12 @@ class Buffers:
         return None
 
     def _outputs_are_finite(self, share: float) -> bool:
-        firsts = ((next(self._pieces(self._address(t), t.size_bytes)), t.element) for t in self._outputs)
-        return all(numerics.is_finite(self._device.read(*piece, 0), kind, share) for piece, kind in firsts)
+        """Whether more than this share of the first piece of each output is finite."""
+        for tensor in self._outputs:
+            piece = self._device.read(self._address(tensor), min(tensor.size_bytes, PIECE_BYTES), 0)
+            if not numerics.is_finite(piece, tensor.element, share):
+                return False
+        return True
 
     def _address(self, tensor: Tensor) -> int:
         return self._buffers[tensor.binding] + tensor.offset

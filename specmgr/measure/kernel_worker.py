@@ -65,8 +65,7 @@ class KernelWorker:
         try:
             buffers = Buffers(self._device, dispatch, index)
         except DeviceError:  # Other programs hold memory too.
-            while self._buffers:
-                self.discard(next(iter(self._buffers)))
+            self._discard_all()
             buffers = Buffers(self._device, dispatch, index)
         self._buffers[dispatch.key, index] = buffers
         buffers.fill_inputs()
@@ -137,12 +136,16 @@ class KernelWorker:
         return [rocprof.bank_conflicts(self._job(artifact)) for artifact in self._artifacts]
 
     def close(self) -> None:
-        while self._buffers:
-            self.discard(next(iter(self._buffers)))
+        self._discard_all()
         self._timer.close()
         self._device.close()
 
+    def _discard_all(self) -> None:
+        for key in list(self._buffers):
+            self.discard(key)
+
     def _current(self) -> Buffers:
+        """Return the buffers that were used last. `load` moves them to the end of the dictionary."""
         return next(reversed(self._buffers.values()))
 
     def _job(self, artifact: Artifact) -> rocprof.ProfilerJob:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Literal
 
 import psutil
 
@@ -25,8 +26,8 @@ class LocalExecutor:
 
     def choose_devices(self, target: str, devices: DeviceChoice) -> tuple[Target, DeviceInfo]:
         chosen, found = find_devices(target)
-        asked = choose_ordinals(found, (0,) if devices is None else devices)
-        self._ordinals, warnings = one_partition_of_each_chip(found, asked)
+        asked = _choose_ordinals(found, (0,) if devices is None else devices)
+        self._ordinals, warnings = _one_partition_of_each_chip(found, asked)
         first = found[self._ordinals[0]]
         return chosen, replace(first, warnings=(*first.warnings, *warnings))
 
@@ -43,13 +44,13 @@ class LocalExecutor:
         """Do nothing, since the evaluator closes the builders and runners."""
 
 
-def choose_ordinals(found: Sequence[DeviceInfo], devices: DeviceChoice) -> Sequence[int]:
-    """Check that the devices exist and are all one product."""
+def _choose_ordinals(found: Sequence[DeviceInfo], devices: Sequence[int] | Literal["all"]) -> Sequence[int]:
+    """Return the chosen devices' ordinals. They must exist and be all one product."""
 
     def listed(ordinals: Sequence[int]) -> str:
         return ", ".join(f"{ordinal} ({found[ordinal].product})" for ordinal in ordinals)
 
-    ordinals = range(len(found)) if devices is None or devices == "all" else devices
+    ordinals = range(len(found)) if devices == "all" else devices
     if absent := [ordinal for ordinal in ordinals if not 0 <= ordinal < len(found)]:
         raise InputError(f"there is no device {absent[0]}; the visible ones are {listed(range(len(found)))}")
     # ROCm may give different chips one name, such as AMD Radeon Graphics.
@@ -61,7 +62,7 @@ def choose_ordinals(found: Sequence[DeviceInfo], devices: DeviceChoice) -> Seque
     return ordinals
 
 
-def one_partition_of_each_chip(
+def _one_partition_of_each_chip(
     found: Sequence[DeviceInfo], ordinals: Sequence[int]
 ) -> tuple[list[int], list[str]]:
     """Return the devices that can time side by side, and a warning if that is not all of them.

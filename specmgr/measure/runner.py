@@ -37,11 +37,9 @@ class LocalRunner:
         self.name = f"{settings.backend}:{ordinal}"
         self._settings = settings
         self._ordinal = ordinal
-        variables = worker_environment(settings.backend)
-        self._kernels = Worker(
-            KernelWorker, settings.backend, ordinal, settings.timing, environment=variables
-        )
-        self._models = Worker(ModelWorker, settings.backend, ordinal, environment=variables)
+        backend, variables = settings.backend, worker_environment(settings.backend)
+        self._kernels = Worker(KernelWorker, backend, ordinal, settings.timing, environment=variables)
+        self._models = Worker(ModelWorker, backend, ordinal, environment=variables)
         self._default_s: dict[str, float] = {}
         self._limit_s = self._launch_limit_s = 0.0
 
@@ -58,9 +56,8 @@ class LocalRunner:
             first_us = self._check(dispatch, launch, default, artifact)
             if isinstance(first_us, Failure):
                 return first_us
-            return self._kernels.call(
-                KernelWorker.time, first_us, best_us, timeout_s=self._timing_limit_s(first_us, 1)
-            )
+            limit_s = self._timing_limit_s(first_us, 1)
+            return self._kernels.call(KernelWorker.time, first_us, best_us, timeout_s=limit_s)
         except (DeviceError, WorkerError) as error:
             return self._recover(error)
 
@@ -72,17 +69,14 @@ class LocalRunner:
         retried = False
         while True:
             starters = [index for index, failure in enumerate(failures) if not failure]
-            race = self._time_in_turns(
-                dispatch, launch, [artifacts[index] for index in starters], drift, share
-            )
+            race = self._time_in_turns(dispatch, launch, [artifacts[i] for i in starters], drift, share)
             if isinstance(race, Race):
                 ran = iter(race.entries)
-                return replace(
-                    race, entries=tuple(RaceEntry(failure=f) if f else next(ran) for f in failures)
-                )
+                entries = (RaceEntry(failure=failure) if failure else next(ran) for failure in failures)
+                return replace(race, entries=tuple(entries))
             if len(starters) == 1:
                 return Race((RaceEntry(failure=race),) * len(artifacts))
-            # A fault spoils the whole race, so each challenger now races the default alone, to show whose it is.
+            # A fault spoils the whole race, so race each challenger against the default alone to find its cause.
             pairs = {
                 i: self._time_in_turns(dispatch, launch, [default, artifacts[i]], False, share)
                 for i in starters[1:]
@@ -135,6 +129,7 @@ class LocalRunner:
         return Race(tuple(entries), stats.drift(before, after), finite)
 
     def _check_everywhere(self, dispatch: Dispatch, default: Artifact, artifact: Artifact) -> Failure | None:
+        """Check a kernel at each of the dispatch's launches, except those at the larger sizes."""
         for index, launch in enumerate(dispatch.launches[: len(dispatch.launches) - dispatch.larger]):
             try:
                 if index:
@@ -154,6 +149,7 @@ class LocalRunner:
     def _check(
         self, dispatch: Dispatch, index: int, default: Artifact, artifact: Artifact
     ) -> float | Failure:
+        """Compare a kernel's outputs with the default's, and return the time of its launch if they match."""
         while True:
             fresh = self._prepare(dispatch, index, default)
             first_us = self._launch(dispatch, index, [artifact])

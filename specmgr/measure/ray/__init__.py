@@ -33,13 +33,178 @@ from specmgr.measure.ray.connection import Actor, Node, RayConnection, held_gpu
 from specmgr.measure.runner import LocalRunner
 from specmgr.options import DeviceChoice
 
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+_MOST_AT_ONCE = 64
 _KILLED = re.compile(r"killed by SIG(KILL|TERM|HUP)")
+
+
+@dataclass(frozen=True)
+class _RemoteDevice:
+    """A device, and the actor that holds it."""
+
+    actor: Actor
+    target: Target
+    info: DeviceInfo
+    label: str
+    """The device's number on its node, or its UUID."""
+    ordinal: int
+    """Its index among the devices that its actor sees."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.actor.node.name}/{self.target.backend}:{self.label}"
+
+
+class RayExecutor:
+    """Places builders and runners on the free cores and GPUs of the nodes that are up when it is made."""
+
+    def __init__(self, address: str) -> None:
+        self._connection = RayConnection(address)
+        self._devices: list[_RemoteDevice] = []
+        self._left_out: list[str] = []
+        try:
+            self._nodes = [node for node in self._connection.nodes() if node.cores or node.gpus]
+            self._check_versions()
+        except BaseException:
+            self.close()
+            raise
+
+    def choose_devices(self, target: str, devices: DeviceChoice) -> tuple[Target, DeviceInfo]:
+        wanted = target.strip().lower()
+        if wanted != "cpu":
+            gpus = [self._connection.spawn(node, gpus=1) for node in self._nodes for _ in range(node.gpus)]
+            self._devices = self._find_devices(gpus, functools.partial(_find_gpu, wanted))
+        if not self._devices and wanted in ("auto", "cpu"):
+            cpus = [self._connection.spawn(node) for node in self._nodes if node.cores]
+            own_product = find_devices("cpu")[1][0].product
+            self._devices = self._find_devices(cpus, functools.partial(_find_cpu, own_product))
+        if not self._devices:
+            causes = "; ".join(self._left_out) or _resources(self._nodes)
+            raise InputError(f"the cluster has no free device for the target {wanted}: {causes}")
+        if devices is not None and devices != "all":
+            self._keep({str(number) for number in devices})
+        if len(products := {device.info.product: device for device in self._devices}) > 1:
+            listed = ", ".join(f"{device.name} ({product})" for product, device in products.items())
+            raise InputError(
+                f"the devices {listed} are different products, whose times cannot be compared; "
+                "choose those of one kind with --devices, or start the other nodes with --num-gpus 0"
+            )
+        return self._devices[0].target, self._devices[0].info
+
+    def builders(self, settings: BuildSettings, jobs: int | None) -> list[Builder]:
+        # The first core of every node comes first, so that a limit on the jobs spreads them over the nodes.
+        cores = sorted(((i, node) for node in self._nodes for i in range(node.cores)), key=itemgetter(0))
+        if not cores:
+            raise InputError(f"the cluster has no free core to compile on: {_resources(self._nodes)}")
+        make = functools.partial(LocalBuilder, settings)
+        builders = []
+        for node, count in collections.Counter(node for _, node in cores[:jobs]).items():
+            makers = [make] * count
+            builders += remote_builders(self._connection.spawn(node, *makers, cores=count), count)
+        return builders
+
+    def runners(self, settings: RunSettings) -> list[Runner]:
+        turns: dict[str, threading.Lock] = collections.defaultdict(threading.Lock)
+        runners: list[Runner] = []
+        for device in self._devices:
+            with contextlib.suppress(LostError):  # The evaluator finds that out, and retires it.
+                device.actor.call(_install_runner, settings, device.ordinal, device.name)
+            shared = device.actor.node.host if settings.backend == "cpu" else device.name
+            runners.append(RemoteRunner(device.actor, device.name, turns[shared], self._left_out))
+        return runners
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def _check_versions(self) -> None:
+        def versions() -> str:
+            """List a node's versions. Ray sends a nested function as code, so it runs without specmgr too."""
+            from importlib import import_module, metadata
+
+            try:
+                iree = (f"{n} {metadata.version(n)}" for n in ("iree-base-compiler", "iree-base-runtime"))
+                return ", ".join([f"specmgr {import_module('specmgr').__version__}", *iree])
+            except ImportError as error:
+                return f"no {error.name}"
+
+        def ask(node: Node) -> str | None:
+            try:
+                return self._connection.run(node, versions)
+            except LostError as error:
+                self._left_out.append(f"{error}, and is left out")
+                return None
+
+        ours, found = versions(), dict(zip(self._nodes, _in_parallel(ask, self._nodes), strict=True))
+        self._nodes = [node for node in self._nodes if found[node]]
+        if others := [f"{node.name} has {found[node]}" for node in self._nodes if found[node] != ours]:
+            raise InputError(
+                f"every node needs this machine's versions ({ours}), but {'; '.join(others)}. "
+                "Install the same there, or take those nodes out of the cluster"
+            )
+
+    def _find_devices(
+        self, actors: Sequence[Actor], find: Callable[[object], tuple[Target, DeviceInfo, str, int]]
+    ) -> list[_RemoteDevice]:
+        """Ask each actor for its device. An actor with no usable device is left out, with a warning."""
+
+        def device(actor: Actor) -> _RemoteDevice | None:
+            try:
+                return _RemoteDevice(actor, *actor.call(find))
+            except SpecmgrError as error:
+                self._left_out.append(f"a device of the node {actor.node.name} is left out: {error}")
+                actor.kill()
+                return None
+
+        return [found for found in _in_parallel(device, actors) if found]
+
+    def _keep(self, labels: set[str]) -> None:
+        if absent := labels - {device.label for device in self._devices}:
+            listed = ", ".join(device.name for device in self._devices)
+            raise InputError(f"no node has a device {min(absent)}; the free ones are {listed}")
+        for device in self._devices:
+            if device.label not in labels:
+                device.actor.kill()
+        self._devices = [device for device in self._devices if device.label in labels]
 
 
 def remote_builders(actor: Actor, count: int) -> list[Builder]:
     """Return a proxy for each of the builders that an actor holds."""
     control = _PauseControl(actor)
     return [_RemoteBuilder(actor, index, control) for index in range(count)]
+
+
+class RemoteRunner:
+    """A `Runner` that forwards to the one in an actor. Those that share a device share the lock `turn`."""
+
+    def __init__(self, actor: Actor, name: str, turn: threading.Lock, warnings: Sequence[str] = ()) -> None:
+        self.host, self.name = actor.node.host, name
+        self._actor, self._turn, self._warnings = actor, turn, warnings
+
+    def start(self) -> DeviceInfo:
+        info: DeviceInfo = self._call("start")
+        return replace(info, warnings=(*info.warnings, *self._warnings))
+
+    def __getattr__(self, method: str) -> Any:
+        """Forward each of the other methods of `Runner` as it is."""
+        return functools.partial(self._call, method)
+
+    def race_models(self, job: ModelJob) -> ModelRace:
+        if absent := self._actor.call(_absent_files, [path for _, path in job.parameter_files]):
+            raise LostError(  # Another node may have it.
+                f"the node {self._actor.node.name} has no file {absent[0]}, "
+                "and --parameters must be at the same path where the whole model is timed"
+            )
+        outcome: ModelRace = self._call("race_models", job)
+        return outcome
+
+    def close(self) -> None:
+        """End the actor and its workers, which gives the GPU back to the cluster."""
+        self._actor.kill()
+
+    def _call(self, method: str, *args: object) -> Any:
+        with self._turn:
+            return self._actor.call(_call_method, 0, method, args)
 
 
 class _PauseControl:
@@ -90,39 +255,6 @@ class _RemoteBuilder:
         return self._actor.call(_call_method, self._index, method, args)
 
 
-class RemoteRunner:
-    """A `Runner` that forwards to the one in an actor. Those that share a device share the lock `turn`."""
-
-    def __init__(self, actor: Actor, name: str, turn: threading.Lock, warnings: Sequence[str] = ()) -> None:
-        self.host, self.name = actor.node.host, name
-        self._actor, self._turn, self._warnings = actor, turn, warnings
-
-    def start(self) -> DeviceInfo:
-        info: DeviceInfo = self._call("start")
-        return replace(info, warnings=(*info.warnings, *self._warnings))
-
-    def __getattr__(self, method: str) -> Any:
-        """Forward each of the other methods of `Runner` as it is."""
-        return functools.partial(self._call, method)
-
-    def race_models(self, job: ModelJob) -> ModelRace:
-        if absent := self._actor.call(_absent_files, [path for _, path in job.parameter_files]):
-            raise LostError(  # Another node may have it.
-                f"the node {self._actor.node.name} has no file {absent[0]}, "
-                "and --parameters must be at the same path where the whole model is timed"
-            )
-        outcome: ModelRace = self._call("race_models", job)
-        return outcome
-
-    def close(self) -> None:
-        """End the actor and its workers, which gives the GPU back to the cluster."""
-        self._actor.kill()
-
-    def _call(self, method: str, *args: object) -> Any:
-        with self._turn:
-            return self._actor.call(_call_method, 0, method, args)
-
-
 def _call_method(held: list[Any], index: int, method: str, args: Sequence[object]) -> Any:
     return getattr(held[index], method)(*args)
 
@@ -134,143 +266,6 @@ def _pause_all(builders: list[Builder], paused: bool) -> None:
 
 def _absent_files(_: object, paths: Sequence[str]) -> list[str]:
     return [path for path in paths if not Path(path).is_file()]
-
-
-_Item = TypeVar("_Item")
-_Result = TypeVar("_Result")
-
-_MOST_AT_ONCE = 64
-
-
-@dataclass(frozen=True)
-class _RemoteDevice:
-    """A device, and the actor that holds it."""
-
-    actor: Actor
-    target: Target
-    info: DeviceInfo
-    label: str
-    """Its number on its node, or its UUID."""
-    ordinal: int
-    """Among the devices that its actor sees."""
-
-    @property
-    def name(self) -> str:
-        return f"{self.actor.node.name}/{self.target.backend}:{self.label}"
-
-
-class RayExecutor:
-    """Places builders and runners on the free cores and GPUs of the nodes that are up when it is made."""
-
-    def __init__(self, address: str) -> None:
-        self._connection = RayConnection(address)
-        self._devices: list[_RemoteDevice] = []
-        self._left_out: list[str] = []
-        try:
-            self._nodes = [node for node in self._connection.nodes() if node.cores or node.gpus]
-            self._check_versions()
-        except BaseException:
-            self.close()
-            raise
-
-    def choose_devices(self, target: str, devices: DeviceChoice) -> tuple[Target, DeviceInfo]:
-        wanted = target.strip().lower()
-        if wanted != "cpu":
-            gpus = [self._connection.spawn(node, gpus=1) for node in self._nodes for _ in range(node.gpus)]
-            self._devices = self._find_devices(gpus, functools.partial(_find_gpu, wanted))
-        if not self._devices and wanted in ("auto", "cpu"):
-            self._devices = self._cpu_devices()
-        if not self._devices:
-            raise InputError(
-                f"the cluster has no free device for the target {wanted}: "
-                + "; ".join(self._left_out or [_resources(self._nodes)])
-            )
-        if devices is not None and devices != "all":
-            self._keep({str(number) for number in devices})
-        if len(products := {device.info.product: device for device in self._devices}) > 1:
-            listed = ", ".join(f"{device.name} ({product})" for product, device in products.items())
-            raise InputError(
-                f"the devices {listed} are different products, whose times cannot be compared; "
-                "choose those of one kind with --devices, or start the other nodes with --num-gpus 0"
-            )
-        return self._devices[0].target, self._devices[0].info
-
-    def builders(self, settings: BuildSettings, jobs: int | None) -> list[Builder]:
-        # The first core of every node comes first, so that a limit on the jobs spreads them over the nodes.
-        cores = sorted(((i, node) for node in self._nodes for i in range(node.cores)), key=itemgetter(0))
-        if not cores:
-            raise InputError(f"the cluster has no free core to compile on: {_resources(self._nodes)}")
-        make = functools.partial(LocalBuilder, settings)
-        counts = collections.Counter(node for _, node in cores[:jobs])
-        actors = {self._connection.spawn(node, *[make] * n, cores=n): n for node, n in counts.items()}
-        return [builder for actor, count in actors.items() for builder in remote_builders(actor, count)]
-
-    def runners(self, settings: RunSettings) -> list[Runner]:
-        turns: dict[str, threading.Lock] = collections.defaultdict(threading.Lock)
-        runners: list[Runner] = []
-        for device in self._devices:
-            with contextlib.suppress(LostError):  # The evaluator finds that out, and retires it.
-                device.actor.call(_install_runner, settings, device.ordinal, device.name)
-            shared = device.actor.node.host if settings.backend == "cpu" else device.name
-            runners.append(RemoteRunner(device.actor, device.name, turns[shared], self._left_out))
-        return runners
-
-    def close(self) -> None:
-        self._connection.close()
-
-    def _check_versions(self) -> None:
-        def versions() -> str:
-            """List a node's versions. Ray sends a nested function as code, so it runs without specmgr too."""
-            from importlib import import_module, metadata
-
-            try:
-                iree = (f"{n} {metadata.version(n)}" for n in ("iree-base-compiler", "iree-base-runtime"))
-                return ", ".join([f"specmgr {import_module('specmgr').__version__}", *iree])
-            except ImportError as error:
-                return f"no {error.name}"
-
-        def ask(node: Node) -> str | None:
-            try:
-                return self._connection.run(node, versions)
-            except LostError as error:
-                self._left_out.append(f"{error}, and is left out")
-                return None
-
-        ours, found = versions(), dict(zip(self._nodes, _in_parallel(ask, self._nodes), strict=True))
-        self._nodes = [node for node in self._nodes if found[node]]
-        if others := [f"{node.name} has {found[node]}" for node in self._nodes if found[node] != ours]:
-            raise InputError(
-                f"every node needs this machine's versions ({ours}), but {'; '.join(others)}. "
-                "Install the same there, or take those nodes out of the cluster"
-            )
-
-    def _find_devices(
-        self, actors: Sequence[Actor], find: Callable[[object], tuple[Target, DeviceInfo, str, int]]
-    ) -> list[_RemoteDevice]:
-        """Ask each actor for its device. One that has none that will do is left out, with a warning."""
-
-        def device(actor: Actor) -> _RemoteDevice | None:
-            try:
-                return _RemoteDevice(actor, *actor.call(find))
-            except SpecmgrError as error:
-                self._left_out.append(f"a device of the node {actor.node.name} is left out: {error}")
-                actor.kill()
-                return None
-
-        return [found for found in _in_parallel(device, actors) if found]
-
-    def _cpu_devices(self) -> list[_RemoteDevice]:
-        actors = [self._connection.spawn(node) for node in self._nodes if node.cores]
-        return self._find_devices(actors, functools.partial(_find_cpu, find_devices("cpu")[1][0].product))
-
-    def _keep(self, labels: set[str]) -> None:
-        if absent := labels - {device.label for device in self._devices}:
-            listed = ", ".join(device.name for device in self._devices)
-            raise InputError(f"no node has a device {min(absent)}; the free ones are {listed}")
-        for device in self._devices:
-            if device.label not in labels:
-                device.actor.kill()
-        self._devices = [device for device in self._devices if device.label in labels]
 
 
 def _in_parallel(function: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:

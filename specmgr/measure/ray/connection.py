@@ -43,12 +43,12 @@ class Node:
 
     id: str
     name: str
-    """Unique in the cluster."""
+    """It is unique in the cluster."""
     host: str
     """The same for all the nodes of one machine."""
     cores: int
     gpus: int
-    """Both count only what no other job holds."""
+    """`cores` and `gpus` count only what no other job holds."""
 
 
 class RayConnection:
@@ -75,10 +75,11 @@ class RayConnection:
         """List the live nodes, those of this machine first."""
         alive = [node for node in ray.nodes() if node["Alive"]]
         free = pkgutil.resolve_name(loopback.FREE_RESOURCES)()
-        names = (
-            [node[f"Node{key}"] for key in ("Name", "ManagerAddress", "ManagerHostname")] for node in alive
-        )
-        labels = [host if name == address else name for name, address, host in names]
+        # A node that was given no name has its address for one.
+        labels = [
+            node["NodeManagerHostname" if node["NodeName"] == node["NodeManagerAddress"] else "NodeName"]
+            for node in alive
+        ]
         uses = collections.Counter(labels)
         nodes = []
         for node, label in zip(alive, labels, strict=True):
