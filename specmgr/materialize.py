@@ -75,16 +75,13 @@ def _materialize(
 ) -> MaterializeResult:
     given = [read_spec(compiler, source) for source in sources]
     specs = [spec for spec in given if spec.stage is Stage.TUNING]
-    for stage in (spec.stage for spec in given if emit == "embedded" and spec not in specs):
-        raise InputError(
-            f"a {stage.noun} cannot be embedded; leave it out, and give it to iree-compile with {stage.flag}"
-        )
+    if emit == "embedded" and (others := [spec.stage for spec in given if spec.stage is not Stage.TUNING]):
+        advice = f"leave it out, and give it to iree-compile with {others[0].flag}"
+        raise InputError(f"a {others[0].noun} cannot be embedded; {advice}")
     effects = lower_with(compiler, module := parse_model(compiler, model), given)
-    findings = (
-        *link_findings(given),
-        *preprocessing_findings(given, effects),
-        *other_options(given, compiler.flags),
-    )
+    findings = link_findings(given)
+    findings += preprocessing_findings(given, effects)
+    findings += other_options(given, compiler.flags)
     try:
         choices = tuple(choice for choice, _ in configure_with(compiler, module, specs))
         diagnostics = tuple(sorted(compiler.diagnostics, key=lambda d: (d.file, d.line, d.column)))
@@ -99,4 +96,4 @@ def _materialize(
         linked = Linker([*specs, *embedded_specs(compiler, module)])
         compiler.embed_spec(module, compiler.parse(linked.text()))
     output = compiler.vmfb(module) if emit == "vmfb" else module.get_asm(binary=True)
-    return MaterializeResult(output, target, choices, findings, diagnostics)
+    return MaterializeResult(output, target, choices, tuple(findings), diagnostics)

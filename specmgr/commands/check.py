@@ -68,18 +68,15 @@ def check(
         with Worker(Compiler) as worker:
             results = [worker.call(inspect, sources, None, None, None, flags or None)[0]]
     else:
-        results = check_cases(
-            [CheckCase(sources, one, name, flags, names) for name in names for one in opened or [None]]
-        )
+        cases = [CheckCase(sources, one, name, flags, names) for name in names for one in opened or [None]]
+        results = check_cases(cases)
     files = [*filter(is_flags_file, specs), *(flag[1:] for flag in compiler_flags if flag.startswith("@"))]
-    result = merged(results)
-    return replace(
-        result, findings=(*(found for file in files for found in stale_paths(file)), *result.findings)
-    )
+    stale, result = [found for file in files for found in stale_paths(file)], merged(results)
+    return replace(result, findings=(*stale, *result.findings))
 
 
 def target_names(targets: Sequence[str], flags: Flags = ()) -> list[str]:
-    """Return what these targets are called here, each once."""
+    """Return the distinct names of these targets, with `auto` resolved for this machine."""
     return list(dict.fromkeys(resolve_target(name.strip().lower(), flags).name for name in targets))
 
 
@@ -109,20 +106,10 @@ def check_cases(cases: Sequence[CheckCase]) -> list[CheckResult]:
 
 
 def chip_of(target: str) -> Chip:
+    """Ask the compiler to describe a target's chip. It raises `InputError` for one that it does not know."""
     worker, chip = start_compiler(Target.parse(target))
     worker.close()
     return chip
-
-
-def _check_case(worker: Worker[Compiler], chip: Chip, case: CheckCase) -> CheckResult:
-    other_targets = [name for name in case.all_targets if name != case.target]
-    in_use = case.flags if case.model or case.flags else None
-    result, choices = worker.call(inspect, case.sources, case.model, chip, case.target, in_use, other_targets)
-    loaded = [spec for spec in case.sources if any(rule.file == spec.name for rule in result.rules)]
-    if case.model is None or choices is None:
-        return result
-    failures = compile_findings(worker, case.model, loaded, choices, OwnRules(chip, other_targets))
-    return replace(result, findings=(*result.findings, *failures))
 
 
 def inspect(
@@ -134,8 +121,9 @@ def inspect(
     flags: Flags | None = None,
     other_targets: Collection[str] = (),
 ) -> tuple[CheckResult, list[Choice] | None]:
-    """Find all that needs no code generation. The choices are None if no model could be configured.
+    """Run the checks that need no code generation, in a worker.
 
+    Also return who chose each dispatch's config, or None if no model could be configured.
     `flags` are those that the specs are used under, if that is known. Rules for `other_targets` are left out.
     """
     specs, findings = [], []
@@ -150,17 +138,16 @@ def inspect(
         findings += (found for spec in specs for found in lint(spec, analyses, chip, names))
         by_stage = {stage: [spec for spec in specs if spec.stage is stage] for stage in Stage}
         findings += (found for own in by_stage.values() for found in shadowed(own, analyses))
-    findings += other_options(specs, flags) if flags is not None else ()
+    if flags is not None:
+        findings += other_options(specs, flags)
     applied: dict[Rule | None, list[str]] = defaultdict(list)
     choices = None
     if model is not None:
         module, tuning = parse_model(compiler, model), by_stage[Stage.TUNING]
         effects = lower_with(compiler, module, specs)
         applied |= {rule: list(effect.dispatches) for rule, effect in effects.items()}
-        told = {(found.file, found.rule) for found in findings if found.code == "shadowed"}
-        findings += (
-            found for found in preprocessing_findings(specs, effects) if (found.file, found.rule) not in told
-        )
+        hidden = {(found.file, found.rule) for found in findings if found.code == "shadowed"}
+        findings += (f for f in preprocessing_findings(specs, effects) if (f.file, f.rule) not in hidden)
         try:
             outcome = configure_with(compiler, copy := module.clone(), tuning)
             copy.erase()
@@ -186,11 +173,6 @@ def inspect(
     return CheckResult(tuple(findings), rules, target, targets, models), choices
 
 
-def _read(compiler: Compiler, source: Source, own: OwnRules | None) -> Spec:
-    spec = read_spec(compiler, source)
-    return own.of(spec) if own else spec
-
-
 def compile_findings(
     worker: Worker[Compiler],
     model: Source,
@@ -199,19 +181,42 @@ def compile_findings(
     own: OwnRules | None = None,
 ) -> list[Finding]:
     """Compile the model with the specs and, if that fails, find the rules at fault."""
-    failure = _compile_failure(worker, model, sources, None, own)
-    if failure is None:
+
+    def failure_with(specs: Sequence[Source], dispatch: str | None = None) -> str | None:
+        try:
+            worker.call(_compile, model, specs, dispatch, own)
+        except CompileError as error:
+            return error.first.message
+        except WorkerError as error:
+            return f"the compiler crashed: {error}"
+        return None
+
+    if (failure := failure_with(sources)) is None:
         return []
     suspects = [choice for choice in choices if choice.chosen_by == "rule"]
-    failures = [
-        (choice, _compile_failure(worker, model, sources, choice.dispatch, own)) for choice in suspects
-    ]
+    failures = [(choice, failure_with(sources, choice.dispatch)) for choice in suspects]
     if findings := [_failure(model, choice, reason) for choice, reason in failures if reason]:
         return findings
-    if baseline := _compile_failure(worker, model, (), None, None):
+    if baseline := failure_with(()):
         where = f" for {own.chip.arch}" if own and own.chip.backend != "cpu" else ""
         raise InputError(f"{model.name} does not compile{where} even with no spec: {baseline}")
     return [_failure(model, None, failure)]
+
+
+def _check_case(worker: Worker[Compiler], chip: Chip, case: CheckCase) -> CheckResult:
+    other_targets = [name for name in case.all_targets if name != case.target]
+    in_use = case.flags if case.model or case.flags else None
+    result, choices = worker.call(inspect, case.sources, case.model, chip, case.target, in_use, other_targets)
+    loaded = [spec for spec in case.sources if any(rule.file == spec.name for rule in result.rules)]
+    if case.model is None or choices is None:
+        return result
+    failures = compile_findings(worker, case.model, loaded, choices, OwnRules(chip, other_targets))
+    return replace(result, findings=(*result.findings, *failures))
+
+
+def _read(compiler: Compiler, source: Source, own: OwnRules | None) -> Spec:
+    spec = read_spec(compiler, source)
+    return own.of(spec) if own else spec
 
 
 def _failure(model: Source, choice: Choice | None, reason: str) -> Finding:
@@ -223,28 +228,8 @@ def _failure(model: Source, choice: Choice | None, reason: str) -> Finding:
     return Finding("compile-error", "error", choice.spec, choice.spec_line, choice.rule, message)
 
 
-def _compile_failure(
-    worker: Worker[Compiler],
-    model: Source,
-    sources: Sequence[Source],
-    dispatch: str | None,
-    own: OwnRules | None,
-) -> str | None:
-    try:
-        worker.call(_compile, model, sources, dispatch, own)
-    except CompileError as error:
-        return error.first.message
-    except WorkerError as error:
-        return f"the compiler crashed: {error}"
-    return None
-
-
 def _compile(
-    compiler: Compiler,
-    model: Source,
-    sources: Sequence[Source],
-    dispatch: str | None,
-    own: OwnRules | None,
+    compiler: Compiler, model: Source, sources: Sequence[Source], dispatch: str | None, own: OwnRules | None
 ) -> None:
     """Compile the whole model, or only the executable that holds one dispatch."""
     specs = [_read(compiler, source, own) for source in sources]

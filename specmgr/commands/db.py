@@ -26,6 +26,11 @@ _DELETIONS = (
     f"DELETE FROM dispatches WHERE run {_IN_LIST}",
     f"DELETE FROM runs WHERE id {_IN_LIST}",
 )
+# Two runs can be the same only if these columns are equal.
+_IDENTITY = ("started", "model", "setup", "environment")
+_CACHE_KIB = 256 << 10
+_Ids = dict[int, int]
+"""Maps the id of a row in the other store to the id of the same row in ours."""
 
 
 @dataclass(frozen=True)
@@ -42,11 +47,11 @@ class RunSummary:
     compiler: str | None
     flags: tuple[str, ...]
     trials: int
-    """Those that it made, without those that it reused."""
+    """How many trials it made. Reused ones do not count."""
     winners: int
     """How many dispatches got a new rule in its spec."""
     speedup: float | None
-    """Of the whole model."""
+    """The whole model's speedup."""
     ended: bool
 
 
@@ -70,84 +75,6 @@ class PruneResult:
     dry_run: bool
 
 
-def db_list(db: StrPath | None = None) -> StoreListing:
-    """List the runs in a store, and leave the file as it is."""
-    with Store(path := named_store(db), read_only=True) as store:
-        return StoreListing(str(path), path.stat().st_size, _summaries(store))
-
-
-def db_prune(
-    db: StrPath | None = None,
-    *,
-    runs: Sequence[int] = (),
-    before: datetime.date | None = None,
-    dry_run: bool = False,
-) -> PruneResult:
-    """Remove runs with all their trials: these `runs`, and those that started `before` a day in UTC.
-
-    With neither, remove the runs of compilers older than the installed one, which it can never reuse.
-    """
-    listing, path = db_list(db), named_store(db)
-    for number in sorted(set(runs) - {run.run for run in listing.runs}):
-        raise InputError(f"the results store {path} has no run {number}; `specmgr db list` shows them")
-
-    def goes(run: RunSummary) -> bool:
-        if runs or before:
-            return run.run in runs or bool(before and run.started < before.isoformat())
-        return _is_older(run.compiler or "")
-
-    removed = tuple(filter(goes, listing.runs))
-    if removed and not dry_run:
-        with Store(path) as store:
-            with store.transaction() as connection:
-                for statement in _DELETIONS:
-                    connection.execute(statement, [json.dumps([run.run for run in removed])])
-            store.compact()
-    freed_bytes = max(listing.size_bytes - path.stat().st_size, 0)
-    return PruneResult(str(path), removed, len(listing.runs) - len(removed), freed_bytes, dry_run)
-
-
-def _summaries(store: Store) -> tuple[RunSummary, ...]:
-    with store.transaction(writes=False):
-        trials, winners = (
-            {row[0]: row[1] for row in store.rows(f"SELECT run, COUNT(*) FROM {rows} GROUP BY run")}
-            for rows in ("trials", "winners WHERE validated")
-        )
-        return tuple(_summary(run, trials.get(run.id, 0), winners.get(run.id, 0)) for run in store.runs())
-
-
-def _summary(run: StoredRun, trials: int, winners: int) -> RunSummary:
-    setup, model = run.setup, (run.result or {}).get("model", {})
-    where = (setup.get("target"), setup.get("device"), setup.get("compiler"), tuple(setup.get("flags", ())))
-    return RunSummary(
-        run.id, run.started, run.model, *where, trials, winners, model.get("speedup"), bool(run.result)
-    )
-
-
-def _is_older(version: str) -> bool:
-    """Compare as `3.13.0rc20261016 < 3.14.0rc20261115 < 3.14.0`. A version with no numbers is never older."""
-
-    def order(text: str) -> tuple[float, ...] | None:
-        found = re.match(r"(\d+)\.(\d+)(?:\.(\d+))?(?:rc(\d+))?", text)
-        return found and (*(int(part or 0) for part in found.groups()[:3]), float(found[4] or "inf"))
-
-    stored, installed = order(version), order(COMPILER_VERSION)
-    return bool(stored and installed and stored < installed)
-
-
-# The `db merge` command: add other stores' runs to ours, each of them once.
-#
-# Runs have no identity but their contents. A store may hold a run that ours got from an earlier merge, perhaps
-# while that run was still under way, so the rows of such a run are compared one by one.
-
-
-_IDENTITY = ("started", "model", "setup", "environment")
-_CACHE_KIB = 256 << 10
-
-_Ids = dict[int, int]
-"""By the id of a row in the other store, that of the same row in ours."""
-
-
 @dataclass(frozen=True)
 class MergedStore:
     """What one store added."""
@@ -168,23 +95,103 @@ class MergeResult:
     inputs: tuple[MergedStore, ...]
 
 
+def db_list(db: StrPath | None = None) -> StoreListing:
+    """List the runs in a store, and leave the file as it is."""
+    with Store(path := named_store(db), read_only=True) as store:
+        return StoreListing(str(path), path.stat().st_size, _summaries(store))
+
+
+def db_prune(
+    db: StrPath | None = None,
+    *,
+    runs: Sequence[int] = (),
+    before: datetime.date | None = None,
+    dry_run: bool = False,
+) -> PruneResult:
+    """Remove runs with all their trials: these `runs`, and those that started `before` a day in UTC.
+
+    With neither, remove the runs of compilers older than the installed one, which it can never reuse.
+    """
+    listing, path = db_list(db), named_store(db)
+    if absent := set(runs) - {run.run for run in listing.runs}:
+        raise InputError(f"the results store {path} has no run {min(absent)}; `specmgr db list` shows them")
+
+    def is_removed(run: RunSummary) -> bool:
+        if runs or before:
+            return run.run in runs or bool(before and run.started < before.isoformat())
+        return _is_older(run.compiler or "")
+
+    removed = tuple(filter(is_removed, listing.runs))
+    if removed and not dry_run:
+        with Store(path) as store:
+            with store.transaction() as connection:
+                for statement in _DELETIONS:
+                    connection.execute(statement, [json.dumps([run.run for run in removed])])
+            store.compact()
+    freed_bytes = max(listing.size_bytes - path.stat().st_size, 0)
+    return PruneResult(str(path), removed, len(listing.runs) - len(removed), freed_bytes, dry_run)
+
+
 def db_merge(stores: Sequence[StrPath], db: StrPath | None = None) -> MergeResult:
-    """Add all that the `stores` hold to `db`, or else nothing. What is there already is not added again."""
+    """Add the runs of the `stores` to `db`, in one transaction. What is there already is not added again."""
     path = named_store(db)
     if not stores:
         raise InputError("give at least one store to merge")
     if path.parent.is_dir():  # Otherwise opening the store makes its folder.
         check_output(path, stores, "name the store to merge into with --db")
     with contextlib.ExitStack() as owned:
-        others = [
-            owned.enter_context(Store(Path(name), True, "leave it out of the merge")) for name in stores
-        ]
+        advice = "leave it out of the merge"
+        others = [owned.enter_context(Store(Path(name), True, advice)) for name in stores]
         with owned.enter_context(Store(path)).transaction() as ours:
             ours.execute(f"PRAGMA cache_size = -{_CACHE_KIB}")  # The indexes are filled in no order.
             return MergeResult(str(path), tuple(_merge(ours, other) for other in others))
 
 
+def _summaries(store: Store) -> tuple[RunSummary, ...]:
+    with store.transaction(writes=False):
+        trials, winners = (
+            {row[0]: row[1] for row in store.rows(f"SELECT run, COUNT(*) FROM {rows} GROUP BY run")}
+            for rows in ("trials", "winners WHERE validated")
+        )
+        return tuple(_summary(run, trials.get(run.id, 0), winners.get(run.id, 0)) for run in store.runs())
+
+
+def _summary(run: StoredRun, trials: int, winners: int) -> RunSummary:
+    return RunSummary(
+        run=run.id,
+        started=run.started,
+        model=run.model,
+        target=run.setup.get("target"),
+        device=run.setup.get("device"),
+        compiler=run.setup.get("compiler"),
+        flags=tuple(run.setup.get("flags", ())),
+        trials=trials,
+        winners=winners,
+        speedup=(run.result or {}).get("model", {}).get("speedup"),
+        ended=bool(run.result),
+    )
+
+
+def _is_older(version: str) -> bool:
+    """Whether a compiler is older than the installed one. A version with no numbers never is.
+
+    The order is `3.13.0rc20261016 < 3.14.0rc20261115 < 3.14.0`.
+    """
+
+    def order(text: str) -> tuple[float, ...] | None:
+        found = re.match(r"(\d+)\.(\d+)(?:\.(\d+))?(?:rc(\d+))?", text)
+        return found and (*(int(part or 0) for part in found.groups()[:3]), float(found[4] or "inf"))
+
+    stored, installed = order(version), order(COMPILER_VERSION)
+    return bool(stored and installed and stored < installed)
+
+
 def _merge(ours: sqlite3.Connection, other: Store) -> MergedStore:
+    """Add the rows of another store that ours lacks.
+
+    Runs have no identity but their contents. The other store may hold a run that ours got from an earlier merge,
+    perhaps while that run was still under way, so the rows of such a run are compared one by one.
+    """
     with other.transaction(writes=False):
         other.runs()  # A run that cannot be read should not get into ours.
         theirs = list(other.rows("SELECT * FROM runs ORDER BY id"))
@@ -274,7 +281,10 @@ def _missing(
     known_parents: _Ids,
     found: _Ids | None = None,
 ) -> Iterator[tuple[int, list[object]]]:
-    """Yield the other store's rows that ours lacks, ready to insert, with their ids there. `found` gets the rest."""
+    """Yield the id and the new values of each row that the other store has and ours lacks.
+
+    `parent` is the column that names a row's owner. `found` gets the ids of the rows that both stores have.
+    """
     present = defaultdict(list)  # Only hashes are kept, since a store may have millions of rows.
     for number, known, content in _rows_of(ours.execute, table, parent, set(known_parents.values())):
         present[hash((known, content))].append(number)
@@ -294,8 +304,10 @@ def _rows_of(
     query: Callable[[str], Iterable[sqlite3.Row]], table: str, parent: str, owners: Collection[int]
 ) -> Iterator[tuple[int, int, tuple[object, ...]]]:
     """Yield the id, the owner and the other columns of each row that belongs to one of the `owners`."""
+    if not owners:
+        return
     place = None
-    for row in query(f"SELECT * FROM {table} ORDER BY id") if owners else ():
+    for row in query(f"SELECT * FROM {table} ORDER BY id"):
         place = place or row.keys().index(parent)
         if row[place] in owners:
             yield row[0], row[place], _content(row, place)

@@ -2,7 +2,7 @@
 
 import fnmatch
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import PurePath
 
 from specmgr.commands.release_check import require_working_release
@@ -25,60 +25,6 @@ from specmgr.specs.rule_targets import (
 from specmgr.specs.spec import Finding, Rule, Spec
 
 
-@dataclass
-class LinkInputs:
-    """The specs to link, without their target guards and without the rules that are left out."""
-
-    specs: list[Spec] = field(default_factory=list)
-    targets: dict[Rule, RuleTargets] = field(default_factory=dict)
-    left_out: list[LeftOutRule] = field(default_factory=list)
-    findings: list[Finding] = field(default_factory=list)
-
-
-def read_link_inputs(
-    compiler: Compiler, sources: Sequence[Source], target: str | None, drop: Sequence[str]
-) -> LinkInputs:
-    chip, inputs, unused = None if target is None else named_chip(target), LinkInputs(), dict.fromkeys(drop)
-    for source in sources:
-        spec, targets = take_targets(read_spec(compiler, with_empty_guards(source)))
-        inputs.targets |= targets
-        gone = set()
-        for rule in spec.rules:
-            globs = [glob for glob in drop if _is_named(spec, rule, glob)]
-            unused = {glob: None for glob in unused if glob not in globs}
-            reason = why_not_for(rule, targets[rule], chip) if chip else None
-            if globs and not reason:
-                reason = f"named by --drop '{globs[0]}'"
-                inputs.findings += _dropped_repair(spec, rule)
-            if reason:
-                gone.add(rule)
-                inputs.left_out.append(LeftOutRule(spec.file, rule.matcher.line, rule.name, reason))
-        inputs.specs.append(spec := spec.without(gone))
-        if chip:
-            for rule in spec.rules:
-                keep_origins_for(rule, chip)
-    for glob in unused:
-        raise InputError(f"--drop '{printable(glob)}' matches no rule's name; `specmgr show` lists them")
-    if inputs.left_out and not any(spec.rules for spec in inputs.specs):
-        message = "every rule was left out, so the linked spec changes nothing"
-        inputs.findings.append(Finding("no-rules", "warning", sources[0].name, 0, None, message))
-    return inputs
-
-
-def _is_named(spec: Spec, rule: Rule, glob: str) -> bool:
-    """Whether a pattern is for the rule's name, with or without its `@`, or for `FILE:NAME`."""
-    files = (spec.file, PurePath(spec.file).name) if ":" in glob else ()
-    names = (f"{place}{at}{rule.name}" for place in ("", *(f"{f}:" for f in files)) for at in ("", "@"))
-    return any(name == glob or fnmatch.fnmatchcase(name, glob) for name in names)
-
-
-def _dropped_repair(spec: Spec, rule: Rule) -> list[Finding]:
-    if not rule.note.repair:
-        return []
-    message = f"@{rule.name} is dropped, but without it IREE's own config is wrong or does not compile"
-    return [Finding("dropped-repair", "warning", spec.file, rule.matcher.line, rule.name, message)]
-
-
 def link(specs: Sequence[StrPath], *, target: str | None = None, drop: Sequence[str] = ()) -> LinkResult:
     """Link text or bytecode specs. The first match wins, and a config that the user wrote beats them all.
 
@@ -94,13 +40,55 @@ def link(specs: Sequence[StrPath], *, target: str | None = None, drop: Sequence[
 def link_library(
     compiler: Compiler, sources: Sequence[Source], target: str | None = None, drop: Sequence[str] = ()
 ) -> LinkResult:
-    """Do as `link` does, in a worker whose compiler has no flags."""
-    inputs = read_link_inputs(compiler, sources, target, drop)
-    findings = [*link_findings(inputs.specs), *inputs.findings]
+    """Link the rules that `target` and `drop` leave, in a worker whose compiler has no flags."""
+    chip = None if target is None else named_chip(target)
+    specs: list[Spec] = []
+    targets: dict[Rule, RuleTargets] = {}
+    left_out: list[LeftOutRule] = []
+    warnings: list[Finding] = []
+    used_globs: set[str] = set()
+    for source in sources:
+        spec, own_targets = take_targets(read_spec(compiler, with_empty_guards(source)))
+        targets |= own_targets
+        gone = set()
+        for rule in spec.rules:
+            globs = [glob for glob in drop if _is_named(spec, rule, glob)]
+            used_globs.update(globs)
+            reason = why_not_for(rule, targets[rule], chip) if chip else None
+            if globs and not reason:
+                reason = f"named by --drop '{globs[0]}'"
+                if rule.note.repair:
+                    warnings.append(_dropped_repair(spec, rule))
+            if reason:
+                gone.add(rule)
+                left_out.append(LeftOutRule(spec.file, rule.matcher.line, rule.name, reason))
+        specs.append(spec := spec.without(gone))
+        if chip:
+            for rule in spec.rules:
+                keep_origins_for(rule, chip)
+    if unused := [glob for glob in drop if glob not in used_globs]:
+        raise InputError(f"--drop '{printable(unused[0])}' matches no rule's name; `specmgr show` lists them")
+    if left_out and not any(spec.rules for spec in specs):
+        message = "every rule was left out, so the linked spec changes nothing"
+        warnings.append(Finding("no-rules", "warning", sources[0].name, 0, None, message))
+
+    findings = [*link_findings(specs), *warnings]
     if target is None:
-        separation = ChipSeparation(inputs.specs, inputs.targets)
-        linker, chips = Linker(inputs.specs, target_guards=separation.guards), separation.chips
+        separation = ChipSeparation(specs, targets)
+        linker, chips = Linker(specs, target_guards=separation.guards), separation.chips
         findings += separation.findings()
     else:
-        linker, chips = Linker(inputs.specs), []
-    return replace(_result(compiler, linker, findings), left_out=tuple(inputs.left_out), chips=tuple(chips))
+        linker, chips = Linker(specs), []
+    return replace(_result(compiler, linker, findings), left_out=tuple(left_out), chips=tuple(chips))
+
+
+def _is_named(spec: Spec, rule: Rule, glob: str) -> bool:
+    """Whether a pattern matches the rule's name, with or without its `@`, or `FILE:NAME`."""
+    files = (spec.file, PurePath(spec.file).name) if ":" in glob else ()
+    names = (f"{place}{at}{rule.name}" for place in ("", *(f"{f}:" for f in files)) for at in ("", "@"))
+    return any(name == glob or fnmatch.fnmatchcase(name, glob) for name in names)
+
+
+def _dropped_repair(spec: Spec, rule: Rule) -> Finding:
+    message = f"@{rule.name} is dropped, but without it IREE's own config is wrong or does not compile"
+    return Finding("dropped-repair", "warning", spec.file, rule.matcher.line, rule.name, message)

@@ -41,7 +41,8 @@ def release_warning(runs: bool) -> str | None:
         return None
     installed = f"IREE {compiler}" if matched else f"IREE's compiler {compiler} with its runtime {runtime}"
     tested = f"The tested releases are {release.TESTED_RELEASES}"
-    tested += "" if matched else ", each with its own runtime"
+    if not matched:
+        tested += ", each with its own runtime"
     tested += f"; run `{release.install_command(compiler)}`"
     failures = _failures(compiler, runtime)
     for failure, uses_runtime in failures:

@@ -53,7 +53,7 @@ class SelfTestStep:
     failure: str | None
     """What went wrong, on one line. None if the step passed."""
     uses_runtime: bool = False
-    """If so, its failure matters only to the commands that run code."""
+    """Whether it needs IREE's runtime, so that its failure matters only to the commands that run code."""
 
 
 def run_self_test() -> list[SelfTestStep]:
@@ -80,7 +80,8 @@ def _run_on(target: Target) -> list[SelfTestStep]:
             if steps[-1].failure:
                 return steps
         if target.backend == "cpu":
-            steps.append(_step("running the compiler's module in the runtime", worker, _Subject.run, True))
+            name = "running the compiler's module in the runtime"
+            steps.append(_step(name, worker, _Subject.run, uses_runtime=True))
     return steps
 
 

@@ -40,7 +40,7 @@ class ShownRule:
     name: str
     kind: Kind
     target: str | None
-    """The one that it was tuned for, if its spec says. A rule that serves several has them all, with commas."""
+    """The target that it was tuned for, if its spec says. Several are separated by commas."""
     op: str
     """The op that it matches, with its shape, its types and the bounds of its sizes. `?` is any size."""
     config: str
@@ -65,82 +65,6 @@ class ShowResult:
     rules: tuple[ShownRule, ...]
 
 
-@dataclass(frozen=True, eq=False)
-class ReadRule:
-    """A rule as it is shown, and what it is compared by. It stays in the worker that read it."""
-
-    shown: ShownRule
-    rule: Rule
-    matcher: Matcher | None
-    """None for an entry point that runs whole."""
-    stage: Stage
-
-
-def show(specs: Sequence[StrPath]) -> ShowResult:
-    """List the rules of text or bytecode specs. A flags file may stand in place of a spec."""
-    require_working_release()
-    sources, _ = unpack_flags_files(specs, ())
-    with Worker(Compiler) as worker:
-        return worker.call(show_sources, sources)
-
-
-def show_sources(compiler: Compiler, sources: Sequence[Source]) -> ShowResult:
-    return ShowResult(tuple(found.shown for source in sources for found in read_rules(compiler, source)))
-
-
-def read_rules(compiler: Compiler, source: Source) -> list[ReadRule]:
-    spec, targets = take_targets(read_spec(compiler, with_empty_guards(source)))
-    with compiler.context:
-        return [_read_rule(spec, rule, ", ".join(targets[rule].stated) or None) for rule in spec.rules]
-
-
-def _read_rule(spec: Spec, listed: Rule, target: str | None) -> ReadRule:
-    rule, note = _unwrapped(listed), listed.note
-    analysis = analyze(rule)
-    kind, op = describe_matcher(analysis.matcher) if analysis else ("other", "whole dispatches")
-    if note.generator == IREE:
-        settings = rule_settings(rule, analysis)
-        config = short_config(settings)
-    else:
-        settings = {"generator": note.generator, **note.knobs}
-        config = " ".join(
-            [note.generator, *(f"{name}={spelt_values([v])[0]}" for name, v in note.knobs.items())]
-        )
-    shown = ShownRule(
-        file=spec.file,
-        line=listed.matcher.line,
-        name=listed.name,
-        kind=kind,
-        target=target,
-        op=op,
-        config=config,
-        baseline_us=None,
-        tuned_us=None,
-        knobs=settings,
-        device=spec.tuned_for(listed).get("device"),
-        repair=note.repair,
-        generator=note.generator,
-    )
-    if gain := _GAIN.search(note.text):
-        before, unit, after, other_unit, at = gain.groups("")
-        times_us = float(before) * _UNITS_US[unit], float(after) * _UNITS_US[other_unit]
-        shown = replace(shown, baseline_us=times_us[0], tuned_us=times_us[1], at=at.strip() or None)
-    return ReadRule(shown, rule, analysis.matcher if analysis else None, spec.stage)
-
-
-def _unwrapped(rule: Rule) -> Rule:
-    """Undo what `link` does to an entry point that has to run whole, so that it equals the one that was linked."""
-    action = rule.action
-    if (
-        action
-        and action.name.startswith("run_")
-        and [op.name for op in top_level_ops(action.op)] == _WRAPPER_OPS
-    ):
-        called = next(iter(action.uses.values()))
-        return Rule(called, None) if called.body else rule
-    return rule
-
-
 @dataclass(frozen=True)
 class ChangedRule:
     """Two rules that match the same ops, and differ in what they set or in their targets."""
@@ -162,7 +86,26 @@ class DiffResult:
     changed: tuple[ChangedRule, ...]
     unchanged: int
     options: Mapping[str, tuple[str | None, str | None]] = field(default_factory=dict)
-    """Of two flags files, the old and the new value of each flag that differs. None means that it is not given."""
+    """The old and the new value of each flag in which two flags files differ. None means that it is not given."""
+
+
+@dataclass(frozen=True, eq=False)
+class _ReadRule:
+    """A rule as it is shown, and what it is compared by. It stays in the worker that read it."""
+
+    shown: ShownRule
+    rule: Rule
+    matcher: Matcher | None
+    """None for an entry point that runs whole."""
+    stage: Stage
+
+
+def show(specs: Sequence[StrPath]) -> ShowResult:
+    """List the rules of text or bytecode specs. A flags file may stand in place of a spec."""
+    require_working_release()
+    sources, _ = unpack_flags_files(specs, ())
+    with Worker(Compiler) as worker:
+        return worker.call(show_sources, sources)
 
 
 def diff(old: StrPath, new: StrPath) -> DiffResult:
@@ -173,28 +116,30 @@ def diff(old: StrPath, new: StrPath) -> DiffResult:
     (before, old_flags), (after, new_flags) = (unpack_flags_files([path], ()) for path in (old, new))
     with Worker(Compiler) as worker:
         result = worker.call(diff_sources, before, after)
-    was, now = (
-        {name: value or "true" for name, value in named_values(flags)} for flags in (old_flags, new_flags)
-    )
+    was = {name: value or "true" for name, value in named_values(old_flags)}
+    now = {name: value or "true" for name, value in named_values(new_flags)}
     differing = {name: (was.get(name), now.get(name)) for name in was | now if was.get(name) != now.get(name)}
     return replace(result, options=differing if was and now else {})
 
 
+def show_sources(compiler: Compiler, sources: Sequence[Source]) -> ShowResult:
+    """List the rules of specs, in a worker."""
+    return ShowResult(tuple(found.shown for source in sources for found in _read_rules(compiler, source)))
+
+
 def diff_sources(compiler: Compiler, before: Sequence[Source], after: Sequence[Source]) -> DiffResult:
-    old, new = (
-        _distinct([rule for source in sources for rule in read_rules(compiler, source)])
-        for sources in (before, after)
-    )
-    partners: dict[ReadRule, ReadRule] = {}
+    """Pair the rules of two sets of specs by what they match, and compare each pair, in a worker."""
+    old, new = _distinct_rules(compiler, before), _distinct_rules(compiler, after)
+    partners: dict[_ReadRule, _ReadRule] = {}
     # A library may have a rule for one op on each of several chips, so the closest pairs are made first.
-    keys: list[Callable[[ReadRule], Hashable]] = [
+    keys: list[Callable[[_ReadRule], Hashable]] = [
         lambda rule: (_matched(rule), rule.shown.target, rule.shown.device),
         lambda rule: (_matched(rule), rule.shown.target),
         lambda rule: (_matched(rule), _settings(rule)),
         _matched,
     ]
     for key in keys:
-        waiting: dict[Hashable, deque[ReadRule]] = defaultdict(deque)
+        waiting: dict[Hashable, deque[_ReadRule]] = defaultdict(deque)
         paired = set(partners.values())
         for rule in (rule for rule in old if rule not in paired):
             waiting[key(rule)].append(rule)
@@ -209,15 +154,72 @@ def diff_sources(compiler: Compiler, before: Sequence[Source], after: Sequence[S
     return DiffResult(added, removed, changed, len(partners) - len(changed))
 
 
-def _distinct(rules: Sequence[ReadRule]) -> list[ReadRule]:
-    """Drop each rule that repeats an earlier one, as `link` does."""
-    first: dict[Hashable, ReadRule] = {}
-    for rule in rules:
-        first.setdefault((_matched(rule), rule.shown.target, _settings(rule)), rule)
+def _read_rules(compiler: Compiler, source: Source) -> list[_ReadRule]:
+    spec, targets = take_targets(read_spec(compiler, with_empty_guards(source)))
+    with compiler.context:
+        return [_read_rule(spec, rule, ", ".join(targets[rule].stated) or None) for rule in spec.rules]
+
+
+def _read_rule(spec: Spec, listed: Rule, target: str | None) -> _ReadRule:
+    rule, note = _unwrapped(listed), listed.note
+    analysis = analyze(rule)
+    kind, op = describe_matcher(analysis.matcher) if analysis else ("other", "whole dispatches")
+    if note.generator == IREE:
+        settings = rule_settings(rule, analysis)
+        config = short_config(settings)
+    else:
+        settings = {"generator": note.generator, **note.knobs}
+        knobs = (f"{name}={spelt_values([value])[0]}" for name, value in note.knobs.items())
+        config = " ".join([note.generator, *knobs])
+    baseline_us, tuned_us, at = _recorded_gain(note.text)
+    shown = ShownRule(
+        file=spec.file,
+        line=listed.matcher.line,
+        name=listed.name,
+        kind=kind,
+        target=target,
+        op=op,
+        config=config,
+        baseline_us=baseline_us,
+        tuned_us=tuned_us,
+        knobs=settings,
+        device=spec.tuned_for(listed).get("device"),
+        at=at,
+        repair=note.repair,
+        generator=note.generator,
+    )
+    return _ReadRule(shown, rule, analysis.matcher if analysis else None, spec.stage)
+
+
+def _recorded_gain(comment: str) -> tuple[float | None, float | None, str | None]:
+    """Read from a rule's comment the times before and after, and the sizes that they were measured at."""
+    if not (gain := _GAIN.search(comment)):
+        return None, None, None
+    before, unit, after, other_unit, at = gain.groups("")
+    return float(before) * _UNITS_US[unit], float(after) * _UNITS_US[other_unit], at.strip() or None
+
+
+def _unwrapped(rule: Rule) -> Rule:
+    """Remove the wrapper that `link` gives an entry point that runs whole, so that it equals the original."""
+    action = rule.action
+    if not action or not action.name.startswith("run_"):
+        return rule
+    if [op.name for op in top_level_ops(action.op)] != _WRAPPER_OPS:
+        return rule
+    called = next(iter(action.uses.values()))
+    return Rule(called, None) if called.body else rule
+
+
+def _distinct_rules(compiler: Compiler, sources: Sequence[Source]) -> list[_ReadRule]:
+    """Read rules, and drop each that repeats an earlier one, as `link` does."""
+    first: dict[Hashable, _ReadRule] = {}
+    for source in sources:
+        for rule in _read_rules(compiler, source):
+            first.setdefault((_matched(rule), rule.shown.target, _settings(rule)), rule)
     return list(first.values())
 
 
-def _matched(rule: ReadRule) -> Hashable:
+def _matched(rule: _ReadRule) -> Hashable:
     """Return a key that is equal for rules that match the same ops."""
     if (matcher := rule.matcher) is None:
         return None
@@ -225,7 +227,7 @@ def _matched(rule: ReadRule) -> Hashable:
     return rule.stage, matcher, frozenset(matcher.ranges.items())
 
 
-def _settings(rule: ReadRule) -> str:
+def _settings(rule: _ReadRule) -> str:
     return json.dumps(rule.shown.knobs, sort_keys=True)
 
 

@@ -11,13 +11,7 @@ import socket
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from specmgr.commands.doctor.checks import (
-    DoctorCheck,
-    DoctorResult,
-    check_iree,
-    check_release,
-    describe_installation,
-)
+from specmgr.commands.doctor.checks import DoctorCheck, DoctorResult, check_iree, describe_installation
 from specmgr.commands.doctor.vendors import survey
 from specmgr.core.records import Backend
 from specmgr.core.worker import Worker
@@ -27,6 +21,9 @@ __all__ = ["DoctorCheck", "DoctorResult", "doctor"]
 
 _GPU_BACKENDS: tuple[Backend, ...] = ("hip", "cuda")
 _BACKENDS: tuple[Backend, ...] = (*_GPU_BACKENDS, "cpu")
+# A shorter name, such as `al` or `gpu`, would also match inside ordinary words.
+_DISTINCT_LENGTH = 5
+_ANY_HOME = re.compile(r"(?<=/home/)[^/\s:;]+")
 
 
 def doctor(*, on_check: Callable[[DoctorCheck], None] = lambda check: None) -> DoctorResult:
@@ -46,8 +43,6 @@ def _checks() -> Iterator[DoctorCheck]:
     # One child process serves every check that needs IREE's runtime, which takes seconds to import.
     with Worker(object, environment=worker_environment("hip")) as worker:
         iree = check_iree(worker)
-        if all(check.status != "error" for check in iree):
-            iree.append(check_release())
         yield from iree
         has_iree = all(check.status != "error" for check in iree)
         surveys = {}
@@ -64,16 +59,10 @@ def _checks() -> Iterator[DoctorCheck]:
                 yield from check_device(worker, backend, ordinal, surveys[backend].devices[ordinal])
 
 
-# A shorter name, such as `al` or `gpu`, would also match inside ordinary words.
-_DISTINCT_LENGTH = 5
-_ANY_HOME = re.compile(r"(?<=/home/)[^/\s:;]+")
-
-
 def anonymized(text: str) -> str:
-    homes, users = (
-        {os.environ.get("HOME", "")},
-        {os.environ.get(name, "") for name in ("USER", "LOGNAME", "SUDO_USER")},
-    )
+    """Replace the names of users, of their home folders and of the host with labels."""
+    homes = {os.environ.get("HOME", "")}
+    users = {os.environ.get(name, "") for name in ("USER", "LOGNAME", "SUDO_USER")}
     with contextlib.suppress(KeyError):  # A container's user may have no entry.
         entry = pwd.getpwuid(os.getuid())
         homes.add(entry.pw_dir)

@@ -18,6 +18,20 @@ STEP_TIMEOUT_S = 30.0
 """Each step takes a second or so, and one that takes this long has hung."""
 
 _LONGEST_REASON = 1000
+_COMPILER, _RUNTIME = "iree-base-compiler", "iree-base-runtime"
+_GPU_PACKAGES = ("hip-python", "rocm-sdk-core", "cuda-bindings", "nvidia-cuda-nvcc")
+_PACKAGES = (_COMPILER, _RUNTIME, *_GPU_PACKAGES, "numpy", "ray")
+_VARIABLES = (
+    "ROCM_PATH",
+    "ROCM_HOME",
+    "IREE_HIP_DYLIB_PATH",
+    "LD_LIBRARY_PATH",
+    "LD_PRELOAD",
+    "HSA_OVERRIDE_GFX_VERSION",
+    "ROCR_VISIBLE_DEVICES",
+    "HIP_VISIBLE_DEVICES",
+    "CUDA_VISIBLE_DEVICES",
+)
 
 
 @dataclass(frozen=True)
@@ -45,31 +59,6 @@ def reason(error: Exception) -> str:
     return text if isinstance(error, SpecmgrError) else f"{type(error).__name__}: {text}"
 
 
-_COMPILER, _RUNTIME = "iree-base-compiler", "iree-base-runtime"
-_PACKAGES = (
-    _COMPILER,
-    _RUNTIME,
-    "hip-python",
-    "rocm-sdk-core",
-    "cuda-bindings",
-    "nvidia-cuda-nvcc",
-    "numpy",
-    "ray",
-)
-_VARIABLES = (
-    "ROCM_PATH",
-    "ROCM_HOME",
-    "IREE_HIP_DYLIB_PATH",
-    "LD_LIBRARY_PATH",
-    "LD_PRELOAD",
-    "HSA_OVERRIDE_GFX_VERSION",
-    "ROCR_VISIBLE_DEVICES",
-    "HIP_VISIBLE_DEVICES",
-    "CUDA_VISIBLE_DEVICES",
-)
-_REINSTALL = f"run `pip install --force-reinstall {_COMPILER}=={{0}} {_RUNTIME}=={{0}}`"
-
-
 def describe_installation() -> list[DoctorCheck]:
     system = platform.system()
     with contextlib.suppress(OSError, KeyError):
@@ -77,19 +66,19 @@ def describe_installation() -> list[DoctorCheck]:
     machine = f"{system}, kernel {platform.release()}, {platform.machine()}"
     packages = (f"{name} {version}" for name in _PACKAGES if (version := _installed_version(name)))
     variables = [f"{name}={os.environ[name]}" for name in _VARIABLES if name in os.environ]
+    environment = " ".join(variables) or "no variable that steers a GPU's libraries is set"
     return [
         DoctorCheck("specmgr", "ok", f"{__version__}, with Python {platform.python_version()}, on {machine}"),
         DoctorCheck("packages", "ok", ", ".join(packages)),
-        DoctorCheck(
-            "environment", "ok", " ".join(variables) or "no variable that steers a GPU's libraries is set"
-        ),
+        DoctorCheck("environment", "ok", environment),
     ]
 
 
 def check_iree(worker: Worker[object]) -> list[DoctorCheck]:
-    """Import the compiler and the runtime in a child process, since a bad build can crash the one that does."""
+    """Check the compiler and the runtime in a child process, which a bad build can crash, and then the release."""
     version = _installed_version(_COMPILER)
-    cure = _REINSTALL.format(version) if version else "install specmgr again with pip, which brings IREE"
+    reinstall = f"run `pip install --force-reinstall {_COMPILER}=={version} {_RUNTIME}=={version}`"
+    cure = reinstall if version else "install specmgr again with pip, which brings IREE"
     checks = []
     for name, check in (("compiler", _check_compiler), ("runtime", _check_runtime)):
         try:
@@ -99,10 +88,12 @@ def check_iree(worker: Worker[object]) -> list[DoctorCheck]:
         except Exception as error:
             problem = f"IREE's {name} cannot be imported: {reason(error)}"
             checks.append(DoctorCheck(name, "error", f"{problem}; {cure}"))
+    if all(check.status != "error" for check in checks):
+        checks.append(_check_release())
     return checks
 
 
-def check_release() -> DoctorCheck:
+def _check_release() -> DoctorCheck:
     """Check that IREE is a tested release, or passes the self-test. This imports its compiler."""
     from specmgr.commands.release_check import release_warning
 
@@ -122,9 +113,8 @@ def _check_compiler(_: object) -> DoctorCheck:
 
 def _check_runtime(_: object) -> DoctorCheck:
     importlib.import_module("iree.runtime")
-    return DoctorCheck(
-        "runtime", "ok", f"IREE {_installed_version(_RUNTIME) or 'from a build of its source'}"
-    )
+    version = _installed_version(_RUNTIME) or "from a build of its source"
+    return DoctorCheck("runtime", "ok", f"IREE {version}")
 
 
 def _installed_version(package: str) -> str | None:

@@ -1,4 +1,4 @@
-"""Take one device through the steps that `tune` relies on, and name the cure for the one that fails."""
+"""Take one device through the steps that `tune` relies on, and say what to do about a step that fails."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -22,6 +22,8 @@ from specmgr.model.extract import Selection
 from specmgr.specs.build import Build
 
 _Finding = tuple[CheckStatus, str]
+_Step = tuple[str, Callable[[], _Finding], str, str]
+"""A step's name, its function, the step that it needs, and what to do if it fails."""
 
 _NOTABLE_SPREAD = 1.1
 # The timer never reports less than a nanosecond, and no launch takes as little as this.
@@ -82,20 +84,19 @@ class _DeviceTest:
         vendor = "cpu" if backend == "cpu" else Target.parse(device.arch).backend
         self._target = Target.for_device(vendor, device.arch)
 
-    def steps(self) -> list[tuple[str, Callable[[], _Finding], str, str]]:
-        """Return each step's name, its function, the step that it needs, and what to do if it fails."""
-        profiler = [
-            ("rocprofv3", self._profile, "compare", "use the default timer, or the rocprofv3 of this ROCm")
-        ]
-        return [
+    def steps(self) -> list[_Step]:
+        steps: list[_Step] = [
             ("compile", self._compile, "", _REPORT),
             ("launch", self._launch, "compile", f"stop other programs that hold its memory, or {_UPGRADE}"),
             ("compare", self._compare, "launch", f"do not tune on this device; {_UPGRADE}"),
             ("time", self._time, "compare", _UPGRADE),
             ("flush", self._flush, "time", f"use `--flush none`; {_UPGRADE}"),
             ("model", self._run_model, "compile", _UPGRADE),
-            *(profiler if self._backend == "hip" else []),
         ]
+        if self._backend == "hip":
+            cure = "use the default timer, or the rocprofv3 of this ROCm"
+            steps.append(("rocprofv3", self._profile, "compare", cure))
+        return steps
 
     def _compile(self) -> _Finding:
         target, arch = self._target, self._device.arch
@@ -106,17 +107,17 @@ class _DeviceTest:
         try:
             compiler, chip = start_compiler(target)
         except InputError:
-            return (
-                unusable,
-                f"IREE {COMPILER_VERSION} does not know the chip {arch}; {_UNKNOWN_CHIP[target.backend]}",
-            )
+            cure = _UNKNOWN_CHIP[target.backend]
+            return unusable, f"IREE {COMPILER_VERSION} does not know the chip {arch}; {cure}"
         settings = BuildSettings(target.backend, target.flags, arch, STEP_TIMEOUT_S)
         source = Source("<self-test>", MODEL.encode())
         with contextlib.closing(Lowerings(source, chip, Selection(), settings, compiler)) as lowerings:
             model = lowerings.lower(Build.of(target.flags))
             self._dispatch = model.lowering.dispatches[0]
-            arguments = (Candidate(self._dispatch, DEFAULT), target.backend, arch, True)
-            self._artifact = compiler.call(compile_candidate, *arguments, timeout_s=STEP_TIMEOUT_S)
+            default = Candidate(self._dispatch, DEFAULT)
+            self._artifact = compiler.call(
+                compile_candidate, default, target.backend, arch, True, timeout_s=STEP_TIMEOUT_S
+            )
             build = model.build(None, timeout_s=STEP_TIMEOUT_S)
         if build.vmfb is None:
             raise SpecmgrError(build.fault)
@@ -128,10 +129,8 @@ class _DeviceTest:
         return "ok", self._dispatch.name
 
     def _compare(self) -> _Finding:
-        return (
-            "ok",
-            f"all {self._kernels.call(FirstDispatch.compare, timeout_s=STEP_TIMEOUT_S)} results equal NumPy's",
-        )
+        count = self._kernels.call(FirstDispatch.compare, timeout_s=STEP_TIMEOUT_S)
+        return "ok", f"all {count} results equal NumPy's"
 
     def _time(self) -> _Finding:
         times_us = self._kernels.call(FirstDispatch.time_twice, timeout_s=STEP_TIMEOUT_S)
@@ -139,10 +138,8 @@ class _DeviceTest:
             raise DeviceError("the device's events measure no time")
         message = "{:.1f} us, and then {:.1f} us".format(*times_us)
         if max(times_us) > _NOTABLE_SPREAD * min(times_us):
-            return (
-                "warning",
-                f"{message}; the device is busy or its clock is changing, so stop other programs on it",
-            )
+            cause = "the device is busy or its clock is changing"
+            return "warning", f"{message}; {cause}, so stop other programs on it"
         return "ok", message
 
     def _flush(self) -> _Finding:
@@ -156,8 +153,10 @@ class _DeviceTest:
 
     def _run_model(self) -> _Finding:
         self._kernels.close()
-        arguments = (self._target.backend, self._ordinal, self._vmfb)
-        count = self._others.call(run_whole_model, *arguments, timeout_s=STEP_TIMEOUT_S)
+        backend = self._target.backend
+        count = self._others.call(
+            run_whole_model, backend, self._ordinal, self._vmfb, timeout_s=STEP_TIMEOUT_S
+        )
         return "ok", f"in IREE's runtime, all {count} results equal NumPy's"
 
     def _profile(self) -> _Finding:

@@ -1,4 +1,4 @@
-"""The model that the self-test runs, and what a device's worker does with it.
+"""The model that `doctor` runs, and the code that runs it in a device's worker.
 
 Its inputs are small integers, so every sum is exact in any order and the results must equal NumPy's.
 """
@@ -39,7 +39,7 @@ _PAGE_BYTES = 4096
 
 
 class FirstDispatch:
-    """Lives in a child process, and launches the model's first matmul as `tune` launches a candidate."""
+    """Launches the model's first matmul in a child process, as `tune` launches a candidate."""
 
     def __init__(self, backend: Backend, ordinal: int) -> None:
         self._device = open_device(backend, ordinal, flushes=True)
@@ -55,9 +55,8 @@ class FirstDispatch:
                 self._output = (address, tensor.size_bytes)
             else:
                 device.write(address, inputs[tensor.size_bytes].ravel().view(np.uint8))
-        self._run = self._loaded.enter_context(
-            device.load(artifact.code, artifact.kernels[0], launch, buffers)
-        )
+        loaded = device.load(artifact.code, artifact.kernels[0], launch, buffers)
+        self._run = self._loaded.enter_context(loaded)
         self._launch_once()
 
     def compare(self) -> int:
@@ -69,7 +68,7 @@ class FirstDispatch:
             return [statistics.median(timer.do_bench(self._run)) for _ in range(2)]
 
     def flush(self) -> tuple[str, ...]:
-        """See that a flush reaches both ends of its buffer and leaves the kernel right. Return what it lacks."""
+        """Check that a flush fills its whole buffer and leaves the kernel correct. Return the device's warnings."""
         device, size = self._device, self._device.info.last_level_cache_bytes
         start = device.allocate(size)
         ends = (start, start + size - _PAGE_BYTES)

@@ -4,20 +4,51 @@ import csv
 import io
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib import resources
 from pathlib import Path, PurePath
 from string import Template
 from typing import Any, Literal
 
-from specmgr.commands.report.figures import FEWEST_TRIALS, config_texts, dots_for_each, summarize
-from specmgr.commands.report.load import DispatchTrials, read_run
-from specmgr.core.errors import require_choice
+from specmgr.commands.report.figures import FEWEST_TRIALS, DispatchTrials, config_texts, summarize
+from specmgr.core.errors import InputError, require_choice
 from specmgr.core.files import StrPath
 from specmgr.core.records import DEFAULT
 from specmgr.iree.configs import knob_tables
 from specmgr.results import CheckBasis, check_words, short_names
-from specmgr.store import Store, StoredRun, default_path
+from specmgr.store import Store, StoredRun, StoredTrial, StoredWinner, default_path, latest_trials
+from specmgr.store.cache import calibrated
+
+# The columns of the CSV file and the keys of the JSON, each with its value for a dispatch and one of its trials.
+_COLUMNS: Mapping[str, Callable[[DispatchTrials, StoredTrial], object]] = {
+    "dispatch": lambda d, s: d.name,
+    "kind": lambda d, s: d.kind,
+    "calls": lambda d, s: d.calls,
+    "run": lambda d, s: s.run,
+    "elapsed_s": lambda d, s: s.elapsed_s,
+    "default": lambda d, s: s.trial.config == DEFAULT,
+    "status": lambda d, s: s.trial.status,
+    "median_us": lambda d, s: s.trial.median_us,
+    "samples": lambda d, s: s.trial.samples,
+    "registers": lambda d, s: s.trial.resources.registers,
+    "spill_bytes": lambda d, s: s.trial.resources.spill_bytes,
+    "shared_bytes": lambda d, s: s.trial.resources.shared_bytes,
+    "compile_s": lambda d, s: s.trial.compile_s,
+    "device": lambda d, s: s.trial.device,
+    "message": lambda d, s: s.trial.message,
+    "knobs": lambda d, s: s.trial.config.knobs,
+    "config": lambda d, s: d.default_config if s.trial.config == DEFAULT else s.trial.config.text,
+    "generator": lambda d, s: s.trial.config.generator,
+}
+_RUNS_LISTED = 5
+# The dispatches share the dots of a page evenly, within these bounds for each.
+_MOST_DOTS_ON_A_PAGE = 8_000
+_FEWEST_DOTS, _MOST_DOTS = 30, 300
+# A spreadsheet takes text that starts like this for a formula, a number or a date.
+_NOT_PLAIN_TEXT = re.compile(r"[=+\-@\s\d.']")
+# Each script uses those before it.
+_SCRIPTS = ("text.js", "charts.js", "roofline.js", "overview.js", "config.js", "detail.js", "page.js")
 
 
 def report(
@@ -27,59 +58,71 @@ def report(
 
     `db` is by default the store that `tune` uses. `run` is a `TuneResult.run`, and by default the latest.
     """
-    writers = {"html": to_html, "csv": to_csv, "json": to_json}
+    writers = {"html": _to_html, "csv": _to_csv, "json": _to_json}
     require_choice("format", format, list(writers))
     with Store(Path(db or default_path()), read_only=True) as store:
-        found, dispatches = read_run(store, run)
+        found, dispatches = _read_run(store, run)
     return writers[format](found, dispatches)
 
 
-_COLUMNS = (
-    *("dispatch", "kind", "calls", "run", "elapsed_s", "default", "status", "median_us", "samples"),
-    *(
-        "registers",
-        "spill_bytes",
-        "shared_bytes",
-        "compile_s",
-        "device",
-        "message",
-        "knobs",
-        "config",
-        "generator",
-    ),
-)
+def _read_run(store: Store, number: int | None) -> tuple[StoredRun, list[DispatchTrials]]:
+    """Return a run, and each of its dispatches with the trials that the run made or reused."""
+    run = _choose_run(store, number)
+    results = {result["name"]: result for result in run.result["dispatches"]} if run.result else {}
+    winners, dispatches = defaultdict[str, list[StoredWinner]](list), []
+    for won in store.confirmed([d.get(key, "") for d in run.dispatches for key in ("key", "repaired_key")]):
+        if won.run < run.id:
+            winners[won.dispatch_key].append(won)
+    for listed in run.dispatches:
+        name, result = listed["name"], results.get(listed["name"], {})
+        reuses = result.get("reused", True)  # A run that did not end does not say, and most runs do.
+        repaired, plain = (
+            [
+                found
+                for key in (listed.get(f"format_1_{which}", ""), listed.get(which, ""))
+                for found in store.trials(key, name)
+                if found.run == run.id or (reuses and found.run < run.id)
+            ]
+            for which in ("repaired_key", "key")
+        )
+        # Show what the run saw: earlier runs' times as their races corrected them, and its own uncorrected.
+        raced = winners[listed.get("repaired_key" if repaired else "key", "")]
+        stored = latest_trials(calibrated(repaired or plain, raced))
+        kind, calls, default = listed["kind"], listed["calls"], listed["default"]
+        dispatches.append(DispatchTrials(name, kind, calls, default, result, stored))
+    return run, dispatches
 
-# A spreadsheet takes text that starts like this for a formula, a number or a date.
-_NOT_PLAIN_TEXT = re.compile(r"[=+\-@\s\d.']")
+
+def _choose_run(store: Store, number: int | None) -> StoredRun:
+    runs = store.runs()
+    if not runs:
+        raise InputError(f"the results store {store.path} has no runs; run `specmgr tune` first")
+    if number is None:
+        return runs[-1]
+    for run in runs:
+        if run.id == number:
+            return run
+    latest = ", ".join(f"{run.id} ({run.model})" for run in runs[-_RUNS_LISTED:])
+    raise InputError(f"the results store {store.path} has no run {number}; its latest are {latest}")
 
 
-def to_json(run: StoredRun, dispatches: Sequence[DispatchTrials]) -> str:
-    trials = [dict(zip(_COLUMNS, row, strict=True)) for row in _rows(dispatches)]
+def _to_json(run: StoredRun, dispatches: Sequence[DispatchTrials]) -> str:
     about = {"run": run.id, "started": run.started, "model": run.model, "setup": run.setup}
-    return json.dumps(about | {"trials": trials}) + "\n"
+    return json.dumps(about | {"trials": list(_rows(dispatches))}) + "\n"
 
 
-def to_csv(run: StoredRun, dispatches: Sequence[DispatchTrials]) -> str:
+def _to_csv(run: StoredRun, dispatches: Sequence[DispatchTrials]) -> str:
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(_COLUMNS)
-    writer.writerows(map(_cell, row) for row in _rows(dispatches))
+    writer.writerows(map(_cell, row.values()) for row in _rows(dispatches))
     return text.getvalue()
 
 
-def _rows(dispatches: Sequence[DispatchTrials]) -> Iterator[tuple[object, ...]]:
+def _rows(dispatches: Sequence[DispatchTrials]) -> Iterator[dict[str, object]]:
     for dispatch in dispatches:
         for stored in dispatch.stored:
-            trial, used = stored.trial, stored.trial.resources
-            is_default = trial.config == DEFAULT
-            yield (
-                *(dispatch.name, dispatch.kind, dispatch.calls, stored.run, stored.elapsed_s),
-                *(is_default, trial.status, trial.median_us, trial.samples),
-                *(used.registers, used.spill_bytes, used.shared_bytes),
-                *(trial.compile_s, trial.device, trial.message, trial.config.knobs),
-                dispatch.default_config if is_default else trial.config.text,
-                trial.config.generator,
-            )
+            yield {column: value(dispatch, stored) for column, value in _COLUMNS.items()}
 
 
 def _cell(value: object) -> object:
@@ -88,14 +131,11 @@ def _cell(value: object) -> object:
     return f"'{value}" if isinstance(value, str) and _NOT_PLAIN_TEXT.match(value) else value
 
 
-# Each script uses those before it.
-_SCRIPTS = ("text.js", "charts.js", "roofline.js", "overview.js", "config.js", "detail.js", "page.js")
-
-
-def to_html(run: StoredRun, dispatches: Sequence[DispatchTrials]) -> str:
+def _to_html(run: StoredRun, dispatches: Sequence[DispatchTrials]) -> str:
     from plotly.offline import get_plotlyjs  # type: ignore[import-untyped]
 
-    most_dots = dots_for_each(sum(len(dispatch.stored) > 1 for dispatch in dispatches))
+    charts = sum(len(dispatch.stored) > 1 for dispatch in dispatches)
+    most_dots = min(max(_MOST_DOTS_ON_A_PAGE // max(charts, 1), _FEWEST_DOTS), _MOST_DOTS)
     labels = short_names([dispatch.name for dispatch in dispatches])
     summaries = [summarize(d, run.id, most_dots) | {"label": labels[d.name]} for d in dispatches]
     data = {

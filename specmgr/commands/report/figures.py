@@ -11,10 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from specmgr.commands.report.load import DispatchTrials
 from specmgr.core.records import DEFAULT, Knobs, Trial
 from specmgr.results import origin_label
 from specmgr.store import StoredTrial
+
+FEWEST_TRIALS = 8
+"""With fewer timed trials, no knob's effect is estimated."""
 
 _MOST_BINS = 40
 _MOST_KNOBS = 8
@@ -28,7 +30,40 @@ _FROM_RESULT = (
 )
 
 
+_MEASURES: tuple[Callable[[StoredTrial], float | None], ...] = (
+    lambda stored: stored.trial.median_us,
+    lambda stored: stored.elapsed_s,
+    lambda stored: stored.trial.resources.registers,
+    lambda stored: stored.trial.resources.spill_bytes,
+)
+
+
+@dataclass(frozen=True)
+class DispatchTrials:
+    """A dispatch of a stored run, with its trials."""
+
+    name: str
+    kind: str
+    calls: int
+    default_config: str
+    result: Mapping[str, Any]
+    """Its `DispatchResult`, which is empty if the run did not end."""
+    stored: Sequence[StoredTrial]
+
+
+@dataclass(frozen=True)
+class Effect:
+    """How much one knob matters."""
+
+    knob: str
+    share: float
+    """Its share of the variance of log time, less what chance alone would give a knob with as many values."""
+    best_value: str
+    """The value whose trials have the lowest mean."""
+
+
 def summarize(dispatch: DispatchTrials, run: int, most_dots: int) -> dict[str, Any]:
+    """Return the data that the page has for one dispatch, with at most `most_dots` trials to draw."""
     result, trials = dispatch.result, [stored.trial for stored in dispatch.stored]
     timed = [(trial, trial.median_us) for trial in trials if trial.median_us]
     candidates = [(trial, time_us) for trial, time_us in timed if trial.config != DEFAULT]
@@ -70,63 +105,6 @@ def config_texts(summary: Mapping[str, Any]) -> Iterator[str]:
     return filter(None, (summary["default"], summary["winner"], *others))
 
 
-def _progress(trials: Sequence[StoredTrial], run: int) -> list[tuple[float, float]]:
-    """Return the best time so far, at each moment that it fell, and at the last trial."""
-    timed = sorted((elapsed_s(s, run), s.trial.median_us) for s in trials if s.trial.median_us)
-    # The default is timed before any candidate, but only its latest timing is kept, and --pipeline times it twice.
-    defaults = [(timed[0][0], us) for s in trials if s.trial.config == DEFAULT and (us := s.trial.median_us)]
-    steps = sorted([*defaults, *timed])[:1]
-    for at_s, time_us in timed:
-        if time_us < steps[-1][1]:
-            steps.append((at_s, time_us))
-    return [*steps, (timed[-1][0], steps[-1][1])] if steps else []
-
-
-def _spread(times_us: Sequence[float]) -> dict[str, list[float]] | None:
-    """Return a histogram whose bins are even on a logarithmic axis."""
-    if not times_us:
-        return None
-    low, high = min(times_us) / 1.01, max(times_us) * 1.01
-    edges = np.geomspace(low, high, min(2 * math.isqrt(len(times_us)) + 4, _MOST_BINS) + 1)
-    return {"edges_us": edges.round(4).tolist(), "counts": np.histogram(times_us, edges)[0].tolist()}
-
-
-def _failures(trials: Sequence[Trial]) -> list[dict[str, Any]]:
-    """Return each cause with its first trial as the example. Messages that differ only in numbers have one cause."""
-    causes: dict[tuple[str, str], list[Trial]] = defaultdict(list)
-    for trial in trials:
-        if trial.status not in _NO_FAILURE:
-            causes[trial.status, _NUMBER.sub("N", trial.message.partition("\n")[0])].append(trial)
-    groups = sorted(causes.values(), key=lambda own: -len(own))
-    rows = [
-        _cause(own[0].status, len(own), own[0].message, own[0].config.text) for own in groups[:_MOST_CAUSES]
-    ]
-    if rest := groups[_MOST_CAUSES:]:
-        rows.append(_cause("others", sum(map(len, rest)), f"{len(rest)} rarer causes", ""))
-    return rows
-
-
-def _cause(status: str, count: int, message: str, config: str) -> dict[str, Any]:
-    return {"status": status, "count": count, "message": message, "config": config}
-
-
-_MOST_ON_A_PAGE = 8_000
-_MOST_FOR_A_DISPATCH = 300
-_FEWEST_FOR_A_DISPATCH = 30
-
-_MEASURES: tuple[Callable[[StoredTrial], float | None], ...] = (
-    lambda stored: stored.trial.median_us,
-    lambda stored: stored.elapsed_s,
-    lambda stored: stored.trial.resources.registers,
-    lambda stored: stored.trial.resources.spill_bytes,
-)
-
-
-def dots_for_each(dispatches: int) -> int:
-    """Return how many dots each of so many dispatches may have."""
-    return min(max(_MOST_ON_A_PAGE // max(dispatches, 1), _FEWEST_FOR_A_DISPATCH), _MOST_FOR_A_DISPATCH)
-
-
 def drawable(trials: Sequence[StoredTrial]) -> list[StoredTrial]:
     """Return the trials that were timed, or that were compiled and not run, the fastest first."""
     found = [s for s in trials if s.trial.median_us or s.trial.status in ("compiled", "spills")]
@@ -147,37 +125,18 @@ def sample(trials: Sequence[StoredTrial], winner: str | None, most: int) -> list
     return [trials[i] for i in sorted(kept)]
 
 
-def elapsed_s(stored: StoredTrial, run: int) -> float:
-    """Return when a trial ended in this run. One that was reused counts from the start."""
-    return round(stored.elapsed_s, 2) if stored.run == run else 0.0
-
-
 def as_dot(stored: StoredTrial, run: int, default: str, winner: str | None) -> dict[str, Any]:
     trial = stored.trial
     is_default = trial.config == DEFAULT
     return {
         "role": "default" if is_default else "winner" if trial.config.text == winner else "candidate",
         "status": trial.status,
-        "elapsed_s": elapsed_s(stored, run),
+        "elapsed_s": _elapsed_s(stored, run),
         "us": trial.median_us and round(trial.median_us, 3),
         "registers": trial.resources.registers,
         "spill_bytes": trial.resources.spill_bytes,
         "config": default if is_default else trial.config.text,
     }
-
-
-FEWEST_TRIALS = 8
-
-
-@dataclass(frozen=True)
-class Effect:
-    """How much one knob matters."""
-
-    knob: str
-    share: float
-    """Of the variance of log time, less what chance alone would give a knob with as many values."""
-    best_value: str
-    """The one with the lowest mean."""
 
 
 def knob_effects(timed: Sequence[tuple[Knobs, float]]) -> list[Effect]:
@@ -204,3 +163,46 @@ def knob_effects(timed: Sequence[tuple[Knobs, float]]) -> list[Effect]:
             best = min((offset / count, value) for value, (offset, count) in sums.items())[1]
             effects.append(Effect(name if loop is None else f"{name}[{loop}]", share, best))
     return sorted(effects, key=lambda effect: -effect.share)
+
+
+def _elapsed_s(stored: StoredTrial, run: int) -> float:
+    """Return when a trial ended in this run. One that was reused counts from the start."""
+    return round(stored.elapsed_s, 2) if stored.run == run else 0.0
+
+
+def _progress(trials: Sequence[StoredTrial], run: int) -> list[tuple[float, float]]:
+    """Return the best time so far, at each moment that it fell, and at the last trial."""
+    timed = sorted((_elapsed_s(s, run), s.trial.median_us) for s in trials if s.trial.median_us)
+    # The default is timed before any candidate, but only its latest timing is kept, and --pipeline times it twice.
+    defaults = [(timed[0][0], us) for s in trials if s.trial.config == DEFAULT and (us := s.trial.median_us)]
+    steps = sorted([*defaults, *timed])[:1]
+    for at_s, time_us in timed:
+        if time_us < steps[-1][1]:
+            steps.append((at_s, time_us))
+    return [*steps, (timed[-1][0], steps[-1][1])] if steps else []
+
+
+def _spread(times_us: Sequence[float]) -> dict[str, list[float]] | None:
+    """Return a histogram whose bins are even on a logarithmic axis."""
+    if not times_us:
+        return None
+    low, high = min(times_us) / 1.01, max(times_us) * 1.01
+    edges = np.geomspace(low, high, min(2 * math.isqrt(len(times_us)) + 4, _MOST_BINS) + 1)
+    return {"edges_us": edges.round(4).tolist(), "counts": np.histogram(times_us, edges)[0].tolist()}
+
+
+def _failures(trials: Sequence[Trial]) -> list[dict[str, Any]]:
+    """Return each cause with its first trial as the example. Messages that differ only in numbers have one cause."""
+    causes: dict[tuple[str, str], list[Trial]] = defaultdict(list)
+    for trial in trials:
+        if trial.status not in _NO_FAILURE:
+            causes[trial.status, _NUMBER.sub("N", trial.message.partition("\n")[0])].append(trial)
+    groups = sorted(causes.values(), key=lambda own: -len(own))
+    rows = [_cause(g[0].status, len(g), g[0].message, g[0].config.text) for g in groups[:_MOST_CAUSES]]
+    if rest := groups[_MOST_CAUSES:]:
+        rows.append(_cause("others", sum(map(len, rest)), f"{len(rest)} rarer causes", ""))
+    return rows
+
+
+def _cause(status: str, count: int, message: str, config: str) -> dict[str, Any]:
+    return {"status": status, "count": count, "message": message, "config": config}

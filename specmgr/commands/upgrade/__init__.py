@@ -56,10 +56,8 @@ class UpgradedSpec:
     @property
     def diff(self) -> str:
         name = printable(self.file)
-        old, new = (
-            [f"{line}\n" for line in t.removesuffix("\n").split("\n")]
-            for t in (self.original, self.text or self.original)
-        )
+        texts = (self.original, self.text or self.original)
+        old, new = ([f"{line}\n" for line in text.removesuffix("\n").split("\n")] for text in texts)
         return "".join(difflib.unified_diff(old, new, name, name))
 
 
@@ -74,7 +72,7 @@ class UpgradeResult:
 
 @dataclass
 class _Upgrading:
-    """One spec on its way: its draft, and the result of each rule's test."""
+    """A spec that is being upgraded: its draft, and the result of each rule's test."""
 
     source: Source
     original: str
@@ -89,6 +87,7 @@ class _Upgrading:
         return Outline(self.draft.text).without({f"@{name}" for name in gone})
 
     def keeps(self, rule: DraftRule) -> bool:
+        """Whether a rule stays. A variant must be proved, and its original must not be dead."""
         if rule.variant_of:
             own, original = self.results[rule.name], self.results[rule.variant_of]
             return own.outcome == "proved" and original.outcome != "dead"
@@ -144,8 +143,7 @@ def _drafted(worker: Worker[Compiler], source: Source) -> _Upgrading:
     if not original or '"transform.named_sequence"(' in original:
         original = worker.call(as_text, source)
     draft = worker.call(write_draft, source.name, original.replace("\r\n", "\n"))
-    reason = "its matcher does not fix an op to configure; --model can prove it"
-    no_sample = RuleTestResult("unproved", reason)
+    no_sample = RuleTestResult("unproved", "its matcher does not fix an op to configure", needs_model=True)
     return _Upgrading(source, original, draft, {rule.name: no_sample for rule in draft.rules})
 
 
@@ -166,7 +164,8 @@ def _test_on_model(work: _Upgrading, model: Source, target: Target, flags: Flags
             sources = [Source(work.source.name, text.encode(errors="surrogateescape"))]
             result, choices = worker.call(inspect, sources, model, chip, target.name)
             failures = [found for found in result.findings if found.code == "compile-error"]
-            failures += compile_findings(worker, model, sources, choices) if choices is not None else []
+            if choices is not None:
+                failures += compile_findings(worker, model, sources, choices)
             for found in failures:
                 if found.rule is None:
                     raise SpecmgrError(str(found))
@@ -179,11 +178,13 @@ def _test_on_model(work: _Upgrading, model: Source, target: Target, flags: Flags
 
 def _with_model(tested: RuleTestResult, matches: Sequence[str], model: Source) -> RuleTestResult:
     if not matches:
-        return RuleTestResult(
-            tested.outcome, f"{tested.reason.partition('; --model')[0]}; applies to nothing in {model.name}"
-        )
+        return RuleTestResult(tested.outcome, f"{tested.reason}; applies to nothing in {model.name}")
     reason = f"matches and compiles in {model.name}: {', '.join(matches)}"
     return RuleTestResult("proved", f"{tested.reason}; {reason}" if tested.outcome == "proved" else reason)
+
+
+def _explanation(tested: RuleTestResult) -> str:
+    return f"{tested.reason}; --model can prove it" if tested.needs_model else tested.reason
 
 
 def _report(work: _Upgrading, drop_dead: bool) -> UpgradedSpec:
@@ -201,10 +202,10 @@ def _report(work: _Upgrading, drop_dead: bool) -> UpgradedSpec:
         old, new = ([o.source(block) for block in o.blocks_of_rule(f"@{rule.name}")] for o in (before, after))
         outcome, proved = tested.outcome, tested.outcome == "proved"
         status: RuleStatus = "retune" if outcome == "dead" else "unchanged" if old == new else outcome
-        reason = tested.reason
+        reason = _explanation(tested)
         if (variant := variants.get(rule.name)) and status != "retune":
             added = f"added @{variant.name}" if work.keeps(variant) else "could not add a rule"
-            reason += f"; {added} for collapsed batch dimensions: {work.results[variant.name].reason}"
+            reason += f"; {added} for collapsed batch dimensions: {_explanation(work.results[variant.name])}"
         reports.append(RuleReport(rule.name, line(rule.name), rule.kind, status, proved, reason))
     text = work.surviving() if drop_dead or all(report.status != "retune" for report in reports) else None
     if text is not None and "\r\n" in work.original:

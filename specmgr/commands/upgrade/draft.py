@@ -52,9 +52,11 @@ def as_text(compiler: Compiler, source: Source) -> str:
 
 
 def write_draft(compiler: Compiler, file: str, text: str) -> Draft:
+    """Migrate and rewrite a spec's text, cut out the rules that cannot be saved, and make tests for the rest."""
     text, applied = migrate(text)
     draft = Draft(with_current_guards(text), [migration.name for migration, _ in applied], {}, [])
-    draft.changes += ["target-guards"] * (draft.text != text)
+    if draft.text != text:
+        draft.changes.append("target-guards")
     with compiler.context:
         if (spec := _load(compiler, file, draft)) is None:
             return draft
@@ -168,13 +170,15 @@ def _mark_entry(outline: Outline, spec: Spec) -> Iterator[NamedEdit]:
     if head["more"]:
         yield "entry-point", Edit(head.end(), head.end(), f"{ENTRY_MARK}, ")
     place = head.start("more") if head["more"] else head.end()
-    added = f" -> {ANY_OP}" * (not head["results"]) + f" attributes {{{ENTRY_MARK}}}" * (not head["more"])
-    yield "entry-point", Edit(place, place, added)
+    results = "" if head["results"] else f" -> {ANY_OP}"
+    attributes = "" if head["more"] else f" attributes {{{ENTRY_MARK}}}"
+    yield "entry-point", Edit(place, place, results + attributes)
     if head["results"]:
         return
     root = head["root"]
-    walks = text.find(rf"(?:({VALUE})\s*=\s*)?\btransform\.foreach_match\b", head.end(), block.end)
-    for foreach in list(walks)[-1:]:
+    walks = list(text.find(rf"(?:({VALUE})\s*=\s*)?\btransform\.foreach_match\b", head.end(), block.end))
+    if walks:
+        foreach = walks[-1]
         root = foreach[1] or "%configured_func"
         if not foreach[1]:
             yield "entry-point", Edit(foreach.start(), foreach.start(), f"{root} = ")

@@ -30,22 +30,92 @@ from specmgr.specs.matcher import Matcher, Sizes, Traits, example_traits, maps_o
 from specmgr.specs.spec import Rule, reachable
 from specmgr.specs.write import laid_out, sequence
 
+SUFFIX = "_collapsed"
+"""Ends the name of a variant that `add_variant` adds."""
+
 _INITIALIZERS = ("tensor.empty", "linalg.fill", "arith.constant")
 _RANKS = {"matvec": (2, 1, 1), "vecmat": (1, 2, 1), "dot": (1, 1, 0), "matmul": (2, 2, 2), "batch": (3, 3, 3)}
+_COUNTS = ("subgroup_m_count", "subgroup_n_count")
+_MARKERS = ("attention_qk_matmul", "attention_pv_matmul")
+_DENORMAL_MODES = ('"preserve-sign"', '"positive-zero"')
+_CONFIG = r"#iree_gpu\.lowering_config\s*<\s*\{"
+_OLD_CPU_CONFIG = r"#iree_codegen\.lowering_config\s*<\s*tile_sizes\s*=\s*\["
+_VECTOR_LEVELS = ("vector_common_parallel", "vector_reduction", "vector_inner_parallel")
 
 NamedEdit = tuple[str, Edit]
 """An edit, after the name of the change that it is part of."""
+Loops = dict[str, tuple[int, ...]]
 
 
 def rewrite_matcher(
     compiler: Compiler, outline: Outline, rule: Rule, analysis: RuleAnalysis
 ) -> Iterator[NamedEdit]:
+    """Yield the edits that make a rule's matcher match its op as IREE now shows it to a spec."""
     on_gpu = "gpu" in config_families(rule.ops)
     for symbol in reachable([rule.matcher]):
         if block := outline.by_name.get(f"@{symbol.name}"):
-            yield from _dags(outline, block, find_ops(symbol.op, DAG_MATCH), on_gpu)
-            yield from _attention_matchers(outline, block)
-            yield from _names(compiler, outline, block, analysis, on_gpu)
+            yield from _rewrite_dags(outline, block, find_ops(symbol.op, DAG_MATCH), on_gpu)
+            yield from _rewrite_attention_matchers(outline, block)
+            yield from _rewrite_op_names(compiler, outline, block, analysis, on_gpu)
+
+
+def rewrite_keys(outline: Outline, blocks: list[Block], analysis: RuleAnalysis) -> Iterator[NamedEdit]:
+    """Rewrite the configs in these blocks, which are all for the op that the rule matches."""
+    text = outline.text
+    for block in blocks:
+        for match in text.find(r"\bthread_basis(?=\s*=)", block.start, block.end):
+            yield "lane-basis", Edit(*match.span(), "lane_basis")
+        for match in text.find(r"\bllvm_func_attrs\s*=\s*\{", block.start, block.end):
+            yield from (("denormal-mode", edit) for edit in _denormal_mode(text, match))
+        for match in text.find(r"\b(qk|pv)_attrs\s*=\s*\{", block.start, block.end):
+            yield from (("column-major", edit) for edit in _column_major(text, match.end() - 1))
+        if analysis.config and analysis.config.family == "cpu":
+            for match in text.find(_OLD_CPU_CONFIG, block.start, block.end):
+                yield from (("cpu-tile-levels", edit) for edit in _cpu_tile_levels(text, match))
+        for match in text.find(_CONFIG, block.start, block.end):
+            items = text.items(match.end() - 1)
+            if any(item.key in _COUNTS for item in items):
+                role = _role(outline, blocks, block, match.start())
+                yield from (("subgroup-basis", edit) for edit in _subgroup_basis(text, items, analysis, role))
+
+
+def add_variant(outline: Outline, rule: Rule, analysis: RuleAnalysis) -> list[Edit]:
+    """Add, after an old attention rule, a variant for the same op with its batch dimensions collapsed.
+
+    IREE now collapses them unless a fused neighbor stops it, so a model can need either rule.
+    There are no edits if the rule cannot have a variant.
+    """
+    name, block = rule.name + SUFFIX, outline.by_name.get(f"@{rule.name}")
+    count = len(analysis.sizes("workgroup"))
+    batch = attention_loops(analysis, count).get("batch", ()) if count > 5 else ()
+    extra = len(batch) - 1
+    if block is None or f"@{name}" in outline.by_name or extra < 1 or not _can_collapse(analysis, batch):
+        return []
+    types = list(map(str, rule.matcher.op.attributes["function_type"].value.results))
+    constants = [_collapsed_config(str(term.constant), count, extra) for term in analysis.yields[1:]]
+    body = [
+        f"{OP_GUARD} %op : {ANY_OP}",
+        *_collapsed(analysis.matcher, extra).checks(),
+        *(f"%config{i} = transform.param.constant {c} -> {types[i + 1]}" for i, c in enumerate(constants)),
+    ]
+    results = list(zip(["%op", *(f"%config{i}" for i in range(len(constants)))], types, strict=True))
+    variant = f"// {reference(rule.name)}, once IREE has collapsed the batch dimensions.\n"
+    variant += laid_out(sequence(name, body, {"%op": ANY_OP}, results))
+    indented = f"\n{variant}".replace("\n", f"\n{outline.indent(block.start)}")
+    edits = [Edit(block.end, block.end, f"\n{indented}")]
+    for pair in outline.pairs:
+        if pair.key == block.name:
+            listing = f",\n{outline.indent(pair.start)}{reference(name)} -> {reference(pair.value[1:])}"
+            edits.append(Edit(pair.end, pair.end, listing))
+    return edits
+
+
+def attention_loops(analysis: RuleAnalysis, count: int) -> Loops:
+    """Return an attention's loops by role. With no maps, assume the order that every frontend writes."""
+    if maps := maps_of(analysis.matcher.traits):
+        return roles_of("attention", maps[:5])
+    m, n, k1, k2 = range(count - 4, count)
+    return {"batch": tuple(range(m)), "m": (m,), "n": (n,), "k1": (k1,), "k2": (k2,)}
 
 
 def _structured(traits: Traits, value: str, handle: str, outline: Outline, block: Block, offset: int) -> str:
@@ -72,7 +142,7 @@ def _row_map(maps: list[Any]) -> Any:
     return affine_map(maps[0].n_dims, sorted(loop for loop in rows if loop is not None))
 
 
-def _dags(outline: Outline, block: Block, ops: list[Any], on_gpu: bool) -> Iterator[NamedEdit]:
+def _rewrite_dags(outline: Outline, block: Block, ops: list[Any], on_gpu: bool) -> Iterator[NamedEdit]:
     text = outline.text
     statement = rf"(?:{VALUE}(?::\d+)?\s*,?\s*)*=?\s*{DAG_MATCH}\s+(?P<value>{VALUE})\s*\{{"
     for op, match in zip(ops, text.find(rf"(?=[%t]){statement}", block.start, block.end), strict=False):
@@ -96,7 +166,7 @@ def _dags(outline: Outline, block: Block, ops: list[Any], on_gpu: bool) -> Itera
             yield name, Edit(match.start(), types.end(), new)
 
 
-def _attention_matchers(outline: Outline, block: Block) -> Iterator[NamedEdit]:
+def _rewrite_attention_matchers(outline: Outline, block: Block) -> Iterator[NamedEdit]:
     text = outline.text
     statement = (
         rf"\btransform\.iree\.match\.(?P<name>attention)\s+{VALUE}\s*,\s*query_type\s*=\s*(?P<query>\w+)[^\[]*?"
@@ -116,7 +186,7 @@ def _attention_matchers(outline: Outline, block: Block) -> Iterator[NamedEdit]:
         yield "online-attention", Edit(maps[-1].end, maps[-1].end, added)
 
 
-def _names(
+def _rewrite_op_names(
     compiler: Compiler, outline: Outline, block: Block, analysis: RuleAnalysis, on_gpu: bool
 ) -> Iterator[NamedEdit]:
     text = outline.text
@@ -154,7 +224,7 @@ def _named_traits(compiler: Compiler, name: str, analysis: RuleAnalysis) -> Trai
     taken = mma.types if mma else (None,) * 3
     types = [analysis.matcher.traits.get(f"operand {index} type", taken[index]) for index in range(3)]
     if layout := re.search(r"conv_(\d)d_(\w+)_(\w+)", name):
-        ranks = (len(layout[2]), len(layout[3]), len(layout[2]) + ("m" in layout[3]))
+        ranks = (len(layout[2]), len(layout[3]), len(layout[2]) + (1 if "m" in layout[3] else 0))
     else:
         ranks = _RANKS.get(name.removeprefix("linalg.").partition("_")[0], (0, 0, 0))
     if any(kind is None for kind in types):
@@ -167,44 +237,6 @@ def _named_traits(compiler: Compiler, name: str, analysis: RuleAnalysis) -> Trai
         return None
     traits = example_traits(top_level_ops(find_ops(module, "func.func")[0])[0])
     return traits if "kind" in traits else None
-
-
-_COUNTS = ("subgroup_m_count", "subgroup_n_count")
-_MARKERS = ("attention_qk_matmul", "attention_pv_matmul")
-_DENORMAL_MODES = ('"preserve-sign"', '"positive-zero"')
-_CONFIG = r"#iree_gpu\.lowering_config\s*<\s*\{"
-_OLD_CPU_CONFIG = r"#iree_codegen\.lowering_config\s*<\s*tile_sizes\s*=\s*\["
-_VECTOR_LEVELS = ("vector_common_parallel", "vector_reduction", "vector_inner_parallel")
-
-Loops = dict[str, tuple[int, ...]]
-
-
-def rewrite_keys(outline: Outline, blocks: list[Block], analysis: RuleAnalysis) -> Iterator[NamedEdit]:
-    """Rewrite the configs in these blocks, which are all for the op that the rule matches."""
-    text = outline.text
-    for block in blocks:
-        for match in text.find(r"\bthread_basis(?=\s*=)", block.start, block.end):
-            yield "lane-basis", Edit(*match.span(), "lane_basis")
-        for match in text.find(r"\bllvm_func_attrs\s*=\s*\{", block.start, block.end):
-            yield from (("denormal-mode", edit) for edit in _denormal_mode(text, match))
-        for match in text.find(r"\b(qk|pv)_attrs\s*=\s*\{", block.start, block.end):
-            yield from (("column-major", edit) for edit in _column_major(text, match.end() - 1))
-        if analysis.config and analysis.config.family == "cpu":
-            for match in text.find(_OLD_CPU_CONFIG, block.start, block.end):
-                yield from (("cpu-tile-levels", edit) for edit in _cpu_tile_levels(text, match))
-        for match in text.find(_CONFIG, block.start, block.end):
-            items = text.items(match.end() - 1)
-            if any(item.key in _COUNTS for item in items):
-                role = _role(outline, blocks, block, match.start())
-                yield from (("subgroup-basis", edit) for edit in _subgroup_basis(text, items, analysis, role))
-
-
-def attention_loops(analysis: RuleAnalysis, count: int) -> Loops:
-    """Return an attention's loops by role. With no maps, assume the order that every frontend writes."""
-    if maps := maps_of(analysis.matcher.traits):
-        return roles_of("attention", maps[:5])
-    m, n, k1, k2 = range(count - 4, count)
-    return {"batch": tuple(range(m)), "m": (m,), "n": (n,), "k1": (k1,), "k2": (k2,)}
 
 
 def _denormal_mode(text: Text, attributes: re.Match[str]) -> Iterator[Edit]:
@@ -235,7 +267,8 @@ def _column_major(text: Text, opening: int) -> Iterator[Edit]:
 def _cpu_tile_levels(text: Text, config: re.Match[str]) -> Iterator[Edit]:
     """Name the tile levels, which were known by their places in a list. Only a list of six had cache levels."""
     levels, end = text.items(config.end() - 1), text.closing(config.end() - 1)
-    names = ("distribution", *(("cache_parallel", "cache_reduction") * (len(levels) == 6)), *_VECTOR_LEVELS)
+    cache_levels = ("cache_parallel", "cache_reduction") if len(levels) == 6 else ()
+    names = ("distribution", *cache_levels, *_VECTOR_LEVELS)
     if len(levels) <= len(names) and all(level.value.startswith("[") for level in levels):
         yield Edit(*config.span(), "#iree_cpu.lowering_config<")
         named = zip(levels, names, strict=False)
@@ -295,41 +328,6 @@ def _matmul_loops(analysis: RuleAnalysis, tiles: list[int], role: str) -> Loops:
     return {"m": tiled[:-1], "n": tiled[-1:]}
 
 
-# Add a variant of an old attention rule, for the same op with its batch dimensions collapsed.
-#
-# IREE now collapses them unless a fused neighbor stops it, so a model can need either rule.
-
-
-SUFFIX = "_collapsed"
-
-
-def add_variant(outline: Outline, rule: Rule, analysis: RuleAnalysis) -> list[Edit]:
-    """Return the edits that put the variant after the rule, or none if the rule cannot have one."""
-    name, block = rule.name + SUFFIX, outline.by_name.get(f"@{rule.name}")
-    count = len(analysis.sizes("workgroup"))
-    batch = attention_loops(analysis, count).get("batch", ()) if count > 5 else ()
-    extra = len(batch) - 1
-    if block is None or f"@{name}" in outline.by_name or extra < 1 or not _can_collapse(analysis, batch):
-        return []
-    types = list(map(str, rule.matcher.op.attributes["function_type"].value.results))
-    constants = [_collapsed_config(str(term.constant), count, extra) for term in analysis.yields[1:]]
-    body = [
-        f"{OP_GUARD} %op : {ANY_OP}",
-        *_collapsed(analysis.matcher, extra).checks(),
-        *(f"%config{i} = transform.param.constant {c} -> {types[i + 1]}" for i, c in enumerate(constants)),
-    ]
-    results = list(zip(["%op", *(f"%config{i}" for i in range(len(constants)))], types, strict=True))
-    variant = f"// {reference(rule.name)}, once IREE has collapsed the batch dimensions.\n"
-    variant += laid_out(sequence(name, body, {"%op": ANY_OP}, results))
-    indented = f"\n{variant}".replace("\n", f"\n{outline.indent(block.start)}")
-    edits = [Edit(block.end, block.end, f"\n{indented}")]
-    for pair in outline.pairs:
-        if pair.key == block.name:
-            listing = f",\n{outline.indent(pair.start)}{reference(name)} -> {reference(pair.value[1:])}"
-            edits.append(Edit(pair.end, pair.end, listing))
-    return edits
-
-
 def _can_collapse(analysis: RuleAnalysis, batch: tuple[int, ...]) -> bool:
     """Whether the batch loops come first everywhere, and neither the matcher nor the config tells them apart."""
     leading = list(range(len(batch)))
@@ -353,9 +351,7 @@ def _merged(sizes: str | Sizes, extra: int) -> Sizes:
 def _collapsed(matcher: Matcher, extra: int) -> Matcher:
     """Return the matcher for the same op, with its first `extra` loops merged into the next one."""
     traits = dict(matcher.traits)
-    shapes = {
-        name: _merged(traits[name], extra) for name in traits if name.endswith("shape") and traits[name]
-    }
+    shapes = {name: _merged(own, extra) for name, own in traits.items() if name.endswith("shape") and own}
     kept: Traits = {"op": ONLINE_ATTENTION, **{n: traits[n] for n in traits if n.endswith(" type")}}
     if maps := maps_of(traits):
         loops = ([loop - extra for loop in loops_of(m)[extra:] if loop is not None] for m in maps)

@@ -1,4 +1,4 @@
-"""Where a spec's symbols and rules are in its text, found without parsing it, so that they can be cut out."""
+"""Find a spec's symbols and rules in its text without parsing it, so that they can be cut out."""
 
 import re
 from collections.abc import Collection, Iterable, Iterator
@@ -31,7 +31,7 @@ class Block:
     end: int
     line: int
     uses: frozenset[str]
-    """What it names outside of a `foreach_match`'s list."""
+    """The symbols and aliases that it names outside of a `foreach_match`'s list."""
 
 
 class Outline:
@@ -113,7 +113,7 @@ class Outline:
         return part.start() if part else len(self.text.code)
 
     def _cut(self, block: Block) -> Edit:
-        """Take a block's own lines, the comment above it and the blank lines below it."""
+        """Return the edit that removes a block's lines, the comment above it and the blank lines below it."""
         text, start = self.text.text, block.start
         if not text[(line_start := text.rfind("\n", 0, start) + 1) : start].strip():
             start = line_start

@@ -1,4 +1,4 @@
-"""Show that a rule matches the op that it describes, and compiles, on the smallest model that holds that op."""
+"""Test that a rule matches the op that it describes and compiles, on the smallest model that holds that op."""
 
 import math
 import os
@@ -24,6 +24,9 @@ from specmgr.specs.analysis import RuleAnalysis
 from specmgr.specs.apply import configure
 from specmgr.specs.matcher import maps_of
 
+_TIMEOUT_S = 120.0
+_TESTS_PER_WORKER = 8
+_MAX_WORKERS = 8
 # The least size for a loop that the matcher leaves open. Other loops get enough for a few instructions.
 _OPEN_SIZES = {"batch": 2, "filter": 3, "k2": 256}
 _USUAL_OPEN_SIZE = 64
@@ -41,8 +44,81 @@ class Sample:
     """The same, with the op already in a dispatch, where IREE leaves its shape as it is."""
 
 
+@dataclass(frozen=True)
+class RuleTest:
+    """One rule, and a sample op to try it on."""
+
+    spec: str
+    """A spec that holds just the rule."""
+    sample: Sample
+    implied: str | None
+    instructions: frozenset[str]
+    understood: bool
+    """Whether the sample meets every condition of the matcher, so that a miss is the rule's fault."""
+
+
+@dataclass(frozen=True)
+class RuleTestResult:
+    """Whether a rule matched its sample and compiled."""
+
+    outcome: Literal["proved", "unproved", "dead"]
+    reason: str
+    needs_model: bool = False
+    """Whether it is unproved only for lack of a model, so that the report suggests --model."""
+
+
+def run_rule_tests(
+    tests: Iterable[tuple[RuleTest, Target]], flags: Flags, jobs: int | None
+) -> dict[tuple[RuleTest, Target], RuleTestResult]:
+    """Run each distinct test once, with a compiler for each target on each of `jobs` threads."""
+    distinct = list(dict.fromkeys(tests))
+    threads = jobs or min(os.cpu_count() or 1, _MAX_WORKERS, 1 + len(distinct) // _TESTS_PER_WORKER)
+    compilers: dict[tuple[int, Target], tuple[Worker[Compiler], Chip]] = {}
+
+    def run(job: tuple[RuleTest, Target]) -> RuleTestResult:
+        test, target = job
+        if (key := (threading.get_ident(), target)) not in compilers:
+            compilers[key] = start_compiler(target, flags)
+        return run_rule_test(*compilers[key], test, target)
+
+    pool = ThreadPoolExecutor(threads)
+    try:
+        return dict(zip(distinct, pool.map(run, distinct), strict=True))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+        for worker, _ in list(compilers.values()):
+            worker.close()
+
+
+def run_rule_test(worker: Worker[Compiler], chip: Chip, test: RuleTest, target: Target) -> RuleTestResult:
+    """Compile the sample with the rule, first alone and then, if the rule does not match it, in a dispatch."""
+    if missing := test.instructions - {mma.name for mma in chip.mmas}:
+        return RuleTestResult("dead", f"{chip.arch} has no instruction {min(missing)}")
+    sample, op = test.sample, test.sample.op
+    for model, where in ((sample.alone, ""), (sample.pinned, ", in a dispatch that keeps its shape")):
+        try:
+            if worker.call(_compile, model, test.spec, timeout_s=_TIMEOUT_S):
+                return RuleTestResult("proved", f"matches and compiles for {target.name} on its {op}{where}")
+        except WorkerTimeoutError:
+            return RuleTestResult("unproved", f"compiling its {op} took over {_TIMEOUT_S:g} s")
+        except (CompileError, InputError, WorkerCrashedError) as error:
+            try:
+                worker.call(_compile, model, None, timeout_s=_TIMEOUT_S)
+            except (CompileError, InputError, WorkerCrashedError, WorkerTimeoutError) as other:
+                reason = f"its {op} does not compile even with no spec: {_cause(other)}"
+                return RuleTestResult("unproved", reason)
+            reason = f"its config does not compile for {target.name} on its {op}: {_cause(error)}"
+            return RuleTestResult("dead", reason)
+    if test.understood:
+        return RuleTestResult("dead", f"it does not match its own {op}, as IREE now shows that to a spec")
+    return RuleTestResult("unproved", f"it asks for more than a lone {op} has", needs_model=True)
+
+
 def sample_of(analysis: RuleAnalysis) -> Sample | None:
-    """Return None if the matcher does not say enough about the op, in the current MLIR context."""
+    """Build models of the op that a rule matches, in the current MLIR context.
+
+    Return None if the matcher does not say enough about the op.
+    """
     traits = analysis.matcher.traits
     kind = analysis.matcher.kind or ""
     maps = maps_of(traits) or _usual_maps(kind, analysis)
@@ -86,6 +162,26 @@ def sample_of(analysis: RuleAnalysis) -> Sample | None:
     )
 
 
+def _compile(compiler: Compiler, model: str, spec: str | None) -> bool:
+    """Compile the model, unless the spec's rule does not match it."""
+    module = dispatch_sources(compiler, Source("<sample>", model.encode()))
+    try:
+        choices = configure(compiler, module, [Source("<rule>", spec.encode())] if spec else [])
+        if spec and not any(choice.chosen_by == "rule" for choice in choices):
+            return False
+        compiler.run(module, start="executable-configurations")
+        return True
+    finally:
+        module.erase()
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, WorkerCrashedError):
+        return f"the compiler crashed ({str(error).partition(':')[0]})"
+    message = error.first.message if isinstance(error, CompileError) else str(error)
+    return message.strip().partition("\n")[0][:200]
+
+
 def _usual_maps(kind: str, analysis: RuleAnalysis) -> list[Any]:
     """Lay the op out as frontends do, for a matcher that takes any layout."""
     if kind == "attention" and (shape := analysis.matcher.traits.get("operand 0 shape")):
@@ -106,18 +202,17 @@ def _usual_maps(kind: str, analysis: RuleAnalysis) -> list[Any]:
 
 def _loop_sizes(analysis: RuleAnalysis, maps: list[Any], groups: dict[str, tuple[int, ...]]) -> list[int]:
     shapes = [analysis.matcher.traits.get(f"operand {index} shape", ()) for index in range(len(maps))]
-    pairs = (
-        pair for m, shape in zip(maps, shapes, strict=True) for pair in zip(loops_of(m), shape, strict=False)
-    )
-    fixed = {loop: size for loop, size in pairs if isinstance(size, int)}
+    fixed = {}
+    for mapping, shape in zip(maps, shapes, strict=True):
+        pairs = zip(loops_of(mapping), shape, strict=False)
+        fixed.update({loop: size for loop, size in pairs if isinstance(size, int)})
     for name, group in groups.items():
         for loop, size in zip(group, analysis.matcher.traits.get(name, ()), strict=False):
             if isinstance(size, int) and size > 0:
                 fixed[loop] = size
     names = {loop: name for name, group in groups.items() for loop in group}
-    return [
-        fixed.get(loop) or _open_size(analysis, maps, loop, names.get(loop)) for loop in range(maps[0].n_dims)
-    ]
+    loops = range(maps[0].n_dims)
+    return [fixed.get(loop) or _open_size(analysis, maps, loop, names.get(loop)) for loop in loops]
 
 
 def _open_size(analysis: RuleAnalysis, maps: list[Any], loop: int, group: str | None) -> int:
@@ -130,7 +225,7 @@ def _open_size(analysis: RuleAnalysis, maps: list[Any], loop: int, group: str | 
         tile = reduction[loop] * (32 if in_instructions and group != "filter" else 1)
     sizes = SizeRange(low=2 if tile == 1 else _OPEN_SIZES.get(group or "", _USUAL_OPEN_SIZE))
     for (operand, dimension), allowed in analysis.matcher.ranges.items():
-        if operand < len(maps) and loops_of(maps[operand])[dimension : dimension + 1] == [loop]:
+        if operand < len(maps) and (dimension, loop) in enumerate(loops_of(maps[operand])):
             sizes &= allowed
     whole = math.lcm(sizes.multiple, tile or 1)
     size = -(-sizes.low // whole) * whole
@@ -165,105 +260,8 @@ def _multiply_add(lhs: str, rhs: str, out: str) -> str:
     lines, factors = [f"^bb0(%lhs: {lhs}, %rhs: {rhs}, %sum: {out}):"], []
     for name, element in (("%lhs", lhs), ("%rhs", rhs)):
         factors.append(name if element == out else f"{name}_wide")
-        lines += [f"{name}_wide = arith.{widen} {name} : {element} to {out}"] * (element != out)
+        if element != out:
+            lines.append(f"{name}_wide = arith.{widen} {name} : {element} to {out}")
     lines.append(f"%product = arith.mul{letter} {', '.join(factors)} : {out}")
     lines.append(f"%total = arith.add{letter} %sum, %product : {out}")
     return "\n".join([*lines, f"linalg.yield %total : {out}\n"])
-
-
-TIMEOUT_S = 120.0
-
-_TESTS_PER_WORKER = 8
-_MAX_WORKERS = 8
-
-
-@dataclass(frozen=True)
-class RuleTest:
-    """One rule, and a sample op to try it on."""
-
-    spec: str
-    """A spec that holds just the rule."""
-    sample: Sample
-    implied: str | None
-    instructions: frozenset[str]
-    understood: bool
-    """Whether the sample meets every condition of the matcher, so that a miss is the rule's fault."""
-
-
-@dataclass(frozen=True)
-class RuleTestResult:
-    """Whether a rule matched its sample and compiled."""
-
-    outcome: Literal["proved", "unproved", "dead"]
-    reason: str
-
-
-def run_rule_tests(
-    tests: Iterable[tuple[RuleTest, Target]], flags: Flags, jobs: int | None
-) -> dict[tuple[RuleTest, Target], RuleTestResult]:
-    """Run each distinct trial once, with a compiler for each target on each of `jobs` threads."""
-    distinct = list(dict.fromkeys(tests))
-    threads = jobs or min(os.cpu_count() or 1, _MAX_WORKERS, 1 + len(distinct) // _TESTS_PER_WORKER)
-    compilers: dict[tuple[int, Target], tuple[Worker[Compiler], Chip]] = {}
-
-    def run(job: tuple[RuleTest, Target]) -> RuleTestResult:
-        test, target = job
-        if (key := (threading.get_ident(), target)) not in compilers:
-            compilers[key] = start_compiler(target, flags)
-        return run_rule_test(*compilers[key], test, target)
-
-    pool = ThreadPoolExecutor(threads)
-    try:
-        return dict(zip(distinct, pool.map(run, distinct), strict=True))
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
-        for worker, _ in list(compilers.values()):
-            worker.close()
-
-
-def run_rule_test(worker: Worker[Compiler], chip: Chip, test: RuleTest, target: Target) -> RuleTestResult:
-    if missing := test.instructions - {mma.name for mma in chip.mmas}:
-        return RuleTestResult("dead", f"{chip.arch} has no instruction {min(missing)}")
-    op = test.sample.op
-    for model, where in (
-        (test.sample.alone, ""),
-        (test.sample.pinned, ", in a dispatch that keeps its shape"),
-    ):
-        try:
-            if worker.call(_compile, model, test.spec, timeout_s=TIMEOUT_S):
-                return RuleTestResult("proved", f"matches and compiles for {target.name} on its {op}{where}")
-        except WorkerTimeoutError:
-            return RuleTestResult("unproved", f"compiling its {op} took over {TIMEOUT_S:g} s")
-        except (CompileError, InputError, WorkerCrashedError) as error:
-            try:
-                worker.call(_compile, model, None, timeout_s=TIMEOUT_S)
-            except (CompileError, InputError, WorkerCrashedError, WorkerTimeoutError) as other:
-                return RuleTestResult(
-                    "unproved", f"its {op} does not compile even with no spec: {_cause(other)}"
-                )
-            return RuleTestResult(
-                "dead", f"its config does not compile for {target.name} on its {op}: {_cause(error)}"
-            )
-    if test.understood:
-        return RuleTestResult("dead", f"it does not match its own {op}, as IREE now shows that to a spec")
-    return RuleTestResult("unproved", f"it asks for more than a lone {op} has; --model can prove it")
-
-
-def _compile(compiler: Compiler, model: str, spec: str | None) -> bool:
-    """Compile the model, unless the spec's rule does not match it."""
-    module = dispatch_sources(compiler, Source("<sample>", model.encode()))
-    try:
-        choices = configure(compiler, module, [Source("<rule>", spec.encode())] if spec else [])
-        if spec and not any(choice.chosen_by == "rule" for choice in choices):
-            return False
-        compiler.run(module, start="executable-configurations")
-        return True
-    finally:
-        module.erase()
-
-
-def _cause(error: Exception) -> str:
-    if isinstance(error, WorkerCrashedError):
-        return f"the compiler crashed ({str(error).partition(':')[0]})"
-    message = error.first.message if isinstance(error, CompileError) else str(error)
-    return message.strip().partition("\n")[0][:200]
