@@ -273,10 +273,7 @@ def _run_facts(result: TuneResult, options: Options) -> Iterator[_Fact]:
     statuses = ", ".join(f"{count} {words.get(name, name)}" for name, count in counts.most_common()) or "none"
     yield "Trials", f"{statuses}, in {result.elapsed_s:.0f} s"
     if reused:
-        origin = (
-            "from earlier runs or from comparing the variants" if result.pipeline else "from earlier runs"
-        )
-        yield "", f"{reused} of these {counts.total()} came {origin}"
+        yield "", f"{reused} of these {counts.total()} came from earlier runs"
     if (search := result.search).effective != search.requested:
         yield "Search", f"{search.effective}, since {search.requested} could not apply everywhere"
     if options.compile_only:

@@ -195,10 +195,8 @@ def _bench_dispatches(
     repaired: Sequence[Task],
     warnings: list[str],
 ) -> list[Measurement]:
-    lowering, replaced = (
-        context.lower(context.own).lowering,
-        {m.id: m for task in repaired for m in task.members},
-    )
+    lowering = context.lower(context.own).lowering
+    replaced = {m.id: m for task in repaired for m in task.members}
     called = [d for d in lowering.dispatches if d.calls]
     runnable, names = [d for d in called if d.launches], [None, *(spec.name for spec in specs)]
     context.check_memory(runnable)

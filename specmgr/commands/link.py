@@ -12,7 +12,7 @@ from specmgr.core.worker import Worker
 from specmgr.devices import resolve_target
 from specmgr.iree.compiler import Compiler
 from specmgr.iree.target.attributes import named_chip
-from specmgr.specs.link import LeftOutRule, Linker, LinkResult, _result, link_findings
+from specmgr.specs.link import LeftOutRule, Linker, LinkResult, link_findings, link_result
 from specmgr.specs.read import open_specs, read_spec
 from specmgr.specs.rule_targets import (
     ChipSeparation,
@@ -79,7 +79,7 @@ def link_library(
         findings += separation.findings()
     else:
         linker, chips = Linker(specs), []
-    return replace(_result(compiler, linker, findings), left_out=tuple(left_out), chips=tuple(chips))
+    return replace(link_result(compiler, linker, findings), left_out=tuple(left_out), chips=tuple(chips))
 
 
 def _is_named(spec: Spec, rule: Rule, glob: str) -> bool:

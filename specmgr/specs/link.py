@@ -85,10 +85,10 @@ def link_sources(
 ) -> LinkResult:
     """Link specs in order of precedence, without the rules in `leave_out`. This adds no target guards."""
     specs = [read_spec(compiler, source) for source in sources]
-    return _result(compiler, Linker(specs, leave_out=leave_out), link_findings(specs, leave_out))
+    return link_result(compiler, Linker(specs, leave_out=leave_out), link_findings(specs, leave_out))
 
 
-def _result(compiler: Compiler, linker: "Linker", findings: Iterable[Finding]) -> LinkResult:
+def link_result(compiler: Compiler, linker: "Linker", findings: Iterable[Finding]) -> LinkResult:
     text = linker.text()
     try:
         compiler.parse(text)

@@ -280,9 +280,8 @@ def _steps(
     if assertions_split_the_run(tuning.lowering):
         yield outside_us, _STRIP_ASSERTIONS
     yield from more_search([s for s in searched if s.stats.asked + s.stats.since_gain < _SHORT_SEARCH_TRIALS])
-    if (
-        pipeline is None
-    ):  # Other options can remove whole dispatches, so they may gain even where each is at its floor.
+    if pipeline is None:
+        # Other options can remove whole dispatches, so they may gain even where each is at its floor.
         yield math.inf, ADD_PIPELINE
         return
     above_all_us = _above_floors_us(results.values())

@@ -218,10 +218,8 @@ class Confirmer:
     ) -> Confirmation:
         """Of the finalists that clearly win, take the fastest that holds up at other sizes, or else the fastest."""
         found, clear = _judge(task, self._race(task, rows, built, pace, deadline), self._existing)
-        own, code = (
-            task.representative,
-            {row[0].config: made[0] for row, made in zip(rows, built, strict=True)},
-        )
+        own = task.representative
+        code = {row[0].config: made[0] for row, made in zip(rows, built, strict=True)}
         for finalist in clear:
             default, artifact = built[0][0], code[finalist.config]
             assert isinstance(default, Artifact) and isinstance(artifact, Artifact)

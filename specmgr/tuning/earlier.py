@@ -110,9 +110,7 @@ class EarlierBuilds:
 
     def _is_ours(self, spec: Source) -> bool:
         """Whether specmgr wrote it for this target."""
-        text, names = (
-            spec.read().decode(errors="replace"),
-            {self._context.target.name, self._context.chip.arch},
-        )
+        text = spec.read().decode(errors="replace")
+        names = {self._context.target.name, self._context.chip.arch}
         targets = {(header or origin).lower() for header, origin in _STATED_TARGET.findall(text)}
         return text.startswith(f"// {SIGNATURE}") and bool(targets) and targets <= names

@@ -197,10 +197,8 @@ class Destination:
             )
             vmfb = str(written.vmfb) if written.vmfb else module if build else None
             run = _run_command(context, lowering, vmfb, archive) if vmfb else None
-            model, written.imported = (
-                str(mlir),
-                ImportResult(str(mlir), str(archive) if archive else None, run),
-            )
+            model = str(mlir)
+            written.imported = ImportResult(str(mlir), str(archive) if archive else None, run)
         if build is None:
             return
         build, root = replace(build, flags=context.chip.with_host_named(build.flags)), self._root

@@ -311,11 +311,8 @@ def _speedup_so_far(run: Run, tuning: Tuning) -> float | None:
         return None
     before_us = untuned.skipped_us + sum(state.default_us or 0 for state in timed)
     after_us = untuned.skipped_us + sum(state.stats.best_us or 0 for state in timed)
-    if (
-        tuning.chosen.pipeline and tuning.chosen.build != run.context.own
-    ):  # The result is against the user's flags.
-        before_us = (
-            next(one.untuned_us for one in tuning.chosen.pipeline.tried if not one.options) or before_us
-        )
+    if (pipeline := tuning.chosen.pipeline) and tuning.chosen.build != run.context.own:
+        # The speedup is measured against the user's own flags.
+        before_us = next(one.untuned_us for one in pipeline.tried if not one.options) or before_us
     outside_us = SUBMISSION_US * (1 + tuning.lowering.extra_submissions)
     return (before_us + outside_us) / (after_us + outside_us)

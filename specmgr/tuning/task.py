@@ -130,12 +130,10 @@ class TaskState:
         self, task: Task, strategies: Mapping[str, Strategy], most_trials: int | None, policy: Policy = POLICY
     ) -> None:
         """There is a strategy for each of the task's spaces."""
-        self.task, self.strategies, self.most_trials, self.policy = (
-            task,
-            dict(strategies),
-            most_trials,
-            policy,
-        )
+        self.task = task
+        self.strategies = dict(strategies)
+        self.most_trials = most_trials
+        self.policy = policy
         self.stats = TaskStats()
         self.trials: dict[str, dict[Config, Trial]] = {member.id: {} for member in task.members}
         self.statuses: Counter[str] = Counter()

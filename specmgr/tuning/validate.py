@@ -110,10 +110,8 @@ class Validator:
         elif result.loses_to_baseline and not selection.repaired:
             result.spec, result.vmfb = None, self._untuned().vmfb
         if result.loses_to_baseline and selection.specs:
-            verb, names = (
-                "is" if result.model.conclusive else "seems",
-                (spec.name for spec in selection.specs),
-            )
+            verb = "is" if result.model.conclusive else "seems"
+            names = (spec.name for spec in selection.specs)
             result.warnings.append(f"the model {verb} slower with {' and '.join(names)} than with no spec")
         return result
 

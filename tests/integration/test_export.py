@@ -133,7 +133,7 @@ def test_a_store_with_several_products_asks_which(db, export):
         assert "'Instinct MI300X', 'Instinct MI308X'" in str(raised.value)
     result = export(PLAIN, device="MI308X")
     assert threads_of(result) == [128] and "// device: Instinct MI308X" in Path(result.spec).read_text()
-    assert "was saved as" in export(PLAIN, device="300x").warnings[0]
+    assert "is kept in" in export(PLAIN, device="300x").warnings[0]
     with pytest.raises(InputError, match="no run that timed sm_80; it has gfx942"):
         export(PLAIN, "sm_80")
 

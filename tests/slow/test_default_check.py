@@ -28,7 +28,7 @@ def miscompile(monkeypatch):
                 return real(builder, candidate, final)
             if failure:
                 return failure, 0.0
-            wrong = dataclasses.replace(candidate, dispatch=other, spec=None)
+            wrong = dataclasses.replace(candidate, dispatch=other, rule=None)
             built, elapsed_s = real(builder, wrong, final)
             return dataclasses.replace(built, digest=built.digest + candidate.config.text), elapsed_s
 

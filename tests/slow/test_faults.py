@@ -111,7 +111,11 @@ def test_a_kernel_s_fault_costs_one_trial(hip):
         [LocalRunner(RunSettings("hip", Timing(), 1), 0)],
     )
     with contextlib.closing(Evaluator(*parts, on_cpu=False, max_spill_bytes=1 << 20)) as evaluator:
-        trials = evaluate(evaluator, candidates(64, 128, 1024, 512, 256, 256))
+        *others, last = candidates(64, 128, 1024, 512, 256)
+        respelt = dataclasses.replace(
+            last, config=dataclasses.replace(last.config, text=f"{last.config.text} ")
+        )
+        trials = evaluate(evaluator, [*others, last, respelt])
     endings = {(trial.status, trial.config.knobs["threads"]): trial.message for trial in trials}
     assert endings.keys() == {
         ("crash", 64),

@@ -76,9 +76,7 @@ def test_ctrl_c_while_it_chooses_leaves_a_flags_file_that_builds(hip, tmp_path):
     result = json.loads(process.communicate()[0])
     assert process.returncode == 130 and result["interrupted"]
     assert {"flags", "status", "untuned_us", "tuned_us"} <= result["pipeline"]["tried"][0].keys()
-    stock(
-        "iree-compile", tmp_path / "model.mlir", f"@{tmp_path / 'model.spec.flags'}", "-o", tmp_path / "out"
-    )
+    stock("iree-compile", "model.mlir", "@model.spec.flags", "-o", "out", folder=tmp_path)
 
 
 def test_compile_only_lists_the_variants_for_an_amd_chip_with_no_gpu(cli, tmp_path):
@@ -134,10 +132,10 @@ def test_runs_with_and_without_it_never_spoil_each_others_build(hip, run_tune, t
     assert again.spec is None and "@spec.flags" in again.command and "spec.flags stays" in again.warnings[-1]
     assert (spec.read_text(), flags.read_text()) == (with_options, before) and findings(flags) == []
 
+    assert again.model.tuned_us == again.model.incumbent_us and again.remaining is None
+
     brief = run_tune(model, pipeline=True, fresh=True, trials=1, jobs=2)
-    assert flags.read_text() == before and any("spec.flags stays" in w for w in brief.warnings)
-    assert brief.model.tuned_us == brief.model.incumbent_us and brief.model.verdict == "faster"
-    assert brief.remaining is None
+    assert flags.read_text() == before and brief.spec_unchanged and brief.model.verdict == "faster"
 
 
 def test_options_that_lose_to_an_earlier_spec_give_way_to_a_summary_of_that_spec(hip, run_tune, tmp_path):

@@ -95,7 +95,8 @@ def test_a_flags_file_from_another_machine_is_checked_with_the_spec_beside_it(pr
     assert codes(report(cli, "check")) == [("options-mismatch", "layer.spec.mlir")]
     flags = f"--iree-rocm-target=gfx942\n{option}\n--iree-codegen-tuning-spec-path=/elsewhere/layer.spec.mlir"
     (tmp_path / "layer.spec.flags").write_text(flags)
-    result = report(cli, "check", "--strict")
+    result = report(cli, "check")
+    assert codes(result) == [("moved-build", "layer.spec.flags")]
     assert (result["targets"], len(result["rules"][0]["matches"])) == (["gfx942"], 1)
 
 

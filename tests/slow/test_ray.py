@@ -37,7 +37,7 @@ BUILDING = BuildSettings("cpu", Target.parse("cpu").flags, "", 30.0)
 # Every Python process of a node runs this first. It lists devices as the back end's module would.
 OTHER_DEVICES = """
 import os, sys, types
-from specmgr.records import DeviceInfo
+from specmgr.core.records import DeviceInfo
 
 def list_devices():
     devices = [DeviceInfo(product, "gfx942", 1 << 30, 304) for product in {products!r}]

@@ -3,6 +3,7 @@
 import contextlib
 import socket
 import threading
+from dataclasses import replace
 
 import pytest
 
@@ -47,7 +48,8 @@ def test_only_new_code_within_the_spill_limit_is_timed():
     def recording(dispatch, config):
         return Recorded([1.0], resources=Resources(spill_bytes=config.knobs.get("workgroup", [0])[0]))
 
-    trials, _ = evaluate([DEFAULT, *map(toy_config, (8, 8, 16))], recording, max_spill_bytes=8)
+    configs = [DEFAULT, toy_config(8), replace(toy_config(8), generator="other"), toy_config(16)]
+    trials, _ = evaluate(configs, recording, max_spill_bytes=8)
     assert sorted(trial.status for trial in trials) == ["duplicate", "ok", "ok", "spills"]
 
 

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from specmgr.cli.arguments import seconds
 from specmgr.core.calls import Argument
+from specmgr.core.deadline import seconds
 from specmgr.core.errors import InputError
 from specmgr.model import inputs
 from specmgr.model.inputs import at_other_sizes, input_files, read_inputs

@@ -108,9 +108,8 @@ def read_miopen_gemm(command: str, words: Sequence[str]) -> list[MatmulProblem]:
     # BOO takes the width of A for its rows, where MIOpenDriver takes its height.
     m, k, n = (options.number(name, 256) for name in ("a_w", "a_h", "b_w"))
     flip_a, flip_b = (bool(options.number(name, 0, least=0)) for name in ("transA", "transB"))
-    if options.number(
-        "isColMajor", 0, least=0
-    ):  # The same memory then holds the transposed matrices, by rows.
+    if options.number("isColMajor", 0, least=0):
+        # The same memory then holds the transposed matrices, by rows.
         m, n, flip_a, flip_b = n, m, flip_b, flip_a
     (rows, columns, depth), transposed = {
         "1": ((m, n, k), (flip_a, flip_b)),

@@ -35,9 +35,8 @@ class Halving:
         field = [own, *map(self.variants.get, first), *seeds.values()]
         self.variants.lower(field, self._until(policy.first_round_end / 2))
         self._tune(field, policy.first_trials, policy.first_round_end)
-        if not (
-            own.failure or self._scores([own])
-        ):  # Nothing can be compared with a baseline that is not timed.
+        if not (own.failure or self._scores([own])):
+            # Nothing can be compared with a baseline that is not timed.
             self.pool.tune([own], 1, self.deadline.unlimited())
         if self.backend != "cpu" and not self.deadline.interrupted:
             self.models.start_baseline()

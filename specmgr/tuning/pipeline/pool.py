@@ -43,12 +43,10 @@ class TaskPool:
     """Gives the run's scheduler the tasks of several variants. A kernel that they have in common is tuned once."""
 
     def __init__(self, run: Run, first: Variant) -> None:
-        self._run, self._context, self.scheduler, self._untuned = (
-            run,
-            run.context,
-            run.scheduler,
-            run.scheduler.untuned,
-        )
+        self._run = run
+        self._context = run.context
+        self.scheduler = run.scheduler
+        self._untuned = run.scheduler.untuned
         self._compiler = run.context.lower(first.build)
         self._pooled: dict[Hashable, Dispatch] = {}
         """The first dispatch of each identity, which stands for the others."""

@@ -64,10 +64,8 @@ class WholeModels:
 
     def _race(self, variants: Sequence[Variant], time_s: float) -> ModelRace:
         """Note each variant's time, or how it fails."""
-        models, lowering = (
-            [self._compiled[v] for v in variants],
-            self._run.context.lower(variants[-1].build).lowering,
-        )
+        models = [self._compiled[v] for v in variants]
+        lowering = self._run.context.lower(variants[-1].build).lowering
         # Each is within the tolerance of the baseline, and so within twice that of the others.
         race = self._run.bench.race(models, lowering, time_s=time_s, slack=2)
         for index, (variant, fault) in enumerate(zip(variants, race.faults, strict=True)):
