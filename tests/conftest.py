@@ -1,3 +1,4 @@
+import functools
 import subprocess
 import sys
 from dataclasses import replace
@@ -5,6 +6,9 @@ from dataclasses import replace
 import pytest
 
 from specmgr.api import Options, Timing, tune
+from specmgr.iree.pipeline_options import available_options
+from specmgr.tuning.policy import POLICY
+from specmgr.tuning.run import open_run
 
 from support.doubles import build_library
 from support.models import write
@@ -118,3 +122,24 @@ def run_tune(tmp_path):
 @pytest.fixture
 def db(tmp_path):
     return tmp_path / "trials.db"
+
+
+@pytest.fixture
+def policy(monkeypatch):
+    """Change some thresholds for the runs of this process."""
+    return lambda **changes: monkeypatch.setattr(
+        "specmgr.commands.tune.open_run", functools.partial(open_run, policy=replace(POLICY, **changes))
+    )
+
+
+@pytest.fixture
+def only_options(monkeypatch):
+    """Have `pipeline=True` try only these options. Lowering a model under all would take most of a test's time."""
+
+    def allow(*names):
+        def available(*arguments):
+            return [option for option in available_options(*arguments) if option.name in names]
+
+        monkeypatch.setattr("specmgr.tuning.pipeline.available_options", available)
+
+    return allow

@@ -19,8 +19,9 @@ from specmgr.iree.quirks.miscompiles import is_miscompiled
 from specmgr.measure.context import TuneContext, open_context, unused_file_warnings, with_imported_data
 from specmgr.measure.evaluator import Evaluator
 from specmgr.measure.model_bench import ModelBench
-from specmgr.measure.protocols import Built, Race
+from specmgr.measure.protocols import Built
 from specmgr.measure.race import joined_races, not_finite_warning, race_dispatch
+from specmgr.measure.records import Race
 from specmgr.model.extract import Lowering, Selection
 from specmgr.model.open import open_model
 from specmgr.options import ModelOptions

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 _NUMPY_FLOATS = {"f64": "f8", "f32": "f4", "f16": "f2", "complex<f32>": "c8", "complex<f64>": "c16"}
-# These are from the package ml_dtypes, which takes a second to import, so it is loaded only for their values.
+# These are from the package ml_dtypes, which can take a second to import, so it is loaded only for their values.
 _NARROW_FLOATS = {
     "bf16": "bfloat16",
     "f8E4M3FN": "float8_e4m3fn",

@@ -8,7 +8,7 @@ import numpy as np
 from specmgr.core import elements, numerics
 from specmgr.core.records import Artifact, Dispatch, Launch, Tensor
 from specmgr.devices.base import PIECE_BYTES, Device, Run
-from specmgr.measure.protocols import Reference
+from specmgr.measure.records import Reference
 
 # This many poisoned bytes follow each binding, to catch a kernel that writes past its end.
 _GUARD_BYTES = 4096

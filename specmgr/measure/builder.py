@@ -17,7 +17,8 @@ from specmgr.iree.ir.executables import launched_export, launched_function
 from specmgr.iree.ir.mlir import symbol_name
 from specmgr.iree.ir.specializations import keep_only_kernel
 from specmgr.iree.release import ONE_THREAD_FLAG
-from specmgr.measure.protocols import BuildSettings, Built, Failure
+from specmgr.measure.protocols import BuildSettings, Built
+from specmgr.measure.records import Failure
 from specmgr.specs.apply import apply_spec
 
 # An MLIR context never frees an attribute, and a large kernel leaves the heap large.

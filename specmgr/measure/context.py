@@ -21,14 +21,8 @@ from specmgr.measure.cpu_reference import cpu_references
 from specmgr.measure.evaluator import Evaluator
 from specmgr.measure.local import LocalExecutor
 from specmgr.measure.model_compiler import Lowerings
-from specmgr.measure.protocols import (
-    BuildSettings,
-    Executor,
-    ModelCompiler,
-    ParameterKeys,
-    ReferenceOf,
-    RunSettings,
-)
+from specmgr.measure.protocols import BuildSettings, Executor, ModelCompiler, ParameterKeys, ReferenceOf
+from specmgr.measure.records import RunSettings
 from specmgr.model.extract import Lowering, Selection
 from specmgr.model.importers import ImportedModel
 from specmgr.model.inputs import read_parameter_files

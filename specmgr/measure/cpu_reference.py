@@ -16,7 +16,8 @@ from specmgr.iree.release import CPU_STACK_FLAG, GENERIC_CPU_FLAG, ONE_THREAD_FL
 from specmgr.iree.target import Target
 from specmgr.measure.buffers import Buffers
 from specmgr.measure.builder import compile_candidate
-from specmgr.measure.protocols import Reference, ReferenceOf
+from specmgr.measure.protocols import ReferenceOf
+from specmgr.measure.records import Reference
 
 # Ops that were fused for a GPU may need more than the CPU's usual 32 KiB of stack.
 _LARGER_STACK = f"{CPU_STACK_FLAG}=131072"

@@ -16,7 +16,8 @@ from specmgr.core.records import DEFAULT, Artifact, Config, Dispatch, Resources,
 from specmgr.core.stats import QUICK_SIZE_MARGIN
 from specmgr.core.worker import in_background
 from specmgr.generators.rules import Candidate
-from specmgr.measure.protocols import Builder, Built, Failure, Runner
+from specmgr.measure.protocols import Builder, Built, Runner
+from specmgr.measure.records import Failure
 
 _Result = TypeVar("_Result")
 

@@ -15,7 +15,7 @@ from specmgr.devices import open_device
 from specmgr.devices.base import Run
 from specmgr.measure import rocprof
 from specmgr.measure.buffers import Buffers, memory_needed
-from specmgr.measure.protocols import Reference
+from specmgr.measure.records import Reference
 
 _Key = tuple[str, int]
 """A dispatch's key, and the index of one of its launches."""

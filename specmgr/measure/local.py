@@ -13,7 +13,8 @@ from specmgr.devices import find_devices
 from specmgr.iree.target import Target
 from specmgr.measure import rocprof
 from specmgr.measure.builder import LocalBuilder
-from specmgr.measure.protocols import Builder, BuildSettings, Runner, RunSettings
+from specmgr.measure.protocols import Builder, BuildSettings, Runner
+from specmgr.measure.records import RunSettings
 from specmgr.measure.runner import LocalRunner
 from specmgr.options import DeviceChoice
 

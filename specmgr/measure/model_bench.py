@@ -12,7 +12,8 @@ from specmgr.core.errors import LoweringError, SpecmgrError, one_line
 from specmgr.core.stats import Rounds
 from specmgr.core.worker import in_background
 from specmgr.measure.context import TuneContext
-from specmgr.measure.protocols import CompiledModel, Expected, Failure, ModelJob, ModelRace
+from specmgr.measure.protocols import Expected
+from specmgr.measure.records import CompiledModel, Failure, ModelJob, ModelRace
 from specmgr.model.extract import Lowering
 from specmgr.specs.build import Build
 

@@ -27,7 +27,8 @@ from specmgr.iree.ir.executables import launched_functions
 from specmgr.iree.ir.split_ops import SplittableOp, splittable_ops
 from specmgr.iree.release import NO_DIRECT_LOAD_FLAG
 from specmgr.iree.target import Chip
-from specmgr.measure.protocols import BuildSettings, CompiledModel, Expected, ModelCompiler
+from specmgr.measure.protocols import BuildSettings, Expected, ModelCompiler
+from specmgr.measure.records import CompiledModel
 from specmgr.model.dynamic_ops import DynamicOp, dynamic_ops
 from specmgr.model.extract import Lowering, Selection, lower_model, make_probes
 from specmgr.model.open import parse_model

@@ -17,7 +17,7 @@ from specmgr.core.errors import DeviceError, WorkerError
 from specmgr.core.records import Backend
 from specmgr.core.stats import FEWEST_ROUNDS, Rounds
 from specmgr.core.worker import Worker
-from specmgr.measure.protocols import Failure, ModelJob, ModelRace
+from specmgr.measure.records import Failure, ModelJob, ModelRace
 
 _Value = TypeVar("_Value")
 

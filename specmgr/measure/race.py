@@ -9,7 +9,8 @@ from specmgr.core.records import Artifact, Dispatch, Launch
 from specmgr.core.stats import UNTUNED_SIZE_MARGIN
 from specmgr.measure.buffers import memory_needed
 from specmgr.measure.evaluator import Evaluator
-from specmgr.measure.protocols import Built, Failure, Race, RaceEntry
+from specmgr.measure.protocols import Built
+from specmgr.measure.records import Failure, Race, RaceEntry
 
 
 def race_dispatch(

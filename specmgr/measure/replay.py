@@ -32,8 +32,8 @@ from specmgr.generators.rules import Candidate, ExistingRules
 from specmgr.iree.configs import knobs_of_texts
 from specmgr.iree.ir.split_ops import SplittableOp
 from specmgr.iree.knobs import annotated
-from specmgr.measure import protocols
-from specmgr.measure.protocols import Built, CompiledModel, Expected, Failure, ModelRace, Race, RaceEntry
+from specmgr.measure.protocols import Built, Expected
+from specmgr.measure.records import CompiledModel, Failure, ModelJob, ModelRace, Race, RaceEntry, Reference
 from specmgr.model.dynamic_ops import DynamicOp
 from specmgr.model.extract import Lowering
 from specmgr.search.space import Space, key
@@ -151,13 +151,11 @@ class ReplayRunner:
         entries = (RaceEntry([r] * FEWEST_ROUNDS) if isinstance(r, list) else RaceEntry((), r) for r in ran)
         return Race(tuple(entries))
 
-    def check_against(
-        self, dispatch: Dispatch, reference: protocols.Reference, artifact: Artifact
-    ) -> Failure | None:
+    def check_against(self, dispatch: Dispatch, reference: Reference, artifact: Artifact) -> Failure | None:
         found: Recorded = pickle.loads(artifact.code)
         return found.failure
 
-    def race_models(self, job: protocols.ModelJob) -> ModelRace:
+    def race_models(self, job: ModelJob) -> ModelRace:
         models: list[Recorded] = list(map(pickle.loads, job.modules))
         faults = tuple(model.failure for model in models)
         timed = job.timed and not any(faults)

@@ -13,7 +13,7 @@ from specmgr.core.worker import Worker
 from specmgr.devices import worker_environment
 from specmgr.measure.kernel_worker import KernelWorker
 from specmgr.measure.model_worker import ModelWorker, race_in_worker
-from specmgr.measure.protocols import Failure, ModelJob, ModelRace, Race, RaceEntry, Reference, RunSettings
+from specmgr.measure.records import Failure, ModelJob, ModelRace, Race, RaceEntry, Reference, RunSettings
 from specmgr.options import usual_run_limit_s
 
 _Result = TypeVar("_Result")

@@ -12,7 +12,8 @@ from specmgr.generators.rules import ExistingRules
 from specmgr.iree.quirks.miscompiles import is_miscompiled
 from specmgr.iree.target import Chip
 from specmgr.measure.evaluator import Evaluator
-from specmgr.measure.protocols import Built, Failure, Reference, ReferenceOf
+from specmgr.measure.protocols import Built, ReferenceOf
+from specmgr.measure.records import Failure, Reference
 from specmgr.tuning.task import DefaultCheck, Task, TaskState
 
 

@@ -15,8 +15,9 @@ from specmgr.core.records import DEFAULT, Artifact, Backend, Config, Trial
 from specmgr.core.worker import in_background
 from specmgr.generators.rules import Candidate, ExistingRules
 from specmgr.measure.evaluator import Evaluator, regression
-from specmgr.measure.protocols import Built, Failure, Race, RaceEntry
+from specmgr.measure.protocols import Built
 from specmgr.measure.race import Slowdown, joined_races, race_dispatch, worst_slowdown
+from specmgr.measure.records import Failure, Race, RaceEntry
 from specmgr.tuning.policy import POLICY, Pace, Policy
 from specmgr.tuning.task import Task, TaskState
 

@@ -10,7 +10,7 @@ from specmgr.core.records import DEFAULT, HEURISTIC, Baseline, Config, Dispatch,
 from specmgr.generators.base import TunedRule
 from specmgr.generators.rules import Candidate, emit_spec
 from specmgr.iree.pipeline_options import flags_acting_on
-from specmgr.measure.protocols import Failure
+from specmgr.measure.records import Failure
 from specmgr.search.space import Space
 from specmgr.search.strategy import Strategy
 from specmgr.specs.matcher import Matcher

@@ -8,8 +8,9 @@ from specmgr.core import stats
 from specmgr.core.errors import counted
 from specmgr.core.worker import in_background
 from specmgr.measure.model_bench import ModelBench, bisect
-from specmgr.measure.protocols import CompiledModel, Expected, Failure, ModelRace
+from specmgr.measure.protocols import Expected
 from specmgr.measure.race import not_finite_warning
+from specmgr.measure.records import CompiledModel, Failure, ModelRace
 from specmgr.results import ModelResult, SizeResult
 from specmgr.specs.build import Build
 from specmgr.specs.link import RuleName

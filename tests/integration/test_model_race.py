@@ -8,7 +8,7 @@ from specmgr.bench import Timing
 from specmgr.core.calls import Call, Input
 from specmgr.iree.target import Target
 from specmgr.measure.model_worker import ModelWorker
-from specmgr.measure.protocols import ModelJob
+from specmgr.measure.records import ModelJob
 
 from support.models import elementwise, write
 

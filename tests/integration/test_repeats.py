@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from specmgr.measure.model_bench import ModelBench
-from specmgr.measure.protocols import CompiledModel, ModelRace
+from specmgr.measure.records import CompiledModel, ModelRace
 from specmgr.measure.replay import ReplayRunner
 from specmgr.options import Options
 from specmgr.tuning.budget import StepTimes

@@ -1,5 +1,6 @@
 """A build is committed, moved and replaced as a whole, and stock IREE builds it wherever it is."""
 
+import json
 import shlex
 from pathlib import Path
 
@@ -23,6 +24,11 @@ pipeline = true
 sizes = ["128x256:100", "512x256"]
 flags = ["--iree-rocm-specialize-dispatches=false"]
 """
+
+
+@pytest.fixture(autouse=True)
+def one_option(only_options):
+    only_options("split-reduction")
 
 
 def contents(folder):
@@ -60,8 +66,9 @@ def test_a_project_builds_checks_and_races_after_it_has_moved(hip, tmp_path, cli
     moved = first.rename(tmp_path / "moved")
     ir = configured("iree-compile rows.mlir @tuned/rows.spec.flags -o unused", moved)
     assert "workgroup_size = [128," in ir and "workgroup_size = [512," in ir
-    cli("check", "--strict", folder=moved / "tuned")
-    done = cli("tune", "rows", "--trials", 1, "--db", "empty.db", *BRIEF, folder=moved)
+    rules = json.loads(cli("check", "--strict", "--json", folder=moved / "tuned").stdout)["rules"]
+    assert [len(rule["matches"]) for rule in rules] == [1, 1, 1]
+    done = cli("tune", "rows", "--trials", 1, "--budget", "1s", "--db", "empty.db", *BRIEF, folder=moved)
     assert contents(moved / "tuned") == build and "rows.spec.flags stays" in done.stdout + done.stderr
 
 

@@ -6,9 +6,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from specmgr.generators.rules import Candidate
 from specmgr.measure.builder import LocalBuilder
 from specmgr.measure.cpu_reference import cpu_references
-from specmgr.measure.protocols import Failure
+from specmgr.measure.records import Failure
 
 from support import models
 from support.models import elementwise, read
@@ -28,7 +29,7 @@ def miscompile(monkeypatch):
                 return real(builder, candidate, final)
             if failure:
                 return failure, 0.0
-            wrong = dataclasses.replace(candidate, dispatch=other, rule=None)
+            wrong = Candidate(other)
             built, elapsed_s = real(builder, wrong, final)
             return dataclasses.replace(built, digest=built.digest + candidate.config.text), elapsed_s
 

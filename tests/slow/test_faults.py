@@ -19,7 +19,8 @@ from specmgr.core.worker import Worker
 from specmgr.iree.target import Target
 from specmgr.measure.builder import LocalBuilder, compile_candidate
 from specmgr.measure.evaluator import Evaluator
-from specmgr.measure.protocols import BuildSettings, Failure, RunSettings
+from specmgr.measure.protocols import BuildSettings
+from specmgr.measure.records import Failure, RunSettings
 from specmgr.measure.runner import LocalRunner
 
 from support.models import compiled, default_artifact, matmul, tasks

@@ -58,7 +58,8 @@ def test_on_the_cpu_the_flags_file_builds_a_model_with_the_same_outputs(run_tune
     assert "SUCCESS" in stock("iree-run-module", f"--module={tmp_path / 'stock.vmfb'}", *inputs)
 
 
-def test_it_shares_the_work_among_devices_and_a_second_run_resumes(hip, run_tune):
+def test_it_shares_the_work_among_devices_and_a_second_run_resumes(hip, run_tune, only_options):
+    only_options("split-reduction")
     hip.set(devices="gfx942,Double,1;gfx942,Double,1")
     options = {"pipeline": True, "devices": "all", "jobs": 2, "trials": 8}
     first = run_tune(matmul(512, 512, 256), **options)
@@ -89,7 +90,8 @@ def test_compile_only_lists_the_variants_for_an_amd_chip_with_no_gpu(cli, tmp_pa
     assert not list(tmp_path.glob("*.flags"))
 
 
-def test_a_split_that_wins_is_handed_over_in_a_spec_of_its_own(hip, run_tune, tmp_path):
+def test_a_split_that_wins_is_handed_over_in_a_spec_of_its_own(hip, run_tune, tmp_path, only_options):
+    only_options()
     hip.set(only="main_dispatch_0_matmul_64x64x16384", kernels="-1,slow;-1,model-slow")
     fixed = ["--iree-dispatch-creation-enable-split-reduction=false", "--iree-opt-data-tiling=false"]
     # The double rewards small workgroups, so the random sample must be large enough to hold one.
@@ -104,14 +106,16 @@ def test_a_split_that_wins_is_handed_over_in_a_spec_of_its_own(hip, run_tune, tm
     assert found.findings == () and len(found.rules) > 1 and all(rule.matches for rule in found.rules)
 
 
-def test_it_runs_on_ray(run_tune):
+def test_it_runs_on_ray(run_tune, only_options):
+    only_options("data-tiling")
     pytest.importorskip("ray")
     result = run_tune(matmul(128, 128, 128, "f32"), "cpu", trials=2, jobs=2, pipeline=True, ray="local")
     timed = [one for one in result.pipeline.tried if one.status in ("chosen", "not_faster")]
     assert len(timed) > 1 and all(one.tuned_us for one in timed) and Path(result.pipeline.file).is_file()
 
 
-def test_runs_with_and_without_it_never_spoil_each_others_build(hip, run_tune, tmp_path):
+def test_runs_with_and_without_it_never_spoil_each_others_build(hip, run_tune, tmp_path, only_options):
+    only_options("split-reduction")
     hip.set(only="main_dispatch_0_matmul_64x64x16384", kernels="-1,slow")
     model, options = matmul(64, 64, 16384), {"trials": 4, "jobs": 2}
     spec, flags = tmp_path / "spec.mlir", tmp_path / "spec.flags"
@@ -138,8 +142,11 @@ def test_runs_with_and_without_it_never_spoil_each_others_build(hip, run_tune, t
     assert flags.read_text() == before and brief.spec_unchanged and brief.model.verdict == "faster"
 
 
-def test_options_that_lose_to_an_earlier_spec_give_way_to_a_summary_of_that_spec(hip, run_tune, tmp_path):
+def test_options_that_lose_to_an_earlier_spec_give_way_to_a_summary_of_that_spec(
+    hip, run_tune, tmp_path, only_options
+):
     """Untuned, splitting the reduction is far faster than not. The earlier spec is faster still."""
+    only_options("split-reduction")
     hip.set(only="main_dispatch_0_matmul_64x64x16384", kernels="-64,slow")
     model, spec = matmul(64, 64, 16384), tmp_path / "spec.mlir"
     assert run_tune(model, trials=3, knobs=["threads=64"], jobs=2).spec

@@ -19,10 +19,11 @@ from specmgr.commands.tune import tune
 from specmgr.core.errors import InputError, LostError
 from specmgr.iree.target import Target
 from specmgr.measure.evaluator import Evaluator
-from specmgr.measure.protocols import BuildSettings, Failure, ModelJob, RunSettings
+from specmgr.measure.protocols import BuildSettings
 from specmgr.measure.ray import RayExecutor, remote_builders
 from specmgr.measure.ray.connection import RayConnection
 from specmgr.measure.ray.loopback import loopback_only
+from specmgr.measure.records import Failure, ModelJob, RunSettings
 from specmgr.options import Options
 from specmgr.store import Store
 

@@ -9,7 +9,7 @@ from elftools.elf.elffile import ELFFile
 from specmgr.api import ModelOptions, Timing, bench, doctor
 from specmgr.core.errors import InputError, LostError
 from specmgr.devices import find_devices
-from specmgr.measure.protocols import ModelJob, RunSettings
+from specmgr.measure.records import ModelJob, RunSettings
 from specmgr.measure.runner import LocalRunner
 
 from support import models

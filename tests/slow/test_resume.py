@@ -19,9 +19,8 @@ def test_a_second_run_compiles_no_loser_again_and_races_afresh(hip, run_tune, mo
     assert 2 <= len(finals) <= 5 and all(finals)
 
 
-def test_a_search_that_stopped_by_itself_stays_finished(hip, run_tune, monkeypatch):
-    monkeypatch.setattr("specmgr.tuning.scheduler._LONGEST_PATIENCE", 4)
-    monkeypatch.setattr("specmgr.tuning.scheduler._SHORTEST_PATIENCE", 4)
+def test_a_search_that_stopped_by_itself_stays_finished(hip, run_tune, policy):
+    policy(longest_patience=4, shortest_patience=4)
     first, second = (run_tune(KERNEL, search="guided", trials=None).dispatches[0] for _ in range(2))
     assert second.reused + 1 == sum(second.trials.values()) == sum(first.trials.values()) < 30
 

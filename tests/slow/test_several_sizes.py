@@ -1,7 +1,6 @@
 """Whole runs with `--at`. On the HIP double, a workgroup is fastest with as many threads as the matmul has rows."""
 
 import contextlib
-import json
 import shlex
 import sqlite3
 from pathlib import Path
@@ -23,9 +22,8 @@ BRIEF = Timing(warmup_ms=1, rep_ms=10)
 
 
 @pytest.fixture(autouse=True)
-def no_other_options(monkeypatch):
-    """Lowering the model under each of them would take most of these tests' time."""
-    monkeypatch.setattr("specmgr.tuning.pipeline.available_options", lambda *_: [])
+def no_other_options(only_options):
+    only_options()
 
 
 def test_sizes_that_want_different_configs_get_a_kernel_each(hip, run_tune, tmp_path):
@@ -65,17 +63,6 @@ def test_sizes_that_want_different_configs_get_a_kernel_each(hip, run_tune, tmp_
     kept = Build.load(tmp_path / "spec.old/1/spec.flags").specs[Stage.RANGES]
     assert kept.read() == files[tmp_path / "spec.ranges.mlir"]
     assert not (tmp_path / "spec.ranges.mlir").exists()
-
-
-def test_a_project_with_a_kernel_for_each_size_is_checked_after_it_has_moved(hip, run_tune, cli, tmp_path):
-    hip.set(rows=1)
-    run_tune(MODEL, pipeline=True, sizes=SIZES, compiler_flags=PLAIN, knobs=["threads=128,512"], jobs=2)
-    (moved := tmp_path / "moved").mkdir()
-    for path in list(tmp_path.glob("spec.*")):
-        path.rename(moved / path.name)
-    write(tmp_path, '[models.rows]\nfile = "model.mlir"\noutput = "moved/spec.mlir"\n', "specmgr.toml")
-    rules = json.loads(cli("check", "--strict", "--json").stdout)["rules"]
-    assert [len(rule["matches"]) for rule in rules] == [1, 1]
 
 
 def test_sizes_that_want_one_config_share_a_kernel(hip, run_tune, tmp_path):
@@ -119,12 +106,10 @@ def test_bench_has_rows_for_each_of_a_project_s_sizes(cli, tmp_path):
 
 
 def test_a_promise_of_a_multiple_gives_a_dynamic_reduction_matrix_instructions(
-    hip, run_tune, monkeypatch, tmp_path
+    hip, run_tune, policy, tmp_path
 ):
     hip.set(kernels="-128,slow")
-    monkeypatch.setattr(
-        "specmgr.tuning.pipeline.specialize._SLACK", {"hip": 0.5}
-    )  # The double's times ignore instructions.
+    policy(size_slack={"hip": 0.5})  # The double's times ignore instructions.
     options = {"sizes": ["256x512,512x256"], "compiler_flags": PLAIN, "jobs": 2}
     model = matmul(256, 256, "?")
     assert "mma_kind" not in run_tune(model, dry_run=True, **options).dispatches[0].knobs

@@ -15,7 +15,7 @@ from specmgr.core.errors import DeviceError
 from specmgr.core.worker import Worker
 from specmgr.measure import rocprof
 from specmgr.measure.kernel_worker import KernelWorker
-from specmgr.measure.protocols import RunSettings
+from specmgr.measure.records import RunSettings
 from specmgr.measure.runner import LocalRunner
 
 from support.doubles import install_profiler

@@ -1,4 +1,4 @@
-"""Describe the public interface as JSON. As a program, this prints the part that the docs show, to keep at a release."""
+"""Describe the public interface as JSON. Run as a program, this prints the part that the docs show."""
 
 import dataclasses
 import inspect

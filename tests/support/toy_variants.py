@@ -7,7 +7,7 @@ from pathlib import Path
 from specmgr.core.ops import Operand
 from specmgr.core.records import DEFAULT
 from specmgr.iree.pipeline_options import OPTIONS
-from specmgr.measure.protocols import Failure
+from specmgr.measure.records import Failure
 from specmgr.measure.replay import Recorded
 from specmgr.model.extract import Lowering
 

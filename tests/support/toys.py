@@ -12,7 +12,7 @@ from specmgr.core.records import DEFAULT, IREE, Config, Dispatch, Launch, Trial
 from specmgr.iree.target import Chip, Target
 from specmgr.measure.context import TuneContext
 from specmgr.measure.evaluator import Evaluator
-from specmgr.measure.protocols import Failure, Reference
+from specmgr.measure.records import Failure, Reference
 from specmgr.measure.replay import Recorded, ReplayBuilder, ReplayCompiler, ReplayRunner
 from specmgr.model.extract import Lowering
 from specmgr.options import Options

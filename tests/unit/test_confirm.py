@@ -11,7 +11,7 @@ from specmgr.core.deadline import Deadline
 from specmgr.core.records import Trial
 from specmgr.generators.rules import ExistingRule
 from specmgr.measure.evaluator import Evaluator
-from specmgr.measure.protocols import Race, RaceEntry
+from specmgr.measure.records import Race, RaceEntry
 from specmgr.measure.replay import Recorded, ReplayBuilder, ReplayRunner
 from specmgr.tuning.confirm import Confirmer, finalists
 from specmgr.tuning.policy import Pace

@@ -12,7 +12,7 @@ import pytest
 from specmgr.cli.summary import print_summary
 from specmgr.core.files import Source
 from specmgr.core.records import DEFAULT
-from specmgr.measure.protocols import CompiledModel
+from specmgr.measure.records import CompiledModel
 from specmgr.measure.replay import Recorded, ReplayRunner
 from specmgr.options import Options
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from specmgr.core.records import DEFAULT
-from specmgr.measure.protocols import Failure, Race, RaceEntry
+from specmgr.measure.records import Failure, Race, RaceEntry
 from specmgr.measure.replay import Recorded, ReplayRunner
 from specmgr.model.extract import Lowering
 from specmgr.options import Options

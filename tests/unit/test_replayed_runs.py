@@ -12,7 +12,7 @@ import pytest
 
 from specmgr.commands.report import report
 from specmgr.core.records import DEFAULT
-from specmgr.measure.protocols import Failure
+from specmgr.measure.records import Failure
 from specmgr.measure.replay import Recorded, ReplayBuilder, ReplayRunner
 from specmgr.store import Store
 from specmgr.tuning.confirm import Confirmer

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from specmgr.core.records import DEFAULT, HEURISTIC, Config, Trial
-from specmgr.measure.protocols import Failure
+from specmgr.measure.records import Failure
 from specmgr.measure.replay import Recorded
 from specmgr.options import Options
 from specmgr.store import Store

@@ -8,7 +8,7 @@ from specmgr.core.deadline import Deadline
 from specmgr.core.errors import SpecmgrError
 from specmgr.core.records import DEFAULT
 from specmgr.measure.model_bench import ModelBench
-from specmgr.measure.protocols import CompiledModel, Race
+from specmgr.measure.records import CompiledModel, Race
 from specmgr.measure.replay import Recorded, ReplayCompiler, ReplayRunner
 from specmgr.results import ModelResult
 from specmgr.tuning.budget import Budget

@@ -14,7 +14,7 @@ from specmgr.api import InputError, Options, tune
 from specmgr.core.errors import LoweringError
 from specmgr.core.records import DEFAULT
 from specmgr.iree.target import Chip
-from specmgr.measure.protocols import CompiledModel, ModelRace
+from specmgr.measure.records import CompiledModel, ModelRace
 from specmgr.measure.replay import Recorded, ReplayCompiler, ReplayRunner
 
 from support.toy_variants import FLAGS, kernel, stand_in

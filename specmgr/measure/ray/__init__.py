@@ -19,17 +19,9 @@ from specmgr.generators.rules import Candidate
 from specmgr.iree.target import Target
 from specmgr.measure import rocprof
 from specmgr.measure.builder import LocalBuilder
-from specmgr.measure.protocols import (
-    Builder,
-    BuildSettings,
-    Built,
-    Failure,
-    ModelJob,
-    ModelRace,
-    Runner,
-    RunSettings,
-)
+from specmgr.measure.protocols import Builder, BuildSettings, Built, Runner
 from specmgr.measure.ray.connection import Actor, Node, RayConnection, held_gpu
+from specmgr.measure.records import Failure, ModelJob, ModelRace, RunSettings
 from specmgr.measure.runner import LocalRunner
 from specmgr.options import DeviceChoice
 

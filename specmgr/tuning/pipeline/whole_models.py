@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 
 from specmgr.core.worker import in_background
-from specmgr.measure.protocols import CompiledModel, ModelRace
+from specmgr.measure.records import CompiledModel, ModelRace
 from specmgr.tuning.pipeline.pool import TaskPool
 from specmgr.tuning.pipeline.variants import Variant
 from specmgr.tuning.run import Run
