@@ -37,19 +37,19 @@ def contents(folder):
 
 def test_small_weights_that_stay_in_the_model_reach_its_module(run_tune, tmp_path):
     """IREE packs such weights into one attribute, which loses them if it is written as bytecode."""
-    blob = "0x04000000" + np.arange(16, dtype=np.float32).tobytes().hex()
-    model = """func.func @main(%x: tensor<16xf32>) -> (tensor<16xf32>, tensor<16xf32>) {
-      %a = arith.constant dense_resource<a> : tensor<16xf32>
-      %b = arith.constant dense_resource<b> : tensor<16xf32>
-      %sum = arith.addf %x, %a : tensor<16xf32>
-      %product = arith.mulf %x, %b : tensor<16xf32>
-      return %sum, %product : tensor<16xf32>, tensor<16xf32>
+    blob = "0x04000000" + np.arange(96, dtype=np.float32).tobytes().hex()
+    model = """func.func @main(%x: tensor<96xf32>) -> (tensor<96xf32>, tensor<96xf32>) {
+      %a = arith.constant dense_resource<a> : tensor<96xf32>
+      %b = arith.constant dense_resource<b> : tensor<96xf32>
+      %sum = arith.addf %x, %a : tensor<96xf32>
+      %product = arith.mulf %x, %b : tensor<96xf32>
+      return %sum, %product : tensor<96xf32>, tensor<96xf32>
     }
     {-# dialect_resources: {builtin: {a: "BLOB", b: "BLOB"}} #-}""".replace("BLOB", blob)
     result = run_tune(model, "cpu", trials=1, jobs=2, pipeline=True, vmfb=tmp_path / "model.vmfb")
     assert not [warning for warning in result.warnings if "compile" in warning]
-    ran = stock("iree-run-module", f"--module={result.vmfb}", "--input=16xf32=2")
-    assert "16xf32=2 3 4 5" in ran and "16xf32=0 2 4 6" in ran
+    ran = stock("iree-run-module", f"--module={result.vmfb}", "--input=96xf32=2")
+    assert "96xf32=2 3 4 5" in ran and "96xf32=0 2 4 6" in ran
 
 
 def test_a_project_builds_checks_and_races_after_it_has_moved(hip, tmp_path, cli):
@@ -79,7 +79,7 @@ def test_a_build_of_options_alone_races_before_it_is_replaced(hip, run_tune, tmp
     first = run_tune(model, trials=1, **options)
     assert first.spec is None and first.pipeline.flags
     build = {path: Path(path).read_bytes() for path in (first.pipeline.file, first.vmfb)}
-    second = run_tune(model, budget_s=0.01, db=tmp_path / "empty.db", **options)
+    second = run_tune(model, trials=1, budget_s=0.01, db=tmp_path / "empty.db", **options)
     assert {path: Path(path).read_bytes() for path in build} == build
     assert second.pipeline.flags == first.pipeline.flags and "spec.flags stays" in second.warnings[-1]
 
