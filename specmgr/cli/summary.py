@@ -302,7 +302,7 @@ def _file_lines(result: TuneResult, options: Options) -> Iterator[str]:
     if result.spec_unchanged:
         yield f"This run found no better rule, so {result.spec} is unchanged."
     if result.kept:
-        yield f"The build that this one replaces is kept in {result.kept}."
+        yield f"What this run replaced is kept in {result.kept}."
     if result.vmfb:
         yield f"The compiled module is {result.vmfb}{', with the spec applied' if result.spec else ''}."
     if result.pipeline and result.pipeline.file:

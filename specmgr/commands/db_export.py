@@ -275,15 +275,15 @@ def db_export(
         finder = ConfigFinder(store, context.target, context.chip, context.flags, device)
         if (lowering := context.lower(context.own).lowering).embeds_spec:
             raise InputError(f"{source.name} has a spec embedded, which a new one would replace")
-        export, destination = _Export(context, lowering, finder), Destination(context, options)
+        export, destination = (
+            _Export(context, lowering, finder),
+            Destination(context, replace(options, compiler_flags=compiler_flags)),
+        )
         spec = export.checked_spec()
         written = destination.save(context.own.with_spec(spec) if spec else None, None, lowering)
         warnings = [*export.warnings(), *written.warnings]
-        warnings += (
-            [f"what was at {written.spec} was not raced, and is kept in {written.kept}"]
-            if written.kept
-            else []
-        )
+        if written.kept:
+            warnings.append(f"what was at {written.replaced[0]} was not raced, and is kept in {written.kept}")
         return ExportResult(
             spec=str(written.spec) if written.spec else None,
             command=written.command,

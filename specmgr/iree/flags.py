@@ -4,7 +4,7 @@ import itertools
 import os
 import re
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from specmgr.core.errors import InputError
@@ -80,6 +80,14 @@ def with_flags(flags: Flags, added: Flags) -> Flags:
     names, pairs = {name for name, _ in named_values(added)}, named_values(flags)
     kept = [pair for pair in pairs if pair[0] not in names]
     return (*(flags if len(kept) == len(pairs) else spelled(kept)), *added)
+
+
+def with_paths_changed(flags: Flags, change: Callable[[str], str]) -> Flags:
+    """Change each part of a value that could be a path, as in `FILE`, `SCOPE=FILE,...` or `pass{option=FILE}`."""
+    return spelled(
+        (name, re.sub(r'[^=,{}"]*[./][^=,{}"]*', lambda part: change(part[0]), value))
+        for name, value in named_values(flags)
+    )
 
 
 def passes_in(flags: Sequence[str]) -> str:

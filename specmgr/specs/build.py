@@ -13,9 +13,7 @@ from specmgr.core.records import Flags
 from specmgr.iree import flags as iree
 from specmgr.iree.release import EMBED_SPEC_PASS, PASSES_FLAG
 from specmgr.specs.read import open_specs, stage_of
-from specmgr.specs.spec import Finding, Stage
-
-FLAGS_SUFFIX = ".flags"
+from specmgr.specs.spec import FLAGS_SUFFIX, Finding, Stage
 
 _EMBEDDING = re.compile(rf"""(?:, )?{EMBED_SPEC_PASS}{{tuning-spec-path=["'](.*)["']}}$""")
 
@@ -64,7 +62,7 @@ class Build:
 
     @property
     def untuned(self) -> "Build":
-        """The part of it that decides which dispatches the model has."""
+        """The build without its tuning spec. This alone decides which dispatches the model has."""
         return self.with_spec(None) if self.spec else self
 
     def with_spec(self, spec: Source | str | None, stage: Stage = Stage.TUNING) -> "Build":
@@ -171,11 +169,16 @@ def read_flags(flags: Sequence[str]) -> tuple[Build, list[str]]:
 
 
 def _located(named: str, file: Path) -> Path:
-    """Find a spec that a flags file names. One that is named after that file is looked for beside it first."""
+    """Find a spec that a flags file names, even if the files have been moved or copied since.
+
+    A path that leads to a file from the flags file's folder, or from one above it, is taken as it is. An absolute
+    path may lead to another checkout, so the build's own spec beside the flags file comes before that.
+    """
     beside = file.with_name(Path(named).name)
-    is_own = beside.name.partition(".")[0] == file.name.partition(".")[0]
-    places = [*([beside] if is_own else []), *_readings(named, file), beside]
-    return next((place for place in places if place.exists()), Path(named))
+    own = [beside] if beside in spec_paths(file.with_suffix(".mlir")).values() else []
+    from_above = [] if Path(named).is_absolute() else _readings(named, file)[1:]
+    found = next((place for place in [*from_above, *own, Path(named), beside] if place.exists()), Path(named))
+    return beside if is_same_file(found, beside) else found
 
 
 def _readings(named: str, file: Path) -> list[Path]:

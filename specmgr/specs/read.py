@@ -12,7 +12,18 @@ from specmgr.iree.ir.mlir import SymbolPath, find_ops, path_of, symbol_name, top
 from specmgr.iree.ir.text import Text
 from specmgr.iree.quirks.migrations import migrate, removed_feature
 from specmgr.iree.release import CODE_OPS, COMPILER_VERSION, ENTRY, ENTRY_MARK, PREPROCESSING_ENTRY
-from specmgr.specs.spec import HEADER_FIELDS, Finding, Rule, Spec, SpecError, Stage, Symbol, Walk, reachable
+from specmgr.specs.spec import (
+    FLAGS_SUFFIX,
+    HEADER_FIELDS,
+    Finding,
+    Rule,
+    Spec,
+    SpecError,
+    Stage,
+    Symbol,
+    Walk,
+    reachable,
+)
 
 BYTECODE_MAGIC = b"ML\xefR"
 MAX_SPEC_BYTES = 64 << 20
@@ -27,6 +38,8 @@ def open_specs(paths: Iterable[StrPath]) -> tuple[Source, ...]:
     sources = []
     for path in paths:
         source = Source.open(path)
+        if source.name.endswith(FLAGS_SUFFIX):
+            raise InputError(f"{printable(source.name)} is a flags file; give the spec that it names")
         content, name = source.read(MAX_SPEC_BYTES + 4), printable(source.name)
         if len(content) > MAX_SPEC_BYTES:
             limit = f"{MAX_SPEC_BYTES >> 20} MiB"

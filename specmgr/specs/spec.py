@@ -27,6 +27,8 @@ _KEEP = "keep this rule, since IREE's own config is wrong or does not compile"
 # In the specs of releases up to 0.2, only these words mark a repair.
 _REPAIR_UP_TO_0_2 = "since IREE's own config is wrong or does not compile"
 
+FLAGS_SUFFIX = ".flags"
+
 
 class Stage(enum.Enum):
     """A place in IREE's pipeline at which a spec runs. They are listed in the order in which IREE reaches them."""

@@ -4,6 +4,7 @@ import contextlib
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from specmgr.core.errors import SpecmgrError
 from specmgr.core.files import Source, is_same_file
@@ -28,7 +29,7 @@ class OldSpecs:
     sources: Sequence[Source] = ()
     rules: ExistingRules = field(default_factory=dict)
     without_incumbent: "OldSpecs | None" = None
-    """Those of `--spec` alone, where the user did not give the incumbent, which therefore must not fail the run."""
+    """The specs of `--spec` alone. The run falls back on these if the incumbent's rules break the model."""
 
     def suggest_to(self, state: TaskState) -> None:
         """Have a search start near the old rule, and try the config of `--spec` that the incumbent's rule hides."""
@@ -48,8 +49,8 @@ class Rival:
     build: Build
     linked: Build
     """The same, with its tuning spec as `link` prints it, which is how it is compiled and compared."""
-    is_saved: bool
-    """Whether it is at the output, and not only given with `--spec`."""
+    files: Sequence[Path] = ()
+    """Those at the output that hold it. A spec that was tuned under other options than it has now is not among them."""
 
 
 class EarlierBuilds:
@@ -77,7 +78,7 @@ class EarlierBuilds:
         return list(self._builds.values())
 
     def old_specs(self, build: Build, compiler: ModelCompiler) -> OldSpecs:
-        """Return the specs to start from under these options. An incumbent that is for the same goes first."""
+        """Return the specs to start from under some options. The incumbent comes first, if it has the same."""
         given, path = self._given, self._destination and self._destination.spec
         stated = OldSpecs(given, compiler.existing_rules(given) if given else {})
         specs = (one.spec for one in self.saved if one.untuned == build and one.spec)
@@ -93,13 +94,20 @@ class EarlierBuilds:
         for name, build in self._builds.items():
             with contextlib.suppress(SpecmgrError):  # A build that no longer works sets no standard.
                 linked = build.with_spec(compiler.link(None, [build.spec])) if build.spec else build
-                rivals += [Rival(name, build, linked, is_saved=True)] if linked != own else []
+                if linked != own:
+                    rivals.append(Rival(name, build, linked, self._files_of(name, build, compiler)))
         if self._given and not any(rival.build.untuned == own for rival in rivals):
             given = own.with_spec(compiler.link(None, self._given))
-            rivals.append(
-                Rival(" and ".join(spec.name for spec in self._given), given, given, is_saved=False)
-            )
+            rivals.append(Rival(" and ".join(spec.name for spec in self._given), given, given))
         return rivals
+
+    def _files_of(self, name: str, build: Build, compiler: ModelCompiler) -> list[Path]:
+        assert self._destination is not None
+        is_bare_spec = name == str(self._destination.spec) and not self._destination.flags_name_spec
+        if is_bare_spec and build.spec and compiler.other_options([build.spec], build.untuned.naming()):
+            return []
+        specs = [Path(spec.name) for spec in build.specs.values()]
+        return specs if is_bare_spec else [*specs, self._destination.flags_file]
 
     def _read_incumbent(self, path: str) -> Source | None:
         with contextlib.suppress(SpecmgrError):

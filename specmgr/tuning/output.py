@@ -26,7 +26,14 @@ from specmgr.core.files import (
     write_atomically,
 )
 from specmgr.core.records import Flags
-from specmgr.iree.flags import CPU_FLAG, fits_a_pass_option, named_values, require_fit_for_a_pass, spelled
+from specmgr.iree.flags import (
+    CPU_FLAG,
+    fits_a_pass_option,
+    named_values,
+    passes_in,
+    require_fit_for_a_pass,
+    with_paths_changed,
+)
 from specmgr.iree.importers import SCOPE
 from specmgr.iree.release import PASSES_FLAG
 from specmgr.measure.context import TuneContext
@@ -49,8 +56,9 @@ class Written:
     spec_unchanged: bool = False
     flags_file: Path | None = None
     vmfb: Path | None = None
+    replaced: list[Path] = field(default_factory=list)
     kept: Path | None = None
-    """The folder that holds what was replaced."""
+    """The folder that holds the files that were replaced, with the rest of their build."""
     command: str | None = None
     imported: ImportResult | None = None
     warnings: list[str] = field(default_factory=list)
@@ -73,19 +81,17 @@ class Destination:
         )
 
     def saved_build(self) -> Build | None:
-        """Return the flags file's build in this run's terms, unless it lacks a flag or a spec that the user gave."""
+        """Return the build of the flags file at the output, if it has all the flags and specs that the user gave.
+
+        Those flags are then spelled as the user gave them, with their paths starting from the current folder.
+        """
         own = self._context.own
         with contextlib.suppress(InputError):
             if saved := self._saved and self._context.for_this_machine(self._saved.opened()):
-                relative = replace(own, flags=self._relative(own.flags))
-                lacking = relative.added_to(saved) if own.added_to(saved).flags else own.added_to(saved)
-                # Options add their passes to the user's, and a build for another CPU may still run on this one.
-                missing = {name for name, _ in named_values(lacking.flags)} - {PASSES_FLAG}
-                missing -= {CPU_FLAG} if self._context.chip.host_flags else set()
-                if not (missing or lacking.specs):
-                    return replace(
-                        own.with_flags(saved.added_to(relative).added_to(own).flags), specs=saved.specs
-                    )
+                own_as_saved = replace(own, flags=self._relative(own.flags))
+                if self._has_all_of(saved, own) or self._has_all_of(saved, own_as_saved):
+                    options = saved.added_to(own_as_saved).added_to(own).flags
+                    return replace(own.with_flags(options), specs=saved.specs)
         return None
 
     def added_flags(self, build: Build) -> Flags:
@@ -94,15 +100,17 @@ class Destination:
         return added.naming({stage: self._paths[stage] for stage in added.specs})
 
     def save(self, build: Build | None, module: bytes | None, lowering: Lowering) -> Written:
-        """Write a build and its module. Without `--pipeline`, a flags file is written only where one is needed."""
+        """Write a build and its module, once everything that they replace has been kept."""
+        written, saved = Written(self.spec if build and build.spec else None), self.saved_build()
+        # Where nothing can race, a flags file with other options goes on giving the build that it gave.
+        has_other_options = build and self._saved and not (saved and saved.untuned == build.untuned)
+        preserves = has_other_options and not self._context.device
         files: dict[Path, bytes | None] = {}  # None removes a file.
-        written = Written(self.spec if build and build.spec else None)
-        own, saved = self._context.own, self.saved_build()
-        has_options, had_options = (bool(one and one.untuned != own) for one in (build, saved))
-        if build and (self._options.pipeline or self.flags_name_spec or has_options or had_options):
+        if build and not preserves and self._needs_flags_file(build, saved, written):
             written.flags_file = self.flags_file
             stale = self._saved_files().keys() & self._paths.values()
-            files |= dict.fromkeys({*stale, self.spec} if has_options else stale)
+            has_new_options = build.untuned != self._context.own and build != saved
+            files |= dict.fromkeys({*stale, self.spec} if has_new_options else stale)
             files |= {self._paths[stage]: spec.read() for stage, spec in build.specs.items()}
             files[self.flags_file] = self._flags_text(build, self._paths)
         elif build and build.spec:
@@ -113,8 +121,14 @@ class Destination:
             written.warnings.append(f"{self._vmfb} was not written, since the model does not compile")
         changed = {path: content for path, content in files.items() if content != _content(path)}
         written.spec_unchanged = bool(written.spec) and self.spec not in changed
-        if replaced := [path for path in changed if _content(path)]:
-            written.kept = self._keep(replaced)
+        written.replaced = [path for path in changed if _content(path)]
+        if written.replaced:
+            written.kept = self._keep(written.replaced)
+        if preserves and written.kept and self.flags_name_spec:
+            changed[self.flags_file] = _content(written.kept / self.flags_file.name)
+            written.warnings.append(
+                f"{self.flags_file} has other options, so it now names its specs in {written.kept}"
+            )
         for path, content in changed.items():
             if content is None:
                 path.unlink()
@@ -131,6 +145,27 @@ class Destination:
                 write_atomically(path := unused_name(Path(f"{self.spec}.partial")), spec)
                 owned.callback(path.unlink, missing_ok=True)
             yield
+
+    def _needs_flags_file(self, build: Build, saved: Build | None, written: Written) -> bool:
+        """A flags file at the output has to give the new build, unless it is the user's input and names no spec."""
+        if self._options.pipeline or self.flags_name_spec or build.untuned != self._context.own:
+            return True
+        given = (flag[1:] for flag in self._options.compiler_flags if flag.startswith("@"))
+        if saved and any(is_same_file(path, self.flags_file) for path in given):
+            written.warnings.append(
+                f"{self.flags_file} is an input, so it was not changed to name {self.spec}"
+            )
+            return False
+        return saved is not None
+
+    def _has_all_of(self, saved: Build, own: Build) -> bool:
+        lacking = own.added_to(saved)
+        missing = {name for name, _ in named_values(lacking.flags)}
+        if passes_in(saved.flags).startswith(passes_in(own.flags)):  # Options add their passes to the user's.
+            missing.discard(PASSES_FLAG)
+        if self._context.chip.host_flags:  # A build for another CPU may still run on this one.
+            missing.discard(CPU_FLAG)
+        return not (missing or lacking.specs)
 
     def _load(self) -> Build | None:
         with contextlib.suppress(InputError):  # Whatever else has that name is only kept.
@@ -153,6 +188,8 @@ class Destination:
             folder.mkdir(parents=True)
             for path in filter(Path.is_file, {*replaced, *specs, self.spec, self._vmfb or self.spec}):
                 shutil.copy2(path, folder / path.name)
+            if saved:
+                shutil.copy2(self.flags_file, folder / f"{self.flags_file.name}.orig")
         except OSError as error:
             raise SpecmgrError(
                 f"cannot keep the earlier build in {folder}, so it stays: {error.strerror}"
@@ -179,13 +216,14 @@ class Destination:
         )
 
     def _relative(self, flags: Flags) -> Flags:
-        """Start the paths in the user's own flags from the root. One to a file of this machine's stays as it is."""
+        """Make the paths in the user's own flags start from the root. An absolute one that leads outside it stays."""
 
-        def moves(value: str) -> bool:
-            is_file = bool({".", "/"} & set(value)) and os.path.isfile(value)  # noqa: PTH113 (it may be too long)
-            return is_file and (not Path(value).is_absolute() or bool(_path_within(Path(value), self._root)))
+        def moved(path: str) -> str:
+            is_outside = Path(path).is_absolute() and not _path_within(Path(path), self._root)
+            # Unlike `Path.is_file`, this takes a value that is too long for a path.
+            return self._from_root(Path(path)) if os.path.isfile(path) and not is_outside else path  # noqa: PTH113
 
-        return spelled((name, self._from_root(Path(v)) if moves(v) else v) for name, v in named_values(flags))
+        return with_paths_changed(flags, moved)
 
     def _hand_over(self, build: Build | None, lowering: Lowering, written: Written) -> None:
         """Spell the commands that build and run the model. An imported one first gets files for them to name."""
@@ -271,13 +309,17 @@ def _root_for(spec: Path, wanted: Path) -> Path:
 def _path_within(path: Path, folder: Path) -> str | None:
     """Return a path as it is spelt from a folder that holds it, whether or not links lead there."""
     for resolve in (os.path.abspath, os.path.realpath):
-        if (own := Path(resolve(path.parent), path.name)).is_relative_to(resolve(folder)):
+        own = Path(resolve(path.parent), path.name)
+        # After a link, `..` does not lead where its spelling suggests.
+        if own.is_relative_to(resolve(folder)) and os.path.realpath(own.parent) == os.path.realpath(
+            path.parent
+        ):
             return str(own.relative_to(resolve(folder)))
     return None
 
 
 def _is_stream(path: Path) -> bool:
-    """Whether it is such as /dev/null or a pipe."""
+    """Whether a path is a device or a pipe, such as /dev/null, and not a plain file."""
     return path.exists() and not path.is_file()
 
 

@@ -258,7 +258,8 @@ def _confirm(run: Run, tuning: Tuning, confirmer: Confirmer, budget: Budget) -> 
     known = confirmer.early_results(0 if run.deadline.hurry.is_set() else None)
     races = confirmer.confirm(states, *budget.for_confirming(states), known)
     run.log.record([trial for race in races.values() for trial in race.failures])
-    if states and run.context.target.backend == "cpu":  # Its start would have taken a core from the races.
+    if states and run.context.target.backend == "cpu":
+        # Here the worker for whole models starts only now, since it would have taken a core from the races.
         evaluator.on_device(lambda runner: runner.prepare_models())
     return list(races.values())
 

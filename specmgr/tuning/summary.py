@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from specmgr.core.errors import SpecmgrError
+from specmgr.core.files import is_same_file
 from specmgr.core.records import DEFAULT, Config, Dispatch
 from specmgr.generators.rules import ExistingRule, ExistingRules
 from specmgr.measure.context import check_basis
@@ -93,6 +94,7 @@ def _save(run: Run, tuning: Tuning) -> Written:
     same = next((rival for rival in final.raced if rival.linked == build), None)
     if earlier := final.beaten_by or same:
         build = earlier.build
+    saved = destination.saved_build()
     written = destination.save(
         build if earlier or build.spec or pipeline else None, final.vmfb, tuning.lowering
     )
@@ -108,10 +110,15 @@ def _save(run: Run, tuning: Tuning) -> Written:
         written.warnings.append(
             "no new spec was written, so the old specs still hold the rules that are named above"
         )
-    if written.kept and (any(final.left_out.values()) or not any(rival.is_saved for rival in final.raced)):
-        written.warnings.append(
-            f"what was at {destination.spec} is not all in the new build, so see {written.kept}"
-        )
+    raced = [path for rival in final.raced for path in rival.files]
+    if raced and written.vmfb:  # The old module is taken to be that of the build beside it.
+        raced.append(written.vmfb)
+    if saved == run.context.own:  # This flags file gave the baseline, which always races.
+        raced.append(destination.flags_file)
+    unraced = [path for path in written.replaced if not any(is_same_file(path, one) for one in raced)]
+    if written.kept and (unraced or any(final.left_out.values())):
+        path = unraced[0] if unraced else destination.spec
+        written.warnings.append(f"what was at {path} is not all in the new build, so see {written.kept}")
     return written
 
 

@@ -84,7 +84,7 @@ class Validator:
     """The model under the user's own flags, with no rule but its repairs."""
     rivals: Sequence[Rival] = ()
     needs_module: bool = False
-    """Whether a module or a flags file is written even if there is no rule, which the rivals must get to race."""
+    """Whether a module or a flags file is written even with no rule. The rivals then race the untuned model."""
     _baseline_fault: str | None = None
     _attempt_s: float = 0.0
 
@@ -100,7 +100,7 @@ class Validator:
             )
             reason = f"a config was faster on the dispatch alone, but the whole model got slower{than}"
             result.rejected = dict.fromkeys(winners, reason) | result.rejected
-            # If these options lose to an earlier build with rules that help, they would lose without the rules too.
+            # If the rules make the model slower than the baseline, the chosen options may still gain without them.
             may_do_alone = selection.build != selection.context.own and result.loses_to_baseline
             if selection.repaired or selection.specs or may_do_alone:
                 self.budget.need(self._attempt_s, "to check the model again without the new rules")

@@ -10,14 +10,16 @@ import pytest
 from specmgr.api import InputError, Options, Timing, check, db_export, db_prune, show
 from specmgr.core.records import DEFAULT, Baseline, DeviceInfo, Trial
 from specmgr.generators.rules import Candidate
+from specmgr.iree.release import SPEC_PATH_FLAG
 from specmgr.iree.target import Target
 from specmgr.results import DispatchResult, ModelResult, SearchResult, TuneResult
+from specmgr.specs.build import Build
 from specmgr.store import Store
 from specmgr.store.cache import Conditions, TrialCache
 from specmgr.store.run_log import Winner
 
 from support.models import elementwise, matmul, matmul_then, read, tasks, write
-from support.runs import KERNEL
+from support.runs import KERNEL, configured, spec_with
 from support.spec_kit import compiler
 from support.stored_runs import begin_run
 
@@ -117,6 +119,19 @@ def test_a_wrong_default_gets_its_repair_and_not_a_config_that_agreed_with_it(db
     result = export(PLAIN, device="mi300x")
     assert threads_of(result) == [128] and show([result.spec]).rules[0].repair
     assert result.warnings[0].startswith("DO NOT COMPILE THIS MODEL WITHOUT THE SPEC")
+
+
+@pytest.mark.slow
+def test_a_flags_file_with_other_options_goes_on_giving_its_build(db, export, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    store_run(db, PLAIN, config_with(PLAIN, 64))
+    write(tmp_path, spec_with(PLAIN, 128), "out.mlir")
+    flags = [*Target.parse("gfx942").flags, "--iree-opt-outer-dim-concat", f"{SPEC_PATH_FLAG}=out.mlir"]
+    before = Build.load(write(tmp_path, "\n".join(flags), "out.flags")).opened()
+    result = export(PLAIN)
+    assert threads_of(result) == [64] and "out.flags has other options" in result.warnings[0]
+    assert Build.load("out.flags") == before
+    assert "workgroup_size = [128," in configured("iree-compile model.mlir @out.flags -o unused")
 
 
 @pytest.mark.slow

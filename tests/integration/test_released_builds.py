@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from specmgr.api import check, diff, link, materialize, show
+from specmgr.api import InputError, check, diff, link, materialize, show
 
 from support.paths import ROOT
 
@@ -58,3 +58,14 @@ def test_a_project_s_build_passes_a_strict_check_until_it_has_a_bad_flag(tmp_pat
         flags.write("--iree-no-such-flag\n")
     done = cli("check", "--strict", status=2)
     assert "--iree-no-such-flag" in done.stdout + done.stderr
+
+
+def test_a_flags_file_is_refused_by_name_where_only_a_spec_will_do():
+    with pytest.raises(InputError, match="is a flags file"):
+        link(["0.2.0/deep.spec.flags"])
+
+
+def test_a_flag_that_names_a_missing_file_is_not_blamed_on_the_target():
+    flags = ["--iree-parameter-import=absent.irpa", "--iree-parameter-import-keys=weight"]
+    with pytest.raises(InputError, match=r"absent\.irpa"):
+        check(["0.1.0/deep.spec.mlir"], model="0.1.0/deep.mlir", compiler_flags=flags)

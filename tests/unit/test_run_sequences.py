@@ -1,4 +1,4 @@
-"""No sequence of runs leaves a project with a slower build, one that does not build, or less than it had."""
+"""No sequence of runs leaves a user with a slower build, one that does not build, or less than they had."""
 
 import pickle
 import random
@@ -8,13 +8,14 @@ from pathlib import Path
 
 import pytest
 
-from specmgr.api import load_project, tune
+from specmgr.api import Options, load_project, tune
 from specmgr.core.records import DEFAULT
-from specmgr.iree.release import SPEC_PATH_FLAG
+from specmgr.iree.flags import checked_flags
+from specmgr.iree.release import PASSES_FLAG, SPEC_PATH_FLAG
 
-from support.replayed_specs import SpecReplayCompiler, toy_rules
+from support.replayed_specs import SpecReplayCompiler, toy_rules, toy_spec
 from support.toy_variants import kernel, options_on, recording, stand_in
-from support.toys import CHIP
+from support.toys import CHIP, toy_config
 
 PROJECT = '[models.net]\nfile = "net.mlir"\ntargets = "gfx942"\noutput = "tuned/net.spec.mlir"\n'
 
@@ -82,3 +83,76 @@ def test_builds_only_get_faster_and_all_that_is_replaced_is_kept(tmp_path, monke
         for path in Path("tuned").rglob("*.flags"):
             assert str(tmp_path) not in path.read_text() and built_us([f"@{path}"]) <= 800
     assert shipped_us() < 800
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    """Tune net.mlir from the current folder, into net.spec.mlir."""
+    monkeypatch.chdir(tmp_path)
+    (model := tmp_path / "net.mlir").write_text("module {}")
+
+    def tuned(*flags, compiler=SpecReplayCompiler, **options):
+        stand_in(monkeypatch, CHIP, dispatches, lambda on: compiler, user_flags=checked_flags(flags))
+        usual = {"search": "random", "trials": 6, "db": tmp_path / "trials.db", "output": "net.spec.mlir"}
+        return tune(model, Options(compiler_flags=flags, **usual | options))
+
+    return tuned
+
+
+def test_a_flags_file_comes_to_name_a_later_spec_unless_it_is_an_input(run):
+    Path("net.spec.flags").write_text("--iree-opt-data-tiling\n")
+    assert "is an input" in run("@net.spec.flags").warnings[0] and built_us(["@net.spec.flags"]) == 600
+    run("--iree-opt-data-tiling")
+    assert built_us(["@net.spec.flags"]) < 300
+
+
+def test_a_flags_file_that_names_a_spec_elsewhere_races_with_that_one_and_is_kept_as_it_was(run):
+    Path("good").mkdir()
+    run(output="good/net.spec.mlir")
+    Path("net.spec.flags").write_text(text := f"{SPEC_PATH_FLAG}=good/net.spec.mlir\n")
+    Path("net.spec.mlir").write_text(toy_spec({"elsewhere": toy_config(1)}))
+    before_us = built_us(["@net.spec.flags"])
+    run(trials=1, fresh=True, vmfb="net.vmfb")
+    assert module_us() == built_us(["@net.spec.flags"]) == before_us < 800
+    assert Path("net.spec.old/1/net.spec.flags.orig").read_text() == text
+
+
+def test_a_build_that_stays_leaves_the_file_beside_it_alone(run):
+    assert run(pipeline=True, trials=1).spec is None
+    Path("net.spec.mlir").write_text("// By hand")
+    assert run(trials=1, vmfb="net.vmfb").kept is None and Path("net.spec.mlir").read_text() == "// By hand"
+
+
+def test_a_build_without_the_user_s_passes_does_not_race(run):
+    run(f"{PASSES_FLAG}=builtin.module(canonicalize)", pipeline=True)
+    result = run(f"{PASSES_FLAG}=builtin.module(cse)")
+    assert "(cse" in Path("net.spec.flags").read_text() and "is not all in the new" in result.warnings[0]
+
+
+def test_a_spec_that_was_tuned_under_other_flags_is_not_replaced_in_silence(run):
+    class Compiler(SpecReplayCompiler):
+        def other_options(self, specs, flags):
+            return ["options-mismatch"]
+
+    run("--iree-opt-data-tiling")
+    assert "net.spec.old/1" in run(compiler=Compiler).warnings[0]
+
+
+@pytest.mark.parametrize("value", ["{}", "scope={}", "one={0},two={0}"])
+def test_the_paths_in_the_user_s_flags_start_from_the_same_folder_as_the_others(run, monkeypatch, value):
+    Path("out").mkdir()
+    Path("in").mkdir()
+    monkeypatch.chdir("in")
+    Path("weights.irpa").touch()
+    run(
+        f"--iree-parameter-import={value.format('weights.irpa')}",
+        pipeline=True,
+        output="../out/net.spec.mlir",
+    )
+    assert f"={value.format('../in/weights.irpa')}\n" in Path("../out/net.spec.flags").read_text()
+
+
+def test_an_output_behind_a_link_and_dots_is_named_where_it_is(run):
+    Path("far/away").mkdir(parents=True)
+    Path("link").symlink_to("far/away")
+    assert "@far/net.spec.flags" in run(pipeline=True, output="link/../net.spec.mlir").command

@@ -63,7 +63,7 @@ def check_project(
                     of_files += stale_paths(file)
             if not builds and model.needs_spec:
                 of_files.append(_missing_spec(project, model, target))
-            # With no target named, the specs say what they are for. Those that say nothing follow the output.
+            # With no target named, each spec is checked for the one in its header, or else for the output's.
             stated = [implied_targets(one.sources, one.flags) if target == "auto" else [] for one in builds]
             for (sources, flags, shared), implied in zip(builds, stated, strict=True):
                 chosen = target_names(implied or stated[0] or [target], flags)

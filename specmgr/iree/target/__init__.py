@@ -205,6 +205,9 @@ def read_chip(compiler: Compiler, target: Target) -> Chip:
     try:
         text = target_attribute(compiler)
     except CompileError:
+        if target.name in _COMMON_NAMES.split():
+            cause = "even an empty model fails with these flags, perhaps for a file that one names"
+            raise InputError(f"{cause}: {' '.join(compiler.flags)}") from None
         raise _unknown(target) from None
     if target.backend == "cpu":
         arch, width = re.search(r'\bcpu = "([^"]*)"', text), re.search(r"native_vector_size = (\d+)", text)

@@ -11,7 +11,7 @@ from specmgr.core.errors import counted
 from specmgr.core.records import Flags
 from specmgr.iree import release
 from specmgr.iree.configs import read_config
-from specmgr.iree.flags import named_values, options_among, spelled, with_flags
+from specmgr.iree.flags import options_among, with_flags, with_paths_changed
 from specmgr.iree.ir.mlir import file_position, find_ops, ir
 from specmgr.iree.ir.ops import describe
 from specmgr.iree.pipeline_options import option_differences
@@ -105,9 +105,7 @@ def options_field(flags: Flags) -> str:
     """Return the header's `options` for a run with these flags. It has no path of the machine that made it."""
     build = Build.of(options_among(flags))
     names = {stage: Path(source.name).name for stage, source in build.specs.items()}
-    given = named_values(build.naming(names))
-    pairs = ((name, Path(value).name if value.startswith("/") else value) for name, value in given)
-    return shlex.join(spelled(pairs)) or _NO_OPTIONS
+    return shlex.join(with_paths_changed(build.naming(names), lambda path: Path(path).name)) or _NO_OPTIONS
 
 
 def other_options(specs: Sequence[Spec], flags: Flags) -> Iterator[Finding]:
@@ -117,7 +115,9 @@ def other_options(specs: Sequence[Spec], flags: Flags) -> Iterator[Finding]:
     for spec in specs:
         first_rules = {spec.tuned_for(rule).get("options"): rule for rule in reversed(spec.rules)}
         for field, rule in first_rules.items():
-            if field and (differences := option_differences(_flags_in(field), used)):
+            if field and (
+                differences := option_differences(_flags_in(options_field(_flags_in(field))), used)
+            ):
                 message = (
                     f"tuned under other options: it is now used {', '.join(differences)}, "
                     "so its rules may not match, or not be the fastest"
