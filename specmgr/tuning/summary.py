@@ -116,9 +116,14 @@ def _save(run: Run, tuning: Tuning) -> Written:
     if saved == run.context.own:  # This flags file gave the baseline, which always races.
         raced.append(destination.flags_file)
     unraced = [path for path in written.replaced if not any(is_same_file(path, one) for one in raced)]
-    if written.kept and (unraced or any(final.left_out.values())):
-        path = unraced[0] if unraced else destination.spec
-        written.warnings.append(f"what was at {path} is not all in the new build, so see {written.kept}")
+    if unraced:
+        written.warnings.append(
+            f"what was at {unraced[0]} did not race as it was built, so see {written.kept}"
+        )
+    elif written.kept and any(final.left_out.values()):
+        written.warnings.append(
+            f"the rules that were left out of {destination.spec} are kept in {written.kept}"
+        )
     return written
 
 

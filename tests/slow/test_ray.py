@@ -78,6 +78,10 @@ class Nodes:
     def connect(self):
         return contextlib.closing(RayExecutor(self.address))
 
+    def free_gpus(self):
+        with contextlib.closing(RayConnection(self.address)) as connection:
+            return sum(node.gpus for node in connection.nodes())
+
     def close(self):
         for node in reversed(self._cluster.list_all_nodes()):
             self.kill(node)
@@ -288,6 +292,7 @@ def test_each_gpu_gets_a_runner_and_products_are_not_mixed(nodes):
         runners = cluster.runners(RunSettings("hip", Timing()))
     assert (target, device.product) == (Target("hip", "gfx942"), "MI325X")
     assert [runner.name for runner in runners] == ["hiding/hip:1", "showing/hip:1"]
+    assert wait_for(lambda: nodes.free_gpus() == 4)  # Ray takes a moment to count them as free again.
     with (
         nodes.connect() as cluster,
         pytest.raises(InputError, match=r"hip:1 \(MI325X\).* different products"),

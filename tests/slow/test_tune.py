@@ -134,13 +134,13 @@ def test_later_runs_keep_the_rules_of_the_spec_that_is_there(hip, run_tune, tmp_
     model, spec = matmul(512, 512, 256, name="f") + matmul(512, 512, 512, name="g"), tmp_path / "spec.mlir"
     spec.write_text("// By hand")
     first = run_tune(model, only=["f_*"], compiler_flags=["--iree-codegen-enable-default-tuning-specs"])
-    assert (tmp_path / "spec.old/1/spec.mlir").read_text() == "// By hand" and "spec.old/1" in first.warnings[
-        0
-    ]
+    assert (tmp_path / "spec.old/1/spec.mlir").read_text() == "// By hand"
+    assert "spec.old/1" in first.warnings[0]
 
     second = run_tune(model, only=["g_*"], db=tmp_path / "second.db")
     assert [rule.name[:7] for rule in check([spec]).rules] == ["match_g", "match_f"]
-    assert second.model.incumbent_us and not second.warnings
+    [of_the_other_flags] = second.warnings
+    assert second.model.incumbent_us and "did not race as it was built" in of_the_other_flags
 
     text, third = spec.read_text(), run_tune(model, trials=1, db=tmp_path / "third.db")
     assert [d.outcome for d in third.dispatches] == ["improved"] * 2 and spec.read_text() == text

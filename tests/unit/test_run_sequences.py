@@ -126,7 +126,7 @@ def test_a_build_that_stays_leaves_the_file_beside_it_alone(run):
 def test_a_build_without_the_user_s_passes_does_not_race(run):
     run(f"{PASSES_FLAG}=builtin.module(canonicalize)", pipeline=True)
     result = run(f"{PASSES_FLAG}=builtin.module(cse)")
-    assert "(cse" in Path("net.spec.flags").read_text() and "is not all in the new" in result.warnings[0]
+    assert "(cse" in Path("net.spec.flags").read_text() and "did not race" in result.warnings[0]
 
 
 def test_a_spec_that_was_tuned_under_other_flags_is_not_replaced_in_silence(run):
