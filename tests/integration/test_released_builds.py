@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from specmgr.api import InputError, check, diff, link, materialize, show
+from specmgr.iree.release import COMPILER_VERSION
 
 from support.paths import ROOT
 
@@ -51,7 +52,8 @@ def test_diff_lists_the_options_that_differ(tmp_path, cli):
 
 def test_a_project_s_build_passes_a_strict_check_until_it_has_a_bad_flag(tmp_path, cli):
     for path in tmp_path.glob("0.2.0/rows.*"):
-        (tmp_path / path.name).write_text(path.read_text().replace("/srv/models/", ""))
+        here = path.read_text().replace("/srv/models/", "").replace("3.14.0rc20261115", COMPILER_VERSION)
+        (tmp_path / path.name).write_text(here)
     (tmp_path / "specmgr.toml").write_text(PROJECT + 'targets = "gfx942"\noutput = "rows.spec.mlir"\n')
     cli("check", "--strict")
     with (tmp_path / "rows.spec.flags").open("a") as flags:

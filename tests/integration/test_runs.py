@@ -12,6 +12,7 @@ from specmgr.api import check
 from specmgr.core.files import Source
 from specmgr.core.records import DEFAULT, IREE, Artifact
 from specmgr.generators.rules import Candidate
+from specmgr.iree.release import COMPILER_VERSION
 from specmgr.measure.context import open_context
 from specmgr.measure.replay import read_recorded_space, recorded_space
 from specmgr.model.extract import Selection
@@ -26,12 +27,12 @@ from support.stored_runs import from_fixture
 from support.toys import replay_run
 
 
+@pytest.mark.skipif(not COMPILER_VERSION.startswith("3.14."), reason="the stored kernel is that of IREE 3.14")
 def test_the_keys_of_the_first_format_still_find_their_trials(run_tune, tmp_path, monkeypatch):
     with Store(from_fixture(tmp_path)) as store:
         monkeypatch.setattr("specmgr.store.cache.COMPILER_VERSION", store.runs()[0].setup["compiler"])
-    assert (
-        run_tune(matmul(), compile_only=True, trials=3).dispatches[0].reused == 2
-    )  # Its duplicate is tried again.
+    # Its third trial was a duplicate, which is tried again.
+    assert run_tune(matmul(), compile_only=True, trials=3).dispatches[0].reused == 2
 
 
 @pytest.mark.slow
