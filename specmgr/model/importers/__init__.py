@@ -62,6 +62,9 @@ class Conversion:
 class ImportedModel(Source):
     """An imported model. It has the name of the user's file, and `read` returns the MLIR that was made of it."""
 
+    front_end: str
+    original: Path
+    """The file that the front end read. That of an object is the `.pt2` which it was saved as."""
     folder: Path
     """Where that MLIR is, in the cache."""
     files: tuple[str, ...]
@@ -102,7 +105,7 @@ def import_file(name: str, front_end: str) -> ImportedModel:
             shutil.rmtree(draft, ignore_errors=True)
     with contextlib.suppress(OSError):  # The cache may be read-only.
         os.utime(folder)
-    return _opened(name, folder, is_file=True)
+    return _opened(name, front_end, path, folder, is_file=True)
 
 
 def import_object(model: Any, example_inputs: Any, dynamic_shapes: Any) -> ImportedModel:
@@ -122,11 +125,10 @@ def import_object(model: Any, example_inputs: Any, dynamic_shapes: Any) -> Impor
     try:
         save_program(model, example_inputs, dynamic_shapes, program := folder / "model.pt2")
         _convert_in_worker(name, "torch", program, folder)
-        program.unlink()
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         raise
-    imported = _opened(name, folder, is_file=False)
+    imported = _opened(name, "torch", program, folder, is_file=False)
     weakref.finalize(imported, shutil.rmtree, folder, ignore_errors=True)
     return imported
 
@@ -190,11 +192,19 @@ def _is_current(folder: Path) -> bool:
         return False
 
 
-def _opened(name: str, folder: Path, is_file: bool) -> ImportedModel:
+def _opened(name: str, front_end: str, original: Path, folder: Path, is_file: bool) -> ImportedModel:
     manifest = json.loads(Source(str(folder / _MANIFEST)).read())
     inputs = tuple(f"{text}=@{folder / file}" if file else text for text, file in manifest["inputs"])
     files = tuple(manifest["files"]) if is_file else ()
-    return ImportedModel(name, folder=folder, files=files, archive_digest=manifest["archive"], inputs=inputs)
+    return ImportedModel(
+        name,
+        front_end=front_end,
+        original=original,
+        folder=folder,
+        files=files,
+        archive_digest=manifest["archive"],
+        inputs=inputs,
+    )
 
 
 def _convert_in_worker(name: str, front_end: str, path: Path, folder: Path) -> None:

@@ -1,7 +1,5 @@
 """The front end for PyTorch. A module is exported in the caller's process, and a `.pt2` is converted in a worker."""
 
-import json
-import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,13 +7,13 @@ from typing import Any
 import torch
 from torch._decomp import decomposition_table
 from torch.export.graph_signature import InputKind, TensorArgument
-from torch.export.pt2_archive._package import load_pt2
 from torch.utils import _pytree as pytree
 
 from specmgr.core.errors import InputError
 from specmgr.iree.compiler import Compiler
 from specmgr.iree.importers import element_name, import_fx, module_text, opaque_ops, rejected_op
 from specmgr.model.importers import Conversion, ExampleInput, UnusableModelError, brief, unsupported
+from specmgr.model.importers.pt2 import load_program
 
 
 def save_program(model: Any, example_inputs: Any, dynamic_shapes: Any, path: Path) -> None:
@@ -30,7 +28,7 @@ def save_program(model: Any, example_inputs: Any, dynamic_shapes: Any, path: Pat
 
 def convert(compiler: Compiler, path: Path) -> Conversion:
     """Import a program. An op that IREE lacks is replaced by PyTorch's decomposition of it, if there is one."""
-    program = _load(path)
+    program = load_program(path)
     examples = tuple(_examples(program))
     available = {**decomposition_table, **torch.export.default_decompositions().materialize()}
     by_name = {str(op).removesuffix(".default"): op for op in available}
@@ -67,44 +65,6 @@ def _exported(module: Any, inputs: Any, dynamic_shapes: Any) -> Any:
     finally:
         for part, training in modes:
             part.training = training
-
-
-def _load(path: Path) -> Any:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            graphs = [archive.read(name) for name in archive.namelist() if name.endswith("models/model.json")]
-    except zipfile.BadZipFile as error:
-        raise UnusableModelError("it is not a file of `torch.export.save`, or is cut short") from error
-    if not graphs:
-        raise UnusableModelError(
-            "it holds no program that this PyTorch reads; write it with `torch.export.save` of PyTorch 2.9 or later"
-        )
-    for entry in json.loads(graphs[0])["graph_module"]["module_call_graph"]:
-        if signature := entry["signature"]:
-            _register_containers(json.loads(signature["out_spec"])[1])
-    try:  # `torch.export.load` calls this, but only logs why it failed.
-        return load_pt2(str(path)).exported_programs["model"]
-    except Exception as error:
-        raise UnusableModelError(f"PyTorch cannot load it: {brief(error.__cause__ or error)}") from error
-
-
-def _register_containers(tree: Mapping[str, Any]) -> None:
-    """Register a stand-in for each class that the results come in, such as those of Transformers.
-
-    PyTorch refuses a file that names a class which nobody has registered, but only the tensors in them matter here.
-    """
-    if (name := tree["type"]) and name not in pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE:
-        kind = type(name.rpartition(".")[2], (tuple,), {})
-        pytree.register_pytree_node(
-            kind,
-            lambda value: (list(value[0]), value[1]),
-            lambda children, context: kind((children, context)),
-            serialized_type_name=name,
-            to_dumpable_context=lambda context: context,
-            from_dumpable_context=lambda context: context,
-        )
-    for child in tree["children_spec"]:
-        _register_containers(child)
 
 
 def _examples(program: Any) -> Iterator[ExampleInput]:
