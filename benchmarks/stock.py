@@ -14,6 +14,7 @@ from iree.compiler.tools.binaries import find_tool
 
 from specmgr.bench import interleave
 from specmgr.core import stats
+from specmgr.devices.model_data import weight_indexes
 from specmgr.devices.runtime import Runtime
 from specmgr.iree.target import Target
 
@@ -36,7 +37,7 @@ def stock_runs(model: Path, target: str, commands: Iterable[str | None]) -> list
     with ThreadPoolExecutor() as pool:
         modules = pool.map(build, commands)
         lowering, runtime = read(model, target)[0], Runtime(Target.parse(target).backend, 0)
-        runtime.provide_parameters(lowering.parameters, ())
+        runtime.provide_weights(weight_indexes(lowering.parameters, (), tameness=0))
         runs = runtime.bind([runtime.load(module) for module in modules], lowering.calls[0])
     runtime.prepare_to_time()
     return runs

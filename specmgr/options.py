@@ -15,6 +15,7 @@ DeviceChoice = Sequence[int] | Literal["all"] | None
 """None means the first GPU of a machine, and every GPU of a cluster."""
 
 USUAL_BUDGET_S = 300.0
+UNCHECKED = "unchecked"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,7 +76,7 @@ class Options(ModelOptions):
     pipeline: bool = False
     """Whether to choose compiler options too, and write them to a flags file beside the spec."""
     allow: Sequence[str] = ()
-    """The options that `pipeline` may try although they change results or drop assertions."""
+    """`unchecked`, for a spec whose whole model cannot be checked, and the risky options that `pipeline` may try."""
     vmfb: StrPath | None = None
     """Where to write the compiled module that was validated."""
     root: StrPath | None = None
@@ -88,8 +89,8 @@ class Options(ModelOptions):
         if self.max_spill_words < 0 or not 0 <= self.seed < 2**32:
             raise InputError("--max-spill must be 0 or more, and --seed from 0 to 4294967295")
         for name in self.allow:
-            require_choice("option to --allow named", name, list(RISKS))
-        if self.allow and not self.pipeline:
+            require_choice("option to --allow named", name, [UNCHECKED, *RISKS])
+        if RISKS.keys() & self.allow and not self.pipeline:
             raise InputError("--allow names options for --pipeline to try; add --pipeline")
         if self.only and self.pipeline:
             raise InputError(

@@ -6,13 +6,21 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from specmgr.core.errors import counted
+from specmgr.core.calls import Origin
+from specmgr.core.errors import SpecmgrError, counted
 from specmgr.core.ops import Kind
 from specmgr.core.records import Status
 
 ADD_PIPELINE = "Add --pipeline to tune the compiler's options too, which can gain more"
 
-Phase = Literal["reading", "choosing", "searching", "racing", "proving"]
+ReferenceName = Literal["pytorch", "onnxruntime", "cpu"]
+REFERENCE_WORDS: Mapping[ReferenceName, str] = {
+    "pytorch": "PyTorch",
+    "onnxruntime": "ONNX Runtime",
+    "cpu": "the CPU",
+}
+
+Phase = Literal["reading", "choosing", "checking", "searching", "racing", "proving"]
 VariantStatus = Literal["chosen", "not_faster", "duplicate", "failed", "not_reached", "distinct", "compiled"]
 """`distinct` is for a dry run, and `compiled` for one that only compiles."""
 
@@ -37,6 +45,13 @@ class ModelResult:
     """The sum of the dispatches' times with the spec, each timed alone."""
     reason: str | None = None
     """Why the whole model was not timed."""
+    reference: ReferenceName | None = None
+    """What the outputs were compared with, besides the untuned model. MLIR that is tuned for the CPU has none."""
+    reference_matches: bool | None = None
+    by_dispatch: bool = False
+    """Whether each dispatch was compared with the CPU, in place of the whole model."""
+    unchecked: str | None = None
+    """Why the whole model could not be checked."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +77,8 @@ class CheckBasis:
     synthetic_weights: int = 0
     given_inputs: int = 0
     synthetic_inputs: int = 0
+    tamed: bool = False
+    """Whether the floats among the inputs were replaced by positive ones, to make the outputs finite."""
 
     def __str__(self) -> str:
         counts = {"given input": self.given_inputs, "synthetic input": self.synthetic_inputs}
@@ -69,7 +86,8 @@ class CheckBasis:
         parts += (f"{counted(count, 'weight')} from {file}" for file, count in self.weights_by_file.items())
         if self.synthetic_weights:
             parts.append(counted(self.synthetic_weights, "synthetic weight"))
-        return ", ".join(parts) or "the model's own constants"
+        tamed = ", tamed to make the outputs finite" if self.tamed else ""
+        return (", ".join(parts) or "the model's own constants") + tamed
 
 
 @dataclass(frozen=True)
@@ -223,7 +241,7 @@ class TuneResult:
     """Its number in the results store."""
     basis: CheckBasis = field(default_factory=CheckBasis)
     failed: bool = False
-    """Whether nothing could be tuned because every default config failed."""
+    """Whether the run ended in an error, as when every default config failed. `error` says which."""
     pipeline: PipelineResult | None = None
     vmfb: str | None = None
     """The compiled module that was written."""
@@ -236,6 +254,14 @@ class TuneResult:
     """Whether `spec` was there before the run, and was left as it was."""
     kept: str | None = None
     """The folder that holds the build which this run replaced."""
+    error: str | None = None
+
+
+class UnprovedError(SpecmgrError):
+    """A model does not compile, gives wrong results or cannot be checked, so its build was not delivered."""
+
+    result: TuneResult | None = None
+    """What the run had found by then."""
 
 
 @dataclass(frozen=True)
@@ -259,11 +285,26 @@ def time_shares(results: Iterable[DispatchResult]) -> dict[str, float]:
     return {name: time_us / total_us if total_us else 0.0 for name, time_us in times_us.items()}
 
 
-def check_words(outputs_match: bool | None, basis: CheckBasis | None) -> str:
-    """Say whether the whole model's outputs matched, and on what inputs and weights, if those are known."""
-    if outputs_match is None:
+def check_words(model: ModelResult, basis: CheckBasis | None) -> str:
+    """Say what the whole model's outputs were compared with, and on what inputs and weights, if those are known."""
+    reference = REFERENCE_WORDS[model.reference] if model.reference else None
+    if model.reference_matches is False:
+        words = f"outputs differ from those of {reference}"
+    elif model.unchecked:
+        return f"NOT CHECKED, since {model.unchecked}"
+    elif model.reference_matches and model.by_dispatch:
+        whole = ", and the outputs match the untuned model's" if model.outputs_match else ""
+        words = f"each dispatch matches {reference}{whole}"
+    elif model.reference_matches:
+        words = f"outputs match those of {reference}"
+    elif model.outputs_match is None:
         return "the whole model's outputs were not compared"
-    words = "outputs match" if outputs_match else "outputs differed with every winner"
+    else:
+        words = (
+            "outputs match the untuned model's"
+            if model.outputs_match
+            else "outputs differed with every winner"
+        )
     return f"{words}, on {basis}" if basis else words
 
 
@@ -288,6 +329,12 @@ def origin_label(source: str | None, node: str | None, weights: Sequence[str]) -
     first = next((name for name in names if "." in name), names[0] if names else "")
     others = f" and {len(names) - 1} more" if len(names) > 1 else ""
     return ", ".join(filter(None, [node or (source or "").rpartition("/")[2], first + others]))
+
+
+def layer_words(dispatch: str, origin: Origin) -> str:
+    """Name a dispatch in an error, by its place in the model if that is known."""
+    label = origin_label(origin.source, origin.node, origin.weights)
+    return f"the layer at {label} ({dispatch})" if label else dispatch
 
 
 def _with_wildcards(names: Sequence[str]) -> str:

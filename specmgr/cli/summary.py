@@ -35,6 +35,7 @@ _LOG_EVERY_S = 10.0
 _PHASES = {
     "reading": "reading the model",
     "choosing": "choosing options",
+    "checking": "checking the untuned model",
     "searching": "searching",
     "racing": "racing the finalists",
     "proving": "checking the whole model",
@@ -83,7 +84,7 @@ class ProgressLine:
             limit = f" of {self._limit_s:.0f}" if progress.elapsed_s <= self._limit_s < math.inf else ""
             estimate = progress.speedup if progress.phase != "proving" else None
             speedup = f", whole model about {estimate:.1f}x by quick timings" if estimate else ""
-            trials = f", {progress.trials} trials" if progress.phase != "choosing" else ""
+            trials = f", {progress.trials} trials" if progress.phase not in ("choosing", "checking") else ""
             line += f": {progress.elapsed_s:.0f}{limit} s{trials}{speedup}"
         if self._status:
             self._status.update(Text(line))
@@ -104,7 +105,8 @@ class ProgressLine:
 def print_summary(result: TuneResult, options: Options) -> None:
     if result.pipeline:
         _print_variants(result.pipeline, options.times_candidates)
-    _print_dispatches(result.dispatches, options)
+    if not result.error or any(dispatch.trials for dispatch in result.dispatches):
+        _print_dispatches(result.dispatches, options)
     if any(size.speedup for size in result.sizes):
         print()
         print_table(["size", "weight", "untuned", "tuned", "speedup"], map(_size, result.sizes))
@@ -289,7 +291,7 @@ def _run_facts(result: TuneResult, options: Options) -> Iterator[_Fact]:
         yield "Model", f"{change}, {_gain(model)}{old}"
     else:
         yield "Model", f"not timed, since {model.reason}"
-    yield "Check", check_words(model.outputs_match, result.basis)
+    yield "Check", check_words(model, result.basis)
 
 
 def _file_lines(result: TuneResult, options: Options) -> Iterator[str]:

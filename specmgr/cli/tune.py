@@ -39,7 +39,10 @@ def tune(
     ] = False,
     allow: Annotated[
         list[str] | None,
-        Option(metavar="OPTION", help="Let --pipeline try an option that changes results. May be repeated."),
+        Option(
+            metavar="NAME",
+            help="`unchecked`, or an option of --pipeline that changes results. May be repeated.",
+        ),
     ] = None,
     vmfb: Annotated[
         Path | None,
@@ -117,7 +120,7 @@ def tune(
     from specmgr.cli.summary import ProgressLine, print_summary
     from specmgr.commands.tune import tune, tune_commands
     from specmgr.options import Options
-    from specmgr.results import Progress
+    from specmgr.results import Progress, UnprovedError
     from specmgr.tuning.output import check_outputs
 
     options = Options(
@@ -166,7 +169,11 @@ def tune(
 
         run = tune_commands if commands else tune
         stop, hurry = interruption.stop, interruption.hurry
-        result = run(source, options, on_progress=on_progress, stop=stop, hurry=hurry, started=started)
+        try:
+            result = run(source, options, on_progress=on_progress, stop=stop, hurry=hurry, started=started)
+        except UnprovedError as error:
+            assert error.result is not None
+            result = error.result
     warn(*(warning for warning in result.warnings if not progress.has_warned(warning)))
     try:
         if as_json:
@@ -178,10 +185,10 @@ def tune(
             from specmgr.commands.report import report
 
             write_atomically(report_file, report(db, run=result.run))
+    if result.error:
+        raise SpecmgrError(result.error)
     if result.interrupted:
         raise typer.Exit(interruption.exit_code)
-    if result.failed:
-        raise SpecmgrError("every default config failed, so nothing could be tuned; the reasons are above")
 
 
 def _device_list(text: str | None) -> tuple[int, ...] | Literal["all"] | None:

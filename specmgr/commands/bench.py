@@ -176,10 +176,14 @@ def _bench_model(
     linked = (
         build.with_spec(compiler.link(None, [build.spec])) if build.spec else build for _, build in builds
     )
-    race = bench.race([bench.reference(build).result() for build in (baseline, *linked)], compiler.lowering)
+    race = bench.race(
+        [bench.compile_once(build).result() for build in (baseline, *linked)], compiler.lowering
+    )
     if fault := race.faults[0]:
         raise SpecmgrError(f"cannot time the model: {fault.message}")
-    warnings += [*race.warnings, *_drift_warning("the model", race.drift)]
+    if race.weakness:
+        warnings.append(f"{race.weakness}, so a wrong result could pass; give real --input and --parameters")
+    warnings += _drift_warning("the model", race.drift)
     sizes, names = [size.at for size in compiler.lowering.sizes], [None, *(name for name, _ in builds)]
     tables = [*([] if len(sizes) == 1 else [(None, race.rounds)]), *zip(sizes, race.by_size, strict=True)]
     return [

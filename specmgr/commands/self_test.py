@@ -152,7 +152,7 @@ class _Subject:
         a, b = np.random.default_rng(0).integers(-4, 5, (2, _SIZE, _SIZE)).astype(np.float32)
         call = Call("main", (Input("f32", a.shape, a), Input("f32", b.shape, b)))
         runtime = Runtime("cpu", 0)
-        runtime.provide_parameters((), ())
+        runtime.provide_weights({})
         outputs = runtime.outputs(runtime.load(self._compiler.vmfb(module)), call)
         for output, expected in zip(outputs, (a @ b, a + b), strict=True):
             if not np.array_equal(output.read(0, output.size_bytes, 0).view(np.float32), expected.ravel()):

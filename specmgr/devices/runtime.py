@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,11 +13,13 @@ import iree.runtime as rt
 import numpy as np
 
 from specmgr.core import elements, numerics
-from specmgr.core.calls import Call, Input, Parameter
-from specmgr.core.errors import DeviceError, InputError, one_line
+from specmgr.core.agreement import FLIPPED_INTEGERS, Sample, stride
+from specmgr.core.calls import Call, Input
+from specmgr.core.errors import DeviceError, one_line
 from specmgr.core.records import Backend
 from specmgr.devices import rocm
 from specmgr.devices.base import PIECE_BYTES, Bytes, Run
+from specmgr.devices.model_data import input_pattern
 
 _HAL_FLOATS = {
     "f16": "FLOAT_16",
@@ -33,8 +35,6 @@ _HAL_FLOATS = {
     "complex<f64>": "COMPLEX_128",
 }
 
-# An argmax or a comparison can flip on a rounding error in the floats before it.
-_FLIPPED_INTEGERS = 0.02
 _LOAD = Path("/proc/loadavg")
 
 
@@ -71,9 +71,14 @@ class Output:
     read: Callable[[int, int, int], Bytes]
     """Takes an offset, a size of at most `PIECE_BYTES`, and a slot, as `Device.read` does."""
 
-    def is_mostly_finite(self) -> bool:
-        size = min(self.size_bytes, PIECE_BYTES)
-        return not size or numerics.is_finite(self.read(0, size, 0), self.element)
+    def sample(self) -> Sample:
+        kind = elements.dtype(self.element)
+        count = self.size_bytes // kind.itemsize
+        step, picked = stride(count), [np.empty(0, kind)]
+        for offset in range(0, self.size_bytes, PIECE_BYTES):
+            piece = self.read(offset, min(PIECE_BYTES, self.size_bytes - offset), 0).view(kind)
+            picked.append(piece[-(offset // kind.itemsize) % step :: step].copy())
+        return Sample.from_picked(count, np.concatenate(picked))
 
     def mismatch(self, expected: "Output", tolerance: float) -> str | None:
         if self.size_bytes != expected.size_bytes:
@@ -83,16 +88,11 @@ class Output:
             size = min(PIECE_BYTES, self.size_bytes - offset)
             actual, wanted = self.read(offset, size, 0), expected.read(offset, size, 1)
             may_flip = tolerance and not elements.is_float(self.element)
-            if may_flip and np.mean(actual.view(kind) != wanted.view(kind)) <= _FLIPPED_INTEGERS:
+            if may_flip and np.mean(actual.view(kind) != wanted.view(kind)) <= FLIPPED_INTEGERS:
                 continue
             if found := numerics.mismatch(actual, wanted, self.element, tolerance, offset // kind.itemsize):
                 return found
         return None
-
-
-def parameter_keys(files: Sequence[tuple[str, str]]) -> dict[tuple[str, str], set[str]]:
-    """Return the names of the weights in each file, by its scope and its path."""
-    return {file: {key for key, _ in _index_parameters([file])[file[0]].items()} for file in files}
 
 
 def open_driver(backend: Backend) -> Any:
@@ -114,21 +114,16 @@ class Runtime:
         self._backend = backend
         self._instance = rt.VmInstance()
         self._modules: list[Any] = []
+        self.tameness = 0
+        """Of the inputs that it makes. See `model_data`."""
 
     def prepare_to_time(self) -> None:
         """Call this before each batch of timed calls."""
         if self._backend == "cpu":
             yield_to_workers()
 
-    def provide_parameters(self, parameters: Sequence[Parameter], files: Sequence[tuple[str, str]]) -> None:
-        """Load the weights that the files hold, and make up the others."""
-        indexes = {parameter.scope: rt.ParameterIndex() for parameter in parameters} | _index_parameters(
-            files
-        )
-        present = {(scope, key) for scope, index in indexes.items() for key, _ in index.items()}
-        missing = [parameter for parameter in parameters if (parameter.scope, parameter.key) not in present]
-        for parameter, data in zip(missing, _synthetic_weights(missing), strict=True):
-            indexes[parameter.scope].add_buffer(parameter.key, data)
+    def provide_weights(self, indexes: Mapping[str, Any]) -> None:
+        """Have the models that are loaded from now on take their weights from these indexes, by scope."""
         providers = [index.create_provider(scope=scope) for scope, index in indexes.items()]
         self._modules = [
             rt.create_io_parameters_module(self._instance, *providers),
@@ -176,10 +171,8 @@ class Runtime:
 
     def _upload(self, given: Input, shape: tuple[int, ...], seed: int) -> Any:
         """Make an argument's buffer. Random values are uploaded once, and repeated on the device."""
-        data, size = given.data, elements.size_bytes(given.element, math.prod(shape))
-        if data is None:
-            data = numerics.random_values(given.element, numerics.PATTERN_LENGTH, seed, indices=True)
-        raw = np.ravel(data).view(np.uint8)[:size]
+        size = elements.size_bytes(given.element, math.prod(shape))
+        raw = np.ravel(input_pattern(given, seed, self.tameness)).view(np.uint8)[:size]
         integer = "BOOL_8" if given.element == "i1" else f"INT_{elements.bits(given.element)}"
         allocator, memory, usage = self._device.allocator, rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT
         with runtime_errors():
@@ -222,45 +215,3 @@ class Runtime:
         done = self._device.create_semaphore(0)
         self._device.queue_execute(commands, [], [(done, 1)])
         done.wait(1)
-
-
-def _index_parameters(files: Sequence[tuple[str, str]]) -> dict[str, Any]:
-    """Read the tables of contents of weight files, by scope."""
-    indexes = {scope: rt.ParameterIndex() for scope, _ in files}
-    for scope, path in files:
-        try:
-            indexes[scope].load(path)
-        except (RuntimeError, ValueError, IndexError) as error:
-            raise InputError(f"cannot read the parameters in {path}: {one_line(error)}") from error
-    return indexes
-
-
-def _synthetic_weights(parameters: Sequence[Parameter]) -> Iterator[Bytes]:
-    """Make up weights. Matrices are scaled to keep activations in range, and vectors are positive like a variance.
-
-    Weights of one type and scale are windows onto one array, so a huge model needs little host memory.
-    """
-
-    def kind(parameter: Parameter) -> tuple[str, int]:
-        """Return its type, and how often its values are halved: by the square root of its fan-in."""
-        if sum(size > 1 for size in parameter.shape) < 2:
-            return parameter.element, 0
-        fan_in = math.prod(parameter.shape) // max(min(parameter.shape[0], parameter.shape[-1]), 1)
-        return parameter.element, fan_in.bit_length() // 2
-
-    def size(parameter: Parameter) -> int:
-        return elements.size_bytes(parameter.element, math.prod(parameter.shape))
-
-    pools: dict[tuple[str, int], Bytes] = {}
-    for number, parameter in enumerate(parameters):
-        element, halvings = key = kind(parameter)
-        if key not in pools:
-            values = numerics.random_values(
-                element, numerics.PATTERN_LENGTH, len(pools), indices=True, positive=not halvings
-            )
-            if elements.is_float(element) and elements.bits(element) > 8:
-                values = (values * 0.5**halvings).astype(values.dtype)
-            longest = max(size(other) for other in parameters if kind(other) == key)
-            pools[key] = np.resize(values.view(np.uint8), longest + 64 * len(parameters))
-        start = 64 * number
-        yield pools[key][start : start + size(parameter)]

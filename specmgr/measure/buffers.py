@@ -8,7 +8,7 @@ import numpy as np
 from specmgr.core import elements, numerics
 from specmgr.core.records import Artifact, Dispatch, Launch, Tensor
 from specmgr.devices.base import PIECE_BYTES, Device, Run
-from specmgr.measure.records import Reference
+from specmgr.measure.records import DispatchOutputs
 
 # This many poisoned bytes follow each binding, to catch a kernel that writes past its end.
 _GUARD_BYTES = 4096
@@ -81,15 +81,15 @@ class Buffers:
             self._device.copy(expected, self._address(tensor), tensor.size_bytes)
         self._device.synchronize()
 
-    def as_reference(self) -> Reference:
+    def as_reference(self) -> DispatchOutputs:
         """Copy the expected outputs to the host."""
         outputs = []
         for tensor, expected in zip(self._outputs, self._expected, strict=True):
             pieces = self._pieces(expected, tensor.size_bytes)
             outputs.append(tuple(self._device.read(address, size, 0).tobytes() for address, size in pieces))
-        return Reference(tuple(outputs), self._positive)
+        return DispatchOutputs(tuple(outputs), self._positive)
 
-    def expect_reference(self, reference: Reference) -> None:
+    def expect_reference(self, reference: DispatchOutputs) -> None:
         if reference.positive:
             self._positive = True
             self.fill_inputs()

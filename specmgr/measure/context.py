@@ -17,12 +17,13 @@ from specmgr.iree.flags import checked_flags
 from specmgr.iree.importers import SCOPE
 from specmgr.iree.target import Chip, Target, start_compiler
 from specmgr.measure.buffers import memory_needed
-from specmgr.measure.cpu_reference import cpu_references
 from specmgr.measure.evaluator import Evaluator
 from specmgr.measure.local import LocalExecutor
 from specmgr.measure.model_compiler import Lowerings
 from specmgr.measure.protocols import BuildSettings, Executor, ModelCompiler, ParameterKeys, ReferenceOf
 from specmgr.measure.records import RunSettings
+from specmgr.measure.reference import References
+from specmgr.measure.reference.dispatches import cpu_references
 from specmgr.model.extract import Lowering, Selection
 from specmgr.model.importers import ImportedModel
 from specmgr.model.inputs import read_parameter_files
@@ -53,6 +54,8 @@ class TuneContext:
     release: Callable[[Build], None] = lambda build: None
     """Stops a lowering, and frees what it holds."""
     lowerings_at_once: Callable[[], int] = lambda: 1
+    references: References | None = None
+    """The outputs of the whole model that its builds are compared with. None where nothing is to run."""
 
     @functools.cached_property
     def own(self) -> Build:
@@ -90,7 +93,7 @@ def open_context(
     user_flags, files = checked_flags(options.compiler_flags), read_parameter_files(options.parameters)
     keys: ParameterKeys = {}
     if files:  # A bad file should not turn up only after the search. IREE's runtime takes a second to import.
-        from specmgr.devices.runtime import parameter_keys
+        from specmgr.devices.model_data import parameter_keys
 
         keys = parameter_keys(files)
     options = replace(options, target=target_name(options.target, user_flags))
@@ -119,6 +122,7 @@ def open_context(
         lowerings = Lowerings(source, chip, selection, building, first)
         owned.callback(lowerings.close)
         limit_s = _REFERENCE_TIMEOUTS * options.compile_timeout_s
+        references = owned.enter_context(contextlib.closing(References(source, backend, user_flags, keys)))
         yield TuneContext(
             source=source,
             target=target,
@@ -130,6 +134,7 @@ def open_context(
             reference_of=owned.enter_context(cpu_references(backend, max(len(builders) // 2, 1), limit_s)),
             parameter_keys=keys,
             release=lowerings.release,
+            references=references if device else None,
             lowerings_at_once=lambda: min(lowerings.how_many_at_once(), options.jobs or sys.maxsize),
         )
 
@@ -212,7 +217,7 @@ def with_imported_data(options: _AnyOptions, model: Source) -> _AnyOptions:
 def _has_every_weight(parameters: Sequence[str], archive: Path) -> bool:
     if not (files := [file for file in read_parameter_files(parameters) if file[0] == SCOPE]):
         return False
-    from specmgr.devices.runtime import parameter_keys
+    from specmgr.devices.model_data import parameter_keys
 
     [wanted] = parameter_keys([(SCOPE, str(archive))]).values()
     return not wanted.difference(*parameter_keys(files).values())

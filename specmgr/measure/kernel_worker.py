@@ -15,7 +15,7 @@ from specmgr.devices import open_device
 from specmgr.devices.base import Run
 from specmgr.measure import rocprof
 from specmgr.measure.buffers import Buffers, memory_needed
-from specmgr.measure.records import Reference
+from specmgr.measure.records import DispatchOutputs
 
 _Key = tuple[str, int]
 """A dispatch's key, and the index of one of its launches."""
@@ -89,7 +89,7 @@ class KernelWorker:
     def expect(self) -> None:
         self._current().expect(self._runs[0])
 
-    def allocate_for(self, dispatch: Dispatch, reference: Reference) -> None:
+    def allocate_for(self, dispatch: Dispatch, reference: DispatchOutputs) -> None:
         """Make new buffers for the first launch, with the reference's inputs and expected outputs."""
         self.discard((dispatch.key, 0))
         self.allocate(dispatch, 0)

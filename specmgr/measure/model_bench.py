@@ -7,13 +7,13 @@ from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from specmgr.core import numerics
+from specmgr.core import agreement, numerics
 from specmgr.core.errors import LoweringError, SpecmgrError, one_line
 from specmgr.core.stats import Rounds
 from specmgr.core.worker import in_background
 from specmgr.measure.context import TuneContext
 from specmgr.measure.protocols import Expected
-from specmgr.measure.records import CompiledModel, Failure, ModelJob, ModelRace
+from specmgr.measure.records import CompiledModel, Failure, ModelJob, ModelOutputs, ModelRace
 from specmgr.model.extract import Lowering
 from specmgr.specs.build import Build
 
@@ -29,9 +29,12 @@ class ModelBench:
 
     def __init__(self, context: TuneContext) -> None:
         self._context = context
-        self._references: dict[Build, Future[CompiledModel]] = {}
+        self._compiled: dict[Build, Future[CompiledModel]] = {}
+        self.expected: ModelOutputs | None = None
+        """Once this is set, every model that races has to agree with it."""
+        self.tameness = 0
 
-    def reference(
+    def compile_once(
         self, build: Build, expected: Expected = (), after: Future[Any] | None = None
     ) -> Future[CompiledModel]:
         """Compile a build that others will be compared with, once and in the background. `after` goes first."""
@@ -40,17 +43,17 @@ class ModelBench:
             concurrent.futures.wait([after] if after else [])
             return self._compile(build, expected, finish=True, limit_s=None)
 
-        if build not in self._references:
-            self._references[build] = in_background(work)
-        return self._references[build]
+        if build not in self._compiled:
+            self._compiled[build] = in_background(work)
+        return self._compiled[build]
 
     @property
-    def compiled_references(self) -> int:
-        return sum(reference.done() for reference in list(self._references.values()))
+    def compiled_count(self) -> int:
+        return sum(model.done() for model in list(self._compiled.values()))
 
     def compile(self, build: Build, expected: Expected = (), finish: bool = True) -> CompiledModel:
         """Compile a build, and check that it gives the `expected` configs. Unless `finish` is set, stop there."""
-        times_s = [done.result().elapsed_s for done in list(self._references.values()) if done.done()]
+        times_s = [done.result().elapsed_s for done in list(self._compiled.values()) if done.done()]
         limit_s = _LEAST_LIMIT_S + _SLOWEST * max(times_s) if times_s else None
         return self._compile(build, expected, finish, limit_s)
 
@@ -62,14 +65,14 @@ class ModelBench:
         timed: bool = True,
         time_s: float = math.inf,
         needed: int = 1,
-        slack: float = 1.0,
+        checked: bool = False,
     ) -> ModelRace:
         """Compare models with the first, and time those that agree with it, unless one of the first `needed` fails.
 
-        Equal modules share one entry, so noise cannot make either lose. `lowering` says how to call the model, and
-        `slack` widens the tolerance.
+        Equal modules share one entry, so noise cannot make either lose. `lowering` says how to call the model.
+        Models that have each been `checked` against one baseline may differ by twice the tolerance.
         """
-        job = self._job(lowering, timed, time_s, slack)
+        job = self._job(lowering, timed, time_s, checked)
         failed: dict[bytes, Failure] = {}
 
         def fault_of(model: CompiledModel) -> Failure | None:
@@ -102,7 +105,7 @@ class ModelBench:
             return CompiledModel(None, one_line(error), 0.0)
         return compiler.build(build.spec.read().decode() if build.spec else None, expected, finish, limit_s)
 
-    def _job(self, lowering: Lowering, timed: bool, time_s: float, slack: float) -> ModelJob:
+    def _job(self, lowering: Lowering, timed: bool, time_s: float, checked: bool) -> ModelJob:
         repeats = [call.repeats for call in lowering.calls]
         return ModelJob(
             modules=(),
@@ -110,7 +113,10 @@ class ModelBench:
             other_calls=lowering.other_calls,
             parameters=lowering.parameters,
             parameter_files=tuple(self._context.parameter_keys),
-            tolerance=slack * numerics.tolerance(lowering.dispatches),
+            tolerance=(2 if checked else 1) * numerics.tolerance(lowering.dispatches),
+            tameness=self.tameness,
+            expected=None if checked else self.expected,
+            roundoff=agreement.roundoff(lowering.dispatches),
             timed=timed,
             time_s=time_s,
             weights=tuple(

@@ -9,15 +9,20 @@ import statistics
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from specmgr.bench import Timing, interleave
 from specmgr.core import stats
+from specmgr.core.calls import Call
 from specmgr.core.errors import DeviceError, WorkerError
 from specmgr.core.records import Backend
 from specmgr.core.stats import FEWEST_ROUNDS, Rounds
 from specmgr.core.worker import Worker
-from specmgr.measure.records import Failure, ModelJob, ModelRace
+from specmgr.measure.records import Failure, ModelJob, ModelRace, Weakness
+from specmgr.results import REFERENCE_WORDS
+
+if TYPE_CHECKING:  # IREE's runtime takes a second to import, and only the worker needs it.
+    from specmgr.devices.runtime import Output
 
 _Value = TypeVar("_Value")
 
@@ -44,31 +49,35 @@ class ModelWorker:
         self._models: list[object] = []
         self._baseline: ModelJob | None = None
 
-    def load_baseline(self, job: ModelJob) -> tuple[str, ...]:
-        """Forget the contestants, and return what weakens the comparison with the baseline."""
+    def load_baseline(self, job: ModelJob) -> str | None:
+        """Forget the contestants, and say how the baseline's outputs differ from the reference's, if they do."""
         del self._models[1:]
-        if job != self._baseline:
-            started = time.monotonic()
+        # How long a race takes, and how closely the contestants must agree, does not change what is loaded.
+        if (alone := replace(job, timed=False, time_s=0, tolerance=0)) != self._baseline:
+            started, self._baseline = time.monotonic(), None
             self._load(job)
             self._baseline_s = time.monotonic() - started
-            self._baseline = job
-        outputs = [output for call in job.calls for output in self._expected[call]]
-        if not outputs:
-            return ("the model returns nothing, so only its dispatches' outputs were compared",)
-        if not all(output.is_mostly_finite() for output in outputs):
-            advice = "give real --input and --parameters"
-            return (f"the untuned model's outputs are not finite, which weakens their comparison; {advice}",)
-        return ()
+            self._baseline = alone
+        self._job = job
+        differences = (self._against_reference(call, outputs) for call, outputs in self._expected.items())
+        return next(filter(None, differences), None)
+
+    def weakness(self) -> Weakness | None:
+        outputs = [output for call in self._calls for output in self._expected[call]]
+        if not any(output.size_bytes for output in outputs):
+            return Weakness.NO_OUTPUTS
+        return None if all(output.sample().is_finite for output in outputs) else Weakness.NOT_FINITE
 
     def baseline_s(self) -> float:
         """Return how long the baseline took to load and to run once."""
         return self._baseline_s
 
     def _load(self, job: ModelJob) -> None:
+        from specmgr.devices.model_data import weight_indexes
+
         runtime = self._runtime
-        self._tolerance = min(job.tolerance * _ERROR_GROWTH, max(job.tolerance, _MOST_TOLERANCE))
-        self._calls, self._weights = job.calls, job.weights
-        runtime.provide_parameters(job.parameters, job.parameter_files)
+        self._calls, self._weights, runtime.tameness = job.calls, job.weights, job.tameness
+        runtime.provide_weights(weight_indexes(job.parameters, job.parameter_files, job.tameness))
         self._models = [runtime.load(job.modules[0])]
         self._expected = {call: runtime.outputs(self._models[0], call) for call in job.calls}
         for call in job.other_calls:
@@ -76,12 +85,28 @@ class ModelWorker:
                 self._expected[call] = runtime.outputs(self._models[0], call)
 
     def add(self, module: bytes) -> str | None:
+        """Load a contestant, and say how its outputs differ from the reference's or the baseline's, if they do."""
         self._models.append(self._runtime.load(module))
+        tolerance = min(self._job.tolerance * _ERROR_GROWTH, max(self._job.tolerance, _MOST_TOLERANCE))
         for call, expected in self._expected.items():
             outputs = self._runtime.outputs(self._models[-1], call)
+            if difference := self._against_reference(call, outputs):
+                return difference
             for number, (output, wanted) in enumerate(zip(outputs, expected, strict=True)):
-                if difference := output.mismatch(wanted, self._tolerance):
+                if difference := output.mismatch(wanted, tolerance):
                     return f"in result {number} of @{call.function}, {difference}"
+        return None
+
+    def _against_reference(self, call: Call, outputs: Sequence["Output"]) -> str | None:
+        reference = self._job.expected
+        if reference is None or (expected := reference.by_call.get(call)) is None:
+            return None
+        whose = f"from those of {REFERENCE_WORDS[reference.reference]}"
+        if len(outputs) != len(expected):
+            return f"{whose}: @{call.function} has {len(outputs)} results, not {len(expected)}"
+        for number, (output, wanted) in enumerate(zip(outputs, expected, strict=True)):
+            if difference := wanted.mismatch(output.sample(), self._job.roundoff):
+                return f"{whose} in result {number} of @{call.function}: {difference}"
         return None
 
     def race(self, timing: Timing, time_s: float) -> ModelRace:
@@ -151,8 +176,10 @@ def race_in_worker(worker: Worker[ModelWorker], job: ModelJob, timing: Timing) -
     """Compare and race the modules. Each gets a call of its own, so that a crash is blamed on the right one."""
     passed, started = 0, time.monotonic()
     try:
-        alone = replace(job, modules=job.modules[:1], timed=False, time_s=0)
-        warnings = worker.call(ModelWorker.load_baseline, alone, timeout_s=_BASELINE_TIMEOUT_S)
+        alone = replace(job, modules=job.modules[:1])
+        if difference := worker.call(ModelWorker.load_baseline, alone, timeout_s=_BASELINE_TIMEOUT_S):
+            return ModelRace((Failure("wrong_result", f"its outputs differ {difference}"),))
+        weakness = worker.call(ModelWorker.weakness)
         passed = 1
         limit_s = 60 + 2 * FEWEST_ROUNDS * worker.call(ModelWorker.baseline_s)
         for module in job.modules[1:]:
@@ -166,7 +193,7 @@ def race_in_worker(worker: Worker[ModelWorker], job: ModelJob, timing: Timing) -
             race_s = passed * (limit_s + (2 * timing.warmup_ms + RACE_TIME_FACTOR * timing.rep_ms) / 100)
             left_s = job.time_s - (time.monotonic() - started)
             raced = worker.call(ModelWorker.race, timing, left_s, timeout_s=stats.MOST_RACES * race_s)
-        return replace(raced, faults=(None,) * passed, warnings=warnings)
+        return replace(raced, faults=(None,) * passed, weakness=weakness)
     except (DeviceError, WorkerError) as error:
         worker.kill()
         failure = Failure("crash", f"it failed to run: {error}")

@@ -15,7 +15,15 @@ from specmgr.generators.iree.heuristics import Heuristics
 from specmgr.generators.rules import Candidate, ExistingRules
 from specmgr.iree.ir.split_ops import SplittableOp
 from specmgr.iree.target import Target
-from specmgr.measure.records import CompiledModel, Failure, ModelJob, ModelRace, Race, Reference, RunSettings
+from specmgr.measure.records import (
+    CompiledModel,
+    DispatchOutputs,
+    Failure,
+    ModelJob,
+    ModelRace,
+    Race,
+    RunSettings,
+)
 from specmgr.model.dynamic_ops import DynamicOp
 from specmgr.model.extract import Lowering
 from specmgr.options import DeviceChoice
@@ -41,7 +49,7 @@ class BuildSettings:
 Built = Artifact | Failure
 Expected = Sequence[tuple[Dispatch, Config]]
 """The config that a spec is meant to give each dispatch."""
-ReferenceOf = Callable[[Dispatch], Reference | str]
+ReferenceOf = Callable[[Dispatch], DispatchOutputs | str]
 """Returns a dispatch's outputs on the CPU, or why there are none. Any thread may call it."""
 
 
@@ -83,7 +91,9 @@ class Runner(Protocol):
         `share` is how much of the usual time the race gets.
         """
 
-    def check_against(self, dispatch: Dispatch, reference: Reference, artifact: Artifact) -> Failure | None:
+    def check_against(
+        self, dispatch: Dispatch, reference: DispatchOutputs, artifact: Artifact
+    ) -> Failure | None:
         """Compare an artifact's outputs with a reference, and not with the default's."""
 
     def prepare_models(self) -> None:

@@ -1,16 +1,19 @@
 """The records that pass to and from a runner. Its workers import these, and need not load the compiler."""
 
+import enum
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from statistics import median
 from typing import Any
 
 from specmgr.bench import Timing
 from specmgr.core import stats
+from specmgr.core.agreement import ExpectedOutput
 from specmgr.core.calls import Call, Parameter
 from specmgr.core.records import Backend, Config, Status, Trial
 from specmgr.core.stats import Rounds
+from specmgr.results import ReferenceName
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,7 @@ class Race:
 
 
 @dataclass(frozen=True)
-class Reference:
+class DispatchOutputs:
     """The outputs of a launch on another device."""
 
     outputs: tuple[tuple[bytes, ...], ...] = field(repr=False)
@@ -76,6 +79,27 @@ class CompiledModel:
     fault: str | None
     """Why it did not compile, or which dispatch did not get the config that it was meant to."""
     elapsed_s: float
+
+
+MOST_TAMENESS = 3
+"""See `devices/model_data.py`."""
+
+
+@dataclass(frozen=True)
+class ModelOutputs:
+    """The outputs of a whole model, from a reference that does not depend on the build."""
+
+    reference: ReferenceName
+    by_call: Mapping[Call, Sequence[ExpectedOutput]]
+    tameness: int
+
+
+class Weakness(enum.StrEnum):
+    """Why a comparison of a model's outputs could not show a fault."""
+
+    NO_OUTPUTS = "the model returns nothing"
+    NOT_FINITE = "the model's outputs are not finite"
+    UNSTABLE = "the model's outputs are random, or swamped by rounding errors"
 
 
 @dataclass(frozen=True)
@@ -95,6 +119,10 @@ class ModelJob:
     """How long all of it may take. The race is cut short to fit, down to one round."""
     weights: tuple[float, ...] = ()
     """With these, a run is the weighted sum of the calls: the shares of a function's sizes, or repeats."""
+    tameness: int = 0
+    expected: ModelOutputs | None = field(default=None, compare=False, repr=False)
+    """What each module has to agree with, besides the first."""
+    roundoff: float = field(default=0.0, compare=False)
 
 
 @dataclass(frozen=True)
@@ -106,7 +134,8 @@ class ModelRace:
     rounds: Sequence[Rounds] = ()
     """Each one's, if the race was timed. One that has a fault has none."""
     drift: float | None = None
-    warnings: tuple[str, ...] = ()
+    weakness: Weakness | None = None
+    """Of the first one's outputs."""
     by_size: Sequence[Sequence[Rounds]] = ()
     """For a job with weights, each one's rounds at each size."""
     crash: Failure | None = None

@@ -33,7 +33,15 @@ from specmgr.iree.configs import knobs_of_texts
 from specmgr.iree.ir.split_ops import SplittableOp
 from specmgr.iree.knobs import annotated
 from specmgr.measure.protocols import Built, Expected
-from specmgr.measure.records import CompiledModel, Failure, ModelJob, ModelRace, Race, RaceEntry, Reference
+from specmgr.measure.records import (
+    CompiledModel,
+    DispatchOutputs,
+    Failure,
+    ModelJob,
+    ModelRace,
+    Race,
+    RaceEntry,
+)
 from specmgr.model.dynamic_ops import DynamicOp
 from specmgr.model.extract import Lowering
 from specmgr.search.space import Space, key
@@ -151,7 +159,9 @@ class ReplayRunner:
         entries = (RaceEntry([r] * FEWEST_ROUNDS) if isinstance(r, list) else RaceEntry((), r) for r in ran)
         return Race(tuple(entries))
 
-    def check_against(self, dispatch: Dispatch, reference: Reference, artifact: Artifact) -> Failure | None:
+    def check_against(
+        self, dispatch: Dispatch, reference: DispatchOutputs, artifact: Artifact
+    ) -> Failure | None:
         found: Recorded = pickle.loads(artifact.code)
         return found.failure
 

@@ -13,7 +13,15 @@ from specmgr.core.worker import Worker
 from specmgr.devices import worker_environment
 from specmgr.measure.kernel_worker import KernelWorker
 from specmgr.measure.model_worker import ModelWorker, race_in_worker
-from specmgr.measure.records import Failure, ModelJob, ModelRace, Race, RaceEntry, Reference, RunSettings
+from specmgr.measure.records import (
+    DispatchOutputs,
+    Failure,
+    ModelJob,
+    ModelRace,
+    Race,
+    RaceEntry,
+    RunSettings,
+)
 from specmgr.options import usual_run_limit_s
 
 _Result = TypeVar("_Result")
@@ -86,7 +94,9 @@ class LocalRunner:
                 culprits = {starters[-1]: race}
             failures, retried = [culprits.get(i, failure) for i, failure in enumerate(failures)], True
 
-    def check_against(self, dispatch: Dispatch, reference: Reference, artifact: Artifact) -> Failure | None:
+    def check_against(
+        self, dispatch: Dispatch, reference: DispatchOutputs, artifact: Artifact
+    ) -> Failure | None:
         try:
             self._call(KernelWorker.allocate_for, dispatch, reference)
             self._launch(dispatch, 0, [artifact])

@@ -1,7 +1,7 @@
 """Say why a search found little, where the model's time still goes, and what to try next."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from specmgr.core.ops import Op
@@ -15,8 +15,8 @@ from specmgr.options import Options
 from specmgr.results import ADD_PIPELINE, DispatchResult, Remaining, time_shares
 from specmgr.search.cost_model.roofline import FAR_OFF, LARGE_SHARE
 from specmgr.tuning.plan import Skip
-from specmgr.tuning.run import Tuning
-from specmgr.tuning.task import TaskState, first_and_count
+from specmgr.tuning.run import Tuning, how_to_mend
+from specmgr.tuning.task import Task, TaskState, first_and_count
 
 FAIR_SEARCH_TRIALS = 24
 """A search with fewer trials says little of what a dispatch can reach."""
@@ -87,21 +87,24 @@ def unsteady_speed_warnings(
 
 
 def wrong_default_warnings(
-    dispatches: Sequence[Dispatch], states: Sequence[TaskState], chip: Chip
+    dispatches: Sequence[Dispatch], repaired: Sequence[Task], states: Sequence[TaskState], chip: Chip
 ) -> Iterator[str]:
-    """Warn of the defaults that were repaired, and of those known to be wrong that were not checked."""
-    faults = [(state.task, state.check.fault) for state in states if state.check and state.check.fault]
-    for miscompiled, what in ((True, "IREE MISCOMPILES"), (False, "IREE's own config fails for")):
-        if found := [pair for pair in faults if (pair[1].status == "wrong_result") == miscompiled]:
-            names = first_and_count([member for task, _ in found for member in task.members])
-            yield (
-                f"DO NOT COMPILE THIS MODEL WITHOUT THE SPEC. {what} {names}: {found[0][1].message}. "
-                "The spec gives each a config that agrees with the CPU, and the times before tuning are those "
-                "with the first such config"
-            )
-    decided = (state for state in states if state.check and (state.check.cleared or state.check.repair))
-    checked = {member.id for state in decided for member in state.task.members}
-    if wrong := [d for d in dispatches if is_miscompiled(d, chip, d.default) and d.id not in checked]:
+    """Warn of the defaults that were repaired, and in a run that writes nothing, of those known to be wrong."""
+    faults = {state.task: state.check.fault for state in states if state.check and state.check.repair}
+    found: dict[str, list[Task]] = defaultdict(list)
+    for task in repaired:
+        fails = (fault := faults.get(task)) and fault.status != "wrong_result"
+        found["IREE's own config fails for" if fails else "IREE MISCOMPILES"].append(task)
+    for what, tasks in found.items():
+        names = first_and_count([member for task in tasks for member in task.members])
+        evidence = f": {fault.message}" if (fault := faults.get(tasks[0])) else ""
+        yield (
+            f"DO NOT COMPILE THIS MODEL WITHOUT THE SPEC. {what} {names}{evidence}. "
+            "The spec gives each a config that is right, and the times before tuning are those "
+            "with the first such config"
+        )
+    mended = {member.id for task in repaired for member in task.members}
+    if wrong := [d for d in dispatches if is_miscompiled(d, chip, d.default) and d.id not in mended]:
         yield (
             f"IREE's own config for {first_and_count(wrong)} is of a kind that gives WRONG RESULTS on NVIDIA, and "
             "this run has not repaired it. A run that tunes it on a GPU writes a rule that is right"
@@ -218,8 +221,6 @@ _CANNOT_TELL = (
     "faster"
 )
 _MEND = "Make the model work first, since it fails even untuned"
-_MEND_WITH_PIPELINE = f"{_MEND}. Add --pipeline to look for compiler options under which it works"
-_MEND_BY_HAND = f"{_MEND}. No option that was tried mends it, so change the model or your compiler flags"
 
 _SEARCH_GOES_ON = "The search goes on from the stored trials"
 
@@ -263,7 +264,7 @@ def _steps(
         yield above_us(cut_short), f"Run again, or with a larger --budget. {_SEARCH_GOES_ON}"
 
     if final.fails_untuned:
-        yield math.inf, _MEND_BY_HAND if options.pipeline else _MEND_WITH_PIPELINE
+        yield math.inf, f"{_MEND}. {how_to_mend(options)}"
     if final.model.conclusive is False:
         yield math.inf, _CANNOT_TELL
     for option, skip in (("--only", Skip.BY_ONLY), ("--knob", Skip.BY_KNOB)):

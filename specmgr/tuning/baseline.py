@@ -8,13 +8,15 @@ from concurrent.futures import Future
 from specmgr.core.records import DEFAULT, Config, Dispatch
 from specmgr.core.worker import in_background
 from specmgr.generators.iree import replacement_for
-from specmgr.generators.rules import ExistingRules
+from specmgr.generators.rules import Candidate, ExistingRules
 from specmgr.iree.quirks.miscompiles import is_miscompiled
 from specmgr.iree.target import Chip
 from specmgr.measure.evaluator import Evaluator
 from specmgr.measure.protocols import Built, ReferenceOf
-from specmgr.measure.records import Failure, Reference
+from specmgr.measure.records import DispatchOutputs, Failure
 from specmgr.tuning.task import DefaultCheck, Task, TaskState
+
+_KNOWN_TO_BE_WRONG = "IREE's own config is of a kind that gives wrong results"
 
 
 def known_repair(task: Task, chip: Chip) -> Config | None:
@@ -23,14 +25,15 @@ def known_repair(task: Task, chip: Chip) -> Config | None:
     return replacement_for(task.representative, task.space) if distrusted else None
 
 
+def best_by_estimate(state: TaskState) -> list[Config]:
+    strategy = next(iter(state.strategies.values()))
+    return list(map(strategy.space.config, strategy.by_estimate()[: state.policy.most_repairs]))
+
+
 def with_known_repair(task: Task, chip: Chip) -> Task:
     """Replace such a default at once, with no check."""
     repair = known_repair(task, chip)
-    return (
-        task.with_baseline(repair, "IREE's own config is of a kind that gives wrong results")
-        if repair
-        else task
-    )
+    return task.with_baseline(repair, _KNOWN_TO_BE_WRONG) if repair else task
 
 
 class DefaultChecks:
@@ -42,6 +45,8 @@ class DefaultChecks:
         """A default that one of these repairs is in doubt too, or that rule would seem to be the wrong one."""
         self.own_faults_only = False
         """Whether to leave a default that options have broken, unless its op fails under the user's flags too."""
+        self.demanded: set[TaskState] = set()
+        """The tasks to check although nothing speaks against their defaults."""
         self._failing_ops: set[str] = set()
         self._suggestion = functools.cache(self._first_suggestion)
         self._running: dict[TaskState, Future[DefaultCheck]] = {}
@@ -50,6 +55,8 @@ class DefaultChecks:
         """Whether there are signs that a task's default is wrong, and it has yet to be checked."""
         if state.check:
             return False
+        if state in self.demanded:
+            return True
         defaults = filter(None, (trials.get(DEFAULT) for trials in state.trials.values()))
         # A default ends in wrong_result if it gives other outputs each time that it runs.
         broken = any(default.status in ("compile_error", "wrong_result") for default in defaults)
@@ -59,25 +66,30 @@ class DefaultChecks:
     def poll(self, states: Iterable[TaskState], wait: bool = False) -> dict[TaskState, DefaultCheck]:
         """Start checking those that are in doubt, and return the checks that have ended."""
         doubted = list(filter(self.in_doubt, states))
-        self._failing_ops.update(
-            s.task.representative.op.name for s in doubted if not s.task.representative.flags
-        )
+        failing = (state.task.representative for state in doubted if state not in self.demanded)
+        self._failing_ops.update(dispatch.op.name for dispatch in failing if not dispatch.flags)
         for state in (state for state in doubted if state not in self._running):
-            arguments = (self._evaluator, self._reference, state.task, self.possible_repairs(state))
-            self._running[state] = in_background(functools.partial(check_default, *arguments))
+            self._running[state] = in_background(
+                functools.partial(self._check, state.task, self.possible_repairs(state))
+            )
         concurrent.futures.wait(self._running.values() if wait else ())
         return {state: self._running.pop(state).result() for state in doubted if self._running[state].done()}
 
     def possible_repairs(self, state: TaskState) -> list[Config]:
         """Return the configs that could be right if the default is wrong, the likeliest first."""
-        most, strategy = state.policy.most_repairs, next(iter(state.strategies.values()))
+        most = state.policy.most_repairs
         suggested = filter(None, [self._suggestion(state.task)])
         wrong = [
             c for c, trial in state.own_trials.items() if trial.status == "wrong_result" and c != DEFAULT
         ]
-        best = map(strategy.space.config, strategy.by_estimate()[:most])
         # Two places are kept for the best by estimate.
-        return list(dict.fromkeys([*suggested, *wrong[: most - 2], *best]))[:most]
+        return list(dict.fromkeys([*suggested, *wrong[: most - 2], *best_by_estimate(state)]))[:most]
+
+    def _check(self, task: Task, repairs: Sequence[Config]) -> DefaultCheck:
+        """A default of a kind that is known to be wrong is replaced even if the CPU cannot show its fault."""
+        check = check_default(self._evaluator, self._reference, task.runnable, task, repairs)
+        known = None if check.repair or task.baseline.is_repair else known_repair(task, self._chip)
+        return DefaultCheck(_KNOWN_TO_BE_WRONG, known) if known else check
 
     def _first_suggestion(self, task: Task) -> Config | None:
         if task.baseline.is_repair:
@@ -86,43 +98,46 @@ class DefaultChecks:
         usable = old and old.is_repair and old.candidate.config.generator in task.spaces
         return known_repair(task, self._chip) or (old.candidate.config if old and usable else None)
 
-    def _reference(self, dispatch: Dispatch) -> Reference | str:
+    def _reference(self, dispatch: Dispatch) -> DispatchOutputs | str:
         if self.own_faults_only and dispatch.flags and dispatch.op.name not in self._failing_ops:
             return "only defaults that also fail under your own flags are repaired"
         return self._reference_of(dispatch)
 
 
 def check_default(
-    evaluator: Evaluator, reference_of: ReferenceOf, task: Task, repairs: Sequence[Config]
+    evaluator: Evaluator,
+    reference_of: ReferenceOf,
+    members: Sequence[Dispatch],
+    task: Task | None = None,
+    repairs: Sequence[Config] = (),
 ) -> DefaultCheck:
-    """Blame the default only if some candidate agrees with the CPU, since the CPU's code could be wrong too."""
-    references: list[tuple[Dispatch, Reference]] = []
-    for member in task.runnable:
+    """Compare some dispatches' default with the CPU. If it differs, look for one of the `repairs` that agrees."""
+    references: list[tuple[Dispatch, DispatchOutputs]] = []
+    for member in members:
         if isinstance(found := reference_of(member), str):
             return DefaultCheck(f"it cannot run on the CPU, so nothing says which config is right: {found}")
         references.append((member, found))
 
-    def check(member: Dispatch, reference: Reference, built: Built) -> Failure | None:
+    def check(member: Dispatch, reference: DispatchOutputs, built: Built) -> Failure | None:
         if isinstance(built, Failure):
             return built
         return evaluator.on_device(lambda runner: runner.check_against(member, reference, built))
 
     def failures_of(configs: Sequence[Config]) -> list[Failure | None]:
         """Return how each config fails in the first member in which it does."""
-        built = iter(
-            evaluator.build([task.candidate(m, config) for config in configs for m in task.runnable])
-        )
+        candidate = task.candidate if task else Candidate
+        built = iter(evaluator.build([candidate(m, config) for config in configs for m in members]))
         rows = [[check(*pair, next(built)) for pair in references] for _ in configs]
         return [next(filter(None, row), None) for row in rows]
 
-    fault, *failures = failures_of([DEFAULT, *repairs[:1]])
+    [fault] = failures_of([DEFAULT])
     if fault is None:
         return DefaultCheck("the default agrees with the CPU", cleared=True)
-    if all(failures):
+    if all(failures := failures_of(repairs[:1])):
         failures += failures_of(repairs[1:])
     repair = next((config for config, failure in zip(repairs, failures, strict=False) if not failure), None)
     if repair is None:
-        return DefaultCheck("neither the default nor a candidate agrees with the CPU")
+        return DefaultCheck("neither the default nor a candidate agrees with the CPU", fault=fault)
     if fault.status == "wrong_result":
         finding = "IREE MISCOMPILES it: with its own config, it disagrees with the CPU"
         return DefaultCheck(finding, repair, fault)

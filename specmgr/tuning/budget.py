@@ -105,7 +105,7 @@ class StepTimes:
         """Return how long it takes to compile and load the models, and to compare their outputs."""
         lowering, backend = self.lowering, self.context.target.backend
         untuned, tuned = self._compiles_s(states)
-        models, finished = 2 + self.rivals, self.bench.compiled_references
+        models, finished = 2 + self.rivals, self.bench.compiled_count
 
         def compiling_s(times_s: Sequence[float]) -> float:
             rest_s = (

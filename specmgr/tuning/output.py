@@ -117,8 +117,6 @@ class Destination:
             files[self.spec] = build.spec.read()
         if self._vmfb and module:
             files[self._vmfb], written.vmfb = module, self._vmfb
-        elif self._vmfb:
-            written.warnings.append(f"{self._vmfb} was not written, since the model does not compile")
         changed = {path: content for path, content in files.items() if content != _content(path)}
         written.spec_unchanged = bool(written.spec) and self.spec not in changed
         written.replaced = [path for path in changed if _content(path)]

@@ -15,6 +15,7 @@ from specmgr.options import Options
 from specmgr.results import short_name
 from specmgr.search.space import KnobFilter, Space
 from specmgr.specs.matcher import DispatchSignature, Matcher
+from specmgr.tuning.baseline import with_known_repair
 from specmgr.tuning.task import Task
 
 Matched = Mapping[Matcher, Sequence[Dispatch]]
@@ -39,6 +40,8 @@ class Plan:
     tasks: tuple[Task, ...]
     skipped: Mapping[str, str]
     """The reason for each dispatch that is in no task, by its id."""
+    repairs: tuple[Task, ...] = ()
+    """Skipped dispatches whose default is known to be wrong. They get a rule, although they cannot be timed."""
 
     @property
     def matched(self) -> Matched:
@@ -57,7 +60,7 @@ def make_plan(
             raise InputError(f"--only '{pattern}' matches no dispatch's name or kind; --dry-run lists them")
     matched, unmatched = match_dispatches(dispatches, chip)
     plan = plan_tasks(matched, chip, only, flush_denormals, knobs)
-    return Plan(plan.tasks, {**unmatched, **plan.skipped})
+    return replace(plan, skipped={**unmatched, **plan.skipped})
 
 
 def check_knobs(dispatches: Sequence[Dispatch], chip: Chip, options: Options) -> None:
@@ -94,7 +97,7 @@ def match_dispatches(dispatches: Sequence[Dispatch], chip: Chip) -> tuple[Matche
 def plan_tasks(
     matched: Matched, chip: Chip, only: Sequence[str], flush_denormals: bool, knobs: Sequence[str] = ()
 ) -> Plan:
-    tasks, skipped = [], dict[str, str]()
+    tasks, repairs, skipped = [], [], dict[str, str]()
     for matcher, members in matched.items():
         representative = members[0]
         selected = any(_is_selected(member, only) for member in members)
@@ -120,7 +123,9 @@ def plan_tasks(
                 continue
             reason = Skip.BY_KNOB
         skipped |= {member.id: reason for member in members}
-    return Plan(tuple(tasks), skipped)
+        if distrusted and (spaces := _spaces(representative, chip, flush_denormals)):
+            repairs.append(with_known_repair(Task(tuple(members), matcher, spaces, searched=False), chip))
+    return Plan(tuple(tasks), skipped, tuple(repairs))
 
 
 def _spaces(dispatch: Dispatch, chip: Chip, flush_denormals: bool) -> dict[str, Space]:

@@ -12,12 +12,13 @@ from specmgr.core.deadline import Deadline
 from specmgr.core.errors import InputError
 from specmgr.core.files import Source
 from specmgr.core.records import DEFAULT, Config, Dispatch
+from specmgr.iree.quirks.miscompiles import is_miscompiled
 from specmgr.measure.context import TuneContext, unused_file_warnings
 from specmgr.measure.model_bench import ModelBench
-from specmgr.measure.protocols import Expected, ModelCompiler
+from specmgr.measure.protocols import ModelCompiler
 from specmgr.model.extract import Lowering
-from specmgr.options import Options
-from specmgr.results import Phase, PipelineResult, Progress
+from specmgr.options import UNCHECKED, USUAL_BUDGET_S, Options
+from specmgr.results import Phase, PipelineResult, Progress, UnprovedError, layer_words
 from specmgr.search.cost_model.roofline import SUBMISSION_US
 from specmgr.specs.build import Build
 from specmgr.store import Store
@@ -30,12 +31,15 @@ from specmgr.tuning.earlier import EarlierBuilds, OldSpecs, Rival
 from specmgr.tuning.output import Destination, store_path
 from specmgr.tuning.plan import Plan, make_plan, match_dispatches
 from specmgr.tuning.policy import POLICY, Policy
+from specmgr.tuning.proof import Proof, Repaired
 from specmgr.tuning.rules import RuleSelection, with_configs
 from specmgr.tuning.scheduler import Scheduler
-from specmgr.tuning.task import TaskState
+from specmgr.tuning.task import Task, TaskState
 from specmgr.tuning.validate import Validation, Validator
 
 _log = logging.getLogger(__name__)
+
+_WHOLE_ON_CPU = 0.4
 
 
 @dataclass
@@ -50,6 +54,7 @@ class Run:
     log: RunLog
     scheduler: Scheduler
     bench: ModelBench
+    proof: Proof
     destination: Destination
     earlier: EarlierBuilds
     on_progress: Callable[[Progress], None]
@@ -106,16 +111,23 @@ class Tuning:
     finished: Sequence[TaskState] = ()
     """Those whose search had nothing more to try."""
     validation: Validation = field(default_factory=Validation)
+    error: UnprovedError | None = None
+    """What ended the steps early."""
 
     @property
     def lowering(self) -> Lowering:
         return self.compiler.lowering
 
     @property
+    def repaired(self) -> list[Task]:
+        """The tasks that need a rule, since their default is wrong."""
+        return [*(state.task for state in self.states if state.task.baseline.is_repair), *self.plan.repairs]
+
+    @property
     def why_options_lose(self) -> str | None:
         """Say why the user's own flags are better than the chosen options, if the last check showed that."""
         final, own = self.validation, self.chosen.baseline
-        if self.chosen.build == own:
+        if self.chosen.build == own or self.error:
             return None
         if final.unsound:
             return final.unsound
@@ -149,6 +161,7 @@ def open_run(
         )
         scheduler = Scheduler(context.evaluator, cache, log, options, checks, policy)
         bench = ModelBench(context)
+        whole_on_cpu = replace(deadline, limit_s=_WHOLE_ON_CPU * min(deadline.limit_s, USUAL_BUDGET_S))
         yield Run(
             context,
             options,
@@ -158,6 +171,7 @@ def open_run(
             log,
             scheduler,
             bench,
+            Proof(context, bench, scheduler, whole_on_cpu, UNCHECKED in options.allow),
             destination,
             earlier,
             on_progress,
@@ -171,11 +185,21 @@ def tune_under(run: Run, chosen: ChosenOptions, plan: Plan | None = None) -> Tun
         return tuning
     confirmer = Confirmer(run.context.evaluator, tuning.old.rules, run.context.target.backend, run.policy)
     budget = _budget(run, tuning, confirmer)
-    _search(run, tuning, confirmer, budget)
-    if run.context.device:
-        confirmations = _confirm(run, tuning, confirmer, budget)
-        tuning.validation = _validate(run, tuning, confirmations, budget)
+    try:
+        _search(run, tuning, confirmer, budget)
+        if run.context.device:
+            confirmations = _confirm(run, tuning, confirmer, budget)
+            tuning.validation = _validate(run, tuning, confirmations, budget)
+    except UnprovedError as error:
+        run.context.evaluator.cancel()
+        tuning.states, tuning.error = run.scheduler.states, error
     return tuning
+
+
+def how_to_mend(options: Options) -> str:
+    if options.pipeline:
+        return "No option that was tried mends it, so change the model or your compiler flags"
+    return "Add --pipeline to look for compiler options under which it works"
 
 
 def refuse_embedded_spec(context: TuneContext, lowering: Lowering) -> None:
@@ -197,7 +221,29 @@ def _prepare(run: Run, chosen: ChosenOptions, plan: Plan | None) -> Tuning:
     context.check_memory(member for task in plan.tasks for member in task.runnable)
     run.warnings += unused_file_warnings(lowering, context.parameter_keys)
     old = run.earlier.old_specs(chosen.build, compiler)
-    return Tuning(chosen, compiler, plan, old, run.earlier.rivals(compiler) if context.device else ())
+    rivals = run.earlier.rivals(compiler) if context.device else []
+    if plan.repairs:  # No race can show that a build lacks these.
+        rivals = [rival for rival in rivals if not _unrepaired(context, rival.linked)]
+    return Tuning(chosen, compiler, plan, old, rivals)
+
+
+def _unrepaired(context: TuneContext, build: Build) -> list[Dispatch]:
+    """Return the dispatches whose default is known to be wrong, and which a build gives no rule."""
+    compiler = context.lower(build)
+    ruled = compiler.existing_rules([build.spec]) if build.spec else {}
+    dispatches = compiler.lowering.dispatches
+    return [d for d in dispatches if d.id not in ruled and is_miscompiled(d, context.chip, d.default)]
+
+
+def _refuse_known_miscompiles(run: Run, tuning: Tuning) -> None:
+    """Refuse a model with a dispatch that is known to be wrong, and that can have no rule."""
+    repaired = {member.id for task in tuning.plan.repairs for member in task.members}
+    for dispatch in _unrepaired(run.context, tuning.chosen.build):
+        if (reason := tuning.plan.skipped.get(dispatch.id)) and dispatch.id not in repaired:
+            raise UnprovedError(
+                f"IREE MISCOMPILES {layer_words(dispatch.name, dispatch.origin)}, so nothing was written. "
+                f"No rule can repair it, since {reason}"
+            )
 
 
 def _budget(run: Run, tuning: Tuning, confirmer: Confirmer) -> Budget:
@@ -234,10 +280,12 @@ def _search(run: Run, tuning: Tuning, confirmer: Confirmer, budget: Budget) -> N
         scheduler.focus(map(scheduler.add, tuning.plan.tasks))
         for state in scheduler.states:
             tuning.old.suggest_to(state)
-        if context.device and representatives:
-            _compile_ahead(run, tuning, with_baseline=tuning.chosen.pipeline is None, after=probes)
+        untuned = _baseline(run, tuning)
+        is_proved = _prove_early(run, tuning, untuned, probes)
         run.report("searching")
         while budget.allows_search(scheduler.states):
+            if not is_proved and scheduler.has_sound_defaults() and run.proof.is_ready(untuned):
+                is_proved = _prove(run, tuning, untuned)
             # The legacy timer goes by the host's clock, which busy compilers would disturb.
             if context.device and run.options.timing.timer != "legacy":
                 ready = [*scheduler.finished(), *filter(budget.is_time_to_race, scheduler.trusted())]
@@ -246,14 +294,41 @@ def _search(run: Run, tuning: Tuning, confirmer: Confirmer, budget: Budget) -> N
                 break
             run.report("searching", _speedup_so_far(run, tuning))
         scheduler.finish(hurried=run.deadline.hurry.is_set())
+    if not (is_proved or run.deadline.hurry.is_set()):
+        _prove(run, tuning, untuned)
     tuning.states, tuning.finished = scheduler.states, scheduler.finished()
+
+
+def _prove_early(run: Run, tuning: Tuning, untuned: Repaired, probes: Future[Any] | None) -> bool:
+    """Start on the proof of the untuned model, and return whether it is done.
+
+    Beside a GPU it is compiled during the search. On the CPU that would disturb the timings, so it goes first.
+    """
+    if not run.context.device:
+        tried = tuning.chosen.pipeline.tried if tuning.chosen.pipeline else ()
+        return any(variant.status == "compiled" for variant in tried)
+    _refuse_known_miscompiles(run, tuning)
+    run.proof.start(tuning.lowering)
+    if run.context.target.backend == "cpu" and not run.deadline.hurry.is_set():
+        return _prove(run, tuning, untuned)
+    _compile_ahead(run, tuning, after=probes)
+    run.proof.wait_for_quiet()
+    return False
+
+
+def _prove(run: Run, tuning: Tuning, untuned: Repaired) -> bool:
+    run.report("checking")
+    run.proof.require(untuned, how_to_mend(run.options))
+    if run.proof.found.by_dispatch:  # The chosen options give other dispatches than the user's own flags.
+        run.proof.compare_dispatches(tuning.lowering.dispatches)
+    return True
 
 
 def _confirm(run: Run, tuning: Tuning, confirmer: Confirmer, budget: Budget) -> list[Confirmation]:
     run.report("racing", _speedup_so_far(run, tuning))
     evaluator, states = run.context.evaluator, tuning.states
     if states and run.context.target.backend != "cpu":
-        _compile_ahead(run, tuning, with_baseline=True)
+        _compile_ahead(run, tuning)
         evaluator.on_device(lambda runner: runner.prepare_models())
     known = confirmer.early_results(0 if run.deadline.hurry.is_set() else None)
     races = confirmer.confirm(states, *budget.for_confirming(states), known)
@@ -266,17 +341,19 @@ def _confirm(run: Run, tuning: Tuning, confirmer: Confirmer, budget: Budget) -> 
 
 def _validate(run: Run, tuning: Tuning, confirmations: Sequence[Confirmation], budget: Budget) -> Validation:
     """Select the rules, and validate them. If the incumbent's break the model, do without those."""
-    repaired = [state.task for state in tuning.states if state.task.baseline.is_repair]
     selection = RuleSelection(
-        run.context, tuning.chosen.build, confirmations, tuning.old.sources, tuning.old.rules, repaired
+        run.context, tuning.chosen.build, confirmations, tuning.old.sources, tuning.old.rules, tuning.repaired
     )
     needs_module = run.options.pipeline or bool(run.options.vmfb)
-    validator = Validator(selection, run.bench, budget, _baseline(run, tuning), tuning.rivals, needs_module)
+    untuned = _baseline(run, tuning)
     unchecked = (
         selection.spec(selection.winners) if run.deadline.hurry.is_set() and selection.winners else None
     )
     with run.destination.provisional(unchecked):
         run.report("proving", _speedup_so_far(run, tuning))
+        if run.deadline.hurry.is_set():  # Then the search has not waited for the proof.
+            run.proof.require(untuned, how_to_mend(run.options))
+        validator = Validator(selection, run.proof, budget, untuned(), tuning.rivals, needs_module)
         final = validator.validate()
         if final.unsound and (old := tuning.old.without_incumbent):
             run.warn(f"the rules of {run.destination.spec} break this model, so they are not used")
@@ -288,21 +365,19 @@ def _validate(run: Run, tuning: Tuning, confirmations: Sequence[Confirmation], b
     return final
 
 
-def _baseline(run: Run, tuning: Tuning) -> tuple[Build, Expected]:
-    """Return the build that the tuned model is compared with, with all the repairs that have been found by now."""
-    build, matched = tuning.chosen.baseline, tuning.plan.matched
+def _baseline(run: Run, tuning: Tuning) -> Repaired:
+    """Return what gives the build that the tuned model is compared with, with the repairs found by then."""
+    context, build, matched = run.context, tuning.chosen.baseline, tuning.plan.matched
     if build != tuning.chosen.build:
-        matched, _ = match_dispatches(run.context.lower(build).lowering.dispatches, run.context.chip)
-    return with_configs(run.context, build, matched, run.baseline_config)
+        matched, _ = match_dispatches(context.lower(build).lowering.dispatches, context.chip)
+    return lambda: with_configs(context, build, matched, run.baseline_config)
 
 
-def _compile_ahead(run: Run, tuning: Tuning, with_baseline: bool, after: Future[Any] | None = None) -> None:
-    """Start compiling the builds that the tuned model will race. On the CPU, that would disturb the timings."""
-    if run.context.target.backend != "cpu":
-        if with_baseline:
-            after = run.bench.reference(*_baseline(run, tuning), after)
-        for rival in tuning.rivals:
-            after = run.bench.reference(rival.linked, after=after)
+def _compile_ahead(run: Run, tuning: Tuning, after: Future[Any] | None = None) -> None:
+    """Start compiling the builds that the tuned model will race."""
+    after = run.bench.compile_once(*_baseline(run, tuning)(), after)
+    for rival in tuning.rivals:
+        after = run.bench.compile_once(rival.linked, after=after)
 
 
 def _speedup_so_far(run: Run, tuning: Tuning) -> float | None:

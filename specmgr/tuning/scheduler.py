@@ -147,6 +147,10 @@ class Scheduler:
         """Return the tasks whose defaults are not in doubt."""
         return [state for state in self.states if not self.in_doubt(state)]
 
+    def has_sound_defaults(self) -> bool:
+        """Whether no default is in doubt, so that no repair is on its way."""
+        return not any(map(self.in_doubt, self.states))
+
     def finished(self) -> list[TaskState]:
         """Return the tasks that had nothing more to try when they were last asked, and have no trial under way."""
         return [state for state in self.trusted() if state in self._idle and not state.pending]
@@ -157,7 +161,7 @@ class Scheduler:
         self._feed()
         # The queue may be full of the candidates of tasks that are no longer in focus.
         pending = any(state.pending for state in self._by_id.values())
-        if not (pending or any(map(self.in_doubt, self.states)) or self._heuristics) and self.untuned.is_done:
+        if not (pending or self._heuristics or not self.has_sound_defaults()) and self.untuned.is_done:
             return False
         self._take(self._evaluator.completed(_TICK_S))
         return True
@@ -175,6 +179,14 @@ class Scheduler:
                 self._evaluator.submit(candidate)
             while not self.untuned.is_done:
                 self._take(self._evaluator.completed(_TICK_S))
+
+    def check_defaults(self, states: Sequence[TaskState]) -> None:
+        """Compare these tasks' defaults with the CPU now, unless they have been, once their trials have ended."""
+        assert self.checks is not None
+        self.checks.demanded.update(states)
+        while any(state.pending for state in states):
+            self._take(self._evaluator.completed(_TICK_S))
+        self._check_defaults(list(dict.fromkeys(states)), wait=True)
 
     def _earlier_trials(self, member: Dispatch, task: Task) -> list[Trial]:
         """Take those of the same kernel in another of this run's tasks, or else the store's."""
@@ -273,7 +285,7 @@ class Scheduler:
             successor = state
             if check.repair:
                 successor = self.add(state.task.with_baseline(check.repair, check.finding))
-                self.states[self.states.index(state)] = successor
+                self.states[:] = [successor if own is state else own for own in self.states]
                 for config in state.offered:
                     successor.offer(config)
             successor.check = check

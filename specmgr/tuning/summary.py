@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from specmgr.core.errors import SpecmgrError
 from specmgr.core.files import is_same_file
 from specmgr.core.records import DEFAULT, Config, Dispatch
 from specmgr.generators.rules import ExistingRule, ExistingRules
@@ -22,6 +21,7 @@ from specmgr.results import (
     SearchResult,
     SizeResult,
     TuneResult,
+    UnprovedError,
 )
 from specmgr.search.space import knob_values, spelt_values
 from specmgr.tuning import advice
@@ -29,7 +29,7 @@ from specmgr.tuning.confirm import Confirmation, finalists
 from specmgr.tuning.output import Written
 from specmgr.tuning.plan import Plan
 from specmgr.tuning.run import Run, Tuning
-from specmgr.tuning.task import TaskState
+from specmgr.tuning.task import Task, TaskState
 from specmgr.tuning.untuned import UntunedTimes
 from specmgr.tuning.validate import Validation
 
@@ -37,27 +37,36 @@ _NO_WINNER = "nothing clearly beat the default"
 
 
 def conclude(run: Run, tuning: Tuning) -> TuneResult:
-    """Save the build, and return the run's result, which is stored too."""
+    """Save the build, and return the run's result, which is stored too. An `UnprovedError` carries the result."""
     context, options, final, lowering = run.context, run.options, tuning.validation, tuning.lowering
+    error = tuning.error
     if final.unsound:
         rules = "the rules of --spec" if tuning.old.sources else "rules that have just passed"
-        raise SpecmgrError(f"no spec was written, since even with only {rules}, {final.unsound}")
-    written = _save(run, tuning) if context.device else Written()
+        error = UnprovedError(f"no spec was written, since even with only {rules}, {final.unsound}")
+    written = _save(run, tuning) if context.device and not error else Written()
+    if options.vmfb and not (written.vmfb or error):
+        error = UnprovedError(f"{options.vmfb} was not written, since the model does not compile")
     summary, untuned = _summary(run, tuning), run.scheduler.untuned
     warnings = [
         *run.warnings,
+        *run.proof.warnings,
         *lowering.warnings,
         *context.evaluator.warnings,
         *final.warnings,
         *written.warnings,
     ]
-    warnings += advice.wrong_default_warnings(lowering.dispatches, tuning.states, context.chip)
-    if context.device:
+    if not error:
+        repaired = tuning.repaired if context.device else []
+        warnings += advice.wrong_default_warnings(lowering.dispatches, repaired, tuning.states, context.chip)
+    if context.device and not error:
         warnings += [*untuned.warnings, *advice.unsteady_speed_warnings(summary.results, tuning.states)]
         warnings += advice.far_off_warnings(summary.results, lowering.dispatches, tuning.states, context.chip)
         warnings += advice.host_time_warnings(lowering, summary.results.values(), final.delivered_us)
     strategies = {strategy.name for state in tuning.states for strategy in state.strategies.values()}
     effective = "+".join(sorted(strategies, key=lambda name: (name != options.search, name)))
+    problem = str(error) if error else None
+    if not (error or options.dry_run) and _every_default_failed(lowering.dispatches, tuning.states, final):
+        problem = "every default config failed, so nothing could be tuned; each dispatch has its reason"
     result = TuneResult(
         spec=_name(written.spec),
         command=written.command,
@@ -65,18 +74,19 @@ def conclude(run: Run, tuning: Tuning) -> TuneResult:
         device=context.product,
         elapsed_s=run.deadline.elapsed_s,
         search=SearchResult(options.search, effective or options.search),
-        model=summary.model(final, options),
+        model=_with_proof(summary.model(final, options), run.proof.found, error),
         dispatches=tuple(summary.results.values()),
         warnings=tuple(dict.fromkeys(warnings)),
         interrupted=run.deadline.interrupted,
         run=run.log.run or None,
         basis=_basis(run, tuning, written),
-        failed=not options.dry_run and _every_default_failed(lowering.dispatches, tuning.states, final),
+        failed=bool(problem),
+        error=problem,
         pipeline=_pipeline_result(run, tuning, written),
         vmfb=_name(written.vmfb),
         imported=written.imported,
         sizes=final.sizes or tuple(SizeResult(size.at, size.weight) for size in lowering.sizes),
-        remaining=None if final.beaten_by else advice.remaining(summary.results, tuning, options),
+        remaining=None if final.beaten_by or error else advice.remaining(summary.results, tuning, options),
         spec_unchanged=written.spec_unchanged,
         kept=_name(written.kept),
     )
@@ -84,7 +94,21 @@ def conclude(run: Run, tuning: Tuning) -> TuneResult:
         run.log.record_winners(final.winners)
         run.log.record_variant(lowering, run.destination.added_flags(tuning.chosen.build), result)
         run.log.end(result, untuned.peaks)
+    if error:
+        error.result = result
+        raise error
     return result
+
+
+def _with_proof(model: ModelResult, found: ModelResult, error: UnprovedError | None) -> ModelResult:
+    return replace(
+        model,
+        reason="it did not pass its check" if error else model.reason,
+        reference=found.reference,
+        reference_matches=found.reference_matches,
+        by_dispatch=found.by_dispatch,
+        unchecked=found.unchecked,
+    )
 
 
 def _save(run: Run, tuning: Tuning) -> Written:
@@ -136,6 +160,8 @@ def _summary(run: Run, tuning: Tuning) -> "Summary":
         if timed:
             has_finalist = bool(finalists(state, tuning.states, run.context.target.backend, 1))
             summary.add_outcome(state, tuning.validation, tuning.old.rules, has_finalist)
+    for task in tuning.plan.repairs if tuning.validation.spec else ():
+        summary.add_repair(task)
     summary.add_floors(run.scheduler.untuned)
     return summary
 
@@ -155,6 +181,7 @@ def _pipeline_result(run: Run, tuning: Tuning, written: Written) -> PipelineResu
 def _basis(run: Run, tuning: Tuning, written: Written) -> CheckBasis:
     """Name an imported model's archive as the user has it, or else by the model, and not by its place in the cache."""
     model, basis = run.context.source, check_basis(tuning.lowering, run.context.parameter_keys)
+    basis = replace(basis, tamed=run.bench.tameness > 0)
     if not isinstance(model, ImportedModel):
         return basis
     names = {str(model.archive): (written.imported and written.imported.parameters) or model.name}
@@ -242,6 +269,10 @@ class Summary:
                 self._set(key, outcome="improved", reason=baseline.reason, best_us=self.results[key].time_us)
                 if not self.results[key].config:
                     self._set_config(key, baseline.config)
+
+    def add_repair(self, task: Task) -> None:
+        for member in task.members:
+            self._set_config(member.id, task.baseline.config, outcome="improved", reason=task.baseline.reason)
 
     def add_floors(self, untuned: UntunedTimes) -> None:
         """Add the times of skipped dispatches, and the floors. What was measured below a floor lowers it."""

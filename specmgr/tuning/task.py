@@ -118,7 +118,7 @@ class DefaultCheck:
     repair: Config | None = None
     """A config that agrees with the CPU, where the default does not."""
     fault: Failure | None = None
-    """How the default fails, where there is a repair."""
+    """How the default fails. With no repair, the CPU's code could be what is wrong."""
     cleared: bool = False
     """Whether the default agrees with the CPU."""
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from specmgr.core import stats
 from specmgr.core.errors import counted
 from specmgr.core.worker import in_background
-from specmgr.measure.model_bench import ModelBench, bisect
+from specmgr.measure.model_bench import bisect
 from specmgr.measure.protocols import Expected
 from specmgr.measure.race import not_finite_warning
 from specmgr.measure.records import CompiledModel, Failure, ModelRace
@@ -18,6 +18,7 @@ from specmgr.store.run_log import Winner
 from specmgr.tuning.budget import Budget
 from specmgr.tuning.confirm import Confirmation
 from specmgr.tuning.earlier import Rival
+from specmgr.tuning.proof import Proof
 from specmgr.tuning.rules import RuleSelection
 from specmgr.tuning.task import Task
 
@@ -78,7 +79,7 @@ class Validator:
     """Compares the tuned model with the untuned one, and with the builds that the user had."""
 
     selection: RuleSelection
-    bench: ModelBench
+    proof: Proof
     budget: Budget
     baseline: tuple[Build, Expected]
     """The model under the user's own flags, with no rule but its repairs."""
@@ -138,8 +139,8 @@ class Validator:
         result.raced = [rival for rival in self.rivals if rival.linked == build]
         if self._baseline_fault:
             reason = f"even untuned, {self._baseline_fault}"
+            self.proof.give_up(reason)
             result.model, result.fails_untuned = ModelResult(reason=reason), True
-            result.warnings.append(f"{reason}. So the rules were checked on their own dispatches only")
         elif attempt.race and attempt.race.rounds:
             self._judge(attempt.race, attempt.rivals, result)
         elif result.rejected:
@@ -150,7 +151,7 @@ class Validator:
 
     def _attempt(self, winners: Sequence[Confirmation], timed: bool) -> "_Attempt":
         """Compile the model with these winners, compare it with the baseline, and race it if it is to be `timed`."""
-        selection, bench, spec = self.selection, self.bench, self.selection.spec(winners)
+        selection, bench, spec = self.selection, self.proof.bench, self.selection.spec(winners)
         build, lowering = selection.build.with_spec(spec), selection.context.lower(selection.build).lowering
         is_baseline = build == selection.context.own
         if is_baseline and not (timed and self.needs_module and self.rivals):
@@ -171,13 +172,13 @@ class Validator:
             failure = Failure("compile_error", tuned.fault) if tuned.fault and not is_baseline else None
             return _Attempt(spec, tuned.vmfb, failure)
         rivals = [rival for rival in self.rivals if rival.linked != build] if timed else []
-        models = [untuned, tuned, *(bench.reference(rival.linked).result() for rival in rivals)]
+        models = [untuned, tuned, *(bench.compile_once(rival.linked).result() for rival in rivals)]
         race = bench.race(models, lowering, timed=timed, time_s=self.budget.model_race_s, needed=2)
         self._baseline_fault = fault.message if (fault := race.faults[_BASELINE]) else None
         return _Attempt(spec, tuned.vmfb, None if fault else race.faults[_TUNED], race, rivals)
 
     def _untuned(self) -> CompiledModel:
-        return self.bench.reference(*self.baseline).result()
+        return self.proof.bench.compile_once(*self.baseline).result()
 
     def _judge(self, race: ModelRace, rivals: Sequence[Rival], result: Validation) -> None:
         """Decide whether the tuned model loses, and describe the one that the user is left with."""
@@ -188,7 +189,10 @@ class Validator:
         ahead = [p for p in ran if race.compare(_TUNED, to=p).loses and not race.loses_at_a_size(p)]
         place = min(ahead, key=race.time_us, default=_TUNED)
         if ahead:
-            result.beaten_by, result.vmfb = ran[place], self.bench.reference(ran[place].linked).result().vmfb
+            result.beaten_by, result.vmfb = (
+                ran[place],
+                self.proof.bench.compile_once(ran[place].linked).result().vmfb,
+            )
         found, time_us = race.compare(place), race.time_us(place)
         result.model = ModelResult(
             baseline_us=race.time_us(_BASELINE),
@@ -196,13 +200,12 @@ class Validator:
             speedup=found.speedup,
             verdict=found.verdict,
             conclusive=found.conclusive,
-            outputs_match=True,
+            outputs_match=None if race.weakness else True,
             incumbent_us=min(
                 (time_us * race.compare(place, to=other).speedup for other in ran), default=None
             ),
             interval=found.interval,
         )
-        result.warnings += race.warnings
         self._judge_sizes(race, place, result)
         unknown, rounds = "cannot tell whether the whole model is faster", len(race.rounds[place])
         if rounds < stats.FEWEST_ROUNDS and not found.conclusive:

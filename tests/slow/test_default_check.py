@@ -8,8 +8,8 @@ import pytest
 
 from specmgr.generators.rules import Candidate
 from specmgr.measure.builder import LocalBuilder
-from specmgr.measure.cpu_reference import cpu_references
 from specmgr.measure.records import Failure
+from specmgr.measure.reference.dispatches import cpu_references
 
 from support import models
 from support.models import elementwise, read

@@ -12,7 +12,7 @@ from specmgr.core.records import DEFAULT, IREE, Config, Dispatch, Launch, Trial
 from specmgr.iree.target import Chip, Target
 from specmgr.measure.context import TuneContext
 from specmgr.measure.evaluator import Evaluator
-from specmgr.measure.records import Failure, Reference
+from specmgr.measure.records import DispatchOutputs, Failure
 from specmgr.measure.replay import Recorded, ReplayBuilder, ReplayCompiler, ReplayRunner
 from specmgr.model.extract import Lowering
 from specmgr.options import Options
@@ -89,7 +89,7 @@ def replay_context(dispatches, recording=toy_recording, compiler=ReplayCompiler,
     model = compiler(Lowering((), Path(), tuple(dispatches), (), (), (), False, ()), recording)
     with contextlib.closing(Evaluator([ReplayBuilder(recording)], [ReplayRunner()])) as evaluator:
         target, device = Target(chip.backend, chip.arch), ReplayRunner.info
-        lower, reference_of = lambda build: model, lambda dispatch: Reference((), positive=False)
+        lower, reference_of = lambda build: model, lambda dispatch: DispatchOutputs((), positive=False)
         yield TuneContext(Source("model.mlir"), target, chip, (), device, evaluator, lower, reference_of)
 
 

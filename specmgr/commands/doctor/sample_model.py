@@ -94,7 +94,7 @@ def run_whole_model(_: object, backend: Backend, ordinal: int, vmfb: bytes) -> i
     from specmgr.devices.runtime import Runtime
 
     runtime, (a, b, c) = Runtime(backend, ordinal), _inputs()
-    runtime.provide_parameters((), ())
+    runtime.provide_weights({})
     call = Call("main", tuple(Input("f32", matrix.shape, matrix) for matrix in (a, b, c)))
     [output] = runtime.outputs(runtime.load(vmfb), call)
     return _compare(output.read(0, output.size_bytes, 0), a @ b @ c)

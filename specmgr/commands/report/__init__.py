@@ -16,7 +16,7 @@ from specmgr.core.errors import InputError, require_choice
 from specmgr.core.files import StrPath
 from specmgr.core.records import DEFAULT
 from specmgr.iree.configs import knob_tables
-from specmgr.results import CheckBasis, check_words, short_names
+from specmgr.results import CheckBasis, ModelResult, check_words, short_names
 from specmgr.store import Store, StoredRun, StoredTrial, StoredWinner, default_path, latest_trials
 from specmgr.store.cache import calibrated
 
@@ -162,13 +162,15 @@ def _to_html(run: StoredRun, dispatches: Sequence[DispatchTrials]) -> str:
 
 def _check(result: Mapping[str, Any]) -> str:
     basis = CheckBasis(**result["basis"]) if "basis" in result else None
-    return check_words(result["model"].get("outputs_match"), basis)
+    return check_words(ModelResult(**result["model"]), basis)
 
 
 def _notes(run: StoredRun, dispatches: Sequence[DispatchTrials]) -> list[str]:
     if run.result is None:
         return ["This run did not end. Its times are the search's own, which no final race has confirmed."]
     notes = [f"Warning: {warning}" for warning in run.result["warnings"]]
+    if error := run.result.get("error"):
+        notes.insert(0, f"Error: {error}")
     if run.result["interrupted"]:
         notes.append("This run was interrupted, so its search ended early.")
     if run.setup["device"] is None:

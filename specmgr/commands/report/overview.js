@@ -33,8 +33,10 @@ function showModelTiles({ model, sizes }) {
   } else {
     addTile("whole", "Whole model", "Not timed", "", model.reason && sentence(model.reason));
   }
-  const outputs = { true: ["Match", "good"], false: ["Differ", "bad"] }[model.outputs_match] ?? ["Not compared", ""];
-  addTile("check", "Outputs", ...outputs, model.outputs_match != null && sentence(run.check));
+  const matches = model.reference_matches ?? model.outputs_match;
+  const outputs = { true: ["Match", "good"], false: ["Differ", "bad"] }[matches] ?? ["Not compared", ""];
+  if (model.unchecked) addTile("check", "Outputs", "Not checked", "bad", sentence(model.unchecked));
+  else addTile("check", "Outputs", ...outputs, matches != null && sentence(run.check));
 }
 
 function showTiles() {

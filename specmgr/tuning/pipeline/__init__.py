@@ -34,6 +34,8 @@ def choose_options(run: Run) -> ChosenOptions:
     compiler = context.lower(variants.first.build)
     refuse_embedded_spec(context, compiler.lowering)
     check_knobs(compiler.lowering.dispatches, context.chip, run.options)
+    run.proof.start(compiler.lowering)
+    run.proof.wait_for_quiet()
     if Stage.SPLIT not in context.own.specs:  # IREE takes only one preprocessing spec.
         moves.available += split_options(compiler.splittable_ops(context.source), compute_units(context.chip))
     return (_search if context.device else _list)(run, variants, moves)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 
 from specmgr.core.worker import in_background
-from specmgr.measure.records import CompiledModel, ModelRace
+from specmgr.measure.records import CompiledModel, Failure, ModelRace
 from specmgr.tuning.pipeline.pool import TaskPool
 from specmgr.tuning.pipeline.variants import Variant
 from specmgr.tuning.run import Run
@@ -16,31 +16,28 @@ class WholeModels:
     def __init__(self, run: Run, pool: TaskPool, own: Variant) -> None:
         """`own` is the variant with no options."""
         self._run, self._pool, self._own = run, pool, own
-        self._reference: CompiledModel | None = None
+        self._baseline: CompiledModel | None = None
         """The first model that ran, which is the untuned one under the user's own flags if that works."""
         self._compiled: dict[Variant, CompiledModel] = {}
 
     def start_baseline(self) -> Future[CompiledModel] | None:
         own = self._own
-        return None if own.failure else self._run.bench.reference(*self._pool.build(own, tuned=False))
+        return None if own.failure else self._run.bench.compile_once(*self._pool.build(own, tuned=False))
 
     def check(self, variants: Sequence[Variant]) -> list[Variant]:
         """Return those that compile, run and give the right outputs. The others get their `failure`."""
-        baseline = future.result() if (future := self.start_baseline()) else None
+        self.start_baseline()
         started = {
             v: self._start(v, tuned=True) for v in variants if v not in self._compiled and not v.failure
         }
-        if baseline and baseline is not self._reference:
-            self._reference = None
-            self._own.failure = self._fault(self._own, baseline)
+        if not self._own.failure:
+            fault = self._run.proof.baseline_fault(lambda: self._pool.build(self._own, tuned=False))
+            self._own.failure = fault.message if fault else None
+            self._baseline = future.result() if (future := self.start_baseline()) else None
         compiled = {variant: future.result() for variant, future in started.items()}
         for variant, model in ((v, model) for v, model in compiled.items() if not v.failure):
-            fault = self._fault(variant, model)
-            # A config that no race has confirmed may be to blame, and not the options.
-            if fault and self._pool.build(variant, True)[0] != self._pool.build(variant, False)[0]:
-                model = self._start(variant, tuned=False).result()
-                fault = self._fault(variant, model)
-            variant.failure, self._compiled[variant] = fault, model
+            self._compiled[variant], fault = self._mended(variant, model)
+            variant.failure = fault.message if fault else None
         return [variant for variant in variants if not variant.failure]
 
     def fastest(self, variants: Sequence[Variant], time_s: float) -> Variant:
@@ -66,8 +63,7 @@ class WholeModels:
         """Note each variant's time, or how it fails."""
         models = [self._compiled[v] for v in variants]
         lowering = self._run.context.lower(variants[-1].build).lowering
-        # Each is within the tolerance of the baseline, and so within twice that of the others.
-        race = self._run.bench.race(models, lowering, time_s=time_s, slack=2)
+        race = self._run.bench.race(models, lowering, time_s=time_s, checked=True)
         for index, (variant, fault) in enumerate(zip(variants, race.faults, strict=True)):
             if fault:
                 variant.failure = f"in the race, {fault.message}"
@@ -79,11 +75,26 @@ class WholeModels:
         build, expected = self._pool.build(variant, tuned)
         return in_background(lambda: self._run.bench.compile(build, expected))
 
-    def _fault(self, variant: Variant, model: CompiledModel) -> str | None:
-        if model.fault:
-            return model.fault
-        models, lowering = [self._reference or model, model], self._run.context.lower(variant.build).lowering
-        if fault := next(filter(None, self._run.bench.race(models, lowering, timed=False).faults), None):
-            return fault.message
-        self._reference = self._reference or model
-        return None
+    def _mended(self, variant: Variant, model: CompiledModel) -> tuple[CompiledModel, Failure | None]:
+        """Check a variant's model. If it fails, try it without its configs, and then with its defaults repaired."""
+        fault, (untuned, _) = self._fault(variant, model), self._pool.build(variant, tuned=False)
+        # A config that no race has confirmed may be to blame, and not the options.
+        if fault and self._pool.build(variant, tuned=True)[0] != untuned:
+            model = self._start(variant, tuned=False).result()
+            fault = self._fault(variant, model)
+        # On the CPU, the comparison of every dispatch can take minutes.
+        if fault and fault.status == "wrong_result" and self._run.context.target.backend != "cpu":
+            self._run.proof.compare_dispatches(variant.dispatches or ())
+            if self._pool.build(variant, tuned=False)[0] != untuned:
+                model = self._start(variant, tuned=True).result()
+                fault = self._fault(variant, model)
+        return model, fault
+
+    def _fault(self, variant: Variant, model: CompiledModel) -> Failure | None:
+        lowering = self._run.context.lower(variant.build).lowering
+        if not self._baseline and not model.fault:
+            self._run.proof.await_reference(lowering)
+        race = self._run.bench.race([self._baseline or model, model], lowering, timed=False)
+        if not (fault := next(filter(None, race.faults), None)):
+            self._baseline = self._baseline or model
+        return fault

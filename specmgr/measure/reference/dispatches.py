@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from specmgr.core.errors import CompileError, DeviceError, WorkerError, one_line
-from specmgr.core.records import DEFAULT, Backend, Dispatch
+from specmgr.core.records import DEFAULT, Backend, Dispatch, Flags
 from specmgr.core.worker import Worker
 from specmgr.devices import open_device
 from specmgr.generators.rules import Candidate
@@ -17,10 +17,14 @@ from specmgr.iree.target import Target
 from specmgr.measure.buffers import Buffers
 from specmgr.measure.builder import compile_candidate
 from specmgr.measure.protocols import ReferenceOf
-from specmgr.measure.records import Reference
+from specmgr.measure.records import DispatchOutputs
 
 # Ops that were fused for a GPU may need more than the CPU's usual 32 KiB of stack.
 _LARGER_STACK = f"{CPU_STACK_FLAG}=131072"
+
+
+def cpu_flags(added: Flags) -> Flags:
+    return Target.parse("cpu").flags_with((*added, _LARGER_STACK))
 
 
 @contextlib.contextmanager
@@ -28,10 +32,10 @@ def cpu_references(backend: Backend, count: int, timeout_s: float) -> Iterator[R
     """Provide a function that any thread may call, with a pool of compilers. None starts until it is needed."""
     # Where the target is this CPU, the reference is code for a generic one, which gets other tiles.
     generic = (GENERIC_CPU_FLAG,) if backend == "cpu" else ()
-    flags = Target.parse("cpu").flags_with((*generic, _LARGER_STACK, ONE_THREAD_FLAG))
+    flags = cpu_flags((*generic, ONE_THREAD_FLAG))
     idle: queue.LifoQueue[Worker[Compiler]] = queue.LifoQueue()
 
-    def compute(dispatch: Dispatch) -> Reference | str:
+    def compute(dispatch: Dispatch) -> DispatchOutputs | str:
         """Return the outputs of a dispatch's first launch, or why there are none."""
         ops = dispatch.rewrite.before if dispatch.rewrite else dispatch.ops
         if any(operand.encoded or operand.tile_bytes for op in ops for operand in op.operands):
@@ -52,7 +56,7 @@ def cpu_references(backend: Backend, count: int, timeout_s: float) -> Iterator[R
         yield compute
 
 
-def _compute(compiler: Compiler, dispatch: Dispatch) -> Reference:
+def _compute(compiler: Compiler, dispatch: Dispatch) -> DispatchOutputs:
     on_cpu = replace(dispatch, module=retarget(compiler, dispatch.module))
     artifact = compile_candidate(compiler, Candidate(on_cpu, DEFAULT), "cpu", "", verify=False)
     with (

@@ -1,0 +1,80 @@
+"""Keep a reference's outputs, so that another run on the same model and data need not compute them."""
+
+import contextlib
+import hashlib
+import io
+import time
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import platformdirs
+
+from specmgr import __version__
+from specmgr.core.agreement import ExpectedOutput, Sample
+from specmgr.core.errors import SpecmgrError
+from specmgr.core.files import write_atomically
+from specmgr.iree.release import COMPILER_VERSION
+from specmgr.measure.records import ModelOutputs
+from specmgr.measure.reference.job import ReferenceJob
+from specmgr.model.importers import ImportedModel
+from specmgr.results import ReferenceName
+
+_UNUSED_FOR_S = 7 * 24 * 3600
+
+
+class CachedOutputs:
+    """The place in the cache for one job's outputs. A cache that cannot be read or written only costs time."""
+
+    def __init__(self, name: ReferenceName, job: ReferenceJob) -> None:
+        self._name, self._job, self._calls = name, job, (*job.calls, *job.other_calls)
+        self._path = platformdirs.user_cache_path("specmgr") / "references" / f"{self._key()}.npz"
+
+    def read(self) -> ModelOutputs | None:
+        with (
+            contextlib.suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile),
+            np.load(self._path) as file,
+        ):
+            by_call = {call: list[ExpectedOutput]() for call in self._job.calls}
+            for row, (place, *counts) in enumerate(file["outputs"].tolist()):
+                first, second = (Sample(count, file[f"{row}.{run}"]) for run, count in enumerate(counts))
+                by_call.setdefault(self._calls[place], []).append(
+                    ExpectedOutput(first, second, self._job.roundoff)
+                )
+            self._path.touch()
+            return ModelOutputs(self._name, by_call, int(file["tameness"]))
+        return None
+
+    def write(self, outputs: ModelOutputs) -> None:
+        rows = [(call, (one.sample, one.jittered)) for call, own in outputs.by_call.items() for one in own]
+        arrays = {
+            f"{row}.{run}": one.values for row, (_, runs) in enumerate(rows) for run, one in enumerate(runs)
+        }
+        arrays["outputs"] = np.array(
+            [(self._calls.index(call), *(one.count for one in runs)) for call, runs in rows]
+        )
+        arrays["tameness"] = np.array(outputs.tameness)
+        np.savez(content := io.BytesIO(), allow_pickle=False, **arrays)
+        with contextlib.suppress(OSError, SpecmgrError):
+            self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            for old in self._path.parent.iterdir():
+                if time.time() - old.stat().st_mtime > _UNUSED_FOR_S:
+                    old.unlink()
+            write_atomically(self._path, content.getvalue())
+
+    def _key(self) -> str:
+        job, source = self._job, self._job.source
+        # An object's archive is in a new folder each time, so that one goes by its content.
+        known = {str(source.archive): source.archive_digest} if isinstance(source, ImportedModel) else {}
+        files = [(scope, known.get(path) or _stamp(path)) for scope, path in job.parameter_files]
+        settings = (__version__, COMPILER_VERSION, self._name, job.flags, job.roundoff, self._calls, files)
+        digest = hashlib.sha256(repr(settings).encode())
+        digest.update(source.read())
+        for given in (given for call in self._calls for given in call.inputs):
+            digest.update(b"random" if given.data is None else given.data.tobytes())
+        return digest.hexdigest()[:32]
+
+
+def _stamp(path: str) -> tuple[str, int, int, int]:
+    status = Path(path).stat()
+    return path, status.st_size, status.st_mtime_ns, status.st_ctime_ns
