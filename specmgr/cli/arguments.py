@@ -48,6 +48,9 @@ ParametersOption = Annotated[
     list[str] | None,
     Option("--parameters", metavar="SCOPE=FILE", help="A weights file. Missing weights are synthetic."),
 ]
+TrustOption = Annotated[
+    bool, Option("--trust", help="Load a .pt2 even if that runs code of its own, as unpickling does.")
+]
 JsonOption = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
 VerboseOption = Annotated[bool, Option("--verbose", help="Show a traceback on errors.")]
 SpecsArgument = Annotated[

@@ -111,6 +111,7 @@ def export(
     function: arguments.FunctionOption = None,
     inputs: arguments.InputOption = None,
     sizes: arguments.SizesOption = None,
+    trust: arguments.TrustOption = False,
     project: arguments.ProjectOption = None,
     store: StoreOption = None,
     as_json: JsonOption = False,
@@ -130,6 +131,7 @@ def export(
         inputs=inputs or (),
         sizes=sizes or (),
         compiler_flags=ctx.obj,
+        trust=trust,
         root=ctx.meta.get("root"),
     )
     warn(*result.warnings)

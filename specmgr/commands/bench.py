@@ -95,7 +95,7 @@ def bench(
     options = options or ModelOptions()
     if options.timing.timer != "do-bench" and not dispatches:
         raise InputError(f"--timer {options.timing.timer} times single kernels; add --dispatches")
-    source, (given, named) = open_model(model), read_flags(options.compiler_flags)
+    source, (given, named) = open_model(model, trust=options.trust), read_flags(options.compiler_flags)
     options = with_imported_data(replace(options, compiler_flags=given.naming()), source)
     paths = [*specs, *(name for name in named if not any(is_same_file(name, spec) for spec in specs))]
     contestants = list(map(_open_contestant, paths))

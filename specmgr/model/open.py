@@ -27,9 +27,16 @@ _WIDENING = ("arith.extui", "arith.ori", "arith.index_castui")
 
 
 def open_model(
-    model: "Model | Source", example_inputs: object = None, dynamic_shapes: object = None
+    model: "Model | Source",
+    example_inputs: object = None,
+    dynamic_shapes: object = None,
+    *,
+    trust: bool = False,
 ) -> Source:
-    """Open MLIR, or import a model of ONNX or PyTorch. Refuse at once what is often given in place of one."""
+    """Open MLIR, or import a model of ONNX or PyTorch. Refuse at once what is often given in place of one.
+
+    `trust` lets a file run code as it is loaded. An object is always trusted.
+    """
     if isinstance(model, Source):
         return model
     if not isinstance(model, str | os.PathLike):
@@ -52,7 +59,7 @@ def open_model(
     if front_end := FRONT_ENDS.get(suffix) or (head.startswith(b"\x08") and "onnx"):
         if source.content is not None:
             raise InputError(f"{source.name} has to be imported, which needs a file and not a pipe")
-        return import_file(source.name, front_end)
+        return import_file(source.name, front_end, trust)
     if suffix == ".vmfb" or head.startswith(b"PK\x03\x04") or head[8:12] == b"IREE":
         raise InputError(f"{source.name} is a compiled module or an archive; give the MLIR that it came from")
     return source

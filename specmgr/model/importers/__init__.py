@@ -1,6 +1,6 @@
 """Import a model of another framework in a worker, and cache the result for as long as its files are unchanged.
 
-An importer is a module of this package with `convert(compiler, path)`.
+An importer is a module of this package with `convert(compiler, path, trusted)`.
 """
 
 import contextlib
@@ -65,6 +65,8 @@ class ImportedModel(Source):
     front_end: str
     original: Path
     """The file that the front end read. That of an object is the `.pt2` which it was saved as."""
+    trusted: bool
+    """Whether code in that file may run as it is loaded."""
     folder: Path
     """Where that MLIR is, in the cache."""
     files: tuple[str, ...]
@@ -86,16 +88,19 @@ class UnusableModelError(InputError):
     """A front end cannot convert a model. The caller puts the model's name before the message."""
 
 
-def import_file(name: str, front_end: str) -> ImportedModel:
-    """Import a file, unless the cache has it. The cache keeps only the latest import of each path."""
+def import_file(name: str, front_end: str, trusted: bool) -> ImportedModel:
+    """Import a file, unless the cache has it. The cache keeps only the latest import of each path.
+
+    A trusted import is kept apart, so that it does not let a file through which would be refused.
+    """
     path = Path(name).absolute()  # A link is not followed, since external data is looked for beside it.
-    prefix = _digest(os.fsencode(path))
+    prefix = _digest(os.fsencode(f"{path}\0{trusted}"))
     versions = [__version__, COMPILER_VERSION, _stamps([path])]
     folder = _cache() / f"{prefix}-{_digest(json.dumps(versions).encode())}"
     if not _is_current(folder):
         draft = _new_folder()
         try:
-            _convert_in_worker(name, front_end, path, draft)
+            _convert_in_worker(name, front_end, path, draft, trusted)
             for old in _cache().glob(f"{prefix}-*"):
                 if old != folder or not _is_current(old):
                     shutil.rmtree(old, ignore_errors=True)
@@ -105,7 +110,7 @@ def import_file(name: str, front_end: str) -> ImportedModel:
             shutil.rmtree(draft, ignore_errors=True)
     with contextlib.suppress(OSError):  # The cache may be read-only.
         os.utime(folder)
-    return _opened(name, front_end, path, folder, is_file=True)
+    return _opened(name, front_end, path, folder, is_file=True, trusted=trusted)
 
 
 def import_object(model: Any, example_inputs: Any, dynamic_shapes: Any) -> ImportedModel:
@@ -124,11 +129,11 @@ def import_object(model: Any, example_inputs: Any, dynamic_shapes: Any) -> Impor
     folder = _new_folder()
     try:
         save_program(model, example_inputs, dynamic_shapes, program := folder / "model.pt2")
-        _convert_in_worker(name, "torch", program, folder)
+        _convert_in_worker(name, "torch", program, folder, trusted=True)
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         raise
-    imported = _opened(name, "torch", program, folder, is_file=False)
+    imported = _opened(name, "torch", program, folder, is_file=False, trusted=True)
     weakref.finalize(imported, shutil.rmtree, folder, ignore_errors=True)
     return imported
 
@@ -192,7 +197,9 @@ def _is_current(folder: Path) -> bool:
         return False
 
 
-def _opened(name: str, front_end: str, original: Path, folder: Path, is_file: bool) -> ImportedModel:
+def _opened(
+    name: str, front_end: str, original: Path, folder: Path, is_file: bool, trusted: bool
+) -> ImportedModel:
     manifest = json.loads(Source(str(folder / _MANIFEST)).read())
     inputs = tuple(f"{text}=@{folder / file}" if file else text for text, file in manifest["inputs"])
     files = tuple(manifest["files"]) if is_file else ()
@@ -200,6 +207,7 @@ def _opened(name: str, front_end: str, original: Path, folder: Path, is_file: bo
         name,
         front_end=front_end,
         original=original,
+        trusted=trusted,
         folder=folder,
         files=files,
         archive_digest=manifest["archive"],
@@ -207,25 +215,25 @@ def _opened(name: str, front_end: str, original: Path, folder: Path, is_file: bo
     )
 
 
-def _convert_in_worker(name: str, front_end: str, path: Path, folder: Path) -> None:
+def _convert_in_worker(name: str, front_end: str, path: Path, folder: Path, trusted: bool) -> None:
     """Convert in a child process, since a framework loads slowly, never frees its memory, and can crash."""
     try:
         with Worker(Compiler) as worker:
-            worker.call(_convert, front_end, path, folder)
+            worker.call(_convert, front_end, path, folder, trusted)
     except UnusableModelError as error:
         raise InputError(f"{name}: {error}") from error
     except WorkerError as error:
         raise SpecmgrError(f"{name}: the importer crashed: {brief(error)}") from error
 
 
-def _convert(compiler: Compiler, front_end: str, path: Path, folder: Path) -> None:
+def _convert(compiler: Compiler, front_end: str, path: Path, folder: Path, trusted: bool) -> None:
     try:
         module = importlib.import_module(f"specmgr.model.importers.{front_end}")
     except ImportError as error:
         message = f"reading it needs the extra specmgr[{front_end}] ({brief(error)})"
         raise UnusableModelError(message) from error
     try:
-        conversion: Conversion = module.convert(compiler, path)
+        conversion: Conversion = module.convert(compiler, path, trusted)
     except SpecmgrError:
         raise
     except Exception as error:  # The frameworks and IREE's importers raise all kinds.

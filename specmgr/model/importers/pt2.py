@@ -1,50 +1,123 @@
-"""Load the program in a `.pt2` file."""
+"""Load the program in a `.pt2` file onto the CPU, running nothing of a file that is not trusted.
 
+`torch.export.load` unpickles objects, loads any AOTInductor library in the archive, and needs the device that the
+program was exported on. So the archive is read here, and PyTorch only builds the graph.
+"""
+
+import io
 import json
+import pickle
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from torch.export.pt2_archive._package import load_pt2
+import torch
+from torch._export.serde import schema, serialize
 from torch.utils import _pytree as pytree
 
 from specmgr.model.importers import UnusableModelError, brief
+from specmgr.model.importers.pt2_graph import needs_trust, read_graph
+
+_GRAPH = "models/model.json"
+_FAKE_TENSOR = "torch._export.serde.serialize._reconstruct_fake_tensor"
 
 
-def load_program(path: Path) -> Any:
+def load_program(path: Path, trusted: bool) -> Any:
+    """Return the `ExportedProgram`. Its arguments and results come in plain tuples, lists and dicts."""
     try:
         with zipfile.ZipFile(path) as archive:
-            graphs = [archive.read(name) for name in archive.namelist() if name.endswith("models/model.json")]
+            return _Loader(archive, trusted).program()
     except zipfile.BadZipFile as error:
         raise UnusableModelError("it is not a file of `torch.export.save`, or is cut short") from error
-    if not graphs:
-        raise UnusableModelError(
-            "it holds no program that this PyTorch reads; write it with `torch.export.save` of PyTorch 2.9 or later"
-        )
-    for entry in json.loads(graphs[0])["graph_module"]["module_call_graph"]:
-        if signature := entry["signature"]:
-            _register_containers(json.loads(signature["out_spec"])[1])
-    try:  # `torch.export.load` calls this, but only logs why it failed.
-        return load_pt2(str(path)).exported_programs["model"]
+    except UnusableModelError:
+        raise
     except Exception as error:
         raise UnusableModelError(f"PyTorch cannot load it: {brief(error.__cause__ or error)}") from error
 
 
-def _register_containers(tree: Mapping[str, Any]) -> None:
-    """Register a stand-in for each class that the results come in, such as those of Transformers.
+class _Loader:
+    def __init__(self, archive: zipfile.ZipFile, trusted: bool) -> None:
+        self._archive, self._trusted = archive, trusted
+        # Every record is under one folder, which has the name that the file was saved with.
+        self._records = {name.partition("/")[2]: name for name in archive.namelist()}
+        self._storages: dict[str, Any] = {}
 
-    PyTorch refuses a file that names a class which nobody has registered, but only the tensors in them matter here.
-    """
-    if (name := tree["type"]) and name not in pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE:
-        kind = type(name.rpartition(".")[2], (tuple,), {})
-        pytree.register_pytree_node(
-            kind,
-            lambda value: (list(value[0]), value[1]),
-            lambda children, context: kind((children, context)),
-            serialized_type_name=name,
-            to_dumpable_context=lambda context: context,
-            from_dumpable_context=lambda context: context,
+    def program(self) -> Any:
+        if _GRAPH not in self._records:
+            advice = "write it with `torch.export.save` of PyTorch 2.9 or later"
+            raise UnusableModelError(f"it holds no program that this PyTorch reads; {advice}")
+        graph = read_graph(self._read(_GRAPH), self._trusted)
+        program = serialize.ExportedProgramDeserializer().deserialize(
+            serialize._dict_to_dataclass(schema.ExportedProgram, graph),
+            self._tensors("weights"),
+            self._tensors("constants"),
         )
-    for child in tree["children_spec"]:
-        _register_containers(child)
+        if data := self._read("data/sample_inputs/model.pt"):
+            leaves = pytree.tree_leaves(self._saved(data, "its example inputs"))
+            program.example_inputs = pytree.tree_unflatten(leaves, program.call_spec.in_spec)
+        return program
+
+    def _read(self, record: str) -> bytes:
+        return self._archive.read(self._records[record])
+
+    def _tensors(self, kind: str) -> Any:
+        """Return the weights or the constants, by name."""
+        folder = f"data/{kind}"
+        if (whole := f"{folder}/model.pt") in self._records:  # PyTorch 2.8 saved them all together.
+            return self._saved(self._read(whole), f"its {kind}")
+        entries = json.loads(self._read(f"{folder}/model_{kind}_config.json"))["config"]
+        return {name: self._value(name, folder, entry) for name, entry in entries.items()}
+
+    def _value(self, name: str, folder: str, entry: Mapping[str, Any]) -> Any:
+        record = f"{folder}/{entry['path_name']}"
+        if not entry["use_pickle"]:
+            tensor = self._raw_tensor(record, entry["tensor_meta"])
+            if entry["is_param"]:
+                return torch.nn.Parameter(tensor, requires_grad=entry["tensor_meta"]["requires_grad"])
+            return tensor
+        if not entry["path_name"].startswith(("custom_obj_", "opaque_obj_")):
+            return self._saved(self._read(record), f"its tensor '{name}'")
+        if not self._trusted:
+            raise needs_trust(f"its object '{name}' would have to be unpickled")
+        is_scripted = entry["path_name"].startswith("custom_obj_")
+        return (torch._C._pickle_load_obj if is_scripted else pickle.loads)(self._read(record))
+
+    def _raw_tensor(self, record: str, meta: Mapping[str, Any]) -> Any:
+        """Return a view of a record. Tied weights are views of the same one."""
+        if record not in self._storages:
+            data = bytearray(self._read(record))
+            self._storages[record] = torch.frombuffer(data, dtype=torch.uint8) if data else None
+        if (storage := self._storages[record]) is None:
+            return _blank(meta)
+        values = storage.view(serialize.deserialize_scalar_type(meta["dtype"]))
+        return values.as_strided(
+            _ints(meta["sizes"]), _ints(meta["strides"]), meta["storage_offset"]["as_int"]
+        )
+
+    def _saved(self, data: bytes, what: str) -> Any:
+        """Load what `torch.save` wrote. With `weights_only`, PyTorch builds only tensors and plain containers."""
+        try:
+            with torch.serialization.safe_globals([(_fake_tensor, _FAKE_TENSOR)]):
+                return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+        except pickle.UnpicklingError as error:
+            if not self._trusted:
+                raise needs_trust(f"{what} would have to be unpickled") from error
+        return torch.load(io.BytesIO(data), map_location="cpu", weights_only=False)
+
+
+def _blank(meta: Mapping[str, Any]) -> Any:
+    """Return a tensor that was saved with no data, since it was empty, fake or on the meta device."""
+    device = "meta" if meta["device"]["type"] == "meta" else "cpu"
+    return torch.zeros(
+        _ints(meta["sizes"]), dtype=serialize.deserialize_scalar_type(meta["dtype"]), device=device
+    )
+
+
+def _fake_tensor(meta: bytes, is_parameter: bool) -> Any:
+    """Stand in for PyTorch's function that rebuilds a fake tensor, which evaluates its sizes as Python."""
+    return _blank(json.loads(meta))
+
+
+def _ints(values: list[Mapping[str, int]]) -> list[int]:
+    return [value["as_int"] for value in values]
