@@ -1,6 +1,7 @@
 """`specmgr show` and `specmgr diff`."""
 
 import json
+from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -35,6 +36,8 @@ def show(
     if rows:
         print_columns(headers, rows)
     print(counted(len(rows), "rule"))
+    for reason, count in Counter(rule.unchecked for rule in result.rules if rule.unchecked).items():
+        print(printable(f"{count} unchecked on the whole model: {reason}"))
 
 
 def diff(
@@ -87,4 +90,6 @@ def _gain(rule: "ShownRule") -> str:
         parts.append(f"{rule.baseline_us / rule.tuned_us:.2f}x ({times}){at}")
     if rule.repair:
         parts.append("repairs the default")
+    if rule.unchecked:
+        parts.append("unchecked")
     return ", ".join(parts) or "-"

@@ -1,7 +1,6 @@
 """Find the ways in which specs would fail silently, alone and on models, for one target or several."""
 
 import os
-import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -25,11 +24,7 @@ from specmgr.specs.lint.results import CheckResult, RuleMatches, RuleUse, merged
 from specmgr.specs.lint.static import OwnRules, lint, other_options, shadowed
 from specmgr.specs.preprocessing import lower_with
 from specmgr.specs.read import read_header, read_spec
-from specmgr.specs.spec import Finding, Rule, Spec, SpecError, Stage
-
-# A comment above each rule of a linked spec says which file it is from, and has that file's header.
-_ORIGIN = re.compile(r"// from: (.*):\d+(?: \[.*\])?")
-_ORIGIN_TARGET = re.compile(r"^\s*// from: .*\[.*\btarget: ([^;\]]+)", re.MULTILINE)
+from specmgr.specs.spec import Finding, Origin, Rule, Spec, SpecError, Stage
 
 
 @dataclass(frozen=True)
@@ -86,8 +81,12 @@ def implied_targets(sources: Sequence[Source], flags: Flags) -> list[str]:
         return [named]
     targets: list[str] = []
     for source in sources:
-        stated = read_header(source).get("target")
-        targets += [stated] if stated else _ORIGIN_TARGET.findall(source.read().decode(errors="replace"))
+        if stated := read_header(source).get("target"):
+            targets.append(stated)
+        else:
+            lines = map(str.strip, source.read().decode(errors="replace").split("\n"))
+            origins = filter(None, map(Origin.read, lines))
+            targets += (origin.header["target"] for origin in origins if "target" in origin.header)
     return list(dict.fromkeys(map(printable, targets)))
 
 
@@ -165,7 +164,7 @@ def inspect(
     def matches_of(spec: Spec, rule: Rule) -> RuleMatches:
         dispatches = None if choices is None else tuple(applied[rule])
         uses = (RuleUse(model.name, target, dispatches),) if model and target and dispatches else ()
-        origins = (found[1] for line in rule.matcher.comment if (found := _ORIGIN.fullmatch(line)))
+        origins = (origin.file for origin in rule.origins)
         return RuleMatches(spec.file, rule.name, dispatches, next(origins, None), uses)
 
     rules = tuple(matches_of(spec, rule) for spec in specs for rule in spec.rules)

@@ -26,6 +26,7 @@ from specmgr.options import Options
 from specmgr.specs.build import read_flags
 from specmgr.specs.matcher import DispatchSignature, Matcher
 from specmgr.specs.spec import RuleNote
+from specmgr.specs.unchecked import with_unchecked
 from specmgr.store import Store, StoredRun, config_key, latest_trials, named_store
 from specmgr.store.cache import Conditions, TrialCache
 from specmgr.tuning.advice import wrong_default_warnings
@@ -319,7 +320,8 @@ class _Export:
                 self._groups.remove(group)
                 self._reasons |= {member.id: f"its rule was dropped: {cause}" for member in group.members}
                 self._dropped.append(f"the rule for {first_and_count(group.members)} was dropped: {cause}")
-        return self._spec(self._groups)
+        spec = self._spec(self._groups)
+        return spec and with_unchecked(spec, "it was exported from a store, with no device")
 
     def results(self) -> tuple[ExportedDispatch, ...]:
         groups = {member.id: group for group in self._groups for member in group.members}

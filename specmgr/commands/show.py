@@ -24,6 +24,7 @@ from specmgr.specs.matcher import Matcher
 from specmgr.specs.read import read_spec
 from specmgr.specs.rule_targets import take_targets, with_empty_guards
 from specmgr.specs.spec import Rule, Spec, Stage
+from specmgr.specs.unchecked import why_unchecked
 
 _TIME = r"(\d+(?:\.\d+)?) ?(us|ms|s)\b"
 _GAIN = re.compile(rf"(?<![\w.]){_TIME} ?-> ?{_TIME}(?:.*?\bat ([^;\n]+))?")
@@ -56,6 +57,8 @@ class ShownRule:
     repair: bool = False
     """Whether IREE's own config is wrong without it, or does not compile."""
     generator: str = IREE
+    unchecked: str | None = None
+    """Why it was never checked on the whole model, if its spec is marked so."""
 
 
 @dataclass(frozen=True)
@@ -187,6 +190,7 @@ def _read_rule(spec: Spec, listed: Rule, target: str | None) -> _ReadRule:
         at=at,
         repair=note.repair,
         generator=note.generator,
+        unchecked=why_unchecked(spec, listed),
     )
     return _ReadRule(shown, rule, analysis.matcher if analysis else None, spec.stage)
 

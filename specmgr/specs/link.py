@@ -16,7 +16,8 @@ from specmgr.iree.ir.mlir import ANY_OP, op_text, parse_sequence, reference
 from specmgr.iree.release import ENTRY, PREPROCESSING_ENTRY, RETURN_OPS
 from specmgr.specs import guard
 from specmgr.specs.read import read_spec
-from specmgr.specs.spec import HEADER_FIELDS, ORIGIN, Finding, Rule, Spec, Stage, Symbol, Walk
+from specmgr.specs.spec import HEADER_FIELDS, ORIGIN, Finding, Origin, Rule, Spec, Stage, Symbol, Walk
+from specmgr.specs.unchecked import unchecked_findings
 from specmgr.specs.write import foreach_match, include, laid_out, print_spec, sequence
 
 RuleName = tuple[str, str]
@@ -102,6 +103,7 @@ def link_findings(specs: Iterable[Spec], leave_out: Collection[RuleName] = ()) -
     findings: list[Finding] = []
     for spec in specs:
         findings += (found for found in spec.stale_findings() if (found.file, found.rule) not in leave_out)
+        findings += unchecked_findings(spec, (r for r in spec.rules if (spec.file, r.name) not in leave_out))
         if guard.shares_dispatches(spec):
             message = (
                 "rules here configure several ops of one dispatch, so each gives way only to a config on its "
@@ -240,7 +242,8 @@ class Linker:
             self.rules.append(linked)
         linked.sources.append((spec, rule))
         comment = self._definitions[linked.matcher].comment
-        lines = dict.fromkeys([*comment, *spec.origins(rule), *rule.matcher.comment])
+        notes = (line for line in rule.matcher.comment if not Origin.read(line))
+        lines = dict.fromkeys([*comment, *map(str, spec.origins(rule)), *notes])
         comment[:] = sorted(lines, key=lambda line: not line.startswith(ORIGIN))
         return linked if is_new else None
 

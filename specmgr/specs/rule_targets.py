@@ -19,7 +19,7 @@ from specmgr.specs.analysis import analyze
 from specmgr.specs.guard import TargetGuard
 from specmgr.specs.lint.config_faults import config_faults
 from specmgr.specs.read import BYTECODE_MAGIC
-from specmgr.specs.spec import Finding, Rule, Spec, Stage, origin_header
+from specmgr.specs.spec import Finding, Origin, Rule, Spec, Stage
 
 # A target guard as `link` prints it. Another release of IREE may not parse it, so it is edited as text.
 _GUARD_TEXT = re.compile(
@@ -116,7 +116,7 @@ def keep_origins_for(rule: Rule, chip: Chip) -> None:
     """Where one rule was tuned for several chips, remove the other chips' lines from its comment."""
 
     def is_for_another(line: str) -> bool:
-        target = (origin_header(line) or {}).get("target")
+        target = origin.header.get("target") if (origin := Origin.read(line)) else None
         return target is not None and chip_name(target) != chip.name
 
     rule.matcher.comment = tuple(line for line in rule.matcher.comment if not is_for_another(line))
@@ -150,7 +150,7 @@ class ChipSeparation:
         ops_by_file: dict[str, list[Any]] = defaultdict(list)
         for spec, rule in unstated:
             if all(why_not_for(rule, self._targets[rule], chip) for chip in known):
-                ops_by_file[re.sub(r":\d+( \[.*\])?$", "", spec.origins(rule)[0])] += rule.ops
+                ops_by_file[rule.origins[0].file if rule.origins else spec.file] += rule.ops
         implied = {(attributes.implied_target(ops), bool(instructions(ops))) for ops in ops_by_file.values()}
         for name, has_instructions in sorted(implied, key=lambda pair: not pair[1]):
             # A GPU's config with no instruction says nothing of its chip.

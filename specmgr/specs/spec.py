@@ -5,6 +5,7 @@ import enum
 import functools
 import hashlib
 import json
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass, field, replace
@@ -19,9 +20,9 @@ from specmgr.iree.ir.mlir import SymbolPath, ir, op_text, rename_uses, symbol_us
 from specmgr.iree.quirks.ignored import stale_reasons
 from specmgr.iree.release import ENTRY_MARK, PREPROCESSING_ENTRY, SPECIALIZATION_RANGES, SPLIT_SIZES
 
-HEADER_FIELDS = ("compiler", "target", "cpu", "device", "options", "date")
+UNCHECKED = "unchecked"
+HEADER_FIELDS = ("compiler", "target", "cpu", "device", "options", "date", UNCHECKED)
 ORIGIN = "// from: "
-"""The start of the comment in which a linked rule records its first file, its line there, and that file's header."""
 
 _KEEP = "keep this rule, since IREE's own config is wrong or does not compile"
 # In the specs of releases up to 0.2, only these words mark a repair.
@@ -71,6 +72,30 @@ class SpecError(InputError):
     def __init__(self, finding: Finding) -> None:
         super().__init__(finding)
         self.finding = finding
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The comment in which a linked rule records its first file, its line there, and that file's header."""
+
+    file: str
+    line: int
+    header: Mapping[str, str]
+
+    def __str__(self) -> str:
+        place = f"{ORIGIN}{self.file}:{self.line}"
+        header = "; ".join(f"{name}: {value}" for name, value in self.header.items())
+        return printable(f"{place} [{header}]" if header else place)
+
+    @classmethod
+    def read(cls, comment: str) -> "Origin | None":
+        """Read a line of a comment, or return None if it is no origin."""
+        if not (found := re.fullmatch(rf"{ORIGIN}(.*):(\d{{1,9}})(?: \[(.*)\])?", comment)):
+            return None
+        fields = (part.partition(": ") for part in (found[3] or "").split("; "))
+        return cls(
+            found[1], int(found[2]), {name: value for name, _, value in fields if name in HEADER_FIELDS}
+        )
 
 
 @dataclass(frozen=True)
@@ -169,6 +194,11 @@ class Rule:
         return RuleNote.read(self.matcher.comment)
 
     @property
+    def origins(self) -> list[Origin]:
+        """Where it is from, and each equal rule that was merged into it. There are none until it is linked."""
+        return list(filter(None, map(Origin.read, self.matcher.comment)))
+
+    @property
     def symbols(self) -> list[Symbol]:
         return reachable([self.matcher, self.action] if self.action else [self.matcher])
 
@@ -248,35 +278,23 @@ class Spec:
 
     def all_tuned_for(self, rule: Rule) -> list[Mapping[str, str]]:
         """Return that header for each of the equal rules that were merged into this one."""
-        headers = map(origin_header, rule.matcher.comment)
-        return [header for header in headers if header is not None] or [self.header]
+        return [origin.header for origin in rule.origins] or [self.header]
 
     def stated_targets(self, rule: Rule) -> list[str]:
         """Return the target in each of those headers, in lower case. It is empty where a header has none."""
         return [header.get("target", "").lower() for header in self.all_tuned_for(rule)]
 
-    def origins(self, rule: Rule) -> list[str]:
-        """Return the comment lines that say where a rule is from, in the form that `origin_header` reads."""
-        if known := [line for line in rule.matcher.comment if line.startswith(ORIGIN)]:
-            return known
-        place = f"{ORIGIN}{_portable_name(self.file)}:{rule.matcher.line}"
-        header = "; ".join(f"{name}: {value}" for name, value in self.header.items())
-        return [printable(f"{place} [{header}]" if header else place)]
-
-
-def origin_header(line: str) -> Mapping[str, str] | None:
-    """Read the header in a comment that says where a rule is from, or return None for any other comment."""
-    if origin := re.fullmatch(rf"{ORIGIN}.*:\d+(?: \[(.*)\])?", line):
-        fields = (part.partition(": ") for part in (origin[1] or "").split("; "))
-        return {name: value for name, _, value in fields if name in HEADER_FIELDS}
-    return None
+    def origins(self, rule: Rule) -> list[Origin]:
+        """Return the origins that a rule gets when it is linked."""
+        origins = rule.origins or [Origin(self.file, rule.matcher.line, self.header)]
+        return [replace(origin, file=_portable_name(origin.file)) for origin in origins]
 
 
 def _portable_name(file: str) -> str:
-    """Name a file from the current folder, or by its last part, so that a spec holds no path of this machine."""
-    if not (path := Path(file)).is_absolute():
-        return file
-    return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else path.name
+    """Name a file from the current folder, or by its last part if that way could lead through a home folder."""
+    here, path = Path.cwd(), Path(os.path.normpath(Path.cwd() / file))
+    above_home = here in Path(os.path.realpath(os.path.expanduser("~"))).parents  # noqa: PTH111 (there may be none)
+    return str(path.relative_to(here)) if path.is_relative_to(here) and not above_home else path.name
 
 
 def reachable(roots: Iterable[Symbol]) -> list[Symbol]:

@@ -104,7 +104,7 @@ def test_a_rule_lands_only_on_dispatches_that_its_config_was_confirmed_on(
         store_run(db, SCALED, config_with(PLAIN, scaled))
     result = export(PLAIN + SCALED)
     checked = check([result.spec], model=tmp_path / "model.mlir")
-    assert threads_of(result) == threads and not checked.findings
+    assert threads_of(result) == threads and [found.code for found in checked.findings] == ["unchecked"]
     assert sum(len(rule.matches) for rule in checked.rules) == 1 + bool(scaled)
     assert [one.covered for one in result.dispatches] == [True, bool(scaled)]
 

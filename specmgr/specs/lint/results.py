@@ -32,6 +32,7 @@ DESCRIPTIONS = {
     "compiler-mismatch": "The spec was tuned with another compiler",
     "target-mismatch": "The spec was tuned for another target",
     "options-mismatch": "The spec was tuned under other compiler options",
+    "unchecked": "The spec was never checked on the whole model",
     "moved-build": "A flags file names a spec by a path that does not lead to it",
     "no-match": "A rule matches nothing in any model",
     "double-match": "Rules match two ops of one dispatch",

@@ -25,6 +25,7 @@ from specmgr.specs.build import Build
 from specmgr.specs.lint.config_faults import Fault, config_faults, unknown_keys
 from specmgr.specs.rule_targets import for_chip
 from specmgr.specs.spec import Finding, Rule, Spec, Stage, Walk, reachable
+from specmgr.specs.unchecked import unchecked_findings
 
 Analyses = dict[Rule, RuleAnalysis | None]
 
@@ -61,6 +62,7 @@ def lint(spec: Spec, analyses: Analyses, chip: Chip | None, names: Sequence[str]
     """Check one spec, for the chip if there is one. `names` are what a header may call that chip."""
     yield from _entry_findings(spec)
     yield from spec.stale_findings()
+    yield from unchecked_findings(spec, spec.rules)
     yield from _header_findings(spec, names)
     seen = set()
     for rule in spec.rules:
