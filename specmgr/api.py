@@ -38,6 +38,7 @@ from specmgr.results import (
     SearchResult,
     SizeResult,
     TuneResult,
+    UnprovedError,
     VariantResult,
 )
 from specmgr.specs.apply import Choice
@@ -89,6 +90,7 @@ __all__ = [
     "StoreListing",
     "Timing",
     "TuneResult",
+    "UnprovedError",
     "UntestedReleaseWarning",
     "UpgradeResult",
     "UpgradedSpec",

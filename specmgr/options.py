@@ -31,6 +31,8 @@ class ModelOptions:
     parameters: Sequence[str] = ()
     """As `scope=file`."""
     compiler_flags: Sequence[str] = ()
+    trust: bool = False
+    """Whether to load a `.pt2` even if that runs code of its own, as unpickling does."""
     timing: Timing = field(default_factory=Timing)
     devices: DeviceChoice = None
     jobs: int | None = None

@@ -7,6 +7,8 @@ import pytest
 
 from specmgr.api import Options, Timing, tune
 from specmgr.iree.pipeline_options import available_options
+from specmgr.measure import reference
+from specmgr.measure.reference import reference_names
 from specmgr.tuning.policy import POLICY
 from specmgr.tuning.run import open_run
 
@@ -56,6 +58,13 @@ class HipDouble:
         self._monkeypatch = monkeypatch
         self._log = log
         self.set(log=log)
+        monkeypatch.setattr(reference, "reference_names", lambda source, backend: [])
+        monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/doubles/no_reference"), prepend=":")
+
+    def compute(self):
+        """Have f32 matmuls give their true results, and runs in this process compare those with a reference."""
+        self.set(compute=1)
+        self._monkeypatch.setattr(reference, "reference_names", reference_names)
 
     def set(self, **settings):
         for name, value in settings.items():

@@ -102,6 +102,7 @@ def tune(
     compile_only: Annotated[
         bool, Option("--compile-only", help="Build candidates without running them. Needs no GPU.")
     ] = False,
+    trust: arguments.TrustOption = False,
     project: arguments.ProjectOption = None,
     as_json: arguments.JsonOption = False,
     verbose: Annotated[
@@ -139,6 +140,7 @@ def tune(
         sizes=sizes or (),
         parameters=parameters or (),
         compiler_flags=ctx.obj,
+        trust=trust,
         max_spill_words=max_spill,
         flush_denormals=flush_denormals,
         devices=_device_list(devices),

@@ -359,7 +359,7 @@ class _Export:
                 f"IREE's own config for {first_and_count(unrepaired)} gives WRONG RESULTS or does not compile, and "
                 "the store has no rule for it. Tune this model on a device"
             )
-        found += wrong_default_warnings([d for d in bare if d not in wrong], (), context.chip)
+        found += wrong_default_warnings([d for d in bare if d not in wrong], (), (), context.chip)
         if _UNKNOWN in self._reasons.values():
             found += self._finder.hints(context.source.name)
         return found

@@ -60,7 +60,7 @@ def tune(
     require_working_release(runs=options.times_candidates)
     KnobFilter(options.knobs)  # One that is not well formed should not wait for the model to be read.
     on_progress(Progress("reading", 0.0))
-    source = open_model(model, example_inputs, dynamic_shapes)
+    source = open_model(model, example_inputs, dynamic_shapes, trust=options.trust)
     options, specs = with_imported_data(options, source), _starting_specs(options)
     check_outputs(source, options)
     with (

@@ -57,7 +57,8 @@ def jittered(data: NDArray[Any], element: str, error: float) -> NDArray[Any]:
         return data
     place = max(_FRACTION_BITS[element] + 1 + round(math.log2(error)), 0)
     words = np.ascontiguousarray(data).view(f"u{elements.bits(element) // 8}")
-    return (words ^ (words >> 1 & 1 << place)).view(data.dtype).reshape(data.shape)
+    changed: NDArray[Any] = words ^ ((words >> 1) & (1 << place))
+    return changed.view(data.dtype).reshape(data.shape)
 
 
 def is_matrix(shape: Sequence[int]) -> bool:

@@ -104,7 +104,9 @@ def _synthetic_weights(parameters: Sequence[Parameter], tameness: int) -> Iterat
         """Return its type, and how often its values are halved: by the square root of its fan-in."""
         if not is_matrix(parameter.shape):
             return parameter.element, 0
-        fan_in = math.prod(parameter.shape) // max(min(parameter.shape[0], parameter.shape[-1]), 1)
+        sizes = [size for size in parameter.shape if size > 1]
+        # The outputs may be at either end. In a filter they are the longer end, and a matrix gets the smaller scale.
+        fan_in = math.prod(sizes) // (min if len(sizes) == 2 else max)(sizes[0], sizes[-1])
         return parameter.element, fan_in.bit_length() // 2 + max(tameness - 1, 0)
 
     def size(parameter: Parameter) -> int:

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import functools
+import itertools
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 
@@ -16,6 +17,7 @@ from specmgr.measure.protocols import Built, ReferenceOf
 from specmgr.measure.records import DispatchOutputs, Failure
 from specmgr.tuning.task import DefaultCheck, Task, TaskState
 
+_KINDS = ("pipeline", "mma_kind", "threads")
 _KNOWN_TO_BE_WRONG = "IREE's own config is of a kind that gives wrong results"
 
 
@@ -25,9 +27,21 @@ def known_repair(task: Task, chip: Chip) -> Config | None:
     return replacement_for(task.representative, task.space) if distrusted else None
 
 
-def best_by_estimate(state: TaskState) -> list[Config]:
+def varied_configs(state: TaskState) -> list[Config]:
+    """Return a few good configs that differ in kind, since those that are alike tend to share a fault."""
     strategy = next(iter(state.strategies.values()))
-    return list(map(strategy.space.config, strategy.by_estimate()[: state.policy.most_repairs]))
+    ranked = strategy.by_estimate()
+    # For each of the knobs, this has the best tiling with each of its values.
+    bests = (
+        {knobs.get(name): place for place, knobs in reversed(list(enumerate(ranked)))} for name in _KINDS
+    )
+    in_turns = itertools.chain.from_iterable(
+        itertools.zip_longest(*(sorted(b.values()) for b in bests), fillvalue=0)
+    )
+    places = dict.fromkeys(itertools.chain(in_turns, range(len(ranked))))
+    return [
+        strategy.space.config(ranked[place]) for place in itertools.islice(places, state.policy.most_repairs)
+    ]
 
 
 def with_known_repair(task: Task, chip: Chip) -> Task:
@@ -82,8 +96,7 @@ class DefaultChecks:
         wrong = [
             c for c, trial in state.own_trials.items() if trial.status == "wrong_result" and c != DEFAULT
         ]
-        # Two places are kept for the best by estimate.
-        return list(dict.fromkeys([*suggested, *wrong[: most - 2], *best_by_estimate(state)]))[:most]
+        return list(dict.fromkeys([*suggested, *wrong[:most], *varied_configs(state)]))
 
     def _check(self, task: Task, repairs: Sequence[Config]) -> DefaultCheck:
         """A default of a kind that is known to be wrong is replaced even if the CPU cannot show its fault."""

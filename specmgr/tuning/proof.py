@@ -4,7 +4,6 @@ Every later build is compared with that reference and with the untuned model, so
 """
 
 import concurrent.futures
-import functools
 import itertools
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -12,19 +11,20 @@ from dataclasses import dataclass, field, replace
 
 from specmgr.core.deadline import Deadline
 from specmgr.core.records import Dispatch
-from specmgr.core.worker import in_background
 from specmgr.generators.rules import Candidate
-from specmgr.measure.context import TuneContext
+from specmgr.measure.context import TuneContext, check_basis
 from specmgr.measure.model_bench import ModelBench
 from specmgr.measure.protocols import Expected
 from specmgr.measure.records import MOST_TAMENESS, CompiledModel, Failure, ModelOutputs, Weakness
-from specmgr.measure.reference import Computed, NoReferenceError
+from specmgr.measure.reference import Computed
+from specmgr.measure.reference.job import NoReferenceError
 from specmgr.model.extract import Lowering
 from specmgr.results import REFERENCE_WORDS, ModelResult, ReferenceName, UnprovedError, layer_words
 from specmgr.specs.build import Build
-from specmgr.tuning.baseline import best_by_estimate, check_default
+from specmgr.tuning.baseline import varied_configs
+from specmgr.tuning.dispatch_checks import DispatchChecks
 from specmgr.tuning.scheduler import Scheduler
-from specmgr.tuning.task import DefaultCheck, TaskState
+from specmgr.tuning.task import TaskState
 
 _log = logging.getLogger(__name__)
 
@@ -51,14 +51,21 @@ class Proof:
     """The references that have yet to be ruled out, once the first has been started."""
     _computed: Computed | None = None
     _faults: dict[Build, Failure | None] = field(default_factory=dict)
-    _checks: dict[str, DefaultCheck] = field(default_factory=dict)
-    """Of the dispatches that have no task."""
+    dispatches: DispatchChecks = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.dispatches = DispatchChecks(self.context, self.scheduler)
 
     def start(self, lowering: Lowering) -> None:
         """Have the reference compute the model's outputs in the background, unless it has begun."""
         if self._names is None:
             self._names = list(self.context.references.names) if self.context.references else []
             self._start_next(lowering)
+
+    def start_dispatches(self, lowering: Lowering) -> None:
+        """Start comparing the dispatches that are being tuned with the CPU, if the whole model will not show enough."""
+        if self._needs_each_dispatch(lowering):
+            self.dispatches.start(lowering.dispatches)
 
     def wait_for_quiet(self) -> None:
         """Let the reference end before anything is timed, where it would take cores or power from the device."""
@@ -69,11 +76,22 @@ class Proof:
         """Whether `require` would not have to wait. This starts compiling the build."""
         compiled = self.bench.compile_once(*repaired())
         has_reference = not self._computed or self._computed.done() or self._patience_s == 0
-        return compiled.done() and (has_reference or bool(compiled.result().fault))
+        return compiled.done() and (
+            (has_reference and self.dispatches.is_idle) or bool(compiled.result().fault)
+        )
 
-    def require(self, repaired: Repaired, advice: str) -> None:
-        """Raise an error unless the untuned model is right. `advice` is for one that does not compile."""
-        fault = self.baseline_fault(repaired)
+    def require(self, repaired: Repaired, tuned: Lowering, advice: str) -> None:
+        """Raise an error unless the untuned model is right. `advice` is for one that does not compile.
+
+        `tuned` has the dispatches that will be delivered. Under chosen options, those are not the untuned model's.
+        """
+        if not (fault := self.baseline_fault(repaired)) and self._needs_each_dispatch(tuned):
+            for dispatch, check in self.dispatches.doubts(tuned.dispatches):
+                if check.fault and check.fault.status == "wrong_result":
+                    self.give_up(
+                        f"{_layer(dispatch)} differs from the CPU with every config: {check.fault.message}"
+                    )
+            fault = self.baseline_fault(repaired)
         if fault and fault.status == "wrong_result":
             self.found = replace(self.found, reference_matches=False)
             lowering = self.context.lower(repaired()[0]).lowering
@@ -113,37 +131,16 @@ class Proof:
                 if repaired()[0] != build:  # The comparison of each dispatch has found a repair.
                     continue
                 if (fault := self._run_fault(model, lowering)) and fault.status == "wrong_result":
-                    self.compare_dispatches(lowering.dispatches)
+                    self.dispatches.doubts(lowering.dispatches)
             _log.info("the untuned model: %s", fault.message if fault else "no fault")
             self._faults[build] = fault
         return self._faults[build]
 
-    def compare_dispatches(self, dispatches: Sequence[Dispatch]) -> list[tuple[Dispatch, DefaultCheck]]:
-        """Compare each one's default with the CPU, and repair what can be. Return those that are not known to be right."""
-        context = self.context
-        states = {d.id: found[0] for d in dispatches if (found := self.scheduler.latest_like(d))}
-        bare = (
-            d for d in dispatches if d.id not in states and d.id not in self._checks and context.can_run(d)
-        )
-        started = {
-            d.id: in_background(
-                functools.partial(check_default, context.evaluator, context.reference_of, [d])
-            )
-            for d in bare
-        }
-        self.scheduler.check_defaults(list(states.values()))
-        self._checks |= {key: future.result() for key, future in started.items()}
-        checks = ((dispatch, self._check_of(dispatch)) for dispatch in dispatches)
-        return [
-            (d, check)
-            for d, check in checks
-            if not (check.cleared or check.repair) and (d.calls or check.fault)
-        ]
-
-    def _check_of(self, dispatch: Dispatch) -> DefaultCheck:
-        found = self.scheduler.latest_like(dispatch)
-        check = found[0].check if found and found[1].launches else self._checks.get(dispatch.id)
-        return check or DefaultCheck("it cannot be launched alone")
+    def _needs_each_dispatch(self, lowering: Lowering) -> bool:
+        """Synthetic weights can leave a model's outputs nearly the same whatever its early layers compute."""
+        references, files = self.context.references, self.context.parameter_keys
+        has_cpu = references is not None and "cpu" in references.names
+        return has_cpu and (self.found.by_dispatch or check_basis(lowering, files).synthetic_weights > 0)
 
     @property
     def _patience_s(self) -> float | None:
@@ -179,7 +176,7 @@ class Proof:
     def _by_dispatch(self, whole: Computed, lowering: Lowering) -> Failure | None:
         """Compare each dispatch with the CPU. If that leaves a doubt, the whole model has to be waited for."""
         _log.info("each dispatch is compared with the CPU, from %.1f s", self.whole_on_cpu.elapsed_s)
-        doubts = self.compare_dispatches(lowering.dispatches)
+        doubts = self.dispatches.doubts(lowering.dispatches)
         if doubts and not self._why_useless(whole):
             self._take(whole.result())
             return None
@@ -226,7 +223,7 @@ class Proof:
         mended = False
         for dispatch, failure in self._uncompilable(fault, dispatches):
             found = self.scheduler.latest_like(dispatch)
-            if not (mended := bool(found) and self._mends(dispatch, found[0])):
+            if not (mended := found is not None and self._mends(dispatch, found[0])):
                 return Failure("compile_error", f"IREE cannot compile {_layer(dispatch)}: {failure.message}")
             if not self.context.device:
                 self.warnings.append(
@@ -249,19 +246,21 @@ class Proof:
 
     def _mends(self, dispatch: Dispatch, state: TaskState) -> bool:
         if self.context.device:
-            return not self.compare_dispatches([dispatch])
-        candidates = [state.task.candidate(state.task.representative, one) for one in best_by_estimate(state)]
+            return not self.dispatches.doubts([dispatch])
+        candidates = [state.task.candidate(state.task.representative, one) for one in varied_configs(state)]
         return not all(isinstance(built, Failure) for built in self.context.evaluator.build(candidates))
 
     def _blame(self, lowering: Lowering) -> str:
         """Say which layer of a model that is wrong is at fault."""
-        for dispatch, check in self.compare_dispatches(lowering.dispatches):
+        for dispatch, check in self.dispatches.doubts(lowering.dispatches):
             if check.fault:
                 return f"The fault is in {_layer(dispatch)}: {check.fault.message}. No config that was tried repairs it"
         reference, references = self.found.reference, self.context.references
-        if references and reference and reference != "cpu":
-            if place := references.first_wrong_layer(lowering, self.bench.tameness):
-                return f"IREE departs from {REFERENCE_WORDS[reference]} {place}"
+        place = (
+            references and reference != "cpu" and references.first_wrong_layer(lowering, self.bench.tameness)
+        )
+        if reference and place:
+            return f"IREE departs from {REFERENCE_WORDS[reference]} {place}"
         return "No dispatch is wrong on its own, so the fault lies in how IREE puts them together"
 
 

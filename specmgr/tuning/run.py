@@ -294,7 +294,8 @@ def _search(run: Run, tuning: Tuning, confirmer: Confirmer, budget: Budget) -> N
                 break
             run.report("searching", _speedup_so_far(run, tuning))
         scheduler.finish(hurried=run.deadline.hurry.is_set())
-    if not (is_proved or run.deadline.hurry.is_set()):
+    # The search may have found more repairs since the proof.
+    if (context.device or not is_proved) and not run.deadline.hurry.is_set():
         _prove(run, tuning, untuned)
     tuning.states, tuning.finished = scheduler.states, scheduler.finished()
 
@@ -312,15 +313,14 @@ def _prove_early(run: Run, tuning: Tuning, untuned: Repaired, probes: Future[Any
     if run.context.target.backend == "cpu" and not run.deadline.hurry.is_set():
         return _prove(run, tuning, untuned)
     _compile_ahead(run, tuning, after=probes)
+    run.proof.start_dispatches(tuning.lowering)
     run.proof.wait_for_quiet()
     return False
 
 
 def _prove(run: Run, tuning: Tuning, untuned: Repaired) -> bool:
     run.report("checking")
-    run.proof.require(untuned, how_to_mend(run.options))
-    if run.proof.found.by_dispatch:  # The chosen options give other dispatches than the user's own flags.
-        run.proof.compare_dispatches(tuning.lowering.dispatches)
+    run.proof.require(untuned, tuning.lowering, how_to_mend(run.options))
     return True
 
 
@@ -351,8 +351,8 @@ def _validate(run: Run, tuning: Tuning, confirmations: Sequence[Confirmation], b
     )
     with run.destination.provisional(unchecked):
         run.report("proving", _speedup_so_far(run, tuning))
-        if run.deadline.hurry.is_set():  # Then the search has not waited for the proof.
-            run.proof.require(untuned, how_to_mend(run.options))
+        # A run that was hurried has not waited for this yet.
+        run.proof.require(untuned, tuning.lowering, how_to_mend(run.options))
         validator = Validator(selection, run.proof, budget, untuned(), tuning.rivals, needs_module)
         final = validator.validate()
         if final.unsound and (old := tuning.old.without_incumbent):

@@ -24,6 +24,7 @@ from specmgr.results import (
     UnprovedError,
 )
 from specmgr.search.space import knob_values, spelt_values
+from specmgr.specs.unchecked import with_unchecked
 from specmgr.tuning import advice
 from specmgr.tuning.confirm import Confirmation, finalists
 from specmgr.tuning.output import Written
@@ -105,7 +106,7 @@ def _with_proof(model: ModelResult, found: ModelResult, error: UnprovedError | N
         model,
         reason="it did not pass its check" if error else model.reason,
         reference=found.reference,
-        reference_matches=found.reference_matches,
+        reference_matches=None if error and found.reference_matches else found.reference_matches,
         by_dispatch=found.by_dispatch,
         unchecked=found.unchecked,
     )
@@ -118,6 +119,11 @@ def _save(run: Run, tuning: Tuning) -> Written:
     same = next((rival for rival in final.raced if rival.linked == build), None)
     if earlier := final.beaten_by or same:
         build = earlier.build
+    unchecked = run.proof.found.unchecked
+    if build.spec and not (
+        unchecked and earlier
+    ):  # An earlier build keeps its mark until a run has checked it.
+        build = build.with_spec(with_unchecked(build.spec.read().decode(), unchecked))
     saved = destination.saved_build()
     written = destination.save(
         build if earlier or build.spec or pipeline else None, final.vmfb, tuning.lowering

@@ -258,15 +258,16 @@ def test_tune_writes_the_report_of_its_run(cli, tmp_path):
     assert "matmul_512x512x256" in (tmp_path / "run.html").read_text()
 
 
-def test_a_model_whose_weights_were_stripped_is_checked_by_its_dispatches(hip, run_tune):
+def test_a_model_whose_weights_were_stripped_is_checked_by_its_dispatches_if_that_is_allowed(hip, run_tune):
     rhs = "tensor<256x512xf16>"
     head, brace, body = KERNEL.replace(f", %b: {rhs})", ")", 1).partition("{\n")
     result = run_tune(
         f"{head}{brace}%b = arith.constant dense_resource<absent> : {rhs}\n{body}",
         compiler_flags=["--iree-opt-const-eval=false"],
+        allow=["unchecked"],
     )
     assert result.spec and result.model.verdict == "not_run"
-    assert result.warnings[0].startswith("even untuned, the model does not compile")
+    assert result.model.unchecked.startswith("even untuned, the model does not compile")
     assert result.remaining.next_step.startswith("Make the model work first")
 
 

@@ -93,13 +93,14 @@ def test_a_hurried_run_has_its_rules_on_disk_before_the_whole_model_is_checked(t
     assert not (tmp_path / "spec.mlir.partial").exists()
 
 
-def test_a_run_fails_only_if_every_default_does(tmp_path):
+def test_a_run_that_may_go_unchecked_fails_only_if_every_default_does(tmp_path):
     def run(broken):
         def recording(dispatch, config):
             crashes = dispatch.name in broken and config == DEFAULT
             return Recorded(failure=Failure("crash", "no")) if crashes else toy_recording(dispatch, config)
 
-        return replay_run(tmp_path, [toy_task(toy_dispatch(name)) for name in "ab"], recording, fresh=True)
+        tasks = [toy_task(toy_dispatch(name)) for name in "ab"]
+        return replay_run(tmp_path, tasks, recording, fresh=True, allow=["unchecked"])
 
     assert [run(broken).failed for broken in ("ab", "a")] == [True, False]
 

@@ -1,6 +1,7 @@
 """Validating a spec on the whole model, in which a rule that won alone may still do harm."""
 
 import re
+from pathlib import Path
 
 import pytest
 
@@ -13,6 +14,7 @@ from specmgr.measure.replay import Recorded, ReplayCompiler, ReplayRunner
 from specmgr.results import ModelResult
 from specmgr.tuning.budget import Budget
 from specmgr.tuning.confirm import Confirmation, ContestantTimes
+from specmgr.tuning.proof import Proof
 from specmgr.tuning.rules import RuleSelection, with_configs
 from specmgr.tuning.validate import Validator
 
@@ -46,7 +48,8 @@ def validated(context, races):
     matched = {task.matcher: task.members for task in repaired}
     baseline = with_configs(context, context.own, matched, lambda member: member.baseline.config)
     selection = RuleSelection(context, context.own, races, (), {}, repaired)
-    return Validator(selection, ModelBench(context), Budget(Deadline()), baseline).validate()
+    proof = Proof(context, ModelBench(context), None, Deadline(), allows_unchecked=False)
+    return Validator(selection, proof, Budget(Deadline()), baseline).validate()
 
 
 def ruled(result):
@@ -92,14 +95,19 @@ def test_a_model_that_gets_slower_gets_no_spec_but_its_repairs():
     assert ruled(result) == "b" and REPAIR.text in result.spec and NEW.text not in result.spec
 
 
-def test_a_model_that_does_not_compile_untuned_still_gets_its_rules_with_a_warning():
+def test_a_model_that_does_not_compile_untuned_gets_its_rules_only_if_the_user_allows_it(tmp_path):
     class Unfinished(ReplayCompiler):
         def build(self, spec, expected=(), finish=True, timeout_s=None):
             return CompiledModel(None, "the model does not compile" if finish else None, 0.0)
 
-    result = validate("a", {}, Unfinished)
-    assert (ruled(result), result.model.verdict) == ("a", "not_run")
-    assert result.warnings[0].startswith("even untuned, the model does not compile")
+    with pytest.raises(SpecmgrError, match="does not compile"):
+        replay_run(tmp_path, [toy_task()], compiler=Unfinished)
+    assert not (tmp_path / "spec.mlir").exists()
+    result = replay_run(tmp_path, [toy_task()], compiler=Unfinished, allow=["unchecked"])
+    assert result.model.unchecked == "even untuned, the model does not compile"
+    assert result.model.unchecked in Path(result.spec).read_text()
+    with pytest.raises(SpecmgrError, match=r"m\.vmfb was not written"):
+        replay_run(tmp_path, [toy_task()], compiler=Unfinished, allow=["unchecked"], vmfb=tmp_path / "m.vmfb")
 
 
 def test_a_fault_that_no_winner_causes_is_an_error(tmp_path):

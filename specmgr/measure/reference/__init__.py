@@ -35,6 +35,12 @@ _READING_FLAGS = ("--iree-input-", "--iree-parameter-import")
 _TIMEOUT_S = 1800.0
 
 
+def reference_names(source: Source, backend: Backend) -> list[ReferenceName]:
+    """Return the references that a model has, the most independent first."""
+    framework = [_FRAMEWORKS[source.front_end]] if isinstance(source, ImportedModel) else []
+    return framework if backend == "cpu" else [*framework, "cpu"]
+
+
 class References:
     """Starts the references of one model, each in a worker that ends with its job."""
 
@@ -42,12 +48,7 @@ class References:
         self._source, self._files = source, tuple(files)
         self._flags = spelled(pair for pair in named_values(flags) if pair[0].startswith(_READING_FLAGS))
         self._workers: list[Worker[Compiler]] = []
-        self.names: list[ReferenceName] = []
-        """The references that the model has, the most independent first."""
-        if isinstance(source, ImportedModel):
-            self.names.append(_FRAMEWORKS[source.front_end])
-        if backend != "cpu":
-            self.names.append("cpu")
+        self.names = reference_names(source, backend)
 
     def start(self, name: ReferenceName, lowering: Lowering) -> Computed:
         job, worker = self._job(lowering), self._worker()

@@ -96,7 +96,6 @@ class Model:
         options.log_severity_level = _ONLY_ERRORS
         # Its fused kernels approximate, and on many CPUs those for integers saturate.
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.add_session_config_entry("session.x64quantprecision", "1")
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         self._values = [onnxruntime.OrtValue.ortvalue_from_numpy(own) for own in self._weights.values()]
         if self._values:

@@ -1,5 +1,6 @@
 """The reference for a PyTorch model: its exported graph, run by PyTorch on the CPU."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,9 +19,8 @@ from specmgr.model.importers.pt2 import load_program
 
 _HALVES = (torch.float16, torch.bfloat16)
 # On most CPUs these take a hundred times as long in 16 bits. A GPU sums them in f32 too.
-_PRODUCTS = frozenset(
-    "addmm baddbmm bmm conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution "
-    "einsum linear matmul mm scaled_dot_product_attention".split()
+_PRODUCTS = re.compile(
+    r"(add|badd)?b?mm|conv(olution|(_transpose)?\dd)|einsum|linear|matmul|scaled_dot_product_attention"
 )
 
 
@@ -103,7 +103,7 @@ class _Interpreter(torch.fx.Interpreter):  # type: ignore[misc, unused-ignore]
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         tensors = (leaf for leaf in pytree.tree_leaves(args) if isinstance(leaf, torch.Tensor))
         narrow = next((tensor.dtype for tensor in tensors), None)
-        if narrow not in _HALVES or target.__name__.partition(".")[0] not in _PRODUCTS:
+        if narrow not in _HALVES or not _PRODUCTS.fullmatch(target.__name__.partition(".")[0]):
             return target(*args, **kwargs)
         args, kwargs = pytree.tree_map_only(
             torch.Tensor, lambda tensor: tensor.float() if tensor.dtype in _HALVES else tensor, (args, kwargs)

@@ -18,7 +18,7 @@ from specmgr.model.importers import Conversion, UnusableModelError, brief, unsup
 _OLDEST_OPSET = 17
 
 
-def convert(compiler: Compiler, path: Path) -> Conversion:
+def convert(compiler: Compiler, path: Path, trusted: bool) -> Conversion:
     """Import an ONNX file. Its large tensors become weights that the MLIR loads by name."""
     try:
         model = onnx.load(path, format="protobuf", load_external_data=False)

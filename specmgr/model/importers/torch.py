@@ -26,9 +26,9 @@ def save_program(model: Any, example_inputs: Any, dynamic_shapes: Any, path: Pat
         raise InputError(f"PyTorch cannot export {type(model).__name__}: {brief(error)}") from error
 
 
-def convert(compiler: Compiler, path: Path) -> Conversion:
+def convert(compiler: Compiler, path: Path, trusted: bool) -> Conversion:
     """Import a program. An op that IREE lacks is replaced by PyTorch's decomposition of it, if there is one."""
-    program = load_program(path)
+    program = load_program(path, trusted)
     examples = tuple(_examples(program))
     available = {**decomposition_table, **torch.export.default_decompositions().materialize()}
     by_name = {str(op).removesuffix(".default"): op for op in available}

@@ -84,7 +84,7 @@ class WholeModels:
             fault = self._fault(variant, model)
         # On the CPU, the comparison of every dispatch can take minutes.
         if fault and fault.status == "wrong_result" and self._run.context.target.backend != "cpu":
-            self._run.proof.compare_dispatches(variant.dispatches or ())
+            self._run.proof.dispatches.doubts(variant.dispatches or ())
             if self._pool.build(variant, tuned=False)[0] != untuned:
                 model = self._start(variant, tuned=True).result()
                 fault = self._fault(variant, model)
