@@ -93,6 +93,12 @@ def optional_seconds(option: str, text: str | None) -> float | None:
     return None if text is None else seconds(option, text)
 
 
+def is_typed(ctx: typer.Context, name: str) -> bool:
+    """Whether a parameter was given on the command line."""
+    source = ctx.get_parameter_source(name)
+    return source is not None and source.name == "COMMANDLINE"
+
+
 def refuse_flags(ctx: typer.Context, advice: str = "") -> None:
     """Refuse flags after `--`, for a command that passes none to the compiler."""
     if ctx.obj:
@@ -134,8 +140,7 @@ def takes_names(command: Callable[..., None]) -> Callable[..., None]:
 def _from_project(ctx: typer.Context, project: "Project", given: dict[str, Any]) -> dict[str, Any]:
     """Return the parameters that the project fills in, and put its flags and its root in the context."""
     model = project.model(str(given["model"]))
-    sources = {name: ctx.get_parameter_source(name) for name in given}
-    typed = {name for name, source in sources.items() if source and source.name == "COMMANDLINE"}
+    typed = {name for name in given if is_typed(ctx, name)}
     target = given["target"] if "target" in typed else None
     if target is None and given.get("ray") not in (None, "local") and len(model.targets) > 1:
         raise InputError(f"{model.name} has several targets; name the cluster's with --target")

@@ -56,7 +56,7 @@ def bench(
         compiler_flags=ctx.obj,
         trust=trust,
         timing=Timing(timer, warmup, rep, flush, sleep_us),
-        devices=(device,),
+        devices=(device,) if arguments.is_typed(ctx, "device") else None,
         jobs=jobs,
         compile_timeout_s=seconds("--compile-timeout", compile_timeout),
         run_timeout_s=arguments.optional_seconds("--run-timeout", run_timeout),

@@ -77,16 +77,20 @@ def prune(
             formats=["%Y-%m-%d"], metavar="YYYY-MM-DD", help="Remove the runs that started before this day."
         ),
     ] = None,
+    older_compilers: Annotated[
+        bool, Option("--older-compilers", help="Remove the runs of compilers older than the installed one.")
+    ] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Only list what would be removed.")] = False,
     store: StoreOption = None,
     as_json: JsonOption = False,
     verbose: VerboseOption = False,
 ) -> None:
-    """Remove runs with their trials. By default, those of compilers older than the installed one."""
+    """Remove the chosen runs, with their trials."""
     from specmgr.commands.db import db_prune
 
     refuse_flags(ctx)
-    result = db_prune(store, runs=runs or (), before=before.date() if before else None, dry_run=dry_run)
+    day = before.date() if before else None
+    result = db_prune(store, runs=runs or (), before=day, older_compilers=older_compilers, dry_run=dry_run)
     if as_json:
         print_json(result)
         return

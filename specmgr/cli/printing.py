@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from specmgr.core.errors import printable
-from specmgr.core.files import write_atomically
+from specmgr.core.files import write_keeping
 
 # One long cell should not widen its column for every row.
 _WIDEST_COLUMN = 88
@@ -46,8 +46,9 @@ def check_release(runs: bool = False) -> None:
 def write_output(output: Path | None, content: bytes) -> None:
     if output is None or str(output) == "-":
         sys.stdout.buffer.write(content)
-    else:
-        write_atomically(output, content)
+        sys.stdout.flush()
+    elif kept := write_keeping(output, content):
+        tell(printable(f"the earlier {output} is kept as {kept}"))
 
 
 def abridged(names: Sequence[str], most: int) -> str:

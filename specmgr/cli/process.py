@@ -9,6 +9,8 @@ import threading
 from collections.abc import Callable
 from typing import Any, TextIO
 
+from specmgr.core.errors import SpecmgrError
+
 # These come from a scheduler, a CI job or a terminal that has closed, and a kill may follow them.
 _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
 
@@ -45,10 +47,14 @@ def survive_closed_streams() -> None:
 
 
 class _ForgivingFile(io.FileIO):
-    """A standard stream that ignores a pipe with no reader, and a terminal that has hung up."""
+    """A standard stream that ignores a pipe with no reader, and a terminal that has hung up.
+
+    Any other error is raised only once, since Python flushes the stream again as it exits.
+    """
 
     def __init__(self, descriptor: int) -> None:
         super().__init__(descriptor, "w", closefd=False)
+        self._label = "standard error" if descriptor == 2 else "standard output"
         self._ignored = {errno.EPIPE, errno.EIO} if self.isatty() else {errno.EPIPE}
 
     def write(self, data: Any) -> int:
@@ -56,7 +62,8 @@ class _ForgivingFile(io.FileIO):
             return super().write(data)
         except OSError as error:
             if error.errno not in self._ignored:
-                raise
+                self._ignored.add(error.errno or 0)
+                raise SpecmgrError(f"cannot write to {self._label}: {error.strerror}") from error
             return len(data)
 
 

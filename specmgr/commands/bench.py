@@ -98,7 +98,7 @@ def bench(
     source, (given, named) = open_model(model, trust=options.trust), read_flags(options.compiler_flags)
     options = with_imported_data(replace(options, compiler_flags=given.naming()), source)
     paths = [*specs, *(name for name in named if not any(is_same_file(name, spec) for spec in specs))]
-    contestants = list(map(_open_contestant, paths))
+    contestants = [_open_contestant(path, given.flags) for path in paths]
     for name in (name for name, build in contestants if dispatches and build.untuned != Build()):
         raise InputError(
             f"{name} changes the dispatches, so --dispatches cannot pair them; give it after -- with @"
@@ -135,10 +135,10 @@ def bench(
         )
 
 
-def _open_contestant(path: StrPath) -> tuple[str, Build]:
+def _open_contestant(path: StrPath, typed: Sequence[str]) -> tuple[str, Build]:
     """Return the name and the build of a flags file, or of a spec of any stage."""
     if is_flags_file(path):
-        return os.fspath(path), Build.load(path).opened()
+        return os.fspath(path), Build.load(path, typed).opened()
     [spec] = open_specs([path])
     return spec.name, Build().with_spec(spec, stage_of(spec))
 

@@ -106,20 +106,22 @@ def db_prune(
     *,
     runs: Sequence[int] = (),
     before: datetime.date | None = None,
+    older_compilers: bool = False,
     dry_run: bool = False,
 ) -> PruneResult:
     """Remove runs with all their trials: these `runs`, and those that started `before` a day in UTC.
 
-    With neither, remove the runs of compilers older than the installed one, which it can never reuse.
+    `older_compilers` adds the runs of compilers older than the installed one, which it can never reuse.
     """
+    if not (runs or before or older_compilers):
+        raise InputError("nothing was removed; choose the runs with --run, --before or --older-compilers")
     listing, path = db_list(db), named_store(db)
     if absent := set(runs) - {run.run for run in listing.runs}:
         raise InputError(f"the results store {path} has no run {min(absent)}; `specmgr db list` shows them")
 
     def is_removed(run: RunSummary) -> bool:
-        if runs or before:
-            return run.run in runs or bool(before and run.started < before.isoformat())
-        return _is_older(run.compiler or "")
+        is_early = before is not None and run.started < before.isoformat()
+        return run.run in runs or is_early or (older_compilers and _is_older(run.compiler or ""))
 
     removed = tuple(filter(is_removed, listing.runs))
     if removed and not dry_run:
@@ -142,9 +144,10 @@ def db_merge(stores: Sequence[StrPath], db: StrPath | None = None) -> MergeResul
     with contextlib.ExitStack() as owned:
         advice = "leave it out of the merge"
         others = [owned.enter_context(Store(Path(name), True, advice)) for name in stores]
-        with owned.enter_context(Store(path)).transaction() as ours:
+        store = owned.enter_context(Store(path, sources=stores))
+        with store.transaction() as ours:
             ours.execute(f"PRAGMA cache_size = -{_CACHE_KIB}")  # The indexes are filled in no order.
-            return MergeResult(str(path), tuple(_merge(ours, other) for other in others))
+            return MergeResult(str(path), tuple(_merge(store, ours, other) for other in others))
 
 
 def _summaries(store: Store) -> tuple[RunSummary, ...]:
@@ -186,13 +189,14 @@ def _is_older(version: str) -> bool:
     return bool(stored and installed and stored < installed)
 
 
-def _merge(ours: sqlite3.Connection, other: Store) -> MergedStore:
+def _merge(store: Store, ours: sqlite3.Connection, other: Store) -> MergedStore:
     """Add the rows of another store that ours lacks.
 
     Runs have no identity but their contents. The other store may hold a run that ours got from an earlier merge,
     perhaps while that run was still under way, so the rows of such a run are compared one by one.
     """
-    with other.transaction(writes=False):
+    # The other's queries report their own errors, so any that is left, such as a full disk, is ours.
+    with other.transaction(writes=False), store.errors():
         other.runs()  # A run that cannot be read should not get into ours.
         theirs = list(other.rows("SELECT * FROM runs ORDER BY id"))
         known = _same_runs(ours, other, theirs)

@@ -8,10 +8,9 @@ from collections.abc import Callable
 from pathlib import Path
 from urllib.parse import quote
 
-import platformdirs
-
 from specmgr import __version__
 from specmgr.core.errors import InputError, UntestedReleaseWarning, one_line
+from specmgr.core.files import cache_path, make_folder
 from specmgr.iree import release
 
 _warned = threading.Event()
@@ -65,11 +64,11 @@ def _failures(compiler: str, runtime: str) -> list[tuple[str, bool]]:
     failures = [(f"{s.name}: {s.failure.rstrip('.')}", s.uses_runtime) for s in run_self_test() if s.failure]
     if not failures:
         with contextlib.suppress(OSError):  # Without a cache, the self-test just runs each time.
-            passed.parent.mkdir(parents=True, exist_ok=True)
+            make_folder(passed.parent)
             passed.touch()
     return failures
 
 
 def _pass_file(compiler: str, runtime: str) -> Path:
     name = quote(f"specmgr-{__version__}_compiler-{compiler}_runtime-{runtime}", safe="+")
-    return platformdirs.user_cache_path("specmgr") / "self-tests" / name
+    return cache_path() / "self-tests" / name

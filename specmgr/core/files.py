@@ -1,19 +1,27 @@
 """Read what users give us, and write results so that a failure loses nothing."""
 
 import codecs
+import contextlib
+import functools
 import itertools
 import os
 import shutil
+import stat
 import sys
 import tempfile
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import BinaryIO
+
+import platformdirs
 
 from specmgr.core.errors import InputError, SpecmgrError
 
 StrPath = str | os.PathLike[str]
+
+_LEAST_TEMPORARY_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
@@ -84,28 +92,111 @@ def unused_name(path: Path) -> Path:
     return next(name for name in names if not os.path.lexists(name))
 
 
+def kept_path(output: Path) -> Path:
+    """Return the folder that holds what an output has replaced, each time in a folder with a new number."""
+    return output.with_name(output.name.removesuffix(".mlir") + ".old")
+
+
+def keep_copies(output: Path, files: Iterable[Path]) -> Path:
+    """Copy files that are about to be replaced to a new folder of the output's `kept_path`, and return that."""
+    parent = kept_path(output)
+    folder = next(path for number in itertools.count(1) if not os.path.lexists(path := parent / str(number)))
+    try:
+        folder.mkdir(parents=True)
+        for file in files:
+            shutil.copy2(file, folder / file.name)
+    except OSError as error:
+        raise SpecmgrError(f"cannot keep {output} in {folder}, so it stays: {error.strerror}") from error
+    return folder
+
+
+def write_keeping(path: Path, content: bytes) -> Path | None:
+    """Write a user's output. If that replaces other content, return where a copy of the old file is kept."""
+    kept = None
+    if path.is_file() and (size := path.stat().st_size):
+        if size == len(content) and path.read_bytes() == content:
+            path.touch()  # A build system goes by its time.
+            return None
+        kept = keep_copies(path, [path]) / path.name
+    write_atomically(path, content)
+    return kept
+
+
 def write_atomically(path: StrPath, content: str | bytes) -> None:
     """Replace the file whole or not at all."""
     data = content.encode() if isinstance(content, str) else content
     final = Path(path)
-    try:
-        if final.exists() and not final.is_file():  # /dev/null or a pipe must not be replaced.
+    if final.exists() and not final.is_file():  # /dev/null or a pipe must not be replaced.
+        with _writing(final):
             final.write_bytes(data)
-        else:
-            _replace(final.resolve(), data)
-    except OSError as error:
-        raise SpecmgrError(f"cannot write {final}: {error.strerror}") from error
-
-
-def _replace(path: Path, data: bytes) -> None:
-    draft = path.with_name(f".specmgr-{uuid.uuid4().hex}")
-    try:
-        with draft.open("wb") as file:
+    else:
+        with replacing(final) as file:
             file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        if path.exists():
-            shutil.copymode(path, draft)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def replacing(path: Path, sources: Iterable[StrPath] = ()) -> Iterator[BinaryIO]:
+    """Yield a file that takes the path's place once it is whole. It is no more readable than the `sources`."""
+    final = path.resolve()
+    draft = final.with_name(f".specmgr-{uuid.uuid4().hex}")
+    with _writing(path):
+        try:
+            mode = inherited_mode(final, sources)
+            with open(draft, "xb", opener=functools.partial(os.open, mode=mode)) as file:
+                if final.exists():
+                    draft.chmod(stat.S_IMODE(final.stat().st_mode) & (mode | 0o111))
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(final)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def inherited_mode(path: Path, sources: Iterable[StrPath]) -> int:
+    """Return the widest mode with which a new file shows nothing to those who cannot read all its sources."""
+    folder = path.resolve().parent
+    status = folder.stat()
+    group = status.st_gid if status.st_mode & stat.S_ISGID else os.getegid()
+    mode = 0o666
+    for source in (Path(name).resolve() for name in sources if Path(name).is_file()):
+        # A folder that holds both files guards both alike.
+        guards = [(above, stat.S_IXOTH) for above in source.parents if not folder.is_relative_to(above)]
+        for guard, access in ((source, stat.S_IROTH), *guards):
+            if not (found := guard.stat()).st_mode & access:
+                is_open_to_group = found.st_gid == group and found.st_mode & access << 3
+                mode &= 0o660 if is_open_to_group else 0o600
+    return mode
+
+
+def cache_path() -> Path:
+    return platformdirs.user_cache_path("specmgr")
+
+
+def make_folder(folder: Path) -> None:
+    """Make a folder and those above it. If it is in the cache, close the cache to other users."""
+    if folder.resolve().is_relative_to(cache_path().resolve()):
+        cache_path().mkdir(0o700, parents=True, exist_ok=True)
+        with contextlib.suppress(OSError):  # It may be read-only, or another user's.
+            cache_path().chmod(0o700)
+    folder.mkdir(parents=True, exist_ok=True)
+
+
+def require_temporary_space() -> None:
+    """Refuse to go on if the compiler has no room for its own files, which it reports as a fault of its input."""
+    # LLVM takes the first of these whether or not it works, while `tempfile` would pass on to another folder.
+    folder = next(filter(None, map(os.environ.get, ("TMPDIR", "TMP", "TEMP", "TEMPDIR"))), "/tmp")
+    try:
+        with tempfile.TemporaryFile(dir=folder) as file:
+            file.write(bytes(_LEAST_TEMPORARY_BYTES))
+    except OSError as error:
+        problem = f"the compiler cannot write its temporary files in {folder}: {error.strerror}"
+        raise SpecmgrError(f"{problem}; make room there, or set TMPDIR to another folder") from error
+
+
+@contextlib.contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise SpecmgrError(f"cannot write {path}: {error.strerror}") from error

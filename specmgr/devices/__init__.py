@@ -7,7 +7,7 @@ imported only where a target is named, so that `doctor` can list the devices wit
 import importlib
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from specmgr.core.errors import DeviceError, InputError, LibraryError, WorkerError
 from specmgr.core.records import Backend, DeviceInfo, Flags
@@ -17,6 +17,9 @@ from specmgr.devices.base import Device
 
 if TYPE_CHECKING:
     from specmgr.iree.target import Chip, Target
+
+DeviceChoice = Sequence[int] | Literal["all"] | None
+"""None means the first GPU of a machine that has the target's chip, and every GPU of a cluster."""
 
 VENDORS = {"hip": "AMD", "cuda": "NVIDIA"}
 
@@ -42,9 +45,12 @@ def open_device(backend: Backend, ordinal: int, flushes: bool) -> Device:
     return CpuDevice()
 
 
-def find_devices(name: str) -> tuple["Target", list[DeviceInfo]]:
-    """Return the target that a name, or `auto`, means here, and the visible devices of its kind."""
-    from specmgr.iree.target import Target
+def find_devices(name: str, asked: DeviceChoice = None) -> tuple["Target", list[DeviceInfo]]:
+    """Return the target that a name, or `auto`, means here, and the visible devices of its kind.
+
+    `auto` is the chip of the first device that is `asked` for, or else of the first that IREE can compile for.
+    """
+    from specmgr.iree.target import Target, is_known
 
     if name.strip().lower() != "auto":
         target = Target.parse(name)
@@ -58,8 +64,21 @@ def find_devices(name: str) -> tuple["Target", list[DeviceInfo]]:
                 "`specmgr doctor` says what to do. "
                 "With no GPU, `specmgr tune --compile-only` still builds candidates and reports on them."
             ) from error
-    backend, devices = _probe(["hip", "cuda", "cpu"])
-    return Target.for_device(backend, devices[0].arch), devices
+    backends: list[Backend] = ["hip", "cuda", "cpu"]
+    warnings: list[str] = []
+    while True:
+        backend, devices = _probe(backends)
+        targets = [Target.for_device(backend, device.arch) for device in devices]
+        if asked and asked != "all":  # The caller refuses a device that is not there.
+            return targets[asked[0] if 0 <= asked[0] < len(targets) else 0], devices
+        if known := next(filter(is_known, dict.fromkeys(targets)), None):
+            return known, [replace(one, warnings=(*warnings, *one.warnings)) for one in devices]
+        chips = " or ".join(dict.fromkeys(target.name for target in targets))
+        warnings += (
+            *devices[0].warnings,
+            f"no {VENDORS[backend]} GPU is used, since IREE cannot compile for {chips}",
+        )
+        backends = backends[backends.index(backend) + 1 :]
 
 
 def target_name(name: str, flags: Flags) -> str:
@@ -69,12 +88,12 @@ def target_name(name: str, flags: Flags) -> str:
     return (named_target(flags) or "auto") if name.strip().lower() == "auto" else name
 
 
-def resolve_target(name: str, flags: Flags = ()) -> "Target":
+def resolve_target(name: str, flags: Flags = (), asked: DeviceChoice = None) -> "Target":
     """Return the target that a name means here. Only `auto` needs a device, unless the flags name one."""
     from specmgr.iree.target import Target
 
     name = target_name(name, flags)
-    return find_devices(name)[0] if name == "auto" else Target.parse(name)
+    return find_devices(name, asked)[0] if name == "auto" else Target.parse(name)
 
 
 def visible_devices(backend: Backend) -> list[DeviceInfo]:

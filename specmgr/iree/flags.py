@@ -7,10 +7,11 @@ import shlex
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from specmgr.core.errors import InputError
+from specmgr.core.errors import InputError, printable
 from specmgr.core.files import StrPath
 from specmgr.core.records import Backend, Flags
 from specmgr.iree import release
+from specmgr.iree.typed_only import is_typed_only
 
 DEVICE_FLAG = "--iree-hal-target-device"
 BACKENDS_FLAG = "--iree-hal-target-backends"
@@ -36,6 +37,7 @@ _NOT_OPTIONS = re.compile(
     r"--(?!iree-)|--iree-.*(dump|test-notify)|--iree-hal-(local-)?target-|--iree-(rocm|cuda)-target$"
     r"|--iree-llvmcpu-target-cpu(-features)?$"
 )
+_FLAG = re.compile(r"-+[a-zA-Z]")
 _DEEPEST_FLAG_FILES = 8
 
 
@@ -53,7 +55,7 @@ def named_values(flags: Sequence[str]) -> list[tuple[str, str]]:
     """Return each flag's name and value, in order. LLVM takes one dash or two, and `=` or a space."""
     pairs: list[tuple[str, str]] = []
     for flag in flags:
-        if pairs and not re.match(r"-+[a-zA-Z]", flag):
+        if pairs and not _FLAG.match(flag):
             pairs[-1] = (pairs[-1][0], f"{pairs[-1][1]} {flag}".strip())
         else:
             name, _, value = f"--{flag.lstrip('-')}".partition("=")
@@ -168,18 +170,48 @@ def named_target(flags: Sequence[str]) -> str | None:
     return next((given[flag] for flag in CHIP_FLAGS.values() if flag in given), None)
 
 
-def expanded_flags(flags: Sequence[str], depth: int = 0) -> Flags:
-    """Replace each `@file` with its flags."""
+def expanded_flags(flags: Sequence[str], typed: Sequence[str] = ()) -> Flags:
+    """Replace each `@file` with its flags, and refuse those that count only on the command line.
+
+    If a flag of that name is on the command line too, here or among `typed`, the file's is just left out.
+    """
+    typed_names = {
+        name for name, _ in named_values([one for one in (*flags, *typed) if not one.startswith("@")])
+    }
     expanded: list[str] = []
     for flag in flags:
-        if not flag.startswith("@"):
-            expanded.append(flag)
-        elif depth == _DEEPEST_FLAG_FILES:
-            raise InputError(f"the file of flags {flag[1:]} includes itself")
-        else:
-            try:
-                text = Path(flag[1:]).read_text(encoding="utf-8-sig")
-                expanded += expanded_flags(shlex.split(text), depth + 1)
-            except (OSError, ValueError) as error:
-                raise InputError(f"cannot read the flags in {flag[1:]}: {error}") from error
+        own = flags_in_file(flag[1:]) if flag.startswith("@") else (flag,)
+        if flag.startswith("@") and (barred := [name for name, _ in typed_only_among(own)]):
+            if untyped := [name for name in barred if name not in typed_names]:
+                raise InputError(printable(f"{flag[1:]}: {only_when_typed(untyped[0])}"))
+            own = without_flags(own, *barred)
+        expanded += own
     return tuple(expanded)
+
+
+def flags_in_file(file: StrPath, depth: int = 0) -> Flags:
+    """Return the flags of a file and of those that it includes, unchecked. They are not for a compiler."""
+    if depth == _DEEPEST_FLAG_FILES:
+        raise InputError(f"the file of flags {file} includes itself")
+    try:
+        words = shlex.split(Path(file).read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read the flags in {file}: {error}") from error
+    parts = (flags_in_file(word[1:], depth + 1) if word.startswith("@") else [word] for word in words)
+    return require_flag_first(tuple(itertools.chain.from_iterable(parts)), file)
+
+
+def require_flag_first(flags: Flags, file: StrPath) -> Flags:
+    """Refuse a value at the start of a file's flags, which would join whatever flag came before them."""
+    if flags and not _FLAG.match(flags[0]):
+        raise InputError(printable(f"{file}: '{flags[0]}' is not a flag; flags start with --"))
+    return flags
+
+
+def typed_only_among(flags: Sequence[str]) -> list[tuple[str, str]]:
+    return [pair for pair in named_values(flags) if is_typed_only(*pair)]
+
+
+def only_when_typed(name: str) -> str:
+    cause = "could run a program, load a library or write a file"
+    return f"{name} {cause}, so it does not count in a file; give it on the command line, after --"

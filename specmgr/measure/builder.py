@@ -6,6 +6,7 @@ from dataclasses import replace
 import psutil
 
 from specmgr.core.errors import CompileError, Diagnostic, SpecmgrError, WorkerCrashedError, WorkerTimeoutError
+from specmgr.core.files import require_temporary_space
 from specmgr.core.records import DEFAULT, Artifact, Backend, Flags
 from specmgr.core.worker import Worker
 from specmgr.generators import GENERATORS, Generators
@@ -65,6 +66,8 @@ class LocalBuilder:
                 f"specmgr cannot read what the compiler made of it: {error!r}",
                 transient=True,
             )
+        if isinstance(result, Failure):
+            require_temporary_space()
         elapsed_s, used = worker.last_call_s, worker.memory_bytes()
         self._settled_bytes = self._settled_bytes or used
         if used > self._settled_bytes + _RECYCLE_GROWTH_BYTES:

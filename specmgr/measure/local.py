@@ -8,6 +8,7 @@ from typing import Literal
 import psutil
 
 from specmgr.core.errors import InputError
+from specmgr.core.files import require_temporary_space
 from specmgr.core.records import DeviceInfo
 from specmgr.devices import find_devices
 from specmgr.iree.target import Target
@@ -26,13 +27,17 @@ class LocalExecutor:
         self._ordinals: Sequence[int] = ()
 
     def choose_devices(self, target: str, devices: DeviceChoice) -> tuple[Target, DeviceInfo]:
-        chosen, found = find_devices(target)
-        asked = _choose_ordinals(found, (0,) if devices is None else devices)
+        chosen, found = find_devices(target, devices)
+        if devices is None:
+            targets = [Target.for_device(chosen.backend, device.arch) for device in found]
+            devices = [targets.index(chosen) if chosen in targets else 0]
+        asked = _choose_ordinals(found, devices)
         self._ordinals, warnings = _one_partition_of_each_chip(found, asked)
         first = found[self._ordinals[0]]
         return chosen, replace(first, warnings=(*first.warnings, *warnings))
 
     def builders(self, settings: BuildSettings, jobs: int | None) -> list[Builder]:
+        require_temporary_space()
         cores = len(os.sched_getaffinity(0)) if psutil.LINUX else psutil.cpu_count()
         return [LocalBuilder(settings) for _ in range(jobs or cores)]
 

@@ -13,10 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-import platformdirs
-
 from specmgr.core.errors import InputError, SpecmgrError
-from specmgr.core.files import StrPath, file_path, unused_name
+from specmgr.core.files import StrPath, cache_path, file_path, inherited_mode, make_folder, unused_name
 from specmgr.core.records import IREE, Config, Flags, Knobs, Resources, Trial, knobs_from_json
 from specmgr.store.schema import APPLICATION_ID, CREATE, MIGRATIONS, VERSION
 
@@ -69,7 +67,7 @@ def latest_trials(stored: Sequence[StoredTrial]) -> list[StoredTrial]:
 
 
 def default_path() -> Path:
-    return platformdirs.user_cache_path("specmgr") / "trials.db"
+    return cache_path() / "trials.db"
 
 
 def named_store(db: StrPath | None) -> Path:
@@ -90,13 +88,23 @@ class Store:
     It has a rollback journal, since a write-ahead log fails on NFS.
     """
 
-    def __init__(self, path: Path, read_only: bool = False, advice: str = "name another with --db") -> None:
-        """`advice` says what to do about a file that cannot be used."""
+    def __init__(
+        self,
+        path: Path,
+        read_only: bool = False,
+        advice: str = "name another with --db",
+        *,
+        sources: Sequence[StrPath] = (),
+    ) -> None:
+        """`advice` says what to do about a file that cannot be used. A new one is no more readable than `sources`."""
         self.path, self._advice = path, advice
         if read_only and not path.is_file():
             raise InputError(f"there is no results store at {path}; run `specmgr tune` first, or {advice}")
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
+            if not read_only:
+                make_folder(path.parent)
+            if not path.exists():
+                path.touch(inherited_mode(path, sources))
             self._db = sqlite3.connect(path, timeout=_BUSY_TIMEOUT_S, isolation_level=None)
         except (OSError, sqlite3.Error) as error:
             message = f"cannot open the results store {path}: {error}; {advice}"
@@ -229,14 +237,16 @@ class Store:
     @contextlib.contextmanager
     def transaction(self, writes: bool = True) -> Iterator[sqlite3.Connection]:
         """Lend the connection for one transaction, in which no other run changes the store."""
-        with self._errors(), self._db:
+        with self.errors(), self._db:
             self._db.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
             yield self._db
 
     def rows(self, sql: str, *values: object) -> Iterator[sqlite3.Row]:
         """Yield a query's rows one at a time. An error names this store, even inside another's transaction."""
-        with self._errors():
-            yield from self._db.execute(sql, values)
+        with self.errors():
+            # `yield from` would close the cursor when this is collected, which fails once the store is closed.
+            for row in self._db.execute(sql, values):  # noqa: UP028
+                yield row
 
     def compact(self) -> None:
         """Give the space of deleted rows back to the file system."""
@@ -269,7 +279,7 @@ class Store:
     def _migrate(self, in_memory: bool) -> None:
         """Bring the store to this format, whole or not at all. A reader migrates a copy, and leaves the file alone."""
         if in_memory:
-            with contextlib.closing(self._db) as file, self._errors():
+            with contextlib.closing(self._db) as file, self.errors():
                 file.backup(copy := sqlite3.connect(":memory:", isolation_level=None))
             self._db, copy.row_factory = copy, sqlite3.Row
         with self.transaction():
@@ -298,11 +308,12 @@ class Store:
             ) from error
 
     def _query(self, sql: str, *values: object) -> list[sqlite3.Row]:
-        with self._errors():
+        with self.errors():
             return self._db.execute(sql, values).fetchall()
 
     @contextlib.contextmanager
-    def _errors(self) -> Iterator[None]:
+    def errors(self) -> Iterator[None]:
+        """Report SQLite's errors as this store's."""
         try:
             yield
         except sqlite3.OperationalError as error:

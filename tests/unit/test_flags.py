@@ -41,9 +41,9 @@ def test_a_flag_for_another_kind_of_device_is_refused_before_a_compiler_starts()
 
 def test_a_file_of_flags_is_read_like_the_flags_themselves(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "outer").write_text("--a='b c'\n@inner\n")
+    (tmp_path / "outer").write_text("--iree-a='b c'\n@inner\n")
     (tmp_path / "inner").write_text("--iree-rocm-target=gfx950")
-    assert checked_flags(["@outer", "--d"]) == ("--a=b c", "--iree-rocm-target=gfx950", "--d")
+    assert checked_flags(["@outer", "--d"]) == ("--iree-a=b c", "--iree-rocm-target=gfx950", "--d")
     for content, message in (
         ("@inner", "includes itself"),
         ("-iree-codegen-tuning-spec-path x", "would replace"),

@@ -8,8 +8,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from specmgr.commands.doctor import anonymized, vendors
+from specmgr.commands.doctor import vendors
 from specmgr.core.errors import InputError
+from specmgr.core.privacy import anonymized
 from specmgr.core.records import DeviceInfo
 from specmgr.devices import rocm
 from specmgr.devices.gpu import usable_memory
@@ -56,7 +57,7 @@ def test_the_profiler_and_libstdcxx_come_from_the_rocm_that_hip_does(tmp_path, m
 
 
 def chosen_among(monkeypatch, found, devices):
-    monkeypatch.setattr("specmgr.measure.local.find_devices", lambda target: (target, found))
+    monkeypatch.setattr("specmgr.measure.local.find_devices", lambda *_: (target, found))
     executor = LocalExecutor()
     return executor.choose_devices("gfx942", devices)[1].warnings, list(executor._ordinals)
 

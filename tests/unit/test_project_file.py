@@ -156,3 +156,9 @@ def test_a_fault_is_named_with_its_line(load, text, line, words):
 def test_an_unknown_model_gets_a_suggestion(load):
     with pytest.raises(InputError, match="did you mean 'net'"):
         load(MODEL).model("nett")
+
+
+def test_a_file_that_is_nested_very_deeply_is_bad_input(tmp_path):
+    (file := tmp_path / "specmgr.toml").write_text(f"flags = {'[' * 100_000}{']' * 100_000}")
+    with pytest.raises(InputError, match="nested too deeply"):
+        load_project(file)

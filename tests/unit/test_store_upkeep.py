@@ -152,7 +152,7 @@ def test_list_describes_each_run(db):
     assert found == [(1, "Test GPU", 16, 1, 1.59, True), (2, "Test GPU", 6, 0, None, False)]
 
 
-@pytest.mark.parametrize("command", [db_list, db_prune])
+@pytest.mark.parametrize("command", [db_list, lambda db: db_prune(db, runs=[1])])
 def test_a_missing_store_is_not_created(db, command):
     with pytest.raises(InputError, match="no results store"):
         command(db)
@@ -164,13 +164,16 @@ def test_prune_removes_only_the_runs_of_older_compilers(db):
         run = whole_run(db, f"m{number}", key="shared" if number in (0, 2) else None)
         execute(db, "UPDATE runs SET setup = json_set(setup, '$.compiler', ?) WHERE id = ?", version, run)
     before = db.read_bytes()
-    assert [run.run for run in db_prune(db, dry_run=True).removed] == [1, 2] and db.read_bytes() == before
-    result = db_prune(db)
+    with pytest.raises(InputError, match="nothing was removed; choose"):
+        db_prune(db)
+    assert [run.run for run in db_prune(db, older_compilers=True, dry_run=True).removed] == [1, 2]
+    assert db.read_bytes() == before
+    result = db_prune(db, older_compilers=True)
     assert [run.run for run in db_list(db).runs] == [3, 4, 5]
     assert result.freed_bytes == len(before) - db.stat().st_size > 0
     assert [len(rows) for rows in contents(db).values()] == [3, 48, 3, 3, 3, 3]
     assert execute(db, "SELECT run FROM dispatches WHERE key = 'shared'") == [(3,)]
-    assert execute(db, "PRAGMA foreign_key_check") == [] and db_prune(db).removed == ()
+    assert execute(db, "PRAGMA foreign_key_check") == [] and db_prune(db, older_compilers=True).removed == ()
 
 
 def test_prune_takes_runs_by_number_and_by_day(db):

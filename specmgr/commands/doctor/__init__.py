@@ -3,16 +3,12 @@
 IREE is imported into this process only once a child has imported it, so the devices are listed where it is broken.
 """
 
-import contextlib
-import os
-import pwd
-import re
-import socket
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from specmgr.commands.doctor.checks import DoctorCheck, DoctorResult, check_iree, describe_installation
 from specmgr.commands.doctor.vendors import survey
+from specmgr.core.privacy import anonymized
 from specmgr.core.records import Backend
 from specmgr.core.worker import Worker
 from specmgr.devices import worker_environment
@@ -21,9 +17,6 @@ __all__ = ["DoctorCheck", "DoctorResult", "doctor"]
 
 _GPU_BACKENDS: tuple[Backend, ...] = ("hip", "cuda")
 _BACKENDS: tuple[Backend, ...] = (*_GPU_BACKENDS, "cpu")
-# A shorter name, such as `al` or `gpu`, would also match inside ordinary words.
-_DISTINCT_LENGTH = 5
-_ANY_HOME = re.compile(r"(?<=/home/)[^/\s:;]+")
 
 
 def doctor(*, on_check: Callable[[DoctorCheck], None] = lambda check: None) -> DoctorResult:
@@ -57,31 +50,3 @@ def _checks() -> Iterator[DoctorCheck]:
         for backend in [backend for backend in _GPU_BACKENDS if surveys[backend].devices] or _BACKENDS:
             for ordinal in surveys[backend].first_of_each_product():
                 yield from check_device(worker, backend, ordinal, surveys[backend].devices[ordinal])
-
-
-def anonymized(text: str) -> str:
-    """Replace the names of users, of their home folders and of the host with labels."""
-    homes = {os.environ.get("HOME", "")}
-    users = {os.environ.get(name, "") for name in ("USER", "LOGNAME", "SUDO_USER")}
-    with contextlib.suppress(KeyError):  # A container's user may have no entry.
-        entry = pwd.getpwuid(os.getuid())
-        homes.add(entry.pw_dir)
-        users.add(entry.pw_name)
-    for home in sorted(filter(None, (home.rstrip("/") for home in homes)), key=len, reverse=True):
-        text = re.sub(rf"(?<![\w/]){re.escape(home)}(?![\w.-])", "~", text)
-
-    host = socket.gethostname()
-    labels = dict.fromkeys([host, host.partition(".")[0]], "<host>") | dict.fromkeys(users, "<user>")
-    names = sorted(filter(None, labels), key=len, reverse=True)
-    # One pass, so that a user who is called `host` does not change a label. A host's domain goes with it.
-    patterns = (
-        f"({_pattern(name)})" + (r"(?:\.[\w-]+)*" if labels[name] == "<host>" else "") for name in names
-    )
-    if names:
-        text = re.sub("|".join(patterns), lambda found: labels[found[found.lastindex or 0]], text)
-    return _ANY_HOME.sub("<user>", text)
-
-
-def _pattern(name: str) -> str:
-    escaped = re.escape(name)
-    return escaped if len(name) >= _DISTINCT_LENGTH else f"(?<![A-Za-z]){escaped}(?![A-Za-z])"

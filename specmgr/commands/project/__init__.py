@@ -14,7 +14,7 @@ from specmgr.core.errors import InputError, printable
 from specmgr.core.files import is_same_file
 from specmgr.core.records import Flags
 from specmgr.devices import find_devices, runs_on
-from specmgr.iree.flags import expanded_flags, named_target, named_values, spelled, with_flags
+from specmgr.iree.flags import expanded_flags, flags_in_file, named_target, named_values, spelled, with_flags
 from specmgr.options import Options
 from specmgr.specs.build import Build, flags_path
 
@@ -49,7 +49,7 @@ class ProjectModel:
 
     def flags(self, given: Sequence[str] = ()) -> Flags:
         """Return the project's flags, the model's and the given ones. Each replaces an earlier one of its name."""
-        stated = with_flags(expanded_flags(self.shared_flags), expanded_flags(self.own_flags))
+        stated = with_flags(expanded_flags(self.shared_flags, given), expanded_flags(self.own_flags, given))
         replaced = {name for name, _ in named_values(expanded_flags(given))}
         return (*spelled(pair for pair in named_values(stated) if pair[0] not in replaced), *given)
 
@@ -62,7 +62,7 @@ class ProjectModel:
         output = self.output(target)
         if not (path := flags_path(output)).is_file():
             return None
-        spec = Build.load(path).spec
+        spec = Build.of(flags_in_file(path)).spec
         current = Path(spec.name).name == output.name if spec else self.pipeline or not output.exists()
         return path if current else None
 
@@ -142,7 +142,9 @@ class Project:
         return [output] if output.is_file() else self.specs(name, target)
 
     def _is_written(self, path: Path) -> bool:
-        """Whether a file is a model, a model's output, or a file that `tune` keeps beside an output."""
+        """Whether a file is a model, a model's output, or a file that some command keeps beside an output."""
+        if path.parent.name.isdigit() and path.parent.parent.suffix == ".old":
+            return True
         for model in self.models.values():
             stem = os.path.realpath(model.root / model.output_pattern).removesuffix(".mlir")
             beside = re.escape(stem) + _BESIDE_OUTPUT

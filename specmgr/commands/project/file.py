@@ -1,6 +1,7 @@
 """Find and read `specmgr.toml`, or `[tool.specmgr]` in `pyproject.toml`, and say what is wrong with it."""
 
 import difflib
+import itertools
 import os
 import re
 import tomllib
@@ -15,6 +16,7 @@ from specmgr.commands.project import NAME, TARGET, Project, ProjectModel
 from specmgr.core.deadline import seconds
 from specmgr.core.errors import Diagnostic, InputError, printable
 from specmgr.core.files import StrPath, is_same_file
+from specmgr.iree.flags import only_when_typed, require_flag_first, typed_only_among
 
 OWN_FILE, PYPROJECT = "specmgr.toml", "pyproject.toml"
 
@@ -109,6 +111,10 @@ class _TomlTable:
             raise InputError(f"cannot read {printable(str(file))}: {error.strerror}") from error
         except ValueError as error:
             raise cls(file, "", (), {}).error(f"this is not TOML in UTF-8: {error}") from error
+        except RecursionError:
+            raise cls(file, "", (), {}).error(
+                "its lists or tables are nested too deeply to be read"
+            ) from None
         if "specmgr" in whole.table("tool").values:
             if file.name != PYPROJECT and (others := [key for key in whole.values if key != "tool"]):
                 raise whole.unknown_key(others[0], ["tool"])
@@ -238,6 +244,10 @@ def _flags(table: _TomlTable, value: _Texts) -> tuple[str, ...]:
     flags = _listed(value)
     if joined := next((flag for flag in flags if re.search(r"\s--\w", flag)), None):
         raise table.error(f"'{joined}' holds several flags; make each an item of the list", "flags")
+    # Each run of flags is judged alone, since the files between them hold whole flags.
+    for is_file, run in itertools.groupby(flags, lambda flag: flag.startswith("@")):
+        if not is_file and (barred := typed_only_among(require_flag_first(tuple(run), table.file))):
+            raise table.error(only_when_typed(barred[0][0]), "flags")
     return tuple(f"@{table.file.parent / flag[1:]}" if flag.startswith("@") else flag for flag in flags)
 
 

@@ -14,6 +14,7 @@ from typing import Any, Literal
 from specmgr.commands.report.figures import FEWEST_TRIALS, DispatchTrials, config_texts, summarize
 from specmgr.core.errors import InputError, require_choice
 from specmgr.core.files import StrPath
+from specmgr.core.privacy import without_homes
 from specmgr.core.records import DEFAULT
 from specmgr.iree.configs import knob_tables
 from specmgr.results import CheckBasis, check_words, short_names
@@ -108,14 +109,14 @@ def _choose_run(store: Store, number: int | None) -> StoredRun:
 
 def _to_json(run: StoredRun, dispatches: Sequence[DispatchTrials]) -> str:
     about = {"run": run.id, "started": run.started, "model": run.model, "setup": run.setup}
-    return json.dumps(about | {"trials": list(_rows(dispatches))}) + "\n"
+    return json.dumps(without_homes(about | {"trials": list(_rows(dispatches))})) + "\n"
 
 
 def _to_csv(run: StoredRun, dispatches: Sequence[DispatchTrials]) -> str:
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(_COLUMNS)
-    writer.writerows(map(_cell, row.values()) for row in _rows(dispatches))
+    writer.writerows(map(_cell, row.values()) for row in without_homes(list(_rows(dispatches))))
     return text.getvalue()
 
 
@@ -156,7 +157,8 @@ def _to_html(run: StoredRun, dispatches: Sequence[DispatchTrials]) -> str:
         style=_asset("page.css"),
         plotly=get_plotlyjs(),
         script="\n".join(map(_asset, _SCRIPTS)),
-        data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),  # No name can end the script.
+        # With no `<`, no name can end the script.
+        data=json.dumps(without_homes(data), separators=(",", ":")).replace("<", "\\u003c"),
     )
 
 

@@ -29,6 +29,13 @@ from specmgr.iree.ir.mlir import find_ops
 _HOST = f"{CPU_FLAG}=host"
 _NVIDIA_NAME = re.compile(r"sm_.*|rtx.*|[ahb]\d00|pascal|volta|turing|ampere|ada")
 
+# IREE has no target for these chips, and they run the PTX of an older one.
+_NVIDIA_FALLBACKS = {
+    "sm_88": "sm_86",
+    r"sm_(9\d|1[01]\d)a?|[hb]\d00": "sm_80",
+    r"sm_(12[2-9]|1[3-9]\d)": "sm_120",
+}
+
 # The bindings do not list these.
 _SCALED_MMA = re.compile(
     r"intrinsic = (\w+_(\d+)x(\d+)x(\d+)_B\d+), lhs_elem_type = (\w+), rhs_elem_type = (\w+), acc_elem_type = (\w+)"
@@ -86,8 +93,9 @@ class Target:
 
     @classmethod
     def for_device(cls, backend: Backend, arch: str) -> "Target":
-        if backend == "cuda" and re.fullmatch(r"sm_(9\d|1[01]\d)", arch):
-            return cls("cuda", "sm_80")  # IREE has no target for these chips, and they run this one's PTX.
+        if backend == "cuda":
+            older = (name for pattern, name in _NVIDIA_FALLBACKS.items() if re.fullmatch(pattern, arch))
+            return cls("cuda", next(older, arch))
         return cls(backend, "cpu" if backend == "cpu" else arch)
 
     @property
@@ -190,6 +198,17 @@ def start_compiler(target: Target, flags: Flags = ()) -> tuple[Worker[Compiler],
         raise
 
 
+def is_known(target: Target) -> bool:
+    """Whether IREE can compile for a target. Only an unusual one takes the time to start a compiler."""
+    if target.name in _COMMON_NAMES.split():
+        return True
+    try:
+        start_compiler(target)[0].close()
+    except InputError:
+        return False
+    return True
+
+
 def target_attribute(compiler: Compiler) -> str:
     """Print the `#hal.executable.target` that a compiler's flags give, or return "" if they give none."""
     module = compiler.parse("module {}")
@@ -279,8 +298,10 @@ def _layout_of(intrinsic: Any) -> Any:
 
 
 def _unknown(target: Target) -> InputError:
-    if target.backend == "cuda" and re.fullmatch(r"sm_(90|10\d)a?|[hb]\d00", target.name):
-        advice = "use sm_80, whose code runs on this GPU"
+    if (older := Target.for_device(target.backend, target.name)) != target:
+        advice = f"use {older.name}, whose code runs on this GPU"
+    elif re.fullmatch(r"gfx([78]0|9[045]|10[13]|11[057]|12[05])[\da-f]", target.name):
+        advice = "an AMD GPU runs no other chip's code, so use another GPU, or --target cpu"
     elif nearest := difflib.get_close_matches(target.name, _COMMON_NAMES.split(), n=1, cutoff=0.5):
         advice = f"did you mean '{nearest[0]}'?"
     else:

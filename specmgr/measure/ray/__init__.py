@@ -278,14 +278,15 @@ def _resources(nodes: Sequence[Node]) -> str:
 def _find_gpu(wanted: str, _: object) -> tuple[Target, DeviceInfo, str, int]:
     target, found = find_devices(wanted)
     if target.backend == "cpu":
-        raise DeviceError("Ray counts a GPU there, but neither HIP nor CUDA finds one")
+        cause = "; ".join(found[0].warnings) or "neither HIP nor CUDA finds one"
+        raise DeviceError(f"Ray counts a GPU there, but {cause}")
     label = held_gpu()
     # Ray hides the node's other GPUs, unless it is told not to or does not know their vendor.
     if len(found) == 1:
         return target, found[0], label, 0
     if not label.isdigit() or int(label) >= len(found):
         raise DeviceError(f"Ray gave out its GPU {label}, which is none of the {len(found)} that are visible")
-    return target, found[int(label)], label, int(label)
+    return find_devices(wanted, [int(label)])[0], found[int(label)], label, int(label)
 
 
 def _find_cpu(drivers_product: str, _: object) -> tuple[Target, DeviceInfo, str, int]:

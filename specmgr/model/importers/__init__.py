@@ -18,11 +18,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import platformdirs
-
 from specmgr import __version__
 from specmgr.core.errors import InputError, SpecmgrError, WorkerError, printable
-from specmgr.core.files import Source
+from specmgr.core.files import Source, cache_path, make_folder
 from specmgr.core.worker import Worker
 from specmgr.iree.compiler import Compiler
 from specmgr.iree.importers import write_archive
@@ -156,13 +154,13 @@ def brief(error: BaseException | str) -> str:
 
 
 def _cache() -> Path:
-    return platformdirs.user_cache_path("specmgr").resolve() / "imports"
+    return cache_path().resolve() / "imports"
 
 
 def _new_folder() -> Path:
     """Make a folder in the cache, and remove those that have long been unused."""
     try:
-        _cache().mkdir(parents=True, exist_ok=True)
+        make_folder(_cache())
         for old in _cache().iterdir():
             with contextlib.suppress(OSError):
                 if time.time() - old.stat().st_mtime > _UNUSED_FOR_S:

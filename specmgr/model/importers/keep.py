@@ -5,12 +5,11 @@ import itertools
 import os
 import re
 import shutil
-import uuid
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from specmgr.core.errors import SpecmgrError, printable
-from specmgr.core.files import is_same_file, write_atomically
+from specmgr.core.errors import printable
+from specmgr.core.files import StrPath, inherited_mode, is_same_file, replacing
 from specmgr.model.importers import ImportedModel, file_digest
 
 # The checksums tell a file that is as specmgr wrote it from one that has been edited or replaced since.
@@ -40,12 +39,23 @@ def keep_import(model: ImportedModel, output: Path, inputs: Collection[str] = ()
         if _may_write(model, origin, mlir, archive, is_input):
             break
     # The archive goes first. If the run ends in between, the next finds the new archive and finishes the job.
-    is_unshared = archive.exists() and archive.stat().st_nlink == 1
-    if model.archive and not (is_unshared and file_digest(archive) == model.archive_digest):
-        _copy(model.archive, archive)
-    if not mlir.exists() or mlir.read_bytes() != header.encode() + body:  # A build system goes by its time.
-        write_atomically(mlir, header.encode() + body)
+    # A file that is already right is left alone, since a build system goes by its time.
+    sources = model.files or [model.original]
+    if model.archive and not _is_current(archive, model.archive_digest, sources):
+        # With a link, a user who wrote to one output's archive would change all the others.
+        with model.archive.open("rb") as cached, replacing(archive, sources) as file:
+            shutil.copyfileobj(cached, file)
+    if not _is_current(mlir, _sha256(text := header.encode() + body), sources):
+        with replacing(mlir, sources) as file:
+            file.write(text)
     return mlir, archive if model.archive else None
+
+
+def _is_current(path: Path, digest: str | None, sources: Sequence[StrPath]) -> bool:
+    """Whether a file has this content, shares it with no other name, and is no more readable than its sources."""
+    if not path.exists() or (status := path.stat()).st_nlink > 1:
+        return False
+    return not status.st_mode & 0o044 & ~inherited_mode(path, sources) and file_digest(path) == digest
 
 
 def _may_write(model: ImportedModel, origin: str, mlir: Path, archive: Path, is_input: bool) -> bool:
@@ -64,18 +74,6 @@ def _may_write(model: ImportedModel, origin: str, mlir: Path, archive: Path, is_
     if not (model.archive and archive.exists()):
         return True
     return file_digest(archive) in replaceable
-
-
-def _copy(source: Path, target: Path) -> None:
-    """Copy a file atomically. With a link, a user who wrote to one output's archive would change all the others."""
-    draft = target.with_name(f".specmgr-{uuid.uuid4().hex}")
-    try:
-        shutil.copyfile(source, draft)
-        draft.replace(target)
-    except OSError as error:
-        raise SpecmgrError(f"cannot write {target}: {error.strerror}") from error
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def _sha256(data: bytes) -> str:

@@ -37,6 +37,8 @@ def load_program(path: Path, trusted: bool) -> Any:
 
 
 class _Loader:
+    """Reads the records of one archive."""
+
     def __init__(self, archive: zipfile.ZipFile, trusted: bool) -> None:
         self._archive, self._trusted = archive, trusted
         # Every record is under one folder, which has the name that the file was saved with.
