@@ -103,7 +103,7 @@ class Store:
         try:
             if not read_only:
                 make_folder(path.parent)
-            if not path.exists():
+            if not path.exists() and str(path) != ":memory:":
                 path.touch(inherited_mode(path, sources))
             self._db = sqlite3.connect(path, timeout=_BUSY_TIMEOUT_S, isolation_level=None)
         except (OSError, sqlite3.Error) as error:

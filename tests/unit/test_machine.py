@@ -57,7 +57,7 @@ def test_the_profiler_and_libstdcxx_come_from_the_rocm_that_hip_does(tmp_path, m
 
 
 def chosen_among(monkeypatch, found, devices):
-    monkeypatch.setattr("specmgr.measure.local.find_devices", lambda *_: (target, found))
+    monkeypatch.setattr("specmgr.measure.local.find_devices", lambda target, _: (target, found))
     executor = LocalExecutor()
     return executor.choose_devices("gfx942", devices)[1].warnings, list(executor._ordinals)
 
