@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import errno
 import functools
 import itertools
 import os
@@ -187,8 +188,11 @@ def require_temporary_space() -> None:
     # LLVM takes the first of these whether or not it works, while `tempfile` would pass on to another folder.
     folder = next(filter(None, map(os.environ.get, ("TMPDIR", "TMP", "TEMP", "TEMPDIR"))), "/tmp")
     try:
-        with tempfile.TemporaryFile(dir=folder) as file:
-            file.write(bytes(_LEAST_TEMPORARY_BYTES))
+        with tempfile.TemporaryFile(dir=folder) as file:  # Only a write shows that a quota is used up.
+            file.write(bytes(4096))
+        # The compiler has removed its partial files by now, so a little room is not enough.
+        if (usage := shutil.disk_usage(folder)).total and usage.free < _LEAST_TEMPORARY_BYTES:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     except OSError as error:
         problem = f"the compiler cannot write its temporary files in {folder}: {error.strerror}"
         raise SpecmgrError(f"{problem}; make room there, or set TMPDIR to another folder") from error
