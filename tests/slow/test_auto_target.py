@@ -41,10 +41,9 @@ def test_no_other_chip_is_suggested_for_one_that_iree_lacks():
         start_compiler(Target.parse("gfx1030"))
 
 
-@pytest.mark.parametrize(("chip", "target"), [(88, "sm_86"), (130, "sm_120")])
-def test_an_nvidia_chip_that_iree_lacks_gets_an_older_one_s_code(cuda, monkeypatch, chip, target):
-    monkeypatch.setenv("DOUBLE_SM", str(chip))
-    monkeypatch.setenv("HIP_VISIBLE_DEVICES", "-1")
-    assert find_devices("auto")[0].name == target
-    with pytest.raises(InputError, match=f"use {target}"):
-        start_compiler(Target.parse(f"sm_{chip}"))
+@pytest.mark.parametrize(("chip", "older"), [("sm_88", "sm_86"), ("sm_130", "sm_120")])
+def test_an_nvidia_chip_that_iree_lacks_gets_an_older_one_s_code(chip, older):
+    assert Target.for_device("cuda", chip).name == older
+    start_compiler(Target.parse(older))[0].close()
+    with pytest.raises(InputError, match=f"use {older}"):
+        start_compiler(Target.parse(chip))
