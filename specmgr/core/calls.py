@@ -87,6 +87,9 @@ class SizeRange:
         high = min((end for end in (self.high, other.high) if end is not None), default=None)
         return SizeRange(max(self.low, other.low), high, math.lcm(self.multiple, other.multiple))
 
+    def __contains__(self, size: int) -> bool:
+        return self.low <= size <= (size if self.high is None else self.high) and size % self.multiple == 0
+
     @classmethod
     def around(cls, ranges: Sequence["SizeRange"]) -> "SizeRange":
         """Return the narrowest range that holds all of these."""

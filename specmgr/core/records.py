@@ -172,8 +172,8 @@ class Dispatch:
     """Its launch at each size of a dynamic model: those that are tuned, and then some around them."""
     frequency: float = 1.0
     """The share of `calls` that a run makes on average. It is below 1 if only some of the sizes launch it."""
-    larger: int = 0
-    """How many of the last launches are so large that only a winner is run at them."""
+    extremes: int = 0
+    """How many of the last launches are at extreme sizes, at which only a config that has won its race is run."""
     export: str = ""
     """Where IREE specializes a dispatch, this is one of its kernels, and the model launches it by this name."""
     ranges: tuple[tuple[int, int, SizeRange], ...] = ()

@@ -23,8 +23,8 @@ SIZE_MARGIN = 0.05
 """The share by which what is tuned for several sizes may be slower than the default at one of them."""
 QUICK_SIZE_MARGIN = 0.08
 """The same in a search, which has no race to go by, and so compares a candidate's best sample with the default."""
-UNTUNED_SIZE_MARGIN = 0.2
-"""The same at a size that was not tuned for, in each of a few quick tries."""
+UNTUNED_SIZE_MARGIN = 0.1
+"""The same at a size that was not tuned for, in most of a few quick tries."""
 FEWEST_ROUNDS = 9
 """The sign test needs 8 rounds to reach `CONFIDENCE`, and an odd count has a middle one."""
 MOST_RACES = 4
@@ -62,7 +62,20 @@ class Comparison:
         return self.verdict == "same" and not 1 / LARGE_DIFFERENCE < self.speedup < LARGE_DIFFERENCE
 
     @property
+    def may_hide_a_loss(self) -> bool:
+        """Whether there is no verdict, and the contestant may be slower by more than `SIZE_MARGIN`."""
+        return self.verdict == "same" and self.low < 1 / (1 + SIZE_MARGIN)
+
+    @property
     def loses(self) -> bool:
+        """Whether a whole model is more likely than not to be slower by over `MODEL_MARGIN`.
+
+        This needs no verdict: to keep what the user has is safe, and to deliver a slower model is not.
+        """
+        return self.speedup < 1 / (1 + MODEL_MARGIN)
+
+    @property
+    def clearly_loses(self) -> bool:
         """Whether it is slower, or seems much slower in a race that could not tell."""
         return self.verdict == "slower" or (self.unsettled and self.speedup < 1)
 
@@ -99,13 +112,27 @@ def compare(baseline_us: Sequence[float], contestant_us: Sequence[float], margin
 
 
 def is_slower_at_a_size(baseline: Rounds, contestant: Rounds) -> bool:
-    """Judge a race at one of several sizes. What loses at one is out, whatever it gains at the others."""
-    return compare(medians(baseline), medians(contestant), SIZE_MARGIN).verdict == "slower"
+    """Judge a race at one of several sizes. What loses at one is out, whatever it gains at the others.
+
+    As with `Comparison.loses`, the median decides where the noise allows no verdict.
+    """
+    return compare(medians(baseline), medians(contestant), SIZE_MARGIN).speedup < 1 / (1 + SIZE_MARGIN)
 
 
 def any_unsettled(times_us: Iterable[Sequence[float]], margin: float) -> bool:
     """Whether noise hides a large difference between any two contestants. One with no times has not run."""
     return any(compare(*pair, margin).unsettled for pair in itertools.combinations(filter(None, times_us), 2))
+
+
+def any_may_lose(times_us: Sequence[Sequence[float]], margin: float) -> bool:
+    """Whether noise may hide that a contestant is slower than the first. One with no times has not run."""
+    baseline_us, *others = times_us
+    return any(compare(baseline_us, own, margin).may_hide_a_loss for own in others if baseline_us and own)
+
+
+def is_model_race_open(times_us: Sequence[Sequence[float]]) -> bool:
+    """Whether a race of whole models needs more rounds. The first is the baseline."""
+    return any_unsettled(times_us, MODEL_MARGIN) or any_may_lose(times_us, MODEL_MARGIN)
 
 
 def race_until_settled(race_again: Callable[[], bool], deadline: Deadline | None = None) -> None:

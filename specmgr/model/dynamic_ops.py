@@ -1,10 +1,10 @@
 """Find the dispatches that IREE could specialize for ranges of their dynamic sizes, as preprocessing sees them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from specmgr.core.calls import SizeRange
+from specmgr.core.calls import SizeRange, SizeUse
 from specmgr.core.records import Dispatch
 from specmgr.iree.compiler import Compiler
 from specmgr.iree.ir.executables import interpret, launched_function
@@ -36,6 +36,10 @@ class DynamicOp:
     reductions: tuple[int, ...]
     points: Mapping[Point, Place] = field(compare=False)
     """The trip counts at which it is tuned, each with a launch that has them."""
+    others: Mapping[Place, Point] = field(default_factory=dict, compare=False)
+    """The trip counts of its launches at the sizes that are not tuned."""
+    bounds: tuple[SizeRange, ...] = ()
+    """If there are any, its tuned kernels are only for these sizes of each loop, and IREE's default takes the rest."""
 
 
 def dynamic_ops(compiler: Compiler, dispatches: Sequence[Dispatch]) -> list[DynamicOp]:
@@ -47,8 +51,8 @@ def dynamic_ops(compiler: Compiler, dispatches: Sequence[Dispatch]) -> list[Dyna
             first = found.setdefault(own.signature, own)
             pairs = zip(first.assumed, own.assumed, strict=True)
             assumed = tuple(one and other and SizeRange.around([one, other]) for one, other in pairs)
-            points = {**own.points, **first.points}
-            found[own.signature] = DynamicOp(first.name, own.signature, assumed, own.reductions, points)
+            points, others = {**own.points, **first.points}, {**own.others, **first.others}
+            found[own.signature] = replace(first, assumed=assumed, points=points, others=others)
     return list(found.values())
 
 
@@ -71,8 +75,12 @@ def _read(compiler: Compiler, dispatch: Dispatch) -> DynamicOp | None:
     if not any(assumed):
         return None
     signature = DispatchSignature(tuple(map(OpSignature.of, described)), root)
-    places = {
-        tuple(size or 0 for size in point): Place(dispatch.name, use.at, launch.workload)
-        for point, use, launch in zip(points, dispatch.sizes, launches, strict=True)
-    }
-    return DynamicOp(dispatch.name, signature, tuple(assumed), described[root].reductions, places)
+
+    def located(use: SizeUse) -> tuple[Point, Place]:
+        launch = dispatch.launches[use.launch]
+        sizes = loop_sizes(ops[root], interpret(function, launch.constants))
+        return tuple(size or 0 for size in sizes), Place(dispatch.name, use.at, launch.workload)
+
+    others = {place: point for point, place in (located(use) for use in dispatch.uses if not use.tuned)}
+    places = dict(map(located, dispatch.sizes))
+    return DynamicOp(dispatch.name, signature, tuple(assumed), described[root].reductions, places, others)

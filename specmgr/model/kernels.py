@@ -46,8 +46,8 @@ class Sites:
     sites: Sequence[CallSite]
     weight: float = 0.0
     """The share of the model's runs that have this size. It is 0 for a size that is not tuned."""
-    larger: bool = False
-    """Whether it is much larger than the tuned sizes, so that only a winner is run at it."""
+    extreme: bool = False
+    """Whether it is one of the model's extreme sizes, at which only a config that has won its race is run."""
 
 
 def read_kernels(
@@ -104,10 +104,11 @@ def _read_kernel(
                 uses.append((own, launch, count))
                 runs[launch] += own.weight * count
     timed = sorted({launch for own, launch, _ in uses if own.weight}, key=_order)
-    larger = [launch for launch in by_workload.values() if _only_in_larger(launch, by_size)]
-    others = [launch for launch in by_workload.values() if launch not in (*timed, *larger)]
+    usual = {site.workload for own in by_size if not own.extreme for site in own.sites}
+    others = [launch for launch in by_workload.values() if launch not in timed and launch.workload in usual]
     checked = [*timed, *others[: max(_MOST_LAUNCHES - len(timed), 2)]] if timed else []
-    kept = (*checked, *larger) if timed else ()
+    extremes = (launch for own, launch, _ in uses if own.extreme)
+    kept = tuple(dict.fromkeys([*checked, *extremes])) if timed else ()
     total = sum(runs[launch] for launch in timed)
     unlaunched = next((site.constants for own in by_size if own.weight for site in own.sites), ())
     constants = [site_of[launch].constants for launch in timed] or [unlaunched]
@@ -117,7 +118,7 @@ def _read_kernel(
         default=default,
         followers=followers,
         launches=kept,
-        larger=len(kept) - len(checked),
+        extremes=len(kept) - len(checked),
         weights=tuple(runs[launch] / total for launch in timed) if total else (1.0,),
         frequency=round(total / bare.calls, 9) if total else 1.0,
         uses=tuple(
@@ -135,11 +136,6 @@ def _counts(launches: Sequence[Launch], sites: Sequence[CallSite]) -> dict[Launc
     for site in sites:
         counts[next((one for one in launches if one.workload == site.workload), launches[-1])] += site.calls
     return counts
-
-
-def _only_in_larger(launch: Launch, by_size: Sequence[Sites]) -> bool:
-    usual = (site for own in by_size if not own.larger for site in own.sites)
-    return all(site.workload != launch.workload for site in usual)
 
 
 def _with_ops(

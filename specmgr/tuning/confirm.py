@@ -5,21 +5,30 @@ import functools
 import logging
 import statistics
 from collections import Counter, defaultdict, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
 from specmgr.core import stats
 from specmgr.core.deadline import Deadline
-from specmgr.core.records import DEFAULT, Artifact, Backend, Config, Trial
+from specmgr.core.records import DEFAULT, Artifact, Backend, Config, Dispatch, Trial
 from specmgr.core.worker import in_background
 from specmgr.generators.rules import Candidate, ExistingRules
 from specmgr.measure.evaluator import Evaluator, regression
+from specmgr.measure.other_sizes import (
+    Objection,
+    Slowdown,
+    Untimed,
+    objection_at_other_sizes,
+    untuned_sizes_s,
+)
 from specmgr.measure.protocols import Built
-from specmgr.measure.race import Slowdown, joined_races, race_dispatch, worst_slowdown
+from specmgr.measure.race import joined_races, race_dispatch
 from specmgr.measure.records import Failure, Race, RaceEntry
 from specmgr.tuning.policy import POLICY, Pace, Policy
-from specmgr.tuning.task import Task, TaskState
+from specmgr.tuning.task import Task, TaskState, identity
 
 _log = logging.getLogger(__name__)
 
@@ -63,7 +72,11 @@ class ContestantTimes:
 
 @dataclass(frozen=True, eq=False)
 class Confirmation:
-    """The result of a task's race. A winner is clearly faster than both the default and the existing rule."""
+    """The result of a task's race.
+
+    A winner is clearly faster than both the default and the existing rule. In a dynamic model it has also been timed
+    at the sizes that were not tuned, and is not clearly slower than the default at any.
+    """
 
     task: Task
     default: ContestantTimes
@@ -74,7 +87,16 @@ class Confirmation:
     unsettled: float | None = None
     """With no winner, the speedup of a finalist that seemed much faster, in a race too noisy to tell."""
     slowdown: Slowdown | None = None
-    """Where the best finalist is slower than the default, at a size that it was not tuned for."""
+    """With no winner, where the fastest finalist is slower than the default, at a size that was not tuned."""
+    untimed: Untimed | None = None
+    """With no winner, a size at which there was no time to try a finalist that had won its race."""
+    losing_sizes: frozenset[str] = frozenset()
+    """All the sizes, of those that were not tuned, at which a finalist was slower than the default."""
+
+    @property
+    def is_final(self) -> bool:
+        """Whether another race of the task's best configs would change nothing."""
+        return bool(self.winner or self.slowdown) or not (self.failures or self.unsettled or self.untimed)
 
     @property
     def default_beats_existing(self) -> bool:
@@ -91,6 +113,26 @@ def finalists(state: TaskState, everyone: Sequence[TaskState], backend: Backend,
     leaders, default_us = state.leaders(), state.time_us(DEFAULT) or 0
     close = (pair for pair in leaders if pair[0] <= leaders[0][0] * (1 + policy.noise[backend]))
     return [config for time_us, config in close if time_us * (1 + stats.KERNEL_MARGIN) < default_us][:most]
+
+
+def fallbacks(state: TaskState) -> list[Config]:
+    """Return a few of the configs that beat the default, from the fastest to the slowest.
+
+    Those near the best are much alike, and tend to lose at the same sizes, so the steps through the ranking grow.
+    """
+    most_us = (state.time_us(DEFAULT) or 0) / (1 + stats.KERNEL_MARGIN)
+    times_us = {config: us for config in state.own_trials if (us := state.time_us(config)) and us < most_us}
+    ranked, most = sorted(times_us, key=times_us.__getitem__), state.policy.fallbacks
+    if len(ranked) <= most:
+        return ranked
+    skipped = np.geomspace(1, len(ranked) - most + 1, most).round().astype(int) - 1
+    return [ranked[index + count] for index, count in enumerate(skipped)]
+
+
+def other_sizes_s(state: TaskState) -> float:
+    """Return about how long it takes to time one config of a task at the sizes that are not tuned."""
+    defaults = ((m, state.trials[m.id].get(DEFAULT)) for m in _distinct_members(state.task))
+    return sum(untuned_sizes_s(member, (trial and trial.median_us) or 0) for member, trial in defaults)
 
 
 class Confirmer:
@@ -151,12 +193,11 @@ class Confirmer:
     ) -> dict[Task, Confirmation]:
         """Race the tasks that have a finalist or an existing rule, those that gain most first, while there is time.
 
-        The races in `known` have been run already, and stand unless a failure or noise left them with no winner.
+        The races in `known` have been run already, and stand unless a failure, noise or a lack of time left them with
+        no winner. Last come the tasks whose finalists are slower at other sizes, which try their other configs.
         """
         confirmations, attempts = dict(known or {}), Counter[TaskState]()
-        standing = {
-            t for t, found in confirmations.items() if found.winner or not (found.failures or found.unsettled)
-        }
+        standing = {task for task, found in confirmations.items() if found.is_final}
         unraced = (state for state in states if not state.failure and state.task not in standing)
         waiting = deque(sorted(unraced, key=_gain_us, reverse=True))
         while waiting and not (attempts and deadline.passed):
@@ -183,15 +224,59 @@ class Confirmer:
                 for trial in found.failures:
                     state.reject(trial)
                 attempts[state] += 1
-                if found.winner or attempts[state] == self._policy.most_attempts:
+                if found.winner or found.slowdown or attempts[state] == self._policy.most_attempts:
                     continue
                 if len(found.failures) > len(earlier):
                     waiting.appendleft(state)
                 elif found.unsettled:
                     waiting.append(state)  # The noise may have passed by the time that the others have raced.
-        least_gain_us = self._policy.gain_worth_a_slowdown * sum(state.stats.best_us or 0 for state in states)
-        raced = (confirmations[state.task] for state in states if state.task in confirmations)
-        return {found.task: _unless_poor_trade(found, least_gain_us) for found in raced}
+        for state in sorted(states, key=_gain_us, reverse=True):
+            if state.task in confirmations and confirmations[state.task].slowdown:
+                confirmations[state.task] = self._fall_back(state, confirmations[state.task], pace, deadline)
+        return {state.task: confirmations[state.task] for state in states if state.task in confirmations}
+
+    def _fall_back(
+        self, state: TaskState, found: Confirmation, pace: Pace, deadline: Deadline
+    ) -> Confirmation:
+        """Look for a slower config that still wins, and loses at no other size.
+
+        Each is first tried where the finalists lost, which costs far less than a race.
+        """
+        task, attempts = state.task, 0
+        for config, default, built in self._built_in_turn(task, fallbacks(state), deadline):
+            screened = {task.representative.id: (default, built)}
+            if objected := self._objection(task, found.default, screened, deadline, found.losing_sizes):
+                found = _with_objection(found, config, *objected)
+                continue
+            rows = self._contestants(task, [config])
+            raced = self._confirm_task(task, rows, list(map(self._evaluator.build, rows)), pace, deadline)
+            failures, attempts = (*found.failures, *raced.failures), attempts + 1
+            if raced.winner:
+                found = replace(raced, failures=failures)
+            else:
+                found = replace(
+                    found, failures=failures, losing_sizes=found.losing_sizes | raced.losing_sizes
+                )
+            if found.winner or attempts == self._policy.most_attempts:
+                break
+        for trial in found.failures:
+            state.reject(trial)
+        return found
+
+    def _built_in_turn(
+        self, task: Task, configs: Sequence[Config], deadline: Deadline
+    ) -> Iterator[tuple[Config, Built, Built]]:
+        """Yield each config with the representative's default and its own code, while there is time."""
+        count = len(self._evaluator.builders)
+        for start in range(0, len(configs), count):
+            if deadline.passed:
+                return
+            some = configs[start : start + count]
+            candidates = [task.candidate(task.representative, config) for config in (DEFAULT, *some)]
+            default, *built = self._evaluator.build(candidates)
+            yield from (
+                (c, default, code) for c, code in zip(some, built, strict=True) if not deadline.passed
+            )
 
     def _needs_early_race(self, state: TaskState) -> bool:
         """Race a task again once it has a faster config, unless that would overwrite a race that found a failure."""
@@ -217,23 +302,50 @@ class Confirmer:
         pace: Pace,
         deadline: Deadline,
     ) -> Confirmation:
-        """Of the finalists that clearly win, take the fastest that holds up at other sizes, or else the fastest."""
-        found, clear = _judge(task, self._race(task, rows, built, pace, deadline), self._existing)
-        own = task.representative
-        code = {row[0].config: made[0] for row, made in zip(rows, built, strict=True)}
+        """Of the finalists that clearly win, take the fastest that holds up at other sizes.
+
+        An existing rule has to hold up too. It stays if there is no time to try it, or a short run would spoil a spec.
+        """
+        timings, ids = self._race(task, rows, built, pace, deadline), [member.id for member in task.runnable]
+        late = replace(deadline, limit_s=deadline.limit_s + self._policy.other_sizes_grace_s)
+
+        def objection(contestant: ContestantTimes) -> tuple[Dispatch, Objection] | None:
+            own = next(code for one, code in zip(timings, built, strict=True) if one is contestant)
+            code = dict(zip(ids, zip(built[0], own, strict=True), strict=True))
+            return self._objection(task, timings[0], code, late)
+
+        found, clear = _judge(task, timings, self._existing)
+        if (old := found.existing) and not old.failure and (objected := objection(old)):
+            member, why = objected
+            if failure := _as_failure(why):
+                timings[1] = ContestantTimes(old.config, failure=failure.trial(member.id, old.config))
+                found, clear = _judge(task, timings, self._existing)
         for finalist in clear:
-            default, artifact = built[0][0], code[finalist.config]
-            assert isinstance(default, Artifact) and isinstance(artifact, Artifact)
-            worst = worst_slowdown(
-                self._evaluator, own, found.default.times_us[own.id], default, artifact, deadline
-            )
-            if isinstance(worst, Failure):
-                found = replace(found, failures=(*found.failures, worst.trial(own.id, finalist.config)))
-            elif worst is None:
-                return replace(found, winner=finalist, slowdown=None)
-            elif found.winner is None:
-                found = replace(found, winner=finalist, slowdown=worst)
+            if not (objected := objection(finalist)):
+                return replace(found, winner=finalist, slowdown=None, untimed=None)
+            found = _with_objection(found, finalist.config, *objected)
         return found
+
+    def _objection(
+        self,
+        task: Task,
+        default: ContestantTimes,
+        code: Mapping[str, tuple[Built, Built]],
+        deadline: Deadline,
+        only: Collection[str] | None = None,
+    ) -> tuple[Dispatch, Objection] | None:
+        """Time a config at other sizes, on the members for which `code` has the default's code and its own."""
+        for member in (member for member in _distinct_members(task) if member.id in code):
+            before, after = code[member.id]
+            assert isinstance(before, Artifact)
+            if isinstance(after, Failure):
+                return member, after
+            default_us = default.times_us[member.id]
+            if why := objection_at_other_sizes(
+                self._evaluator, member, default_us, before, after, deadline, only
+            ):
+                return member, why
+        return None
 
     def _race(
         self,
@@ -261,7 +373,12 @@ class Confirmer:
             may_yet_win = any(
                 one.verdict == "same" and one.speedup > 1 + stats.KERNEL_MARGIN for one in found
             )
-            return stats.any_unsettled(totals_us, stats.KERNEL_MARGIN) or (may_yet_win and share < pace.share)
+            by_size = (list(map(_medians, race.entries)) for race in races)
+            return (
+                stats.any_unsettled(totals_us, stats.KERNEL_MARGIN)
+                or (may_yet_win and share < pace.share)
+                or (len(task.sizes) > 1 and any(stats.any_may_lose(us, stats.SIZE_MARGIN) for us in by_size))
+            )
 
         stats.race_until_settled(race_again, deadline)
         ids = frozenset(m.id for (m, *_), race in zip(task.launches, races, strict=True) if not race.finite)
@@ -269,13 +386,27 @@ class Confirmer:
         return [_unless_regressing(task, one.paired_with(found[0]), i, races) for i, one in enumerate(found)]
 
 
-def _unless_poor_trade(found: Confirmation, least_gain_us: float) -> Confirmation:
-    """Drop a winner that gains little at the size that was tuned, and loses at another."""
-    if found.winner and found.slowdown:
-        gain_us = statistics.median(found.default.totals_us) - statistics.median(found.winner.totals_us)
-        if gain_us < least_gain_us:
-            return replace(found, winner=None)
-    return found
+def _distinct_members(task: Task) -> list[Dispatch]:
+    """Return the members that can be launched, without those that repeat another's kernel at the same sizes."""
+    distinct = {identity(member): member for member in reversed(task.runnable)}
+    return [member for member in task.runnable if distinct[identity(member)] is member]
+
+
+def _as_failure(why: Objection) -> Failure | None:
+    return why if isinstance(why, Failure) else why.failure if isinstance(why, Slowdown) else None
+
+
+def _with_objection(found: Confirmation, config: Config, member: Dispatch, why: Objection) -> Confirmation:
+    """Note why a config that is faster at the tuned sizes is not the winner."""
+    if failure := _as_failure(why):
+        found = replace(found, failures=(*found.failures, failure.trial(member.id, config)))
+    if isinstance(why, Slowdown):
+        return replace(found, slowdown=found.slowdown or why, losing_sizes=found.losing_sizes | {why.at})
+    return replace(found, untimed=found.untimed or why) if isinstance(why, Untimed) else found
+
+
+def _medians(entry: RaceEntry) -> list[float]:
+    return stats.medians(entry.rounds) if all(entry.rounds) and not entry.failure else []
 
 
 def _gain_us(state: TaskState) -> float:

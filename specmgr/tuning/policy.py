@@ -62,8 +62,10 @@ class Policy:
     """Two of a search's timings of one config can differ by this share, so all as close to the best compete."""
     first_race: Mapping[Backend, float] = _by_backend(cpu=1.0, gpu=1 / stats.MOST_RACES)
     """A GPU's times are steady, so this share of a race decides most. A close call is raced again."""
-    gain_worth_a_slowdown: float = 0.01
-    """A winner that is slower at sizes that it was not tuned for must save this share of all the tasks' time."""
+    fallbacks: int = 8
+    """If a task's finalists are slower at a size that was not tuned, so many of its other configs are tried there."""
+    other_sizes_grace_s: float = 2.0
+    """A race's winner may be timed at other sizes for so long after the deadline, since it is lost otherwise."""
 
     # The budget, in shares of it.
     least_search: float = 0.15
@@ -93,6 +95,10 @@ class Policy:
     """A round is over once the tasks have had this share of their trials, weighted by their times."""
     variant_finalists: int = 2
     most_improving_steps: int = 4
+    trials_per_step: int = 2
+    """With a fixed number of trials, options are added in only one step for so many, since noise would lead on."""
+    most_failed_leaders: int = 6
+    """With no time limit, the search gives up once so many leading variants have failed as whole models."""
     option_cost: Mapping[Backend, float] = _by_backend(cpu=0.02, gpu=0.01)
     """Each option has to save this share of the kernels' time, or it may be noise."""
     far_behind: float = 1.25
@@ -104,6 +110,8 @@ class Policy:
     size_search_end: float = 0.55
     size_races_end: float = 0.66
     specializing_end: float = 0.7
+    bounding_end: float = 0.8
+    """Until then, a kernel whose best config loses at sizes that are not tuned may be limited to other sizes."""
     size_trials: int = 48
     last_size_trials: int = 3
     size_race: float = 0.25

@@ -84,16 +84,29 @@ class RuleSelection:
             beaten = [found.existing for found in raced if found and found.default_beats_existing]
             useless = all(found and (found.default_beats_existing or found in winners) for found in raced)
             failure = next((old.failure for old in beaten if old and old.failure), None)
-            # An old repair is expected to disagree with a default that this run has not repaired.
+            # An old repair is expected to disagree with a default that this run has not repaired, and may be slower.
             may_be_right = any(old.is_repair and key not in repaired for key, old in uses.items())
             if failure:
-                if not (failure.status == "wrong_result" and may_be_right):
-                    reasons[name] = f"{subject}: it ends in {failure.status}"
+                if not (failure.status in ("wrong_result", "regresses") and may_be_right):
+                    is_slow = failure.status == "regresses"
+                    reasons[name] = (
+                        f"{subject}: {failure.message if is_slow else f'it ends in {failure.status}'}"
+                    )
             elif useless and beaten:
                 reasons[name] = f"{subject}: the default now beats it"
             elif useless and not renewed.isdisjoint([name[1], re.sub(r"_\d+$", "", name[1])]):
                 reasons[name] = None
         return reasons
+
+    def loses_at_a_size(self, earlier: Build) -> bool:
+        """Whether an earlier build has a rule that is left out for being slower than the default at some size."""
+        left_out = self.left_out(self.winners)
+        slow = (
+            self.existing.get(found.existing.failure.dispatch)
+            for found in self.confirmations
+            if found.existing and found.existing.failure and found.existing.failure.status == "regresses"
+        )
+        return earlier.untuned == self.build.untuned and any(old and old.name in left_out for old in slow)
 
     def _kept(self, winners: Sequence[Confirmation]) -> dict[str, ExistingRule]:
         left_out = self.left_out(winners)

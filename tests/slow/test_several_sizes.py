@@ -30,7 +30,8 @@ def test_sizes_that_want_different_configs_get_a_kernel_each(hip, run_tune, tmp_
     hip.set(rows=1)
     options = {"sizes": SIZES, "compiler_flags": PLAIN, "knobs": ["threads=128,512"], "jobs": 2}
     result = run_tune(MODEL, pipeline=True, **options)
-    assert {(d.at, threads(d.config)) for d in result.dispatches} == {
+    # The last kernel keeps the default, for the sizes at which those configs lose.
+    assert {(d.at, threads(d.config)) for d in result.dispatches[:-1]} == {
         (("128x256xf16",), 128),
         (("512x256xf16",), 512),
     }
@@ -44,7 +45,7 @@ def test_sizes_that_want_different_configs_get_a_kernel_each(hip, run_tune, tmp_
 
     model, flags = tmp_path / "model.mlir", Path(result.pipeline.file)
     stock(*shlex.split(result.command)[:-1], tmp_path / "stock.vmfb")
-    assert [choice.chosen_by for choice in materialize(model, [flags]).choices] == ["rule", "rule"]
+    assert [one.chosen_by for one in materialize(model, [flags]).choices] == ["rule", "rule", "heuristics"]
     assert check([flags], model=model).findings == ()
     settings = ModelOptions(sizes=SIZES, timing=BRIEF, compiler_flags=[f"@{flags}"])
     tuned = [found for found in bench(model, (), settings, dispatches=True).results if found.spec]
@@ -124,9 +125,34 @@ def test_a_promise_of_a_multiple_gives_a_dynamic_reduction_matrix_instructions(
     assert "MFMA_F32_16x16x16_F16" in specialized.dispatches[0].knobs["mma_kind"]
 
 
-def test_an_old_spec_that_loses_at_a_new_size_gives_way_to_one_that_is_slower_on_the_mean(hip, run_tune):
+def test_an_old_spec_that_loses_at_a_new_size_gives_way_to_one_that_is_slower_on_the_mean(
+    hip, run_tune, monkeypatch
+):
+    monkeypatch.setattr("specmgr.measure.other_sizes.untuned_sizes", lambda _: [])
     hip.set(rows=1)
     run_tune(MODEL, sizes=["1024x256"], compiler_flags=PLAIN, knobs=["threads=1024"])
     result = run_tune(MODEL, sizes=["1024x256:9", "192x256"], compiler_flags=PLAIN, knobs=["threads=512"])
     assert result.spec and threads(result.dispatches[0].config) == 512
     assert "slower" not in {size.verdict for size in result.sizes}
+
+
+def test_with_one_size_a_config_that_loses_at_smaller_ones_gets_no_rule(hip, run_tune):
+    hip.set(rows=1)
+    result = run_tune(MODEL, sizes=["512x256"], compiler_flags=PLAIN, knobs=["threads=512"])
+    assert result.spec is None and "as long as the default at 1x256xf16" in result.dispatches[0].reason
+
+
+def test_with_pipeline_that_config_is_kept_off_those_sizes(hip, run_tune, tmp_path):
+    hip.set(rows=1)
+    options = {"compiler_flags": PLAIN, "knobs": ["threads=512"], "jobs": 2}
+    result = run_tune(MODEL, pipeline=True, sizes=["512x256"], **options)
+    tuned, rest = result.dispatches
+    assert (tuned.outcome, threads(tuned.config), rest.outcome) == ("improved", 512, "skipped")
+    assert "keep the default, since a tuned config takes" in result.pipeline.options[-1].reason
+    choices = materialize(tmp_path / "model.mlir", [result.pipeline.file]).choices
+    assert [choice.chosen_by for choice in choices] == ["rule", "heuristics"]
+    sizes = ["1x256", "100x256", "512x256", "4096x256"]
+    settings = ModelOptions(sizes=sizes, timing=BRIEF, compiler_flags=[f"@{result.pipeline.file}"])
+    timed = bench(tmp_path / "model.mlir", (), settings, dispatches=True).results
+    speedups = {found.at: found.speedup for found in timed if found.spec}
+    assert speedups["512x256xf16"] > 1.1 and min(speedups.values()) > 0.95

@@ -5,7 +5,7 @@ from specmgr.core.calls import Argument
 from specmgr.core.deadline import seconds
 from specmgr.core.errors import InputError
 from specmgr.model import inputs
-from specmgr.model.inputs import at_other_sizes, input_files, read_inputs
+from specmgr.model.inputs import input_files, read_inputs
 
 TOKENS = [Argument("i64", (-1, -1)), Argument("f32", (2,)), Argument("i32", None)]
 
@@ -63,11 +63,6 @@ def test_an_output_buffer_takes_any_storage_that_is_large_enough():
 
 def test_the_files_of_the_inputs_are_known():
     assert input_files(["@a.npy", "2xf32=+b", "*c.npy", "2xf32=1", "2xf32"]) == ["a.npy", "b", "c.npy"]
-
-
-def test_other_sizes_change_only_what_is_dynamic():
-    other = at_other_sizes(bind_inputs("f", TOKENS, ["8x128xi64"]), TOKENS)[0]
-    assert [given.shape for given in other.inputs] == [(3, 37), (2,), None]
 
 
 @pytest.mark.parametrize(

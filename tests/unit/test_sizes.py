@@ -2,6 +2,7 @@
 
 import math
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -9,12 +10,19 @@ from specmgr.core.calls import Argument, SizeRange, SizeUse
 from specmgr.core.deadline import Deadline
 from specmgr.core.errors import InputError
 from specmgr.core.records import DEFAULT, Dispatch, Launch
-from specmgr.measure.replay import Recorded
+from specmgr.measure.records import Race, RaceEntry
+from specmgr.measure.replay import Recorded, ReplayRunner
 from specmgr.model.dynamic_ops import DynamicOp, Place
-from specmgr.model.inputs import at_larger_sizes, bind_sizes, read_inputs
+from specmgr.model.inputs import bind_sizes, read_inputs
 from specmgr.specs.matcher import DispatchSignature
 from specmgr.tuning.confirm import Confirmer
-from specmgr.tuning.pipeline.specialize import SizeGroup, first_groups, merged_groups, range_rule
+from specmgr.tuning.pipeline.specialize import (
+    SizeGroup,
+    bounds_around,
+    first_groups,
+    merged_groups,
+    range_rule,
+)
 from specmgr.tuning.policy import Pace
 
 from support.toys import replay_context, replay_run, searched_state, toy_config, toy_dispatch, toy_task
@@ -62,19 +70,9 @@ def test_a_static_model_has_no_sizes():
         bind_sizes("f", ARGUMENTS[1:2], [], ["2"])
 
 
-def test_larger_sizes_stay_within_what_the_model_allows():
-    def larger(allowed):
-        found = at_larger_sizes(sizes("1x2")[0].call, ARGUMENTS, lambda call: allowed(call.inputs[0].shape))
-        return [call.inputs[0].shape for call in found]
-
-    assert larger(lambda shape: True) == [(4, 8), (32, 64)]
-    assert larger(lambda shape: shape[1] <= 5) == [(2, 4)]
-    assert larger(lambda shape: False) == []
-
-
-def at_two_sizes(second_is_tuned):
-    uses = (SizeUse("large", 0, 1), SizeUse("small", 1, 1, second_is_tuned))
-    own = toy_dispatch(weights=(0.5, 0.5) if second_is_tuned else (1.0,), uses=uses)
+def at_two_sizes():
+    uses = (SizeUse("large", 0, 1), SizeUse("small", 1, 1))
+    own = toy_dispatch(weights=(0.5, 0.5), uses=uses)
     return Dispatch(**vars(own) | {"launches": tuple(Launch((size,), (), (), 0) for size in (64, 1))})
 
 
@@ -85,7 +83,7 @@ def confirmed(dispatch, times):
 
 
 def test_a_finalist_that_loses_at_one_of_the_sizes_is_out_however_much_it_gains_at_the_other():
-    found = confirmed(at_two_sizes(True), {DEFAULT: [100, 10], BEST: [10, 11], SECOND: [50, 10.3]})
+    found = confirmed(at_two_sizes(), {DEFAULT: [100, 10], BEST: [10, 11], SECOND: [50, 10.3]})
     assert found.winner.config == SECOND
     assert [(t.status, t.message) for t in found.failures] == [
         ("regresses", "it is clearly slower than the default at small")
@@ -98,37 +96,24 @@ def test_the_search_goes_by_the_weighted_time_and_drops_what_loses_at_one_size(t
         return Recorded([400 / rows, 10 if rows <= 8 else 20])
 
     tilings = [toy_config(rows).knobs for rows in (2, 8, 64)]
-    result = replay_run(tmp_path, [toy_task(at_two_sizes(True), tilings=tilings)], recording)
+    result = replay_run(tmp_path, [toy_task(at_two_sizes(), tilings=tilings)], recording)
     [dispatch] = result.dispatches
     assert (dispatch.config, dispatch.best_us) == (toy_config(8).text, 30)
     assert dispatch.trials == {"ok": 2, "regresses": 2}
     assert "// a: 55.0 us -> 30.0 us, 1 call, at large and small\n" in (tmp_path / "spec.mlir").read_text()
 
 
-def test_with_one_size_a_finalist_that_holds_up_at_others_is_preferred():
-    found = confirmed(at_two_sizes(False), {DEFAULT: [100, 10], BEST: [10, 30], SECOND: [11, 11]})
-    assert (found.winner.config, found.slowdown) == (SECOND, None)
+def test_a_race_too_noisy_for_a_verdict_lets_no_finalist_through_that_is_slower_at_one_of_the_sizes(
+    monkeypatch,
+):
+    def race(runner, dispatch, launch, *more, real=ReplayRunner.race):
+        default, *others = real(runner, dispatch, launch, *more).entries
+        stalled = RaceEntry([[5 * default.rounds[0][0]]] * 3 + default.rounds[3:])
+        return Race((stalled if launch else default, *others))
 
-
-def test_where_none_holds_up_the_fastest_wins_with_a_warning(tmp_path):
-    def recording(dispatch, config):
-        return Recorded([100, 10] if config == DEFAULT else [10, 30])
-
-    result = replay_run(tmp_path, [toy_task(at_two_sizes(False))], recording)
-    assert result.dispatches[0].outcome == "improved"
-    assert any("a takes 3.0 times as long at small" in w and "--at" in w for w in result.warnings)
-
-
-def test_a_winner_that_gains_little_of_the_model_and_loses_at_another_size_gets_no_rule(tmp_path):
-    def recording(dispatch, config):
-        if dispatch.name == "large":
-            return Recorded([100])
-        return Recorded([100, 10] if config == DEFAULT else [10, 30])
-
-    tasks = [toy_task(at_two_sizes(False)), toy_task(toy_dispatch("large", calls=200))]
-    result = replay_run(tmp_path, tasks, recording)
-    assert (result.dispatches[0].outcome, result.spec) == ("kept_default", None)
-    assert "3.0 times as long at small" in result.dispatches[0].reason
+    monkeypatch.setattr(ReplayRunner, "race", race)
+    found = confirmed(at_two_sizes(), {DEFAULT: [100, 10], BEST: [10, 20], SECOND: [50, 10]})
+    assert found.winner.config == SECOND
 
 
 def dynamic_op(points, assumed=None, reductions=()):
@@ -138,8 +123,7 @@ def dynamic_op(points, assumed=None, reductions=()):
 
 
 def holds(ranges, point):
-    pairs = zip(ranges, point, strict=True)
-    return all(own.low <= size <= (own.high or size) and size % own.multiple == 0 for own, size in pairs)
+    return all(size in own for own, size in zip(ranges, point, strict=True))
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -175,3 +159,30 @@ def test_neighbors_share_a_kernel_only_if_one_config_is_nearly_the_fastest_at_bo
     assert merged_groups(groups, times, 1.01) == groups
     [everything] = merged_groups(groups, times, 1.6)
     assert range_rule(dynamic_op(list(times)), [everything]) is None
+
+
+@pytest.mark.parametrize(
+    ("passed", "lost", "expected"),
+    [
+        ([37, 64, 133, 1024], [1], SizeRange(37)),
+        ([1, 37, 133], [1024], SizeRange(1, 133)),
+        ([64, 1024], [1, 37, 133], SizeRange(64, None, 64)),
+        ([1, 133, 1024], [37], SizeRange(128)),
+        ([], [1, 133, 1024], SizeRange(128, 128, 64)),
+    ],
+)
+def test_bounds_hold_the_sizes_around_the_tuned_one_that_passed(passed, lost, expected):
+    points = ([(size,) for size in sizes] for sizes in ([128], passed, lost))
+    assert bounds_around(*points) == (expected,)
+
+
+def test_a_size_that_loses_between_two_tuned_ones_cannot_be_bounded_away():
+    assert bounds_around([(3,), (128,)], [(1,)], [(37,)]) == ()
+
+
+def test_with_bounds_every_tuned_kernel_has_a_range_and_the_default_takes_the_other_sizes():
+    op = replace(dynamic_op([(16,), (128,)], [SizeRange(0, 4096)]), bounds=(SizeRange(8),))
+    assert range_rule(op, first_groups(op, may_align=False)).ranges == [
+        [SizeRange(8, 45)],
+        [SizeRange(8, 4096)],
+    ]

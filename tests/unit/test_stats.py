@@ -52,3 +52,46 @@ def test_the_paired_time_fits_the_speedup_when_the_device_changes_speed():
     baseline, contestant = [100] * 8 + [200] * 7, [80] * 7 + [160] * 8
     assert np.median(baseline) < np.median(contestant)
     assert stats.paired_time_us(baseline, contestant) == pytest.approx(80)
+
+
+def share_dropped(speedup, noise, is_dropped, runs=300):
+    """Race a model as a worker does, in nine rounds at a time. One timing in ten stalls."""
+    generator, dropped = np.random.default_rng(0), 0
+    for _ in range(runs):
+        times = [[], []]
+
+        def race_again(times=times):
+            for own, mean in zip(times, (speedup, 1), strict=True):
+                stalls = generator.choice([1, 2], stats.FEWEST_ROUNDS, p=[0.9, 0.1])
+                own += list(mean * np.exp(generator.normal(0, noise, stats.FEWEST_ROUNDS)) * stalls)
+            return stats.is_model_race_open(times)
+
+        stats.race_until_settled(race_again)
+        dropped += is_dropped(*times)
+    return dropped / runs
+
+
+def loses(baseline, model):
+    return stats.compare(baseline, model, stats.MODEL_MARGIN).loses
+
+
+def loses_at_a_size(baseline, model):
+    return stats.is_slower_at_a_size([[us] for us in baseline], [[us] for us in model])
+
+
+@pytest.mark.parametrize(
+    ("is_dropped", "speedup", "noise", "least", "most"),
+    [
+        (loses, 1 / 1.08, 0.05, 0.99, 1),
+        (loses, 1 / 1.08, 0.1, 0.93, 1),
+        (loses, 1.05, 0.05, 0, 0.01),
+        (loses, 1.05, 0.1, 0, 0.05),
+        (loses, 1.2, 0.2, 0, 0.01),
+        (loses_at_a_size, 1 / 1.15, 0.1, 0.97, 1),
+        (loses_at_a_size, 1, 0.05, 0, 0.02),
+    ],
+)
+def test_a_noisy_race_seldom_delivers_a_slower_model_and_seldom_drops_a_faster_one(
+    is_dropped, speedup, noise, least, most
+):
+    assert least <= share_dropped(speedup, noise, is_dropped) <= most

@@ -1,8 +1,11 @@
-"""The last option that `--pipeline` tries: kernels of their own for the sizes that want different configs."""
+"""The last option that `--pipeline` tries: kernels of their own for the sizes that want different configs.
+
+Among those are the sizes that are not tuned, and at which a tuned config is slower than IREE's default.
+"""
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import median
 
@@ -10,13 +13,14 @@ from specmgr.core import stats
 from specmgr.core.calls import SizeRange
 from specmgr.core.deadline import Deadline
 from specmgr.core.errors import counted
-from specmgr.core.records import DEFAULT, HEURISTIC, Config, Dispatch
+from specmgr.core.records import DEFAULT, HEURISTIC, Artifact, Config, Dispatch
 from specmgr.generators import why_untunable
 from specmgr.iree.flags import named_values
 from specmgr.iree.pipeline_options import PipelineOption
 from specmgr.iree.release import COMPILER_VERSION, RANGE_SPEC_FLAG
 from specmgr.iree.target import Chip
 from specmgr.measure.context import TuneContext
+from specmgr.measure.other_sizes import Slowdown, objection_at_other_sizes, untuned_sizes
 from specmgr.measure.race import race_dispatch
 from specmgr.model.dynamic_ops import DynamicOp, Place, Point
 from specmgr.specs.preprocessing import RangeRule, emit_range_spec
@@ -82,13 +86,45 @@ def best_shared(points: Sequence[Point], times: PointTimes) -> tuple[int, float]
     return worst.index(min(worst)), min(worst)
 
 
+def bounds_around(
+    tuned: Collection[Point], passed: Collection[Point], lost: Collection[Point]
+) -> tuple[SizeRange, ...]:
+    """Return ranges that hold the tuned points, the nearest of those that passed, and none that lost.
+
+    A range that reaches the largest of the points is left open. There are no ranges if no such ones exist.
+    """
+
+    def around(points: Collection[Point]) -> tuple[SizeRange, ...]:
+        loops = zip(*points, strict=True)
+        return tuple(SizeRange(min(own), max(own), math.gcd(_MOST_MULTIPLE, *own)) for own in loops)
+
+    def is_safe(ranges: Sequence[SizeRange]) -> bool:
+        return not any(all(map(SizeRange.__contains__, ranges, point)) for point in lost)
+
+    def distance(point: Point) -> float:
+        return min(abs(math.log(max(math.prod(point), 1) / math.prod(own))) for own in tuned)
+
+    held = list(tuned)
+    if not is_safe(around(held)):
+        return ()
+    for point in sorted(passed, key=distance):
+        if is_safe(around([*held, point])):
+            held.append(point)
+    pairs = zip(around(held), around([*tuned, *passed, *lost]), strict=True)
+    opened = tuple(replace(own, high=None) if own.high == widest.high else own for own, widest in pairs)
+    return opened if is_safe(opened) else around(held)
+
+
 def range_rule(op: DynamicOp, groups: Sequence[SizeGroup]) -> RangeRule | None:
     """Return None if one kernel takes all sizes. Otherwise the last takes all that no range holds."""
     ranges = [_ranges(op, group, groups[index + 1 :]) for index, group in enumerate(groups)]
-    if not (ranges := ranges if groups[-1].aligned else ranges[:-1]):
+    if not (ranges := ranges if groups[-1].aligned or op.bounds else ranges[:-1]):
         return None
     sizes = (" and ".join(dict.fromkeys(op.points[point].at for point in group.points)) for group in groups)
-    return RangeRule(op.name, op.signature, ranges, "; ".join(f"a kernel for {own}" for own in sizes))
+    notes = [f"a kernel for {own}" for own in sizes]
+    if op.bounds:
+        notes.append("IREE's default for the sizes at which a tuned kernel would be slower")
+    return RangeRule(op.name, op.signature, ranges, "; ".join(notes))
 
 
 def _ranges(op: DynamicOp, group: SizeGroup, later: Sequence[SizeGroup]) -> list[SizeRange]:
@@ -106,7 +142,8 @@ def _ranges(op: DynamicOp, group: SizeGroup, later: Sequence[SizeGroup]) -> list
         )
         own = SizeRange(1, math.isqrt(most * min(larger)) if larger else None)
         aligned = SizeRange(multiple=group.multiple if is_length else 1)
-        found.append(assumed & own & aligned if assumed else SizeRange())
+        bound = op.bounds[loop] if op.bounds else SizeRange()
+        found.append(assumed & own & aligned & bound if assumed else SizeRange())
     return found
 
 
@@ -114,15 +151,18 @@ Grouping = Mapping[DynamicOp, Sequence[SizeGroup]]
 
 
 def first_grouping(context: TuneContext, variant: Variant) -> Grouping:
-    """Give each size of each op a kernel. IREE's flag may already be the user's, and then there is none."""
+    """Give each size of each op a kernel."""
+    products = {d.name for d in variant.called if _has_matrix_instructions(d, context.chip)}
+    groups = {op: first_groups(op, op.name in products) for op in _dynamic_ops(context, variant)}
+    return {op: own for op, own in groups.items() if range_rule(op, own)}
+
+
+def _dynamic_ops(context: TuneContext, variant: Variant) -> list[DynamicOp]:
+    """Return the ops that can be given ranges. IREE's flag may already be the user's, and then there is none."""
     tunable = [d for d in variant.called if d.workload and not why_untunable(d, context.chip)]
     if not tunable or RANGE_SPEC_FLAG in dict(named_values(context.flags)):
-        return {}
-    products = {d.name for d in tunable if _has_matrix_instructions(d, context.chip)}
-    groups = {
-        op: first_groups(op, op.name in products) for op in context.lower(variant.build).dynamic_ops(tunable)
-    }
-    return {op: own for op, own in groups.items() if range_rule(op, own)}
+        return []
+    return context.lower(variant.build).dynamic_ops(tunable)
 
 
 def _has_matrix_instructions(dispatch: Dispatch, chip: Chip) -> bool:
@@ -150,12 +190,18 @@ class Specializer:
 
     def choose(self, plain: Variant) -> tuple[Variant, str]:
         """Return the variant to go on with, which may be `plain`, and the measurement that speaks for its ranges."""
+        chosen, grouping, reason = self._by_tuned_size(plain)
+        if bounded := self._bounded(plain, chosen, grouping):
+            return bounded[0], "; ".join(filter(None, (reason, bounded[1])))
+        return chosen, reason
+
+    def _by_tuned_size(self, plain: Variant) -> tuple[Variant, Grouping, str]:
         policy, deadline = self.run.policy, self.run.deadline
         grouping = (
             {} if deadline.share(policy.size_search_end).passed else first_grouping(self.run.context, plain)
         )
         if not (each := self._lowered(plain, "kernel-for-each-size", grouping)):
-            return plain, ""
+            return plain, {}, ""
         self.pool.tune([each], policy.size_trials, self._until(policy.size_search_end))
         racing, decided = self._until(policy.size_races_end), dict(grouping)
         shared: list[tuple[Place, Config]] = []
@@ -171,22 +217,81 @@ class Specializer:
                 for group in (group for group in decided[op] if not group.aligned):
                     shared.append((op.points[group.points[-1]], configs[best_shared(group.points, times)[0]]))
         chosen = each if decided == grouping else self._lowered(plain, "kernels-for-some-sizes", decided)
-        for place, config in shared:
-            if config != DEFAULT and (kernel := _kernel(chosen or plain, place)):
-                self.run.scheduler.offer(kernel, replace(config, knobs={**config.knobs, HEURISTIC: "--at"}))
+        self._offer(chosen or plain, shared)
         if each.failure or deadline.interrupted:
-            return plain, ""
+            return plain, {}, ""
         self.pool.tune([chosen or plain], policy.last_size_trials, self._until(policy.specializing_end))
         if not (chosen and self._is_sound(plain, chosen)):
-            return plain, ""
+            return plain, {}, ""
         count = counted(sum(bool(range_rule(*pair)) for pair in decided.items()), "op")
         if not losses:
-            return chosen, f"{count} had no time to try the configs of other sizes"
+            return chosen, decided, f"{count} had no time to try the configs of other sizes"
         loss, name = max(losses)
         return (
             chosen,
+            decided,
             f"with one kernel for all sizes, {count} would lose at some size, and {name} by {loss:.2f} times",
         )
+
+    def _bounded(self, plain: Variant, chosen: Variant, grouping: Grouping) -> tuple[Variant, str] | None:
+        """Keep the kernels of `chosen` off the sizes at which their best configs lose, if there are such sizes.
+
+        With one kernel for all sizes, those configs could get no rule.
+        """
+        policy, deadline = self.run.policy, self.run.deadline.share(self.run.policy.bounding_end)
+        bounded, slowdowns, offers = dict(grouping), list[Slowdown](), list[tuple[Place, Config]]()
+        ops = [] if deadline.passed else _dynamic_ops(self.run.context, plain)
+        for op in sorted(ops, key=lambda op: -self._best_us(chosen, next(iter(op.points.values())))):
+            kernels = {place: kernel for place in op.points.values() if (kernel := _kernel(chosen, place))}
+            states = {place: self.pool.state_of(kernel) for place, kernel in kernels.items()}
+            offers += ((place, state.best_config) for place, state in states.items() if state)
+            tried: dict[Point, Slowdown | None] = {}
+            for kernel in {kernel.id: kernel for kernel in kernels.values()}.values():
+                tried |= self._at_other_sizes(op, kernel, deadline)
+            lost = {point: slowdown for point, slowdown in tried.items() if slowdown}
+            if lost and (bounds := bounds_around(op.points, sorted(tried.keys() - lost.keys()), lost)):
+                bounded[replace(op, bounds=bounds)] = bounded.pop(op, [SizeGroup(tuple(op.points))])
+                slowdowns += lost.values()
+        if not (slowdowns and (variant := self._lowered(plain, "kernels-for-bounded-sizes", bounded))):
+            return None
+        self._offer(variant, offers)
+        self.pool.tune([variant], policy.last_size_trials, self._until(policy.specializing_end))
+        # It does not race `chosen`, which is as fast as it is only with configs that could get no rule.
+        if self.run.deadline.interrupted or not self.models.check([variant]):
+            return None
+        count, worst = sum(bool(op.bounds) for op in bounded), max(slowdowns, key=lambda one: one.factor)
+        return variant, f"some sizes of {counted(count, 'op')} keep the default, since a tuned config {worst}"
+
+    def _at_other_sizes(
+        self, op: DynamicOp, kernel: Dispatch, deadline: Deadline
+    ) -> dict[Point, Slowdown | None]:
+        """Time a kernel's best config at the points that are not tuned, unless it gains too little to be bounded."""
+        context, state, measured = self.run.context, self.pool.state_of(kernel), self.pool.measured_us(kernel)
+        slack = self.run.policy.size_slack[context.target.backend]
+        if deadline.passed or not (state and measured) or measured[0] < slack * measured[1]:
+            return {}
+        member = self.pool.member_for(kernel)
+        default, best = context.evaluator.build(
+            [state.task.candidate(member, c) for c in (DEFAULT, state.best_config)]
+        )
+        if not (isinstance(default, Artifact) and isinstance(best, Artifact)):
+            return {}
+        found: dict[Point, Slowdown | None] = {}
+        for use in untuned_sizes(member):
+            place = Place(kernel.export or kernel.name, use.at, member.launches[use.launch].workload)
+            if place in op.others and op.others[place] not in op.points:
+                why = objection_at_other_sizes(
+                    context.evaluator, member, measured[0], default, best, deadline, [use.at]
+                )
+                if why is None or isinstance(why, Slowdown):
+                    found[op.others[place]] = why
+        return found
+
+    def _offer(self, variant: Variant, configs: Sequence[tuple[Place, Config]]) -> None:
+        """Have the kernel that each launch selects try a config that another kernel has found."""
+        for place, config in configs:
+            if config != DEFAULT and (kernel := _kernel(variant, place)):
+                self.run.scheduler.offer(kernel, replace(config, knobs={**config.knobs, HEURISTIC: "--at"}))
 
     def _until(self, end: float) -> Deadline:
         return self.run.deadline.share(end, at_least=self.run.policy.shortest_step)
