@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from specmgr.api import InputError, Options, tune
-from specmgr.core.errors import LoweringError
+from specmgr.core.errors import LoweringError, SpecmgrError
 from specmgr.core.records import DEFAULT
 from specmgr.iree.target import Chip
 from specmgr.measure.records import CompiledModel, ModelRace
@@ -333,3 +333,39 @@ def test_a_knob_narrows_the_space_of_every_variant(run, tmp_path):
     assert len(rows) > 12 and {tuple(json.loads(knobs)["reduction"]) for (knobs,) in rows} == {(4,)}
     with pytest.raises(InputError, match="no config has that value"):
         run(needs_both, knobs=["reduction=3"])
+
+
+def test_options_are_not_added_again_to_a_leader_that_has_only_lost_idle_ones(run):
+    result = run(lambda on: [kernel("fused", 100) if "aggressive-fusion" in on else kernel("plain", 400)])
+    assert sum("early-truncation" in one.options for one in result.pipeline.tried) == 1
+
+
+@pytest.mark.parametrize(("trials", "steps"), [(2, 1), (12, 4)])
+def test_with_few_trials_options_are_added_in_one_step(run, trials, steps):
+    chain = ["fuse-padding", "early-truncation", "collapse-across-expands", "fuse-padding-into-producers"]
+
+    def dispatches(on):
+        count = next((index for index, name in enumerate(chain) if name not in on), len(chain))
+        return [kernel("link", 1000 // 2**count)]
+
+    assert chosen(run(dispatches, trials=trials)) == set(chain[:steps])
+
+
+def test_with_no_time_limit_only_a_few_variants_are_built_if_all_fail_as_whole_models(run):
+    built = set()
+
+    def compiler_under(on):
+        class Counting(NotCompiling):
+            def build(self, *arguments, **keywords):
+                built.add(frozenset(on))
+                return super().build(*arguments, **keywords)
+
+        return Counting
+
+    with contextlib.suppress(SpecmgrError):
+        run(
+            lambda on: [kernel(name.replace("-", ""), 100 if name in on else 200) for name in sorted(O3)],
+            compiler_under,
+            trials=2,
+        )
+    assert len(built) <= 13

@@ -71,11 +71,18 @@ class Halving:
         return ranked
 
     def _improve(self, leader: Variant, hopeless: Sequence[PipelineOption]) -> Variant:
-        """Add and drop options while that helps and there is time. Near the end, options are only dropped."""
-        deadline, step_s = self.deadline.share(self.policy.improving_end), 0.0
-        for _ in range(self.policy.most_improving_steps):
-            started_s = deadline.elapsed_s
-            additions = self.moves.additions(leader.options, hopeless) if deadline.left_s > step_s else []
+        """Add and drop options while that helps and there is time. Near the end, options are only dropped.
+
+        Nothing is added to a leader that has only lost idle options, since that has been tried on its dispatches.
+        """
+        policy, trials, added_to = self.policy, self.pool.most_trials, set[Variant]()
+        deadline, step_s = self.deadline.share(policy.improving_end), 0.0
+        most_adding = max(trials // policy.trials_per_step, 1) if trials else policy.most_improving_steps
+        for _ in range(policy.most_improving_steps):
+            started_s, additions = deadline.elapsed_s, []
+            if deadline.left_s > step_s and leader.original not in added_to and len(added_to) < most_adding:
+                additions = self.moves.additions(leader.options, hopeless)
+                added_to.add(leader.original)
             before, leader = leader, self._step(leader, additions)
             step_s = deadline.elapsed_s - started_s
             if leader is before or deadline.passed:
@@ -113,9 +120,14 @@ class Halving:
     def _race(self, leader: Variant) -> Variant | None:
         """Race the leader, its closest rival and the user's own flags as whole models. If all fail, try the next."""
         own, time_s = self.variants.own, self.policy.variant_race * self.deadline.limit_s
+        failed: list[Variant] = []
+        most_failures = self.policy.most_failed_leaders if time_s == math.inf else math.inf
         while scores := self._scores([leader]) | self._scores(self._ranked(self.variants.all)):
+            # A variant with the dispatches of one that has failed is likely to fail too, so those come last.
+            scores = {v: score for v, score in scores.items() if v.original not in failed} or scores
             if leader not in scores:
-                leader = self._shortened(min(scores, key=scores.__getitem__))
+                # It is shortened only once it has won. Each subset that was tried would be the next to fail.
+                leader = min(scores, key=scores.__getitem__)
                 continue
             times = self.pool.times(scores)
             others = (v for v in scores if v.original not in (leader.original, own))
@@ -126,8 +138,10 @@ class Halving:
             finalists = self.models.check(list(dict.fromkeys([leader, *rival, own])))
             if not leader.failure and finalists:
                 winner = self.models.fastest(finalists, time_s)
-                return winner if winner in (leader, own) else self._pruned(winner, time_s)
-            if self.deadline.passed:
+                is_short = winner is own or (winner is leader and not failed)
+                return winner if is_short else self._pruned(winner, time_s)
+            failed.append(leader.original)
+            if self.deadline.passed or len(failed) == most_failures:
                 break
         return None
 

@@ -46,6 +46,7 @@ class TaskPool:
         self._run = run
         self._context = run.context
         self.scheduler = run.scheduler
+        self.most_trials = run.options.trials
         self._untuned = run.scheduler.untuned
         self._compiler = run.context.lower(first.build)
         self._pooled: dict[Hashable, Dispatch] = {}
