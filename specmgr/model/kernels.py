@@ -109,6 +109,11 @@ def _read_kernel(
     checked = [*timed, *others[: max(_MOST_LAUNCHES - len(timed), 2)]] if timed else []
     extremes = (launch for own, launch, _ in uses if own.extreme)
     kept = tuple(dict.fromkeys([*checked, *extremes])) if timed else ()
+    named = (
+        SizeUse(own.at, kept.index(launch), count, bool(own.weight))
+        for own, launch, count in uses
+        if own.at and launch in kept
+    )
     total = sum(runs[launch] for launch in timed)
     unlaunched = next((site.constants for own in by_size if own.weight for site in own.sites), ())
     constants = [site_of[launch].constants for launch in timed] or [unlaunched]
@@ -121,11 +126,7 @@ def _read_kernel(
         extremes=len(kept) - len(checked),
         weights=tuple(runs[launch] / total for launch in timed) if total else (1.0,),
         frequency=round(total / bare.calls, 9) if total else 1.0,
-        uses=tuple(
-            SizeUse(own.at, kept.index(launch), count, bool(own.weight))
-            for own, launch, count in uses
-            if own.at and launch in kept
-        ),
+        uses=tuple(dict.fromkeys(named)),
     )
     return _with_ops(compiler, backend, dispatch, constants, has_range)
 
