@@ -5,7 +5,7 @@ import functools
 import logging
 import statistics
 from collections import Counter, defaultdict, deque
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 
@@ -387,9 +387,11 @@ class Confirmer:
 
 
 def _distinct_members(task: Task) -> list[Dispatch]:
-    """Return the members that can be launched, without those that repeat another's kernel at the same sizes."""
-    distinct = {identity(member): member for member in reversed(task.runnable)}
-    return [member for member in task.runnable if distinct[identity(member)] is member]
+    """Return the members that have other sizes, without those that repeat another's kernel at the same ones."""
+    distinct: dict[Hashable, Dispatch] = {}
+    for member in (member for member in task.runnable if member.uses):
+        distinct.setdefault(identity(member), member)
+    return list(distinct.values())
 
 
 def _as_failure(why: Objection) -> Failure | None:

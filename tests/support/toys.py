@@ -1,14 +1,16 @@
 """Made-up dispatches and spaces, and whole runs that replay their times with no process."""
 
 import contextlib
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
+from specmgr.core.calls import SizeUse
 from specmgr.core.deadline import Deadline
 from specmgr.core.files import Source
 from specmgr.core.ops import Op, Operand
-from specmgr.core.records import DEFAULT, IREE, Config, Dispatch, Launch, Trial
+from specmgr.core.records import DEFAULT, IREE, Config, Dispatch, Launch, Tensor, Trial
 from specmgr.iree.target import Chip, Target
 from specmgr.measure.context import TuneContext
 from specmgr.measure.evaluator import Evaluator
@@ -56,6 +58,13 @@ def toy_dispatch(name="a", calls=1, weights=(1.0,), **more):
     return Dispatch(name, calls, b"", name, (op,), 0, DEFAULT, launches, weights=weights, **more)
 
 
+def dynamic_dispatch(name="a", rows=(64, 1), tuned=1, row_bytes=4, **more):
+    """It is launched with each of these numbers of rows, and tuned at the first few."""
+    launches = tuple(Launch((n,), (), (Tensor(0, 0, n * row_bytes, "f32", True, False),), 1) for n in rows)
+    uses = tuple(SizeUse(f"{n}x8", index, 1, index < tuned) for index, n in enumerate(rows))
+    return replace(toy_dispatch(name, weights=(1 / tuned,) * tuned, uses=uses, **more), launches=launches)
+
+
 def toy_task(*members, tilings=GRID, **more):
     members = members or (toy_dispatch(),)
     return Task(members, Matcher({"op": f"toy.{members[0].name}"}), {IREE: toy_space(tilings)}, **more)
@@ -68,7 +77,7 @@ def toy_config(rows, columns=4, depth=64):
 
 def toy_recording(dispatch, config):
     time_us = DEFAULT_US if config == DEFAULT else float(toy_time(config.knobs))
-    return Recorded([time_us] * len(dispatch.weights))
+    return Recorded([time_us] * len(dispatch.launches))
 
 
 def new_state(task, most_trials=None):

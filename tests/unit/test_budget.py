@@ -14,7 +14,15 @@ from specmgr.measure.evaluator import Evaluator
 from specmgr.measure.replay import Recorded, ReplayBuilder, ReplayCompiler, ReplayRunner
 from specmgr.tuning.budget import Budget
 
-from support.toys import replay_run, searched_state, toy_config, toy_dispatch, toy_recording, toy_task
+from support.toys import (
+    dynamic_dispatch,
+    replay_run,
+    searched_state,
+    toy_config,
+    toy_dispatch,
+    toy_recording,
+    toy_task,
+)
 
 
 @pytest.fixture
@@ -30,9 +38,14 @@ def timed_run(tmp_path, monkeypatch):
         clock[0] += (0.05 + 0.125 * arguments[-1]) * len(arguments[2])
         return race_kernels(runner, *arguments)
 
-    monkeypatch.setattr(ReplayRunner, "race", slow_kernel_race)
+    def slow_trial(runner, dispatch, launch, *more, real=ReplayRunner.trial):
+        clock[0] += 0.025 if launch else 0
+        return real(runner, dispatch, launch, *more)
 
-    def run(budget_s, dispatches=1, compile_s=1.0, model_s=0.0):
+    monkeypatch.setattr(ReplayRunner, "race", slow_kernel_race)
+    monkeypatch.setattr(ReplayRunner, "trial", slow_trial)
+
+    def run(budget_s, dispatches=1, compile_s=1.0, model_s=0.0, dispatch=toy_dispatch):
         def slow_build(builder, candidate, final):
             return build(builder, candidate, final)[0], compile_s
 
@@ -68,7 +81,7 @@ def timed_run(tmp_path, monkeypatch):
         monkeypatch.setattr(Evaluator, "completed", one_trial_at_a_time)
         monkeypatch.setattr(Evaluator, "build", slow_finalists)
         monkeypatch.setattr(ReplayRunner, "race_models", slow_race)
-        tasks, warned = [toy_task(toy_dispatch(f"d{i}")) for i in range(dispatches)], {}
+        tasks, warned = [toy_task(dispatch(f"d{i}")) for i in range(dispatches)], {}
         skipped = [toy_dispatch("slow", calls=int(1000 * model_s))]
 
         def on_progress(progress):
@@ -91,6 +104,15 @@ def timed_run(tmp_path, monkeypatch):
 def test_a_run_ends_within_a_tenth_of_its_budget(timed_run, budget_s, more):
     result, elapsed_s, warned = timed_run(budget_s, **more)
     assert result.spec and not warned and 0.7 * budget_s < elapsed_s <= 1.1 * budget_s
+
+
+def test_the_search_leaves_time_to_try_every_winner_at_other_sizes(timed_run, monkeypatch):
+    monkeypatch.setattr("specmgr.tuning.confirm.Confirmer.race_early", lambda *_: None)
+    rows = range(64, 34, -1)
+    result, elapsed_s, warned = timed_run(
+        60, dispatches=8, compile_s=0.2, dispatch=lambda name: dynamic_dispatch(name, rows)
+    )
+    assert {one.outcome for one in result.dispatches[:8]} == {"improved"} and not warned and elapsed_s <= 66
 
 
 def test_a_model_too_slow_for_a_full_race_gets_a_short_one_that_cannot_tell(timed_run):

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from specmgr.core.calls import Argument, SizeUse
+from specmgr.core.calls import Argument
 from specmgr.core.deadline import Deadline
-from specmgr.core.records import DEFAULT, Launch, Tensor
+from specmgr.core.records import DEFAULT
 from specmgr.measure.replay import Recorded, ReplayRunner
 from specmgr.model.inputs import bind_sizes
 from specmgr.model.other_sizes import OtherSizes
@@ -17,11 +17,11 @@ from specmgr.tuning.policy import POLICY, Pace
 from support.replayed_specs import SpecReplayCompiler, toy_rules, toy_spec
 from support.toys import (
     GRID,
+    dynamic_dispatch,
     replay_context,
     replay_run,
     searched_state,
     toy_config,
-    toy_dispatch,
     toy_task,
     toy_time,
 )
@@ -60,13 +60,6 @@ def test_the_sizes_keep_to_the_model_s_bounds_and_still_reach_them(tuned, allowe
     assert expected <= set(found) and all(allowed(*shape) for shape in found)
 
 
-def dynamic(name="a", rows=(64, 1), tuned=1, row_bytes=4, **more):
-    """It is launched with each of these numbers of rows, and tuned at the first few."""
-    launches = tuple(Launch((n,), (), (Tensor(0, 0, n * row_bytes, "f32", True, False),), 1) for n in rows)
-    uses = tuple(SizeUse(f"{n}x8", index, 1, index < tuned) for index, n in enumerate(rows))
-    return replace(toy_dispatch(name, weights=(1 / tuned,) * tuned, uses=uses, **more), launches=launches)
-
-
 def confirmed(task, times, policy=POLICY, limit_s=math.inf):
     def recording(dispatch, config):
         return Recorded(times.get((dispatch.name, config)) or times[config])
@@ -83,12 +76,14 @@ def loses_when_small(dispatch, config):
 
 
 def test_a_finalist_that_holds_up_at_other_sizes_is_preferred():
-    found = confirmed(toy_task(dynamic()), {DEFAULT: [100, 10], BEST: [10, 11.5], SECOND: [11, 10.5]})
+    found = confirmed(
+        toy_task(dynamic_dispatch()), {DEFAULT: [100, 10], BEST: [10, 11.5], SECOND: [11, 10.5]}
+    )
     assert (found.winner.config, found.slowdown) == (SECOND, None)
 
 
 def test_where_none_holds_up_the_default_stays_and_the_reason_says_what_to_do(tmp_path):
-    result = replay_run(tmp_path, [toy_task(dynamic())], loses_when_small)
+    result = replay_run(tmp_path, [toy_task(dynamic_dispatch())], loses_when_small)
     [dispatch] = result.dispatches
     assert (dispatch.outcome, result.spec) == ("kept_default", None)
     assert all(
@@ -101,7 +96,9 @@ def test_a_config_far_behind_the_finalists_wins_if_it_holds_up_and_few_are_tried
         time_us = 100 if config == DEFAULT else toy_time(config.knobs)
         return Recorded([time_us, 30 if time_us < 14 else 10])
 
-    result = replay_run(tmp_path, [toy_task(dynamic())], recording, search="exhaustive", trials=len(GRID))
+    result = replay_run(
+        tmp_path, [toy_task(dynamic_dispatch())], recording, search="exhaustive", trials=len(GRID)
+    )
     [dispatch] = result.dispatches
     assert dispatch.outcome == "improved" and 14 <= dispatch.best_us < 18
     assert dispatch.trials["regresses"] <= Pace().finalists + POLICY.fallbacks
@@ -110,11 +107,15 @@ def test_a_config_far_behind_the_finalists_wins_if_it_holds_up_and_few_are_tried
 @pytest.mark.parametrize(
     ("dispatch", "default_us"),
     [
-        pytest.param(dynamic(rows=(64, 32, 1), tuned=2), [100, 50, 10], id="several sizes are tuned"),
-        pytest.param(dynamic(frequency=0.5), [100, 10], id="only some sizes launch it"),
-        pytest.param(dynamic(), [1e6, 1e5], id="it is slow"),
-        pytest.param(dynamic(rows=(64, 512)), [1e5, 8e5], id="it is slow and loses when larger"),
-        pytest.param(dynamic(rows=(64, 32), row_bytes=1 << 26), [100, 50], id="its tensors are large"),
+        pytest.param(
+            dynamic_dispatch(rows=(64, 32, 1), tuned=2), [100, 50, 10], id="several sizes are tuned"
+        ),
+        pytest.param(dynamic_dispatch(frequency=0.5), [100, 10], id="only some sizes launch it"),
+        pytest.param(dynamic_dispatch(), [1e6, 1e5], id="it is slow"),
+        pytest.param(dynamic_dispatch(rows=(64, 512)), [1e5, 8e5], id="it is slow and loses when larger"),
+        pytest.param(
+            dynamic_dispatch(rows=(64, 32), row_bytes=1 << 26), [100, 50], id="its tensors are large"
+        ),
     ],
 )
 def test_other_sizes_are_timed_whatever_the_tuned_ones_are(dispatch, default_us):
@@ -125,12 +126,19 @@ def test_other_sizes_are_timed_whatever_the_tuned_ones_are(dispatch, default_us)
 
 def test_a_size_that_the_device_has_no_room_for_is_left_out(monkeypatch):
     monkeypatch.setattr(ReplayRunner, "info", replace(ReplayRunner.info, memory_bytes=4096))
-    assert confirmed(toy_task(dynamic(rows=(64, 512))), {DEFAULT: [100, 800], BEST: [10, 9000]}).winner
+    assert confirmed(
+        toy_task(dynamic_dispatch(rows=(64, 512))), {DEFAULT: [100, 800], BEST: [10, 9000]}
+    ).winner
 
 
 def test_a_winner_has_to_hold_up_on_every_member():
     times = {DEFAULT: [100, 10], BEST: [10, 10], SECOND: [11, 10], ("seldom", BEST): [10, 30]}
-    assert confirmed(toy_task(dynamic("often", calls=3), dynamic("seldom")), times).winner.config == SECOND
+    assert (
+        confirmed(
+            toy_task(dynamic_dispatch("often", calls=3), dynamic_dispatch("seldom")), times
+        ).winner.config
+        == SECOND
+    )
 
 
 @pytest.mark.parametrize(("times_us", "stalled"), [([10, 30], DEFAULT), ([10, 10], BEST)])
@@ -142,30 +150,32 @@ def test_one_stalled_timing_decides_nothing(monkeypatch, times_us, stalled):
         return stall or real(runner, dispatch, launch, default, artifact, best_us)
 
     monkeypatch.setattr(ReplayRunner, "trial", trial)
-    found = confirmed(toy_task(dynamic()), {DEFAULT: [100, 10], BEST: times_us})
+    found = confirmed(toy_task(dynamic_dispatch()), {DEFAULT: [100, 10], BEST: times_us})
     assert bool(found.winner) == (stalled == BEST)
 
 
 def test_a_size_that_there_was_no_time_for_has_not_passed():
-    found = confirmed(toy_task(dynamic()), {DEFAULT: [100, 10], BEST: [10, 10]}, limit_s=-60)
+    found = confirmed(toy_task(dynamic_dispatch()), {DEFAULT: [100, 10], BEST: [10, 10]}, limit_s=-60)
     assert (found.winner, found.untimed.at, found.failures) == (None, "1x8", ())
 
 
 def test_the_winner_of_the_last_race_is_still_timed_just_after_the_deadline():
     patient = replace(POLICY, other_sizes_grace_s=60)
-    assert confirmed(toy_task(dynamic()), {DEFAULT: [100, 10], BEST: [10, 10]}, patient, limit_s=0).winner
+    assert confirmed(
+        toy_task(dynamic_dispatch()), {DEFAULT: [100, 10], BEST: [10, 10]}, patient, limit_s=0
+    ).winner
 
 
 def test_the_summary_says_which_size_there_was_no_time_for(tmp_path, monkeypatch):
     monkeypatch.setattr(Confirmer, "race_early", lambda *_: None)
     hasty = {"policy": replace(POLICY, other_sizes_grace_s=-1e6)}
-    result = replay_run(tmp_path, [toy_task(dynamic())], loses_when_small, run=hasty, budget_s=600)
+    result = replay_run(tmp_path, [toy_task(dynamic_dispatch())], loses_when_small, run=hasty, budget_s=600)
     assert result.spec is None and "before it was timed at 1x8" in result.dispatches[0].reason
 
 
 def test_the_time_planned_for_other_sizes_grows_with_the_kernel_s():
     def planned_s(default_us):
-        task = toy_task(dynamic(rows=(64, 512)))
+        task = toy_task(dynamic_dispatch(rows=(64, 512)))
         return other_sizes_s(searched_state(task, recording=lambda *_: Recorded([default_us])))
 
     assert other_sizes_s(searched_state(toy_task())) == 0
@@ -177,7 +187,7 @@ def test_an_existing_rule_that_loses_at_another_size_gives_way_to_a_slower_one_t
         return Recorded({DEFAULT: [100, 10], BEST: [10, 30]}.get(config, [50, 10]))
 
     (spec := tmp_path / "spec.mlir").write_text(toy_spec({"a": BEST}))
-    result = replay_run(tmp_path, [toy_task(dynamic())], recording, compiler=SpecReplayCompiler)
+    result = replay_run(tmp_path, [toy_task(dynamic_dispatch())], recording, compiler=SpecReplayCompiler)
     assert toy_rules(spec.read_text())["a"] != BEST and result.model.tuned_us == 50
     assert any("is left out: it takes 3.00 times as long as the default at 1x8" in w for w in result.warnings)
 
@@ -195,11 +205,13 @@ def test_an_existing_rule_stays_if_it_is_a_repair_or_there_was_no_time_to_try_it
 
     (spec := tmp_path / "spec.mlir").write_text(toy_spec({"a": BEST}))
     run = {"policy": replace(POLICY, other_sizes_grace_s=2 if is_repair else -1e6)}
-    result = replay_run(tmp_path, [toy_task(dynamic())], recording, compiler=Compiler, run=run, budget_s=600)
+    result = replay_run(
+        tmp_path, [toy_task(dynamic_dispatch())], recording, compiler=Compiler, run=run, budget_s=600
+    )
     assert toy_rules(spec.read_text()) == {"a": BEST} and not any("left out" in w for w in result.warnings)
 
 
 def test_a_repair_stays_where_no_faster_config_holds_up(tmp_path):
-    task = toy_task(dynamic()).with_baseline(repair := toy_config(4), "it is wrong")
+    task = toy_task(dynamic_dispatch()).with_baseline(repair := toy_config(4), "it is wrong")
     result = replay_run(tmp_path, [task], loses_when_small)
     assert result.spec and result.dispatches[0].config == repair.text
