@@ -111,12 +111,16 @@ def compare(baseline_us: Sequence[float], contestant_us: Sequence[float], margin
     return Comparison(statistics.median(ratios), low, high, verdict)
 
 
+def compare_at_a_size(baseline: Rounds, contestant: Rounds) -> Comparison:
+    return compare(medians(baseline), medians(contestant), SIZE_MARGIN)
+
+
 def is_slower_at_a_size(baseline: Rounds, contestant: Rounds) -> bool:
     """Judge a race at one of several sizes. What loses at one is out, whatever it gains at the others.
 
     As with `Comparison.loses`, the median decides where the noise allows no verdict.
     """
-    return compare(medians(baseline), medians(contestant), SIZE_MARGIN).speedup < 1 / (1 + SIZE_MARGIN)
+    return compare_at_a_size(baseline, contestant).speedup < 1 / (1 + SIZE_MARGIN)
 
 
 def any_unsettled(times_us: Iterable[Sequence[float]], margin: float) -> bool:

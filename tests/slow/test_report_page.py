@@ -356,7 +356,7 @@ def test_the_page_has_a_row_for_each_size_and_each_variant(tuned, open_page):
         assert_figures_agree(row.split("\t", 2)[2], size)
     names = page.locator("#variants td:first-child").all_text_contents()
     assert sorted(names) == sorted(" + ".join(variant["options"]) or "no added options" for variant in tried)
-    assert "kernel-for-each-size" in page.inner_text("#variants .chosen") and "@" in page.inner_text(
+    assert "kernels-for-bounded-sizes" in page.inner_text("#variants .chosen") and "@" in page.inner_text(
         "#apply pre"
     )
 
