@@ -15,18 +15,22 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, Generic, NoReturn, Self, TypeVar, TypeVarTuple
 
 import psutil
 
-from specmgr.core.errors import WorkerCrashedError, WorkerTimeoutError
+from specmgr.core.deadline import seconds
+from specmgr.core.errors import InputError, WorkerCrashedError, WorkerTimeoutError, printable
 
 _State = TypeVar("_State")
 _Result = TypeVar("_Result")
 _Args = TypeVarTuple("_Args")
+
+TIMEOUT_VARIABLE = "SPECMGR_TIMEOUT"
+_USUAL_TIMEOUT = "1h"
 
 _POLL_S = 0.2
 _START_TIMEOUT_S = 300.0
@@ -58,6 +62,8 @@ class Worker(Generic[_State]):
         self._child: _Child | None = None
         self._closed = False
         self._paused = False
+        self.timeout_s = usual_timeout_s()
+        """The limit for a call that states none."""
         self.last_call_s = 0.0
         """How long the latest call took, without start-up and pauses."""
 
@@ -76,15 +82,22 @@ class Worker(Generic[_State]):
     ) -> _Result:
         """Run `function` in the child and return its result, or raise what it raised.
 
-        Start-up does not count against `timeout_s`.
+        No call waits for ever. Start-up does not count against `timeout_s`, which defaults to the worker's.
         """
+        limit_s = self.timeout_s if timeout_s is None else timeout_s
         child = self._running_child()
         try:
             if not child.ready:
                 child.receive(_START_TIMEOUT_S, None)
                 child.ready = True
             child.send((function, args))
-            result: _Result = child.receive(timeout_s, self._memory_limit_bytes)
+            result: _Result = child.receive(limit_s, self._memory_limit_bytes)
+        except WorkerTimeoutError as error:
+            if timeout_s is None and limit_s == usual_timeout_s():
+                raise WorkerTimeoutError(
+                    f"{error}; if it only needs longer, set {TIMEOUT_VARIABLE}, as to 3h"
+                ) from None
+            raise
         finally:
             self.last_call_s = child.clock() - child.asked
             if child.waiting or not child.ready:
@@ -123,6 +136,22 @@ class Worker(Generic[_State]):
             self.kill()
             raise WorkerCrashedError("the worker was stopped")
         return child
+
+
+def usual_timeout_s() -> float:
+    """Return how long a call may take where nothing is known of how long it should, as for a model's first compile."""
+    if (limit_s := seconds(TIMEOUT_VARIABLE, os.environ.get(TIMEOUT_VARIABLE) or _USUAL_TIMEOUT)) <= 0:
+        raise InputError(f"{TIMEOUT_VARIABLE} must be above 0; write it like 90s, 5m or 1h30m")
+    return limit_s
+
+
+@contextlib.contextmanager
+def compiling(files: Iterable[str]) -> Iterator[None]:
+    """Name the files that a compiler was at work on, if it runs out of time."""
+    try:
+        yield
+    except WorkerTimeoutError as error:
+        raise WorkerTimeoutError(printable(f"IREE's compiler hung on {', '.join(files)}: {error}")) from error
 
 
 def in_background(work: Callable[[], _Result]) -> Future[_Result]:
@@ -169,10 +198,10 @@ class _Child:
         with contextlib.suppress(ConnectionError):  # `receive` finds out why the child is gone.
             self._connection.send(message)
 
-    def receive(self, timeout_s: float | None, memory_limit_bytes: int | None) -> Any:
+    def receive(self, timeout_s: float, memory_limit_bytes: int | None) -> Any:
         self.asked = self.clock()
-        while not self._connection.poll(_POLL_S if timeout_s is None else min(_POLL_S, timeout_s)):
-            if timeout_s is not None and self.clock() - self.asked >= timeout_s:
+        while not self._connection.poll(min(_POLL_S, timeout_s)):
+            if self.clock() - self.asked >= timeout_s:
                 raise WorkerTimeoutError(f"no answer after {timeout_s:g} s")
             if memory_limit_bytes is not None and self.memory_bytes() > memory_limit_bytes:
                 raise WorkerCrashedError(f"stopped for using over {memory_limit_bytes >> 20} MiB of memory")

@@ -109,6 +109,7 @@ class _DeviceTest:
         except InputError:
             cure = _UNKNOWN_CHIP[target.backend]
             return unusable, f"IREE {COMPILER_VERSION} does not know the chip {arch}; {cure}"
+        compiler.timeout_s = STEP_TIMEOUT_S
         settings = BuildSettings(target.backend, target.flags, arch, STEP_TIMEOUT_S)
         source = Source("<self-test>", MODEL.encode())
         with contextlib.closing(Lowerings(source, chip, Selection(), settings, compiler)) as lowerings:
