@@ -7,20 +7,23 @@ from typing import Literal, get_args
 from specmgr.commands.release_check import require_working_release
 from specmgr.core.errors import CompileError, Diagnostic, InputError, SpecmgrError
 from specmgr.core.files import Source, StrPath
+from specmgr.core.worker import compiling
 from specmgr.devices import resolve_target
 from specmgr.iree.compiler import Compiler
 from specmgr.iree.release import REMARK_FLAG
-from specmgr.iree.target import start_compiler
+from specmgr.iree.target import Chip, start_compiler
 from specmgr.model.importers import ImportedModel
 from specmgr.model.open import open_model, parse_model
 from specmgr.specs.apply import Choice, configure_with, embedded_specs
 from specmgr.specs.build import unpack_flags_files
 from specmgr.specs.link import Linker, link_findings
 from specmgr.specs.lint.on_model import preprocessing_findings
-from specmgr.specs.lint.static import other_options
+from specmgr.specs.lint.static import guarded_off, other_options
 from specmgr.specs.preprocessing import lower_with
 from specmgr.specs.read import read_spec
+from specmgr.specs.rule_targets import require_backend
 from specmgr.specs.spec import Finding, Stage
+from specmgr.tuning.repairs import KnownMiscompiles, Repair, require_none
 
 Emit = Literal["configured", "embedded", "vmfb"]
 
@@ -52,6 +55,7 @@ def materialize(
 ) -> MaterializeResult:
     """Link the specs and apply them to the model. A flags file may stand in place of a spec.
 
+    A default that is known to give wrong results gets a repair, and any other such config is an error.
     `emit` picks the output: the IR once its dispatches are configured, the model as it was with the spec
     embedded, or the compiled module. `iree_remarks` asks IREE for its own remark on each dispatch.
     """
@@ -62,18 +66,20 @@ def materialize(
     if iree_remarks and REMARK_FLAG not in flags:
         flags += (REMARK_FLAG,)
     chosen = resolve_target(target, flags)
-    worker, _ = start_compiler(chosen, flags)
-    with worker:
-        result = worker.call(_materialize, model_source, sources, emit, chosen.name)
+    worker, chip = start_compiler(chosen, flags)
+    with worker, compiling([model_source.name]):
+        result = worker.call(_materialize, model_source, sources, emit, chosen.name, chip)
     if isinstance(model_source, ImportedModel) and model_source.archive:
         return replace(result, parameters=str(model_source.archive))
     return result
 
 
 def _materialize(
-    compiler: Compiler, model: Source, sources: Sequence[Source], emit: Emit, target: str
+    compiler: Compiler, model: Source, sources: Sequence[Source], emit: Emit, target: str, chip: Chip
 ) -> MaterializeResult:
     given = [read_spec(compiler, source) for source in sources]
+    for spec in given:
+        require_backend(spec, chip, target)
     specs = [spec for spec in given if spec.stage is Stage.TUNING]
     if emit == "embedded" and (others := [spec.stage for spec in given if spec.stage is not Stage.TUNING]):
         advice = f"leave it out, and give it to iree-compile with {others[0].flag}"
@@ -82,9 +88,14 @@ def _materialize(
     findings = link_findings(given)
     findings += preprocessing_findings(given, effects)
     findings += other_options(given, compiler.flags)
+    findings += (replace(found, severity="warning") for found in guarded_off(compiler, specs, chip))
     try:
+        known = KnownMiscompiles(compiler, module, chip)
+        specs, repairs = known.with_repairs(specs)
+        findings += (_added_repair(model, repair) for repair in repairs)
         choices = tuple(choice for choice, _ in configure_with(compiler, module, specs))
         diagnostics = tuple(sorted(compiler.diagnostics, key=lambda d: (d.file, d.line, d.column)))
+        require_none(model, known.among(module, choices))
         if emit == "vmfb":
             compiler.run(module, start="executable-configurations")
     except CompileError as error:
@@ -97,3 +108,8 @@ def _materialize(
         compiler.embed_spec(module, compiler.parse(linked.text()))
     output = compiler.vmfb(module) if emit == "vmfb" else module.get_asm(binary=True)
     return MaterializeResult(output, target, choices, tuple(findings), diagnostics)
+
+
+def _added_repair(model: Source, repair: Repair) -> Finding:
+    message = f"IREE's own config gives WRONG RESULTS for {repair.rule.note.text}, so the output has a repair"
+    return Finding("added-repair", "warning", model.name, 0, repair.rule.name, message)

@@ -7,8 +7,8 @@ import typer
 from typer import Option
 
 from specmgr.cli.arguments import OutputOption, SpecsArgument, VerboseOption, refuse_flags
-from specmgr.cli.printing import abridged, check_release, tell, write_output
-from specmgr.core.errors import counted, printable
+from specmgr.cli.printing import abridged, check_release, tell, warn, write_output
+from specmgr.core.errors import InputError, counted, printable
 from specmgr.core.files import check_output
 
 _MOST_NAMES = 8
@@ -30,7 +30,7 @@ def link(
 ) -> None:
     """Link specs into one. The first match wins, and a user's own config beats them all."""
     check_release()
-    from specmgr.commands.link import link
+    from specmgr.commands.link import compile_command, link
 
     refuse_flags(ctx, "put every spec before `--`")
     if output:
@@ -48,3 +48,8 @@ def link(
     merged = f", and merged {counted(result.merged, 'duplicate')}" if result.merged else ""
     rules = counted(result.rules, "rule")
     tell(printable(f"linked {rules}{chips} from {counted(len(specs), 'spec')}{merged}"))
+    if output and output.is_file():
+        try:
+            tell(printable(f"apply it with: {compile_command(result.text, output)}"))
+        except InputError as error:
+            warn(str(error))

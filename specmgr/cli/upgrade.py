@@ -8,7 +8,7 @@ import typer
 from typer import Option
 
 from specmgr.cli.arguments import OutputOption, SpecsArgument, VerboseOption
-from specmgr.cli.printing import check_release, tell, write_output
+from specmgr.cli.printing import abridged, check_release, tell, write_output
 from specmgr.core.errors import Diagnostic, InputError, Severity, SpecmgrError, counted, printable
 from specmgr.core.files import Source, check_output, write_atomically
 
@@ -21,6 +21,8 @@ _WORDS = {
     "unproved": "upgraded but unproved",
     "retune": "needs tuning again",
 }
+_UNMATCHED = "no match in the model"
+_MOST_NAMES = 8
 
 
 def upgrade(
@@ -62,6 +64,9 @@ def upgrade(
         _report(spec, drop_dead)
     if result.text is None:
         dead = [spec for spec in result.specs if spec.text is None]
+        if repairs := [f"@{r.name}" for s in dead for r in s.rules if r.repair and r.status == "retune"]:
+            cause = f"without {', '.join(repairs)} IREE's own config is wrong or does not compile"
+            raise SpecmgrError(printable(f"wrote nothing, since {cause}; tune the model again"))
         if hopeless := [s.file for s in dead if all(rule.status == "retune" for rule in s.rules)]:
             raise SpecmgrError(printable(f"wrote nothing: no rule of {', '.join(hopeless)} can be saved"))
         raise SpecmgrError("wrote nothing, since some rules need tuning again; --drop-dead writes the rest")
@@ -84,9 +89,13 @@ def _report(spec: "UpgradedSpec", drop_dead: bool) -> None:
     for rule in spec.rules:
         severity: Severity = "error" if rule.status == "retune" else "remark"
         words = _WORDS[rule.status]
-        if rule.status == "retune" and drop_dead:
+        if rule.status == "retune" and drop_dead and not rule.repair:
             severity, words = "warning", f"{words}, and is left out"
+        elif rule.unmatched:
+            severity, words = "warning", f"{words}, but {_UNMATCHED}"
         tell(Diagnostic(severity, printable(f"@{rule.name}: {words}: {rule.reason}"), file, rule.line, 1))
     counts: Counter[str] = Counter(rule.status for rule in spec.rules)
     tally = ", ".join(f"{counts[status]} {words}" for status, words in _WORDS.items() if status in counts)
+    if unmatched := [printable(f"@{rule.name}") for rule in spec.rules if rule.unmatched]:
+        tally += f"; {_UNMATCHED}: {abridged(unmatched, _MOST_NAMES)}"
     tell(f"{file}: {counted(len(spec.rules), 'rule')}: {tally}; changes: {', '.join(spec.changes) or 'none'}")

@@ -6,10 +6,10 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from specmgr.commands.release_check import require_working_release
-from specmgr.core.errors import CompileError, InputError, WorkerError, printable
+from specmgr.core.errors import CompileError, InputError, WorkerError, WorkerTimeoutError, printable
 from specmgr.core.files import Source, StrPath
 from specmgr.core.records import Flags
-from specmgr.core.worker import Worker
+from specmgr.core.worker import Worker, compiling
 from specmgr.devices import resolve_target
 from specmgr.iree.compiler import Compiler
 from specmgr.iree.flags import named_target
@@ -18,13 +18,17 @@ from specmgr.iree.target import Chip, Target, start_compiler
 from specmgr.model.open import open_model, parse_model
 from specmgr.specs.analysis import analyze
 from specmgr.specs.apply import Choice, configure_with, match_each_rule
-from specmgr.specs.build import is_flags_file, stale_paths, unpack_flags_files
+from specmgr.specs.build import flags_file_findings, is_flags_file, unpack_flags_files
 from specmgr.specs.lint.on_model import ModelMatches, preprocessing_findings
 from specmgr.specs.lint.results import CheckResult, RuleMatches, RuleUse, merged
-from specmgr.specs.lint.static import OwnRules, lint, other_options, shadowed
+from specmgr.specs.lint.static import OwnRules, guarded_off, lint, other_options, shadowed
 from specmgr.specs.preprocessing import lower_with
 from specmgr.specs.read import read_header, read_spec
 from specmgr.specs.spec import Finding, Origin, Rule, Spec, SpecError, Stage
+from specmgr.tuning.repairs import KnownMiscompiles, miscompile_finding
+
+# Where a model does not compile, each of its dispatches gets this share of the time limit to show if it is the cause.
+_DISPATCH_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -60,14 +64,14 @@ def check(
     given = [name for name in (target, *targets) if name]
     names = target_names(given or implied_targets(sources, flags) or (["auto"] if opened else []), flags)
     if not names:
-        with Worker(Compiler) as worker:
+        with Worker(Compiler) as worker, compiling(source.name for source in sources):
             results = [worker.call(inspect, sources, None, None, None, flags or None)[0]]
     else:
         cases = [CheckCase(sources, one, name, flags, names) for name in names for one in opened or [None]]
         results = check_cases(cases)
     files = [*filter(is_flags_file, specs), *(flag[1:] for flag in compiler_flags if flag.startswith("@"))]
-    stale, result = [found for file in files for found in stale_paths(file)], merged(results)
-    return replace(result, findings=(*stale, *result.findings))
+    of_files, result = [found for file in files for found in flags_file_findings(file)], merged(results)
+    return replace(result, findings=(*of_files, *result.findings))
 
 
 def target_names(targets: Sequence[str], flags: Flags = ()) -> list[str]:
@@ -137,11 +141,13 @@ def inspect(
         findings += (found for spec in specs for found in lint(spec, analyses, chip, names))
         by_stage = {stage: [spec for spec in specs if spec.stage is stage] for stage in Stage}
         findings += (found for own in by_stage.values() for found in shadowed(own, analyses))
+    if chip:
+        findings += guarded_off(compiler, specs, chip)
     if flags is not None:
         findings += other_options(specs, flags)
     applied: dict[Rule | None, list[str]] = defaultdict(list)
     choices = None
-    if model is not None:
+    if model is not None and chip:
         module, tuning = parse_model(compiler, model), by_stage[Stage.TUNING]
         effects = lower_with(compiler, module, specs)
         applied |= {rule: list(effect.dispatches) for rule, effect in effects.items()}
@@ -149,6 +155,7 @@ def inspect(
         findings += (f for f in preprocessing_findings(specs, effects) if (f.file, f.rule) not in hidden)
         try:
             outcome = configure_with(compiler, copy := module.clone(), tuning)
+            wrong = KnownMiscompiles(compiler, module, chip).among(copy, [choice for choice, _ in outcome])
             copy.erase()
             matches = match_each_rule(compiler, module, tuning)
         except CompileError as error:
@@ -157,6 +164,7 @@ def inspect(
             choices = [choice for choice, _ in outcome]
             for choice, rule in outcome:
                 applied[rule].append(choice.dispatch)
+            findings += (miscompile_finding(model, choice) for choice in wrong)
             findings += ModelMatches(module, tuning, analyses, outcome, matches).findings(findings)
     order = {source.name: index for index, source in reversed(list(enumerate(sources)))}
     findings.sort(key=lambda found: (order.get(found.file, len(sources)), found.line))
@@ -183,9 +191,12 @@ def compile_findings(
 
     def failure_with(specs: Sequence[Source], dispatch: str | None = None) -> str | None:
         try:
-            worker.call(_compile, model, specs, dispatch, own)
+            limit_s = _DISPATCH_SHARE * worker.timeout_s if dispatch else None
+            worker.call(_compile, model, specs, dispatch, own, timeout_s=limit_s)
         except CompileError as error:
             return error.first.message
+        except WorkerTimeoutError as error:
+            return f"the compiler hung: {error}"
         except WorkerError as error:
             return f"the compiler crashed: {error}"
         return None
@@ -205,7 +216,10 @@ def compile_findings(
 def _check_case(worker: Worker[Compiler], chip: Chip, case: CheckCase) -> CheckResult:
     other_targets = [name for name in case.all_targets if name != case.target]
     in_use = case.flags if case.model or case.flags else None
-    result, choices = worker.call(inspect, case.sources, case.model, chip, case.target, in_use, other_targets)
+    with compiling(source.name for source in ([case.model] if case.model else case.sources)):
+        result, choices = worker.call(
+            inspect, case.sources, case.model, chip, case.target, in_use, other_targets
+        )
     loaded = [spec for spec in case.sources if any(rule.file == spec.name for rule in result.rules)]
     if case.model is None or choices is None:
         return result

@@ -10,28 +10,33 @@ from typing import Any
 
 from specmgr.commands.release_check import require_working_release
 from specmgr.core.errors import InputError, SpecmgrError
-from specmgr.core.files import StrPath
+from specmgr.core.files import Source, StrPath
 from specmgr.core.ops import Kind
 from specmgr.core.records import IREE, Config, Dispatch, Flags
+from specmgr.core.worker import compiling
 from specmgr.generators import GENERATORS
 from specmgr.generators.base import TunedRule
+from specmgr.iree.compiler import Compiler
 from specmgr.iree.flags import codegen_flags, named_values, options_among, spelled, with_flags
+from specmgr.iree.quirks.miscompiles import has_known_miscompiles, is_miscompiled
 from specmgr.iree.release import COMPILER_VERSION
-from specmgr.iree.target import Chip, Target
+from specmgr.iree.target import Chip, Target, start_compiler
 from specmgr.measure.context import TuneContext, open_context, with_imported_data
 from specmgr.measure.model_bench import ModelBench, bisect
 from specmgr.model.extract import Lowering, Selection
-from specmgr.model.open import open_model
+from specmgr.model.open import dispatch_sources, open_model
 from specmgr.options import Options
+from specmgr.specs.apply import configure
 from specmgr.specs.build import read_flags
 from specmgr.specs.matcher import DispatchSignature, Matcher
+from specmgr.specs.read import read_spec
 from specmgr.specs.spec import RuleNote
 from specmgr.specs.unchecked import with_unchecked
 from specmgr.store import Store, StoredRun, config_key, latest_trials, named_store
 from specmgr.store.cache import Conditions, TrialCache
-from specmgr.tuning.advice import wrong_default_warnings
 from specmgr.tuning.output import Destination, check_outputs
 from specmgr.tuning.plan import match_dispatches
+from specmgr.tuning.repairs import KnownMiscompiles, Repair, require_none
 from specmgr.tuning.rules import emit_rules, expected_configs, gain_comment, spec_header
 from specmgr.tuning.task import first_and_count
 
@@ -292,7 +297,7 @@ def db_export(
             device=finder.product,
             dispatches=export.results(),
             warnings=(*warnings, NOT_TIMED) if spec else tuple(warnings),
-            failed=not spec and not any(history.tried for history in export.histories.values()),
+            failed=not export.knows_model,
         )
 
 
@@ -308,8 +313,13 @@ class _Export:
         self._dropped: list[str] = []
         self._groups = [group for pair in matched.items() for group in self._grouped(*pair)]
 
+        self._repairs: list[Repair] = []
+        self.knows_model = bool(self._groups) or any(history.tried for history in self.histories.values())
+
     def checked_spec(self) -> str | None:
-        """Compile the model with the rules, and do without those that break it."""
+        """Compile the model with the rules, do without those that break it, and leave no default that is wrong."""
+        if not self.knows_model:
+            return None
         if self._groups and (fault := self._fault(self._groups)):
             repairs = [group for group in self._groups if group.is_repair]
             if cause := self._fault(repairs):
@@ -320,17 +330,54 @@ class _Export:
                 self._groups.remove(group)
                 self._reasons |= {member.id: f"its rule was dropped: {cause}" for member in group.members}
                 self._dropped.append(f"the rule for {first_and_count(group.members)} was dropped: {cause}")
+        if has_known_miscompiles(self._context.chip):
+            self._add_known_repairs()
+        if bare := [d for d in self._wrong_defaults() if d.id not in self._covered()]:
+            raise SpecmgrError(
+                f"no spec was written, since IREE's own config for {first_and_count(bare)} gives WRONG RESULTS or "
+                "does not compile, and the store has no rule for it. Tune this model on a device"
+            )
         spec = self._spec(self._groups)
         return spec and with_unchecked(spec, "it was exported from a store, with no device")
 
+    def _add_known_repairs(self) -> None:
+        """Repair what the store has no rule for. That may be a dispatch which a run at these sizes never launches."""
+        context = self._context
+        worker, _ = start_compiler(context.target, context.flags)
+        with worker, compiling([context.source.name]):
+            self._repairs = worker.call(
+                _missing_repairs, context.source, context.chip, self._spec(self._groups)
+            )
+            worker.call(_require_right, context.source, context.chip, self._spec(self._groups))
+        if self._repairs and (fault := self._fault(self._groups)):
+            raise SpecmgrError(
+                f"no spec was written, since with the rules that repair wrong defaults, {fault}"
+            )
+
+    def _wrong_defaults(self) -> list[Dispatch]:
+        return [d for d in self._lowering.dispatches if d.id in self.histories and self._needs_repair(d)]
+
+    def _needs_repair(self, dispatch: Dispatch) -> bool:
+        known = is_miscompiled(dispatch, self._context.chip, dispatch.default)
+        return known or self.histories[dispatch.id].default_is_wrong
+
+    def _covered(self) -> set[str]:
+        return set(self._configs(self._groups))
+
+    def _configs(self, groups: Sequence[_Group]) -> dict[str, Config]:
+        """Return the config that the groups and the known repairs give each dispatch, by its id."""
+        sharing: list[_Group | Repair] = [*self._repairs, *groups]
+        return {member.id: one.rule.config for one in sharing for member in one.members}
+
     def results(self) -> tuple[ExportedDispatch, ...]:
-        groups = {member.id: group for group in self._groups for member in group.members}
+        sources = {key: found for group in self._groups for key, found in group.sources.items()}
+        covered = self._covered()
 
         def result(dispatch: Dispatch) -> ExportedDispatch:
-            own = ExportedDispatch(dispatch.name, dispatch.kind, dispatch.calls, dispatch.id in groups)
+            own = ExportedDispatch(dispatch.name, dispatch.kind, dispatch.calls, dispatch.id in covered)
             if not own.covered:
                 return replace(own, reason=self._reasons[dispatch.id])
-            found = groups[dispatch.id].sources.get(dispatch.id)
+            found = sources.get(dispatch.id)
             return (
                 replace(own, baseline_us=found.default_us, tuned_us=found.tuned_us, run=found.run)
                 if found
@@ -340,28 +387,15 @@ class _Export:
         return tuple(map(result, self._lowering.dispatches))
 
     def warnings(self) -> list[str]:
-        context = self._context
-        covered = {member.id for group in self._groups for member in group.members}
-        bare = [dispatch for dispatch in self._lowering.dispatches if dispatch.id not in covered]
-        wrong = [
-            d
-            for d in self._lowering.dispatches
-            if d.id in self.histories and self.histories[d.id].default_is_wrong
-        ]
         found = [*self._lowering.warnings, *self._dropped]
-        if repaired := [dispatch for dispatch in wrong if dispatch.id in covered]:
+        wrong = {d.name: d for d in (*self._wrong_defaults(), *(one.rule.dispatch for one in self._repairs))}
+        if wrong and self.knows_model:
             found.append(
-                f"DO NOT COMPILE THIS MODEL WITHOUT THE SPEC. IREE's own config for {first_and_count(repaired)} is "
-                "wrong or does not compile"
+                f"DO NOT COMPILE THIS MODEL WITHOUT THE SPEC. IREE's own config for "
+                f"{first_and_count([*wrong.values()])} is wrong or does not compile"
             )
-        if unrepaired := [dispatch for dispatch in wrong if dispatch.id not in covered]:
-            found.append(
-                f"IREE's own config for {first_and_count(unrepaired)} gives WRONG RESULTS or does not compile, and "
-                "the store has no rule for it. Tune this model on a device"
-            )
-        found += wrong_default_warnings([d for d in bare if d not in wrong], (), context.chip)
         if _UNKNOWN in self._reasons.values():
-            found += self._finder.hints(context.source.name)
+            found += self._finder.hints(self._context.source.name)
         return found
 
     def _grouped(self, matcher: Matcher, members: Sequence[Dispatch]) -> list[_Group]:
@@ -386,16 +420,33 @@ class _Export:
         for found in self.histories[members[0].id].configs if histories else ():
             if all(found.config in own for own in by_config):
                 sources = {key: own[found.config] for key, own in zip(histories, by_config, strict=True)}
-                return _Group(matcher, members, sources, any(h.default_is_wrong for h in histories.values()))
+                return _Group(matcher, members, sources, any(map(self._needs_repair, members)))
         return None
 
     def _spec(self, groups: Sequence[_Group]) -> str | None:
-        context, rules = self._context, [group.rule for group in groups]
+        context, rules = (
+            self._context,
+            [*(group.rule for group in groups), *(one.rule for one in self._repairs)],
+        )
         header = spec_header(context, context.own, self._finder.product)
         return emit_rules(rules, self._lowering.dispatches, context.chip, header)
 
     def _fault(self, groups: Sequence[_Group]) -> str | None:
         """Compile the model, and check that each dispatch gets its own rule's config and no other."""
-        context, configs = self._context, {m.id: group.rule.config for group in groups for m in group.members}
+        context, configs = self._context, self._configs(groups)
         expected = expected_configs(self._lowering.dispatches, context.chip, configs)
         return ModelBench(context).compile(context.own.with_spec(self._spec(groups)), expected).fault
+
+
+def _missing_repairs(compiler: Compiler, model: Source, chip: Chip, spec: str | None) -> list[Repair]:
+    known = KnownMiscompiles(compiler, dispatch_sources(compiler, model), chip)
+    return known.repairs([read_spec(compiler, source) for source in _sources(spec)])
+
+
+def _require_right(compiler: Compiler, model: Source, chip: Chip, spec: str | None) -> None:
+    known = KnownMiscompiles(compiler, module := dispatch_sources(compiler, model), chip)
+    require_none(model, known.among(module, configure(compiler, module, _sources(spec))))
+
+
+def _sources(spec: str | None) -> list[Source]:
+    return [Source("<exported>", spec.encode())] if spec else []

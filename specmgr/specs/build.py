@@ -4,6 +4,7 @@ import functools
 import itertools
 import os
 import re
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,9 +12,11 @@ from pathlib import Path
 from specmgr.core.files import Source, StrPath, is_same_file
 from specmgr.core.records import Flags
 from specmgr.iree import flags as iree
-from specmgr.iree.release import EMBED_SPEC_PASS, PASSES_FLAG
+from specmgr.iree.release import BUILT_IN_SPEC_FLAG, EMBED_SPEC_PASS, ONE_THREAD_FLAG, PASSES_FLAG
 from specmgr.specs.read import open_specs, stage_of
 from specmgr.specs.spec import FLAGS_SUFFIX, Finding, Stage
+
+NO_OPTIONS = "none"
 
 _EMBEDDING = re.compile(rf"""(?:, )?{EMBED_SPEC_PASS}{{tuning-spec-path=["'](.*)["']}}$""")
 
@@ -35,7 +38,7 @@ class Build:
     @functools.cached_property
     def _key(self) -> tuple[object, ...]:
         contents = (self.specs[stage].read() if stage in self.specs else None for stage in Stage)
-        return *sorted(iree.named_values(self.flags), key=lambda pair: pair[0]), *contents
+        return *sorted(_code_flags(self.flags), key=lambda pair: pair[0]), *contents
 
     @classmethod
     def of(cls, flags: Sequence[str]) -> "Build":
@@ -43,7 +46,7 @@ class Build:
         values, passes = dict(iree.named_values(flags)), iree.passes_in(flags)
         names = {stage: values.get(stage.flag) for stage in Stage} | {Stage.RANGES: iree.range_spec_in(flags)}
         if taken := [stage.flag for stage, name in names.items() if name]:
-            flags = iree.without_flags(flags, *taken)
+            flags = iree.without_flags(flags, *taken, *([ONE_THREAD_FLAG] if names[Stage.TUNING] else []))
         if embedding := _EMBEDDING.search(passes):
             names[Stage.TUNING] = embedding[1]
             flags = (*iree.without_flags(flags, PASSES_FLAG), *iree.passes_flag(passes[: embedding.start()]))
@@ -80,7 +83,7 @@ class Build:
     def added_to(self, other: "Build") -> "Build":
         """Return the flags and the specs that the other does not have."""
         theirs = iree.named_values(other.flags)
-        flags = iree.spelled(pair for pair in iree.named_values(self.flags) if pair not in theirs)
+        flags = iree.spelled(pair for pair in _code_flags(self.flags) if pair not in theirs)
         contents = {stage: spec.read() for stage, spec in other.specs.items()}
         return Build(
             flags, {stage: one for stage, one in self.specs.items() if one.read() != contents.get(stage)}
@@ -94,19 +97,50 @@ class Build:
         ).items():
             if stage is Stage.RANGES:
                 flags += (f"{stage.flag}=builtin.module({iree.transform_pass(path)})",)
-            elif stage is Stage.TUNING and "cuda" in iree.asked_backends(self.flags):
-                # On CUDA, IREE ignores the usual flag.
-                passes = iree.passes_flag(iree.passes_in(flags), iree.embedding_pass(path))
-                flags = iree.with_flags(flags, passes)
+            elif stage is Stage.TUNING:
+                flags = iree.with_flags(flags, _tuning_spec_flags(flags, path))
             else:
                 flags += (f"{stage.flag}={path}",)
         return flags
+
+
+def _code_flags(flags: Flags) -> list[tuple[str, str]]:
+    """Return the names and values of flags, but for the one that `naming` may add, which changes no code."""
+    return iree.named_values(iree.without_flags(flags, ONE_THREAD_FLAG))
+
+
+def _tuning_spec_flags(flags: Flags, path: StrPath) -> Flags:
+    """Return the flags that give IREE a tuning spec, which take the place of any with their names among `flags`.
+
+    IREE ignores its usual flag on CUDA, and elsewhere threads that read the spec can deadlock. A pass that embeds
+    the spec has neither fault. Where it cannot be used, the compiler has to do with one thread.
+    """
+    on_cuda = "cuda" in iree.asked_backends(flags)
+    if on_cuda or (iree.fits_a_pass_option(path) and not _hides_embedded_spec(flags)):
+        return iree.passes_flag(iree.passes_in(flags), iree.embedding_pass(path))
+    return f"{Stage.TUNING.flag}={path}", ONE_THREAD_FLAG
+
+
+def _hides_embedded_spec(flags: Flags) -> bool:
+    """Whether the flags may enable IREE's built-in spec for AMD, which then replaces one that is embedded."""
+    value = dict(iree.named_values(flags)).get(f"--{BUILT_IN_SPEC_FLAG}", "false")
+    return value.lower() not in ("false", "0") and iree.asked_backends(flags).keys().isdisjoint(
+        {"cpu", "cuda"}
+    )
 
 
 def flags_file_text(flags: Flags) -> str:
     """Put each flag on a line. LLVM allows no comment, and reads only double quotes as a shell does."""
     escaped = (re.sub(r'["\\]', r"\\\g<0>", flag) for flag in flags)
     return "".join(f'"{flag}"\n' if re.search(r"[\s'\\]", flag) else f"{flag}\n" for flag in escaped)
+
+
+def flags_in(options: str) -> Flags:
+    """Read the field `options` of a spec's header."""
+    try:
+        return () if options == NO_OPTIONS else tuple(shlex.split(options))
+    except ValueError:  # The header was edited.
+        return tuple(options.split())
 
 
 def flags_path(spec: Path) -> Path:
@@ -124,9 +158,17 @@ def is_flags_file(path: StrPath) -> bool:
     return Path(path).suffix == FLAGS_SUFFIX
 
 
-def stale_paths(file: StrPath) -> Iterator[Finding]:
-    """Find the paths in a flags file with which `iree-compile` would miss the build's spec, from any folder."""
-    for spec in Build.of(iree.expanded_flags([f"@{os.fspath(file)}"])).specs.values():
+def flags_file_findings(file: StrPath) -> Iterator[Finding]:
+    """Find the ways in which `iree-compile` would ignore a flags file's specs, or miss them from any folder."""
+    build = Build.of(flags := iree.expanded_flags([f"@{os.fspath(file)}"]))
+    if build.spec:
+        by_flag = Stage.TUNING.flag in dict(iree.named_values(flags))
+        embedded = _EMBEDDING.search(iree.passes_in(flags)) and not _hides_embedded_spec(flags)
+        if not (embedded or (by_flag and "cuda" not in iree.asked_backends(flags))):
+            right = " ".join(_tuning_spec_flags(build.flags, build.spec.name))
+            message = f"with these flags, iree-compile ignores {build.spec.name}; name it with {right}"
+            yield Finding("ignored-spec", "error", os.fspath(file), 0, None, message)
+    for spec in build.specs.values():
         found = _located(spec.name, Path(file))
         if not any(is_same_file(path, found) for path in _readings(spec.name, Path(file))):
             message = (

@@ -81,7 +81,7 @@ def _sizes(sizes: str | Sizes) -> str:
 
 
 def _of_dispatch(signature: DispatchSignature) -> tuple[Kind, str]:
-    kinds = list(map(_kind_of, signature.ops))
+    kinds = list(map(kind_of, signature.ops))
     reducing = (index for index, kind in enumerate(kinds) if kind not in ("elementwise", "other"))
     root = next(reducing, len(kinds) - 1) if signature.root is None else signature.root
     op = signature.ops[root]
@@ -91,7 +91,8 @@ def _of_dispatch(signature: DispatchSignature) -> tuple[Kind, str]:
     return kinds[root], f"{label} {types}" + (f" fused with {others} more" if others > 0 else "")
 
 
-def _kind_of(op: OpSignature) -> Kind:
+def kind_of(op: OpSignature) -> Kind:
+    """Tell an op's kind from what a matcher knows of it. This needs a current MLIR context."""
     if named := _kind_by_name(op.name):
         return named
     attributes: Any = ir.DictAttr(ir.Attribute.parse(f"{{{op.attributes}}}"))

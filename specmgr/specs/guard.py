@@ -5,14 +5,14 @@ from typing import Any
 
 from specmgr.iree.ir.mlir import ANY_OP, attribute, ir, quoted, top_level_ops
 from specmgr.iree.release import MICROKERNEL, OP_GUARD
-from specmgr.iree.target.attributes import not_on_checks
+from specmgr.iree.target.attributes import target_checks
 from specmgr.specs.spec import Rule, Spec, Symbol, reachable
 from specmgr.specs.write import sequence
 
 DISPATCH_GUARD_NAME = "dispatch_has_no_config"
 
-NOT_ON = "specmgr.not_on"
-"""The attribute that marks a target guard, and names its chip or back end."""
+NOT_ON, ONLY_ON = TARGET_MARKS = ("specmgr.not_on", "specmgr.only_on")
+"""The attributes that mark a target guard, and name the chips or back ends that it fails on, or alone passes on."""
 
 PROPAGATE = 1
 """The `failure_propagation_mode` of an include whose failure is its caller's."""
@@ -25,21 +25,50 @@ _DISPATCH_GUARD_OPS = [
 
 @dataclass(frozen=True)
 class TargetGuard:
-    """A sequence that fails on one chip or back end."""
+    """A sequence that fails on some chips or back ends, or with the mark `ONLY_ON`, on all but those."""
 
-    target: str
+    mark: str
+    targets: tuple[str, ...]
     conditions: tuple[str, ...]
-    """The attributes that a variant has on that target."""
+    """The attributes that a variant has on one of those targets."""
+
+    @property
+    def name(self) -> str:
+        return ("is_" if self.mark == ONLY_ON else "is_not_") + "_or_".join(self.targets)
 
     def text(self, handle: str, name: str) -> str:
-        mark = f"{NOT_ON} = {quoted(self.target)}"
-        return sequence(name, not_on_checks(self.conditions, handle), {"%arg0": handle}, attributes=mark)
+        checks = target_checks(self.conditions, handle, wanted=self.mark == ONLY_ON)
+        return sequence(
+            name, checks, {"%arg0": handle}, attributes=f"{self.mark} = {quoted(' '.join(self.targets))}"
+        )
+
+
+def is_target_guard(symbol: Symbol) -> bool:
+    return any(mark in symbol.op.attributes for mark in TARGET_MARKS)
 
 
 def not_on(rule: Rule) -> frozenset[str]:
     """Return the chips and back ends that a rule's target guards keep it off."""
-    marks = (attribute(used.op, NOT_ON) for used in rule.matcher.uses.values())
-    return frozenset(mark.value for mark in marks if isinstance(mark, ir.StringAttr))
+    return _marked_targets(rule, NOT_ON)
+
+
+def only_on(rule: Rule) -> frozenset[str]:
+    """Return the chips and back ends that a rule's target guard keeps it to, if it has such a guard."""
+    return _marked_targets(rule, ONLY_ON)
+
+
+def known_targets(rule: Rule) -> list[Any]:
+    """Return the target attributes on which such a guard lets the rule apply."""
+    guards = (used for used in rule.matcher.uses.values() if ONLY_ON in used.op.attributes)
+    wanted = (attribute(op, "op_attrs") for guard in guards for op in guard.ops)
+    return [attributes["target"] for attributes in wanted if attributes and "target" in attributes]
+
+
+def _marked_targets(rule: Rule, mark: str) -> frozenset[str]:
+    values = (attribute(used.op, mark) for used in rule.matcher.uses.values())
+    return frozenset(
+        name for value in values if isinstance(value, ir.StringAttr) for name in value.value.split()
+    )
 
 
 def dispatch_guard(handle: str = ANY_OP, name: str = DISPATCH_GUARD_NAME) -> str:

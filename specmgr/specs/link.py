@@ -226,8 +226,8 @@ class Linker:
                 guard.add_include(matcher, helper)
         if spec.stage is Stage.TUNING:
             for own in self._target_guards(rule):
-                if (key := (own.target, handle)) not in self._guard_names:
-                    self._guard_names[key] = self._define(f"is_not_{own.target}", own.text(handle, _SELF))
+                if (key := (own.name, handle)) not in self._guard_names:
+                    self._guard_names[key] = self._define(own.name, own.text(handle, _SELF))
                 guard.add_include(matcher, self._guard_names[key])
         text = _printed(matcher)
         linked = self._rule_by_content.get(content := (text, action))

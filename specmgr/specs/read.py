@@ -145,11 +145,11 @@ def _symbols(file: str, module: Any, scope: SymbolPath, lines: list[str]) -> Ite
         elif not named:
             raise _entry_error(file, line, f"IREE never runs this {op.name}; put it in a named sequence")
         else:
-            comment = _comment_above(lines, line) if place == file else ()
+            comment = comment_above(lines, line) if place == file else ()
             yield Symbol((*scope, symbol_name(op)), op, line, comment)
 
 
-def _comment_above(lines: list[str], line: int) -> tuple[str, ...]:
+def comment_above(lines: list[str], line: int) -> tuple[str, ...]:
     first = last = min(line, len(lines)) - 1
     while first > 0 and lines[first - 1].lstrip().startswith("//"):
         first -= 1

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from specmgr.api import InputError, Options, Timing, check, db_export, db_prune, show
+from specmgr.api import InputError, Options, SpecmgrError, Timing, check, db_export, db_prune, show
 from specmgr.core.records import DEFAULT, Baseline, DeviceInfo, Trial
 from specmgr.generators.rules import Candidate
 from specmgr.iree.release import SPEC_PATH_FLAG
@@ -21,9 +21,11 @@ from specmgr.store.run_log import Winner
 from support.models import elementwise, matmul, matmul_then, read, tasks, write
 from support.runs import KERNEL, configured, spec_with
 from support.spec_kit import compiler
+from support.special_models import pointwise_convolution
 from support.stored_runs import begin_run
 
 PLAIN, SCALED = matmul(name="plain"), matmul_then("mulf", name="scaled")
+MARK = "// unchecked: it was exported from a store, with no device\n"
 
 
 def config_with(text, threads):
@@ -33,11 +35,12 @@ def config_with(text, threads):
 
 def store_run(db, text, config, *, tuned_us=50.0, validated=True, repaired=False, status="ok", **setup):
     """Add a run of a model with one dispatch. With no `tuned_us`, its config is a repair that won no race."""
-    [dispatch], target = read(text).dispatches, Target.parse("gfx942")
+    name = setup.pop("target", "gfx942")
+    [dispatch], target = read(text, name).dispatches, Target.parse(name)
     dispatch = replace(dispatch, baseline=Baseline(reason="it is wrong" if repaired else None))
-    device = DeviceInfo("Instinct MI300X", "gfx942", 2**30, 304)
+    device = DeviceInfo("Instinct MI300X", name, 2**30, 304)
     conditions = Conditions.of(
-        target, compiler()[1], (*target.flags, *setup.pop("flags", ())), device, Timing()
+        target, compiler(name)[1], (*target.flags, *setup.pop("flags", ())), device, Timing()
     )
     with Store(db) as store:
         cache = TrialCache(store, replace(conditions, setup={**conditions.setup, **setup}), Options())
@@ -49,7 +52,7 @@ def store_run(db, text, config, *, tuned_us=50.0, validated=True, repaired=False
         in_spec = validated and config != DEFAULT
         outcome = DispatchResult(dispatch.name, dispatch.kind, 1, "improved" if in_spec else "kept_default")
         outcomes = (replace(outcome, config=config.text if in_spec else None),)
-        header = ("spec.mlir" if in_spec else None, None, "gfx942", device.product, 1.0)
+        header = ("spec.mlir" if in_spec else None, None, name, device.product, 1.0)
         log.end(TuneResult(*header, SearchResult("", ""), ModelResult(), outcomes), None)
 
 
@@ -113,12 +116,24 @@ def test_a_rule_lands_only_on_dispatches_that_its_config_was_confirmed_on(
 def test_a_wrong_default_gets_its_repair_and_not_a_config_that_agreed_with_it(db, export):
     store_run(db, PLAIN, config_with(PLAIN, 64), tuned_us=1.0)
     store_run(db, PLAIN, DEFAULT, tuned_us=None, repaired=True)
-    result = export(PLAIN)
-    assert result.spec is None and "WRONG RESULTS" in result.warnings[0]
+    with pytest.raises(SpecmgrError, match=r"no spec was written.*WRONG RESULTS"):
+        export(PLAIN)
     store_run(db, PLAIN, config_with(PLAIN, 128), tuned_us=None, repaired=True, device="Instinct MI308X")
     result = export(PLAIN, device="mi300x")
     assert threads_of(result) == [128] and show([result.spec]).rules[0].repair
     assert result.warnings[0].startswith("DO NOT COMPILE THIS MODEL WITHOUT THE SPEC")
+
+
+@pytest.mark.slow
+def test_a_known_miscompile_that_the_store_has_no_rule_for_is_repaired(db, export, tmp_path):
+    store_run(db, elementwise(), DEFAULT, tuned_us=None, target="sm_80")
+    result = export(pointwise_convolution() + elementwise(name="known"), "sm_80")
+    assert [rule.repair for rule in show([result.spec]).rules] == [True]
+    assert [one.kind for one in result.dispatches if one.covered] == ["contraction"]
+    assert result.warnings[0].startswith("DO NOT COMPILE THIS MODEL WITHOUT THE SPEC")
+    assert [found.code for found in check([result.spec], model=tmp_path / "model.mlir").findings] == [
+        "unchecked"
+    ]
 
 
 @pytest.mark.slow
@@ -178,7 +193,7 @@ def test_an_export_from_a_colleague_s_store_is_the_spec_that_they_tuned(hip, run
     assert "not covered" in missed.stdout and "`-- --iree-opt-level=O3`" in missed.stderr
     done = cli("db", "export", "model.mlir", "--target", "gfx942", "--", *flags)
     assert "covers 1 of 1" in done.stdout and "not run or timed" in done.stderr
-    assert db.with_name("model.spec.mlir").read_text() == tuned
+    assert db.with_name("model.spec.mlir").read_text().replace(MARK, "") == tuned
 
 
 @pytest.mark.slow
@@ -190,6 +205,6 @@ def test_the_kernels_of_a_specialized_dispatch_get_the_rules_that_tune_wrote(hip
     sizes = ["512x256", "1024x256"]
     tuned = run_tune(text, sizes=sizes, knobs=["threads=512"], trials=3)
     result = export(text, sizes=sizes)
-    assert Path(result.spec).read_text() == Path(tuned.spec).read_text()
+    assert Path(result.spec).read_text().replace(MARK, "") == Path(tuned.spec).read_text()
     # The first rule keeps the second off the kernel for few rows, which was not tuned.
     assert [rule.at for rule in show([result.spec]).rules] == [None, "512x256xf16 and 1024x256xf16"]

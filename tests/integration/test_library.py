@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from specmgr.api import check, upgrade
+from specmgr.api import check, materialize, upgrade
 from specmgr.commands.link import link_library
 from specmgr.commands.show import diff_sources, show_sources
 from specmgr.commands.upgrade.draft import write_draft
@@ -20,6 +20,7 @@ from support import models
 from support.spec_kit import (
     ENTRY_FORMS,
     EXAMPLES,
+    MODEL,
     OP,
     conditions,
     config,
@@ -87,10 +88,23 @@ def test_each_chip_gets_only_its_own_rules_from_one_library(link):
     assert link(library.text).text == library.text
 
 
+@pytest.mark.slow
+def test_a_chip_that_the_guards_do_not_know_gets_only_the_repairs(link, tmp_path):
+    repair = tuned_for("gfx942", f"\n// main: {REPAIR_NOTE}" + rule("turned", 512, 32, transposed=True))
+    library = link(GFX950, MI300X, repair).text
+    assert tiles(library, "gfx90a") == {"rows_512_transposed": 32} | USER
+    assert tiles(library, "gfx950") == {"rows_512": 128, "rows_1024": 128} | USER
+    path, flags = models.write(tmp_path, library), ["--iree-rocm-waves-per-eu=3"]
+    choices = materialize(MODEL, [path], target="gfx942", compiler_flags=flags).choices
+    assert {choice.rule for choice in choices} == {None, "turned"}
+    [found] = check([path], target="gfx942", compiler_flags=flags).findings
+    assert (found.code, found.severity) == ("ignored-spec", "error") and "--target gfx942" in found.message
+
+
 def test_back_ends_are_told_apart_with_no_warning_and_one_chip_needs_no_guard(link):
     assert not link(SM_80, MI300X).findings
     one_chip = link(MI300X, tuned_for("gfx942", rule("tall", 1024, 64)), ANY_CHIP)
-    assert "is_not_" not in one_chip.text and one_chip.chips == ()
+    assert "@is_" not in one_chip.text and one_chip.chips == ()
 
 
 def test_a_chip_is_known_under_the_options_that_its_rules_were_tuned_with(link):
@@ -121,7 +135,7 @@ def test_a_library_splits_into_what_was_linked(link, diff, worker, form):
         part = link(library, target=target)
         changes = diff(original, part.text)
         assert (changes.added, changes.removed, changes.changed) == ((), (), ())
-        assert "is_not_" not in part.text and part.rules + len(part.left_out) == 4
+        assert "@is_" not in part.text and part.rules + len(part.left_out) == 4
 
 
 def test_upgrade_writes_the_guards_of_another_release_again(link, worker, show):
@@ -176,11 +190,18 @@ def test_drop_removes_rules_by_name(link, show, glob, left):
     assert ("no-rules" in [found.code for found in linked.findings]) == (not left)
 
 
-def test_drop_refuses_a_misspelt_name_and_warns_of_a_repair(link):
+def test_drop_refuses_a_misspelt_name_and_keeps_a_repair_that_no_other_replaces(link, show):
     with pytest.raises(InputError, match="'wdie' matches no rule"):
         link(MI300X, drop=["wide", "wdie"])
     repair = spec(f"\n// main: {REPAIR_NOTE}" + rule("wide", 512, 64), rule("tall", 1024, 64))
-    assert [found.code for found in link(repair, drop=["wide"]).findings] == ["dropped-repair"]
+    linked = link(repair, drop=["*"])
+    assert [one.name for one in show(linked.text)] == ["wide"] and [one.name for one in linked.left_out] == [
+        "tall"
+    ]
+    assert [found.code for found in linked.findings] == ["kept-repair"]
+    for rows, left in ((512, ["new"]), (1024, ["wide", "new"])):
+        newer = spec(f"\n// main: {REPAIR_NOTE}" + rule("new", rows, 32))
+        assert [one.name for one in show(link(repair, newer, drop=["spec0.mlir:*"]).text)] == left
 
 
 def test_check_takes_a_library_for_one_of_its_chips(link, tmp_path):

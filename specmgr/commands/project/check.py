@@ -12,7 +12,7 @@ from specmgr.core.files import Source, StrPath
 from specmgr.core.records import Flags
 from specmgr.iree.flags import expanded_flags, named_target, with_flags
 from specmgr.model.open import open_model
-from specmgr.specs.build import Build, stale_paths, unpack_flags_files
+from specmgr.specs.build import Build, flags_file_findings, unpack_flags_files
 from specmgr.specs.lint.results import IDLE_CODES, CheckResult, RuleMatches, merged
 from specmgr.specs.spec import Finding
 
@@ -60,7 +60,7 @@ def check_project(
             else:
                 builds = _builds(project, model, target, compiler_flags)
                 if file := model.flags_file(target):
-                    of_files += stale_paths(file)
+                    of_files += flags_file_findings(file)
             if not builds and model.needs_spec:
                 of_files.append(_missing_spec(project, model, target))
             # With no target named, each spec is checked for the one in its header, or else for the output's.

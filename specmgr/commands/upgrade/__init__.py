@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from specmgr.commands.check import compile_findings, inspect
@@ -13,14 +13,15 @@ from specmgr.commands.upgrade.verify import RuleTestResult, run_rule_tests
 from specmgr.core.errors import SpecmgrError, printable
 from specmgr.core.files import Source, StrPath
 from specmgr.core.records import Flags
-from specmgr.core.worker import Worker
+from specmgr.core.worker import Worker, compiling
 from specmgr.devices import resolve_target
 from specmgr.iree.compiler import Compiler
 from specmgr.iree.flags import checked_flags, named_target
 from specmgr.iree.target import Target, start_compiler
 from specmgr.model.open import open_model
 from specmgr.specs.link import link_sources
-from specmgr.specs.read import open_specs, read_header, spec_text
+from specmgr.specs.read import comment_above, open_specs, read_header, spec_text
+from specmgr.specs.spec import RuleNote
 
 __all__ = ["RuleReport", "UpgradeResult", "UpgradedSpec", "upgrade"]
 
@@ -40,6 +41,10 @@ class RuleReport:
     """`proved` and `unproved` are for rules that changed. `retune` means that the rule cannot be saved."""
     proved: bool
     reason: str
+    unmatched: bool = False
+    """Whether it applies to nothing in the model, if there is one."""
+    repair: bool = False
+    """Whether IREE's own config is wrong without it, so that `drop_dead` cannot leave it out."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +54,7 @@ class UpgradedSpec:
     file: str
     original: str
     text: str | None
-    """None if a rule cannot be saved and `drop_dead` is off, or if no rule is left."""
+    """None if a rule cannot be saved and `drop_dead` is off, if that rule is a repair, or if no rule is left."""
     changes: tuple[str, ...]
     rules: tuple[RuleReport, ...]
 
@@ -78,6 +83,8 @@ class _Upgrading:
     original: str
     draft: Draft
     results: dict[str, RuleTestResult]
+    unmatched: set[str] = field(default_factory=set)
+    """The rules that apply to nothing in the model."""
 
     def surviving(self) -> str | None:
         """Return the draft without its dead rules, and without the variants that did not pass."""
@@ -115,7 +122,7 @@ def upgrade(
     chosen = resolve_target(target, flags) if target else None
     if chosen:
         start_compiler(chosen, flags)[0].close()  # A wrong name should fail even if no rule needs it.
-    with Worker(Compiler) as worker:
+    with Worker(Compiler) as worker, compiling(one.name for one in (*sources, model_source) if one):
         works = [_drafted(worker, source) for source in sources]
         tests = {
             (index, rule.name): (rule.test, _target(work.source, rule.test.implied, chosen))
@@ -173,6 +180,7 @@ def _test_on_model(work: _Upgrading, model: Source, target: Target, flags: Flags
             if text == work.surviving():
                 for rule in result.rules:
                     work.results[rule.name] = _with_model(work.results[rule.name], rule.matches or (), model)
+                work.unmatched = {rule.name for rule in result.rules if not rule.matches}
                 return
 
 
@@ -194,8 +202,14 @@ def _report(work: _Upgrading, drop_dead: bool) -> UpgradedSpec:
         block = before.by_name.get(f"@{name}") or before.by_name.get(name)
         return block.line if block else 0
 
-    dead = work.draft.dead.items()
-    reports = [RuleReport(name, line(name), "other", "retune", False, why) for name, why in dead]
+    def is_repair(name: str) -> bool:
+        return RuleNote.read(comment_above(lines, line(name))).repair
+
+    dead, lines = work.draft.dead.items(), before.text.text.split("\n")
+    reports = [
+        RuleReport(name, line(name), "other", "retune", False, why, repair=is_repair(name))
+        for name, why in dead
+    ]
     variants = {rule.variant_of: rule for rule in work.draft.rules if rule.variant_of}
     for rule in (rule for rule in work.draft.rules if not rule.variant_of):
         tested = work.results[rule.name]
@@ -206,8 +220,16 @@ def _report(work: _Upgrading, drop_dead: bool) -> UpgradedSpec:
         if (variant := variants.get(rule.name)) and status != "retune":
             added = f"added @{variant.name}" if work.keeps(variant) else "could not add a rule"
             reason += f"; {added} for collapsed batch dimensions: {_explanation(work.results[variant.name])}"
-        reports.append(RuleReport(rule.name, line(rule.name), rule.kind, status, proved, reason))
-    text = work.surviving() if drop_dead or all(report.status != "retune" for report in reports) else None
+        unmatched = work.unmatched >= {
+            rule.name,
+            *([variant.name] if variant and work.keeps(variant) else []),
+        }
+        report = RuleReport(
+            rule.name, line(rule.name), rule.kind, status, proved, reason, unmatched, is_repair(rule.name)
+        )
+        reports.append(report)
+    lost = [report for report in reports if report.status == "retune"]
+    text = None if any(report.repair or not drop_dead for report in lost) else work.surviving()
     if text is not None and "\r\n" in work.original:
         text = work.original if text == before.text.text else text.replace("\n", "\r\n")
     reports.sort(key=lambda report: report.line)

@@ -7,9 +7,13 @@ from specmgr.core.records import Config, Dispatch, tiles
 from specmgr.iree.target import Chip
 
 
+def has_known_miscompiles(chip: Chip) -> bool:
+    return chip.backend == "cuda"
+
+
 def is_miscompiled(dispatch: Dispatch, chip: Chip, config: Config) -> bool:
     wrong = _misplaces_results(dispatch, chip, config) or _reads_garbage(dispatch, config)
-    return wrong and chip.backend == "cuda"
+    return wrong and has_known_miscompiles(chip)
 
 
 def _misplaces_results(dispatch: Dispatch, chip: Chip, config: Config) -> bool:

@@ -102,8 +102,11 @@ def target_conditions(name: str, products: Iterable[str], options: Iterable[Flag
     return [f"target = {text}" for text in dict.fromkeys(found) if text]
 
 
-def not_on_checks(conditions: Sequence[str], handle: str) -> list[str]:
-    """Print ops that fail if the variant around `%arg0` has one of these attributes. They pass where it has none."""
+def target_checks(conditions: Sequence[str], handle: str, wanted: bool) -> list[str]:
+    """Print ops that fail if the variant around `%arg0` has one of these attributes or, if one is `wanted`, none.
+
+    They pass on an op that is in no variant.
+    """
     lines = [
         f'%0 = transform.get_parent_op %arg0 <allow_empty_results, op_name = "{_VARIANT}"> : ({handle}) -> {ANY_OP}',
         f"transform.foreach %0 : {ANY_OP} {{",
@@ -112,7 +115,15 @@ def not_on_checks(conditions: Sequence[str], handle: str) -> list[str]:
     for number, condition in enumerate(conditions, 1):
         match = f'transform.structured.match ops{{["{_VARIANT}"]}} attributes {{{condition}}} in %arg1'
         lines.append(f"  %{number} = {match} : ({ANY_OP}) -> {ANY_OP}")
-        lines.append(f"  transform.match.operation_empty %{number} : {ANY_OP}")
+        if not wanted:
+            lines.append(f"  transform.match.operation_empty %{number} : {ANY_OP}")
+    if wanted and not conditions:  # This IREE does not know the chip, so no variant can be for it.
+        lines.append(f"  transform.match.operation_empty %arg1 : {ANY_OP}")
+    elif wanted:
+        found = ", ".join(f"%{number}" for number in range(1, len(conditions) + 1))
+        lines.append(f"  %found = transform.merge_handles deduplicate {found} : {ANY_OP}")
+        split = "transform.split_handle %found pass_through_empty_handle = false"
+        lines.append(f"  %variant = {split} : ({ANY_OP}) -> {ANY_OP}")
     return [*lines, "}"]
 
 

@@ -1,24 +1,28 @@
 """Find the rules that do nothing on a model, and the dispatches in which rules match two ops."""
 
+import functools
+import itertools
+import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from specmgr.core.ops import Op
+from specmgr.core.ops import Kind, Op
 from specmgr.iree.ir.executables import dispatch_functions
 from specmgr.iree.ir.mlir import file_position, symbol_name
 from specmgr.iree.ir.ops import compute_ops, describe
 from specmgr.iree.release import CONFIG_ANNOTATIONS
 from specmgr.specs import guard
 from specmgr.specs.apply import Choice
+from specmgr.specs.describe import describe_matcher, kind_of
 from specmgr.specs.lint.config_faults import Fault
 from specmgr.specs.lint.static import Analyses, finding, shadowed_by
-from specmgr.specs.matcher import traits_of
+from specmgr.specs.matcher import Matcher, OpSignature
 from specmgr.specs.preprocessing import RuleEffect
 from specmgr.specs.spec import Finding, Rule, Spec
 
-_NO_OP_NEAR = (2,)
+_NO_OP_NEAR = (sys.maxsize,)
 
 
 @dataclass(frozen=True)
@@ -28,7 +32,7 @@ class UnmatchedFinding(Finding):
     nearest: str = ""
     """The end of the message, which names the nearest dispatch."""
     distance: tuple[int, ...] = _NO_OP_NEAR
-    """Whether the nearest op is of another kind, in how many ways it differs, and whether the user configured it."""
+    """In how many ways the nearest op differs, and whether the user configured it."""
 
 
 @dataclass
@@ -46,6 +50,12 @@ class ModelMatches:
         self._chosen = {choice.dispatch: (choice, rule) for choice, rule in self.outcome}
         ops = ((symbol_name(f), op) for f in dispatch_functions(self.module) for op in compute_ops(f))
         self._ops = [(name, describe(op)) for name, op in ops if op.name != "linalg.fill"]
+
+    @functools.cached_property
+    def _kinds(self) -> list[tuple[Kind, Kind]]:
+        """Each op's kind, and the kind that it seems to have in a matcher for its whole dispatch."""
+        with self.module.context:
+            return [(op.kind, kind_of(OpSignature.of(op))) for _, op in self._ops]
 
     def findings(self, known: Sequence[Finding]) -> list[Finding]:
         told = {(found.file, found.line) for found in known if found.code == "shadowed"}
@@ -70,27 +80,34 @@ class ModelMatches:
 
     def _unmatched(self, spec: Spec, rule: Rule) -> Finding:
         """Report a rule that matches nothing, with the op that comes nearest to matching."""
-        if (analysis := self.analyses[rule]) is None or not self._ops:
-            return _no_match(spec, rule)
-        kind = analysis.matcher.traits.get("kind")
+        analysis = self.analyses[rule]
+        with self.module.context:
+            kind = describe_matcher(analysis.matcher)[0] if analysis else "other"
+        alike = [
+            pair for pair, kinds in zip(self._ops, self._kinds, strict=True) if kind in ("other", *kinds)
+        ]
+        if not alike:
+            return _no_match(spec, rule, f", which has no {kind} op as a spec sees it" if self._ops else "")
+        bare = [pair for pair in alike if self._chosen[pair[0]][0].chosen_by == "heuristics"]
+        # The op that a repair was written for may have changed only in its sizes, and then be as wrong as before.
+        needed = rule.note.repair and bool(bare)
+        if analysis is None:
+            return _no_match(spec, rule, needed=needed)
+        matcher = analysis.matcher
 
-        def distance(candidate: tuple[str, Op]) -> tuple[bool, int, bool]:
+        def distance(candidate: tuple[str, Op]) -> tuple[int, bool]:
             name, op = candidate
-            by_user = self._chosen[name][0].chosen_by == "user"
-            other_kind = kind not in (None, traits_of(op).get("kind"))
-            return other_kind, len(analysis.matcher.differences(op)), by_user
+            return len(_differences(matcher, op)), self._chosen[name][0].chosen_by == "user"
 
-        name, op = nearest = min(self._ops, key=distance)
-        other_kind, _, by_user = least = distance(nearest)
-        if other_kind:
-            return _no_match(spec, rule, f", which has no {kind} op as a spec sees it", least)
-        if differences := analysis.matcher.differences(op):
+        name, op = nearest = min(bare if needed else alike, key=distance)
+        _, by_user = least = distance(nearest)
+        if differences := _differences(matcher, op):
             reason = f"where {'; '.join(differences[:3])}"
         elif by_user:
             reason = "which has the user's own config"
         else:
             reason = "which fails a check other than those on names, types, maps and sizes"
-        return _no_match(spec, rule, f"; nearest is {name}, {reason}", least)
+        return _no_match(spec, rule, f"; nearest is {name}, {reason}", least, needed)
 
     def _double_matches(self) -> Iterator[Finding]:
         first_rule: dict[str, dict[Any, Rule]] = defaultdict(dict)
@@ -124,7 +141,29 @@ def preprocessing_findings(specs: Sequence[Spec], effects: Mapping[Rule, RuleEff
                 yield _no_match(spec, rule)
 
 
-def _no_match(spec: Spec, rule: Rule, nearest: str = "", distance: tuple[int, ...] = _NO_OP_NEAR) -> Finding:
+def _differences(matcher: Matcher, op: Op) -> list[str]:
+    """Say how an op differs from what a matcher asks for. One for a whole dispatch is compared by its likest op."""
+    if not matcher.dispatch:
+        return matcher.differences(op)
+    own, (ops, root) = OpSignature.of(op), (matcher.dispatch.ops, matcher.dispatch.root)
+
+    def from_op(wanted: OpSignature) -> list[str]:
+        found = [f"op is {own.name}, not {wanted.name}"] if own.name != wanted.name else []
+        for index, (given, kind) in enumerate(
+            itertools.zip_longest(own.types, wanted.types, fillvalue="absent")
+        ):
+            found += [f"operand {index} is {given}, not {kind}"] if given != kind else []
+        found += ["its maps or attributes differ"] if own.attributes != wanted.attributes else []
+        return found + (["its body differs"] if own.body != wanted.body else [])
+
+    return min(map(from_op, ops if root is None else [ops[root]]), key=len) + matcher.differences(op)
+
+
+def _no_match(
+    spec: Spec, rule: Rule, nearest: str = "", distance: tuple[int, ...] = _NO_OP_NEAR, needed: bool = False
+) -> Finding:
+    if needed:
+        nearest += ". The rule is a repair, so IREE's own config may be WRONG here; tune the model again"
     message = f"@{rule.name} matches nothing in the model{nearest}"
-    plain = finding(spec, rule, "no-match", ("warning", message))
+    plain = finding(spec, rule, "no-match", ("error" if needed else "warning", message))
     return UnmatchedFinding(**vars(plain), nearest=nearest, distance=distance)

@@ -34,6 +34,8 @@ DESCRIPTIONS = {
     "options-mismatch": "The spec was tuned under other compiler options",
     "unchecked": "The spec was never checked on the whole model",
     "moved-build": "A flags file names a spec by a path that does not lead to it",
+    "ignored-spec": "IREE would ignore a spec, or some of its rules, under these flags",
+    "miscompile": "A dispatch gets a config that is known to give wrong results",
     "no-match": "A rule matches nothing in any model",
     "double-match": "Rules match two ops of one dispatch",
     "compile-error": "A model does not compile with the specs",
@@ -142,8 +144,8 @@ def _idle(results: Sequence[CheckResult]) -> Iterator[Finding]:
 
 
 def _distance(found: Finding) -> tuple[int, ...]:
-    """Rank the findings of an idle rule. `shadowed` in one model goes before `no-match` in another."""
-    return found.distance if isinstance(found, UnmatchedFinding) else ()
+    """Rank the findings of an idle rule. `shadowed` in one model goes before `no-match` in another, errors first."""
+    return (found.severity != "error", *found.distance) if isinstance(found, UnmatchedFinding) else ()
 
 
 def _explained(found: Finding, models: int, nearest: Sequence[str]) -> Finding:

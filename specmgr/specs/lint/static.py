@@ -10,6 +10,7 @@ from typing import Any
 from specmgr.core.errors import counted
 from specmgr.core.records import Flags
 from specmgr.iree import release
+from specmgr.iree.compiler import Compiler
 from specmgr.iree.configs import read_config
 from specmgr.iree.flags import options_among, with_flags, with_paths_changed
 from specmgr.iree.ir.mlir import file_position, find_ops, ir
@@ -17,19 +18,17 @@ from specmgr.iree.ir.ops import describe
 from specmgr.iree.pipeline_options import option_differences
 from specmgr.iree.quirks.ignored import nearest
 from specmgr.iree.release import COMPILER_VERSION, CONFIG_ANNOTATIONS, KNOWN_ANNOTATIONS, SPLIT_SIZES
-from specmgr.iree.target import Chip
+from specmgr.iree.target import Chip, target_attribute
 from specmgr.iree.target.attributes import chip_name
 from specmgr.specs import guard
 from specmgr.specs.analysis import RuleAnalysis
-from specmgr.specs.build import Build
+from specmgr.specs.build import NO_OPTIONS, Build, flags_in
 from specmgr.specs.lint.config_faults import Fault, config_faults, unknown_keys
 from specmgr.specs.rule_targets import for_chip
 from specmgr.specs.spec import Finding, Rule, Spec, Stage, Walk, reachable
 from specmgr.specs.unchecked import unchecked_findings
 
 Analyses = dict[Rule, RuleAnalysis | None]
-
-_NO_OPTIONS = "none"
 
 
 @dataclass(frozen=True)
@@ -103,23 +102,34 @@ def shadowed_by(spec: Spec, rule: Rule, other_spec: Spec, other: Rule, what: str
     return finding(spec, rule, "shadowed", ("warning", message))
 
 
+def guarded_off(compiler: Compiler, specs: Sequence[Spec], chip: Chip) -> Iterator[Finding]:
+    """Find the libraries whose guards do not know their own chip, as this compiler and its flags describe it."""
+    for spec in specs:
+        if guarded := [rule for rule in spec.rules if chip.name in guard.only_on(rule)]:
+            target = ir.Attribute.parse(target_attribute(compiler), compiler.context)
+            if off := [rule for rule in guarded if target not in guard.known_targets(rule)]:
+                message = (
+                    f"its guards do not know {chip.name} under these flags and this IREE, so they turn off "
+                    f"{counted(len(off), 'rule')}; `specmgr link --target {chip.name}` writes those with no guards"
+                )
+                yield Finding("ignored-spec", "error", spec.file, 0, None, message)
+
+
 def options_field(flags: Flags) -> str:
     """Return the header's `options` for a run with these flags. It has no path of the machine that made it."""
     build = Build.of(options_among(flags))
     names = {stage: Path(source.name).name for stage, source in build.specs.items()}
-    return shlex.join(with_paths_changed(build.naming(names), lambda path: Path(path).name)) or _NO_OPTIONS
+    return shlex.join(with_paths_changed(build.naming(names), lambda path: Path(path).name)) or NO_OPTIONS
 
 
 def other_options(specs: Sequence[Spec], flags: Flags) -> Iterator[Finding]:
     """Warn once for each spec and each set of options that its rules were tuned under, unless those are in force."""
     stages: dict[Stage, str] = {spec.stage: "given" for spec in specs if spec.stage is not Stage.TUNING}
-    used = _flags_in(options_field(with_flags(flags, Build().naming(stages))))
+    used = flags_in(options_field(with_flags(flags, Build().naming(stages))))
     for spec in specs:
         first_rules = {spec.tuned_for(rule).get("options"): rule for rule in reversed(spec.rules)}
         for field, rule in first_rules.items():
-            if field and (
-                differences := option_differences(_flags_in(options_field(_flags_in(field))), used)
-            ):
+            if field and (differences := option_differences(flags_in(options_field(flags_in(field))), used)):
                 message = (
                     f"tuned under other options: it is now used {', '.join(differences)}, "
                     "so its rules may not match, or not be the fastest"
@@ -137,10 +147,10 @@ def _entry_findings(spec: Spec) -> Iterator[Finding]:
     for entry in spec.entries:
         if release.ENTRY_MARK not in entry.op.attributes and spec.stage is Stage.TUNING:
             message = (
-                f"@{entry.name} lacks {release.ENTRY_MARK}, so {release.SPEC_PATH_FLAG} drops this spec; "
+                f"@{entry.name} lacks {release.ENTRY_MARK}, so iree-compile drops this spec; "
                 "`specmgr link` and `specmgr upgrade` add it"
             )
-            yield Finding("entry-point", "warning", spec.file, entry.line, None, message)
+            yield Finding("entry-point", "error", spec.file, entry.line, None, message)
     used = set(reachable(spec.entries))
     for symbol in spec.symbols:
         if symbol not in used and symbol.holds_config:
@@ -228,10 +238,3 @@ def _constant_faults(
     gpu = chip if chip and chip.backend != "cpu" else None
     for fault in config_faults(info, analysis if for_matched_op else None, gpu):
         yield "invalid-config", fault
-
-
-def _flags_in(field: str) -> Flags:
-    try:
-        return () if field == _NO_OPTIONS else tuple(shlex.split(field))
-    except ValueError:  # The header was edited.
-        return tuple(field.split())
