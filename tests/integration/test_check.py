@@ -4,8 +4,10 @@ import pytest
 
 from specmgr.commands.check import compile_findings, inspect
 from specmgr.core.files import Source
+from specmgr.generators.rules import emit_spec
 from specmgr.specs.lint.results import merged
 
+from support import models
 from support.spec_kit import (
     CASES,
     EXAMPLES,
@@ -231,10 +233,23 @@ def test_exit_codes(cli):
     assert "is a model" in cli("check", MODEL, status=2).stderr
 
 
-def test_the_public_specs_that_parse_have_no_error(shared):
-    assert check(*current_public_specs(shared)).passed()
+def test_the_public_specs_that_parse_have_no_error_but_an_unmarked_entry_point(shared):
+    findings = check(*current_public_specs(shared)).findings
+    assert {found.code for found in findings if found.severity == "error"} == {"entry-point"}
 
 
 def test_a_basis_that_maps_too_few_loops_is_invalid():
     short = GOOD.replace("promote_operands", "subgroup_basis = [[4, 1, 1], [0, 1]], promote_operands")
     assert messages(check(short), "invalid-config") == ["'subgroup_basis' maps 2 loops, but the op has 3"]
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_the_nearest_dispatch_to_an_attention_rule_is_the_attention(masked, tmp_path):
+    [task] = models.tasks(text := models.attention(masked=masked))
+    tuned = emit_spec([task.rule(task.space.config(task.space.tilings[0]))])
+    changed = models.elementwise(name="first") + text.replace("tensor<4x", "tensor<8x")
+    [message] = messages(check(tuned, model=models.write(tmp_path, changed)), "no-match")
+    assert "nearest is main_dispatch_0_attention" in message
+    assert (
+        "operand 0 is tensor<8x128x64xf16>, not tensor<4x" if masked else "batch is [8], not [4]"
+    ) in message

@@ -6,7 +6,10 @@ import pytest
 from specmgr import __version__
 from specmgr.core.errors import InputError
 from specmgr.core.files import Source
+from specmgr.core.worker import Worker
+from specmgr.iree.compiler import Compiler
 from specmgr.iree.ir.mlir import bytecode
+from specmgr.specs.link import link_sources
 from specmgr.specs.read import MAX_SPEC_BYTES, open_specs
 
 from support.spec_kit import (
@@ -264,3 +267,25 @@ def test_the_public_specs_that_parse_link_in_any_order(shared):
     for order in itertools.permutations(specs):
         result = link(*order)
         assert result.rules + result.merged == total
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("folder", "file", "origin"),
+    [
+        ("home/alice", "specs/a.mlir", "specs/a.mlir"),
+        ("home", "alice/specs/a.mlir", "a.mlir"),
+        ("", "{root}/home/alice/specs/a.mlir", "a.mlir"),
+        ("home/bob", "../alice/specs/a.mlir", "a.mlir"),
+    ],
+)
+def test_an_origin_names_no_home_folder(folder, file, origin, tmp_path, monkeypatch):
+    (tmp_path / folder).mkdir(parents=True, exist_ok=True)
+    monkeypatch.chdir(tmp_path / folder)
+    monkeypatch.setenv("HOME", str(tmp_path / "home/alice"))
+    file = file.format(root=tmp_path)
+    # The second rule is as an earlier link left it.
+    text = spec(rule("new", 512, 64), f"\n// from: {file}:7 [target: gfx942]" + rule("old", 1024, 64))
+    with Worker(Compiler) as worker:
+        linked = worker.call(link_sources, [Source(file, text.encode())]).text
+    assert linked.count(f"// from: {origin}:") == 2 and "alice" not in linked

@@ -2,11 +2,13 @@ import pytest
 
 from specmgr.core.errors import InputError, SpecmgrError
 from specmgr.core.files import Source
+from specmgr.generators.rules import emit_spec
 from specmgr.iree.ir.mlir import bytecode
 from specmgr.materialize import materialize
 from specmgr.model.open import dispatch_sources
 from specmgr.specs.apply import configure
 
+from support import models
 from support.spec_kit import CASES, MODEL, case, compiler, rule, sources, spec, tiles_in
 
 
@@ -99,3 +101,14 @@ def test_a_spec_that_breaks_the_build_points_to_check():
 def test_a_flag_that_would_replace_the_specs_is_refused():
     with pytest.raises(InputError, match="would replace the other specs"):
         materialize(MODEL, [CASES / "helper_a.mlir"], compiler_flags=["--iree-codegen-tuning-spec-path=x"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("header", [{"target": "cpu"}, {}])
+def test_a_spec_for_another_back_end_is_refused_as_that(header, tmp_path):
+    [task] = models.tasks(models.matmul(), "cpu")
+    path = models.write(
+        tmp_path, emit_spec([task.rule(task.space.config(task.space.tilings[0]))], header), "s.mlir"
+    )
+    with pytest.raises(InputError, match=r"s\.mlir: this spec is for cpu, but the target is mi300x"):
+        materialize(models.write(tmp_path, models.matmul()), [path], target="mi300x")

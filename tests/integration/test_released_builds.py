@@ -26,7 +26,7 @@ def codes(result):
 @pytest.mark.parametrize(("build", "kernels"), BUILDS.items())
 def test_every_rule_of_a_released_build_still_takes_effect(build, kernels):
     model = build.partition(".spec")[0] + ".mlir"
-    choices = materialize(model, [build]).choices
+    choices = materialize(model, [build], target="gfx942").choices
     assert [choice.chosen_by for choice in choices].count("rule") == kernels
     checked = check([build], model=model)
     assert codes(checked) <= {"moved-build"} and all(rule.matches for rule in checked.rules)

@@ -255,3 +255,11 @@ def test_the_public_punet_spec_reaches_its_attention_again(shared):
     default, syntax_only, mended = (worker.call(_attention_config, model, one) for one in texts)
     assert syntax_only == default
     assert mended[0] is not None and mended[1] != default[1]
+
+
+@pytest.mark.slow
+def test_a_rule_that_matches_nothing_in_the_model_is_named_in_the_last_line(cli, tmp_path):
+    (tmp_path / "s.mlir").write_text(spec(rule("used", 512, 64), rule("idle", 96, 32)))
+    *rules, last = cli("upgrade", "s.mlir", "--model", MODEL).stderr.splitlines()
+    assert "2 unchanged; no match in the model: @idle;" in last
+    assert ["warning" in line for line in rules] == [False, True]

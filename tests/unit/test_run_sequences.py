@@ -2,6 +2,7 @@
 
 import pickle
 import random
+import re
 import shlex
 from dataclasses import replace
 from pathlib import Path
@@ -29,7 +30,7 @@ def dispatches(on):
 def built_us(flags):
     """Return the model's time with these flags, read as `iree-compile` does from the current folder."""
     flags = [word for f in flags for word in (shlex.split(Path(f[1:]).read_text()) if f[0] == "@" else [f])]
-    paths = [flag.partition("=")[2] for flag in flags if flag.startswith(SPEC_PATH_FLAG)]
+    paths = re.findall(r'tuning-spec-path="?([^"\n]*)', "\n".join(flags))
     rules = toy_rules("".join(Path(path).read_text() for path in paths))
     return sum(recording(d, rules.get(d.name, DEFAULT)).times_us[0] for d in dispatches(options_on(flags)))
 
