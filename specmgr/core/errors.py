@@ -16,10 +16,13 @@ class Diagnostic:
     file: str = ""
     line: int = 0
     column: int = 0
+    layer: str = ""
+    """The model's name for the op: an ONNX node, or the path of a PyTorch module."""
 
     def __str__(self) -> str:
         place = f"{self.file}:{self.line}:{self.column}" if self.line else self.file
-        return f"{place}{': ' if place else ''}{self.severity}: {self.message}"
+        layer = f"in the layer {self.layer}: " if self.layer else ""
+        return f"{place}{': ' if place else ''}{self.severity}: {layer}{self.message}"
 
 
 class SpecmgrError(Exception):

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import mmap
 import os
 import re
 import tempfile
@@ -12,11 +13,11 @@ from iree.compiler import ir
 from iree.compiler.api import Output, Session, ctypes_dl
 from iree.compiler.api import Source as IreeSource
 
-from specmgr.core.errors import CompileError, Diagnostic, Severity
+from specmgr.core.errors import CompileError, Diagnostic, Severity, printable
 from specmgr.core.files import Source
 from specmgr.core.records import Flags
 from specmgr.iree.flags import transform_pass
-from specmgr.iree.ir.mlir import bytecode, file_position
+from specmgr.iree.ir.mlir import bytecode, file_position, layer_name
 from specmgr.iree.release import EMBEDDED_SPEC
 
 CompilePhase = Literal[
@@ -31,6 +32,7 @@ CompilePhase = Literal[
     "end",
 ]
 
+_BYTECODE_MAGIC = b"ML\xefR"
 _SEVERITIES = {getattr(ir.DiagnosticSeverity, name.upper()): name for name in get_args(Severity)}
 
 # IREE loads the dialects of every active back end, and each of the 40 or so canonicalizers that a dispatch
@@ -62,7 +64,7 @@ class Compiler:
         if not isinstance(source, Source):
             source = Source("<generated>", source.encode() if isinstance(source, str) else source)
         with self._invocation() as invocation:
-            buffer = IreeSource.wrap_buffer(self.session, source.read(), buffer_name=source.name)
+            buffer = IreeSource.wrap_buffer(self.session, _aligned(source.read()), buffer_name=source.name)
             self._check(invocation.parse_source(buffer))
             return invocation.export_module()
 
@@ -129,12 +131,30 @@ class Compiler:
     def _collect(self, diagnostic: Any) -> bool:
         file, line, column = file_position(diagnostic.location)
         severity = _SEVERITIES[diagnostic.severity]
-        self.diagnostics.append(Diagnostic(severity, diagnostic.message.strip(), file, line, column))
+        layer = printable(layer_name(diagnostic.location))
+        self.diagnostics.append(Diagnostic(severity, diagnostic.message.strip(), file, line, column, layer))
         return True
 
     def _check(self, succeeded: bool) -> None:
         if not succeeded:
             raise CompileError(self.diagnostics)
+
+
+class _Pages(mmap.mmap):
+    """Memory that starts a page, and that ctypes takes as a pointer."""
+
+    @property
+    def _as_parameter_(self) -> Any:
+        return ctypes.byref(ctypes.c_char.from_buffer(self))
+
+
+def _aligned(data: bytes) -> bytes | _Pages:
+    """Copy bytecode to the start of a page. MLIR refuses a buffer that is less aligned than a resource in it."""
+    if not data.startswith(_BYTECODE_MAGIC):
+        return data
+    pages = _Pages(-1, len(data), flags=mmap.MAP_PRIVATE)
+    pages.write(data)
+    return pages
 
 
 def backend_flags(module: bytes = b"") -> Flags:

@@ -4,19 +4,57 @@ Each importer needs its framework's package, so it is imported only when it is u
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from specmgr.core.errors import CompileError
 from specmgr.iree.compiler import Compiler
-from specmgr.iree.ir.mlir import find_ops, ir, quoted, walk
+from specmgr.iree.ir.mlir import file_position, find_ops, ir, layer_name, quoted, walk
 
 SCOPE = "model"
 FEWEST_ELEMENTS = 100
 """A smaller tensor stays in the MLIR, where the compiler can read it as a shape, an axis or a scale."""
 
 _OPAQUE_OP = "torch.operator"
+_FRAME = re.compile(r'File "([^"]+)", line (\d+),')
+_NAMES_OPERAND = re.compile(r"'(torch\.constant|torch\.prim|torch\.vtensor|torch_c)\.")
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where an op is in a framework's model."""
+
+    layer: str = ""
+    stack_trace: str = ""
+    """The calls that led to the op, as Python prints them."""
+
+    def location(self, context: Any) -> Any:
+        calls = reversed(_FRAME.findall(self.stack_trace))
+        frames = [ir.Location.file(file, int(line), 0, context=context) for file, line in calls]
+        location = frames[0] if frames else ir.Location.unknown(context)
+        if len(frames) > 1:
+            location = ir.Location.callsite(location, frames[1:], context=context)
+        return ir.Location.name(self.layer, location, context=context) if self.layer else location
+
+
+@dataclass(frozen=True)
+class Rejection:
+    """An op that IREE cannot import."""
+
+    op: str
+    """Its name, like `onnx.Conv` or `aten.conv2d`. It is empty where IREE does not say."""
+    layer: str = ""
+    source: str = ""
+    """Its line of Python, as `file:line`."""
+    reason: str = ""
+
+    @property
+    def described(self) -> str:
+        """The op's name and its place in the model, or a blank if the op is not known."""
+        layer = f" in the layer {self.layer}" if self.layer else ""
+        return self.op and self.op + layer + (f" at {self.source}" if self.source else "")
 
 
 class ParameterNames(dict[str, str]):
@@ -29,23 +67,39 @@ class ParameterNames(dict[str, str]):
         return self.setdefault(name, key)
 
 
-def import_onnx(model: Any) -> tuple[Any, ParameterNames]:
-    """Import a model whose shapes are inferred. The data of its large initializers is not read."""
-    from iree.compiler.extras.onnx_importer import ModelInfo
+def import_onnx(
+    model: Any, weights: Collection[str], places: Mapping[str, Place]
+) -> tuple[Any, ParameterNames]:
+    """Import a model whose shapes are inferred.
+
+    `weights` names the initializers that become parameters, whose data is not read. `places` is by node name.
+    """
+    from iree.compiler.extras.onnx_importer import ModelInfo, NodeImporter
     from iree.compiler.tools.import_onnx import importer_externalization_overrides as overrides
 
     info, keys = ModelInfo(model), ParameterNames()
     module = info.create_module(ir.Context()).operation
-    settings = overrides.ParamData(None, FEWEST_ELEMENTS, SCOPE, "", "", None)
+    settings = overrides.ParamData(None, 0, SCOPE, "", "", None)
     importer = overrides.IREENodeImporter.define_function(info.main_graph, module, settings)
+    as_parameter = importer.import_initializer
+
+    def import_initializer(tensor: Any, name: str | None = None) -> Any:
+        if (name or tensor.name) in weights:
+            return as_parameter(tensor, name)
+        return NodeImporter.import_initializer(importer, tensor, name)
+
+    importer.import_initializer = import_initializer
     importer.sanitize_name = keys.__getitem__  # IREE's own gives `a:0` and `a_0` the same key.
     importer.import_all()
+    # IREE also puts the names of graphs and of constants in locations, where they would pass for layers.
+    for op in walk(module):
+        op.location = places.get(layer_name(op.location), Place()).location(module.context)
     return module, keys
 
 
 def import_fx(program: Any, tensors: Mapping[str, Any]) -> tuple[Any, ParameterNames]:
     """Import a functional `ExportedProgram`. `tensors` are its parameters, buffers and constants, by name."""
-    from iree.compiler.extras.fx_importer import FxImporter, FxImporterHooks
+    from iree.compiler.extras.fx_importer import ContextCache, FxImporter, FxImporterHooks
 
     # Tied weights are one tensor under several names, and become one parameter.
     names, keys = {id(tensor): name for name, tensor in reversed(list(tensors.items()))}, ParameterNames()
@@ -62,9 +116,21 @@ def import_fx(program: Any, tensors: Mapping[str, Any]) -> tuple[Any, ParameterN
             kind = graph._cc.tensor_to_vtensor_type(literal)
             return ir.Operation.create("torch_c.from_builtin_tensor", [kind], [loaded]).result
 
+    class Locations(ContextCache):  # type: ignore[misc]
+        def get_node_location(self, node: Any) -> Any:
+            return _fx_place(node).location(importer.module.context)
+
     importer = FxImporter(context=ir.Context(), hooks=Hooks())
+    importer._cc = Locations(importer.module.context, py_attr_tracker=importer._py_attr_tracker)
     importer.import_program(program, import_symbolic_shape_expressions=True)
     return importer.module.operation, keys
+
+
+def _fx_place(node: Any) -> Place:
+    """Name a node's layer by the path and the class of its innermost module. The root module has no path."""
+    modules = list((node.meta.get("nn_module_stack") or {}).values())
+    path, kind = modules[-1] if modules else ("", "")
+    return Place(f"{path} ({str(kind).rpartition('.')[2]})" if path else "", node.stack_trace or "")
 
 
 def element_name(dtype: Any) -> str:
@@ -95,26 +161,38 @@ def opaque_ops(module: Any) -> set[str]:
     return {_framework_name(op) for op in find_ops(module, _OPAQUE_OP)}
 
 
-def rejected_op(compiler: Compiler, module: Any) -> tuple[str, str] | None:
-    """Take a copy of a module through IREE's input conversion. If that fails, return the op at fault and why.
-
-    The op's name is like `onnx.Conv` or `aten.conv2d`, and is empty where IREE does not say.
-    """
-    # A diagnostic has only a location, so each op's location is its name for the time being.
-    locations = [(op, op.location) for op in walk(module)]
-    for op, _ in locations:
-        op.location = ir.Location.file(_framework_name(op), 1, 1, context=module.context)
+def rejected_op(compiler: Compiler, module: Any) -> Rejection | None:
+    """Take a copy of a module through IREE's input conversion. If that fails, return the op at fault and why."""
+    # A diagnostic has only a location, so each op's line is its number for the time being.
+    ops = [(op, op.location) for op in walk(module)]
+    for number, (op, _) in enumerate(ops):
+        op.location = ir.Location.file("op", number, 0, context=module.context)
     text = module_text(module)
-    for op, location in locations:
+    for op, location in ops:
         op.location = location
+    copy = None
     try:
-        compiler.run(compiler.parse(text), stop="abi")
+        compiler.run(copy := compiler.parse(text), stop="abi")
     except CompileError as error:
         reason = error.first.message.partition("\n")[0]
-        name = "" if error.first.file.startswith(("builtin.", "func.", "<")) else error.first.file
+        number = error.first.line if error.first.file == "op" else 0
+        if copy is not None and _NAMES_OPERAND.search(reason):
+            # If an op has no lowering at all, IREE stops at the first of its operands that is left over.
+            left = (
+                op for op in walk(copy) if op.name.startswith(("torch.aten.", "torch.prims.", _OPAQUE_OP))
+            )
+            number = next((file_position(op.location)[1] for op in left if _gives_tensor(op)), number)
+        op, location = ops[number]
+        name = "" if op.name.startswith(("builtin.", "func.")) else _framework_name(op)
         # MLIR's diagnostics have no codes. This one says no more than the op's name does.
-        return name, "" if reason.startswith("failed to legalize") else reason
+        reason = "" if name and reason.startswith("failed to legalize") else reason
+        file, line, _ = file_position(location)
+        return Rejection(name, layer_name(location), f"{file}:{line}" if file else "", reason)
     return None
+
+
+def _gives_tensor(op: Any) -> bool:
+    return any(str(result.type).startswith(("!torch.vtensor", "!torch.tensor")) for result in op.results)
 
 
 def _framework_name(op: Any) -> str:

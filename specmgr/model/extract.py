@@ -77,6 +77,7 @@ def lower_model(
     try:
         if is_dump(module):
             module = as_model(compiler, module, source.name, chip)
+        declared = host_code.declared_tensors(module)
         compiler.run(module, stop="abi")
         parameters = host_code.parameters(module)
         compiler.run(module, "abi", "flow")
@@ -86,7 +87,7 @@ def lower_model(
         message = f"{error}\nIREE cannot compile this model, so there is nothing to tune."
         raise LoweringError(message) from error
 
-    runs = _Runs(module, selection)
+    runs = _Runs(module, selection, declared)
     code, by_export = executables.cut_out_each(module), _by_export(runs.by_size)
     executable = {site.export: site.executable for size in runs.by_size for site in size.sites}
     dispatches = tuple(
@@ -121,7 +122,9 @@ def make_probes(compiler: Compiler, chip: Chip, matmul_types: Collection[str]) -
 class _Runs:
     """Interprets a model's entry points at the selected sizes and at some others, to find each launch."""
 
-    def __init__(self, module: Any, selection: Selection) -> None:
+    def __init__(
+        self, module: Any, selection: Selection, declared: Mapping[tuple[str, int], Argument]
+    ) -> None:
         self.calls: list[Call] = []
         self.other_calls: list[Call] = []
         self.sizes: list[Size] = []
@@ -135,7 +138,7 @@ class _Runs:
         chosen = host_code.select_functions(module, selection.function, needs_one)
         idle = host_code.initializer_sites(module)
         for function in host_code.entry_points(module):
-            arguments = host_code.signature(module, function)
+            arguments = host_code.signature(module, function, declared)
             if function in chosen:
                 self._follow(function, arguments)
             else:

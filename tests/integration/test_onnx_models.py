@@ -74,6 +74,52 @@ def local_function():
     return graph_model([node("Bend", ["x"], ["y"], domain="acme")], {}, opset=13, functions=[function])
 
 
+def long_split():
+    """IREE needs the sizes of the parts as a constant, though there are as many as a weight has elements."""
+    parts = [f"part{index}" for index in range(100)]
+    nodes = [
+        node("MatMul", ["x", "w"], ["wide"]),
+        node("Split", ["wide", "sizes"], parts, axis=1),
+        node("Concat", parts[:-17:-1], ["y"], axis=1),
+    ]
+    return graph_model(nodes, {"w": values(16, 100), "sizes": np.ones(100, np.int64)}, rows=5)
+
+
+def weights_in_branches():
+    """Each branch has a weight called `w`: one as an initializer, and the other as a `Constant` node."""
+
+    def branch(name, nodes, tensors):
+        result = helper.make_tensor_value_info(name, TensorProto.FLOAT, [5, 16])
+        return helper.make_graph(
+            [*nodes, node("MatMul", ["x", "w"], [name])], "branch", [], [result], tensors
+        )
+
+    first, second = (numpy_helper.from_array(values(16, 16, seed=seed), "w") for seed in (1, 2))
+    branches = {
+        "then_branch": branch("a", [], [first]),
+        "else_branch": branch("b", [node("Constant", [], ["w"], value=second)], []),
+    }
+    nodes = [
+        node("ReduceMax", ["x"], ["most"], keepdims=0),
+        node("Less", ["most", "zero"], ["is_negative"]),
+        node("If", ["is_negative"], ["y"], **branches),
+    ]
+    return graph_model(nodes, {"zero": np.zeros((), np.float32)}, rows=5)
+
+
+def function_ops(rows="batch"):
+    """IREE lacks these ops of opset 23, which ONNX defines as functions of others."""
+    nodes = [
+        node("RMSNormalization", ["x", "gain"], ["normed"], name="norm"),
+        node("Reshape", ["normed", "by_head"], ["heads"]),
+        node("Attention", ["heads", "heads", "heads"], ["mixed"], name="attention", is_causal=1),
+        node("Reshape", ["mixed", "flat"], ["joined"]),
+        node("RMSNormalization", ["joined", "gain"], ["y"], name="last", epsilon=0.5),
+    ]
+    shapes = {"by_head": np.array([1, 2, -1, 8]), "flat": np.array([-1, 16])}
+    return graph_model(nodes, {"gain": values(16), **shapes}, rows=rows, opset=23)
+
+
 @pytest.mark.parametrize(
     ("make", "external"),
     [
@@ -86,6 +132,9 @@ def local_function():
                 (other_types, False),
                 (local_function, False),
                 (linear, True),
+                (long_split, False),
+                (weights_in_branches, True),
+                (function_ops, False),
             ]
         ),
     ],
@@ -94,6 +143,20 @@ def test_an_imported_model_computes_what_onnx_runtime_does(tmp_path, make, exter
     path, x = save(make(), tmp_path / "m.onnx", external), values(5, 16, seed=3)
     [actual] = run_imported(open_model(path), tmp_path, x, function="net")
     np.testing.assert_allclose(actual, reference(path, x), rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.slow
+def test_the_weights_of_branches_are_in_the_archive(tmp_path):
+    imported = open_model(save(weights_in_branches(), tmp_path / "m.onnx"))
+    assert imported.read().count(b"parameter.named") == 2 and imported.archive
+
+
+@pytest.mark.slow
+def test_an_expanded_op_keeps_its_name_and_its_static_shapes(tmp_path):
+    path = save(function_ops(rows=6), tmp_path / "m.onnx")
+    dispatches = tune(path, Options(target="gfx942", dry_run=True)).dispatches
+    assert {"norm", "attention"} <= {dispatch.node for dispatch in dispatches}
+    assert b"?" not in open_model(path).read().partition(b"#loc")[2].partition(b"{-#")[0]
 
 
 @pytest.mark.slow
@@ -256,13 +319,16 @@ def _with_op(op, **attributes):
 @pytest.mark.parametrize(
     ("write", "message"),
     [
-        (_with_op("Frobnicate", domain="acme"), "m.onnx: IREE cannot import the op acme.Frobnicate"),
+        (
+            _with_op("Frobnicate", domain="acme", name="/mlp/act"),
+            "m.onnx: IREE cannot import the op acme.Frobnicate in the layer /mlp/act",
+        ),
         (lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\n"), "git lfs pull"),
         *(
             pytest.param(*case, marks=pytest.mark.slow)
             for case in [
                 (lambda path: path.write_bytes(linear().SerializeToString()[:500]), "is cut short"),
-                (_with_op("Hardmax2"), "IREE cannot import the op onnx.Hardmax2"),
+                (_with_op("Hardmax2"), "IREE cannot import the op onnx.Hardmax2 in the layer Hardmax2 -> h"),
                 (_with_data(_link), "Put a copy of that file"),
                 (_with_data(Path.unlink), "m.data, which is missing"),
                 (_with_data(lambda data: os.truncate(data, 100)), "cannot read its weights"),

@@ -3,13 +3,18 @@
 import re
 
 import pytest
-from onnx import helper
+from onnx import TensorProto, helper
 
 from specmgr.api import Options, tune
+from specmgr.measure.model_compiler import LocalModelCompiler
+from specmgr.measure.protocols import BuildSettings
+from specmgr.model.extract import Selection, lower_model
+from specmgr.model.open import open_model
 from specmgr.results import origin_label
 
 from support.models import SQUARE, function, language_model, pointwise, read, square, write
 from support.onnx_models import graph_model, save, values
+from support.spec_kit import compiler
 
 
 def weight(name):
@@ -51,6 +56,36 @@ def test_a_dispatch_of_an_onnx_model_has_its_node_s_name(tmp_path):
     save(graph_model(nodes, {"encoder.dense": values(16, 16)}, rows=8), tmp_path / "net.onnx")
     [dispatch] = tune(tmp_path / "net.onnx", Options(target="gfx942", dry_run=True)).dispatches
     assert (dispatch.node, dispatch.weights) == ("/encoder/MatMul", ("encoder.dense",))
+
+
+@pytest.mark.slow
+def test_an_onnx_node_is_named_with_its_module_and_line_or_else_by_its_result(tmp_path):
+    exported = helper.make_node("MatMul", ["x", "w"], ["h"], name="node_MatMul_7")
+    trace = 'File "/src/net.py", line 9, in forward\n  File "/lib/torch/nn/modules/linear.py", line 134, in forward'
+    for key, value in {"name_scopes": "['', 'head', 'head.fc', 'linear']", "stack_trace": trace}.items():
+        exported.metadata_props.add(key=f"pkg.torch.onnx.{key}", value=value)
+    nodes = [exported, helper.make_node("MatMul", ["h", "v"], ["y"])]
+    save(graph_model(nodes, {"w": values(16, 32), "v": values(32, 16)}, rows=8), tmp_path / "net.onnx")
+    dispatches = tune(tmp_path / "net.onnx", Options(target="gfx942", dry_run=True)).dispatches
+    assert [(one.node, one.source) for one in dispatches] == [
+        ("head.fc/node_MatMul_7", "/src/net.py:9"),
+        ("MatMul -> y", None),
+    ]
+
+
+@pytest.mark.slow
+def test_a_model_that_fails_in_code_generation_has_its_layer_in_the_fault(tmp_path):
+    """IREE cannot compile the grouped convolution of wav2vec 2.0 for this chip."""
+    conv = helper.make_node("Conv", ["x", "w"], ["y"], name="/positions/Conv", group=16, pads=[64, 64])
+    net = graph_model([conv], {"w": values(768, 48, 128)})
+    for value, length in [(net.graph.input[0], 49), (net.graph.output[0], 50)]:
+        value.type.CopyFrom(helper.make_tensor_type_proto(TensorProto.FLOAT, [1, 768, length]))
+    model = open_model(save(net, tmp_path / "net.onnx"))
+    worker, chip = compiler("mi300x")
+    lowering = worker.call(lower_model, model, chip, Selection(), tmp_path / "lowered")
+    settings = BuildSettings(chip.backend, (), chip.arch, timeout_s=10)
+    fault = LocalModelCompiler(lowering, worker, chip, settings).build(None).fault
+    assert "error: in the layer /positions/Conv: " in fault
 
 
 @pytest.mark.parametrize(

@@ -5,16 +5,18 @@ import re
 import subprocess
 import sys
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from specmgr.api import InputError, Options, Timing, tune
+from specmgr.api import InputError, Options, SpecmgrError, Timing, materialize, tune
 from specmgr.model.inputs import read_inputs
 from specmgr.model.open import open_model
 
 from support.onnx_models import run_imported, run_module
 from support.paths import ROOT, TOOLS
+from support.spec_kit import CASES
 
 
 @pytest.fixture
@@ -94,6 +96,49 @@ def test_a_pt2_computes_what_pytorch_does_and_brings_its_examples(torch, tmp_pat
         tune(path, brief(tmp_path, dry_run=True, inputs=["9x4xi64"]))
 
 
+@pytest.mark.parametrize("how", [{"scale_factor": 2.0}, {"size": (10, 9)}])
+def test_an_op_that_iree_knows_but_cannot_lower_is_decomposed(torch, tmp_path, how):
+    module, x = torch.nn.Upsample(mode="bilinear", **how), torch.randn(1, 2, 6, 6)
+    [actual] = run_imported(open_model(module, x), tmp_path, x.numpy())
+    np.testing.assert_allclose(actual, module(x), atol=1e-5)
+
+
+def test_an_object_among_the_results_gives_its_tensors(torch, tmp_path):
+    class Cache:
+        """Like the cache of a language model in Transformers, it is a class that PyTorch does not know."""
+
+        def __init__(self, keys):
+            self.layers, self.length = [SimpleNamespace(keys=keys, values=-keys, owner=self)], 3
+
+    class Decoder(torch.nn.Module):
+        def forward(self, x):
+            return {"logits": x + 1, "past_key_values": Cache(torch.cat([torch.tensor([]), 2 * x], dim=-2))}
+
+    module, x = Decoder(), torch.randn(3, 4)
+    actual = run_imported(open_model(module, x), tmp_path, x.numpy(), results=3)
+    np.testing.assert_allclose(actual, [x + 1, 2 * x, -2 * x])
+    assert isinstance(module(x)["past_key_values"], Cache)
+
+
+def test_a_dispatch_and_a_compile_error_name_the_module_and_the_user_s_line(torch, tmp_path):
+    """IREE cannot compile the grouped convolution of wav2vec 2.0 for this chip."""
+
+    class Net(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.positions = torch.nn.Sequential(torch.nn.Conv1d(768, 768, 128, padding=64, groups=16))
+
+        def forward(self, x):
+            return self.positions(x)
+
+    torch.export.save(torch.export.export(Net(), (torch.randn(1, 768, 49),)), path := tmp_path / "net.pt2")
+    layer, line = "positions.0 (Conv1d)", f"{__file__}:{Net.forward.__code__.co_firstlineno + 1}"
+    dispatches = tune(path, brief(tmp_path, dry_run=True)).dispatches
+    assert {(dispatch.node, dispatch.source) for dispatch in dispatches} == {(layer, line)}
+    with pytest.raises(SpecmgrError, match=re.escape(f"{line}:0: error: in the layer {layer}: ")):
+        materialize(path, [CASES / "helper_a.mlir"], target="mi300x", emit="vmfb")
+
+
 def test_weights_on_the_meta_device_are_synthetic(torch, tmp_path):
     with torch.device("meta"):
         program = torch.export.export(torch.nn.Linear(16, 16), (torch.empty(4, 16),))
@@ -115,7 +160,11 @@ def test_what_cannot_be_imported_gets_one_short_line(torch, tmp_path):
     (cut := tmp_path / "cut.pt2").write_bytes(b"PK\x03\x04")
     torch.save({"weight": x}, checkpoint := tmp_path / "checkpoint.pt2")
     for model, example, message in [
-        (Eigenvalues(), x, r"Eigenvalues: IREE cannot import the op aten\._linalg_eigh$"),
+        (
+            torch.nn.Sequential(Eigenvalues()),
+            x,
+            r"import the op aten\._linalg_eigh in the layer 0 \(Eigenvalues\) at .*test_torch_models.py:\d+$",
+        ),
         (Branching(), x, "PyTorch cannot export Branching: .*data-dependent"),
         (Branching(), None, "needs `example_inputs`"),
         (training, None, "updates its buffer 'running_mean'"),

@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -10,13 +10,15 @@ from specmgr.core.calls import Argument, Call, Parameter
 from specmgr.core.errors import InputError
 from specmgr.iree.ir import mlir
 from specmgr.iree.ir.interpreter import Interpreter
-from specmgr.iree.ir.mlir import Shape, attribute, find_ops, operand_group, shape_and_element, symbol_name
+from specmgr.iree.ir.mlir import Shape, attribute, find_ops, ir, operand_group, shape_and_element, symbol_name
 
 REPEATS = "specmgr.repeats"
 """The key, among a function's reflection attributes, of how many times a run of the model calls it."""
 
 # IREE prints these names as they are, with no escapes.
 _PARAMETER = re.compile(r'#\w+\.parameter\.named<(?:"(.*?)"::)?"(.*?)"[,>]')
+
+_TORCH_TENSOR = re.compile(r"!torch\.v?tensor<\[([\d?,]*)\],([a-z]+\d\w*|complex<\w+>)>")
 
 # For each type of a tensor argument, whether it is a bare buffer.
 _BUFFERS = {"!hal.buffer_view": False, "!hal.buffer": True}
@@ -162,7 +164,32 @@ def select_functions(module: Any, function: str | None, needs_one: bool) -> list
     return [function]
 
 
-def signature(module: Any, function: str) -> list[Argument]:
+def declared_tensors(module: Any) -> dict[tuple[str, int], Argument]:
+    """Return the tensor arguments of a model that is not lowered yet, by their function and position.
+
+    Lowering forgets the type of an argument whose values are not used.
+    """
+    found = {}
+    for function in (op for op in mlir.top_level_ops(module) if op.name in ("func.func", "util.func")):
+        for position, kind in enumerate(function.attributes["function_type"].value.inputs):
+            if tensor := _declared_tensor(kind):
+                found[symbol_name(function), position] = tensor
+    return found
+
+
+def _declared_tensor(kind: Any) -> Argument | None:
+    if isinstance(kind, ir.RankedTensorType):
+        shape, element = shape_and_element(kind)
+    elif found := _TORCH_TENSOR.fullmatch(str(kind)):
+        shape = tuple(None if size == "?" else int(size) for size in re.findall(r"\?|\d+", found[1]))
+        element = re.sub(r"^[su]i", "i", found[2])
+    else:
+        return None
+    return Argument(element, tuple(-1 if size is None else size for size in shape))
+
+
+def signature(module: Any, function: str, declared: Mapping[tuple[str, int], Argument]) -> list[Argument]:
+    """Return the arguments of a lowered function. `declared` is what `declared_tensors` gave before the lowering."""
     kinds = [str(value.type) for value in _functions(module)[function].regions[0].blocks[0].arguments]
     host = HostInterpreter(module)
     views = [_BufferView(i, None) if kind in _BUFFERS else None for i, kind in enumerate(kinds)]
@@ -173,7 +200,10 @@ def signature(module: Any, function: str) -> list[Argument]:
             return Argument(kind, None)
         if position not in host.imports:  # Its values are not used, but its sizes may be.
             sizes = (-1,) * host.least_ranks.get(position, 0)
-            return Argument("f32", sizes or (1,), used=False, storage=_BUFFERS[kind])
+            stated = declared.get((function, position), Argument("f32", sizes or (1,)))
+            # A dynamic size that nothing reads needs no --input.
+            own = stated.shape if sizes else tuple(1 if size < 0 else size for size in stated.shape or ())
+            return Argument(stated.element, own, used=False, storage=_BUFFERS[kind])
         shape, element = shape_and_element(host.imports[position])
         sizes = tuple(-1 if size is None else size for size in shape)
         return Argument(element, sizes, storage=_BUFFERS[kind])

@@ -13,6 +13,7 @@ __all__ = ["ir"]
 
 ANY_OP = "!transform.any_op"
 DYNAMIC: int = ir.ShapedType.get_dynamic_size()
+_LIBRARY_FOLDERS = ("/torch/nn/", "/torch/_")
 _BARE_NAME = r"[A-Za-z_][\w$.]*"
 
 Shape = tuple[int | None, ...]
@@ -127,11 +128,25 @@ def location_parts(location: Any) -> Iterator[Any]:
 
 
 def file_position(location: Any) -> tuple[str, int, int]:
-    """Return the first file, line and column within a location, or blanks if it has none."""
-    for part in location_parts(location):
-        if isinstance(part, ir.FileLineColLoc) and part.filename:
-            return part.filename, part.start_line, part.start_col
-    return "", 0, 0
+    """Return the first file, line and column within a location, or blanks if it has none.
+
+    A file of the user's comes before PyTorch's own, and before a name such as `<stdin>`, which nobody can open.
+    """
+    places = [
+        part for part in location_parts(location) if isinstance(part, ir.FileLineColLoc) and part.filename
+    ]
+
+    def rank(place: Any) -> tuple[bool, bool]:
+        return place.filename.startswith("<"), any(folder in place.filename for folder in _LIBRARY_FOLDERS)
+
+    best = min(places, key=rank, default=None)
+    return ("", 0, 0) if best is None else (best.filename, best.start_line, best.start_col)
+
+
+def layer_name(location: Any) -> str:
+    """Return the first name within a location, or a blank. Importers put the name of a node or a module there."""
+    names = (part.name_str for part in location_parts(location) if isinstance(part, ir.NameLoc))
+    return next(filter(None, names), "")
 
 
 def symbol_name(op: Any) -> str:

@@ -10,14 +10,13 @@ from typing import Any
 
 from specmgr.core.calls import Origin
 from specmgr.iree.ir.host_code import named_parameter
-from specmgr.iree.ir.mlir import attribute, ir, location_parts, symbol_name, top_level_ops, walk
+from specmgr.iree.ir.mlir import attribute, file_position, ir, layer_name, symbol_name, top_level_ops, walk
 
 _Weights = Mapping[str, int]
 """The number of elements in each weight, by its name."""
 
 # IREE gives these names to the constants that it makes, which mean nothing to the model's author.
 _GENERATED = ("__constant", "__hoisted")
-_LIBRARY_FOLDERS = ("/torch/nn/", "/torch/_")
 
 
 def read_origins(module: Any) -> dict[str, Origin]:
@@ -81,12 +80,6 @@ def _is_tensor(value: Any) -> bool:
 
 
 def _origin(location: Any, weights: Sequence[str]) -> Origin:
-    """Make an origin from the innermost position that is in the user's code, and not in PyTorch's."""
-    parts = list(location_parts(location))
-    places = (part for part in parts if isinstance(part, ir.FileLineColLoc))
-    # A name in angle brackets, such as `<stdin>`, is no file that a user could open.
-    files = [place for place in places if not place.filename.startswith("<")]
-    files.sort(key=lambda part: any(folder in part.filename for folder in _LIBRARY_FOLDERS))
-    source = f"{files[0].filename}:{files[0].start_line}" if files else None
-    node = next((part.name_str for part in parts if isinstance(part, ir.NameLoc)), None)
-    return Origin(source, node or None, tuple(weights))
+    file, line, _ = file_position(location)
+    source = f"{file}:{line}" if file and not file.startswith("<") else None
+    return Origin(source, layer_name(location) or None, tuple(weights))

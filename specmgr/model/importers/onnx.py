@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +11,21 @@ import onnx.inliner
 from onnx import external_data_helper, numpy_helper
 
 from specmgr.iree.compiler import Compiler
-from specmgr.iree.importers import FEWEST_ELEMENTS, import_onnx, module_text, rejected_op
+from specmgr.iree.importers import (
+    FEWEST_ELEMENTS,
+    ParameterNames,
+    Place,
+    Rejection,
+    import_onnx,
+    module_text,
+    rejected_op,
+)
 from specmgr.model.importers import Conversion, UnusableModelError, brief, unsupported
+from specmgr.model.importers.onnx_functions import expand_op
+from specmgr.model.importers.onnx_graph import graphs, name_nodes, remove, unused_name, value_names
 
+# A longer list of 64-bit integers is a table of the model's, and not the sizes of anything.
+_MOST_SIZES = 2**16
 # IREE lowers many ops only in the form that they have from this opset on.
 _OLDEST_OPSET = 17
 
@@ -29,13 +41,14 @@ def convert(compiler: Compiler, path: Path) -> Conversion:
     if model.functions:
         model = onnx.inliner.inline_local_functions(model)
     model.graph.name = model.graph.name or "main"
-    _constants_to_initializers(model.graph)
+    _gather_weights(model.graph)
+    places = name_nodes(model.graph)
 
     external = [tensor for tensor in _tensors(model.graph) if external_data_helper.uses_external_data(tensor)]
     data_files = {path.parent / external_data_helper.ExternalDataInfo(tensor).location for tensor in external}
     if absent := sorted(file for file in data_files if not file.exists()):
         raise UnusableModelError(f"its weights are in {absent[0]}, which is missing")
-    large = [tensor for tensor in model.graph.initializer if math.prod(tensor.dims) >= FEWEST_ELEMENTS]
+    large = [tensor for tensor in model.graph.initializer if _is_weight(tensor)]
     try:
         weights = {tensor.name: _take_data(tensor, path.parent) for tensor in large}
         onnx.load_external_data_for_model(model, str(path.parent))
@@ -44,25 +57,64 @@ def convert(compiler: Compiler, path: Path) -> Conversion:
         advice = " Put a copy of that file in the link's place." if has_link else ""
         raise UnusableModelError(f"cannot read its weights: {brief(error)}{advice}") from error
 
-    module, keys = import_onnx(model := _prepared(model, large))
-    if rejected := rejected_op(compiler, module):
-        # IREE would blame the op that takes a result of unknown type, and not the one that gives it.
-        if untyped := _first_untyped_node(model.graph):
-            op = f"{untyped.domain or 'onnx'}.{untyped.op_type}"
-            raise unsupported(op, "ONNX cannot infer its result's type")
-        raise unsupported(*rejected)
+    module, keys = _imported(compiler, _prepared(model, large), large, places)
     by_key = {key: weights[name] for name, key in keys.items()}
     return Conversion(module_text(module), by_key, data_files=sorted(data_files))
 
 
-def _constants_to_initializers(graph: Any) -> None:
-    """Make initializers of the large `Constant` nodes, whose tensors have no names of their own."""
-    for index, node in reversed(list(enumerate(graph.node))):
-        value = node.attribute[0].t if node.op_type == "Constant" and node.attribute else None
-        if value and math.prod(value.dims) >= FEWEST_ELEMENTS:
-            value.name = node.output[0]
-            graph.initializer.append(value)
-            del graph.node[index]
+def _imported(
+    compiler: Compiler, model: Any, emptied: list[Any], places: Mapping[str, Place]
+) -> tuple[Any, ParameterNames]:
+    """Import a prepared model. An op that IREE lacks is replaced by ONNX's definition of it, if there is one."""
+    while True:
+        whole = onnx.ModelProto()
+        whole.CopyFrom(model)
+        whole.graph.initializer.extend(emptied)
+        module, keys = import_onnx(whole, {tensor.name for tensor in emptied}, places)
+        if not (rejected := rejected_op(compiler, module)):
+            return module, keys
+        if expanded := expand_op(model, rejected.op.removeprefix("onnx.")):
+            model = expanded
+            continue
+        # IREE would blame the op that takes a result of unknown type, and not the one that gives it.
+        if untyped := _first_untyped_node(model.graph):
+            op, layer = (
+                f"{untyped.domain or 'onnx'}.{untyped.op_type}",
+                places.get(untyped.name, Place()).layer,
+            )
+            rejected = Rejection(op, layer, reason="ONNX cannot infer its result's type")
+        raise unsupported(rejected.described, rejected.reason)
+
+
+def _is_weight(tensor: Any) -> bool:
+    """Whether a tensor goes to the archive. A list of sizes, as `Split` takes, has to be a constant for IREE."""
+    count = math.prod(tensor.dims)
+    may_be_sizes = tensor.data_type == onnx.TensorProto.INT64 and len(tensor.dims) == 1
+    return count > _MOST_SIZES if may_be_sizes else count >= FEWEST_ELEMENTS
+
+
+def _gather_weights(main: Any) -> None:
+    """Make every weight an initializer of the main graph, since IREE makes parameters only of those.
+
+    Others are the values of `Constant` nodes, and the initializers of branches and loops.
+    """
+    taken = value_names(main)
+    for graph in list(graphs(main)):
+        constants = [node for node in graph.node if node.op_type == "Constant" and node.attribute]
+        constants = [node for node in constants if _is_weight(node.attribute[0].t)]
+        for node in constants:
+            node.attribute[0].t.name = node.output[0]
+            graph.initializer.append(node.attribute[0].t)
+        remove(graph.node, constants)
+        if graph is main:
+            continue
+        inputs = {value.name for value in graph.input}
+        weights = [tensor for tensor in graph.initializer if _is_weight(tensor) and tensor.name not in inputs]
+        for tensor in weights:  # Two branches may each have a weight of the same name.
+            inner, tensor.name = tensor.name, unused_name(f"{graph.name}/{tensor.name}", taken)
+            main.initializer.append(tensor)
+            graph.node.insert(0, onnx.helper.make_node("Identity", [tensor.name], [inner]))
+        remove(graph.initializer, weights)
 
 
 def _first_untyped_node(graph: Any) -> Any:
@@ -71,12 +123,11 @@ def _first_untyped_node(graph: Any) -> Any:
     return next((node for node in graph.node if untyped.intersection(node.output)), None)
 
 
-def _tensors(graph: Any) -> Iterator[Any]:
-    yield from graph.initializer
-    for attribute in (attribute for node in graph.node for attribute in node.attribute):
-        yield from (attribute.t, *attribute.tensors)
-        for inner in (attribute.g, *attribute.graphs):
-            yield from _tensors(inner)
+def _tensors(main: Any) -> Iterator[Any]:
+    for graph in graphs(main):
+        yield from graph.initializer
+        for attribute in (attribute for node in graph.node for attribute in node.attribute):
+            yield from (attribute.t, *attribute.tensors)
 
 
 def _take_data(tensor: Any, folder: Path) -> bytes:
@@ -94,11 +145,10 @@ def _take_data(tensor: Any, folder: Path) -> bytes:
 def _prepared(model: Any, emptied: list[Any]) -> Any:
     """Raise an old opset, and infer shapes.
 
-    Both steps serialize the model, which protobuf limits to 2 GB. The weights pass through them as inputs.
+    Both steps serialize the model, which protobuf limits to 2 GB. So the weights become inputs.
     """
-    graph, names = model.graph, {tensor.name for tensor in emptied}
-    for index in reversed([i for i, tensor in enumerate(graph.initializer) if tensor.name in names]):
-        del graph.initializer[index]
+    graph = model.graph
+    remove(graph.initializer, emptied)
     declared = {value.name for value in graph.input}
     graph.input.extend(
         onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
@@ -109,6 +159,4 @@ def _prepared(model: Any, emptied: list[Any]) -> Any:
         # ONNX cannot convert every op. IREE may take the model as it is, and otherwise names the op.
         with contextlib.suppress(RuntimeError, onnx.version_converter.ConvertError):
             model = onnx.version_converter.convert_version(model, _OLDEST_OPSET)
-    model = onnx.shape_inference.infer_shapes(model, data_prop=True)
-    model.graph.initializer.extend(emptied)
-    return model
+    return onnx.shape_inference.infer_shapes(model, data_prop=True)

@@ -15,6 +15,8 @@ from specmgr.iree.importers import element_name, import_fx, module_text, opaque_
 from specmgr.model.importers import Conversion, ExampleInput, UnusableModelError, brief, unsupported
 from specmgr.model.importers.pt2 import load_program
 
+_EXPORTABLE = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
+
 
 def save_program(model: Any, example_inputs: Any, dynamic_shapes: Any, path: Path) -> None:
     """Write a `torch.nn.Module` or an `ExportedProgram` as a `.pt2`."""
@@ -46,8 +48,8 @@ def convert(compiler: Compiler, path: Path) -> Conversion:
         if not (more := opaque_ops(module) & by_name.keys() - decomposed):
             if not (rejected := rejected_op(compiler, module)):
                 break
-            if not (more := {rejected[0]} & by_name.keys() - decomposed):
-                raise unsupported(*rejected)
+            if not (more := {rejected.op} & by_name.keys() - decomposed):
+                raise unsupported(rejected.described, rejected.reason)
         decomposed |= more
     # A tensor on the meta device has no data, so its parameter is left to be synthetic.
     weights = {key: _bytes(tensors[name]) for name, key in keys.items() if not tensors[name].is_meta}
@@ -60,11 +62,30 @@ def _exported(module: Any, inputs: Any, dynamic_shapes: Any) -> Any:
     arguments, keywords = ((), dict(inputs)) if isinstance(inputs, Mapping) else (listed, {})
     modes = [(part, part.training) for part in module.modules()]
     try:
-        with torch.no_grad():
+        with torch.no_grad(), module.register_forward_hook(lambda _, __, results: _flattened(results)):
             return torch.export.export(module.eval(), arguments, keywords, dynamic_shapes=dynamic_shapes)
     finally:
         for part, training in modes:
             part.training = training
+
+
+def _flattened(results: Any) -> tuple[Any, ...]:
+    """Flatten what a module returns. An object that PyTorch cannot export, such as a cache, gives its tensors."""
+    flat: list[Any] = []
+    for leaf in pytree.tree_leaves(results):
+        is_object = hasattr(leaf, "__dict__") and not isinstance(leaf, _EXPORTABLE)
+        flat += _tensors_in(leaf, set()) if is_object else [leaf]
+    return tuple(flat)
+
+
+def _tensors_in(value: Any, seen: set[int]) -> Iterator[Any]:
+    """Yield the tensors in an object's attributes, in the order in which those were set."""
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif hasattr(value, "__dict__") and not callable(value) and id(value) not in seen:
+        seen.add(id(value))
+        for part in pytree.tree_leaves(vars(value)):
+            yield from _tensors_in(part, seen)
 
 
 def _examples(program: Any) -> Iterator[ExampleInput]:
