@@ -65,13 +65,17 @@ def transformer(name: str, inputs: Callable[[], dict[str, Any]], **config: Any) 
     return build
 
 
-def image_model(name: str, size: int, pretrained: bool = False, **config: Any) -> Callable[[], Example]:
+def image_model(
+    name: str, size: int, pretrained: bool = False, blocks: int = 0, **config: Any
+) -> Callable[[], Example]:
     def build() -> Example:
         import timm
 
         if pretrained:
             return timm.create_model(name, pretrained=True), {"x": torch.randn(1, 3, size, size)}
         model = randomized(timm.create_model(name, num_classes=100, **config))
+        if blocks:  # Some architectures have no setting for their depth.
+            model.blocks = model.blocks[:blocks]
         # With its initial statistics, a batch norm lets activations vanish or overflow.
         torch.optim.swa_utils.update_bn([torch.randn(16, 3, size, size)], model)
         return model, {"x": torch.randn(1, 3, size, size)}
@@ -214,7 +218,7 @@ SWIN = image_model(
 CONVNEXT = image_model("convnext_atto", 64, depths=(1, 1, 1, 1))
 EFFICIENTNET = image_model("test_efficientnet", 64)
 MOBILENET = image_model("mobilenetv3_small_050", 64)
-MIXER = image_model("mixer_s16_224", 64, img_size=64)
+MIXER = image_model("mixer_s16_224", 64, blocks=2, img_size=64)
 
 UNET = diffuser(
     "UNet2DConditionModel",
