@@ -1,7 +1,7 @@
 """Errors and diagnostics that are shown to users as they are, with no traceback."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 Severity = Literal["error", "warning", "remark", "note"]
@@ -60,6 +60,10 @@ class CompileError(SpecmgrError):
         self.diagnostics = tuple(diagnostics)
         errors = [d for d in self.diagnostics if d.severity == "error"]
         self.first = errors[0] if errors else Diagnostic("error", "the compiler failed with no diagnostic")
+        # An op that a pass has made may have no location. A later error then names its dispatch.
+        placed = next((error for error in errors if error.layer), None)
+        if placed and not (self.first.file or self.first.layer):
+            self.first = replace(placed, message=self.first.message)
         super().__init__(str(self.first))
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from specmgr.core.errors import CompileError
 from specmgr.iree.compiler import Compiler
@@ -50,6 +50,11 @@ class Rejection:
     """Its line of Python, as `file:line`."""
     reason: str = ""
 
+    @classmethod
+    def at(cls, op: str, location: Any, reason: str = "") -> Self:
+        file, line, _ = file_position(location)
+        return cls(op, layer_name(location), f"{file}:{line}" if file else "", reason)
+
     @property
     def described(self) -> str:
         """The op's name and its place in the model, or a blank if the op is not known."""
@@ -81,20 +86,35 @@ def import_onnx(
     module = info.create_module(ir.Context()).operation
     settings = overrides.ParamData(None, 0, SCOPE, "", "", None)
     importer = overrides.IREENodeImporter.define_function(info.main_graph, module, settings)
-    as_parameter = importer.import_initializer
+    as_parameter, as_op = importer.import_initializer, importer.import_node
 
     def import_initializer(tensor: Any, name: str | None = None) -> Any:
         if (name or tensor.name) in weights:
             return as_parameter(tensor, name)
         return NodeImporter.import_initializer(importer, tensor, name)
 
-    importer.import_initializer = import_initializer
+    def import_node(node: Any) -> None:
+        try:
+            as_op(node)
+        except Exception as error:
+            raise _failed_at(onnx_op_name(node), places.get(node.name, Place()), module, error) from error
+
+    importer.import_initializer, importer.import_node = import_initializer, import_node
     importer.sanitize_name = keys.__getitem__  # IREE's own gives `a:0` and `a_0` the same key.
     importer.import_all()
     # IREE also puts the names of graphs and of constants in locations, where they would pass for layers.
     for op in walk(module):
         op.location = places.get(layer_name(op.location), Place()).location(module.context)
     return module, keys
+
+
+def onnx_op_name(node: Any) -> str:
+    return f"{node.domain or 'onnx'}.{node.op_type}"
+
+
+def _failed_at(op: str, place: Place, module: Any, error: Exception) -> RuntimeError:
+    """Put the op and its place before what an importer raised, which has neither."""
+    return RuntimeError(f"the op {Rejection.at(op, place.location(module.context)).described}: {error}")
 
 
 def import_fx(program: Any, tensors: Mapping[str, Any]) -> tuple[Any, ParameterNames]:
@@ -109,7 +129,7 @@ def import_fx(program: Any, tensors: Mapping[str, Any]) -> tuple[Any, ParameterN
             # A buffer of booleans comes here as a copy in bytes.
             name = names.get(id(literal)) or (info and info.input_spec.target)
             if not name or (literal.numel() < FEWEST_ELEMENTS and not literal.is_meta):
-                return None
+                return _narrow_constant(graph, literal)
             element = ir.Type.parse(element_name(literal.dtype))
             stored = ir.RankedTensorType.get(list(literal.shape), element)
             loaded = _load_parameter(importer.module, stored, declared=name in keys, key=keys[name])
@@ -117,13 +137,44 @@ def import_fx(program: Any, tensors: Mapping[str, Any]) -> tuple[Any, ParameterN
             return ir.Operation.create("torch_c.from_builtin_tensor", [kind], [loaded]).result
 
     class Locations(ContextCache):  # type: ignore[misc]
+        latest: Any = None
+
         def get_node_location(self, node: Any) -> Any:
+            self.latest = node
             return _fx_place(node).location(importer.module.context)
 
     importer = FxImporter(context=ir.Context(), hooks=Hooks())
     importer._cc = Locations(importer.module.context, py_attr_tracker=importer._py_attr_tracker)
-    importer.import_program(program, import_symbolic_shape_expressions=True)
+    try:
+        importer.import_program(program, import_symbolic_shape_expressions=True)
+    except Exception as error:
+        if (node := importer._cc.latest) is None or node.op != "call_function":
+            raise
+        raise _failed_at(
+            str(node.target).removesuffix(".default"), _fx_place(node), importer.module, error
+        ) from error
     return importer.module.operation, keys
+
+
+def _narrow_constant(graph: Any, tensor: Any) -> Any:
+    """Make a constant of a bf16 or an 8-bit float tensor. Return None for any other, which IREE's importer takes.
+
+    That importer would make a resource, and IREE fails on one where it emulates the type with f32.
+    """
+    element = element_name(tensor.dtype) if hasattr(tensor, "dtype") else ""
+    if not element.startswith(("bf16", "f8")) or tensor.numel() < 2:
+        return None
+    kind = ir.RankedTensorType.get(list(tensor.shape), ir.Type.parse(element))
+    value = ir.Attribute.parse(f'dense<"0x{tensor_bytes(tensor).tobytes().hex()}"> : {kind}')
+    result = graph._cc.tensor_to_vtensor_type(tensor)
+    return ir.Operation.create("torch.vtensor.literal", [result], attributes={"value": value}).result
+
+
+def tensor_bytes(tensor: Any) -> Any:
+    """Return the data of a PyTorch tensor as an array of bytes, in row-major order."""
+    import torch
+
+    return tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
 
 
 def _fx_place(node: Any) -> Place:
@@ -186,8 +237,7 @@ def rejected_op(compiler: Compiler, module: Any) -> Rejection | None:
         name = "" if op.name.startswith(("builtin.", "func.")) else _framework_name(op)
         # MLIR's diagnostics have no codes. This one says no more than the op's name does.
         reason = "" if name and reason.startswith("failed to legalize") else reason
-        file, line, _ = file_position(location)
-        return Rejection(name, layer_name(location), f"{file}:{line}" if file else "", reason)
+        return Rejection.at(name, location, reason)
     return None
 
 

@@ -329,6 +329,10 @@ def _with_op(op, **attributes):
             for case in [
                 (lambda path: path.write_bytes(linear().SerializeToString()[:500]), "is cut short"),
                 (_with_op("Hardmax2"), "IREE cannot import the op onnx.Hardmax2 in the layer Hardmax2 -> h"),
+                (
+                    _with_op("Abs", name="/odd", kind=helper.make_tensor_type_proto(TensorProto.FLOAT, [])),
+                    "the op onnx.Abs in the layer /odd: ",
+                ),
                 (_with_data(_link), "Put a copy of that file"),
                 (_with_data(Path.unlink), "m.data, which is missing"),
                 (_with_data(lambda data: os.truncate(data, 100)), "cannot read its weights"),

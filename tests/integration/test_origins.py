@@ -6,6 +6,7 @@ import pytest
 from onnx import TensorProto, helper
 
 from specmgr.api import Options, tune
+from specmgr.core.errors import CompileError, Diagnostic
 from specmgr.measure.model_compiler import LocalModelCompiler
 from specmgr.measure.protocols import BuildSettings
 from specmgr.model.extract import Selection, lower_model
@@ -76,8 +77,8 @@ def test_an_onnx_node_is_named_with_its_module_and_line_or_else_by_its_result(tm
 @pytest.mark.slow
 def test_a_model_that_fails_in_code_generation_has_its_layer_in_the_fault(tmp_path):
     """IREE cannot compile the grouped convolution of wav2vec 2.0 for this chip."""
-    conv = helper.make_node("Conv", ["x", "w"], ["y"], name="/positions/Conv", group=16, pads=[64, 64])
-    net = graph_model([conv], {"w": values(768, 48, 128)})
+    conv = helper.make_node("Conv", ["x", "w", "b"], ["y"], name="/positions/Conv", group=16, pads=[64, 64])
+    net = graph_model([conv], {"w": values(768, 48, 128), "b": values(768)})
     for value, length in [(net.graph.input[0], 49), (net.graph.output[0], 50)]:
         value.type.CopyFrom(helper.make_tensor_type_proto(TensorProto.FLOAT, [1, 768, length]))
     model = open_model(save(net, tmp_path / "net.onnx"))
@@ -86,6 +87,12 @@ def test_a_model_that_fails_in_code_generation_has_its_layer_in_the_fault(tmp_pa
     settings = BuildSettings(chip.backend, (), chip.arch, timeout_s=10)
     fault = LocalModelCompiler(lowering, worker, chip, settings).build(None).fault
     assert "error: in the layer /positions/Conv: " in fault
+
+
+def test_an_error_with_no_location_takes_the_layer_of_a_later_one():
+    dispatch = Diagnostic("error", "failed to translate", "net.py", 9, 0, "head (Linear)")
+    error = CompileError([Diagnostic("error", "bad constant"), dispatch])
+    assert str(error.first) == "net.py:9:0: error: in the layer head (Linear): bad constant"
 
 
 @pytest.mark.parametrize(

@@ -103,6 +103,20 @@ def test_an_op_that_iree_knows_but_cannot_lower_is_decomposed(torch, tmp_path, h
     np.testing.assert_allclose(actual, module(x), atol=1e-5)
 
 
+def test_a_small_bf16_weight_compiles_for_the_cpu(torch, tmp_path):
+    class Rotary(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("frequencies", torch.rand(16).to(torch.bfloat16))
+
+        def forward(self, x):
+            return (x * self.frequencies.float()).cos()
+
+    module, x = Rotary(), torch.randn(8, 16)
+    [actual] = run_imported(open_model(module, x), tmp_path, x.numpy())
+    np.testing.assert_allclose(actual, module(x), atol=1e-5)
+
+
 def test_an_object_among_the_results_gives_its_tensors(torch, tmp_path):
     class Cache:
         """Like the cache of a language model in Transformers, it is a class that PyTorch does not know."""
@@ -155,6 +169,10 @@ def test_what_cannot_be_imported_gets_one_short_line(torch, tmp_path):
         def forward(self, x):
             return x if x.sum() > 0 else -x
 
+    class Mapping(torch.nn.Module):
+        def forward(self, x):
+            return torch._higher_order_ops.map(torch.sin, x)
+
     x = torch.randn(4, 4)
     training = torch.export.export(torch.nn.BatchNorm1d(4), (x,))
     (cut := tmp_path / "cut.pt2").write_bytes(b"PK\x03\x04")
@@ -165,6 +183,7 @@ def test_what_cannot_be_imported_gets_one_short_line(torch, tmp_path):
             x,
             r"import the op aten\._linalg_eigh in the layer 0 \(Eigenvalues\) at .*test_torch_models.py:\d+$",
         ),
+        (torch.nn.Sequential(Mapping()), x, r"the op map_impl in the layer 0 \(Mapping\)"),
         (Branching(), x, "PyTorch cannot export Branching: .*data-dependent"),
         (Branching(), None, "needs `example_inputs`"),
         (training, None, "updates its buffer 'running_mean'"),

@@ -18,6 +18,7 @@ from specmgr.iree.importers import (
     Rejection,
     import_onnx,
     module_text,
+    onnx_op_name,
     rejected_op,
 )
 from specmgr.model.importers import Conversion, UnusableModelError, brief, unsupported
@@ -78,11 +79,8 @@ def _imported(
             continue
         # IREE would blame the op that takes a result of unknown type, and not the one that gives it.
         if untyped := _first_untyped_node(model.graph):
-            op, layer = (
-                f"{untyped.domain or 'onnx'}.{untyped.op_type}",
-                places.get(untyped.name, Place()).layer,
-            )
-            rejected = Rejection(op, layer, reason="ONNX cannot infer its result's type")
+            layer = places.get(untyped.name, Place()).layer
+            rejected = Rejection(onnx_op_name(untyped), layer, reason="ONNX cannot infer its result's type")
         raise unsupported(rejected.described, rejected.reason)
 
 

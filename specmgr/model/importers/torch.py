@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 
 from specmgr.core.errors import InputError
 from specmgr.iree.compiler import Compiler
-from specmgr.iree.importers import element_name, import_fx, module_text, opaque_ops, rejected_op
+from specmgr.iree.importers import element_name, import_fx, module_text, opaque_ops, rejected_op, tensor_bytes
 from specmgr.model.importers import Conversion, ExampleInput, UnusableModelError, brief, unsupported
 from specmgr.model.importers.pt2 import load_program
 
@@ -52,7 +52,7 @@ def convert(compiler: Compiler, path: Path) -> Conversion:
                 raise unsupported(rejected.described, rejected.reason)
         decomposed |= more
     # A tensor on the meta device has no data, so its parameter is left to be synthetic.
-    weights = {key: _bytes(tensors[name]) for name, key in keys.items() if not tensors[name].is_meta}
+    weights = {key: tensor_bytes(tensors[name]) for name, key in keys.items() if not tensors[name].is_meta}
     return Conversion(module_text(module), weights, examples)
 
 
@@ -96,7 +96,7 @@ def _examples(program: Any) -> Iterator[ExampleInput]:
     for spec, value in zip(specs, pytree.tree_leaves(program.example_inputs), strict=True):
         if isinstance(spec.arg, TensorArgument):
             spelling = "x".join([*map(str, value.shape), element_name(value.dtype)])
-            yield ExampleInput(spelling, _bytes(value) if _has_real_values(value) else None)
+            yield ExampleInput(spelling, tensor_bytes(value) if _has_real_values(value) else None)
         elif isinstance(spec.arg, torch.export.graph_signature.SymIntArgument):
             yield ExampleInput(str(value))
 
@@ -109,7 +109,3 @@ def _has_real_values(tensor: Any) -> bool:
         return True
     values = tensor.float()
     return bool(values.isfinite().all() and 1e-20 < values.max() - values.min() < 1e20)
-
-
-def _bytes(tensor: Any) -> Any:
-    return tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
