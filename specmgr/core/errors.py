@@ -1,7 +1,7 @@
 """Errors and diagnostics that are shown to users as they are, with no traceback."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 Severity = Literal["error", "warning", "remark", "note"]
@@ -16,10 +16,13 @@ class Diagnostic:
     file: str = ""
     line: int = 0
     column: int = 0
+    layer: str = ""
+    """The model's name for the op: an ONNX node, or the path of a PyTorch module."""
 
     def __str__(self) -> str:
         place = f"{self.file}:{self.line}:{self.column}" if self.line else self.file
-        return f"{place}{': ' if place else ''}{self.severity}: {self.message}"
+        layer = f"in the layer {self.layer}: " if self.layer else ""
+        return f"{place}{': ' if place else ''}{self.severity}: {layer}{self.message}"
 
 
 class SpecmgrError(Exception):
@@ -57,6 +60,10 @@ class CompileError(SpecmgrError):
         self.diagnostics = tuple(diagnostics)
         errors = [d for d in self.diagnostics if d.severity == "error"]
         self.first = errors[0] if errors else Diagnostic("error", "the compiler failed with no diagnostic")
+        # An op that a pass has made may have no location. A later error then names its dispatch.
+        placed = next((error for error in errors if error.layer), None)
+        if placed and not (self.first.file or self.first.layer):
+            self.first = replace(placed, message=self.first.message)
         super().__init__(str(self.first))
 
     def __reduce__(self) -> tuple[Any, ...]:

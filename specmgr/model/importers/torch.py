@@ -11,9 +11,11 @@ from torch.utils import _pytree as pytree
 
 from specmgr.core.errors import InputError
 from specmgr.iree.compiler import Compiler
-from specmgr.iree.importers import element_name, import_fx, module_text, opaque_ops, rejected_op
+from specmgr.iree.importers import element_name, import_fx, module_text, opaque_ops, rejected_op, tensor_bytes
 from specmgr.model.importers import Conversion, ExampleInput, UnusableModelError, brief, unsupported
 from specmgr.model.importers.pt2 import load_program
+
+_EXPORTABLE = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 def save_program(model: Any, example_inputs: Any, dynamic_shapes: Any, path: Path) -> None:
@@ -46,11 +48,11 @@ def convert(compiler: Compiler, path: Path, trusted: bool) -> Conversion:
         if not (more := opaque_ops(module) & by_name.keys() - decomposed):
             if not (rejected := rejected_op(compiler, module)):
                 break
-            if not (more := {rejected[0]} & by_name.keys() - decomposed):
-                raise unsupported(*rejected)
+            if not (more := {rejected.op} & by_name.keys() - decomposed):
+                raise unsupported(rejected.described, rejected.reason)
         decomposed |= more
     # A tensor on the meta device has no data, so its parameter is left to be synthetic.
-    weights = {key: _bytes(tensors[name]) for name, key in keys.items() if not tensors[name].is_meta}
+    weights = {key: tensor_bytes(tensors[name]) for name, key in keys.items() if not tensors[name].is_meta}
     return Conversion(module_text(module), weights, examples)
 
 
@@ -60,11 +62,30 @@ def _exported(module: Any, inputs: Any, dynamic_shapes: Any) -> Any:
     arguments, keywords = ((), dict(inputs)) if isinstance(inputs, Mapping) else (listed, {})
     modes = [(part, part.training) for part in module.modules()]
     try:
-        with torch.no_grad():
+        with torch.no_grad(), module.register_forward_hook(lambda _, __, results: _flattened(results)):
             return torch.export.export(module.eval(), arguments, keywords, dynamic_shapes=dynamic_shapes)
     finally:
         for part, training in modes:
             part.training = training
+
+
+def _flattened(results: Any) -> tuple[Any, ...]:
+    """Flatten what a module returns. An object that PyTorch cannot export, such as a cache, gives its tensors."""
+    flat: list[Any] = []
+    for leaf in pytree.tree_leaves(results):
+        is_object = hasattr(leaf, "__dict__") and not isinstance(leaf, _EXPORTABLE)
+        flat += _tensors_in(leaf, set()) if is_object else [leaf]
+    return tuple(flat)
+
+
+def _tensors_in(value: Any, seen: set[int]) -> Iterator[Any]:
+    """Yield the tensors in an object's attributes, in the order in which those were set."""
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif hasattr(value, "__dict__") and not callable(value) and id(value) not in seen:
+        seen.add(id(value))
+        for part in pytree.tree_leaves(vars(value)):
+            yield from _tensors_in(part, seen)
 
 
 def _examples(program: Any) -> Iterator[ExampleInput]:
@@ -75,7 +96,7 @@ def _examples(program: Any) -> Iterator[ExampleInput]:
     for spec, value in zip(specs, pytree.tree_leaves(program.example_inputs), strict=True):
         if isinstance(spec.arg, TensorArgument):
             spelling = "x".join([*map(str, value.shape), element_name(value.dtype)])
-            yield ExampleInput(spelling, _bytes(value) if _has_real_values(value) else None)
+            yield ExampleInput(spelling, tensor_bytes(value) if _has_real_values(value) else None)
         elif isinstance(spec.arg, torch.export.graph_signature.SymIntArgument):
             yield ExampleInput(str(value))
 
@@ -88,7 +109,3 @@ def _has_real_values(tensor: Any) -> bool:
         return True
     values = tensor.float()
     return bool(values.isfinite().all() and 1e-20 < values.max() - values.min() < 1e20)
-
-
-def _bytes(tensor: Any) -> Any:
-    return tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
