@@ -52,6 +52,7 @@ def materialize(
     emit: Emit = "configured",
     iree_remarks: bool = False,
     compiler_flags: Sequence[str] = (),
+    trust: bool = False,
 ) -> MaterializeResult:
     """Link the specs and apply them to the model. A flags file may stand in place of a spec.
 
@@ -62,7 +63,7 @@ def materialize(
     require_working_release()
     if emit not in get_args(Emit):
         raise InputError(f"cannot emit '{emit}'; choose from {', '.join(get_args(Emit))}")
-    model_source, (sources, flags) = open_model(model), unpack_flags_files(specs, compiler_flags)
+    model_source, (sources, flags) = open_model(model, trust=trust), unpack_flags_files(specs, compiler_flags)
     if iree_remarks and REMARK_FLAG not in flags:
         flags += (REMARK_FLAG,)
     chosen = resolve_target(target, flags)
@@ -99,7 +100,7 @@ def _materialize(
         if emit == "vmfb":
             compiler.run(module, start="executable-configurations")
     except CompileError as error:
-        cause = error if error.first.file else error.first.message
+        cause = error if error.first.file or error.first.layer else error.first.message
         advice = "`specmgr check --model` says whether a rule is at fault, and which"
         raise SpecmgrError(f"{cause}\n{model.name} does not compile; {advice}") from error
     if emit == "embedded":

@@ -8,11 +8,10 @@ from typing import Literal, get_args
 from specmgr.bench import Timing
 from specmgr.core.errors import InputError, require_choice
 from specmgr.core.files import StrPath
+from specmgr.devices import DeviceChoice as DeviceChoice
 from specmgr.iree.pipeline_options import RISKS
 
 Search = Literal["guided", "quick", "full", "exhaustive", "random", "greedy"]
-DeviceChoice = Sequence[int] | Literal["all"] | None
-"""None means the first GPU of a machine, and every GPU of a cluster."""
 
 USUAL_BUDGET_S = 300.0
 UNCHECKED = "unchecked"

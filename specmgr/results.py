@@ -328,7 +328,9 @@ def origin_label(source: str | None, node: str | None, weights: Sequence[str]) -
     # An exporter numbers the weights that it has transposed. One with a path of modules in its name says more.
     first = next((name for name in names if "." in name), names[0] if names else "")
     others = f" and {len(names) - 1} more" if len(names) > 1 else ""
-    return ", ".join(filter(None, [node or (source or "").rpartition("/")[2], first + others]))
+    # A module's line tells its ops apart where no weight does.
+    line = "" if node and names else (source or "").rpartition("/")[2]
+    return ", ".join(filter(None, [node, line, first + others]))
 
 
 def layer_words(dispatch: str, origin: Origin) -> str:

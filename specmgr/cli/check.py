@@ -7,7 +7,14 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 from typer import Option
 
-from specmgr.cli.arguments import UNUSED_PROJECT, JsonOption, ProjectOption, VerboseOption, project_naming
+from specmgr.cli.arguments import (
+    UNUSED_PROJECT,
+    JsonOption,
+    ProjectOption,
+    TrustOption,
+    VerboseOption,
+    project_naming,
+)
 from specmgr.cli.printing import check_release, print_json, tell, warn
 from specmgr.core.errors import InputError, counted, printable
 
@@ -43,6 +50,7 @@ def check(
         Literal["text", "github", "sarif"],
         Option(help="Print findings as text, as annotations of GitHub Actions, or as a SARIF log."),
     ] = "text",
+    trust: TrustOption = False,
     project: ProjectOption = None,
     as_json: JsonOption = False,
     verbose: VerboseOption = False,
@@ -53,7 +61,7 @@ def check(
     check_release()
     from specmgr.specs.lint.results import format_findings
 
-    result = _run(specs or (), models or (), targets or (), ctx.obj, project)
+    result = _run(specs or (), models or (), targets or (), ctx.obj, project, trust)
     if format == "text":
         tell(*result.findings)
     else:
@@ -77,6 +85,7 @@ def _run(
     targets: Sequence[str],
     flags: Sequence[str],
     project_file: Path | None,
+    trust: bool,
 ) -> "CheckResult":
     """Check the project if the arguments name its models or are absent, and otherwise only what they name."""
     from specmgr.commands.check import check
@@ -85,7 +94,7 @@ def _run(
     if specs and not named:
         if project_file:
             warn(UNUSED_PROJECT)
-        return check(specs, models=models, targets=targets, compiler_flags=flags)
+        return check(specs, models=models, targets=targets, compiler_flags=flags, trust=trust)
     if file := next((path for path in models if path not in named), None):
         advice = "give the specs to check on it"
         if named:
@@ -98,7 +107,7 @@ def _run(
         raise InputError("give the specs to check, or list models and their specs in a specmgr.toml")
     files, names = [path for path in specs if path not in named], list(map(str, named))
     project = load_project(project_file)
-    return check_project(project, names, specs=files, targets=targets, compiler_flags=flags)
+    return check_project(project, names, specs=files, targets=targets, compiler_flags=flags, trust=trust)
 
 
 def _dispatches(rule: "RuleMatches", result: "CheckResult") -> str:

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 import typer
 from typer import Option
 
-from specmgr.cli.arguments import ModelArgument, OutputOption, TargetOption, VerboseOption
+from specmgr.cli.arguments import ModelArgument, OutputOption, TargetOption, TrustOption, VerboseOption
 from specmgr.cli.printing import check_release, tell, write_output
 from specmgr.core.errors import InputError, printable
 from specmgr.core.files import check_output
@@ -28,6 +28,7 @@ def materialize(
     iree_remarks: Annotated[
         bool, Option("--iree-remarks", help="Also show IREE's 'Applied transform...' remark.")
     ] = False,
+    trust: TrustOption = False,
     verbose: VerboseOption = False,
 ) -> None:
     """Apply specs to a model, and say who chose each dispatch's config."""
@@ -42,7 +43,7 @@ def materialize(
         check_output(output, [model, *specs])
     elif emit == "vmfb" and sys.stdout.isatty():
         raise InputError("a vmfb is binary; name a file with -o")
-    source = open_model(model)
+    source = open_model(model, trust=trust)
     if output and isinstance(source, ImportedModel):
         check_output(output, source.files)
     result = materialize(

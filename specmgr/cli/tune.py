@@ -9,11 +9,11 @@ import typer
 from typer import Option
 
 from specmgr.cli import arguments
-from specmgr.cli.printing import check_release, print_json, warn
+from specmgr.cli.printing import check_release, print_json, warn, write_output
 from specmgr.cli.process import Interruption
 from specmgr.core.deadline import seconds
 from specmgr.core.errors import InputError, SpecmgrError
-from specmgr.core.files import file_path, write_atomically
+from specmgr.core.files import file_path
 
 
 @arguments.takes_names
@@ -186,7 +186,7 @@ def tune(
         if report_file:
             from specmgr.commands.report import report
 
-            write_atomically(report_file, report(db, run=result.run))
+            write_output(report_file, report(db, run=result.run).encode())
     if result.error:
         raise SpecmgrError(result.error)
     if result.interrupted:

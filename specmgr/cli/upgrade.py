@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Option
 
-from specmgr.cli.arguments import OutputOption, SpecsArgument, VerboseOption
+from specmgr.cli.arguments import OutputOption, SpecsArgument, TrustOption, VerboseOption
 from specmgr.cli.printing import abridged, check_release, tell, write_output
 from specmgr.core.errors import Diagnostic, InputError, Severity, SpecmgrError, counted, printable
-from specmgr.core.files import Source, check_output, write_atomically
+from specmgr.core.files import Source, check_output
 
 if TYPE_CHECKING:
     from specmgr.commands.upgrade import UpgradedSpec
@@ -43,6 +43,7 @@ def upgrade(
     jobs: Annotated[
         int | None, Option("--jobs", "-j", metavar="N", min=1, help="How many compilers prove rules at once.")
     ] = None,
+    trust: TrustOption = False,
     verbose: VerboseOption = False,
 ) -> None:
     """Bring specs from older IREE releases back to life. Several are linked, unless --in-place."""
@@ -58,7 +59,7 @@ def upgrade(
     if output:
         check_output(output, [*specs, model] if model else specs)
     result = upgrade(
-        specs, model=model, target=target, drop_dead=drop_dead, jobs=jobs, compiler_flags=ctx.obj
+        specs, model=model, target=target, drop_dead=drop_dead, jobs=jobs, compiler_flags=ctx.obj, trust=trust
     )
     for spec in result.specs:
         _report(spec, drop_dead)
@@ -75,7 +76,7 @@ def upgrade(
     if in_place:
         for spec in result.specs:
             if spec.text is not None and _encoded(spec.text) != Path(spec.file).read_bytes():
-                write_atomically(spec.file, _encoded(spec.text))
+                write_output(Path(spec.file), _encoded(spec.text))
     elif output or not diff:
         write_output(output, _encoded(result.text))
 

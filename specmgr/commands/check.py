@@ -51,6 +51,7 @@ def check(
     target: str | None = None,
     targets: Sequence[str] = (),
     compiler_flags: Sequence[str] = (),
+    trust: bool = False,
 ) -> CheckResult:
     """Check specs as they would be linked, in this order, for each target. Match them on each model, and compile it.
 
@@ -60,7 +61,7 @@ def check(
     require_working_release()
     sources, flags = unpack_flags_files(specs, compiler_flags)
     paths = dict.fromkeys(os.fspath(path) for path in (model, *models) if path is not None)
-    opened: list[Source | None] = [open_model(path) for path in paths]
+    opened: list[Source | None] = [open_model(path, trust=trust) for path in paths]
     given = [name for name in (target, *targets) if name]
     names = target_names(given or implied_targets(sources, flags) or (["auto"] if opened else []), flags)
     if not names:

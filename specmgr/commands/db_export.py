@@ -253,6 +253,7 @@ def db_export(
     inputs: Sequence[str] = (),
     sizes: Sequence[str] = (),
     compiler_flags: Sequence[str] = (),
+    trust: bool = False,
     root: StrPath | None = None,
 ) -> ExportResult:
     """Write a spec with the stored winner of each dispatch that has one, after compiling the model with it.
@@ -261,7 +262,7 @@ def db_export(
     known only under the sizes and flags that it was tuned with. A flags file's own spec is not used.
     """
     require_working_release()
-    source, flags = open_model(model), read_flags(compiler_flags)[0].naming()
+    source, flags = open_model(model, trust=trust), read_flags(compiler_flags)[0].naming()
     options = Options(
         target=target,
         output=output,

@@ -19,6 +19,7 @@ from specmgr.generators.iree.gpu.descriptors import PRETRAINED_BACKEND
 from specmgr.iree.flags import checked_flags, with_flags
 from specmgr.measure.context import TuneContext, open_context, with_imported_data
 from specmgr.model.extract import Selection
+from specmgr.model.importers import ImportedModel
 from specmgr.model.library_commands import library_flags, read_commands
 from specmgr.model.open import Model, open_model
 from specmgr.options import Options
@@ -88,7 +89,8 @@ def _starting_specs(options: Options) -> tuple[Source, ...]:
 def _context(source: Source, options: Options) -> Iterator[TuneContext]:
     runs = options.times_candidates
     if not options.dry_run:  # A bad store should not wait for the model to be read.
-        Store(store_path(options)).close()
+        files = (source.files or [source.original]) if isinstance(source, ImportedModel) else [source.name]
+        Store(store_path(options), sources=files).close()
     selection = Selection(
         options.function, tuple(options.inputs), assume_sizes=not runs, sizes=tuple(options.sizes)
     )
@@ -130,7 +132,7 @@ def tune_commands(
     own_flags = checked_flags(options.compiler_flags)
     if options.ray not in (None, "local") and target_name(options.target, own_flags) == "auto":
         raise InputError("the libraries' flags depend on the chip, so name the cluster's with --target")
-    flags = library_flags(log.libraries, target := resolve_target(options.target, own_flags))
+    flags = library_flags(log.libraries, target := resolve_target(options.target, own_flags, options.devices))
     # fusilli's own flags leave BOO's dispatches as they are, but BOO's can change fusilli's.
     is_mixed = "fusilli" in log.libraries and library_flags(["fusilli"], target) != flags
     warnings = (*log.warnings, _MIXED.format(name=log.name)) if is_mixed else tuple(log.warnings)

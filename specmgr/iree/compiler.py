@@ -7,6 +7,7 @@ import os
 import re
 import tempfile
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any, Literal, get_args
 
 from iree.compiler import ir
@@ -16,9 +17,11 @@ from iree.compiler.api import Source as IreeSource
 from specmgr.core.errors import CompileError, Diagnostic, Severity, printable
 from specmgr.core.files import Source
 from specmgr.core.records import Flags
-from specmgr.iree.flags import transform_pass
+from specmgr.iree.flags import named_values, transform_pass
 from specmgr.iree.ir.mlir import bytecode, file_position, layer_name
+from specmgr.iree.ir.passes import require_harmless_passes
 from specmgr.iree.release import EMBEDDED_SPEC
+from specmgr.iree.typed_only import spec_files
 
 CompilePhase = Literal[
     "start",
@@ -58,15 +61,25 @@ class Compiler:
         self.context = self.session.context
         self.diagnostics: list[Diagnostic] = []
         """What the latest call reported, remarks and warnings included."""
+        for path in (Path(file) for flag in named_values(flags) for file in spec_files(*flag)):
+            for file in path.glob("*.mlir") if path.is_dir() else filter(Path.is_file, [path]):
+                with contextlib.suppress(CompileError):  # IREE says what is wrong with it when it is used.
+                    self.parse(Source(str(file)))
 
     def parse(self, source: Source | str | bytes) -> Any:
         """Parse and verify a file's text or bytecode, or IR that specmgr made, and return the module op."""
         if not isinstance(source, Source):
             source = Source("<generated>", source.encode() if isinstance(source, str) else source)
         with self._invocation() as invocation:
-            buffer = IreeSource.wrap_buffer(self.session, _aligned(source.read()), buffer_name=source.name)
+            buffer = IreeSource.wrap_buffer(
+                self.session, _aligned(content := source.read()), buffer_name=source.name
+            )
             self._check(invocation.parse_source(buffer))
-            return invocation.export_module()
+            module = invocation.export_module()
+        for embedded in require_harmless_passes(module, content, source.name):
+            with contextlib.suppress(CompileError):
+                self.parse(Source(f"the spec in {source.name}", embedded))
+        return module
 
     def run(
         self, module: Any, start: CompilePhase = "start", stop: CompilePhase = "end", verify: bool = True

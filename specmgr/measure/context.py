@@ -99,7 +99,11 @@ def open_context(
     options = replace(options, target=target_name(options.target, user_flags))
     with contextlib.ExitStack() as owned:
         executor = owned.enter_context(contextlib.closing(_open_executor(options)))
-        target, device = _choose(executor, options) if runs else (resolve_target(options.target), None)
+        target, device = (
+            _choose(executor, options)
+            if runs
+            else (resolve_target(options.target, (), options.devices), None)
+        )
         first, chip = start_compiler(target, user_flags)
         owned.enter_context(first)
         if device:

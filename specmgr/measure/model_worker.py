@@ -149,8 +149,7 @@ class ModelWorker:
             fit = (deadline - time.monotonic()) * 1e6 / (models * turn_us)
             rounds = int(max(min(next(races) * usual - len(samples[0]), fit), 0 if samples[0] else 1))
             samples[:] = [[*old, *new] for old, new in zip(samples, interleave(turns, rounds), strict=True)]
-            by_model = (map(stats.medians, size) for size in by_size(samples))
-            return any(stats.any_unsettled(times_us, stats.MODEL_MARGIN) for times_us in by_model)
+            return any(stats.is_model_race_open(list(map(stats.medians, size))) for size in by_size(samples))
 
         stats.race_until_settled(race_again)
         totals = _weighted(by_size(samples), self._weights) if len(groups) > 1 else samples

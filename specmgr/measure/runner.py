@@ -139,8 +139,8 @@ class LocalRunner:
         return Race(tuple(entries), stats.drift(before, after), finite)
 
     def _check_everywhere(self, dispatch: Dispatch, default: Artifact, artifact: Artifact) -> Failure | None:
-        """Check a kernel at each of the dispatch's launches, except those at the larger sizes."""
-        for index, launch in enumerate(dispatch.launches[: len(dispatch.launches) - dispatch.larger]):
+        """Check a kernel at each of the dispatch's launches, except those at the extreme sizes."""
+        for index, launch in enumerate(dispatch.launches[: len(dispatch.launches) - dispatch.extremes]):
             try:
                 if index:
                     self._prepare(dispatch, index, default)

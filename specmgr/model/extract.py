@@ -1,5 +1,6 @@
 """Lower a model to its dispatches, and find where and at which sizes it launches each."""
 
+import functools
 import os
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -21,8 +22,6 @@ from specmgr.iree.release import EMBEDDED_SPEC
 from specmgr.iree.target import Chip
 from specmgr.model.inputs import (
     GivenInput,
-    at_larger_sizes,
-    at_other_sizes,
     bind_inputs,
     bind_sizes,
     label,
@@ -31,6 +30,7 @@ from specmgr.model.inputs import (
 )
 from specmgr.model.kernels import Sites, read_kernels
 from specmgr.model.open import as_model, is_dump, parse_model
+from specmgr.model.other_sizes import OtherSizes
 
 
 @dataclass(frozen=True)
@@ -175,19 +175,21 @@ class _Runs:
         self.extra_submissions += max(run.submissions - 1, 0)
         self.assertions += run.assertions
         self.real_calls.update(site.export for site in run.sites)
-        for size in sizes:
-            self._follow_others(size.call, arguments, with_larger=len(sizes) == 1 and not missing)
+        self._follow_others([size.call for size in sizes], arguments, with_extremes=not missing)
 
-    def _follow_others(self, call: Call, arguments: Sequence[Argument], with_larger: bool) -> None:
-        """Find the launches at sizes that are not tuned, at which winners are checked."""
-        runs = {one: self._run(one) for one in at_other_sizes(call, arguments) if one not in self.calls}
-        others = {other: run for other, run in runs.items() if run.consistent}
-        if new := next((other for other in others if other not in self.other_calls), None):
-            self.other_calls.append(new)
-        self._others += (Sites(label(other, arguments), run.sites) for other, run in others.items())
-        if with_larger:
-            for other in at_larger_sizes(call, arguments, lambda one: self._run(one).consistent):
-                self._others.append(Sites(label(other, arguments), self._run(other).sites, larger=True))
+    def _follow_others(
+        self, tuned: Sequence[Call], arguments: Sequence[Argument], with_extremes: bool
+    ) -> None:
+        """Find the launches at sizes that are not tuned, at which winners are checked and timed."""
+        run = functools.cache(self._run)
+        sizes = OtherSizes(arguments, lambda call: run(call).consistent)
+        for call in tuned:
+            others = [other for other in sizes.near(call) if other not in self.calls]
+            if new := next((other for other in others if other not in self.other_calls), None):
+                self.other_calls.append(new)
+            self._others += (Sites(label(other, arguments), run(other).sites) for other in others)
+        for other in sizes.extremes(tuned) if with_extremes else ():
+            self._others.append(Sites(label(other, arguments), run(other).sites, extreme=True))
 
 
 def _assume_sizes(

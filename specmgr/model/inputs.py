@@ -1,10 +1,8 @@
 """Make the calls of a model from its signature, the values of `--input` and the sizes of `--at`."""
 
 import contextlib
-import functools
 import itertools
 import math
-import operator
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -26,8 +24,6 @@ _SCALAR = re.compile(r"[-+]?(\.?\d[\w.+-]*|inf\w*|nan)", re.IGNORECASE)
 _COMPLEX = {"cf32": "complex<f16>", "cf64": "complex<f32>", "cf128": "complex<f64>"}
 _BARE_SHAPE = re.compile(r"\d+(x\d+)*")
 _WEIGHT = re.compile(r"(.*):\s*([^:/\\]*)", re.DOTALL)
-# The larger sizes have about this many times the elements, and at least this many in their dynamic dimensions.
-_GROWTH, _LARGE = 8, 2048
 
 _Open = Callable[[str], BinaryIO]
 """Opens a marked path. After `@` it reads from the file's start, and after `+` or `*` from where it left off."""
@@ -131,32 +127,6 @@ def label(call: Call, arguments: Sequence[Argument]) -> str:
     pairs = zip(call.inputs, arguments, strict=True)
     shapes = [str(Argument(value.element, value.shape)) for value, argument in pairs if argument.dynamic]
     return ",".join(shapes[:1] if len(set(shapes)) == 1 else shapes)
-
-
-def at_other_sizes(call: Call, arguments: Sequence[Argument]) -> list[Call]:
-    """Return the same call at other dynamic sizes, unaligned ones first. Sizes that were equal stay equal."""
-    changes = (lambda n: n * 2 // 7 | 1, lambda n: n + 5, lambda n: 1, lambda n: max(n // 2, 1))
-    others = dict.fromkeys(_resized(call, arguments, change) for change in changes)
-    return [other for other in others if other != call]
-
-
-def at_larger_sizes(call: Call, arguments: Sequence[Argument], allowed: Callable[[Call], bool]) -> list[Call]:
-    """Return the same call at up to two larger sizes. Each is halved until the model allows it."""
-    dynamic = (
-        [size for stated, size in _sizes(argument, value) if stated < 0]
-        for value, argument in zip(call.inputs, arguments, strict=True)
-        if argument.dynamic
-    )
-    if not (largest := max(dynamic, key=math.prod, default=None)):
-        return []
-    found: list[Call] = []
-    for growth in (_GROWTH, max(_GROWTH, _LARGE / math.prod(largest))):
-        doublings = max(round(math.log2(growth) / len(largest)), 1)
-        factors = (2**count for count in range(doublings, 0, -1))
-        scaled = (_resized(call, arguments, functools.partial(operator.mul, factor)) for factor in factors)
-        if larger := next(filter(allowed, scaled), None):
-            found.append(larger)
-    return list(dict.fromkeys(found))
 
 
 @contextlib.contextmanager
@@ -273,20 +243,6 @@ def _bind(given: GivenInput, argument: Argument, place: str) -> Input:
 
 def _signless(element: str) -> str:
     return element.lstrip("su")
-
-
-def _resized(call: Call, arguments: Sequence[Argument], size_of: Callable[[int], int]) -> Call:
-    inputs = list(call.inputs)
-    for index, (argument, value) in enumerate(zip(arguments, call.inputs, strict=True)):
-        if argument.dynamic and value.shape:
-            shape = tuple(size_of(size) if stated < 0 else size for stated, size in _sizes(argument, value))
-            inputs[index] = replace(value, shape=shape, data=None, given=False)
-    return replace(call, inputs=tuple(inputs))
-
-
-def _sizes(argument: Argument, value: Input) -> list[tuple[int, int]]:
-    """Pair each stated size with the given one. An argument that is only measured may have more than it states."""
-    return list(itertools.zip_longest(argument.shape or (), value.shape or (), fillvalue=1))
 
 
 def _split_weight(text: str) -> tuple[str, float]:

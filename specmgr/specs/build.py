@@ -53,9 +53,9 @@ class Build:
         return cls(tuple(flags), {stage: Source(name) for stage, name in names.items() if name})
 
     @classmethod
-    def load(cls, file: StrPath) -> "Build":
-        """Read a flags file, and find its specs even if it has been moved."""
-        build = cls.of(iree.expanded_flags([f"@{os.fspath(file)}"]))
+    def load(cls, file: StrPath, typed: Sequence[str] = ()) -> "Build":
+        """Read a flags file, and find its specs even if it has been moved. `typed` is as for `expanded_flags`."""
+        build = cls.of(iree.expanded_flags([f"@{os.fspath(file)}"], typed))
         specs = {stage: Source(str(_located(spec.name, Path(file)))) for stage, spec in build.specs.items()}
         return cls(iree.checked_flags(build.flags), specs)
 
@@ -160,7 +160,7 @@ def is_flags_file(path: StrPath) -> bool:
 
 def flags_file_findings(file: StrPath) -> Iterator[Finding]:
     """Find the ways in which `iree-compile` would ignore a flags file's specs, or miss them from any folder."""
-    build = Build.of(flags := iree.expanded_flags([f"@{os.fspath(file)}"]))
+    build = Build.of(flags := iree.flags_in_file(file))
     if build.spec:
         by_flag = Stage.TUNING.flag in dict(iree.named_values(flags))
         embedded = _EMBEDDING.search(iree.passes_in(flags)) and not _hides_embedded_spec(flags)
@@ -202,7 +202,9 @@ def read_flags(flags: Sequence[str]) -> tuple[Build, list[str]]:
     merged, tuning = Build(), []
     for is_file, group in itertools.groupby(flags, lambda flag: flag.startswith("@")):
         own = list(group)
-        builds = [Build.load(flag[1:]) for flag in own] if is_file else [Build.of(iree.checked_flags(own))]
+        builds = (
+            [Build.load(flag[1:], flags) for flag in own] if is_file else [Build.of(iree.checked_flags(own))]
+        )
         for build in builds:
             joined = iree.with_flags(merged.flags, build.flags) if is_file else merged.flags + build.flags
             merged = Build(joined, {**merged.specs, **build.untuned.specs})

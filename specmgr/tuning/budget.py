@@ -14,10 +14,9 @@ from specmgr.generators.rules import ExistingRules
 from specmgr.measure.context import TuneContext
 from specmgr.measure.model_bench import ModelBench
 from specmgr.measure.model_worker import RACE_TIME_FACTOR
-from specmgr.measure.race import untuned_sizes
 from specmgr.model.extract import Lowering
 from specmgr.options import Options
-from specmgr.tuning.confirm import Confirmer, finalists
+from specmgr.tuning.confirm import Confirmer, fallbacks, finalists, other_sizes_s
 from specmgr.tuning.policy import POLICY, Pace, Policy
 from specmgr.tuning.task import TaskState
 from specmgr.tuning.untuned import UntunedTimes
@@ -97,7 +96,14 @@ class StepTimes:
             for trial in (state.own_trials[DEFAULT], *raced) if raced else ():
                 launches_s = _LAUNCHES_IN_A_RACE * (trial.median_us or 0) / 1e6
                 racing_s += (_CHECK_S + max(timing_s, launches_s)) * len(state.task.launches)
-            racing_s += _other_sizes_s(state) if raced else 0
+            if raced and (sizes_s := other_sizes_s(state)):
+                # A finalist often loses at another size. Then some other configs are tried there, and one is raced.
+                spare = [state.own_trials[config] for config in fallbacks(state)[len(raced) :: 2]]
+                compiles_s += [_VERIFIED_COMPILE * trial.compile_s for trial in spare]
+                racing_s += sizes_s * sum(
+                    map(bool, (raced, spare, state.task.representative.id in self.existing))
+                )
+                racing_s += 2 * (_CHECK_S + timing_s) * len(state.task.launches) if spare else 0
         building_s = _in_parallel_s(compiles_s, len(self.context.evaluator.builders))
         return _WORKERS_START_S + building_s + racing_s
 
@@ -154,11 +160,6 @@ def default_launches_s(state: TaskState) -> float:
     """Return how long the default's launches take in a task's race. No finalist's take longer."""
     default = state.own_trials.get(DEFAULT)
     return _LAUNCHES_IN_A_RACE * len(state.task.launches) * ((default and default.median_us) or 0) / 1e6
-
-
-def _other_sizes_s(state: TaskState) -> float:
-    """Return about how long the default and one finalist take at the sizes that are not tuned."""
-    return 2 * _CHECK_S * len(untuned_sizes(state.task.representative))
 
 
 def _fastest(state: TaskState) -> Trial:

@@ -6,22 +6,22 @@ output is inside that, and else from the output's own.
 """
 
 import contextlib
-import itertools
 import os
 import shlex
-import shutil
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from specmgr.core.calls import Argument
-from specmgr.core.errors import InputError, SpecmgrError
+from specmgr.core.errors import InputError
 from specmgr.core.files import (
     Source,
     StrPath,
     check_output,
     file_path,
     is_same_file,
+    keep_copies,
+    kept_path,
     unused_name,
     write_atomically,
 )
@@ -32,6 +32,8 @@ from specmgr.iree.flags import (
     named_values,
     passes_in,
     require_fit_for_a_pass,
+    spelled,
+    typed_only_among,
     with_paths_changed,
 )
 from specmgr.iree.importers import SCOPE
@@ -167,7 +169,9 @@ class Destination:
 
     def _load(self) -> Build | None:
         with contextlib.suppress(InputError):  # Whatever else has that name is only kept.
-            return Build.load(self.flags_file) if self.flags_file.is_file() else None
+            if self.flags_file.is_file():
+                typed = spelled(typed_only_among(self._context.own.flags))
+                return Build.load(self.flags_file, typed).with_flags(typed)
         return None
 
     def _saved_files(self) -> dict[Path, Stage]:
@@ -177,22 +181,11 @@ class Destination:
 
     def _keep(self, replaced: list[Path]) -> Path:
         """Copy what is about to be replaced, and the rest of its build, to a new folder in which it still builds."""
-        parent = kept_path(replaced[0] if _is_stream(self.spec) else self.spec)
-        folder = next(
-            path for number in itertools.count(1) if not os.path.lexists(path := parent / str(number))
-        )
         saved, specs = self._load(), self._saved_files()
-        try:
-            folder.mkdir(parents=True)
-            for path in filter(Path.is_file, {*replaced, *specs, self.spec, self._vmfb or self.spec}):
-                shutil.copy2(path, folder / path.name)
-            if saved:
-                shutil.copy2(self.flags_file, folder / f"{self.flags_file.name}.orig")
-        except OSError as error:
-            raise SpecmgrError(
-                f"cannot keep the earlier build in {folder}, so it stays: {error.strerror}"
-            ) from error
+        files = {*replaced, *specs, self.spec, self._vmfb or self.spec, *([self.flags_file] if saved else [])}
+        folder = keep_copies(replaced[0] if _is_stream(self.spec) else self.spec, filter(Path.is_file, files))
         if saved:
+            (folder / self.flags_file.name).rename(folder / f"{self.flags_file.name}.orig")
             copies = {stage: folder / path.name for path, stage in specs.items()}
             write_atomically(
                 folder / self.flags_file.name, flags_file_text(saved.naming(self._named(copies)))
@@ -292,11 +285,6 @@ def check_outputs(model: StrPath | Source, options: Options, report: Path | None
         if other:
             check_output(other, [*inputs, *options.specs, *outputs], f"choose another name for {option}")
             outputs.append(other)
-
-
-def kept_path(spec: Path) -> Path:
-    """Return the folder that holds the builds which have been replaced, each in a folder with its number."""
-    return spec.with_name(spec.name.removesuffix(".mlir") + ".old")
 
 
 def _root_for(spec: Path, wanted: Path) -> Path:

@@ -334,10 +334,15 @@ class Summary:
                 reason = (
                     f"a config seemed {race.unsettled:.2f} times as fast, but the race was too noisy to tell"
                 )
-            elif (worst := race.slowdown) and not race.winner:
+            elif race.untimed:
                 reason = (
-                    f"its best config gains little, and takes {worst.factor:.1f} times as long at {worst.at}, "
-                    "another size that the model accepts"
+                    f"a config was faster, but the run ended before it was timed at {race.untimed.at}, another "
+                    "size that the model accepts; run again, or with a larger --budget"
+                )
+            elif race.slowdown:
+                reason = (
+                    f"its best config {race.slowdown}, another size that the model accepts; give that size with "
+                    "--at, so that the search counts it, or add --pipeline, which can keep a config off it"
                 )
             self._keep_default(key, final.rejected.get(race, reason))
 

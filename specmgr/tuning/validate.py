@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from specmgr.core import stats
-from specmgr.core.errors import counted
 from specmgr.core.worker import in_background
 from specmgr.measure.model_bench import bisect
 from specmgr.measure.protocols import Expected
@@ -99,7 +98,8 @@ class Validator:
                 if result.beaten_by and not result.loses_to_baseline
                 else ""
             )
-            reason = f"a config was faster on the dispatch alone, but the whole model got slower{than}"
+            verb = "got" if result.beaten_by or result.model.verdict == "slower" else "seemed"
+            reason = f"a config was faster on the dispatch alone, but the whole model {verb} slower{than}"
             result.rejected = dict.fromkeys(winners, reason) | result.rejected
             # If the rules make the model slower than the baseline, the chosen options may still gain without them.
             may_do_alone = selection.build != selection.context.own and result.loses_to_baseline
@@ -186,7 +186,8 @@ class Validator:
         result.raced = [*result.raced, *ran.values()]
         result.loses_to_baseline = race.compare(_TUNED).loses or race.loses_at_a_size(_TUNED)
         # An earlier build that loses at one of the sizes sets no standard, however fast it is at the others.
-        ahead = [p for p in ran if race.compare(_TUNED, to=p).loses and not race.loses_at_a_size(p)]
+        uneven = [p for p in ran if race.loses_at_a_size(p) or self.selection.loses_at_a_size(ran[p].build)]
+        ahead = [p for p in ran if race.compare(_TUNED, to=p).loses and p not in uneven]
         place = min(ahead, key=race.time_us, default=_TUNED)
         if ahead:
             result.beaten_by, result.vmfb = (
@@ -226,17 +227,8 @@ class Validator:
                 result.warnings.append(f"the model took {factor:.2f} times as long at {size.at}")
 
     def _rule_warnings(self, winners: Sequence[Confirmation]) -> list[str]:
-        """Warn of the rule that does worst at a size that it was not tuned for, and of rules whose check was weak."""
-        warnings = []
-        if slower := [
-            (found.slowdown, found.task.representative.name) for found in winners if found.slowdown
-        ]:
-            worst, name = max(slower, key=lambda pair: pair[0].factor)
-            warnings.append(
-                f"the spec is tuned for one size, and makes {counted(len(slower), 'kernel')} slower at some other "
-                f"size. At worst, {name} takes {worst.factor:.1f} times as long at {worst.at}. This affects only "
-                "speed. If the speed at other sizes matters, give each of them with --at"
-            )
+        """Warn of rules whose check was weak."""
+        warnings = list[str]()
         for found in self.selection.confirmations:
             if found in winners or found.task.baseline.is_repair:
                 warnings += (

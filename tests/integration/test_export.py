@@ -188,7 +188,9 @@ def test_an_export_from_a_colleague_s_store_is_the_spec_that_they_tuned(hip, run
     monkeypatch.delenv("ROCM_PATH")
     assert "added 1 run" in cli("db", "merge", db).stdout
     [run] = json.loads(cli("db", "list", "--json").stdout)["runs"]
-    assert (run["winners"], run["target"]) == (1, "gfx942") and "0 runs" in cli("db", "prune").stdout
+    assert (run["winners"], run["target"]) == (1, "gfx942") and "0 runs" in cli(
+        "db", "prune", "--older-compilers"
+    ).stdout
     missed = cli("db", "export", "model.mlir", "--target", "gfx942", status=1)
     assert "not covered" in missed.stdout and "`-- --iree-opt-level=O3`" in missed.stderr
     done = cli("db", "export", "model.mlir", "--target", "gfx942", "--", *flags)

@@ -16,6 +16,7 @@ from specmgr.core.records import DEFAULT
 from specmgr.iree.target import Chip
 from specmgr.measure.records import CompiledModel, ModelRace
 from specmgr.measure.replay import Recorded, ReplayCompiler, ReplayRunner
+from specmgr.specs.build import Build
 
 from support.toy_variants import FLAGS, kernel, stand_in
 from support.toys import CHIP, WRONG
@@ -90,8 +91,8 @@ def test_two_options_that_do_nothing_alone_are_found_and_each_has_its_reason(run
         "without it, the kernels take 4.5"
     ] * 2
     assert (result.model.baseline_us, round(result.model.tuned_us, -1)) == (530, 90)
-    spec = "--iree-codegen-tuning-spec-path=m.mlir"
-    assert (tmp_path / "m.flags").read_text().split() == [*result.pipeline.flags, spec]
+    saved = Build.load(tmp_path / "m.flags")
+    assert (saved.flags, saved.spec.name) == (result.pipeline.flags, str(tmp_path / "m.mlir"))
     assert "@m.flags" in shlex.split(result.command)
     assert f"// options: {' '.join(result.pipeline.flags)}\n" in (tmp_path / "m.mlir").read_text()
 

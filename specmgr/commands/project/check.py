@@ -33,6 +33,7 @@ def check_project(
     specs: Sequence[StrPath] = (),
     targets: Sequence[str] = (),
     compiler_flags: Sequence[str] = (),
+    trust: bool = False,
 ) -> CheckResult:
     """Check the named models, or all. What `tune` wrote and the specs that it starts from are each checked alone.
 
@@ -53,7 +54,7 @@ def check_project(
         own = [t for t in asked if names or t in model.targets or t not in listed or not model.targets]
         if asked and not own:
             continue
-        source = open_model(model.file)
+        source = open_model(model.file, trust=trust)
         for target in own or model.targets or ["auto"]:
             if given_specs:
                 builds = [_SpecSet(given_specs[0], model.flags(given_specs[1]), shared=True)]
@@ -80,8 +81,10 @@ def _builds(project: Project, model: ProjectModel, target: str, given: Sequence[
     builds: list[_SpecSet] = []
     output = model.output(target)
     if path := model.flags_file(target):
-        build = Build.load(path)
-        tuned = replace(model, own_flags=with_flags(expanded_flags(model.own_flags), build.untuned.naming()))
+        build = Build.load(path, given)
+        tuned = replace(
+            model, own_flags=with_flags(expanded_flags(model.own_flags, given), build.untuned.naming())
+        )
         builds.append(_opened([output] if build.spec else [], tuned.flags(given), shared=False))
     elif output.is_file():
         builds.append(_opened([output], model.flags(given), shared=False))

@@ -109,6 +109,7 @@ def upgrade(
     drop_dead: bool = False,
     jobs: int | None = None,
     compiler_flags: Sequence[str] = (),
+    trust: bool = False,
 ) -> UpgradeResult:
     """Upgrade specs for this compiler, and write nothing.
 
@@ -117,7 +118,7 @@ def upgrade(
     """
     require_working_release()
     sources, flags = open_specs(specs), checked_flags(compiler_flags)
-    model_source = None if model is None else open_model(model)
+    model_source = None if model is None else open_model(model, trust=trust)
     target = target or named_target(flags)
     chosen = resolve_target(target, flags) if target else None
     if chosen:

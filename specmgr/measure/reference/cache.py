@@ -8,12 +8,11 @@ import zipfile
 from pathlib import Path
 
 import numpy as np
-import platformdirs
 
 from specmgr import __version__
 from specmgr.core.agreement import ExpectedOutput, Sample
 from specmgr.core.errors import SpecmgrError
-from specmgr.core.files import write_atomically
+from specmgr.core.files import cache_path, make_folder, write_atomically
 from specmgr.iree.release import COMPILER_VERSION
 from specmgr.measure.records import ModelOutputs
 from specmgr.measure.reference.job import ReferenceJob
@@ -28,7 +27,7 @@ class CachedOutputs:
 
     def __init__(self, name: ReferenceName, job: ReferenceJob) -> None:
         self._name, self._job, self._calls = name, job, (*job.calls, *job.other_calls)
-        self._path = platformdirs.user_cache_path("specmgr") / "references" / f"{self._key()}.npz"
+        self._path = cache_path() / "references" / f"{self._key()}.npz"
 
     def read(self) -> ModelOutputs | None:
         with (
@@ -56,7 +55,7 @@ class CachedOutputs:
         arrays["tameness"] = np.array(outputs.tameness)
         np.savez(content := io.BytesIO(), allow_pickle=False, **arrays)
         with contextlib.suppress(OSError, SpecmgrError):
-            self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            make_folder(self._path.parent)
             for old in self._path.parent.iterdir():
                 if time.time() - old.stat().st_mtime > _UNUSED_FOR_S:
                     old.unlink()

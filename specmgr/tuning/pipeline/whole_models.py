@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from concurrent.futures import Future
 
+from specmgr.core import stats
 from specmgr.core.worker import in_background
 from specmgr.measure.records import CompiledModel, Failure, ModelRace
 from specmgr.tuning.pipeline.pool import TaskPool
@@ -50,14 +51,16 @@ class WholeModels:
         best = 0
         for index, variant in enumerate(ordered):
             is_out = variant.failure or (ordered[0] is self._own and race.loses_at_a_size(index))
-            if not is_out and race.compare(best, to=index).loses:
+            if not is_out and race.compare(best, to=index).clearly_loses:
                 best = index
         return ordered[best]
 
     def is_slower(self, variant: Variant, other: Variant, time_s: float) -> bool:
-        """Race two variants that have passed `check`, and say whether the first loses or fails."""
+        """Race two variants that have passed `check`, and say whether the first clearly loses or fails."""
         race = self._race([other, variant], time_s)
-        return any(race.faults) or race.compare(1).loses or race.loses_at_a_size(1)
+        # Both are tuned, so noise must not decide. The last check holds the winner to the baseline more strictly.
+        verdicts = (stats.compare_at_a_size(*size).verdict for size in race.by_size)
+        return any(race.faults) or race.compare(1).clearly_loses or "slower" in verdicts
 
     def _race(self, variants: Sequence[Variant], time_s: float) -> ModelRace:
         """Note each variant's time, or how it fails."""
