@@ -156,7 +156,7 @@ def test_an_expanded_op_keeps_its_name_and_its_static_shapes(tmp_path):
     path = save(function_ops(rows=6), tmp_path / "m.onnx")
     dispatches = tune(path, Options(target="gfx942", dry_run=True)).dispatches
     assert {"norm", "attention"} <= {dispatch.node for dispatch in dispatches}
-    assert b"?" not in open_model(path).read().partition(b"#loc")[2].partition(b"{-#")[0]
+    assert b"?" not in open_model(path).read()
 
 
 @pytest.mark.slow
