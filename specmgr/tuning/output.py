@@ -101,13 +101,18 @@ class Destination:
         added = build.untuned.added_to(self._context.own)
         return added.naming({stage: self._paths[stage] for stage in added.specs})
 
-    def save(self, build: Build | None, module: bytes | None, lowering: Lowering) -> Written:
-        """Write a build and its module, once everything that they replace has been kept."""
+    def save(
+        self, build: Build | None, module: bytes | None, lowering: Lowering, retire: bool = False
+    ) -> Written:
+        """Write a build and its module, once everything that they replace has been kept.
+
+        With `retire`, the spec at the output is removed even if the build has none to take its place.
+        """
         written, saved = Written(self.spec if build and build.spec else None), self.saved_build()
         # Where nothing can race, a flags file with other options goes on giving the build that it gave.
         has_other_options = build and self._saved and not (saved and saved.untuned == build.untuned)
         preserves = has_other_options and not self._context.device
-        files: dict[Path, bytes | None] = {}  # None removes a file.
+        files: dict[Path, bytes | None] = {self.spec: None} if retire else {}  # None removes a file.
         if build and not preserves and self._needs_flags_file(build, saved, written):
             written.flags_file = self.flags_file
             stale = self._saved_files().keys() & self._paths.values()

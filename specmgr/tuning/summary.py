@@ -120,14 +120,13 @@ def _save(run: Run, tuning: Tuning) -> Written:
     if earlier := final.beaten_by or same:
         build = earlier.build
     unchecked = run.proof.found.unchecked
-    if build.spec and not (
-        unchecked and earlier
-    ):  # An earlier build keeps its mark until a run has checked it.
+    # An earlier build is not marked, nor is its mark removed, by a run that could not check it.
+    if build.spec and not (unchecked and earlier):
         build = build.with_spec(with_unchecked(build.spec.read().decode(), unchecked))
-    saved = destination.saved_build()
-    written = destination.save(
-        build if earlier or build.spec or pipeline else None, final.vmfb, tuning.lowering
-    )
+    harmful = {file for (file, _), reason in final.left_out.items() if reason and not build.spec}
+    retire = not earlier and any(is_same_file(file, destination.spec) for file in harmful)
+    saved, is_written = destination.saved_build(), earlier or build.spec or pipeline or retire
+    written = destination.save(build if is_written else None, final.vmfb, tuning.lowering, retire)
     if final.beaten_by:
         name = final.beaten_by.name
         written.warnings.append(
@@ -136,10 +135,12 @@ def _save(run: Run, tuning: Tuning) -> Written:
         )
         if not pipeline and build.untuned != run.context.own:  # It is no spec for the user's own flags.
             written.spec, written.spec_unchanged = None, False
-    if not build.spec and any(final.left_out.values()):
+    if retire:
         written.warnings.append(
-            "no new spec was written, so the old specs still hold the rules that are named above"
+            f"{destination.spec} was removed, since none of its rules is of use; build without it"
         )
+    if others := sorted(file for file in harmful if Path(file).exists()):
+        written.warnings.append(f"the rules that are named above are still in {' and '.join(others)}")
     raced = [path for rival in final.raced for path in rival.files]
     if raced and written.vmfb:  # The old module is taken to be that of the build beside it.
         raced.append(written.vmfb)
