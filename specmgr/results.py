@@ -78,7 +78,7 @@ class CheckBasis:
     given_inputs: int = 0
     synthetic_inputs: int = 0
     tamed: bool = False
-    """Whether the floats among the inputs were replaced by positive ones, to make the outputs finite."""
+    """Whether the floats among the inputs were replaced by positive ones, since the outputs showed nothing."""
 
     def __str__(self) -> str:
         counts = {"given input": self.given_inputs, "synthetic input": self.synthetic_inputs}
@@ -86,7 +86,7 @@ class CheckBasis:
         parts += (f"{counted(count, 'weight')} from {file}" for file, count in self.weights_by_file.items())
         if self.synthetic_weights:
             parts.append(counted(self.synthetic_weights, "synthetic weight"))
-        tamed = ", tamed to make the outputs finite" if self.tamed else ""
+        tamed = ", with the floats tamed" if self.tamed else ""
         return (", ".join(parts) or "the model's own constants") + tamed
 
 
@@ -293,8 +293,8 @@ def check_words(model: ModelResult, basis: CheckBasis | None) -> str:
     elif model.unchecked:
         return f"NOT CHECKED, since {model.unchecked}"
     elif model.reference_matches and model.by_dispatch:
-        whole = ", and the outputs match the untuned model's" if model.outputs_match else ""
-        words = f"each dispatch matches {reference}{whole}"
+        whole = f", and {check_words(ModelResult(outputs_match=True), basis)}" if model.outputs_match else ""
+        return f"each dispatch matches {reference}{whole}"
     elif model.reference_matches:
         words = f"outputs match those of {reference}"
     elif model.outputs_match is None:

@@ -32,7 +32,7 @@ _ROUNDINGS, _LEAST_TOLERANCE = 4, 5e-5
 _OUTLIER_FACTOR = 8
 # Beyond this tolerance, a wrong layer could pass.
 _MOST_TOLERANCE = 0.5
-_FINITE_SHARE = 0.25
+_MOST_NANS = 0.75
 
 FLIPPED_INTEGERS = 0.02
 """An argmax or a comparison can flip on a rounding error in the floats before it, for this share of its results."""
@@ -93,8 +93,10 @@ class Sample:
 
     @property
     def is_finite(self) -> bool:
-        """Whether enough is finite to show a fault. That is not much, since half of a causal mask is infinite."""
-        return not self.count or bool(np.isfinite(self.values).mean() > _FINITE_SHARE)
+        """Whether enough is finite to show a fault. Infinities do not count against that, since masks hold them."""
+        if not self.count:
+            return True
+        return bool(np.isfinite(self.values).any() and np.isnan(self.values).mean() < _MOST_NANS)
 
 
 @dataclass(frozen=True)
@@ -107,19 +109,26 @@ class ExpectedOutput:
     """The error by which the second run's data was changed."""
 
     @property
-    def can_show_a_fault(self) -> bool:
-        is_exact = self.sample.values.dtype.kind in "iub" or not self.sample.count
-        return is_exact or (self.sample.is_finite and self._tolerances(self.roundoff)[0] < _MOST_TOLERANCE)
+    def is_sound(self) -> bool:
+        """Whether it is finite, and steady enough that a wrong value would stand out."""
+        if not self._has_settled_size:
+            return True
+        return self.sample.is_finite and self._tolerances(self.roundoff)[0] < _MOST_TOLERANCE
+
+    @property
+    def is_evidence(self) -> bool:
+        """Whether a match would say anything. A list of zeros is what an argmax makes of NaNs."""
+        return self._has_settled_size and (self.sample.count == 1 or bool(self.sample.values.any()))
 
     def mismatch(self, actual: Sample, error: float) -> str | None:
         """Describe how an output differs by more than rounding can explain, in a build whose `roundoff` is `error`."""
         wanted = self.sample
-        if actual.count != wanted.count:  # Rounding can change a size that depends on the data.
-            is_settled = self.jittered.count == wanted.count
-            return f"there are {actual.count} elements, not {wanted.count}" if is_settled else None
-        errors = self._errors(actual)
-        if not errors.size:
+        # Rounding can change a size that depends on the data, and then the values do not line up.
+        if abs(actual.count - wanted.count) > _NOISE_FACTOR * abs(self.jittered.count - wanted.count):
+            return f"there are {actual.count} elements, not {wanted.count}"
+        if not self._has_settled_size:
             return None
+        errors = self._errors(actual)
         worst, (mean, most) = int(errors.argmax()), self._tolerances(error)
         if _mean_size(errors) <= mean and errors[worst] <= most:
             return None
@@ -129,6 +138,10 @@ class ExpectedOutput:
         if not np.isfinite(errors[worst]):
             return found
         return f"{found} (the typical error is {_mean_size(errors):.2g}, and rounding explains {mean:.2g})"
+
+    @property
+    def _has_settled_size(self) -> bool:
+        return self.jittered.count == self.sample.count > 0
 
     @property
     def _are_labels(self) -> bool:
@@ -148,6 +161,10 @@ class ExpectedOutput:
         usual = sizes[np.isfinite(sizes) & (sizes > 0)]
         with np.errstate(all="ignore"):
             errors = np.abs(got - wanted) / (sizes + (np.median(usual) if usual.size else 1.0))
+            flipped = np.abs(got - wanted) == 1
+        # The result of a floor can fall on the next whole number.
+        if flipped.mean() < FLIPPED_INTEGERS and self.roundoff and np.array_equal(wanted, wanted.round()):
+            errors[flipped] = 0
         # Where the reference has a NaN, as for a row that is wholly masked, the model defines no result.
         return np.where(
             (got == wanted) | np.isnan(wanted), 0.0, np.nan_to_num(errors, nan=np.inf, posinf=np.inf)
@@ -155,10 +172,12 @@ class ExpectedOutput:
 
     def _tolerances(self, error: float) -> tuple[float, float]:
         """Return the most that the errors' root mean square may be, and the most that one error may be."""
-        noise = self._errors(self.jittered) if self.jittered.count == self.sample.count else np.zeros(1)
+        noise = self._errors(self.jittered)
         factor = _NOISE_FACTOR * (1 + _FEW_VALUES / noise.size)
         if self._are_labels:
-            return math.sqrt(factor * noise.mean() + FLIPPED_INTEGERS if error else 0), 1.0
+            # Where nearly all are 0, as in a sparse mask, few are near enough to another value to flip.
+            may_flip = FLIPPED_INTEGERS * min(_NOISE_FACTOR * np.mean(self.sample.values != 0), 1)
+            return math.sqrt(factor * noise.mean() + may_flip if error else 0), 1.0
         # An option may have made the build compute in a narrower type than the model has.
         factor *= max(error / self.roundoff, 1) if self.roundoff else 1
         noise = np.where(np.isfinite(noise), noise, 0)

@@ -99,7 +99,7 @@ class Weakness(enum.StrEnum):
 
     NO_OUTPUTS = "the model returns nothing"
     NOT_FINITE = "the model's outputs are not finite"
-    UNSTABLE = "the model's outputs are random, or swamped by rounding errors"
+    UNSTABLE = "the model's outputs are random, all zero, or swamped by rounding errors"
 
 
 @dataclass(frozen=True)

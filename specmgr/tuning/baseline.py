@@ -102,7 +102,7 @@ class DefaultChecks:
         """A default of a kind that is known to be wrong is replaced even if the CPU cannot show its fault."""
         check = check_default(self._evaluator, self._reference, task.runnable, task, repairs)
         known = None if check.repair or task.baseline.is_repair else known_repair(task, self._chip)
-        return DefaultCheck(_KNOWN_TO_BE_WRONG, known) if known else check
+        return DefaultCheck(_KNOWN_TO_BE_WRONG, known, repair_is_untested=True) if known else check
 
     def _first_suggestion(self, task: Task) -> Config | None:
         if task.baseline.is_repair:

@@ -6,6 +6,7 @@ from concurrent.futures import Future
 
 from specmgr.core.records import Dispatch
 from specmgr.core.worker import in_background
+from specmgr.iree.quirks.miscompiles import is_miscompiled
 from specmgr.measure.context import TuneContext
 from specmgr.tuning.baseline import check_default
 from specmgr.tuning.scheduler import Scheduler
@@ -26,7 +27,10 @@ class DispatchChecks:
     def start(self, dispatches: Sequence[Dispatch]) -> None:
         context = self._context
         for state, member in map(self._in_task, dispatches):
-            is_taken_care_of = state and (state.check or self._scheduler.in_doubt(state))
+            if state:
+                is_taken_care_of = _settled(state) is not None or self._scheduler.in_doubt(state)
+            else:  # One that is known to be wrong gets its repair with no task, or ends the run.
+                is_taken_care_of = is_miscompiled(member, context.chip, member.default)
             if context.can_run(member) and _key(member) not in self._checks and not is_taken_care_of:
                 check = functools.partial(check_default, context.evaluator, context.reference_of, [member])
                 self._checks[_key(member)] = in_background(check)
@@ -38,6 +42,7 @@ class DispatchChecks:
         self._scheduler.check_defaults(
             [state for state, check in states if state and (check.fault or self._scheduler.in_doubt(state))]
         )
+        self.start(dispatches)  # A repair may have yet to be tested.
         checks = ((dispatch, self._check_of(dispatch)) for dispatch in dispatches)
         return [
             (d, check)
@@ -51,11 +56,15 @@ class DispatchChecks:
 
     def _check_of(self, dispatch: Dispatch) -> DefaultCheck:
         state, member = self._in_task(dispatch)
-        if state and state.check and member.launches:
-            return state.check
+        if state and member.launches and (check := _settled(state)):
+            return check
         started = self._checks.get(_key(member))
         return started.result() if started else DefaultCheck("it cannot be launched alone")
 
 
 def _key(dispatch: Dispatch) -> Hashable:
     return identity(dispatch), dispatch.baseline.config
+
+
+def _settled(state: TaskState) -> DefaultCheck | None:
+    return state.check if state.check and not state.check.repair_is_untested else None

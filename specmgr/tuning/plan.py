@@ -45,7 +45,7 @@ class Plan:
 
     @property
     def matched(self) -> Matched:
-        return {task.matcher: task.members for task in self.tasks}
+        return {task.matcher: task.members for task in (*self.tasks, *self.repairs)}
 
 
 def make_plan(

@@ -1,6 +1,7 @@
 """What all the steps of a run share, and the steps that tune a model under one set of options."""
 
 import contextlib
+import functools
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
@@ -12,10 +13,11 @@ from specmgr.core.deadline import Deadline
 from specmgr.core.errors import InputError
 from specmgr.core.files import Source
 from specmgr.core.records import DEFAULT, Config, Dispatch
+from specmgr.generators.iree import build_space, replacement_for
 from specmgr.iree.quirks.miscompiles import is_miscompiled
 from specmgr.measure.context import TuneContext, unused_file_warnings
 from specmgr.measure.model_bench import ModelBench
-from specmgr.measure.protocols import ModelCompiler
+from specmgr.measure.protocols import Expected, ModelCompiler
 from specmgr.model.extract import Lowering
 from specmgr.options import UNCHECKED, USUAL_BUDGET_S, Options
 from specmgr.results import Phase, PipelineResult, Progress, UnprovedError, layer_words
@@ -39,6 +41,7 @@ from specmgr.tuning.validate import Validation, Validator
 
 _log = logging.getLogger(__name__)
 
+# The CPU has this share of the budget to run a whole model as its reference.
 _WHOLE_ON_CPU = 0.4
 
 
@@ -60,6 +63,8 @@ class Run:
     on_progress: Callable[[Progress], None]
     warnings: list[str] = field(default_factory=list)
     """Those that a user should see before the run ends."""
+    _known_repairs: dict[str, Config] = field(default_factory=dict)
+    """Of the dispatches that have no task."""
     _latest: Progress = field(default_factory=lambda: Progress("reading", 0.0))
 
     def report(self, phase: Phase, speedup: float | None = None) -> None:
@@ -74,7 +79,12 @@ class Run:
     def baseline_config(self, dispatch: Dispatch) -> Config:
         """Return the baseline that the run now has for a dispatch's kernel, in whichever lowering it found that."""
         found = self.scheduler.latest_like(dispatch)
-        return found[1].baseline.config if found else DEFAULT
+        if found or not is_miscompiled(dispatch, self.context.chip, dispatch.default):
+            return found[1].baseline.config if found else DEFAULT
+        if dispatch.id not in self._known_repairs:
+            space = build_space(dispatch, self.context.chip)
+            self._known_repairs[dispatch.id] = replacement_for(dispatch, space) if space.tilings else DEFAULT
+        return self._known_repairs[dispatch.id]
 
 
 @dataclass(frozen=True)
@@ -284,8 +294,13 @@ def _search(run: Run, tuning: Tuning, confirmer: Confirmer, budget: Budget) -> N
         is_proved = _prove_early(run, tuning, untuned, probes)
         run.report("searching")
         while budget.allows_search(scheduler.states):
-            if not is_proved and scheduler.has_sound_defaults() and run.proof.is_ready(untuned):
-                is_proved = _prove(run, tuning, untuned)
+            if (
+                not is_proved
+                and scheduler.has_sound_defaults()
+                and run.proof.advance(untuned, tuning.lowering)
+            ):
+                _prove(run, tuning, untuned)
+                is_proved = True
             # The legacy timer goes by the host's clock, which busy compilers would disturb.
             if context.device and run.options.timing.timer != "legacy":
                 ready = [*scheduler.finished(), *filter(budget.is_time_to_race, scheduler.trusted())]
@@ -311,17 +326,17 @@ def _prove_early(run: Run, tuning: Tuning, untuned: Repaired, probes: Future[Any
     _refuse_known_miscompiles(run, tuning)
     run.proof.start(tuning.lowering)
     if run.context.target.backend == "cpu" and not run.deadline.hurry.is_set():
-        return _prove(run, tuning, untuned)
+        _prove(run, tuning, untuned)
+        return True
     _compile_ahead(run, tuning, after=probes)
     run.proof.start_dispatches(tuning.lowering)
     run.proof.wait_for_quiet()
     return False
 
 
-def _prove(run: Run, tuning: Tuning, untuned: Repaired) -> bool:
+def _prove(run: Run, tuning: Tuning, untuned: Repaired) -> None:
     run.report("checking")
     run.proof.require(untuned, tuning.lowering, how_to_mend(run.options))
-    return True
 
 
 def _confirm(run: Run, tuning: Tuning, confirmer: Confirmer, budget: Budget) -> list[Confirmation]:
@@ -370,7 +385,14 @@ def _baseline(run: Run, tuning: Tuning) -> Repaired:
     context, build, matched = run.context, tuning.chosen.baseline, tuning.plan.matched
     if build != tuning.chosen.build:
         matched, _ = match_dispatches(context.lower(build).lowering.dispatches, context.chip)
-    return lambda: with_configs(context, build, matched, run.baseline_config)
+
+    @functools.cache
+    def with_repairs(configs: tuple[Config, ...]) -> tuple[Build, Expected]:
+        return with_configs(context, build, matched, run.baseline_config)
+
+    # The search asks at every step, and printing a spec is slow.
+    members = [member for members in matched.values() for member in members]
+    return lambda: with_repairs(tuple(map(run.baseline_config, members)))
 
 
 def _compile_ahead(run: Run, tuning: Tuning, after: Future[Any] | None = None) -> None:

@@ -101,7 +101,11 @@ class Scheduler:
                 learn_from(self.experience, build_space(dispatch, chip), points, times_us)
 
     def add(self, task: Task) -> TaskState:
-        """Make a task's state, with the trials that this run or an earlier one has made of its kernels."""
+        """Make a task's state, with the trials of its kernels from any run, and any repair that this one has found."""
+        twins = (found[0] for member in task.members if (found := self.latest_like(member)))
+        check = next((twin.check for twin in twins if twin.check and twin.check.repair), None)
+        if check and check.repair and not task.baseline.is_repair:
+            task = task.with_baseline(check.repair, check.finding)
         options, most = self._options, self._options.trials if task.searched else 1
         if most is None and options.compile_only and options.budget_s is None and options.search == "guided":
             most = self._policy.compile_only_trials
@@ -110,6 +114,7 @@ class Scheduler:
             for generator, space in task.spaces.items()
         }
         state = TaskState(task, strategies, most, self._policy)
+        state.check = check and replace(check, repair_is_untested=True)
         for generator, strategy in strategies.items():
             for knobs in self._cache.winners_like(task.representative, generator):
                 strategy.hint(knobs)

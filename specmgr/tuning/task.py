@@ -121,6 +121,8 @@ class DefaultCheck:
     """How the default fails. With no repair, the CPU's code could be what is wrong."""
     cleared: bool = False
     """Whether the default agrees with the CPU."""
+    repair_is_untested: bool = False
+    """Whether the repair comes from a table or from another task, and has not met the CPU on all of these members."""
 
 
 class TaskState:

@@ -85,7 +85,7 @@ class Validator:
     rivals: Sequence[Rival] = ()
     needs_module: bool = False
     """Whether a module or a flags file is written even with no rule. The rivals then race the untuned model."""
-    _baseline_fault: str | None = None
+    _baseline_fault: Failure | None = None
     _attempt_s: float = 0.0
 
     def validate(self) -> Validation:
@@ -137,8 +137,10 @@ class Validator:
         result.warnings += [*self._rule_warnings(winners), *filter(None, result.left_out.values())]
         build = selection.build.with_spec(result.spec)
         result.raced = [rival for rival in self.rivals if rival.linked == build]
-        if self._baseline_fault:
-            reason = f"even untuned, {self._baseline_fault}"
+        if self._baseline_fault and self._baseline_fault.status == "wrong_result":
+            result.unsound = _described(self._baseline_fault)
+        elif self._baseline_fault:
+            reason = f"even untuned, {self._baseline_fault.message}"
             self.proof.give_up(reason)
             result.model, result.fails_untuned = ModelResult(reason=reason), True
         elif attempt.race and attempt.race.rounds:
@@ -157,7 +159,8 @@ class Validator:
         if is_baseline and not (timed and self.needs_module and self.rivals):
             return _Attempt(None, self._untuned().vmfb if self.needs_module else None)
         untuned, started_s = self._untuned(), self.budget.deadline.elapsed_s
-        self._baseline_fault = self._baseline_fault or untuned.fault
+        if untuned.fault:
+            self._baseline_fault = Failure("compile_error", untuned.fault)
         # Loading the untuned model takes about as long as compiling the tuned one.
         loaded = in_background(
             lambda: self._baseline_fault or bench.race([untuned], lowering, timed=False).faults[0]
@@ -165,8 +168,7 @@ class Validator:
         tuned = (
             untuned if is_baseline else bench.compile(build, selection.expected(winners), not untuned.fault)
         )
-        if fault := loaded.result():
-            self._baseline_fault = fault if isinstance(fault, str) else fault.message
+        self._baseline_fault = loaded.result()
         self._attempt_s = self.budget.deadline.elapsed_s - started_s
         if self._baseline_fault:
             failure = Failure("compile_error", tuned.fault) if tuned.fault and not is_baseline else None
@@ -174,7 +176,7 @@ class Validator:
         rivals = [rival for rival in self.rivals if rival.linked != build] if timed else []
         models = [untuned, tuned, *(bench.compile_once(rival.linked).result() for rival in rivals)]
         race = bench.race(models, lowering, timed=timed, time_s=self.budget.model_race_s, needed=2)
-        self._baseline_fault = fault.message if (fault := race.faults[_BASELINE]) else None
+        self._baseline_fault = fault = race.faults[_BASELINE]
         return _Attempt(spec, tuned.vmfb, None if fault else race.faults[_TUNED], race, rivals)
 
     def _untuned(self) -> CompiledModel:

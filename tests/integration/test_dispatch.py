@@ -159,3 +159,18 @@ def test_the_submissions_that_an_assertion_adds_are_counted():
         for flags in ((), ("--iree-opt-strip-assertions",))
     ]
     assert [(one.assertions, one.extra_submissions) for one in found] == [(1, 1), (0, 0)]
+
+
+def test_a_sum_that_a_scalar_scales_is_a_reduction():
+    text = """func.func @main(%x: tensor<64xf32>, %t: tensor<f32>) -> tensor<f32> {
+  %zero = arith.constant dense<0.0> : tensor<f32>
+  %y = linalg.generic {indexing_maps = [affine_map<(i) -> (i)>, affine_map<(i) -> ()>, affine_map<(i) -> ()>],
+      iterator_types = ["reduction"]} ins(%x, %t : tensor<64xf32>, tensor<f32>) outs(%zero : tensor<f32>) {
+  ^bb0(%a: f32, %b: f32, %sum: f32):
+    %product = arith.mulf %a, %b : f32
+    %more = arith.addf %product, %sum : f32
+    linalg.yield %more : f32
+  } -> tensor<f32>
+  return %y : tensor<f32>
+}"""
+    assert [dispatch.kind for dispatch in read(text, "cpu").dispatches] == ["reduction"]

@@ -6,12 +6,13 @@ from pathlib import Path
 
 import iree.runtime as rt
 import pytest
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, numpy_helper
 
 from specmgr.api import Options, Timing, UnprovedError, check, tune
 from specmgr.core.worker import Worker
 from specmgr.measure import reference
 from specmgr.measure.records import Failure, ModelRace
+from specmgr.tuning.pipeline.halving import Halving
 
 from support import models
 from support.onnx_models import graph_model, linear, save, values
@@ -111,13 +112,33 @@ def test_a_fault_that_synthetic_weights_hide_from_the_outputs_is_still_repaired(
     break_default(hip)
     result = run(models.write(tmp_path, weight + hidden), "gfx942")
     assert result.model.reference_matches and "MISCOMPILES" in result.dispatches[0].reason
+    hip.set(kernels="-1,wrong")
+    with pytest.raises(UnprovedError, match="MISCOMPILES"):
+        run(tmp_path / "model.mlir", "gfx942", allow=["unchecked"], fresh=True)
+
+
+def test_a_repair_that_is_found_while_options_are_chosen_is_kept(
+    hip, run, tmp_path, monkeypatch, only_options
+):
+    def race(halving, leader, true_race=Halving._race):
+        """The user's own flags are checked like this wherever they have a close rival."""
+        halving.models.check([halving.variants.own])
+        return true_race(halving, leader)
+
+    only_options()
+    monkeypatch.setattr(Halving, "_race", race)
+    break_default(hip)
+    result = run(matmul_in("cpu", tmp_path), "gfx942", pipeline=True)
+    assert result.model.reference_matches and "keep this rule" in Path(result.spec).read_text()
 
 
 def test_a_fault_that_no_config_repairs_is_named_and_leaves_the_output_alone(hip, run, tmp_path):
     hip.compute()
     hip.set(kernels="-1,wrong")
     (tmp_path / "m.vmfb").write_text("mine")
-    with pytest.raises(UnprovedError, match=r"ONNX Runtime.* The fault is in the layer at project") as raised:
+    with pytest.raises(
+        UnprovedError, match=r"ONNX Runtime.*\nThe fault is in the layer at project"
+    ) as raised:
         run(matmul_in("onnxruntime", tmp_path), "gfx942", vmfb=tmp_path / "m.vmfb", allow=["unchecked"])
     assert raised.value.result.model.reference_matches is False and raised.value.result.failed
     assert (tmp_path / "m.vmfb").read_text() == "mine" and not (tmp_path / "spec.mlir").exists()
@@ -183,6 +204,22 @@ def test_a_spec_that_was_allowed_unchecked_is_marked_until_a_run_has_checked_it(
     assert "it failed to run" in result.model.unchecked
     assert [found.code for found in check([result.spec]).findings] == ["unchecked"]
     assert not check([run_tune(KERNEL).spec]).findings
+
+
+def test_onnx_runtime_takes_bf16_unused_weights_and_weights_in_nodes(run, tmp_path):
+    nodes = [
+        helper.make_node("Constant", [], ["w"], value=numpy_helper.from_array(values(16, 16))),
+        *(helper.make_node("Cast", [name], [f"{name}16"], to=TensorProto.BFLOAT16) for name in "xw"),
+        helper.make_node("MatMul", ["x16", "w16"], ["h"]),
+        helper.make_node("Cast", ["h"], ["y"], to=TensorProto.FLOAT),
+    ]
+    model, index = (
+        save(graph_model(nodes, {"unused": values(16, 16)}, rows=4), tmp_path / "m.onnx"),
+        rt.ParameterIndex(),
+    )
+    index.add_buffer("w", values(16, 16, seed=5))
+    index.create_archive_file(str(tmp_path / "other.irpa"))
+    assert run(model, parameters=[f"model={tmp_path / 'other.irpa'}"]).model.reference_matches
 
 
 def test_a_model_that_returns_nothing_is_not_proved(run, tmp_path):

@@ -42,7 +42,7 @@ def steady(values, error=2**-24):
 def test_another_order_of_sums_passes_and_any_one_wrong_layer_fails(element, seed):
     x, weights = network(element, seed)
     expected, error = reference(element, x, weights), ROUNDOFFS[element]
-    assert expected.can_show_a_fault and expected.mismatch(run(x, weights, parts=4), error) is None
+    assert expected.is_sound and expected.mismatch(run(x, weights, parts=4), error) is None
     assert all(expected.mismatch(run(x, weights, wrong=layer), error) for layer in range(LAYERS))
 
 
@@ -81,8 +81,8 @@ def test_a_few_indices_may_flip_only_where_floats_are_computed():
 
 def test_outputs_that_are_random_or_not_finite_can_show_no_fault():
     first, second = map(Sample.of, np.random.default_rng(0).normal(size=(2, 100)))
-    assert not ExpectedOutput(first, second, 2**-24).can_show_a_fault
-    assert not steady([np.nan] * 9).can_show_a_fault and steady([-np.inf, 1.0]).can_show_a_fault
+    assert not ExpectedOutput(first, second, 2**-24).is_sound
+    assert not steady([np.nan] * 9).is_sound and steady([-np.inf, 1.0]).is_sound
 
 
 def test_the_values_of_a_mask_are_not_jittered():
@@ -92,3 +92,24 @@ def test_the_values_of_a_mask_are_not_jittered():
 
 def test_a_sample_of_a_large_output_meets_every_column():
     assert stride(1000) == 1 and len({index % 4096 for index in range(0, 4096**2, stride(4096**2))}) == 4096
+
+
+def test_labels_that_are_random_or_all_zero_prove_nothing():
+    first, second = map(Sample.of, np.random.default_rng(0).integers(10, size=(2, 100)))
+    assert not ExpectedOutput(first, second, 2**-24).is_sound
+    assert not steady([0] * 9).is_evidence and steady([0]).is_evidence
+
+
+def test_a_sparse_mask_may_not_be_lost_whole():
+    assert steady(np.arange(1000) < 15).mismatch(Sample.of(np.zeros(1000, bool)), 2**-24)
+
+
+def test_a_step_of_a_floor_may_flip():
+    steps = np.arange(200.0)
+    assert steady(steps).mismatch(Sample.of(np.where(steps == 174, 175, steps)), 2**-24) is None
+
+
+def test_a_size_that_depends_on_the_data_may_move_only_as_far_as_rounding_moves_it():
+    expected = ExpectedOutput(Sample.of(np.ones(100)), Sample.of(np.ones(99)), 2**-24)
+    assert expected.mismatch(Sample.of(np.ones(98)), 2**-24) is None and not expected.is_evidence
+    assert expected.mismatch(Sample.of(np.ones(0)), 2**-24) == "there are 0 elements, not 100"

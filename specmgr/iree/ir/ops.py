@@ -227,7 +227,9 @@ def _classify(
         return "elementwise", {}, "plain"
     if op.name == "iree_codegen.inner_tiled" or linalg.isa_contraction_op(op):
         form: Form = "data_tiled" if op.name.endswith(("mmt4d", "inner_tiled")) else "plain"
-        return "contraction", roles_of("contraction", maps), form
+        # A sum of one tensor, scaled by a scalar, has no loop that both operands share.
+        if (roles := roles_of("contraction", maps))["k"]:
+            return "contraction", roles, form
     if linalg.isa_convolution_op(op) and linalg.infer_convolution_dimensions(op):
         return "convolution", roles_of("convolution", maps), "plain"
     return _extended_contraction(op, maps, body) or ("reduction", {}, "plain")

@@ -52,7 +52,7 @@ def compute(
         outputs = [output for call in job.calls for output in by_call[call]]
         if not any(output.sample.count for output in outputs):
             return Weakness.NO_OUTPUTS
-        if all(output.can_show_a_fault for output in outputs):
+        if all(output.is_sound for output in outputs) and any(output.is_evidence for output in outputs):
             return ModelOutputs(name, by_call, tameness)
     return Weakness.UNSTABLE if all(output.sample.is_finite for output in outputs) else Weakness.NOT_FINITE
 

@@ -15,12 +15,13 @@ from specmgr.core.calls import Call
 from specmgr.devices.base import Bytes
 from specmgr.iree.importers import FEWEST_ELEMENTS, ParameterNames
 from specmgr.model.importers import ImportedModel
+from specmgr.model.importers.onnx import gather_weights
+from specmgr.model.importers.onnx_graph import graphs
 
 _FLOATS = {
     onnx.TensorProto.FLOAT16: "f16",
     onnx.TensorProto.FLOAT: "f32",
     onnx.TensorProto.DOUBLE: "f64",
-    onnx.TensorProto.BFLOAT16: "bf16",
 }
 _ONLY_ERRORS = 3
 
@@ -29,26 +30,33 @@ class Model:
     """A `FrameworkModel`. Its weights are kept apart from its graph, since protobuf holds at most 2 GB."""
 
     def __init__(self, imported: ImportedModel, weights: Mapping[str, Bytes]) -> None:
-        self._path = imported.original
-        self._model = onnx.load(self._path, format="protobuf")
+        self._model = onnx.load(imported.original, format="protobuf")
         graph, keys = self._model.graph, ParameterNames()
-        self._weights: dict[str, NDArray[Any]] = {}
+        gather_weights(graph)
+        for tensor in (tensor for tensor in graph.initializer if keys[tensor.name] in weights):
+            values = weights[keys[tensor.name]].view(helper.tensor_dtype_to_np_dtype(tensor.data_type))
+            tensor.CopyFrom(numpy_helper.from_array(values.reshape(tuple(tensor.dims)), tensor.name))
+        own = {tensor.name for tensor in graph.initializer}
+        self._arguments = {value.name: _dtype(value) for value in graph.input if value.name not in own}
+        _widen_bf16(graph)
         self._elements = {tensor.name: _FLOATS.get(tensor.data_type, "") for tensor in graph.initializer}
-        self._arguments = [value for value in graph.input if value.name not in self._elements]
-        for tensor in graph.initializer:
-            values = numpy_helper.to_array(tensor)
-            if keys[tensor.name] in weights:
-                values = weights[keys[tensor.name]].view(values.dtype).reshape(values.shape)
-                tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
-            if values.size >= FEWEST_ELEMENTS and values.dtype.kind in "fiu" and is_matrix(values.shape):
+        self._weights: dict[str, NDArray[Any]] = {}
+        used = {name for inner in graphs(graph) for node in inner.node for name in node.input}
+        for tensor in (
+            tensor for tensor in graph.initializer if tensor.name in used and is_matrix(tensor.dims)
+        ):
+            if (
+                values := numpy_helper.to_array(tensor)
+            ).size >= FEWEST_ELEMENTS and values.dtype.kind in "fiu":
                 self._weights[tensor.name] = values
                 tensor.CopyFrom(_placeholder(tensor))
-        self._session = self._open()
+        self._session = self._open(seed=1)
 
     def run(self, call: Call) -> list[Sample]:
+        types = {value.name: _dtype(value) for value in self._model.graph.input}
         feeds = {
-            value.name: np.asarray(given.data).view(_dtype(value)).reshape(given.shape or ())
-            for value, given in zip(self._arguments, call.inputs, strict=True)
+            name: np.asarray(given.data).view(kind).reshape(given.shape or ()).astype(types[name])
+            for (name, kind), given in zip(self._arguments.items(), call.inputs, strict=True)
         }
         return [Sample.of(np.asarray(result)) for result in self._session.run(None, feeds)]
 
@@ -63,7 +71,7 @@ class Model:
             for tensor in (tensor for tensor in graph.initializer if not tensor.dims):
                 values = jittered(numpy_helper.to_array(tensor), self._elements[tensor.name], roundoff)
                 tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
-        self._session = self._open()
+        self._session = self._open(seed=2)
 
     def layers(self) -> dict[str, str]:
         floats, nodes = self._floats(), self._model.graph.node
@@ -91,7 +99,8 @@ class Model:
         )
         return {value.name: value for value in typed if value.type.tensor_type.elem_type in _FLOATS}
 
-    def _open(self) -> Any:
+    def _open(self, seed: int) -> Any:
+        onnxruntime.set_seed(seed)  # The two runs of a model that draws random values have to differ.
         options = onnxruntime.SessionOptions()
         options.log_severity_level = _ONLY_ERRORS
         # Its fused kernels approximate, and on many CPUs those for integers saturate.
@@ -103,6 +112,24 @@ class Model:
         return onnxruntime.InferenceSession(
             self._model.SerializeToString(), options, ["CPUExecutionProvider"]
         )
+
+
+def _widen_bf16(main: Any) -> None:
+    """Make a graph compute in f32 wherever it has bf16, for which ONNX Runtime has few kernels on the CPU."""
+    narrow, wide = onnx.TensorProto.BFLOAT16, onnx.TensorProto.FLOAT
+    for graph in graphs(main):
+        attributes = [attribute for node in graph.node for attribute in node.attribute]
+        for tensor in (*graph.initializer, *(attribute.t for attribute in attributes)):
+            if tensor.data_type == narrow:
+                tensor.CopyFrom(
+                    numpy_helper.from_array(numpy_helper.to_array(tensor).astype("f4"), tensor.name)
+                )
+        for attribute in attributes:
+            if attribute.name in ("to", "dtype") and attribute.i == narrow:
+                attribute.i = wide
+        for value in (*graph.input, *graph.output, *graph.value_info):
+            if value.type.tensor_type.elem_type == narrow:
+                value.type.tensor_type.elem_type = wide
 
 
 def _dtype(value: Any) -> Any:

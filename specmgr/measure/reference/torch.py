@@ -49,7 +49,8 @@ class Model:
 
     def jitter(self, roundoff: float) -> None:
         for name, tensor in self._tensors.items():
-            if isinstance(tensor, torch.Tensor) and tensor.is_floating_point() and is_matrix(tensor.shape):
+            has_data = isinstance(tensor, torch.Tensor) and not tensor.is_meta
+            if has_data and tensor.is_floating_point() and is_matrix(tensor.shape):
                 data = tensor.detach().contiguous().view(-1).view(torch.uint8).numpy()
                 changed = jittered(data, element_name(tensor.dtype), roundoff)
                 self._tensors[name] = _tensor(changed, tensor.dtype, tensor.shape)

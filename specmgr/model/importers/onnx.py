@@ -42,7 +42,7 @@ def convert(compiler: Compiler, path: Path, trusted: bool) -> Conversion:
     if model.functions:
         model = onnx.inliner.inline_local_functions(model)
     model.graph.name = model.graph.name or "main"
-    _gather_weights(model.graph)
+    gather_weights(model.graph)
     places = name_nodes(model.graph)
 
     external = [tensor for tensor in _tensors(model.graph) if external_data_helper.uses_external_data(tensor)]
@@ -91,7 +91,7 @@ def _is_weight(tensor: Any) -> bool:
     return count > _MOST_SIZES if may_be_sizes else count >= FEWEST_ELEMENTS
 
 
-def _gather_weights(main: Any) -> None:
+def gather_weights(main: Any) -> None:
     """Make every weight an initializer of the main graph, since IREE makes parameters only of those.
 
     Others are the values of `Constant` nodes, and the initializers of branches and loops.
