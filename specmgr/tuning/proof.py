@@ -126,8 +126,14 @@ class Proof:
                 fault = fault or self._run_fault(model, lowering)
             else:
                 fault = None
-            if fault and fault.status == "wrong_result":
-                self.dispatches.doubts(lowering.dispatches)
+            if fault and fault.status != "compile_error":
+                faulty = [
+                    dispatch for dispatch, check in self.dispatches.doubts(lowering.dispatches) if check.fault
+                ]
+                if faulty and fault.status == "crash":
+                    fault = replace(
+                        fault, message=f"{fault.message}. The likely cause is {_layer(faulty[0])}"
+                    )
             _log.info("the untuned model: %s", fault.message if fault else "no fault")
             self._faults[build] = fault
         return self._faults[build]

@@ -200,11 +200,12 @@ def test_an_export_from_a_colleague_s_store_is_the_spec_that_they_tuned(hip, run
 
 @pytest.mark.slow
 def test_the_kernels_of_a_specialized_dispatch_get_the_rules_that_tune_wrote(hip, run_tune, export):
+    hip.set(kernels="-512,slow")
     ranges = "#util<int.assumption.multi_array[[<umax = 16>, <umin = 1>, <umin = 1>]]>"
     attribute = f"{{iree_codegen.specialization_ranges = {ranges}}}"
     text = matmul("?", 512, 256).replace("linalg.matmul", f"linalg.matmul {attribute}")
     sizes = ["512x256", "1024x256"]
-    tuned = run_tune(text, sizes=sizes, knobs=["threads=64"], trials=3)
+    tuned = run_tune(text, sizes=sizes, knobs=["threads=512"], trials=3)
     result = export(text, sizes=sizes)
     assert Path(result.spec).read_text().replace(MARK, "") == Path(tuned.spec).read_text()
     # The first rule keeps the second off the kernel for few rows, which was not tuned.

@@ -93,6 +93,7 @@ def test_the_printed_command_works_in_a_folder_of_any_name(
     monkeypatch.chdir(tmp_path)
     model, given = write(folder, KERNEL), write(tmp_path, spec_with(KERNEL, 64, target), "given.mlir")
     settings = {"trials": 1, "jobs": 2, "timing": Timing(warmup_ms=1, rep_ms=10), "pipeline": pipeline}
+    settings["allow"] = ["unchecked"]  # The CUDA double cannot run a matmul in f16.
     result = tune(model, Options(target=target, specs=[given], output=folder / "a b@{c}'.mlir", **settings))
     assert "workgroup_size = [64," in configured(result.command, tmp_path)
 

@@ -282,5 +282,7 @@ def test_the_budget_ends_a_search_that_would_go_on(hip, run_tune):
 
 def test_a_failing_default_is_not_held_against_the_candidates(hip, run_tune):
     hip.set(kernels=f"{DEFAULT_THREADS},fault")
-    [dispatch] = run_tune(KERNEL, trials=3).dispatches
+    result = run_tune(KERNEL, trials=3, allow=["unchecked"])
+    [dispatch] = result.dispatches
     assert dispatch.outcome == "skipped" and dispatch.trials["crash"] == 1
+    assert result.failed and dispatch.name in result.model.unchecked

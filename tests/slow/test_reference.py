@@ -1,6 +1,7 @@
 """The untuned model is compared with its framework or with the CPU, and a run that cannot prove it writes nothing."""
 
 import json
+import re
 from concurrent.futures import Future
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from support import models
 from support.onnx_models import graph_model, linear, save, values
 from support.paths import ROOT
 from support.runs import KERNEL
-from support.special_models import pointwise_convolution
+from support.special_models import mxfp4, pointwise_convolution
 
 SIZE = 128
 MATMUL = models.matmul(SIZE, SIZE, SIZE, "f32")
@@ -236,3 +237,11 @@ def test_a_known_miscompile_in_another_function_gets_its_repair(cuda, run, tmp_p
     assert result.model.reference_matches and "keep this rule" in Path(result.spec).read_text()
     assert sum(d.outcome == "improved" for d in result.dispatches if d.name.startswith("other")) == 1
     assert any(warning.startswith("DO NOT COMPILE") for warning in result.warnings)
+
+
+@pytest.mark.parametrize("options", [["--compile-only"], ["--vmfb", "m.vmfb"]])
+def test_a_model_that_cannot_compile_fails_and_names_its_layer(cuda, cli, tmp_path, options):
+    model = models.write(tmp_path, mxfp4())
+    done = cli("tune", model, "--target", "sm_80", "--budget", "1h", *options, status=1)
+    assert re.search(r"IREE cannot compile the layer at model.mlir:\d+", done.stderr)
+    assert not (tmp_path / "m.vmfb").exists()

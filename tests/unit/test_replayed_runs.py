@@ -96,13 +96,22 @@ def test_a_hurried_run_has_its_rules_on_disk_before_the_whole_model_is_checked(t
 def test_a_run_that_may_go_unchecked_fails_only_if_every_default_does(tmp_path):
     def run(broken):
         def recording(dispatch, config):
-            crashes = dispatch.name in broken and config == DEFAULT
+            crashes = dispatch.name in broken
             return Recorded(failure=Failure("crash", "no")) if crashes else toy_recording(dispatch, config)
 
         tasks = [toy_task(toy_dispatch(name)) for name in "ab"]
         return replay_run(tmp_path, tasks, recording, fresh=True, allow=["unchecked"])
 
     assert [run(broken).failed for broken in ("ab", "a")] == [True, False]
+
+
+def test_a_default_that_crashes_the_model_is_repaired(tmp_path):
+    def recording(dispatch, config):
+        crashes = config == DEFAULT and not dispatch.baseline.is_repair
+        return Recorded(failure=Failure("crash", "no")) if crashes else toy_recording(dispatch, config)
+
+    result = replay_run(tmp_path, [toy_task()], recording)
+    assert result.spec and not result.model.unchecked and "ends in crash" in result.dispatches[0].reason
 
 
 def test_a_run_stores_its_ops_chip_winners_and_model_times(tmp_path):
