@@ -167,16 +167,16 @@ def test_a_model_with_an_output_buffer_and_a_file_that_gives_no_weight_is_checke
     done = cli("tune", model, "--target", "cpu", "--trials", 3, "--parameters", "w.irpa", "--", *SLOW_DEFAULT)
     summary = " ".join(done.stdout.split())
     assert re.search(
-        r"outputs match, on 1 synthetic input, 0 weights from \S+w.irpa, 1 synthetic weight", summary
+        r"outputs match the untuned model's, on 1 synthetic input, 0 weights from \S+w.irpa, 1 synthetic weight", summary
     )
     assert done.stderr.count("w.irpa gives none of the model's weights; write --parameters m=") == 1
 
 
 def test_a_run_in_which_every_default_fails_exits_with_1(hip, cli, tmp_path):
     hip.set(kernels=f"{DEFAULT_THREADS},fault")
-    assert (
-        "every default config failed" in cli("tune", write(tmp_path, KERNEL), "--trials", 2, status=1).stderr
-    )
+    command = ("tune", write(tmp_path, KERNEL), "--trials", 2)
+    assert "the model cannot be checked" in cli(*command, status=1).stderr
+    assert "every default config failed" in cli(*command, "--allow", "unchecked", status=1).stderr
 
 
 def test_outputs_that_are_not_finite_get_a_warning(tmp_path):
