@@ -14,7 +14,7 @@ from specmgr.tuning.run import open_run
 
 from support.doubles import build_library
 from support.models import write
-from support.paths import ROOT
+from support.paths import NO_REFERENCE, ROOT
 
 
 def pytest_collection_modifyitems(items):
@@ -59,7 +59,7 @@ class HipDouble:
         self._log = log
         self.set(log=log)
         monkeypatch.setattr(reference, "reference_names", lambda source, backend: [])
-        monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/doubles/no_reference"), prepend=":")
+        monkeypatch.setenv("PYTHONPATH", str(NO_REFERENCE), prepend=":")
 
     def compute(self):
         """Have f32 matmuls give their true results, and runs in this process compare those with a reference."""

@@ -14,7 +14,7 @@ from specmgr.commands.report import report
 from specmgr.store import Store
 
 from support.models import language_model, matmul, write
-from support.paths import ROOT
+from support.paths import NO_REFERENCE, ROOT
 from support.stored_runs import HOSTILE, add_run, from_fixture, searched
 
 UNITS = {"µs": 1, "us": 1, "ms": 1e3, "s": 1e6}
@@ -42,6 +42,7 @@ def tuned(rocm_double, tmp_path_factory):
         folder = tmp_path_factory.mktemp("run")
         settings = {f"DOUBLE_{name.upper()}": value for name, value in double.items()}
         settings |= {"ROCM_PATH": str(rocm_double), "XDG_CACHE_HOME": str(folder), "COLUMNS": "200"}
+        settings["PYTHONPATH"] = os.pathsep.join([str(NO_REFERENCE), str(ROOT)])
         files = (write(folder, text).name, "--db", "trials.db", "--report", "report.html")
         command = [sys.executable, "-m", "specmgr", "tune", *files, *BRIEF, *arguments]
         done = subprocess.run(

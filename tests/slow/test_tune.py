@@ -167,7 +167,8 @@ def test_a_model_with_an_output_buffer_and_a_file_that_gives_no_weight_is_checke
     done = cli("tune", model, "--target", "cpu", "--trials", 3, "--parameters", "w.irpa", "--", *SLOW_DEFAULT)
     summary = " ".join(done.stdout.split())
     assert re.search(
-        r"outputs match the untuned model's, on 1 synthetic input, 0 weights from \S+w.irpa, 1 synthetic weight", summary
+        r"outputs match the untuned model's, on 1 synthetic input, 0 weights from \S+w.irpa, 1 synthetic weight",
+        summary,
     )
     assert done.stderr.count("w.irpa gives none of the model's weights; write --parameters m=") == 1
 

@@ -8,3 +8,7 @@ TOOLS = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.env
 
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+NO_REFERENCE = ROOT / "tests/doubles/no_reference"
+"""With this on `PYTHONPATH`, the command `specmgr` compares a model with no reference."""

@@ -203,7 +203,7 @@ def test_when_only_a_variant_compiles_the_run_says_so_and_hands_it_over(run, tro
 
     result = run(dispatches, lambda on: ReplayCompiler if "im2col" in on else NotCompiling)
     assert chosen(result) == {"im2col"} and result.spec and not result.failed
-    assert any("fails with your flags alone, but compiles with im2col" in w for w in result.warnings)
+    assert any("fails with your flags alone, but works with im2col" in w for w in result.warnings)
 
 
 @pytest.mark.parametrize(

@@ -101,8 +101,8 @@ def _list(run: Run, variants: Variants, moves: Moves) -> ChosenOptions:
 
 
 def _warn_if_own_flags_fail(run: Run, own: Variant, working: Variant) -> None:
-    if own.failure:
-        run.warn(f"the model fails with your flags alone, but compiles with {working.name}: {own.failure}")
+    if own.failure and working is not own:
+        run.warn(f"the model fails with your flags alone, but works with {working.name}: {own.failure}")
 
 
 def _calls_by_key(run: Run, variant: Variant) -> Counter[str]:
