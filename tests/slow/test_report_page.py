@@ -185,7 +185,7 @@ def test_the_terminal_the_json_and_the_page_agree_on_the_whole_model(timed, open
     assert_figures_agree(page.inner_text("#facts"), gain)
     assert model["outputs_match"] is True
     for text in (timed.summary, page.inner_text("#check")):
-        assert "utputs match, on 1 synthetic input, 3 synthetic weights" in text
+        assert "utputs match the untuned model's, on 1 synthetic input, 3 synthetic weights" in text
     assert copied(page, "#apply") == timed.result["command"] and timed.result["command"] in timed.summary
 
 
