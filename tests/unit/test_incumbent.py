@@ -123,8 +123,12 @@ def test_a_rule_that_fails_now_is_left_out_but_not_lost(tmp_path, spec):
 
 def test_a_spec_whose_only_rule_is_wrong_does_not_stay_at_the_output(tmp_path, spec):
     spec.write_text(text := toy_spec({"a": POOR}))
-    result = run(tmp_path, "a", lambda d, config: WRONG if config == POOR else toy_recording(d, config), trials=1)
-    assert result.spec is None and not spec.exists() and (tmp_path / "spec.old/1/spec.mlir").read_text() == text
+    result = run(
+        tmp_path, "a", lambda d, config: WRONG if config == POOR else toy_recording(d, config), trials=1
+    )
+    assert (
+        result.spec is None and not spec.exists() and (tmp_path / "spec.old/1/spec.mlir").read_text() == text
+    )
 
 
 def test_an_incumbent_that_breaks_the_model_does_not_fail_the_run(tmp_path, spec):
