@@ -189,7 +189,8 @@ class Validator:
         result.loses_to_baseline = race.compare(_TUNED).loses or race.loses_at_a_size(_TUNED)
         # An earlier build that loses at one of the sizes sets no standard, however fast it is at the others.
         uneven = [p for p in ran if race.loses_at_a_size(p) or self.selection.loses_at_a_size(ran[p].build)]
-        ahead = [p for p in ran if race.compare(_TUNED, to=p).loses and p not in uneven]
+        wrong = [p for p in ran if self.selection.lacks_a_repair(ran[p].build)]
+        ahead = [p for p in ran if race.compare(_TUNED, to=p).loses and p not in (*uneven, *wrong)]
         place = min(ahead, key=race.time_us, default=_TUNED)
         if ahead:
             result.beaten_by, result.vmfb = (

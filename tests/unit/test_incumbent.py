@@ -131,6 +131,14 @@ def test_a_spec_whose_only_rule_is_wrong_does_not_stay_at_the_output(tmp_path, s
     )
 
 
+def test_an_incumbent_that_lacks_a_repair_does_not_stay_for_being_faster(tmp_path, spec):
+    spec.write_text(toy_spec({"a": BEST}))
+    tasks = [toy_task(toy_dispatch("a")), toy_task(toy_dispatch("b")).with_baseline(POOR, "it is wrong")]
+    compiler = in_the_model(lambda rules: Recorded([500.0 if "b" in rules else 5.0]))
+    replay_run(tmp_path, tasks, compiler=compiler, trials=1)
+    assert toy_rules(spec.read_text()) == {"a": BEST, "b": POOR}
+
+
 def test_an_incumbent_that_breaks_the_model_does_not_fail_the_run(tmp_path, spec):
     spec.write_text(text := toy_spec({"c": BEST}))
     result = run(tmp_path, skipped="c", compiler=in_the_model(lambda rules: "c" in rules and WRONG))
