@@ -8,7 +8,7 @@ from typing import Literal, get_args
 from specmgr.bench import Timing
 from specmgr.core.errors import InputError, require_choice
 from specmgr.core.files import StrPath
-from specmgr.devices import DeviceChoice as DeviceChoice
+from specmgr.devices import DeviceChoice
 from specmgr.iree.pipeline_options import RISKS
 
 Search = Literal["guided", "quick", "full", "exhaustive", "random", "greedy"]

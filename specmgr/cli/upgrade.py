@@ -49,7 +49,7 @@ def upgrade(
     """Bring specs from older IREE releases back to life. Several are linked, unless --in-place."""
     check_release()
     from specmgr.commands.upgrade import upgrade
-    from specmgr.specs.read import BYTECODE_MAGIC
+    from specmgr.iree.ir.mlir import BYTECODE_MAGIC
 
     if in_place and output:
         raise InputError("choose one of -o and --in-place")

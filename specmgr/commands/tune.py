@@ -89,7 +89,7 @@ def _starting_specs(options: Options) -> tuple[Source, ...]:
 def _context(source: Source, options: Options) -> Iterator[TuneContext]:
     runs = options.times_candidates
     if not options.dry_run:  # A bad store should not wait for the model to be read.
-        files = (source.files or [source.original]) if isinstance(source, ImportedModel) else [source.name]
+        files = source.sources if isinstance(source, ImportedModel) else [source.name]
         Store(store_path(options), sources=files).close()
     selection = Selection(
         options.function, tuple(options.inputs), assume_sizes=not runs, sizes=tuple(options.sizes)

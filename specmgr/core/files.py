@@ -10,6 +10,7 @@ import shutil
 import stat
 import sys
 import tempfile
+import time
 import uuid
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -23,6 +24,7 @@ from specmgr.core.errors import InputError, SpecmgrError
 StrPath = str | os.PathLike[str]
 
 _LEAST_TEMPORARY_BYTES = 8 << 20
+_UNUSED_FOR_S = 7 * 24 * 3600
 
 
 @dataclass(frozen=True)
@@ -181,6 +183,20 @@ def make_folder(folder: Path) -> None:
         with contextlib.suppress(OSError):  # It may be read-only, or another user's.
             cache_path().chmod(0o700)
     folder.mkdir(parents=True, exist_ok=True)
+
+
+def unused_in_cache(folder: Path) -> Iterator[Path]:
+    """Yield what no run has touched for a week in a folder of the cache."""
+    for entry in folder.iterdir():
+        with contextlib.suppress(OSError):  # Another run may have removed it.
+            if time.time() - entry.stat().st_mtime > _UNUSED_FOR_S:
+                yield entry
+
+
+def stamps(paths: Iterable[Path | str]) -> dict[str, list[int]]:
+    """Return what changes when a user's file does, even if a copy keeps its time of modification."""
+    statuses = {str(path): Path(path).stat() for path in paths}
+    return {path: [found.st_size, found.st_mtime_ns, found.st_ctime_ns] for path, found in statuses.items()}
 
 
 def require_temporary_space() -> None:

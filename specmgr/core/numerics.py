@@ -78,7 +78,7 @@ def tolerance(dispatches: Iterable[Dispatch]) -> float:
     return max(found)
 
 
-def is_finite(data: NDArray[np.uint8], element: str, share: float = NEARLY_ALL) -> bool:
+def is_finite(data: NDArray[np.uint8], element: str, share: float) -> bool:
     """Whether more than this share of a sample of the values is finite."""
     values = data.view(elements.dtype(element))[::17]
     return not elements.is_float(element) or bool(np.isfinite(_widen(values)).mean() > share)

@@ -18,7 +18,7 @@ from specmgr.core.errors import CompileError, Diagnostic, Severity, printable
 from specmgr.core.files import Source
 from specmgr.core.records import Flags
 from specmgr.iree.flags import named_values, transform_pass
-from specmgr.iree.ir.mlir import bytecode, file_position, layer_name
+from specmgr.iree.ir.mlir import BYTECODE_MAGIC, bytecode, file_position, layer_name
 from specmgr.iree.ir.passes import require_harmless_passes
 from specmgr.iree.release import EMBEDDED_SPEC
 from specmgr.iree.typed_only import spec_files
@@ -35,7 +35,6 @@ CompilePhase = Literal[
     "end",
 ]
 
-_BYTECODE_MAGIC = b"ML\xefR"
 _SEVERITIES = {getattr(ir.DiagnosticSeverity, name.upper()): name for name in get_args(Severity)}
 
 # IREE loads the dialects of every active back end, and each of the 40 or so canonicalizers that a dispatch
@@ -163,7 +162,7 @@ class _Pages(mmap.mmap):
 
 def _aligned(data: bytes) -> bytes | _Pages:
     """Copy bytecode to the start of a page. MLIR refuses a buffer that is less aligned than a resource in it."""
-    if not data.startswith(_BYTECODE_MAGIC):
+    if not data.startswith(BYTECODE_MAGIC):
         return data
     pages = _Pages(-1, len(data), flags=mmap.MAP_PRIVATE)
     pages.write(data)

@@ -10,14 +10,13 @@ import psutil
 from specmgr.core.errors import InputError
 from specmgr.core.files import require_temporary_space
 from specmgr.core.records import DeviceInfo
-from specmgr.devices import find_devices
+from specmgr.devices import DeviceChoice, find_devices
 from specmgr.iree.target import Target
 from specmgr.measure import rocprof
 from specmgr.measure.builder import LocalBuilder
 from specmgr.measure.protocols import Builder, BuildSettings, Runner
 from specmgr.measure.records import RunSettings
 from specmgr.measure.runner import LocalRunner
-from specmgr.options import DeviceChoice
 
 
 class LocalExecutor:

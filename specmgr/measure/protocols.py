@@ -10,6 +10,7 @@ from typing import Protocol
 
 from specmgr.core.files import Source
 from specmgr.core.records import Artifact, Backend, Config, DeviceInfo, Dispatch, Flags
+from specmgr.devices import DeviceChoice
 from specmgr.generators import GENERATORS, Generators
 from specmgr.generators.iree.heuristics import Heuristics
 from specmgr.generators.rules import Candidate, ExistingRules
@@ -26,7 +27,6 @@ from specmgr.measure.records import (
 )
 from specmgr.model.dynamic_ops import DynamicOp
 from specmgr.model.extract import Lowering
-from specmgr.options import DeviceChoice
 from specmgr.specs.link import RuleName
 from specmgr.specs.spec import Finding
 

@@ -8,7 +8,7 @@ from specmgr.core.errors import CompileError, InputError, printable
 from specmgr.core.files import Source, StrPath
 from specmgr.iree.compiler import Compiler
 from specmgr.iree.ir import mlir
-from specmgr.iree.ir.mlir import SymbolPath, find_ops, path_of, symbol_name, top_level_ops
+from specmgr.iree.ir.mlir import BYTECODE_MAGIC, SymbolPath, find_ops, path_of, symbol_name, top_level_ops
 from specmgr.iree.ir.text import Text
 from specmgr.iree.quirks.migrations import migrate, removed_feature
 from specmgr.iree.release import CODE_OPS, COMPILER_VERSION, ENTRY, ENTRY_MARK, PREPROCESSING_ENTRY
@@ -25,7 +25,6 @@ from specmgr.specs.spec import (
     reachable,
 )
 
-BYTECODE_MAGIC = b"ML\xefR"
 MAX_SPEC_BYTES = 64 << 20
 MAX_NESTING = 100
 """The limit on nested brackets, and on sequences that include one another."""

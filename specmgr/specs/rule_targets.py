@@ -10,7 +10,7 @@ from typing import Any
 from specmgr.core.errors import InputError, printable
 from specmgr.core.files import Source
 from specmgr.iree.configs import config_families, constants, lowering_configs, read_config
-from specmgr.iree.ir.mlir import path_of, top_level_ops
+from specmgr.iree.ir.mlir import BYTECODE_MAGIC, path_of, top_level_ops
 from specmgr.iree.target import Chip, Target, attributes
 from specmgr.iree.target.attributes import VARIANT_NAMES, chip_name, instructions, known_chip
 from specmgr.specs import guard
@@ -18,7 +18,6 @@ from specmgr.specs.analysis import analyze
 from specmgr.specs.build import flags_in
 from specmgr.specs.guard import TargetGuard
 from specmgr.specs.lint.config_faults import config_faults
-from specmgr.specs.read import BYTECODE_MAGIC
 from specmgr.specs.spec import Finding, Origin, Rule, Spec, Stage
 
 # A target guard as `link` prints it. Another release of IREE may not parse it, so it is edited as text.

@@ -50,6 +50,8 @@ class Policy:
     fewest_disagreeing: int = 3
     """A default is in doubt once so many candidates disagree with it, if those are half as many as agree."""
     most_repairs: int = 6
+    whole_on_cpu: float = 0.4
+    """The CPU has this share of the budget to run a whole model as its reference."""
 
     # Confirming the winners.
     paces: tuple[Pace, ...] = (Pace(3), Pace(2, 0.5), Pace(1, 0.2))

@@ -198,13 +198,14 @@ class Proof:
     def _dispatch_fault(self, lowering: Lowering) -> Failure | None:
         """Let the dispatches stand in for the whole model, which takes every one of them."""
         doubts = self.dispatches.doubts(lowering.dispatches)
-        if doubts and not _wrong_dispatch(doubts):
+        fault = _wrong_dispatch(doubts)
+        if doubts and not fault:
             dispatch, check = doubts[0]
             reason = (
                 f"the CPU is no reference for the whole model, nor for {_layer(dispatch)}: {check.finding}"
             )
             self.found = ModelResult(unchecked=reason)
-        return _wrong_dispatch(doubts)
+        return fault
 
     def _run_fault(self, model: CompiledModel, lowering: Lowering) -> Failure | None:
         """Run a model. Where no reference has chosen the data, tame that until the outputs are finite."""

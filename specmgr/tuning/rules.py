@@ -101,7 +101,8 @@ class RuleSelection:
     def lacks_a_repair(self, earlier: Build) -> bool:
         """Whether an earlier build with these options leaves a wrong default, which the whole model need not show."""
         members = (member for task in self.repaired for member in task.members)
-        return earlier.untuned == self.build and any(member.id not in self._kept([]) for member in members)
+        kept = self._kept([])
+        return earlier.untuned == self.build and any(member.id not in kept for member in members)
 
     def loses_at_a_size(self, earlier: Build) -> bool:
         """Whether an earlier build has a rule that is left out for being slower than the default at some size."""

@@ -41,9 +41,6 @@ from specmgr.tuning.validate import Validation, Validator
 
 _log = logging.getLogger(__name__)
 
-# The CPU has this share of the budget to run a whole model as its reference.
-_WHOLE_ON_CPU = 0.4
-
 
 @dataclass
 class Run:
@@ -78,9 +75,10 @@ class Run:
 
     def baseline_config(self, dispatch: Dispatch) -> Config:
         """Return the baseline that the run now has for a dispatch's kernel, in whichever lowering it found that."""
-        found = self.scheduler.latest_like(dispatch)
-        if found or not is_miscompiled(dispatch, self.context.chip, dispatch.default):
-            return found[1].baseline.config if found else DEFAULT
+        if found := self.scheduler.latest_like(dispatch):
+            return found[1].baseline.config
+        if not is_miscompiled(dispatch, self.context.chip, dispatch.default):
+            return DEFAULT
         if dispatch.id not in self._known_repairs:
             space = build_space(dispatch, self.context.chip)
             self._known_repairs[dispatch.id] = replacement_for(dispatch, space) if space.tilings else DEFAULT
@@ -117,6 +115,7 @@ class Tuning:
     plan: Plan
     old: OldSpecs
     rivals: Sequence[Rival]
+    untuned: Repaired
     states: Sequence[TaskState] = ()
     finished: Sequence[TaskState] = ()
     """Those whose search had nothing more to try."""
@@ -171,7 +170,7 @@ def open_run(
         )
         scheduler = Scheduler(context.evaluator, cache, log, options, checks, policy)
         bench = ModelBench(context)
-        whole_on_cpu = replace(deadline, limit_s=_WHOLE_ON_CPU * min(deadline.limit_s, USUAL_BUDGET_S))
+        whole_on_cpu = replace(deadline, limit_s=policy.whole_on_cpu * min(deadline.limit_s, USUAL_BUDGET_S))
         yield Run(
             context,
             options,
@@ -234,7 +233,7 @@ def _prepare(run: Run, chosen: ChosenOptions, plan: Plan | None) -> Tuning:
     rivals = run.earlier.rivals(compiler) if context.device else []
     if plan.repairs:  # No race can show that a build lacks these.
         rivals = [rival for rival in rivals if not _unrepaired(context, rival.linked)]
-    return Tuning(chosen, compiler, plan, old, rivals)
+    return Tuning(chosen, compiler, plan, old, rivals, _baseline(run, chosen, plan))
 
 
 def _unrepaired(context: TuneContext, build: Build) -> list[Dispatch]:
@@ -290,16 +289,15 @@ def _search(run: Run, tuning: Tuning, confirmer: Confirmer, budget: Budget) -> N
         scheduler.focus(map(scheduler.add, tuning.plan.tasks))
         for state in scheduler.states:
             tuning.old.suggest_to(state)
-        untuned = _baseline(run, tuning)
-        is_proved = _prove_early(run, tuning, untuned, probes)
+        is_proved = _prove_early(run, tuning, probes)
         run.report("searching")
         while budget.allows_search(scheduler.states):
             if (
                 not is_proved
                 and scheduler.has_sound_defaults()
-                and run.proof.advance(untuned, tuning.lowering)
+                and run.proof.advance(tuning.untuned, tuning.lowering)
             ):
-                _prove(run, tuning, untuned)
+                _prove(run, tuning)
                 is_proved = True
             # The legacy timer goes by the host's clock, which busy compilers would disturb.
             if context.device and run.options.timing.timer != "legacy":
@@ -311,11 +309,11 @@ def _search(run: Run, tuning: Tuning, confirmer: Confirmer, budget: Budget) -> N
         scheduler.finish(hurried=run.deadline.hurry.is_set())
     # The search may have found more repairs since the proof.
     if (context.device or not is_proved) and not run.deadline.hurry.is_set():
-        _prove(run, tuning, untuned)
+        _prove(run, tuning)
     tuning.states, tuning.finished = scheduler.states, scheduler.finished()
 
 
-def _prove_early(run: Run, tuning: Tuning, untuned: Repaired, probes: Future[Any] | None) -> bool:
+def _prove_early(run: Run, tuning: Tuning, probes: Future[Any] | None) -> bool:
     """Start on the proof of the untuned model, and return whether it is done.
 
     Beside a GPU it is compiled during the search. On the CPU that would disturb the timings, so it goes first.
@@ -326,7 +324,7 @@ def _prove_early(run: Run, tuning: Tuning, untuned: Repaired, probes: Future[Any
     _refuse_known_miscompiles(run, tuning)
     run.proof.start(tuning.lowering)
     if run.context.target.backend == "cpu" and not run.deadline.hurry.is_set():
-        _prove(run, tuning, untuned)
+        _prove(run, tuning)
         return True
     _compile_ahead(run, tuning, after=probes)
     run.proof.start_dispatches(tuning.lowering)
@@ -334,9 +332,9 @@ def _prove_early(run: Run, tuning: Tuning, untuned: Repaired, probes: Future[Any
     return False
 
 
-def _prove(run: Run, tuning: Tuning, untuned: Repaired) -> None:
+def _prove(run: Run, tuning: Tuning) -> None:
     run.report("checking")
-    run.proof.require(untuned, tuning.lowering, how_to_mend(run.options))
+    run.proof.require(tuning.untuned, tuning.lowering, how_to_mend(run.options))
 
 
 def _confirm(run: Run, tuning: Tuning, confirmer: Confirmer, budget: Budget) -> list[Confirmation]:
@@ -360,15 +358,14 @@ def _validate(run: Run, tuning: Tuning, confirmations: Sequence[Confirmation], b
         run.context, tuning.chosen.build, confirmations, tuning.old.sources, tuning.old.rules, tuning.repaired
     )
     needs_module = run.options.pipeline or bool(run.options.vmfb)
-    untuned = _baseline(run, tuning)
     unchecked = (
         selection.spec(selection.winners) if run.deadline.hurry.is_set() and selection.winners else None
     )
     with run.destination.provisional(unchecked):
         run.report("proving", _speedup_so_far(run, tuning))
         # A run that was hurried has not waited for this yet.
-        run.proof.require(untuned, tuning.lowering, how_to_mend(run.options))
-        validator = Validator(selection, run.proof, budget, untuned(), tuning.rivals, needs_module)
+        run.proof.require(tuning.untuned, tuning.lowering, how_to_mend(run.options))
+        validator = Validator(selection, run.proof, budget, tuning.untuned(), tuning.rivals, needs_module)
         final = validator.validate()
         if final.unsound and (old := tuning.old.without_incumbent):
             run.warn(f"the rules of {run.destination.spec} break this model, so they are not used")
@@ -380,10 +377,10 @@ def _validate(run: Run, tuning: Tuning, confirmations: Sequence[Confirmation], b
     return final
 
 
-def _baseline(run: Run, tuning: Tuning) -> Repaired:
+def _baseline(run: Run, chosen: ChosenOptions, plan: Plan) -> Repaired:
     """Return what gives the build that the tuned model is compared with, with the repairs found by then."""
-    context, build, matched = run.context, tuning.chosen.baseline, tuning.plan.matched
-    if build != tuning.chosen.build:
+    context, build, matched = run.context, chosen.baseline, plan.matched
+    if build != chosen.build:
         matched, _ = match_dispatches(context.lower(build).lowering.dispatches, context.chip)
 
     @functools.cache
@@ -397,7 +394,7 @@ def _baseline(run: Run, tuning: Tuning) -> Repaired:
 
 def _compile_ahead(run: Run, tuning: Tuning, after: Future[Any] | None = None) -> None:
     """Start compiling the builds that the tuned model will race."""
-    after = run.bench.compile_once(*_baseline(run, tuning)(), after)
+    after = run.bench.compile_once(*tuning.untuned(), after)
     for rival in tuning.rivals:
         after = run.bench.compile_once(rival.linked, after=after)
 

@@ -89,9 +89,9 @@ def test_a_fault_in_one_default_is_found_and_repaired(hip, run, tmp_path, name):
 
 
 def test_each_dispatch_is_compared_where_the_whole_model_is_too_slow_on_the_cpu(
-    hip, run, tmp_path, monkeypatch
+    hip, run, tmp_path, monkeypatch, policy
 ):
-    monkeypatch.setattr("specmgr.tuning.run._WHOLE_ON_CPU", 0)
+    policy(whole_on_cpu=0)
     monkeypatch.setattr(reference.References, "start", lambda *_: Future())
     break_default(hip)
     result = run(matmul_in("cpu", tmp_path), "gfx942")

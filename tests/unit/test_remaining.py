@@ -24,7 +24,7 @@ from support.toys import DEFAULT_US, GRID, replay_run, toy_dispatch, toy_recordi
 def next_step(results, final, pipeline=None):
     compiler = SimpleNamespace(lowering=Lowering((), Path(), (), (), (), (), False, ()))
     tuning = Tuning(
-        ChosenOptions(Build(), Build(), pipeline), compiler, Plan((), {}), None, (), validation=final
+        ChosenOptions(Build(), Build(), pipeline), compiler, Plan((), {}), None, (), None, validation=final
     )
     return remaining(results, tuning, Options()).next_step
 

@@ -12,6 +12,7 @@ from iree.compiler.dialects import iree_codegen, iree_gpu
 __all__ = ["ir"]
 
 ANY_OP = "!transform.any_op"
+BYTECODE_MAGIC = b"ML\xefR"
 DYNAMIC: int = ir.ShapedType.get_dynamic_size()
 _LIBRARY_FOLDERS = ("/torch/nn/", "/torch/_")
 _BARE_NAME = r"[A-Za-z_][\w$.]*"

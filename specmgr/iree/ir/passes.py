@@ -3,7 +3,7 @@
 from typing import Any
 
 from specmgr.core.errors import InputError, printable
-from specmgr.iree.ir.mlir import attribute, file_position, walk
+from specmgr.iree.ir.mlir import BYTECODE_MAGIC, attribute, file_position, walk
 from specmgr.iree.release import EMBEDDED_SPEC
 from specmgr.iree.typed_only import is_harmless_option
 
@@ -15,7 +15,7 @@ def require_harmless_passes(module: Any, content: bytes, name: str) -> list[byte
 
     `content` is what the module was parsed from. It spares most modules the walk.
     """
-    may_escape_names = not content.startswith(b"ML\xefR") and b"\\" in content
+    may_escape_names = not content.startswith(BYTECODE_MAGIC) and b"\\" in content
     if not (may_escape_names or _RUN_PASS.encode() in content or EMBEDDED_SPEC.encode() in content):
         return []
     embedded = []

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from specmgr.core.errors import DeviceError, InputError, LostError, SpecmgrError
 from specmgr.core.records import DeviceInfo
-from specmgr.devices import find_devices
+from specmgr.devices import DeviceChoice, find_devices
 from specmgr.generators.rules import Candidate
 from specmgr.iree.target import Target
 from specmgr.measure import rocprof
@@ -23,7 +23,6 @@ from specmgr.measure.protocols import Builder, BuildSettings, Built, Runner
 from specmgr.measure.ray.connection import Actor, Node, RayConnection, held_gpu
 from specmgr.measure.records import Failure, ModelJob, ModelRace, RunSettings
 from specmgr.measure.runner import LocalRunner
-from specmgr.options import DeviceChoice
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")

@@ -3,23 +3,19 @@
 import contextlib
 import hashlib
 import io
-import time
 import zipfile
-from pathlib import Path
 
 import numpy as np
 
 from specmgr import __version__
 from specmgr.core.agreement import ExpectedOutput, Sample
 from specmgr.core.errors import SpecmgrError
-from specmgr.core.files import cache_path, make_folder, write_atomically
+from specmgr.core.files import cache_path, make_folder, stamps, unused_in_cache, write_atomically
 from specmgr.iree.release import COMPILER_VERSION
 from specmgr.measure.records import ModelOutputs
 from specmgr.measure.reference.job import ReferenceJob
 from specmgr.model.importers import ImportedModel
 from specmgr.results import ReferenceName
-
-_UNUSED_FOR_S = 7 * 24 * 3600
 
 
 class CachedOutputs:
@@ -56,24 +52,18 @@ class CachedOutputs:
         np.savez(content := io.BytesIO(), allow_pickle=False, **arrays)
         with contextlib.suppress(OSError, SpecmgrError):
             make_folder(self._path.parent)
-            for old in self._path.parent.iterdir():
-                if time.time() - old.stat().st_mtime > _UNUSED_FOR_S:
-                    old.unlink()
+            for old in unused_in_cache(self._path.parent):
+                old.unlink()
             write_atomically(self._path, content.getvalue())
 
     def _key(self) -> str:
         job, source = self._job, self._job.source
         # An object's archive is in a new folder each time, so that one goes by its content.
         known = {str(source.archive): source.archive_digest} if isinstance(source, ImportedModel) else {}
-        files = [(scope, known.get(path) or _stamp(path)) for scope, path in job.parameter_files]
+        files = [(scope, known.get(path) or stamps([path])) for scope, path in job.parameter_files]
         settings = (__version__, COMPILER_VERSION, self._name, job.flags, job.roundoff, self._calls, files)
         digest = hashlib.sha256(repr(settings).encode())
         digest.update(source.read())
         for given in (given for call in self._calls for given in call.inputs):
             digest.update(b"random" if given.data is None else given.data.tobytes())
         return digest.hexdigest()[:32]
-
-
-def _stamp(path: str) -> tuple[str, int, int, int]:
-    status = Path(path).stat()
-    return path, status.st_size, status.st_mtime_ns, status.st_ctime_ns

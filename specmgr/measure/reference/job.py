@@ -65,9 +65,8 @@ def run_twice(
     def run_all(error: float) -> dict[Call, list[Sample]]:
         samples = {call: model.run(_jittered(with_values(call, tameness), error)) for call in job.calls}
         for call in job.other_calls:
-            with contextlib.suppress(
-                Exception
-            ):  # Each framework has its own errors for a size that it refuses.
+            # Each framework has its own errors for a size that it refuses.
+            with contextlib.suppress(Exception):
                 samples[call] = model.run(_jittered(with_values(call, tameness), error))
         return samples
 

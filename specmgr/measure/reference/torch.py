@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 from specmgr.core.agreement import Sample, is_matrix, jittered, stride
 from specmgr.core.calls import Call
 from specmgr.devices.base import Bytes
-from specmgr.iree.importers import ParameterNames, element_name
+from specmgr.iree.importers import ParameterNames, element_name, tensor_bytes
 from specmgr.model.importers import ImportedModel
 from specmgr.model.importers.pt2 import load_program
 
@@ -51,8 +51,7 @@ class Model:
         for name, tensor in self._tensors.items():
             has_data = isinstance(tensor, torch.Tensor) and not tensor.is_meta
             if has_data and tensor.is_floating_point() and is_matrix(tensor.shape):
-                data = tensor.detach().contiguous().view(-1).view(torch.uint8).numpy()
-                changed = jittered(data, element_name(tensor.dtype), roundoff)
+                changed = jittered(tensor_bytes(tensor), element_name(tensor.dtype), roundoff)
                 self._tensors[name] = _tensor(changed, tensor.dtype, tensor.shape)
 
     def layers(self) -> dict[str, str]:

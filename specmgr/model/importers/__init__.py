@@ -11,16 +11,15 @@ import os
 import shutil
 import sys
 import tempfile
-import time
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from specmgr import __version__
 from specmgr.core.errors import InputError, SpecmgrError, WorkerError, printable
-from specmgr.core.files import Source, cache_path, make_folder
+from specmgr.core.files import Source, cache_path, make_folder, stamps, unused_in_cache
 from specmgr.core.worker import Worker
 from specmgr.iree.compiler import Compiler
 from specmgr.iree.importers import write_archive
@@ -30,7 +29,6 @@ FRONT_ENDS = {".onnx": "onnx", ".pt2": "torch"}
 """The front end for each suffix of a file. Each name is that of a package, of an extra, and of a module here."""
 
 _MLIR, _ARCHIVE, _MANIFEST = "model.mlir", "model.irpa", "manifest.json"
-_UNUSED_FOR_S = 7 * 24 * 3600
 _LONGEST_REASON = 300
 
 
@@ -75,6 +73,11 @@ class ImportedModel(Source):
     """The example inputs that came with it, as `--input` has them."""
 
     @property
+    def sources(self) -> Sequence[str | Path]:
+        """The files that it was read from."""
+        return self.files or [self.original]
+
+    @property
     def archive(self) -> Path | None:
         return self.folder / _ARCHIVE if self.archive_digest else None
 
@@ -93,7 +96,7 @@ def import_file(name: str, front_end: str, trusted: bool) -> ImportedModel:
     """
     path = Path(name).absolute()  # A link is not followed, since external data is looked for beside it.
     prefix = _digest(os.fsencode(f"{path}\0{trusted}"))
-    versions = [__version__, COMPILER_VERSION, _stamps([path])]
+    versions = [__version__, COMPILER_VERSION, stamps([path])]
     folder = _cache() / f"{prefix}-{_digest(json.dumps(versions).encode())}"
     if not _is_current(folder):
         draft = _new_folder()
@@ -161,10 +164,8 @@ def _new_folder() -> Path:
     """Make a folder in the cache, and remove those that have long been unused."""
     try:
         make_folder(_cache())
-        for old in _cache().iterdir():
-            with contextlib.suppress(OSError):
-                if time.time() - old.stat().st_mtime > _UNUSED_FOR_S:
-                    shutil.rmtree(old)
+        for old in unused_in_cache(_cache()):
+            shutil.rmtree(old, ignore_errors=True)
         return Path(tempfile.mkdtemp(dir=_cache()))
     except OSError as error:
         problem = f"cannot write the imported model to {_cache()}: {error.strerror}"
@@ -175,12 +176,6 @@ def _digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:16]
 
 
-def _stamps(paths: Iterable[Path | str]) -> dict[str, list[int]]:
-    """Return what changes when a user's file does, even if a copy keeps its time of modification."""
-    statuses = {str(path): Path(path).stat() for path in paths}
-    return {path: [found.st_size, found.st_mtime_ns, found.st_ctime_ns] for path, found in statuses.items()}
-
-
 def _own_stamps(folder: Path) -> dict[str, int]:
     """Return when the cache's own files were modified. A user may write to an archive that `materialize` named."""
     return {file.name: file.stat().st_mtime_ns for file in folder.glob("model.*")}
@@ -189,7 +184,7 @@ def _own_stamps(folder: Path) -> dict[str, int]:
 def _is_current(folder: Path) -> bool:
     try:
         manifest = json.loads((folder / _MANIFEST).read_text())
-        unchanged: bool = manifest["files"] == _stamps(manifest["files"])
+        unchanged: bool = manifest["files"] == stamps(manifest["files"])
         return unchanged and manifest["own"] == _own_stamps(folder)
     except (OSError, ValueError):
         return False
@@ -252,7 +247,7 @@ def _write(conversion: Conversion, path: Path, folder: Path) -> None:
             (folder / file).write_bytes(example.data)
         inputs.append((example.spelling, file))
     manifest = {
-        "files": _stamps([path, *conversion.data_files]),
+        "files": stamps([path, *conversion.data_files]),
         "own": _own_stamps(folder),
         "archive": file_digest(folder / _ARCHIVE) if conversion.weights else None,
         "inputs": inputs,

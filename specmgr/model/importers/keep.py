@@ -40,7 +40,7 @@ def keep_import(model: ImportedModel, output: Path, inputs: Collection[str] = ()
             break
     # The archive goes first. If the run ends in between, the next finds the new archive and finishes the job.
     # A file that is already right is left alone, since a build system goes by its time.
-    sources = model.files or [model.original]
+    sources = model.sources
     if model.archive and not _is_current(archive, model.archive_digest, sources):
         # With a link, a user who wrote to one output's archive would change all the others.
         with model.archive.open("rb") as cached, replacing(archive, sources) as file:
