@@ -239,7 +239,13 @@ class _Group:
         found, comment = self.sources[self.members[0].id], first_and_count(self.members)
         if found.default_us and found.tuned_us:
             comment = gain_comment(self.members, found.default_us, found.tuned_us)
-        return TunedRule(self.members[0], self.matcher, found.config, RuleNote(comment, self.is_repair))
+        return TunedRule(
+            self.members[0],
+            self.matcher,
+            found.config,
+            RuleNote(comment, self.is_repair),
+            members=self.members,
+        )
 
 
 def db_export(

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from specmgr.core.calls import Origin, SizeRange, SizeUse
+from specmgr.core.graph import Graph
 from specmgr.core.ops import Kind, Op
 
 Backend = Literal["hip", "cuda", "cpu"]
@@ -27,6 +28,8 @@ Knobs = Mapping[str, Knob]
 
 IREE = "iree"
 """The name of the generator of IREE's own configs."""
+TRITON = "triton"
+"""The name of the generator of Triton kernels."""
 HEURISTIC = "opinion"
 """The knob that marks a config which is not from a space. It names the flag that led IREE to it, or `--spec`."""
 
@@ -183,6 +186,8 @@ class Dispatch:
     works: tuple[Work, ...] = ()
     """For each of several timed launches. Then `work` is their weighted mean."""
     origin: Origin = field(default=Origin(), compare=False)
+    graph: Graph | str = field(default="it is not for a GPU", repr=False, compare=False)
+    """What it computes, or why that cannot be said."""
 
     def work_at(self, launch: int) -> Work:
         return self.works[launch] if self.works else self.work

@@ -5,11 +5,14 @@ from collections.abc import Mapping
 from specmgr.core.records import Dispatch
 from specmgr.generators.base import Generator
 from specmgr.generators.iree import IreeConfigs
+from specmgr.generators.triton import TritonKernels
 from specmgr.iree.target import Chip
 
 Generators = Mapping[str, Generator]
 
-GENERATORS: dict[str, Generator] = {generator.name: generator for generator in [IreeConfigs()]}
+GENERATORS: dict[str, Generator] = {
+    generator.name: generator for generator in (IreeConfigs(), TritonKernels())
+}
 
 
 def why_untunable(dispatch: Dispatch, chip: Chip) -> str | None:

@@ -1,5 +1,6 @@
 """What a generator is. It offers a space for a dispatch, turns a point into a rule, and knows that rule's effect."""
 
+from collections.abc import Mapping
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -24,6 +25,8 @@ class TunedRule:
     note: RuleNote = field(default_factory=RuleNote)
     suffix: str = ""
     """Tells it from an earlier rule whose dispatch's name makes the same symbol."""
+    members: Sequence[Dispatch] = ()
+    """All of those dispatches that it is for. A generator that `replaces_code` prints a rule for each."""
 
     @property
     def symbol(self) -> str:
@@ -45,14 +48,20 @@ class Action:
     values: Sequence[tuple[int | None, str]] = ()
     """The sequence takes an op and a parameter for each: the op with this index in the dispatch, or for None the one
     that matched, and this attribute. With no values, it takes only the op that matched."""
+    requires: Mapping[str, str] = field(default_factory=dict)
+    """By name, more sequences that have to succeed on the op for the rule to match. Rules share these too."""
 
 
 class Generator(Protocol):
     """A source of candidates. It is pickled to the workers, where the last three methods run."""
 
     name: str
-    version: str
-    """Stored trials of another version are not reused."""
+    replaces_code: bool
+    """Whether a rule of its is right only for the very dispatch that it was printed for."""
+
+    @property
+    def version(self) -> str:
+        """Stored trials of another version are not reused."""
 
     def refusal(self, dispatch: Dispatch, chip: Chip) -> str | None:
         """Say why it has no candidates for a dispatch, or return None if it has some."""

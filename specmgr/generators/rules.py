@@ -1,7 +1,7 @@
 """Print generators' configs as the rules of a spec, and find the configs that existing rules amount to."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -59,9 +59,9 @@ def emit_spec(
     """Print a spec in IREE's default-entrypoint form. Its rules leave dispatches that have a config alone."""
     pairs = [
         (rule, _LEAVE if rule.config == DEFAULT else generators[rule.config.generator].action(rule))
-        for rule in _with_unique_symbols(rules)
+        for rule in _with_unique_symbols(_one_for_each_kernel(rules, generators))
     ]
-    actions = {action.name: action.text for _, action in pairs}
+    actions = {name: text for _, own in pairs for name, text in {**own.requires, own.name: own.text}.items()}
     walk = foreach_match("%result", "%func", ((rule.name, action.name) for rule, action in pairs))
     definitions = [guard.dispatch_guard(), *actions.values(), *itertools.starmap(_matcher, pairs)]
     entry = [walk, f"transform.yield %result : {ANY_OP}"]
@@ -97,7 +97,15 @@ def find_existing_rules(
     return found
 
 
-def _with_unique_symbols(rules: Sequence[TunedRule]) -> Iterator[TunedRule]:
+def _one_for_each_kernel(rules: Sequence[TunedRule], generators: Generators) -> Iterator[TunedRule]:
+    for rule in rules:
+        if rule.members and generators[rule.config.generator].replaces_code:
+            yield from (replace(rule, dispatch=member) for member in rule.members)
+        else:
+            yield rule
+
+
+def _with_unique_symbols(rules: Iterable[TunedRule]) -> Iterator[TunedRule]:
     taken: set[str] = set()
     for rule in rules:
         renamed = (replace(rule, suffix=f"_{number}" if number else "") for number in itertools.count())
@@ -120,6 +128,7 @@ def _matcher(rule: TunedRule, action: Action) -> str:
     if rule.matcher.assumptions:
         helpers.append(sequence(f"assumes_{rule.symbol}", rule.matcher.assumption_checks(), {"%op": ANY_OP}))
         body.append(include(f"assumes_{rule.symbol}", "%op"))
+    body += (include(name, "%op") for name in action.requires)
     if not dispatch.microkernel:  # The guards would take the microkernel's config for the user's.
         body = [f"{OP_GUARD} %op : {ANY_OP}", *body, include(guard.DISPATCH_GUARD_NAME, "%op")]
     results = []

@@ -1,5 +1,6 @@
 """Read what tuning needs to know of one dispatch: its launches at each size, its ops, and its default config."""
 
+from specmgr.iree.ir.mlir import find_ops
 import hashlib
 from collections import defaultdict
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ from specmgr.iree.compiler import Compiler
 from specmgr.iree.configs import applied_parts, has_config
 from specmgr.iree.ir import executables
 from specmgr.iree.ir.executables import count_work, launched_export, launched_function
+from specmgr.iree.ir.graph import read_graph
 from specmgr.iree.ir.host_code import CallSite
 from specmgr.iree.ir.mlir import ANY_OP, ir, symbol_name
 from specmgr.iree.ir.ops import compute_ops, describe, fingerprint, root_index, uses_indices
@@ -145,6 +147,7 @@ def _with_ops(
     """Fill in what is read from the function as a spec sees it. `constants` are those of each timed launch."""
     module = compiler.parse(dispatch.module)
     from_model = any(map(has_config, executables.dispatch_functions(module)))
+    target = find_ops(module, "hal.executable.variant")[0].attributes["target"]
     function: Any = launched_function(as_a_spec_sees(compiler, module), dispatch.name, ())
 
     def described(bare: Dispatch) -> Dispatch:
@@ -159,6 +162,8 @@ def _with_ops(
     names = {name for op in compute_ops(function) for name in op.attributes}
     indexed, may_be_empty = uses_indices(function), executables.may_be_empty(function)
     dispatch = replace(described(dispatch), indexed=indexed, may_be_empty=may_be_empty)
+    if backend != "cpu":
+        dispatch = replace(dispatch, graph=read_graph(function, target))
     if has_range and dispatch.root is not None:
         dispatch = _with_ranges(compiler, module, function, dispatch, compute_ops(function)[dispatch.root])
     if "translation_info" in function.attributes or "compilation_info" in names:

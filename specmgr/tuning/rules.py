@@ -142,7 +142,7 @@ def with_configs(
     rules, expected = [], list[tuple[Dispatch, Config]]()
     for matcher, members in matched.items():
         if config := next((own for own in map(config_of, members) if own != DEFAULT), None):
-            rules.append(TunedRule(members[0], matcher, config))
+            rules.append(TunedRule(members[0], matcher, config, members=members))
             expected += ((member, config) for member in members)
     dispatches = (
         context.lower(build).lowering.dispatches if any(rule.dispatch.export for rule in rules) else ()

@@ -64,12 +64,12 @@ class Task:
         return list(dict.fromkeys(use.at for m in self.runnable if m.workload for use in m.sizes))
 
     def rule(self, config: Config, comment: str = "") -> TunedRule:
-        return TunedRule(
-            self.representative, self.matcher, config, RuleNote(comment, self.baseline.is_repair)
-        )
+        note = RuleNote(comment, self.baseline.is_repair)
+        return TunedRule(self.representative, self.matcher, config, note, members=self.members)
 
     def candidate(self, member: Dispatch, config: Config) -> Candidate:
-        return Candidate(member, config, None if config == DEFAULT else self.rule(config))
+        rule = None if config == DEFAULT else replace(self.rule(config), members=(member,))
+        return Candidate(member, config, rule)
 
     def with_baseline(self, config: Config, reason: str) -> "Task":
         """Return the task with a config in the place of IREE's default, which is wrong or does not compile."""

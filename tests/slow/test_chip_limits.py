@@ -2,7 +2,7 @@
 
 import pytest
 
-from specmgr.generators.iree.gpu.limits import register_limit
+from specmgr.generators.gpu_model import register_limit
 
 from support.kernels import build_knobs
 from support.models import MMT, contract, tasks

@@ -7,7 +7,7 @@ import z3
 from iree.compiler.dialects import iree_codegen
 
 from specmgr.generators.iree.gpu import matmul_tilings as space
-from specmgr.generators.iree.gpu.limits import can_share_copy
+from specmgr.generators.iree.gpu.copies import can_share_copy
 from specmgr.iree.ir.mlir import find_ops
 from specmgr.iree.target import Target, start_compiler
 

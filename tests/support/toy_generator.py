@@ -13,6 +13,7 @@ from specmgr.specs.write import PARAM, sequence
 
 class Lanes:
     name = "lanes"
+    replaces_code = False
 
     def __init__(self, version="1"):
         self.version = version

@@ -8,9 +8,9 @@ from typing import Any
 from specmgr.core.ops import Kind
 from specmgr.core.records import IREE, Annotation, Config, Dispatch, Knobs
 from specmgr.generators.base import Action, TunedRule
+from specmgr.generators.gpu_model import compute_units
 from specmgr.generators.iree import cpu
 from specmgr.generators.iree.gpu import attention, descriptors, elementwise, matmul, matmul_config, reduction
-from specmgr.generators.iree.gpu.limits import compute_units
 from specmgr.iree.configs import applied_config, carries
 from specmgr.iree.ir.mlir import ANY_OP
 from specmgr.iree.knobs import annotated, config_parts
@@ -37,6 +37,7 @@ class IreeConfigs:
 
     name = IREE
     version = COMPILER_VERSION
+    replaces_code = False
 
     def refusal(self, dispatch: Dispatch, chip: Chip) -> str | None:
         if dispatch.root is None:

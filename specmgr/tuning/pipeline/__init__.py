@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from specmgr.core.errors import InputError
 from specmgr.core.stats import KERNEL_MARGIN
-from specmgr.generators.iree.gpu.limits import compute_units
+from specmgr.generators.gpu_model import compute_units
 from specmgr.iree.pipeline_options import PipelineOption, available_options, flags_of
 from specmgr.results import OptionResult, PipelineResult, VariantResult, VariantStatus
 from specmgr.specs.build import Build

@@ -9,8 +9,9 @@ import numpy as np
 from specmgr.core import elements
 from specmgr.core.ops import Op, Operand
 from specmgr.core.records import Annotation, Config, Dispatch, Knobs, tiles
-from specmgr.generators.iree.gpu import limits, matmul_cost
-from specmgr.generators.iree.gpu.limits import can_share_copy
+from specmgr.generators import gpu_model
+from specmgr.generators.iree.gpu import matmul_cost
+from specmgr.generators.iree.gpu.copies import can_share_copy
 from specmgr.generators.iree.tiles import Table, divides, fits, gpu_knobs, key_step, powers_of_two, spread
 from specmgr.iree.knobs import PLAIN_COPY, basis, gpu_config, gpu_lowering, mma_attribute
 from specmgr.iree.target import Chip, Mma, shared_bytes
@@ -64,7 +65,7 @@ def _mma_tilings(dispatch: Dispatch, chip: Chip) -> Iterator[Knobs]:
             shapes = ((tile_m + step, op.extent("k1"), 8), (step, tile_n, 8), (tile_m, step, 0))
             shared = sum(shared_bytes(height, row * width, pad * width) for height, row, pad in shapes)
             held = tile_m * (tile_n + step) // threads
-            if shared > chip.shared_memory_bytes or held > 0.75 * limits.register_limit(chip, threads):
+            if shared > chip.shared_memory_bytes or held > 0.75 * gpu_model.register_limit(chip, threads):
                 continue
             # If the loop over the keys may not run at all, nothing is hoisted out of it, and a mask then clashes.
             if op.dynamic[m] and op.dynamic[k2] and tile_m > 1 and dispatch.may_be_empty:
@@ -236,19 +237,19 @@ def _estimate(op: Op, chip: Chip, points: Sequence[Knobs]) -> Estimate:
     by_key = ~matrix & ~table.has("lanes_per_query")
     tile_bytes = step * (depth + n) * width
     subgroups = threads / table.number("subgroup_size", 1)
-    shared_cycles = np.where(by_key, 0, tile_bytes * subgroups / limits.SHARED_BYTES_PER_CYCLE)
-    memory = tile_bytes / limits.GLOBAL_BYTES_PER_CYCLE + shared_cycles
+    shared_cycles = np.where(by_key, 0, tile_bytes * subgroups / gpu_model.SHARED_BYTES_PER_CYCLE)
+    memory = tile_bytes / gpu_model.GLOBAL_BYTES_PER_CYCLE + shared_cycles
     rows = np.where(matrix, np.maximum(m, _FEW_QUERIES), m)  # An instruction takes as long for one row.
     compute = rows * step * ((depth + n) / np.where(matrix, 4096 / width, 128) + 1 / 16) + m * n / 32
     held = np.where(by_key, m * n, m * (n + step + depth * width / 4) / threads)
-    demand = limits.Demand(
+    demand = gpu_model.Demand(
         workgroups=table.count("workgroup", op.parallel),
         threads=threads,
-        registers=2 * limits.BASE_REGISTERS + held + tile_bytes / (4 * threads),
+        registers=2 * gpu_model.BASE_REGISTERS + held + tile_bytes / (4 * threads),
         shared_bytes=matrix * (tile_bytes + m * depth * width),
         steps=2 * steps + 1,
         busy_cycles=steps * (memory + compute),
     )
-    found = limits.estimate(chip, demand, tile_m=m, tile_n=n, tile_k=step, held=held, each_m=m / subgroups)
+    found = gpu_model.estimate(chip, demand, tile_m=m, tile_n=n, tile_k=step, held=held, each_m=m / subgroups)
     factors = matmul_cost.attention_factors(chip, found.traits) if matmul_cost.has_mfma(chip) else 1
     return Estimate(found.cost * np.where(matrix, factors, 1), found.traits)

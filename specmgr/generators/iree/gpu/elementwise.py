@@ -9,7 +9,7 @@ import numpy as np
 from specmgr.core import elements
 from specmgr.core.ops import Op
 from specmgr.core.records import Config, Dispatch, Knobs, tiles
-from specmgr.generators.iree.gpu import limits
+from specmgr.generators import gpu_model
 from specmgr.generators.iree.tiles import Table, divides, fits, gpu_knobs, powers_of_two, spread
 from specmgr.iree.knobs import buffer_copy_config, gpu_config
 from specmgr.iree.target import Chip
@@ -104,20 +104,20 @@ def _estimate(op: Op, chip: Chip, points: Sequence[Knobs]) -> Estimate:
             continue
         width, inner = elements.bits(operand.element) / 8, operand.loops[-1][-1]
         moved = np.maximum(sizes[:, loops], 1).prod(axis=1) * width
-        wasted = np.maximum(limits.CACHE_LINE_BYTES / (np.maximum(sizes[:, inner], 1) * width), 1) ** 0.5
+        wasted = np.maximum(gpu_model.CACHE_LINE_BYTES / (np.maximum(sizes[:, inner], 1) * width), 1) ** 0.5
         narrow = 1 + 1 / np.clip(vectors[:, inner] * width, 1, 16)
         busy += moved * wasted * narrow * (steps if set(loops) & set(op.reductions) else 1)
     split = table.has("partial_reduction")
-    demand = limits.Demand(
+    demand = gpu_model.Demand(
         workgroups=table.count("workgroup", op.parallel),
         threads=threads,
-        registers=limits.BASE_REGISTERS + each * max(len(op.operands) - 1, 1),
+        registers=gpu_model.BASE_REGISTERS + each * max(len(op.operands) - 1, 1),
         shared_bytes=np.zeros(len(points)),
         steps=steps + split * np.log2(threads) / 8,
-        busy_cycles=busy / limits.GLOBAL_BYTES_PER_CYCLE + split * threads / 8,
+        busy_cycles=busy / gpu_model.GLOBAL_BYTES_PER_CYCLE + split * threads / 8,
     )
     vector = np.maximum(vectors, 1).max(axis=1, initial=1)
-    return limits.estimate(chip, demand, block=block, step=step, each=each, vector=vector)
+    return gpu_model.estimate(chip, demand, block=block, step=step, each=each, vector=vector)
 
 
 def _for_each_subgroup_size(

@@ -10,9 +10,9 @@ import numpy as np
 from specmgr.core import elements
 from specmgr.core.ops import Op, Operand
 from specmgr.core.records import Config, Dispatch, Knobs, tiles
+from specmgr.generators.gpu_model import CACHE_LINE_BYTES
 from specmgr.generators.iree.gpu import elementwise, matmul_config, matmul_cost, matmul_tilings, reduction
 from specmgr.generators.iree.gpu.elementwise import block_tilings
-from specmgr.generators.iree.gpu.limits import CACHE_LINE_BYTES
 from specmgr.generators.iree.tiles import Table, divides, gpu_knobs, is_power_of_two, spread
 from specmgr.iree.knobs import PLAIN_COPY, gpu_config, gpu_lowering, scaled_mma_attribute, swizzled_copy
 from specmgr.iree.quirks.miscompiles import is_transposed

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from specmgr.core.ops import Op
 from specmgr.core.records import Config, Knobs, tiles
-from specmgr.generators.iree.gpu.limits import CACHE_LINE_BYTES
+from specmgr.generators.gpu_model import CACHE_LINE_BYTES
 from specmgr.generators.iree.gpu.matmul_tilings import COPY_BYTES, mma_tilings, widths
 from specmgr.generators.iree.tiles import is_power_of_two
 from specmgr.iree.knobs import (

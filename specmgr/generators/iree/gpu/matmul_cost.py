@@ -12,7 +12,7 @@ import numpy as np
 
 from specmgr.core.ops import Op
 from specmgr.core.records import Knobs
-from specmgr.generators.iree.gpu import limits
+from specmgr.generators import gpu_model
 from specmgr.generators.iree.gpu.matmul_tilings import COPY_BYTES, widths
 from specmgr.generators.iree.tiles import Table, divides
 from specmgr.iree.target import Chip, Mma
@@ -56,31 +56,32 @@ def estimate(op: Op, chip: Chip, points: Sequence[Knobs]) -> Estimate:
     def row_use(operand: int, width: float, tile: Column) -> Column:
         innermost = op.operands[operand].loops[-1] if op.operands[operand].loops else ()
         row = k if set(innermost) & set(op.reductions) else tile
-        return np.sqrt(np.minimum(row * width / limits.CACHE_LINE_BYTES, 1))
+        return np.sqrt(np.minimum(row * width / gpu_model.CACHE_LINE_BYTES, 1))
 
     fetched = batch * k * (m * lhs / row_use(0, lhs, m) + n * rhs / row_use(1, rhs, n))
     split_k = table.has("partial_reduction")
     # Lanes of a subgroup that read the same value share one access.
     reread = np.where(split_k, 0, np.where(matrix, read_bytes, read_bytes / 2))
-    shared_cycles = (reread + tile_bytes) / limits.SHARED_BYTES_PER_CYCLE
-    reread_cycles = np.where(promoted, shared_cycles, reread / limits.GLOBAL_BYTES_PER_CYCLE)
-    memory = fetched / limits.GLOBAL_BYTES_PER_CYCLE + reread_cycles
+    shared_cycles = (reread + tile_bytes) / gpu_model.SHARED_BYTES_PER_CYCLE
+    reread_cycles = np.where(promoted, shared_cycles, reread / gpu_model.GLOBAL_BYTES_PER_CYCLE)
+    memory = fetched / gpu_model.GLOBAL_BYTES_PER_CYCLE + reread_cycles
     compute = batch * m * n * k / np.where(matrix, 4096 / lhs, 128)
     held = np.where(split_k, m * n, batch * m * n * max(accumulator, 2) / (4 * threads))
     operands = (each_m * lhs + each_n * rhs) * np.minimum(k, 2 * unit_k) / (4 * lanes)
-    demand = limits.Demand(
+    demand = gpu_model.Demand(
         workgroups=table.count("workgroup", op.parallel),
         threads=threads,
-        registers=limits.BASE_REGISTERS + held + np.maximum(operands, tile_bytes / (4 * threads)),
+        registers=gpu_model.BASE_REGISTERS + held + np.maximum(operands, tile_bytes / (4 * threads)),
         shared_bytes=np.where(promoted, tile_bytes, 0),
         steps=steps + 1,
-        busy_cycles=steps * (memory + compute) + batch * m * n * accumulator / limits.GLOBAL_BYTES_PER_CYCLE,
+        busy_cycles=steps * (memory + compute)
+        + batch * m * n * accumulator / gpu_model.GLOBAL_BYTES_PER_CYCLE,
     )
     copied = np.minimum(m * lhs, n * rhs) * k / threads
     even = (m * lhs * k % (threads * COPY_BYTES) == 0) & (n * rhs * k % (threads * COPY_BYTES) == 0)
     shape = {"tile_m": m, "tile_n": n, "tile_k": k, "each_m": each_m, "each_n": each_n, "held": held}
     reuse = {"reuse": m * n / (m + n), "register_reuse": each_m * each_n / (each_m + each_n)}
-    found = limits.estimate(chip, demand, **shape, **reuse, copied_bytes=copied, even_copies=1.0 + even)
+    found = gpu_model.estimate(chip, demand, **shape, **reuse, copied_bytes=copied, even_copies=1.0 + even)
     # Copies that do not split evenly into full vectors get narrow loads, or a tail loop.
     cost = found.cost * np.where(even | ~promoted, 1, 1.25)
     if has_mfma(chip):

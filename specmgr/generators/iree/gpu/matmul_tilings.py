@@ -9,8 +9,8 @@ from typing import NamedTuple
 from specmgr.core import elements
 from specmgr.core.ops import Op
 from specmgr.core.records import Knobs
-from specmgr.generators.iree.gpu import limits
-from specmgr.generators.iree.gpu.limits import can_share_copy
+from specmgr.generators import gpu_model
+from specmgr.generators.iree.gpu.copies import can_share_copy
 from specmgr.generators.iree.tiles import (
     covers,
     divides,
@@ -68,7 +68,7 @@ def left_out(op: Op, chip: Chip, shape: TileShape) -> str | None:
     if shape.threads > chip.max_threads:
         return "too many threads"
     words = shape.batch * shape.m * shape.n * max(accumulator, 2) // (4 * shape.threads)
-    if words > 0.75 * limits.register_limit(chip, shape.threads):
+    if words > 0.75 * gpu_model.register_limit(chip, shape.threads):
         return "the accumulators would spill"
     # Either side of a tile may run along the rows, so count the layout that needs more padding.
     sides = ((shape.m, lhs), (shape.n, rhs))

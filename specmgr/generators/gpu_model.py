@@ -4,8 +4,6 @@ Its constants are round figures that hold for recent chips of both vendors to wi
 The search corrects the rest from measurements.
 """
 
-import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,7 +16,6 @@ SHARED_BYTES_PER_CYCLE = 128
 CACHE_LINE_BYTES = 128
 BASE_REGISTERS = 24
 
-_VECTOR_BITS = 128
 _LATENCY_CYCLES = 600
 _USUAL_COMPUTE_UNITS = 128
 _WORKGROUPS_PER_UNIT = 32
@@ -75,39 +72,3 @@ def estimate(chip: Chip, demand: Demand, **traits: Column) -> Estimate:
             **traits,
         },
     )
-
-
-def can_share_copy(shape: Sequence[int], element_bits: int, threads: int) -> bool:
-    """Whether IREE finds a layout in which the threads copy a tile of this shape together.
-
-    It cuts the tile into vectors, and distributes the threads over the dimensions from the innermost one. At each
-    dimension, either the vectors must divide the threads that are left, or those threads must divide the vectors.
-    Otherwise it reports "failed to derive layout for promoted read-like op".
-    """
-    left = threads
-    for size, vector in zip(reversed(shape), _vector_shape(shape, element_bits, threads), strict=True):
-        count = size // vector
-        if size % vector or (left % count and count % left):
-            return False
-        left //= min(count, left)
-    return True
-
-
-def _vector_shape(shape: Sequence[int], element_bits: int, threads: int) -> list[int]:
-    """Return what one thread copies at a time, from the innermost dimension outwards."""
-    inner, total, length = shape[-1], math.prod(shape), _VECTOR_BITS // element_bits
-    ones = [1] * (len(shape) - 1)
-    if total % threads:
-        return [min(length, inner), *ones]
-    length = min(length, total // threads)
-    if inner % length == 0:
-        return [length, *ones]
-    if length % inner:
-        return [1, *ones]
-    vector = []
-    for size in reversed(shape):
-        if length % size:
-            break
-        vector.append(size)
-        length //= size
-    return vector + [1] * (len(shape) - len(vector))

@@ -1,0 +1,213 @@
+"""What a dispatch computes, as an expression graph that needs no MLIR. A generator of kernels works from this.
+
+Nodes are compared by identity. An index map is a tuple of `Index` in the names that `coordinates` gives.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from specmgr.core.index import Index
+
+Indices: TypeAlias = tuple[Index, ...]
+
+
+class InexpressibleError(Exception):
+    """A dispatch has no graph, or no kernel. The message says why, as a clause."""
+
+
+def coordinates(count: int) -> Indices:
+    return tuple(Index.of(f"d{number}") for number in range(count))
+
+
+def mapped(index_map: Sequence[Index], point: Sequence[Index]) -> Indices:
+    values = dict(zip(map(str, coordinates(len(point))), point, strict=True))
+    return tuple(result.where(values) for result in index_map)
+
+
+def dimensions_in(index_map: Sequence[Index]) -> frozenset[int]:
+    return frozenset(int(name[1:]) for result in index_map for name in result.names if name.startswith("d"))
+
+
+@dataclass(frozen=True, eq=False)
+class Scalar:
+    """One value. The type `index` counts as `i64`."""
+
+    element: str
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    element: str
+    shape: Indices
+
+
+@dataclass(frozen=True, eq=False)
+class Constant(Scalar):
+    value: float
+
+
+@dataclass(frozen=True, eq=False)
+class Parameter(Scalar):
+    """A dynamic size or a push constant."""
+
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Argument(Scalar):
+    """In the body of a loop nest, the current element of one of its operands."""
+
+    operand: int
+
+
+@dataclass(frozen=True, eq=False)
+class LoopIndex(Scalar):
+    loop: int
+
+
+@dataclass(frozen=True, eq=False)
+class Apply(Scalar):
+    """An op of `arith` or `math`, by its name within the dialect."""
+
+    name: str
+    inputs: tuple[Scalar, ...]
+    predicate: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Affine(Scalar):
+    """Arithmetic whose coordinates stand for the inputs."""
+
+    expression: Index
+    inputs: tuple[Scalar, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Extract(Scalar):
+    tensor: Tensor
+    inputs: tuple[Scalar, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer(Tensor):
+    """A contiguous part of a binding."""
+
+    name: str
+    alignment_bytes: int
+    written: bool
+    type: str
+    """As MLIR prints it."""
+
+
+@dataclass(frozen=True, eq=False)
+class View(Tensor):
+    """A slice or a reshape."""
+
+    source: Tensor
+    index_map: Indices
+
+
+@dataclass(frozen=True, eq=False)
+class Pad(Tensor):
+    source: Tensor
+    low: Indices
+    fill: Scalar
+
+
+@dataclass(frozen=True, eq=False)
+class Splat(Tensor):
+    """A tensor whose elements are all the same. One whose elements are undefined counts as zeros."""
+
+    fill: Scalar
+
+
+@dataclass(frozen=True, eq=False)
+class Nest:
+    """A loop nest. Its last operands are the initial values of its results."""
+
+    kind: Literal["generic", "attention"]
+    sizes: Indices
+    operands: tuple[Tensor, ...]
+    maps: tuple[Indices, ...]
+    outputs: int
+    yields: tuple[Scalar, ...] = ()
+
+    @property
+    def inputs(self) -> int:
+        return len(self.operands) - self.outputs
+
+    def loops_of(self, operand: int) -> frozenset[int]:
+        return dimensions_in(self.maps[operand])
+
+    @property
+    def parallel(self) -> list[int]:
+        return sorted(self.loops_of(self.inputs))
+
+    @property
+    def reductions(self) -> list[int]:
+        return sorted(set(range(len(self.sizes))) - self.loops_of(self.inputs))
+
+
+@dataclass(frozen=True, eq=False)
+class Result(Tensor):
+    nest: Nest
+    number: int
+
+
+@dataclass(frozen=True, eq=False)
+class Store:
+    value: Tensor
+    destination: Tensor
+    """A `Buffer`, or a `View` of one."""
+    type: str
+    """The value's, as MLIR prints it."""
+    dynamic_sizes: Indices
+    """The sizes that this type leaves open."""
+
+
+@dataclass(frozen=True)
+class GpuTarget:
+    """What a dispatch is compiled for."""
+
+    attribute: str
+    arch: str
+    features: str
+    subgroup_size: int
+    shared_memory_bytes: int
+
+    @property
+    def is_amd(self) -> bool:
+        return self.arch.startswith("gfx")
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """A whole dispatch. Its buffers, sizes and constants are each in the order of their ops in the function."""
+
+    nests: tuple[Nest, ...]
+    stores: tuple[Store, ...]
+    buffers: tuple[Buffer, ...]
+    in_place: bool
+    """Whether it reads a buffer that it also writes."""
+    sizes: Mapping[str, tuple[int, int]]
+    """By name, each dynamic size's place in the workload, and what it is known to be a multiple of."""
+    constants: tuple[str, ...]
+    """The names of all the push constants, if any of them is computed with."""
+    rounds: bool
+    """Whether it rounds floats to whole numbers, so that the last bit of a quotient can matter."""
+    target: GpuTarget
+    text: str
+    """The module around the function, as a spec sees it."""
+
+
+def scalars_in(root: Scalar) -> list[Scalar]:
+    """Return a value and all the values of its body that it is computed from."""
+    found = [root]
+    for node in found:
+        found += [one for one in dict.fromkeys(inputs_of(node)) if one not in found]
+    return found
+
+
+def inputs_of(node: Scalar) -> tuple[Scalar, ...]:
+    return node.inputs if isinstance(node, Apply | Affine | Extract) else ()

@@ -1,0 +1,148 @@
+"""The generator of Triton kernels. It writes a kernel for a whole dispatch, and a rule that carries its code."""
+
+import contextlib
+import functools
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from specmgr.core.calls import ASSUMED_SIZES
+from specmgr.core.errors import CompileError, Diagnostic
+from specmgr.core.graph import Graph, InexpressibleError
+from specmgr.core.records import DEFAULT, TRITON, Config, Dispatch, Knobs, knobs_from_json
+from specmgr.generators import gpu_model
+from specmgr.generators.base import Action, TunedRule
+from specmgr.generators.triton.attention import Attention
+from specmgr.generators.triton.compile import compile_kernel, versions
+from specmgr.generators.triton.matmul import Matmul
+from specmgr.generators.triton.pointwise import Pointwise
+from specmgr.generators.triton.rows import Rows
+from specmgr.generators.triton.rule import config_text, kernel_action
+from specmgr.generators.triton.template import Setting, Template
+from specmgr.generators.triton.writer import Kernel
+from specmgr.iree.release import COMPILER_VERSION
+from specmgr.iree.target import Chip
+from specmgr.search.space import Choices, Estimate, Space
+from specmgr.specs.spec import RuleNote
+
+TEMPLATES: Sequence[type[Template]] = (Attention, Matmul, Pointwise, Rows)
+
+NOT_INSTALLED = "Triton is not installed"
+# A tiling is kept unless its estimate of registers is this many times the limit, since that estimate is rough.
+_MOST_REGISTER_PRESSURE = 1.2
+
+
+class TritonKernels:
+    """The `Generator` whose candidates are kernels from `TEMPLATES`. A config's text is its knobs, as JSON."""
+
+    name = TRITON
+    replaces_code = True
+
+    @functools.cached_property
+    def version(self) -> str:
+        """A change to any template can change a kernel, so this has a hash of their source."""
+        sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+        return f"{COMPILER_VERSION}, {installed()}, {hashlib.sha256(sources).hexdigest()[:12]}"
+
+    def refusal(self, dispatch: Dispatch, chip: Chip) -> str | None:
+        return why_inexpressible(dispatch) or (None if installed() else NOT_INSTALLED)
+
+    def space(self, dispatch: Dispatch, chip: Chip, flush_denormals: bool) -> Space:
+        whole = dispatch.graph
+        assert isinstance(whole, Graph)
+        known = dict(enumerate(dispatch.workload))
+        sizes = {name: known.get(place, ASSUMED_SIZES[0]) for name, (place, _) in whole.sizes.items()}
+        setting, templates = Setting(whole, chip, sizes), _templates(whole)[0]
+
+        def usage(knobs: Knobs) -> Any:
+            return templates[str(knobs["template"])].usage(setting, knobs)
+
+        def fits(knobs: Knobs) -> bool:
+            own = usage(knobs)
+            registers = _MOST_REGISTER_PRESSURE * gpu_model.register_limit(chip, own.threads)
+            has_room = own.shared_bytes <= chip.shared_memory_bytes and own.registers <= registers
+            return bool(own.threads <= chip.max_threads and has_room)
+
+        def estimate(points: Sequence[Knobs]) -> Estimate:
+            columns = np.array([usage(knobs) for knobs in points], float).T
+            return gpu_model.estimate(chip, gpu_model.Demand(*columns))
+
+        def fine(tiling: Knobs) -> Choices:
+            shared = {"waves_per_eu": (1, 2, 4, 8)} if whole.target.is_amd else {}
+            return {**templates[str(tiling["template"])].fine(setting, tiling), **shared}
+
+        tilings = (
+            {"template": name, **own} for name, one in templates.items() for own in one.tilings(setting)
+        )
+        return Space(
+            list(filter(fits, tilings)), _config, estimate, fine, tile_knobs=("block", "template", "warps")
+        )
+
+    def action(self, rule: TunedRule) -> Action:
+        kernel, whole = write_kernel(rule.dispatch, rule.config.knobs), rule.dispatch.graph
+        assert isinstance(whole, Graph)
+        compiled = compile_kernel(whole, kernel.text, rule.config.knobs)
+        if compiled.shared_bytes > (limit := whole.target.shared_memory_bytes):
+            raise _error(f"it needs {compiled.shared_bytes} bytes of shared memory, and the chip has {limit}")
+        return kernel_action(rule.symbol, whole, rule.config, kernel, compiled)
+
+    def took_effect(self, function: Any, config: Config) -> bool:
+        return config_text(function) == config.text
+
+    def read(self, function: Any, note: RuleNote) -> Config:
+        text = config_text(function)
+        return _config(knobs_from_json(json.loads(text))) if text else DEFAULT
+
+
+def installed() -> str | None:
+    """Name the releases of Triton and llvmlite, or return None if one of them cannot be imported."""
+    with contextlib.suppress(ImportError):
+        return versions()
+    return None
+
+
+def why_inexpressible(dispatch: Dispatch) -> str | None:
+    """Say why no kernel can be written for a dispatch, whether or not Triton is installed."""
+    if isinstance(dispatch.graph, str):
+        return dispatch.graph
+    if dispatch.microkernel:
+        return "IREE gives it a microkernel"
+    if not dispatch.op.sizes:
+        return "it only moves data, or computes a single element"
+    templates, reason = _templates(dispatch.graph)
+    return None if templates else reason
+
+
+def write_kernel(dispatch: Dispatch, knobs: Knobs) -> Kernel:
+    templates = _templates(dispatch.graph)[0] if isinstance(dispatch.graph, Graph) else {}
+    if (name := str(knobs["template"])) not in templates:
+        raise _error(f"the template '{name}' does not fit {dispatch.name}")
+    return templates[name].write(knobs)
+
+
+@functools.lru_cache(4096)
+def _templates(whole: Graph) -> tuple[Mapping[str, Template], str]:
+    """Return the templates that can write a kernel for a graph, and why the most likely of the others cannot."""
+    found, reasons = {}, {}
+    for kind in TEMPLATES:
+        try:
+            template = kind(whole)
+            template.write(template.simplest)
+            found[kind.name] = template
+        except InexpressibleError as error:
+            reasons[kind.name] = str(error)
+    kinds = {nest.kind for nest in whole.nests if nest.reductions}
+    likely = Attention.name if "attention" in kinds else Rows.name if kinds else Pointwise.name
+    return found, reasons.get(likely, "")
+
+
+def _config(knobs: Knobs) -> Config:
+    return Config(json.dumps(knobs, sort_keys=True), knobs, TRITON)
+
+
+def _error(message: str) -> CompileError:
+    return CompileError([Diagnostic("error", message)])

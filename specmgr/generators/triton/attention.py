@@ -1,0 +1,179 @@
+"""The template for attention. It goes through the keys in blocks, and rescales its sums as the largest score grows."""
+
+import itertools
+import math
+from collections.abc import Iterator
+
+from specmgr.core import elements
+from specmgr.core.graph import Graph, InexpressibleError
+from specmgr.core.index import ZERO, Index, volume
+from specmgr.core.records import Knobs, tiles
+from specmgr.generators.gpu_model import BASE_REGISTERS, GLOBAL_BYTES_PER_CYCLE
+from specmgr.generators.triton import dots
+from specmgr.generators.triton.axes import Axes, in_memory_order, spread
+from specmgr.generators.triton.scalars import cast
+from specmgr.generators.triton.source import Value, literal
+from specmgr.generators.triton.template import Setting, Usage, ceil_div, covering, lengths, number
+from specmgr.generators.triton.writer import Kernel, Writer
+from specmgr.search.space import Choices
+
+_QUERY, _KEY, _VALUE, _SCALE, _MASK = range(5)
+_LOG2_E = math.log2(math.e)
+_WIDEST_HEAD = 512
+# What the exponential and the rescaling cost for each score.
+_SOFTMAX_CYCLES = 0.1
+
+
+class Attention:
+    """`block` is a program's queries, and the keys of one step. Heads that share their keys count as more queries."""
+
+    name = "attention"
+    simplest: Knobs = {"block": (16, 16), "warps": 1}  # noqa: RUF012 (it is read-only)
+
+    def __init__(self, whole: Graph) -> None:
+        reducing = [nest for nest in whole.nests if nest.reductions]
+        if len(reducing) != 1 or reducing[0].kind != "attention":
+            raise InexpressibleError("it is not one attention")
+        self._graph, self._axes, [nest] = whole, Axes(whole), reducing
+        self._nest, self._element = nest, nest.operands[_QUERY].element
+        query, key, value, result = map(nest.loops_of, (_QUERY, _KEY, _VALUE, nest.inputs))
+        self._queries = in_memory_order(nest, _QUERY, (query & result) - key - value)
+        self._keys = in_memory_order(nest, _KEY, (key & value) - result)
+        self._head = in_memory_order(nest, _QUERY, (query & key) - result)
+        self._width = in_memory_order(nest, _VALUE, result - nest.loops_of(nest.inputs + 1))
+        self._batch = sorted(result - {*self._queries, *self._width})
+        sizes = [self._size(loops).constant for loops in (self._head, self._width)]
+        if not all(size and size <= _WIDEST_HEAD for size in sizes):
+            raise InexpressibleError(f"the size of its heads is dynamic, or over {_WIDEST_HEAD}")
+        self._depth, self._columns = (max(covering(size or 1), dots.LEAST_SIDE) for size in sizes)
+        types = {operand.element for operand in nest.operands[:_SCALE]}
+        sums = {operand.element for operand in nest.operands[nest.inputs :]}
+        if types - {self._element} or self._element not in ("f16", "bf16", "f32") or sums != {"f32"}:
+            raise InexpressibleError(f"its attention is in {' and '.join(sorted(types | sums))}")
+        if {*self._keys, *self._head} != set(nest.reductions) or set(self._width) & (query | key):
+            raise InexpressibleError("its attention has loops with no usual role")
+        self._axes.require_stores_along(self._axes.of_loops(nest, nest.parallel))
+
+    def write(self, knobs: Knobs) -> Kernel:
+        writer, nest, (rows, length) = Writer(self._graph), self._nest, tiles(knobs, "block")
+        program, down = writer.program_id(), self._size(self._queries).ceil_div(rows)
+        batch = writer.named(program // down, "batch")
+        m = writer.tile("m", program % down, rows, self._size(self._queries), "column")
+        n = writer.tile("n", ZERO, self._columns, self._size(self._width), "row")
+        loops = (
+            spread(batch, nest, self._batch) | spread(m, nest, self._queries) | spread(n, nest, self._width)
+        )
+        head = writer.tile("h", ZERO, self._depth, self._size(self._head), "row")
+        query = dots.factor(
+            writer, writer.operand(nest, _QUERY, loops | spread(head, nest, self._head)), m, head
+        )
+        starts = [
+            writer.operand(nest, output, loops).constant for output in range(nest.inputs, len(nest.operands))
+        ]
+        for name, shape, start in zip(
+            ("out", "top", "total"), ([rows, self._columns], [rows], [rows]), starts, strict=True
+        ):
+            if start is None:
+                raise InexpressibleError("its attention goes on from an earlier one")
+            writer.emit(f"{name} = tl.full({shape}, {literal(start)}, tl.float32)")
+        with writer.loop("step", "") as (step, scope):
+            end = self._step(writer, loops, query, m, n, step, length)
+            scope.header = f"range({end.ceil_div(length)})"
+        varies = writer.varies(program, m)
+        results = [Value("out", "f32", varies | writer.varies(n))]
+        writer.provide(
+            nest, loops, results + [Value(f"{name}[:, None]", "f32", varies) for name in ("top", "total")]
+        )
+        writer.store(self._axes.stores_at(nest, loops))
+        return writer.kernel(self._size(self._batch) * down)
+
+    def tilings(self, setting: Setting) -> Iterator[Knobs]:
+        _, queries, keys = self._counts(setting)
+        blocks = itertools.product(
+            lengths(queries, dots.LEAST_SIDE, 256), lengths(keys, dots.LEAST_SIDE, 256)
+        )
+        for block, warps, stages in itertools.product(
+            blocks, (1, 2, 4, 8), dots.stage_counts(self._graph.target)
+        ):
+            yield {"block": block, "warps": warps, "stages": stages}
+
+    def fine(self, setting: Setting, tiling: Knobs) -> Choices:
+        return dots.vendor_knobs(self._graph.target)
+
+    def usage(self, setting: Setting, knobs: Knobs) -> Usage:
+        (batch, queries, keys), (rows, length) = self._counts(setting), tiles(knobs, "block")
+        target, element, threads = self._graph.target, self._element, setting.threads(knobs)
+        warps, stages, steps = number(knobs, "warps"), number(knobs, "stages"), ceil_div(keys, length)
+        step_bytes = elements.size_bytes(element, length * (self._depth + self._columns))
+        # Triton gives each warp its own queries, so warps beyond one for every 16 repeat the others' work.
+        busy_rows = max(rows, dots.LEAST_SIDE * warps)
+        multiplying = dots.cycles(target, element, warps, busy_rows, length, self._depth + self._columns)
+        step_cycles = max(
+            multiplying + busy_rows * length * _SOFTMAX_CYCLES, step_bytes / GLOBAL_BYTES_PER_CYCLE
+        )
+        query_bytes = elements.size_bytes(element, rows * self._depth)
+        return Usage(
+            workgroups=batch * ceil_div(queries, rows),
+            threads=threads,
+            registers=BASE_REGISTERS + busy_rows * (self._columns + 1.5 * length + self._depth / 2) / threads,
+            shared_bytes=dots.buffer_count(target, warps, rows, stages) * step_bytes + query_bytes,
+            steps=2 + steps / max(stages - 1, 1) / 2,
+            busy_cycles=steps * step_cycles,
+        )
+
+    def _size(self, loops: list[int]) -> Index:
+        return volume(self._nest.sizes[loop] for loop in loops)
+
+    def _counts(self, setting: Setting) -> list[int]:
+        return [setting.count([self._size(loops)]) for loops in (self._batch, self._queries, self._keys)]
+
+    def _step(
+        self,
+        writer: Writer,
+        loops: dict[int, Index],
+        query: Value,
+        m: Index,
+        n: Index,
+        step: Index,
+        length: int,
+    ) -> Index:
+        """Write the work on one block of keys, and return how many keys the program has to go through."""
+        nest, end = self._nest, self._size(self._keys)
+        across, down = (writer.tile("key", step, length, end, side) for side in ("row", "column"))
+        head = writer.tile("h", ZERO, self._depth, self._size(self._head), "column")
+        at = loops | spread(across, nest, self._keys)
+        keys = dots.factor(
+            writer, writer.operand(nest, _KEY, at | spread(head, nest, self._head)), across, head
+        )
+        scale = cast(writer.operand(nest, _SCALE, loops), "f32")
+        scale = writer.let(f"{scale.text} * {_LOG2_E}", "f32", scale, hint="scale")
+        writer.emit(f"scores = {dots.dot(query, keys)} * {scale.text}")
+        seen = writer.in_range(writer.varies(across))
+        if nest.inputs > _MASK:
+            mask = writer.operand(nest, _MASK, at)
+            if elements.is_float(mask.element):
+                writer.emit(f"scores += {cast(mask, 'f32').text} * {_LOG2_E}")
+            else:
+                seen.append(cast(mask, "i1"))
+            end = _last_seen(writer, mask, across, m, end)
+        if seen:
+            writer.emit(f'scores = tl.where({" & ".join(test.text for test in seen)}, scores, float("-inf"))')
+        writer.emit("new_top = tl.maximum(top, tl.max(scores, 1))")
+        writer.emit("weights = tl.exp2(scores - new_top[:, None])")
+        writer.emit("kept = tl.exp2(top - new_top)")
+        writer.emit("top = new_top")
+        writer.emit("total = total * kept + tl.sum(weights, 1)")
+        values = dots.factor(
+            writer, writer.operand(nest, _VALUE, loops | spread(down, nest, self._keys)), n, down
+        )
+        weights = cast(Value("weights", "f32"), self._element)
+        writer.emit(f"out = {dots.dot(weights, values, 'out * kept[:, None]')}")
+        return end
+
+
+def _last_seen(writer: Writer, mask: Value, key: Index, query: Index, keys: Index) -> Index:
+    """Return after how many keys a causal mask hides all the rest from a program's queries."""
+    if not mask.limit or writer.varies(key) & writer.varies(last := mask.limit + key):
+        return keys
+    most = f"tl.max({last})" if writer.varies(query) <= writer.varies(last) else str(last)
+    return writer.as_index(writer.let(f"tl.minimum({most} + 1, {keys})", "i64", last, hint="end"))

@@ -1,0 +1,190 @@
+"""Compile a kernel with Triton as far as LLVM's IR, and make that a function which IREE can link and call.
+
+This needs no GPU. IREE generates the machine code.
+"""
+
+import contextlib
+import functools
+import hashlib
+import linecache
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from specmgr.core import elements
+from specmgr.core.errors import CompileError, Diagnostic, SpecmgrError, one_line
+from specmgr.core.files import cache_path, make_folder, unused_in_cache, write_atomically
+from specmgr.core.graph import Buffer, Graph
+from specmgr.core.index import volume
+from specmgr.core.records import Knobs
+from specmgr.generators.triton.source import type_of
+from specmgr.generators.triton.writer import ENTRY
+
+_OPTIONS = {"warps": "num_warps", "stages": "num_stages", "mfma": "matrix_instr_nonkdim", "kpack": "kpack"}
+_MOST_DIVISIBILITY = 16
+_SHARED_MEMORY = re.compile(r"external [\w ]*addrspace\(3\) global \[0 x i8\]")
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """A function that takes a pointer and an offset for each buffer, then the sizes, then the push constants."""
+
+    symbol: str
+    bitcode: bytes
+    shared_bytes: int
+
+
+def versions() -> str:
+    """Name the releases of Triton and llvmlite. This raises `ImportError` without them."""
+    import llvmlite
+    import triton
+
+    return f"Triton {triton.__version__}, llvmlite {llvmlite.__version__}"
+
+
+def compile_kernel(whole: Graph, text: str, knobs: Knobs) -> Compiled:
+    """Compile a kernel's source. A winner is needed again for the spec, so results are kept in the cache."""
+    options = {name: knobs[knob] for knob, name in _OPTIONS.items() if knob in knobs}
+    target, signature = whole.target, _signature(whole)
+    key = repr((versions(), text, options, signature, target.arch, target.features))
+    symbol = f"triton_{hashlib.sha256(key.encode()).hexdigest()[:24]}"
+    path = cache_path() / "kernels" / symbol
+    with contextlib.suppress(OSError, msgspec.DecodeError):
+        return msgspec.msgpack.decode(path.read_bytes(), type=Compiled)
+    try:
+        llvm_ir, shared_bytes = _llvm_ir(whole, load_kernel(text), signature, options)
+        compiled = Compiled(symbol, _bitcode(whole, symbol, llvm_ir, shared_bytes), shared_bytes)
+    except Exception as error:  # Triton's and LLVM's errors have no common class.
+        raise CompileError(
+            [Diagnostic("error", f"Triton cannot compile it: {one_line(error)[-400:]}")]
+        ) from error
+    with contextlib.suppress(OSError, SpecmgrError):
+        _tidy_cache()
+        write_atomically(path, msgspec.msgpack.encode(compiled))
+    return compiled
+
+
+def load_kernel(text: str) -> Any:
+    """Define the functions of a kernel's source, and return its entry."""
+    import triton
+    import triton.language as tl
+
+    # Triton reads a function's source through `inspect`, which looks in this cache.
+    name = f"<kernel {hashlib.sha256(text.encode()).hexdigest()[:16]}>"
+    linecache.cache[name] = (len(text), None, text.splitlines(keepends=True), name)
+    scope = {"__name__": "kernels", "triton": triton, "tl": tl}
+    exec(compile(text, name, "exec"), scope)
+    return scope[ENTRY]
+
+
+@functools.cache
+def _tidy_cache() -> None:
+    make_folder(cache_path() / "kernels")
+    for old in unused_in_cache(cache_path() / "kernels"):
+        old.unlink(missing_ok=True)
+
+
+def _signature(whole: Graph) -> dict[str, tuple[str, dict[str, int]]]:
+    """Return each argument's type, and what Triton may assume of it."""
+    found = {}
+    for buffer in whole.buffers:
+        facts = {"tt.divisibility": min(buffer.alignment_bytes, _MOST_DIVISIBILITY)}
+        count = volume(buffer.shape).constant
+        # AMD's buffer instructions need fewer registers, and reach 2 GB.
+        if whole.target.is_amd and count and elements.size_bytes(buffer.element, count) < 1 << 31:
+            facts["tt.pointer_range"] = 32
+        found[buffer.name] = f"*{_stored_type(buffer)}", facts
+    for name, (_, multiple) in whole.sizes.items():
+        found[name] = "i64", {"tt.divisibility": min(multiple & -multiple, _MOST_DIVISIBILITY)}
+    return found | {name: ("i32", {}) for name in whole.constants}
+
+
+def _stored_type(buffer: Buffer) -> str:
+    name = type_of("i8" if buffer.element == "i4" else buffer.element).removeprefix("tl.")
+    return name.replace("bfloat", "bf").replace("float", "fp").replace("int", "i")
+
+
+def _llvm_ir(
+    whole: Graph,
+    kernel: Any,
+    signature: Mapping[str, tuple[str, Mapping[str, int]]],
+    options: Mapping[str, object],
+) -> tuple[str, int]:
+    """Run Triton's stages up to LLVM's IR, and return that with its bytes of shared memory.
+
+    `triton.compile` would also generate and assemble machine code, which takes as long again.
+    """
+    import triton
+    from triton._C.libtriton import ir
+    from triton.backends.compiler import GPUTarget
+
+    target = whole.target
+    settings = {**options, "enable_fp_fusion": True, "sanitize_overflow": False, "enable_reflect_ftz": False}
+    if target.is_amd:
+        device = GPUTarget("hip", target.arch, target.subgroup_size)
+    else:
+        device = GPUTarget("cuda", int(re.sub(r"\D", "", target.arch)), target.subgroup_size)
+        settings["ptx_version"] = int(re.sub(r"\D", "", target.features))
+    facts = {(n,): [list(fact) for fact in own.items()] for n, (_, own) in enumerate(signature.values())}
+    source = triton.compiler.ASTSource(kernel, {name: own[0] for name, own in signature.items()}, attrs=facts)
+    backend, context = triton.compiler.make_backend(device), ir.context()
+    parsed = backend.parse_options(settings)
+    stages: dict[str, Any] = {}
+    backend.add_stages(stages, parsed, source.language)
+    ir.load_dialects(context)
+    backend.load_dialects(context)
+    metadata = {"target": device, **vars(parsed)}
+    with triton.knobs.compilation.scope():
+        triton.knobs.compilation.disable_line_info = True
+        functions = backend.get_codegen_implementation(parsed)
+        module = source.make_ir(device, parsed, functions, backend.get_module_map(), context)
+        for stage in ("ttir", "ttgir", "llir"):
+            module = stages[stage](module, metadata)
+    if metadata["global_scratch_size"]:
+        raise ValueError("it needs a scratch buffer")
+    return module, metadata["shared"]
+
+
+def _bitcode(whole: Graph, symbol: str, text: str, shared_bytes: int) -> bytes:
+    """Make the kernel an inlined function behind `symbol`. IREE reads only bitcode, and Triton writes only text."""
+    import llvmlite.binding as llvm
+
+    # IREE sets the attributes of the real kernel, and LLVM those of its own intrinsics.
+    text = re.sub(r"^attributes (#\d+) = .*", _kept_attributes, text, flags=re.MULTILINE)
+    text = re.sub(r"^!(llvm\.module\.flags|nvvm\.annotations) = .*", "", text, flags=re.MULTILINE)
+    text = re.sub(r"define (amdgpu|ptx)_kernel", "define internal", text).replace(" inreg", "")
+    if whole.target.is_amd:  # IREE's HIP driver passes no dynamic shared memory.
+        text, found = _SHARED_MEMORY.subn(f"internal addrspace(3) global [{shared_bytes} x i8] undef", text)
+        if shared_bytes and found != 1:
+            raise ValueError("its shared memory is declared in a way that specmgr does not know")
+    module = llvm.parse_assembly(text + _wrapper(whole, symbol), llvm.create_context())
+    module.verify()
+    return bytes(module.as_bitcode())
+
+
+def _kept_attributes(group: re.Match[str]) -> str:
+    kept = [word for word in ("convergent", "noinline") if f" {word} " in group[0]]
+    return f"attributes {group[1]} = {{ {' '.join(kept if 'noinline' in kept else [*kept, 'alwaysinline'])} nounwind }}"
+
+
+def _wrapper(whole: Graph, symbol: str) -> str:
+    """Print the function that IREE calls. Its offsets count elements."""
+    scalars = [*(f"i64 %{name}" for name in whole.sizes), *(f"i32 %{name}" for name in whole.constants)]
+    parameters, lines, pointers = [], [], []
+    for buffer in whole.buffers:
+        name = buffer.name
+        parameters.append(f"ptr %{name}.base, i64 %{name}.offset")
+        lines += [
+            f"%{name}.global = addrspacecast ptr %{name}.base to ptr addrspace(1)",
+            f"%{name}.bits = mul i64 %{name}.offset, {elements.bits(buffer.element)}",
+            f"%{name}.bytes = lshr i64 %{name}.bits, 3",
+            f"%{name} = getelementptr i8, ptr addrspace(1) %{name}.global, i64 %{name}.bytes",
+        ]
+        pointers.append(f"ptr addrspace(1) %{name}")
+    # Triton adds two pointers to scratch buffers, which these kernels do not use.
+    arguments = ", ".join([*pointers, *scalars, "ptr addrspace(1) null", "ptr addrspace(1) null"])
+    head = f"define void @{symbol}({', '.join([*parameters, *scalars])}) alwaysinline convergent nounwind {{"
+    return "\n".join(["", head, *lines, f"call void @{ENTRY}({arguments})", "ret void", "}\n"])

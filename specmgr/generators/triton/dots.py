@@ -1,0 +1,81 @@
+"""What the templates that use `tl.dot` share: its operands, its knobs on each vendor's chips, and its cost."""
+
+from collections.abc import Sequence
+
+from specmgr.core import elements
+from specmgr.core.graph import GpuTarget, InexpressibleError
+from specmgr.core.index import Index
+from specmgr.generators.gpu_model import SHARED_BYTES_PER_CYCLE
+from specmgr.generators.triton.source import Value
+from specmgr.generators.triton.writer import Writer
+from specmgr.search.space import Choices
+
+LEAST_SIDE = 16
+"""The shortest side that `tl.dot` takes."""
+
+# The multiply-adds of one compute unit in a cycle, for operands of 16 bits.
+_RATE = 1024
+_HOPPER_RATE = 2 * _RATE
+# Hopper's fastest instruction takes four warps and 64 rows.
+_HOPPER_WARPS, _HOPPER_ROWS = 4, 64
+
+
+def narrowest(left: Value, right: Value) -> tuple[Value, Value]:
+    """Return two factors in the narrowest type that they share."""
+    if left.narrow and right.narrow and left.narrow.element == right.narrow.element:
+        left, right = left.narrow, right.narrow
+    if left.element != right.element or not (elements.is_float(left.element) or left.element == "i8"):
+        raise InexpressibleError(f"no matrix instruction multiplies {left.element} by {right.element}")
+    return left, right
+
+
+def factor(writer: Writer, value: Value, outer: Index, summed: Index) -> Value:
+    """Make a whole tile of a factor, with zeros beyond the end of the dimension that is summed over."""
+    return writer.filling(writer.masked(value, writer.in_range(writer.varies(summed)), 0), outer, summed)
+
+
+def dot(left: Value, right: Value, total: str = "") -> str:
+    """Print a product that loses no precision. Triton's own defaults round f32 to TF32, and sum fp8 in few bits."""
+    options = {"f32": ', input_precision="ieee"', "i8": ", out_dtype=tl.int32"}.get(left.element, "")
+    if left.element.startswith("f8"):
+        options = ", max_num_imprecise_acc=0"
+    return f"tl.dot({', '.join(filter(None, [left.text, right.text, total]))}{options})"
+
+
+def least_depth(element: str) -> int:
+    return 2 * LEAST_SIDE if elements.bits(element) == 8 else LEAST_SIDE
+
+
+def stage_counts(target: GpuTarget) -> Sequence[int]:
+    return (2,) if target.is_amd else (2, 3, 4)
+
+
+def buffer_count(target: GpuTarget, warps: int, rows: int, stages: int) -> int:
+    """Return how many copies of a tile are in shared memory. The last stage is in registers, except on Hopper."""
+    return stages if _uses_warp_groups(target, warps, rows) else max(stages - 1, 1)
+
+
+def vendor_knobs(target: GpuTarget) -> Choices:
+    if not target.is_amd:
+        return {}
+    if not target.arch.startswith("gfx9"):
+        return {"stages": (1,)}
+    # Triton no longer packs K on gfx950, whose instructions are twice as deep.
+    return {"stages": (1, 3), "mfma": (16, 32)} | ({} if target.arch == "gfx950" else {"kpack": (2,)})
+
+
+def cycles(target: GpuTarget, element: str, warps: int, rows: int, columns: int, depth: int) -> float:
+    """Estimate one product of tiles. Its warps either wait for the multipliers, or for shared memory."""
+    size = elements.bits(element) / 8
+    grouped = _uses_warp_groups(target, warps, rows)
+    rate = (_HOPPER_RATE if grouped else _RATE) * 2 / size
+    if element == "f32":
+        rate = _RATE / 8
+    # Each warp reads the rows and the columns of its own part, which is taken to be square.
+    readers = warps / _HOPPER_WARPS if grouped else warps
+    read_bytes = 2 * (rows * columns * readers) ** 0.5 * depth * size
+    return float(max(rows * columns * depth / rate, read_bytes / SHARED_BYTES_PER_CYCLE))
+
+
+def _uses_warp_groups(target: GpuTarget, warps: int, rows: int) -> bool:
+    return target.arch == "sm_90a" and warps >= _HOPPER_WARPS and rows >= _HOPPER_ROWS

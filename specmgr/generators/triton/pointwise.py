@@ -1,0 +1,114 @@
+"""The template for elementwise ops, transposes, gathers, pools and depthwise convolutions.
+
+Each lane computes whole elements of the results, so it runs through a reduction by itself.
+"""
+
+import itertools
+from collections.abc import Iterator
+
+from specmgr.core import elements, graph
+from specmgr.core.graph import Graph, InexpressibleError
+from specmgr.core.index import Index, unflattened, volume
+from specmgr.core.records import Knobs, tiles
+from specmgr.generators.gpu_model import BASE_REGISTERS, GLOBAL_BYTES_PER_CYCLE, SHARED_BYTES_PER_CYCLE
+from specmgr.generators.triton.axes import Axes
+from specmgr.generators.triton.reductions import Reducer, reduced_size
+from specmgr.generators.triton.template import Setting, Usage, ceil_div, lengths
+from specmgr.generators.triton.traffic import shortfall
+from specmgr.generators.triton.writer import Kernel
+from specmgr.search.space import Choices
+
+_MOST_ELEMENTS, _MOST_PER_THREAD = 8192, 64
+_MOST_SERIAL_TERMS = 256
+
+
+class Pointwise:
+    """A `block` of one size is a flat run of the first result. One of two sizes is a tile of its rows and columns."""
+
+    name = "pointwise"
+    simplest: Knobs = {"block": (2,), "warps": 1}  # noqa: RUF012 (it is read-only)
+
+    def __init__(self, whole: Graph) -> None:
+        self._graph, self._axes = whole, Axes(whole)
+        self._sizes = self._axes.of_store(whole.stores[0])
+        self._axes.require_stores_along(self._sizes)
+        self._nests = [nest for nest in whole.nests if nest.reductions]
+        for nest in self._nests:
+            if self._axes.of_loops(nest, nest.parallel).keys() != self._sizes.keys():
+                raise InexpressibleError("it broadcasts the result of a reduction")
+            if (reduced_size(nest).constant or _MOST_SERIAL_TERMS + 1) > _MOST_SERIAL_TERMS:
+                raise InexpressibleError("its reduction is too long for one lane")
+        # The rows end with the axis along which another tensor is contiguous, so that a tile suits both.
+        order = list(self._sizes)
+        crossing = [order.index(axis) for axis in self._contiguous_axes() if axis in order[:-1]]
+        self._transposes = bool(crossing)
+        self._row_axes = crossing[0] + 1 if crossing else len(order) - 1
+
+    def write(self, knobs: Knobs) -> Kernel:
+        writer, block, sizes = (
+            Reducer(self._graph, None).writer,
+            tiles(knobs, "block"),
+            list(self._sizes.values()),
+        )
+        parts = self._parts(len(block))
+        counts = [volume(part).ceil_div(length) for part, length in zip(parts, block, strict=True)]
+        places = unflattened(writer.program_id(), counts)
+        index = unflattened(writer.tile("x", places[-1], block[-1], volume(parts[-1]), "row"), parts[-1])
+        if len(block) == 2:
+            y = writer.tile("y", places[0], block[0], volume(parts[0]), "column")
+            index = (*unflattened(y, sizes[: self._row_axes]), *index)
+        point = dict(zip(self._sizes, index, strict=True))
+        writer.store({store: self._axes.index(store, point) for store in self._graph.stores})
+        return writer.kernel(volume(counts))
+
+    def tilings(self, setting: Setting) -> Iterator[Knobs]:
+        blocks: list[tuple[int, ...]] = [
+            (n,) for n in lengths(setting.count(self._sizes.values()), 32, _MOST_ELEMENTS)
+        ]
+        if self._row_axes > 0:
+            rows, columns = map(setting.count, self._parts(2))
+            blocks += itertools.product(lengths(rows, 2, 256), lengths(columns, 8, 512))
+        for block, warps in itertools.product(blocks, (1, 2, 4, 8, 16)):
+            knobs: Knobs = {"block": block, "warps": warps}
+            count = block[0] * block[-1] if len(block) == 2 else block[0]
+            each = count / setting.threads(knobs)
+            if count <= _MOST_ELEMENTS and each <= _MOST_PER_THREAD and (each >= 1 or warps == 1):
+                yield knobs
+
+    def fine(self, setting: Setting, tiling: Knobs) -> Choices:
+        return {}
+
+    def usage(self, setting: Setting, knobs: Knobs) -> Usage:
+        block, threads = tiles(knobs, "block"), setting.threads(knobs)
+        rows, columns = (1, *block)[-2:]
+        counts = map(ceil_div, map(setting.count, self._parts(len(block))), block)
+        programs, each = setting.count(map(Index.of, counts)), rows * columns / threads
+        size = elements.bits(self._graph.stores[0].value.element) / 8
+        runs = [columns, rows] if self._transposes else [columns]
+        waste = sum(shortfall(run, each, size) for run in runs) / len(runs)
+        moved = setting.moved_bytes / setting.count(self._sizes.values()) * rows * columns
+        terms = sum(setting.count([reduced_size(nest)]) for nest in self._nests)
+        return Usage(
+            workgroups=programs,
+            threads=threads,
+            registers=BASE_REGISTERS + 2 * each,
+            shared_bytes=rows * columns * size if self._transposes else 0,
+            steps=1 + terms / 8,
+            busy_cycles=waste
+            * (moved / GLOBAL_BYTES_PER_CYCLE + terms * rows * columns * size / SHARED_BYTES_PER_CYCLE),
+        )
+
+    def _parts(self, count: int) -> list[list[Index]]:
+        """Return the sizes of the axes that each side of a block runs through."""
+        sizes = list(self._sizes.values())
+        return [sizes] if count == 1 else [sizes[: self._row_axes], sizes[self._row_axes :]]
+
+    def _contiguous_axes(self) -> Iterator[object]:
+        for nest in self._graph.nests:
+            for operand, index_map in zip(nest.operands, nest.maps, strict=True):
+                if len(index_map) > 1 and not isinstance(operand, graph.Result | graph.Splat):
+                    yield from (
+                        self._axes.of_loop(nest, loop) for loop in graph.dimensions_in(index_map[-1:])
+                    )
+        for store in self._graph.stores:
+            yield from list(self._axes.of_store(store))[-1:]

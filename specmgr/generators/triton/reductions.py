@@ -1,0 +1,140 @@
+"""Write a reduction, as a loop over tiles or over single elements."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from specmgr.core import elements, graph
+from specmgr.core.graph import InexpressibleError, Nest, Scalar
+from specmgr.core.index import ZERO, Index, volume
+from specmgr.generators.triton.axes import in_memory_order, spread
+from specmgr.generators.triton.scalars import cast
+from specmgr.generators.triton.source import Value, literal, type_of
+from specmgr.generators.triton.writer import Guards, Writer
+
+
+@dataclass(frozen=True)
+class _Combiner:
+    form: str
+    identity: float
+    """For integers, an infinity stands for the end of the type's range."""
+    along_rows: str = ""
+    """Triton's own function that reduces a tile in this way, if it has one."""
+
+
+_SUM = _Combiner("{} + {}", 0, "tl.sum")
+_COMBINERS = {
+    **dict.fromkeys(["addf", "addi"], _SUM),
+    **dict.fromkeys(["mulf", "muli"], _Combiner("{} * {}", 1)),
+    **dict.fromkeys(["maxnumf", "maxsi"], _Combiner("tl.maximum({}, {})", -math.inf, "tl.max")),
+    **dict.fromkeys(["minnumf", "minsi"], _Combiner("tl.minimum({}, {})", math.inf, "tl.min")),
+    "maximumf": _Combiner("tl.maximum({}, {}, tl.PropagateNan.ALL)", -math.inf),
+    "minimumf": _Combiner("tl.minimum({}, {}, tl.PropagateNan.ALL)", math.inf),
+    "ori": _Combiner("{} | {}", 0),
+    "andi": _Combiner("{} & {}", -1),
+}
+
+
+def term_of(nest: Nest, output: int) -> tuple[str, Scalar]:
+    """Return the op that combines one result of a reduction with each new term, and that term."""
+    last = nest.yields[output]
+    if isinstance(last, graph.Apply) and last.name in _COMBINERS:
+        for total, term in (last.inputs, last.inputs[::-1]):
+            used = (node.operand for node in graph.scalars_in(term) if isinstance(node, graph.Argument))
+            is_total = isinstance(total, graph.Argument) and total.operand == nest.inputs + output
+            if is_total and all(operand < nest.inputs for operand in used):
+                return last.name, term
+    raise InexpressibleError("its reduction is no plain sum, product, minimum or maximum")
+
+
+def reduced_size(nest: Nest) -> Index:
+    return volume(nest.sizes[loop] for loop in nest.reductions)
+
+
+class Reducer:
+    """Runs through the terms of reductions and the columns of stores, some at a time."""
+
+    def __init__(self, whole: graph.Graph, length: int | None, stages: int = 0) -> None:
+        """With a `length`, a step takes a row of so many. With None, it takes one."""
+        self.writer = Writer(whole, self._reduce)
+        self._length, self._stages = length, stages
+        self._whole_rows: dict[Index, Index] = {}
+
+    @contextlib.contextmanager
+    def steps(self, size: Index) -> Iterator[Index]:
+        """Yield once, inside the loop over a dimension of this size. One that fits in a tile needs no loop."""
+        writer, length = self.writer, self._length
+        if length and size.constant and size.constant <= length:
+            # All that go through such a dimension get the same indices, and so share their loads.
+            if size not in self._whole_rows:
+                self._whole_rows[size] = writer.tile("r", ZERO, length, size, "row")
+            yield self._whole_rows[size]
+            return
+        count = size.ceil_div(length or 1)
+        header = f"tl.range({count}, num_stages={self._stages})" if self._stages else f"range({count})"
+        with writer.loop("step", header) as (step, _):
+            yield writer.tile("r", step, length, size, "row") if length else step
+
+    def _reduce(self, nest: Nest, loops: Mapping[int, Index], guards: Guards) -> Sequence[Value]:
+        if nest.kind != "generic":
+            raise InexpressibleError("it has more than an attention and elementwise ops")
+        writer = self.writer
+        varies = writer.varies(*loops.values(), *guards)
+        shape = writer.shape(varies)
+        if self._length:
+            if shape and shape[1] > 1:
+                raise InexpressibleError("it has a reduction within another")
+            shape = [shape[0] if shape else 1, self._length]
+        terms = [term_of(nest, output) for output in range(nest.outputs)]
+        types = [_accumulator(term.element) for _, term in terms]
+        identities = [_identity(name, element) for (name, _), element in zip(terms, types, strict=True)]
+        totals = [writer.fresh("total") for _ in terms]
+        with writer.hoisted(varies):
+            for total, element, identity in zip(totals, types, identities, strict=True):
+                writer.emit(f"{total} = tl.full({shape}, {literal(identity)}, {type_of(element)})")
+            with self.steps(reduced_size(nest)) as flat:
+                point = {**loops, **spread(flat, nest, in_memory_order(nest, 0, nest.reductions))}
+                for total, (name, term), element, identity in zip(
+                    totals, terms, types, identities, strict=True
+                ):
+                    value = cast(writer.scalar(term, nest, point, guards), element)
+                    value = writer.masked(value, writer.in_range(writer.varies(flat)), identity)
+                    writer.emit(f"{total} = {_COMBINERS[name].form.format(total, value.text)}")
+        return [
+            self._finish(name, Value(total, element, varies), writer.operand(nest, output, loops, guards))
+            for output, (total, (name, _), element) in enumerate(
+                zip(totals, terms, types, strict=True), nest.inputs
+            )
+        ]
+
+    def _finish(self, name: str, total: Value, start: Value) -> Value:
+        """Reduce what the lanes of a row have gathered, and combine that with the result's initial value."""
+        writer, combiner, text = self.writer, _COMBINERS[name], total.text
+        if self._length and combiner.along_rows:
+            text = f"{combiner.along_rows}({text}, 1, keep_dims=True)"
+        elif self._length:
+            writer.helpers[name] = f"def {name}(a, b):\n    return {combiner.form.format('a', 'b')}"
+            text = f"tl.reduce({text}, 1, {name}, keep_dims=True)"
+        if start.constant != combiner.identity:
+            text = combiner.form.format(text, cast(start, total.element).text)
+        return cast(writer.let(text, total.element, total, start), start.element)
+
+
+def _accumulator(element: str) -> str:
+    """Sums in a narrow type lose much, and their order is not defined, so they are kept in 32 bits."""
+    return (
+        "f32"
+        if elements.is_float(element) and element != "f64"
+        else "i32"
+        if element[1:] in ("1", "8", "16")
+        else element
+    )
+
+
+def _identity(name: str, element: str) -> float:
+    identity = _COMBINERS[name].identity
+    if elements.is_float(element):
+        return float(identity)
+    most = (1 << elements.bits(element) - 1) - 1
+    return int(min(max(identity, -most - 1), most))

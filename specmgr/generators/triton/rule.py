@@ -1,0 +1,137 @@
+"""Print the rule that puts a compiled kernel in the place of a dispatch's ops."""
+
+from specmgr.core.records import Knobs
+import textwrap
+from collections.abc import Iterator
+from typing import Any
+
+from specmgr.core.graph import Graph
+from specmgr.core.index import Index
+from specmgr.core.records import Config
+from specmgr.generators.base import Action
+from specmgr.generators.triton.compile import Compiled
+from specmgr.generators.triton.template import number
+from specmgr.generators.triton.writer import Kernel
+from specmgr.iree.ir.graph import PUSH_CONSTANT, STORE, SUBSPAN
+from specmgr.iree.ir.interpreter import ORDINAL
+from specmgr.iree.ir.mlir import ANY_OP, attribute, find_ops, quoted
+from specmgr.iree.knobs import gpu_config
+from specmgr.iree.release import KERNEL_CALL, MATCH
+from specmgr.iree.spec_passes import BUILT_IN_ENTRY
+from specmgr.iree.target.attributes import target_checks
+from specmgr.specs.write import PARAM, sequence
+
+_CONFIG = "triton_config"
+_SPLIT = "fail_on_payload_too_small = false overflow_result = 1"
+_ON_OP, _ANY_VALUE = f"({ANY_OP}) -> {ANY_OP}", "!transform.any_value"
+
+
+def kernel_action(symbol: str, whole: Graph, config: Config, kernel: Kernel, compiled: Compiled) -> Action:
+    """Return the action of the rule for one dispatch. It also sets a config, by which other rules know to yield."""
+    name, target = f"use_kernel_{symbol}", whole.target
+    knobs: Knobs = {
+        "pipeline": "Default",
+        "threads": number(config.knobs, "warps") * target.subgroup_size,
+        "subgroup_size": target.subgroup_size,
+        "waves_per_eu": number(config.knobs, "waves_per_eu"),
+    }
+    info = gpu_config(knobs, "#iree_gpu.lowering_config<{}>").text
+    source = textwrap.indent(kernel.text.rstrip(), "// ").replace("\n\n", "\n//\n")
+    definitions = [
+        f"{source}\n{_call(f'kernel_{symbol}', whole, config, kernel, compiled)}",
+        sequence(
+            name, list(_replacing(f"kernel_{symbol}", whole, compiled)), {"%op": ANY_OP, "%info": PARAM}
+        ),
+    ]
+    return Action(name, "\n\n".join(definitions), [(None, info)], _conditions(symbol, whole))
+
+
+def config_text(function: Any) -> str | None:
+    """Return the text of the config whose kernel a function calls, if it calls one."""
+    values = (attribute(op, _CONFIG) for op in find_ops(function, KERNEL_CALL))
+    return next((value.value for value in values if value is not None), None)
+
+
+def _conditions(symbol: str, whole: Graph) -> dict[str, str]:
+    """Test the target, and compare the whole function with the one that the kernel was written for.
+
+    The function's bindings are part of that, since the kernel relies on their layout and alignment. No matcher of
+    IREE's can compare less: one that starts from an op never matches a body that uses a constant from outside it.
+    """
+    on_target, is_exactly = f"is_for_{whole.target.arch}", f"is_exactly_{symbol}"
+    # specmgr itself configures a model without the entry that names IREE's built-in spec.
+    targets = dict.fromkeys([whole.target.attribute, BUILT_IN_ENTRY.sub("", whole.target.attribute)])
+    tests = target_checks([f"target = {target}" for target in targets], ANY_OP, wanted=True)
+    comparison = [
+        f'%module = transform.get_parent_op %op <op_name = "builtin.module"> : {_ON_OP}',
+        f"{MATCH}regions %module : {ANY_OP} {{",
+        textwrap.indent(f"builtin.{whole.text.removeprefix('builtin.')}", "  "),
+        "}",
+    ]
+    return {
+        on_target: sequence(on_target, tests, {"%arg0": ANY_OP}),
+        is_exactly: sequence(is_exactly, comparison, {"%op": ANY_OP}),
+    }
+
+
+def _call(name: str, whole: Graph, config: Config, kernel: Kernel, compiled: Compiled) -> str:
+    """Print the function that is inlined. The kernel writes the buffers, so the old stores get undefined tensors."""
+    buffers = [(f"%{buffer.name}", buffer.type) for buffer in whole.buffers]
+    scalars = [
+        *((f"%{own}", "index") for own in whole.sizes),
+        *((f"%{own}", "i32") for own in whole.constants),
+    ]
+    data = f'dense<"0x{compiled.bitcode.hex().upper()}"> : vector<{len(compiled.bitcode)}xi8>'
+    objects = (
+        f'hal.executable.objects = [#hal.executable.object<{{path = "{compiled.symbol}.bc", data = {data}}}>]'
+    )
+    body = [
+        f"%programs = {_affine(whole, kernel.programs)}",
+        "iree_codegen.workgroup_count_hint(%programs)",
+        f'{KERNEL_CALL} {{{_CONFIG} = {quoted(config.text)}, {objects}}} "{compiled.symbol}"',
+        f"    outs({_operands(buffers)}) {f'({_operands(scalars)}) ' if scalars else ''}"
+        f"strided_dims({[[] for _ in buffers]})",
+    ]
+    for place, store in enumerate(whole.stores):
+        sizes = {f"%size{place}_{d}": size for d, size in enumerate(store.dynamic_sizes)}
+        body += (f"{own} = {_affine(whole, size)}" for own, size in sizes.items())
+        body.append(f"%unset{place} = tensor.empty({', '.join(sizes)}) : {store.type}")
+    results = [(f"%unset{place}", store.type) for place, store in enumerate(whole.stores)]
+    arguments = ", ".join(f"{own}: {kind}" for own, kind in [*buffers, *scalars])
+    head = f"util.func private @{name}({arguments}) -> ({', '.join(kind for _, kind in results)}) {{"
+    return "\n".join([head, *(f"  {line}" for line in [*body, f"util.return {_operands(results)}"]), "}"])
+
+
+def _replacing(call: str, whole: Graph, compiled: Compiled) -> Iterator[str]:
+    def found(name: str, op: str) -> str:
+        return f'%{name} = transform.structured.match ops{{["{op}"]}} in %function : {_ON_OP}'
+
+    yield f'transform.annotate %op "compilation_info" = %info : {ANY_OP}, {PARAM}'
+    yield f'%function = transform.get_parent_op %op <op_name = "func.func"> : {_ON_OP}'
+    if not whole.target.is_amd:
+        yield f'%variant = transform.get_parent_op %op <op_name = "hal.executable.variant"> : {_ON_OP}'
+        yield f'%export = transform.structured.match ops{{["hal.executable.export"]}} in %variant : {_ON_OP}'
+        yield f"%bytes = transform.param.constant {compiled.shared_bytes} : index -> {PARAM}"
+        yield f'transform.annotate %export "workgroup_local_memory" = %bytes : {ANY_OP}, {PARAM}'
+    kinds = {"buffers": SUBSPAN} | ({"sizes": ORDINAL} if whole.sizes else {})
+    kinds |= {"constants": PUSH_CONSTANT} if whole.constants else {}
+    yield from (found(name, op) for name, op in kinds.items())
+    yield f"%sources = transform.merge_handles {', '.join(f'%{name}' for name in kinds)} : {ANY_OP}"
+    yield f"%inputs = transform.get_result %sources[0] : ({ANY_OP}) -> {_ANY_VALUE}"
+    yield found("stores", STORE)
+    yield f"%stored = transform.get_operand %stores[0] : ({ANY_OP}) -> {_ANY_VALUE}"
+    yield f"%computing = transform.structured.match interface{{TilingInterface}} in %function : {_ON_OP}"
+    yield f"%first, %others = transform.split_handle %computing {_SPLIT} : ({ANY_OP}) -> ({ANY_OP}, {ANY_OP})"
+    yield f"%call = transform.util.lookup_nearest_symbol_from_self @{call} : {ANY_OP}"
+    yield "transform.util.cast_and_call inline_call %call(%inputs) -> %stored before %first"
+    yield f"    : ({ANY_OP}, {_ANY_VALUE}, {_ANY_VALUE}, {ANY_OP}) -> ()"
+
+
+def _affine(whole: Graph, index: Index) -> str:
+    expression = str(index).replace("//", "floordiv").replace("%", "mod")
+    operands = ", ".join(f"%{name}" for name in whole.sizes)
+    return f"affine.apply affine_map<()[{', '.join(whole.sizes)}] -> ({expression})>()[{operands}]"
+
+
+def _operands(values: list[tuple[str, str]]) -> str:
+    return f"{', '.join(name for name, _ in values)} : {', '.join(kind for _, kind in values)}"

@@ -1,0 +1,83 @@
+"""What a template is: one way to write a kernel for a graph, with its tilings and what each asks of a chip."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from specmgr.core import elements
+from specmgr.core.graph import Graph
+from specmgr.core.index import Index, volume
+from specmgr.core.records import Knobs
+from specmgr.generators.triton.writer import Kernel
+from specmgr.iree.target import Chip
+from specmgr.search.space import Choices
+
+
+class Usage(NamedTuple):
+    """One tiling's row of a `gpu_model.Demand`."""
+
+    workgroups: float
+    threads: float
+    registers: float
+    shared_bytes: float
+    steps: float
+    busy_cycles: float
+
+
+@dataclass(frozen=True)
+class Setting:
+    """The chip and the dynamic sizes that a graph is tuned for."""
+
+    graph: Graph
+    chip: Chip
+    sizes: Mapping[str, int]
+
+    def count(self, sizes: Iterable[Index]) -> int:
+        """Return the product of some sizes."""
+        return max(volume(sizes).where(self.sizes).constant or 0, 1)
+
+    def threads(self, knobs: Knobs) -> int:
+        return number(knobs, "warps") * self.graph.target.subgroup_size
+
+    @property
+    def moved_bytes(self) -> int:
+        return sum(elements.size_bytes(one.element, self.count(one.shape)) for one in self.graph.buffers)
+
+
+class Template(Protocol):
+    """If it does not fit its graph, making it or writing its `simplest` kernel raises `InexpressibleError`."""
+
+    name: str
+    simplest: Knobs
+
+    def __init__(self, graph: Graph) -> None: ...
+
+    def write(self, knobs: Knobs) -> Kernel: ...
+
+    def tilings(self, setting: Setting) -> Iterator[Knobs]:
+        """Yield knobs with a `block` and `warps`. Those that do not fit the chip are dropped later."""
+
+    def fine(self, setting: Setting, tiling: Knobs) -> Choices: ...
+
+    def usage(self, setting: Setting, knobs: Knobs) -> Usage: ...
+
+
+def number(knobs: Knobs, name: str, usual: int = 0) -> int:
+    value = knobs.get(name, usual)
+    assert isinstance(value, int)
+    return value
+
+
+def covering(size: int) -> int:
+    """Return the least power of two that is no smaller, since Triton's tiles can have no other length."""
+    return 1 << (size - 1).bit_length()
+
+
+def lengths(size: int, least: int, most: int) -> list[int]:
+    """Return the powers of two between two bounds, but none that is more than a dimension of this size needs."""
+    top = max(min(covering(size), most), least)
+    return [least << power for power in range(top.bit_length() - least.bit_length() + 1)]
+
+
+def ceil_div(size: int, length: int) -> int:
+    return -(-size // length)

@@ -1,0 +1,26 @@
+"""Estimate how well a tile's loads use the memory's bandwidth."""
+
+from collections.abc import Mapping
+
+from specmgr.core import elements, graph
+from specmgr.core.graph import Nest
+
+# Memory is read in sectors of this size, and fastest in loads of the second size from each thread.
+_SECTOR_BYTES, _VECTOR_BYTES = 32, 16
+
+
+def waste(nest: Nest, runs: Mapping[int, int], per_thread: float) -> float:
+    """Return how many times longer a nest's widest operand takes to read than it could.
+
+    `runs` has how many consecutive indices of each loop are in a tile, where that is more than one.
+    """
+    widest = max(range(len(nest.operands)), key=lambda operand: len(nest.loops_of(operand)))
+    size = elements.bits(nest.operands[widest].element) / 8
+    run = max((runs.get(loop, 1) for loop in graph.dimensions_in(nest.maps[widest][-1:])), default=1)
+    return shortfall(run, per_thread, size)
+
+
+def shortfall(run: int, per_thread: float, element_bytes: float) -> float:
+    """Return that factor for one tensor, of which a tile has runs of this many contiguous elements."""
+    scattered = max(_SECTOR_BYTES / (run * element_bytes), 1)
+    return float(scattered * max(_VECTOR_BYTES / (min(run, per_thread) * element_bytes), 1) ** 0.25)

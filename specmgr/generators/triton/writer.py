@@ -1,0 +1,188 @@
+"""Write the elements of a graph's tensors into a kernel, with all that they are computed from.
+
+Each tensor is taken as a function from an index to a value. So producers, consumers and layouts need no case of their
+own: a template says which indices a program has, and asks for the values there.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from specmgr.core import elements, graph
+from specmgr.core.graph import Graph, Indices, InexpressibleError, Nest, Scalar, Tensor, mapped
+from specmgr.core.index import ZERO, Index, flattened, volume
+from specmgr.generators.triton import scalars
+from specmgr.generators.triton.source import Source, Value, type_of
+
+Guards = tuple[Value, ...]
+"""The conditions under which an index is within the tensor that is being padded."""
+Reduce = Callable[[Nest, Mapping[int, Index], Guards], Sequence[Value]]
+"""Writes the results of a nest that has reductions, where its parallel loops have these indices."""
+
+ENTRY = "kernel"
+# Below this many elements, an index and the tile around it fit in 32 bits.
+_MOST_NARROW_ELEMENTS = 1 << 30
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A kernel's Python source, and how many programs run it."""
+
+    text: str
+    programs: Index
+
+
+class Writer(Source):
+    """Writes one kernel for a graph."""
+
+    def __init__(self, whole: Graph, reduce: Reduce | None = None) -> None:
+        tensors = (*whole.buffers, *(operand for nest in whole.nests for operand in nest.operands))
+        counts = [volume(tensor.shape).constant for tensor in tensors]
+        super().__init__(is_wide=any(count is None or count > _MOST_NARROW_ELEMENTS for count in counts))
+        self.graph, self._reduce = whole, reduce
+        self._values: dict[tuple[Tensor, Indices, Guards], Value] = {}
+        self._reduced: dict[tuple[Nest, Indices, Guards], Sequence[Value]] = {}
+
+    def kernel(self, programs: Index) -> Kernel:
+        whole = self.graph
+        arguments = ", ".join([*(buffer.name for buffer in whole.buffers), *whole.sizes, *whole.constants])
+        entry = "\n    ".join([f"def {ENTRY}({arguments}):", *self.lines])
+        return Kernel(
+            "\n\n".join(f"@triton.jit\n{own}" for own in [*self.helpers.values(), entry]) + "\n", programs
+        )
+
+    def provide(self, nest: Nest, loops: Mapping[int, Index], results: Sequence[Value]) -> None:
+        """State the results of a nest that the template has computed itself."""
+        self._reduced[nest, tuple(loops[loop] for loop in nest.parallel), ()] = results
+
+    def at(self, tensor: Tensor, index: Indices, guards: Guards = ()) -> Value:
+        if (key := (tensor, index, guards)) not in self._values:
+            self._values[key] = self._element(tensor, index, guards)
+        return self._values[key]
+
+    def operand(self, nest: Nest, number: int, loops: Mapping[int, Index], guards: Guards = ()) -> Value:
+        point = [loops.get(loop, ZERO) for loop in range(len(nest.sizes))]
+        return self.at(nest.operands[number], mapped(nest.maps[number], point), guards)
+
+    def scalar(
+        self, node: Scalar, nest: Nest | None = None, loops: Mapping[int, Index] = {}, guards: Guards = ()
+    ) -> Value:
+        """Write a value of a nest's body, at one point of its loops."""
+        known: dict[Scalar, Value] = {}
+
+        def visit(node: Scalar) -> Value:
+            if node not in known:
+                known[node] = compute(node, [visit(one) for one in graph.inputs_of(node)])
+            return known[node]
+
+        def compute(node: Scalar, inputs: Sequence[Value]) -> Value:
+            match node:
+                case graph.Constant():
+                    return self.constant(node.value, node.element)
+                case graph.Parameter():
+                    return Value(node.name, node.element)
+                case graph.Argument() if nest:
+                    return self.operand(nest, node.operand, loops, guards)
+                case graph.LoopIndex():
+                    return self.of_index(loops[node.loop])
+                case graph.Affine():
+                    wide = [self.as_index(replace(value, index=None)) for value in inputs]
+                    return self.of_index(mapped([node.expression], wide)[0])
+                case graph.Extract():
+                    return self.at(node.tensor, tuple(map(self.as_index, inputs)), guards)
+            assert isinstance(node, graph.Apply)
+            return scalars.apply(self, node, inputs, self.graph.rounds)
+
+        return visit(node)
+
+    def masked(self, value: Value, tests: Sequence[Value], fill: float | Value) -> Value:
+        """Return a value that is `fill` wherever one of the tests fails."""
+        number = fill.constant if isinstance(fill, Value) else fill
+        is_zero = number == 0 and math.copysign(1, number) > 0
+        if not tests or (is_zero and value.zero_unless >= {test.text for test in tests}):
+            return value
+        other = fill if isinstance(fill, Value) else self.constant(fill, value.element)
+        text = f"tl.where({_all(tests)}, {value.text}, {other.text})"
+        return self.let(text, value.element, value, other, *tests)
+
+    def filling(self, value: Value, *tiles: Index) -> Value:
+        """Broadcast a value to the shape of these tiles."""
+        varies = self.varies(value, *tiles)
+        if self.shape(value.varies) == (shape := self.shape(varies)):
+            return value
+        return Value(f"tl.broadcast_to({value.text}, {shape})", value.element, varies)
+
+    def store(self, indices: Mapping[graph.Store, Indices]) -> None:
+        """Write these stores. All loads come first, since a buffer may be updated in place."""
+        values = {store: self.at(store.value, index) for store, index in indices.items()}
+        for store, index in indices.items():
+            buffer, value = store.destination, values[store]
+            while isinstance(buffer, graph.View):
+                index, buffer = mapped(buffer.index_map, index), buffer.source
+            assert isinstance(buffer, graph.Buffer)
+            type_of(buffer.element)
+            offset = flattened(index, buffer.shape)
+            # A dimension of size 1 may have no index, although its tile is longer than that.
+            lacking = "".join(f" + 0 * {name}" for name in sorted(self.tiles(value) - self.varies(offset)))
+            tests = self.in_range(self.varies(offset, value))
+            mask = f", {_all(tests)}" if tests else ""
+            self.emit(f"tl.store({buffer.name} + {offset.operand}{lacking}, {value.text}{mask})")
+
+    def tiles(self, value: Value) -> frozenset[str]:
+        return frozenset(name for name in value.varies if self.shape([name]))
+
+    def _element(self, tensor: Tensor, index: Indices, guards: Guards) -> Value:
+        match tensor:
+            case graph.Buffer():
+                return self._load(tensor, flattened(index, tensor.shape), guards)
+            case graph.View():
+                return self.at(tensor.source, mapped(tensor.index_map, index), guards)
+            case graph.Splat():
+                return self.scalar(tensor.fill)
+            case graph.Pad():
+                return self._padded(tensor, index, guards)
+        assert isinstance(tensor, graph.Result)
+        nest = tensor.nest
+        own_map = nest.maps[nest.inputs + tensor.number]
+        loops = {min(graph.dimensions_in([result])): one for result, one in zip(own_map, index, strict=True)}
+        if nest.kind == "generic" and not nest.reductions:
+            return self.scalar(nest.yields[tensor.number], nest, loops, guards)
+        # The maximum and the sum of an attention lack some of its loops.
+        for (known, point, under), results in self._reduced.items():
+            at = dict(zip(known.parallel, point, strict=True))
+            if known is nest and under == guards and loops.items() <= at.items():
+                return results[tensor.number]
+        if not self._reduce:
+            raise InexpressibleError("it combines different elements of its result")
+        results = self._reduce(nest, loops, guards)
+        self._reduced[nest, tuple(loops[loop] for loop in nest.parallel), guards] = results
+        return results[tensor.number]
+
+    def _padded(self, pad: graph.Pad, index: Indices, guards: Guards) -> Value:
+        inner, tests = tuple(own - low for own, low in zip(index, pad.low, strict=True)), []
+        for own, low, size, whole in zip(inner, pad.low, pad.source.shape, pad.shape, strict=True):
+            place = self.of_index(own).text if not self.shape(self.varies(own)) else str(own)
+            sides = [f"({place} >= 0)"] * (low != ZERO) + [f"({place} < {size})"] * (low + size != whole)
+            tests += [self.let(" & ".join(sides), "i1", own, hint="inside")] if sides else []
+        return self.masked(self.at(pad.source, inner, (*guards, *tests)), tests, self.scalar(pad.fill))
+
+    def _load(self, buffer: graph.Buffer, offset: Index, guards: Guards) -> Value:
+        varies = self.varies(offset)
+        # A guard on an index that the address does not have cannot take the address out of bounds.
+        tests = [*self.in_range(varies), *(guard for guard in guards if guard.varies <= varies)]
+        zero = "0.0" if elements.is_float(buffer.element) else "0"
+        mask = f", {_all(tests)}, {zero}" if tests else ""
+        if buffer.element == "i4":
+            pair = self.let(f"tl.load({buffer.name} + {(offset // 2).operand}{mask})", "i8", offset, hint="x")
+            half = f"({pair.text} << (4 - {(offset % 2).operand} * 4).to(tl.int8)) >> 4"
+            loaded = self.let(half, "i4", offset)
+        else:
+            type_of(buffer.element)
+            loaded = self.let(
+                f"tl.load({buffer.name} + {offset.operand}{mask})", buffer.element, offset, hint="x"
+            )
+        return replace(loaded, zero_unless=frozenset(test.text for test in tests))
+
+
+def _all(tests: Sequence[Value]) -> str:
+    return " & ".join(test.text for test in tests)

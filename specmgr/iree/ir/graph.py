@@ -1,0 +1,322 @@
+"""Read a dispatch's function, as a spec sees it on a GPU, into an expression graph."""
+
+import math
+import operator
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from iree.compiler import ir
+from iree.compiler.dialects import iree_gpu
+
+from specmgr.core import graph
+from specmgr.core.graph import Graph, Indices, InexpressibleError, Scalar, Tensor, coordinates
+from specmgr.core.index import ZERO, Index, flattened, unflattened
+from specmgr.iree.ir.interpreter import ORDINAL, assumed_range, assumptions
+from specmgr.iree.ir.mlir import (
+    DYNAMIC,
+    attribute,
+    find_ops,
+    op_text,
+    operand_group,
+    producer_name,
+    shape_and_element,
+    top_level_ops,
+    walk,
+)
+from specmgr.iree.release import ASSUMPTION, ONLINE_ATTENTION
+
+SUBSPAN, PUSH_CONSTANT = "hal.interface.binding.subspan", "hal.interface.constant.load"
+STORE = "iree_codegen.store_to_buffer"
+
+_SAME_TENSOR = ("amdgpu.fat_raw_buffer_cast", "memref.assume_alignment")
+_ROUNDING = ("math.floor", "math.ceil", "math.round", "math.roundeven", "arith.fptosi", "arith.fptoui")
+_ARITHMETIC: dict[Any, Callable[[Index, Index], Index]] = {
+    **dict.fromkeys(["arith.addi", ir.AffineAddExpr], operator.add),
+    **dict.fromkeys(["arith.muli", ir.AffineMulExpr], operator.mul),
+    **dict.fromkeys(["arith.divui", "arith.divsi", ir.AffineFloorDivExpr], operator.floordiv),
+    ir.AffineModExpr: operator.mod,
+    ir.AffineCeilDivExpr: Index.ceil_div,
+}
+# Graphs are read, pickled and printed by recursion, which this keeps within Python's limit.
+_MOST_COMPUTING_OPS = 150
+
+
+def read_graph(function: Any, target: Any) -> Graph | str:
+    """Return the graph, or why there is none. `target` is the attribute of the function's variant."""
+    try:
+        return _Reader(function).read(_target(target))
+    except InexpressibleError as error:
+        return str(error)
+
+
+class _Reader:
+    """Reads each value when it is first needed, starting from the stores."""
+
+    def __init__(self, function: Any) -> None:
+        self._function, self._ops = function, top_level_ops(function)
+        self._scalars: dict[Any, Scalar] = {}
+        self._tensors: dict[Any, Tensor] = {}
+        self._nests: dict[Any, graph.Nest] = {}
+        self._sizes: dict[str, tuple[int, int]] = {}
+        self._constants: list[str] = []
+        self._uses_constants = False
+        self._loaded: list[graph.Buffer] = []
+
+    def read(self, target: graph.GpuTarget) -> Graph:
+        self._refuse_what_has_no_graph()
+        for op in self._named(ORDINAL):
+            name = f"size{len(self._sizes)}"
+            self._sizes[name] = op.attributes["ordinal"].value, assumed_range(op.operands[0]).multiple
+            self._scalars[op.result] = self._scalars[op.operands[0]] = graph.Parameter("i64", name)
+        self._constants = [f"constant{number}" for number, _ in enumerate(self._named(PUSH_CONSTANT))]
+        buffers = tuple(self._buffer(op, number) for number, op in enumerate(self._named(SUBSPAN)))
+        stores = tuple(self._store(*op.operands) for op in self._named(STORE))
+        return Graph(
+            nests=tuple(self._nests.values()),
+            stores=stores,
+            buffers=buffers,
+            in_place=any(buffer.written for buffer in self._loaded),
+            sizes=self._sizes,
+            constants=tuple(self._constants) if self._uses_constants else (),
+            rounds=bool(find_ops(self._function, *_ROUNDING)),
+            target=target,
+            text=op_text(self._function.parent).rstrip(),
+        )
+
+    def _named(self, name: str) -> list[Any]:
+        return [op for op in self._ops if op.name == name]
+
+    def _refuse_what_has_no_graph(self) -> None:
+        if len(find_ops(self._function.parent, "func.func")) > 1:
+            raise InexpressibleError("it is one of several kernels for ranges of sizes")
+        for op in self._ops[:-1]:
+            if op.name != STORE and not len(op.results):
+                raise InexpressibleError(f"it has a {op.name} on buffers")
+        stored = [op.operands[0] for op in self._named(STORE)]
+        if len(set(stored)) < len(stored):
+            raise InexpressibleError("it stores one tensor twice")
+        if sum(len(walk(op)) - 1 for op in self._ops) > _MOST_COMPUTING_OPS:
+            raise InexpressibleError(f"it has over {_MOST_COMPUTING_OPS} ops")
+
+    def _buffer(self, op: Any, number: int) -> graph.Buffer:
+        shape, element = shape_and_element(op.result.type)
+        dynamic = map(self._size, operand_group(op, 1))
+        sizes = tuple(next(dynamic) if size is None else Index.of(size) for size in shape)
+        stated = attribute(op, "alignment")
+        alignment = math.gcd(stated.value if stated else 1, *map(_known_multiple, operand_group(op, 0)))
+        written = "ReadOnly" not in op_text(op).partition(" flags(")[2]
+        name = f"{'out' if written else 'in'}{number}"
+        buffer = graph.Buffer(_element(element), sizes, name, alignment, written, str(op.result.type))
+        self._tensors[op.result] = buffer
+        return buffer
+
+    def _store(self, value: Any, buffer: Any) -> graph.Store:
+        tensor, static = self._tensor(value), shape_and_element(value.type)[0]
+        dynamic = tuple(size for size, stated in zip(tensor.shape, static, strict=True) if stated is None)
+        return graph.Store(tensor, self._tensor(buffer), str(value.type), dynamic)
+
+    def _size(self, value: Any) -> Index:
+        """Read a size or an offset, which is arithmetic on the dispatch's dynamic sizes."""
+        match self._scalar(value):
+            case graph.Constant(value=number):
+                return Index.of(int(number))
+            case graph.Parameter(name=name) if name in self._sizes:
+                return Index.of(name)
+            case graph.Affine(expression=expression):
+                return graph.mapped([expression], list(map(self._size, value.owner.operands)))[0]
+            case graph.Apply() if combine := _ARITHMETIC.get(producer_name(value)):
+                return combine(*map(self._size, value.owner.operands))
+        raise InexpressibleError("one of its sizes or offsets does not follow from its workload")
+
+    def _mixed(self, op: Any, name: str, dynamic: Sequence[Any]) -> Indices:
+        """Read a list whose static entries are in an attribute, and whose others are operands."""
+        others = map(self._size, dynamic)
+        return tuple(next(others) if size == DYNAMIC else Index.of(size) for size in op.attributes[name])
+
+    def _tensor(self, value: Any) -> Tensor:
+        if value not in self._tensors:
+            if not isinstance(value.type, ir.RankedTensorType | ir.MemRefType):
+                scalar = self._scalar(value)
+                return graph.Splat(scalar.element, (), scalar)
+            self._tensors[value] = self._read_tensor(value, value.owner.operation)
+        return self._tensors[value]
+
+    def _read_tensor(self, value: Any, op: Any) -> Tensor:
+        static, element = shape_and_element(value.type)
+        element, name = _element(element), op.name.partition(".")[2]
+        if op.name == "iree_codegen.load_from_buffer":
+            source = view = self._tensor(op.operands[0])
+            while isinstance(source, graph.View):
+                source = source.source
+            assert isinstance(source, graph.Buffer)
+            self._loaded.append(source)
+            return view
+        if op.name in _SAME_TENSOR:
+            return self._tensor(op.operands[0])
+        if op.name in ("linalg.generic", ONLINE_ATTENTION):
+            nest = self._nest(op)
+            shape = nest.operands[nest.inputs + value.result_number].shape
+            return graph.Result(element, shape, nest, value.result_number)
+        if op.name == "linalg.fill":
+            return graph.Splat(element, self._tensor(op.operands[1]).shape, self._scalar(op.operands[0]))
+        if op.name in ("tensor.empty", "arith.constant"):
+            dynamic = map(self._size, op.operands)
+            shape = tuple(next(dynamic) if size is None else Index.of(size) for size in static)
+            fill = _splat_value(op.attributes["value"]) if name == "constant" else 0
+            return graph.Splat(element, shape, graph.Constant(element, fill))
+        if op.name == "tensor.pad":
+            return self._pad(op)
+        if name in ("expand_shape", "collapse_shape"):
+            return self._reshape(op)
+        if name in ("subview", "extract_slice"):
+            return self._slice(op, static)
+        raise InexpressibleError(f"it has a {op.name}")
+
+    def _nest(self, op: Any) -> graph.Nest:
+        if op not in self._nests:
+            operands, block = tuple(map(self._tensor, op.operands)), op.regions[0].blocks[0]
+            given = [own.value for own in op.attributes["indexing_maps"]]
+            maps = tuple(tuple(_affine(result, own.n_dims) for result in own.results) for own in given)
+            pairs = (
+                pair
+                for own, one in zip(maps, operands, strict=True)
+                for pair in zip(own, one.shape, strict=True)
+            )
+            # Where operands state one size in different ways, a static one is taken.
+            known = dict(sorted(pairs, key=lambda pair: pair[1].constant is not None))
+            loops = coordinates(given[0].n_dims)
+            if not all(result in loops for own in maps[-len(op.results) :] for result in own):
+                raise InexpressibleError("it writes through a map that is no permutation")
+            sizes, yielded = tuple(known[loop] for loop in loops), list(top_level_ops(op)[-1].operands)
+            if op.name == ONLINE_ATTENTION:
+                if yielded != list(block.arguments) or "use_exp2" in op_text(op):
+                    raise InexpressibleError("its attention changes its scores")
+                self._nests[op] = graph.Nest("attention", sizes, operands, maps, len(op.results))
+            else:
+                for number, argument in enumerate(block.arguments):
+                    self._scalars[argument] = graph.Argument(_element(str(argument.type)), number)
+                yields = tuple(map(self._scalar, yielded))
+                self._nests[op] = graph.Nest("generic", sizes, operands, maps, len(op.results), yields)
+        return self._nests[op]
+
+    def _pad(self, op: Any) -> Tensor:
+        source, (*body, last) = self._tensor(op.operands[0]), top_level_ops(op)
+        if body or not isinstance(last.operands[0], ir.OpResult):
+            raise InexpressibleError("it pads with a value that varies")
+        low = self._mixed(op, "static_low", operand_group(op, 1))
+        high = self._mixed(op, "static_high", operand_group(op, 2))
+        shape = tuple(
+            before + size + after for before, size, after in zip(low, source.shape, high, strict=True)
+        )
+        return graph.Pad(source.element, shape, source, low, self._scalar(last.operands[0]))
+
+    def _reshape(self, op: Any) -> Tensor:
+        source = self._tensor(op.operands[0])
+        groups = [[dimension.value for dimension in group] for group in op.attributes["reassociation"]]
+        if op.name.endswith("expand_shape"):
+            shape = self._mixed(op, "static_output_shape", list(op.operands)[1:])
+            own = coordinates(len(shape))
+            index = [flattened([own[d] for d in group], [shape[d] for d in group]) for group in groups]
+        else:
+            parts = [[source.shape[d] for d in group] for group in groups]
+            shape = tuple(math.prod(sizes[1:], start=sizes[0]) for sizes in parts)
+            digits = map(unflattened, coordinates(len(shape)), parts)
+            index = [digit for own in digits for digit in own] or [ZERO] * len(source.shape)
+        return graph.View(source.element, shape, source, tuple(index))
+
+    def _slice(self, op: Any, static: Sequence[int | None]) -> Tensor:
+        source = self._tensor(op.operands[0])
+        offsets, sizes, strides = (
+            self._mixed(op, f"static_{name}", operand_group(op, group))
+            for group, name in enumerate(("offsets", "sizes", "strides"), 1)
+        )
+        shape: list[Index] = []
+        index, own = [], coordinates(len(static))
+        for offset, size, stride in zip(offsets, sizes, strides, strict=True):
+            # A slice may leave out dimensions of size 1.
+            if size.constant == 1 and (len(shape) == len(static) or static[len(shape)] != 1):
+                index.append(offset)
+            else:
+                index.append(offset + own[len(shape)] * stride)
+                shape.append(size)
+        return graph.View(source.element, tuple(shape), source, tuple(index))
+
+    def _scalar(self, value: Any) -> Scalar:
+        if value not in self._scalars:
+            self._scalars[value] = self._read_scalar(value, value.owner.operation)
+        return self._scalars[value]
+
+    def _read_scalar(self, value: Any, op: Any) -> Scalar:
+        element, (dialect, _, name) = _element(str(value.type)), op.name.partition(".")
+        if op.name == "arith.constant":
+            return graph.Constant(element, op.attributes["value"].value)
+        if op.name == ASSUMPTION:
+            return self._scalar(op.operands[value.result_number])
+        if op.name == PUSH_CONSTANT:
+            self._uses_constants = True
+            return graph.Parameter(element, self._constants[self._named(PUSH_CONSTANT).index(op)])
+        if op.name == "linalg.index":
+            return graph.LoopIndex(element, op.attributes["dim"].value)
+        if op.name == "tensor.extract":
+            tensor, *index = op.operands
+            return graph.Extract(element, self._tensor(tensor), tuple(map(self._scalar, index)))
+        if op.name == "affine.apply":
+            own = op.attributes["map"].value
+            inputs = tuple(map(self._scalar, op.operands))
+            return graph.Affine(element, _affine(own.results[0], own.n_dims), inputs)
+        if dialect not in ("arith", "math") or len(op.results) > 1 or "roundingmode" in op.attributes:
+            raise InexpressibleError(f"it has a {op.name}")
+        predicate = op.attributes["predicate"].value if name in ("cmpi", "cmpf") else 0
+        return graph.Apply(element, name, tuple(map(self._scalar, op.operands)), predicate)
+
+
+def _element(name: str) -> str:
+    return "i64" if name == "index" else name
+
+
+def _splat_value(value: Any) -> float:
+    if not (isinstance(value, ir.DenseElementsAttr) and value.is_splat):
+        raise InexpressibleError("it has a table of constants")
+    number: float = value.get_splat_value().value
+    return number
+
+
+def _affine(expression: Any, dimensions: int) -> Index:
+    """Convert an affine expression. Its symbols become the coordinates after its dimensions."""
+    if isinstance(expression, ir.AffineConstantExpr):
+        return Index.of(expression.value)
+    if isinstance(expression, ir.AffineDimExpr):
+        return coordinates(expression.position + 1)[-1]
+    if isinstance(expression, ir.AffineSymbolExpr):
+        return coordinates(dimensions + expression.position + 1)[-1]
+    left, right = _affine(expression.lhs, dimensions), _affine(expression.rhs, dimensions)
+    if left.subtracts and not isinstance(expression, ir.AffineAddExpr | ir.AffineMulExpr):
+        raise InexpressibleError("it divides an index that may be negative")
+    return _ARITHMETIC[type(expression)](left, right)
+
+
+def _known_multiple(offset: Any) -> int:
+    if producer_name(offset) == "arith.constant":
+        return int(offset.owner.attributes["value"].value)
+    if producer_name(offset) != ASSUMPTION:
+        return 1
+    rows = assumptions(offset.owner.operation)[offset.result_number]
+    return math.gcd(
+        *(row["umax"] if row.get("umin", 0) == row.get("umax") else row.get("udiv", 1) for row in rows)
+    )
+
+
+def _target(value: Any) -> graph.GpuTarget:
+    with value.context:
+        info = iree_gpu.TargetInfo.get_gpu_target_info(value)
+    features = re.search(
+        r'features = "([^"]*)"', text := str(value)
+    )  # The bindings have no accessor for these.
+    return graph.GpuTarget(
+        attribute=text,
+        arch=info.arch,
+        features=features[1] if features else "",
+        subgroup_size=info.subgroup_size_choices[0],
+        shared_memory_bytes=info.max_workgroup_memory_bytes,
+    )
