@@ -196,6 +196,7 @@ class Graph:
     """The names of all the push constants, if any of them is computed with."""
     rounds: bool
     """Whether it rounds floats to whole numbers, so that the last bit of a quotient can matter."""
+    compute_ops: int
     target: GpuTarget
     text: str
     """The module around the function, as a spec sees it."""

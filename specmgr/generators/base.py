@@ -1,8 +1,7 @@
 """What a generator is. It offers a space for a dispatch, turns a point into a rule, and knows that rule's effect."""
 
-from collections.abc import Mapping
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 

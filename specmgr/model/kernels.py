@@ -1,6 +1,5 @@
 """Read what tuning needs to know of one dispatch: its launches at each size, its ops, and its default config."""
 
-from specmgr.iree.ir.mlir import find_ops
 import hashlib
 from collections import defaultdict
 from collections.abc import Sequence
@@ -17,7 +16,7 @@ from specmgr.iree.ir import executables
 from specmgr.iree.ir.executables import count_work, launched_export, launched_function
 from specmgr.iree.ir.graph import read_graph
 from specmgr.iree.ir.host_code import CallSite
-from specmgr.iree.ir.mlir import ANY_OP, ir, symbol_name
+from specmgr.iree.ir.mlir import ANY_OP, find_ops, ir, symbol_name
 from specmgr.iree.ir.ops import compute_ops, describe, fingerprint, root_index, uses_indices
 from specmgr.iree.ir.specializations import (
     assumption_attributes,

@@ -34,6 +34,8 @@ TEMPLATES: Sequence[type[Template]] = (Attention, Matmul, Pointwise, Rows)
 NOT_INSTALLED = "Triton is not installed"
 # A tiling is kept unless its estimate of registers is this many times the limit, since that estimate is rough.
 _MOST_REGISTER_PRESSURE = 1.2
+# A template is left out if its best estimate is this many times that of another.
+_MOST_TEMPLATE_COST = 3
 
 
 class TritonKernels:
@@ -75,12 +77,14 @@ class TritonKernels:
             shared = {"waves_per_eu": (1, 2, 4, 8)} if whole.target.is_amd else {}
             return {**templates[str(tiling["template"])].fine(setting, tiling), **shared}
 
-        tilings = (
-            {"template": name, **own} for name, one in templates.items() for own in one.tilings(setting)
+        fitting = (
+            list(filter(fits, ({"template": name, **own} for own in template.tilings(setting))))
+            for name, template in templates.items()
         )
-        return Space(
-            list(filter(fits, tilings)), _config, estimate, fine, tile_knobs=("block", "template", "warps")
-        )
+        best = [(estimate(own).cost.min(), own) for own in fitting if own]
+        most_cost = _MOST_TEMPLATE_COST * min((cost for cost, _ in best), default=0)
+        tilings = [tiling for cost, own in best if cost <= most_cost for tiling in own]
+        return Space(tilings, _config, estimate, fine, tile_knobs=("block", "template", "warps"))
 
     def action(self, rule: TunedRule) -> Action:
         kernel, whole = write_kernel(rule.dispatch, rule.config.knobs), rule.dispatch.graph

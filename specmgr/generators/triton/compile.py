@@ -1,7 +1,4 @@
-"""Compile a kernel with Triton as far as LLVM's IR, and make that a function which IREE can link and call.
-
-This needs no GPU. IREE generates the machine code.
-"""
+"""Compile a kernel with Triton as far as LLVM's IR. This needs no GPU, and IREE generates the machine code."""
 
 import contextlib
 import functools
@@ -20,12 +17,12 @@ from specmgr.core.files import cache_path, make_folder, unused_in_cache, write_a
 from specmgr.core.graph import Buffer, Graph
 from specmgr.core.index import volume
 from specmgr.core.records import Knobs
+from specmgr.generators.triton.bitcode import bitcode
 from specmgr.generators.triton.source import type_of
 from specmgr.generators.triton.writer import ENTRY
 
 _OPTIONS = {"warps": "num_warps", "stages": "num_stages", "mfma": "matrix_instr_nonkdim", "kpack": "kpack"}
 _MOST_DIVISIBILITY = 16
-_SHARED_MEMORY = re.compile(r"external [\w ]*addrspace\(3\) global \[0 x i8\]")
 
 
 @dataclass(frozen=True)
@@ -56,7 +53,7 @@ def compile_kernel(whole: Graph, text: str, knobs: Knobs) -> Compiled:
         return msgspec.msgpack.decode(path.read_bytes(), type=Compiled)
     try:
         llvm_ir, shared_bytes = _llvm_ir(whole, load_kernel(text), signature, options)
-        compiled = Compiled(symbol, _bitcode(whole, symbol, llvm_ir, shared_bytes), shared_bytes)
+        compiled = Compiled(symbol, bitcode(whole, symbol, llvm_ir, shared_bytes), shared_bytes)
     except Exception as error:  # Triton's and LLVM's errors have no common class.
         raise CompileError(
             [Diagnostic("error", f"Triton cannot compile it: {one_line(error)[-400:]}")]
@@ -146,45 +143,3 @@ def _llvm_ir(
     if metadata["global_scratch_size"]:
         raise ValueError("it needs a scratch buffer")
     return module, metadata["shared"]
-
-
-def _bitcode(whole: Graph, symbol: str, text: str, shared_bytes: int) -> bytes:
-    """Make the kernel an inlined function behind `symbol`. IREE reads only bitcode, and Triton writes only text."""
-    import llvmlite.binding as llvm
-
-    # IREE sets the attributes of the real kernel, and LLVM those of its own intrinsics.
-    text = re.sub(r"^attributes (#\d+) = .*", _kept_attributes, text, flags=re.MULTILINE)
-    text = re.sub(r"^!(llvm\.module\.flags|nvvm\.annotations) = .*", "", text, flags=re.MULTILINE)
-    text = re.sub(r"define (amdgpu|ptx)_kernel", "define internal", text).replace(" inreg", "")
-    if whole.target.is_amd:  # IREE's HIP driver passes no dynamic shared memory.
-        text, found = _SHARED_MEMORY.subn(f"internal addrspace(3) global [{shared_bytes} x i8] undef", text)
-        if shared_bytes and found != 1:
-            raise ValueError("its shared memory is declared in a way that specmgr does not know")
-    module = llvm.parse_assembly(text + _wrapper(whole, symbol), llvm.create_context())
-    module.verify()
-    return bytes(module.as_bitcode())
-
-
-def _kept_attributes(group: re.Match[str]) -> str:
-    kept = [word for word in ("convergent", "noinline") if f" {word} " in group[0]]
-    return f"attributes {group[1]} = {{ {' '.join(kept if 'noinline' in kept else [*kept, 'alwaysinline'])} nounwind }}"
-
-
-def _wrapper(whole: Graph, symbol: str) -> str:
-    """Print the function that IREE calls. Its offsets count elements."""
-    scalars = [*(f"i64 %{name}" for name in whole.sizes), *(f"i32 %{name}" for name in whole.constants)]
-    parameters, lines, pointers = [], [], []
-    for buffer in whole.buffers:
-        name = buffer.name
-        parameters.append(f"ptr %{name}.base, i64 %{name}.offset")
-        lines += [
-            f"%{name}.global = addrspacecast ptr %{name}.base to ptr addrspace(1)",
-            f"%{name}.bits = mul i64 %{name}.offset, {elements.bits(buffer.element)}",
-            f"%{name}.bytes = lshr i64 %{name}.bits, 3",
-            f"%{name} = getelementptr i8, ptr addrspace(1) %{name}.global, i64 %{name}.bytes",
-        ]
-        pointers.append(f"ptr addrspace(1) %{name}")
-    # Triton adds two pointers to scratch buffers, which these kernels do not use.
-    arguments = ", ".join([*pointers, *scalars, "ptr addrspace(1) null", "ptr addrspace(1) null"])
-    head = f"define void @{symbol}({', '.join([*parameters, *scalars])}) alwaysinline convergent nounwind {{"
-    return "\n".join(["", head, *lines, f"call void @{ENTRY}({arguments})", "ret void", "}\n"])

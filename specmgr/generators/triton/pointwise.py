@@ -14,7 +14,7 @@ from specmgr.generators.gpu_model import BASE_REGISTERS, GLOBAL_BYTES_PER_CYCLE,
 from specmgr.generators.triton.axes import Axes
 from specmgr.generators.triton.reductions import Reducer, reduced_size
 from specmgr.generators.triton.template import Setting, Usage, ceil_div, lengths
-from specmgr.generators.triton.traffic import shortfall
+from specmgr.generators.triton.traffic import shortfall, term_bytes
 from specmgr.generators.triton.writer import Kernel
 from specmgr.search.space import Choices
 
@@ -87,15 +87,15 @@ class Pointwise:
         runs = [columns, rows] if self._transposes else [columns]
         waste = sum(shortfall(run, each, size) for run in runs) / len(runs)
         moved = setting.moved_bytes / setting.count(self._sizes.values()) * rows * columns
-        terms = sum(setting.count([reduced_size(nest)]) for nest in self._nests)
+        terms = {nest: setting.count([reduced_size(nest)]) for nest in self._nests}
+        cached = rows * columns * sum(count * term_bytes(nest) for nest, count in terms.items())
         return Usage(
             workgroups=programs,
             threads=threads,
             registers=BASE_REGISTERS + 2 * each,
             shared_bytes=rows * columns * size if self._transposes else 0,
-            steps=1 + terms / 8,
-            busy_cycles=waste
-            * (moved / GLOBAL_BYTES_PER_CYCLE + terms * rows * columns * size / SHARED_BYTES_PER_CYCLE),
+            steps=1 + sum(terms.values()) / 16,
+            busy_cycles=waste * (moved / GLOBAL_BYTES_PER_CYCLE + cached / SHARED_BYTES_PER_CYCLE),
         )
 
     def _parts(self, count: int) -> list[list[Index]]:

@@ -111,11 +111,13 @@ class Reducer:
     def _finish(self, name: str, total: Value, start: Value) -> Value:
         """Reduce what the lanes of a row have gathered, and combine that with the result's initial value."""
         writer, combiner, text = self.writer, _COMBINERS[name], total.text
+        keeps_rows = bool(writer.tiles(total))
+        axis = "1" if keeps_rows else "None"
         if self._length and combiner.along_rows:
-            text = f"{combiner.along_rows}({text}, 1, keep_dims=True)"
+            text = f"{combiner.along_rows}({text}, {axis}, keep_dims={keeps_rows})"
         elif self._length:
             writer.helpers[name] = f"def {name}(a, b):\n    return {combiner.form.format('a', 'b')}"
-            text = f"tl.reduce({text}, 1, {name}, keep_dims=True)"
+            text = f"tl.reduce({text}, {axis}, {name}, keep_dims={keeps_rows})"
         if start.constant != combiner.identity:
             text = combiner.form.format(text, cast(start, total.element).text)
         return cast(writer.let(text, total.element, total, start), start.element)

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from specmgr.core.graph import Graph, InexpressibleError, Store
 from specmgr.core.index import Index, unflattened, volume
 from specmgr.core.records import Knobs, tiles
-from specmgr.generators.gpu_model import BASE_REGISTERS, GLOBAL_BYTES_PER_CYCLE
+from specmgr.generators.gpu_model import BASE_REGISTERS, GLOBAL_BYTES_PER_CYCLE, SHARED_BYTES_PER_CYCLE
 from specmgr.generators.triton.axes import Axes, Axis
 from specmgr.generators.triton.reductions import Reducer, reduced_size
 from specmgr.generators.triton.template import Setting, Usage, ceil_div, lengths, number
-from specmgr.generators.triton.traffic import waste
+from specmgr.generators.triton.traffic import term_bytes, waste
 from specmgr.generators.triton.writer import Kernel
 from specmgr.search.space import Choices
 
@@ -84,13 +84,15 @@ class Rows:
         moved = setting.moved_bytes / programs * waste(first, runs, rows * length / threads)
         rereading = 1 if is_persistent else math.sqrt(len(passes))
         combining = len(self._nests) * _SHUFFLE_CYCLES * number(knobs, "warps")
+        # Even what comes from the cache is read again for each row, as a matrix is by each of several vectors.
+        cached = sum(map(term_bytes, self._nests)) * rows * max(steps) * length / SHARED_BYTES_PER_CYCLE
         return Usage(
             workgroups=programs,
             threads=threads,
             registers=BASE_REGISTERS + 2 * rows * length / threads,
             shared_bytes=0,
             steps=1 if is_persistent else sum(steps),
-            busy_cycles=moved * rereading * math.sqrt(padding) / GLOBAL_BYTES_PER_CYCLE + combining,
+            busy_cycles=moved * rereading * math.sqrt(padding) / GLOBAL_BYTES_PER_CYCLE + cached + combining,
         )
 
     def _passes(self, setting: Setting) -> list[int]:

@@ -1,13 +1,12 @@
 """Print the rule that puts a compiled kernel in the place of a dispatch's ops."""
 
-from specmgr.core.records import Knobs
 import textwrap
 from collections.abc import Iterator
 from typing import Any
 
 from specmgr.core.graph import Graph
 from specmgr.core.index import Index
-from specmgr.core.records import Config
+from specmgr.core.records import Config, Knobs
 from specmgr.generators.base import Action
 from specmgr.generators.triton.compile import Compiled
 from specmgr.generators.triton.template import number
@@ -22,7 +21,6 @@ from specmgr.iree.target.attributes import target_checks
 from specmgr.specs.write import PARAM, sequence
 
 _CONFIG = "triton_config"
-_SPLIT = "fail_on_payload_too_small = false overflow_result = 1"
 _ON_OP, _ANY_VALUE = f"({ANY_OP}) -> {ANY_OP}", "!transform.any_value"
 
 
@@ -121,9 +119,10 @@ def _replacing(call: str, whole: Graph, compiled: Compiled) -> Iterator[str]:
     yield found("stores", STORE)
     yield f"%stored = transform.get_operand %stores[0] : ({ANY_OP}) -> {_ANY_VALUE}"
     yield f"%computing = transform.structured.match interface{{TilingInterface}} in %function : {_ON_OP}"
-    yield f"%first, %others = transform.split_handle %computing {_SPLIT} : ({ANY_OP}) -> ({ANY_OP}, {ANY_OP})"
+    handles = ", ".join([ANY_OP] * whole.compute_ops)
+    yield f"%each:{whole.compute_ops} = transform.split_handle %computing : ({ANY_OP}) -> ({handles})"
     yield f"%call = transform.util.lookup_nearest_symbol_from_self @{call} : {ANY_OP}"
-    yield "transform.util.cast_and_call inline_call %call(%inputs) -> %stored before %first"
+    yield "transform.util.cast_and_call inline_call %call(%inputs) -> %stored before %each#0"
     yield f"    : ({ANY_OP}, {_ANY_VALUE}, {_ANY_VALUE}, {ANY_OP}) -> ()"
 
 

@@ -4,10 +4,10 @@ A line goes into the outermost loop that has all that it depends on, and a line 
 So a kernel can ask for any value anywhere.
 """
 
-import re
 import contextlib
 import itertools
 import math
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field

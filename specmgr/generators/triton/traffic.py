@@ -24,3 +24,9 @@ def shortfall(run: int, per_thread: float, element_bytes: float) -> float:
     """Return that factor for one tensor, of which a tile has runs of this many contiguous elements."""
     scattered = max(_SECTOR_BYTES / (run * element_bytes), 1)
     return float(scattered * max(_VECTOR_BYTES / (min(run, per_thread) * element_bytes), 1) ** 0.25)
+
+
+def term_bytes(nest: Nest) -> float:
+    """Return how much a reduction reads for one term."""
+    varying = (one for one in range(nest.inputs) if nest.loops_of(one) & set(nest.reductions))
+    return sum(elements.bits(nest.operands[one].element) for one in varying) / 8

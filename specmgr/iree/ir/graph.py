@@ -24,6 +24,7 @@ from specmgr.iree.ir.mlir import (
     top_level_ops,
     walk,
 )
+from specmgr.iree.ir.ops import compute_ops
 from specmgr.iree.release import ASSUMPTION, ONLINE_ATTENTION
 
 SUBSPAN, PUSH_CONSTANT = "hal.interface.binding.subspan", "hal.interface.constant.load"
@@ -80,6 +81,7 @@ class _Reader:
             sizes=self._sizes,
             constants=tuple(self._constants) if self._uses_constants else (),
             rounds=bool(find_ops(self._function, *_ROUNDING)),
+            compute_ops=len(compute_ops(self._function)),
             target=target,
             text=op_text(self._function.parent).rstrip(),
         )
@@ -277,7 +279,7 @@ def _element(name: str) -> str:
 
 def _splat_value(value: Any) -> float:
     if not (isinstance(value, ir.DenseElementsAttr) and value.is_splat):
-        raise InexpressibleError("it has a table of constants")
+        raise InexpressibleError("IREE has inlined a small weight into it, which would end up in the spec")
     number: float = value.get_splat_value().value
     return number
 

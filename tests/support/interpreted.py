@@ -1,0 +1,135 @@
+"""Run generated kernels in Triton's interpreter, and compare them with IREE's code for the CPU."""
+
+import contextlib
+from dataclasses import replace
+
+import numpy as np
+
+from specmgr.core import elements, numerics
+from specmgr.core.records import DEFAULT
+from specmgr.core.worker import Worker
+from specmgr.devices import open_device
+from specmgr.devices.base import host_bytes
+from specmgr.generators.rules import Candidate
+from specmgr.generators.triton import write_kernel
+from specmgr.generators.triton.compile import load_kernel
+from specmgr.iree.compiler import Compiler
+from specmgr.iree.ir.executables import retarget
+from specmgr.measure.buffers import Buffers
+from specmgr.measure.builder import compile_candidate
+from specmgr.measure.reference.dispatches import cpu_flags
+
+TORCH_TYPES = {
+    **{"f32": "float32", "f16": "float16", "bf16": "bfloat16", "f8E4M3FN": "float8_e4m3fn"},
+    **{"i4": "int8", "i8": "int8", "i16": "int16", "i32": "int32", "i64": "int64"},
+}
+
+
+def interpreter():
+    """Start a worker for `mismatches`. Triton decides on its interpreter as it is imported."""
+    return Worker(Compiler, cpu_flags(()), environment={"TRITON_INTERPRET": "1"})
+
+
+def mismatches(compiler, dispatch, points, edit=None):
+    """Say how the kernel of each point differs from the CPU, at each launch. `edit` is an old and a new text."""
+    on_cpu = replace(dispatch, module=retarget(compiler, dispatch.module))
+    artifact = compile_candidate(compiler, Candidate(on_cpu, DEFAULT), "cpu", "", verify=False)
+    found = []
+    for index in range(len(dispatch.launches) - dispatch.extremes):
+        with (
+            contextlib.closing(open_device("cpu", 0, flushes=False)) as device,
+            contextlib.closing(Buffers(device, dispatch, index)) as buffers,
+            buffers.load(artifact) as default,
+        ):
+            buffers.fill_inputs()
+            buffers.reset_outputs()
+            default()
+            buffers.expect(default)
+            places = [host_bytes(buffers._address(one), one.size_bytes) for one in buffers.launch.tensors]
+            for knobs in points:
+                buffers.reset_outputs()
+                kernel = write_kernel(dispatch, knobs)
+                _launch(
+                    dispatch,
+                    buffers.launch,
+                    replace(kernel, text=kernel.text.replace(*edit or ("", ""))),
+                    places,
+                )
+                if mismatch := buffers.mismatch():
+                    found.append(f"{knobs} at {buffers.launch.workload}: {mismatch}")
+    return found
+
+
+def outputs(compiler, dispatch, knobs, inputs):
+    """Run a kernel on these arrays, and return what it writes."""
+    launch, given = dispatch.launches[0], iter(inputs)
+    places = [
+        np.full(one.size_bytes, numerics.POISON, np.uint8)
+        if one.written
+        else next(given).reshape(-1).view(np.uint8)
+        for one in launch.tensors
+    ]
+    _launch(dispatch, launch, write_kernel(dispatch, knobs), places)
+    pairs = zip(launch.tensors, places, strict=True)
+    return [place.view(elements.dtype(one.element)) for one, place in pairs if one.written]
+
+
+def _launch(dispatch, launch, kernel, places):
+    import torch
+
+    graph = dispatch.graph
+    sizes = {name: launch.workload[place] for name, (place, _) in graph.sizes.items()}
+    assert all(sizes[name] % multiple == 0 for name, (_, multiple) in graph.sizes.items())
+    for buffer, tensor in zip(graph.buffers, launch.tensors, strict=True):
+        assert tensor.offset % buffer.alignment_bytes == 0
+    tensors = [
+        torch.from_numpy(place).view(getattr(torch, TORCH_TYPES[buffer.element]))
+        for buffer, place in zip(graph.buffers, places, strict=True)
+    ]
+    constants = [int(np.uint32(own).view(np.int32)) for own in launch.constants] if graph.constants else []
+    with _strict_interpreter(places), np.errstate(all="ignore"):
+        grid = (kernel.programs.where(sizes).constant,)
+        load_kernel(kernel.text)[grid](*tensors, *sizes.values(), *constants)
+
+
+@contextlib.contextmanager
+def _strict_interpreter(places):
+    """Make the interpreter refuse an access outside the tensors, and treat bf16 as a GPU does."""
+    from unittest import mock
+
+    import ml_dtypes
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    def checked(name, mask_place):
+        def access(self, pointers, *others, **options):
+            used = pointers.data[np.broadcast_to(others[mask_place].data, pointers.data.shape)]
+            within = (
+                ((used >= one.ctypes.data) & (used < one.ctypes.data + one.size)).all() for one in places
+            )
+            assert any(within), f"{name} goes out of bounds"
+            return original(self, pointers, *others, **options)
+
+        original = getattr(InterpreterBuilder, name)
+        return mock.patch.object(InterpreterBuilder, name, access)
+
+    def widened(handle):
+        if handle.dtype.scalar != tl.bfloat16:
+            return handle
+        return TensorHandle(handle.data.view(ml_dtypes.bfloat16).astype(np.float32), tl.float32)
+
+    def dot(self, a, b, *others):
+        return plain_dot(self, widened(a), widened(b), *others)
+
+    def cast(self, value, wanted):
+        if wanted.scalar == tl.bfloat16:
+            return TensorHandle(value.data.astype(ml_dtypes.bfloat16).view(np.uint16), tl.bfloat16)
+        return plain_cast(self, widened(value), wanted)
+
+    plain_dot, plain_cast = InterpreterBuilder.create_dot, InterpreterBuilder.cast_impl
+    with (
+        checked("create_masked_load", 0),
+        checked("create_masked_store", 1),
+        mock.patch.multiple(InterpreterBuilder, create_dot=dot, cast_impl=cast),
+    ):
+        yield
