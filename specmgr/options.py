@@ -70,6 +70,8 @@ class Options(ModelOptions):
     """The only values to try of some knobs, as `waves_per_eu=2,4`."""
     max_spill_words: int = 32
     flush_denormals: bool = False
+    triton: bool = True
+    """Whether to try Triton kernels too, where Triton is installed and the target is a GPU."""
     db: StrPath | None = None
     fresh: bool = False
     dry_run: bool = False

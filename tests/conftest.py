@@ -14,7 +14,7 @@ from specmgr.tuning.run import open_run
 
 from support.doubles import build_library
 from support.models import write
-from support.paths import NO_REFERENCE, ROOT
+from support.paths import NO_REFERENCE, NO_TRITON, ROOT
 
 
 def pytest_collection_modifyitems(items):
@@ -35,6 +35,14 @@ def shared():
 @pytest.fixture(autouse=True)
 def private_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
+@pytest.fixture(autouse=True)
+def triton_only_on_request(request, monkeypatch):
+    """Most tests are about IREE's own configs, so only those that are marked `triton` can import it."""
+    if not request.node.get_closest_marker("triton"):
+        monkeypatch.setitem(sys.modules, "triton", None)
+        monkeypatch.setenv("PYTHONPATH", str(NO_TRITON), prepend=":")
 
 
 @pytest.fixture

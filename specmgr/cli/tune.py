@@ -78,6 +78,9 @@ def tune(
     flush_denormals: Annotated[
         bool, Option("--flush-denormals", help="Also try flushing f32 denormals, which changes results.")
     ] = False,
+    no_triton: Annotated[
+        bool, Option("--no-triton", help="Try only IREE's own configs, so that the spec carries no code.")
+    ] = False,
     devices: Annotated[
         str | None, Option(metavar="LIST", help="GPUs to use, as 0,1,2 or all. [default: 0; with --ray, all]")
     ] = None,
@@ -143,6 +146,7 @@ def tune(
         trust=trust,
         max_spill_words=max_spill,
         flush_denormals=flush_denormals,
+        triton=not no_triton,
         devices=_device_list(devices),
         jobs=jobs,
         ray=ray,

@@ -156,7 +156,7 @@ def _repaired_tasks(context: TuneContext, lowering: Lowering, warnings: list[str
     """Repair the defaults that are known to be wrong, which would make every spec that is right look wrong."""
     if not any(is_miscompiled(dispatch, context.chip, dispatch.default) for dispatch in lowering.dispatches):
         return []
-    tasks = make_plan(lowering.dispatches, context.chip, (), flush_denormals=False).tasks
+    tasks = make_plan(lowering.dispatches, context.chip, (), flush_denormals=False, triton=False).tasks
     repaired = [own for task in tasks if (own := with_known_repair(task, context.chip)).baseline.is_repair]
     if names := [member.name for task in repaired for member in task.members]:
         warnings.append(

@@ -110,9 +110,9 @@ def visible_devices(backend: Backend) -> list[DeviceInfo]:
 
 def runs_on(chip: "Chip", device: DeviceInfo) -> bool:
     """Whether a device of the chip's back end runs its code. NVIDIA's run that of older chips, and AMD's do not."""
-    if chip.backend == "cuda":
-        return int(chip.arch[3:]) <= int(device.arch[3:])  # Both are like sm_80.
-    return chip.backend == "cpu" or chip.arch == device.arch
+    if chip.backend == "cuda" and not chip.arch.endswith("a"):  # Code for sm_90a runs on sm_90 alone.
+        return int(chip.arch[3:]) <= int(device.arch[3:])
+    return chip.backend == "cpu" or device.arch in (chip.arch, chip.arch.removesuffix("a"))
 
 
 def _probe(backends: Sequence[Backend]) -> tuple[Backend, list[DeviceInfo]]:

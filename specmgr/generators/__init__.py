@@ -21,3 +21,8 @@ def why_untunable(dispatch: Dispatch, chip: Chip) -> str | None:
         return dispatch.skip_reason
     refusals = [generator.refusal(dispatch, chip) for generator in GENERATORS.values()]
     return refusals[0] if all(refusals) else None
+
+
+def version_of(name: str) -> str:
+    """Return a generator's version, or a blank for one that is not here. Asking Triton for its own imports it."""
+    return GENERATORS[name].version if name in GENERATORS else ""

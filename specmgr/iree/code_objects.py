@@ -82,6 +82,10 @@ def _assemble_ptx(ptx: bytes, arch: str, kernel: Kernel) -> tuple[bytes, Resourc
 
     nvJitLink would save a process, but it makes relocatable code, which runs up to 5% off the driver's.
     """
+    if exclusive := re.search(
+        rb"^\.target (sm_\d+a)", ptx, re.MULTILINE
+    ):  # Such code is for that chip alone.
+        arch = exclusive[1].decode()
     with tempfile.TemporaryDirectory(prefix="specmgr-") as folder:
         source, cubin = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
         source.write_bytes(ptx)

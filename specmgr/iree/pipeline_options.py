@@ -1,5 +1,6 @@
 """The options of IREE's pass pipeline that `tune --pipeline` chooses among. To add one, add a row to `OPTIONS`."""
 
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -7,6 +8,7 @@ from specmgr.core.ops import Kind
 from specmgr.core.records import Backend, Dispatch, Flags
 from specmgr.iree import release
 from specmgr.iree.flags import (
+    DEVICE_FLAG,
     codegen_flags,
     named_values,
     options_among,
@@ -40,6 +42,8 @@ class PipelineOption:
     """For an option that acts after the dispatches are made, which of them it can change, if not all."""
     split: Split | None = None
     range_spec: str | None = field(default=None, repr=False)
+    for_triton: bool = False
+    """Whether it helps only Triton's kernels."""
     since: str = ""
     """The first release of IREE that has it, unless every supported one does."""
 
@@ -152,6 +156,14 @@ OPTIONS: Sequence[PipelineOption] = (
         (f"{_FUSION}enable-fuse-padding-into-linalg-producer-ops",),
         kinds=_CONV,
     ),
+    # A dispatch into which IREE has inlined a small weight, such as a bias, can get no kernel from Triton.
+    PipelineOption(
+        "separate-constants",
+        ("--iree-flow-inline-constants-max-byte-length=0",),
+        backends=_GPU,
+        major=True,
+        for_triton=True,
+    ),
     PipelineOption("strip-assertions", (release.STRIP_ASSERTIONS_FLAG,), risk="drops the model's assertions"),
     PipelineOption(
         "reassociate-sums",
@@ -188,6 +200,8 @@ OPTIONS: Sequence[PipelineOption] = (
     ),
 )
 
+_HOPPER = {"arch": '"sm_90a"', "features": '"+ptx83"', "max_workgroup_memory_bytes": 227 << 10}
+
 RISKS: Mapping[str, str] = {option.name: option.risk for option in OPTIONS if option.risk}
 
 # The options that each optimization level adds to those of the one below.
@@ -214,6 +228,16 @@ def available_options(
         if settled.isdisjoint(name for name, _ in named_values(option.flags))
         if not (option.passes and option.passes in passes_in(fixed))
     ]
+
+
+def hopper_option(target_attribute: str) -> PipelineOption:
+    """Return the option that compiles for Hopper's own instructions, given the target attribute of an older chip.
+
+    IREE has no name for that chip, but it takes a whole target as an attribute. Its own kernels stay as they are.
+    """
+    for key, value in _HOPPER.items():
+        target_attribute = re.sub(rf"\b{key} = [^,]+", f"{key} = {value}", target_attribute)
+    return PipelineOption("sm_90a", (f'{DEVICE_FLAG}=#hal.device.target<"cuda", [{target_attribute}]>',))
 
 
 def flags_of(options: Sequence[PipelineOption], fixed: Flags = ()) -> Flags:

@@ -36,7 +36,8 @@ class LocalBuilder:
         self.host = socket.gethostname()
         self._settings = settings
         self._workers: dict[Flags, Worker[Compiler]] = {}
-        self._settled_bytes = 0
+        self._settled_bytes: dict[str, int] = {}
+        """A worker's memory after the first candidate of each generator, which may load a large library."""
         self._paused = self._closed = False
 
     def start(self) -> None:
@@ -69,8 +70,9 @@ class LocalBuilder:
         if isinstance(result, Failure):
             require_temporary_space()
         elapsed_s, used = worker.last_call_s, worker.memory_bytes()
-        self._settled_bytes = self._settled_bytes or used
-        if used > self._settled_bytes + _RECYCLE_GROWTH_BYTES:
+        if used:
+            self._settled_bytes.setdefault(candidate.config.generator, used)
+        if used > max(self._settled_bytes.values(), default=0) + _RECYCLE_GROWTH_BYTES:
             worker.kill()
         return result, elapsed_s
 

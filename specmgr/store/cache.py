@@ -27,7 +27,7 @@ from specmgr.core.records import (
     knobs_from_json,
 )
 from specmgr.core.stats import USUAL_NOISE
-from specmgr.generators import GENERATORS
+from specmgr.generators import GENERATORS, version_of
 from specmgr.iree.code_objects import assembler_version
 from specmgr.iree.flags import codegen_flags, named_values
 from specmgr.iree.release import COMPILER_VERSION
@@ -164,11 +164,11 @@ class TrialCache:
     def _stored(self, dispatch: Dispatch) -> list[StoredTrial]:
         keys = (self._format_1_keys(dispatch)[0], self.keys(dispatch)[0])
         stored = (found for key in keys for found in self._store.trials(key, dispatch.id))
-        versions = {(name, generator.version) for name, generator in GENERATORS.items()}
         usable = [
             found
             for found in stored
-            if (found.trial.config.generator, found.generator_version) in versions
+            if found.trial.config.generator in GENERATORS
+            if found.generator_version == version_of(found.trial.config.generator)
             if not self._options.fresh or found.run == self._run
         ]
         return usable and calibrated(usable, self._store.confirmed(keys))

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from specmgr.core.calls import Call
 from specmgr.core.records import Flags, Trial
-from specmgr.generators import GENERATORS
+from specmgr.generators import version_of
 from specmgr.generators.rules import Candidate
 from specmgr.model.extract import Lowering
 from specmgr.results import ModelResult, SizeResult, TuneResult, VariantResult
@@ -41,7 +41,7 @@ class RunLog:
     def record(self, trials: Sequence[Trial]) -> None:
         if trials:
             keyed = [(*self.keys[trial.dispatch], trial) for trial in trials]
-            versions = {name: generator.version for name, generator in GENERATORS.items()}
+            versions = {name: version_of(name) for name in {trial.config.generator for trial in trials}}
             self.store.add(self.run, time.monotonic() - self.started, keyed, versions)
 
     def record_winners(self, winners: Sequence[Winner]) -> None:

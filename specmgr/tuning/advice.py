@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from specmgr.core.ops import Op
 from specmgr.core.records import DEFAULT, Dispatch, Status
 from specmgr.core.stats import USUAL_NOISE
+from specmgr.generators import triton
 from specmgr.iree.quirks.miscompiles import is_miscompiled
 from specmgr.iree.release import IM2COL_FLAG, SPLIT_REDUCTION_FLAG, STRIP_ASSERTIONS_FLAG
 from specmgr.iree.target import Chip
@@ -220,6 +221,10 @@ _CANNOT_TELL = (
     "Run again, on a quieter machine or with a larger --budget, since this run cannot tell whether the model is "
     "faster"
 )
+_INSTALL_TRITON = (
+    "Install specmgr with its extra `triton`, and run again. The spec can then carry generated kernels, which are "
+    "often much faster than IREE's own"
+)
 _MEND = "Make the model work first, since it fails even untuned"
 
 _SEARCH_GOES_ON = "The search goes on from the stored trials"
@@ -273,6 +278,9 @@ def _steps(
             _above_floors_us(left_out),
             f"Run again without {option}, to tune the dispatches that it left out",
         )
+    expressible = [state for state in searched if not triton.why_inexpressible(state.task.representative)]
+    if options.triton and expressible and not triton.installed():
+        yield above_us(expressible), _INSTALL_TRITON
     noisy = (state for state in searched if (race := final.confirmations.get(state.task)) and race.unsettled)
     yield above_us(noisy), "Run again, on a quieter machine if you can, since timing noise hid a likely gain"
     for status, option in _LIMITS.items():

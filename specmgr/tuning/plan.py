@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from specmgr.core.errors import InputError, printable
-from specmgr.core.records import Dispatch
+from specmgr.core.records import TRITON, Dispatch
 from specmgr.generators import GENERATORS, why_untunable
 from specmgr.iree.quirks.miscompiles import is_miscompiled
 from specmgr.iree.target import Chip
@@ -54,19 +54,20 @@ def make_plan(
     only: Sequence[str],
     flush_denormals: bool,
     knobs: Sequence[str] = (),
+    triton: bool = True,
 ) -> Plan:
     for pattern in only:
         if not any(_is_selected(dispatch, [pattern]) for dispatch in dispatches):
             raise InputError(f"--only '{pattern}' matches no dispatch's name or kind; --dry-run lists them")
     matched, unmatched = match_dispatches(dispatches, chip)
-    plan = plan_tasks(matched, chip, only, flush_denormals, knobs)
+    plan = plan_tasks(matched, chip, only, flush_denormals, knobs, triton)
     return replace(plan, skipped={**unmatched, **plan.skipped})
 
 
 def check_knobs(dispatches: Sequence[Dispatch], chip: Chip, options: Options) -> None:
     """Refuse a `--knob` that would narrow nothing, or leave nothing."""
     if knobs := KnobFilter(options.knobs):
-        tasks = make_plan(dispatches, chip, options.only, options.flush_denormals).tasks
+        tasks = make_plan(dispatches, chip, options.only, options.flush_denormals, (), options.triton).tasks
         knobs.check([space for task in tasks if task.searched for space in task.spaces.values()])
 
 
@@ -78,6 +79,9 @@ def match_dispatches(dispatches: Sequence[Dispatch], chip: Chip) -> tuple[Matche
     # Nor will it if only some of its dispatches transpose the result, since those need other tiles.
     transposing = {Matcher.for_op(d.op) for d in dispatches if _transposes_result(d)}
     ambiguous |= transposing & {Matcher.for_op(d.op) for d in dispatches if not _transposes_result(d)}
+    # Nor if only some of them have a graph, since all members of a task need the same generators.
+    graphless = {Matcher.for_op(d.op) for d in dispatches if isinstance(d.graph, str)}
+    ambiguous |= graphless & {Matcher.for_op(d.op) for d in dispatches if not isinstance(d.graph, str)}
     skipped: dict[str, str] = {}
     matched: dict[Matcher, list[Dispatch]] = defaultdict(list)
     for dispatch in dispatches:
@@ -95,7 +99,12 @@ def match_dispatches(dispatches: Sequence[Dispatch], chip: Chip) -> tuple[Matche
 
 
 def plan_tasks(
-    matched: Matched, chip: Chip, only: Sequence[str], flush_denormals: bool, knobs: Sequence[str] = ()
+    matched: Matched,
+    chip: Chip,
+    only: Sequence[str],
+    flush_denormals: bool,
+    knobs: Sequence[str],
+    triton: bool,
 ) -> Plan:
     tasks, repairs, skipped = [], [], dict[str, str]()
     for matcher, members in matched.items():
@@ -110,7 +119,7 @@ def plan_tasks(
             reason = Skip.NOT_IN_A_RUN
         elif not (selected or distrusted):
             reason = Skip.BY_ONLY
-        elif not (whole := _spaces(representative, chip, flush_denormals)):
+        elif not (whole := _spaces(representative, chip, flush_denormals, triton)):
             reason = Skip.NO_CONFIG
         else:
             narrowed = {name: KnobFilter(knobs).narrow(space) for name, space in whole.items()}
@@ -123,13 +132,14 @@ def plan_tasks(
                 continue
             reason = Skip.BY_KNOB
         skipped |= {member.id: reason for member in members}
-        if distrusted and (spaces := _spaces(representative, chip, flush_denormals)):
+        if distrusted and (spaces := _spaces(representative, chip, flush_denormals, triton)):
             repairs.append(with_known_repair(Task(tuple(members), matcher, spaces, searched=False), chip))
     return Plan(tuple(tasks), skipped, tuple(repairs))
 
 
-def _spaces(dispatch: Dispatch, chip: Chip, flush_denormals: bool) -> dict[str, Space]:
-    willing = (generator for generator in GENERATORS.values() if not generator.refusal(dispatch, chip))
+def _spaces(dispatch: Dispatch, chip: Chip, flush_denormals: bool, triton: bool) -> dict[str, Space]:
+    allowed = (generator for name, generator in GENERATORS.items() if triton or name != TRITON)
+    willing = (generator for generator in allowed if not generator.refusal(dispatch, chip))
     spaces = {generator.name: generator.space(dispatch, chip, flush_denormals) for generator in willing}
     return {name: space for name, space in spaces.items() if space.tilings}
 

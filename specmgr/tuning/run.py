@@ -225,7 +225,12 @@ def _prepare(run: Run, chosen: ChosenOptions, plan: Plan | None) -> Tuning:
     lowering = compiler.lowering
     refuse_embedded_spec(context, lowering)
     plan = plan or make_plan(
-        lowering.dispatches, context.chip, options.only, options.flush_denormals, options.knobs
+        lowering.dispatches,
+        context.chip,
+        options.only,
+        options.flush_denormals,
+        options.knobs,
+        options.triton,
     )
     context.check_memory(member for task in plan.tasks for member in task.runnable)
     run.warnings += unused_file_warnings(lowering, context.parameter_keys)

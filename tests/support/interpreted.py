@@ -1,6 +1,7 @@
 """Run generated kernels in Triton's interpreter, and compare them with IREE's code for the CPU."""
 
 import contextlib
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -14,7 +15,9 @@ from specmgr.generators.rules import Candidate
 from specmgr.generators.triton import write_kernel
 from specmgr.generators.triton.compile import load_kernel
 from specmgr.iree.compiler import Compiler
-from specmgr.iree.ir.executables import retarget
+from specmgr.iree.ir.executables import interpret, retarget
+from specmgr.iree.ir.graph import SUBSPAN
+from specmgr.iree.ir.mlir import find_ops, operand_group
 from specmgr.measure.buffers import Buffers
 from specmgr.measure.builder import compile_candidate
 from specmgr.measure.reference.dispatches import cpu_flags
@@ -45,7 +48,8 @@ def mismatches(compiler, dispatch, points, edit=None):
             buffers.reset_outputs()
             default()
             buffers.expect(default)
-            places = [host_bytes(buffers._address(one), one.size_bytes) for one in buffers.launch.tensors]
+            parts = _parts(compiler, dispatch, buffers.launch)
+            places = [host_bytes(buffers._buffers[binding] + start, size) for binding, start, size in parts]
             for knobs in points:
                 buffers.reset_outputs()
                 kernel = write_kernel(dispatch, knobs)
@@ -74,14 +78,23 @@ def outputs(compiler, dispatch, knobs, inputs):
     return [place.view(elements.dtype(one.element)) for one, place in pairs if one.written]
 
 
+def _parts(compiler, dispatch, launch):
+    """Yield the binding, the offset and the size of each of a graph's buffers."""
+    [function] = find_ops(module := compiler.parse(dispatch.graph.text), "func.func")
+    values = interpret(function, launch.constants)
+    for buffer, op in zip(dispatch.graph.buffers, find_ops(module, SUBSPAN), strict=True):
+        offset = sum(values.known[own] for own in operand_group(op, 0))
+        assert offset % buffer.alignment_bytes == 0
+        size = elements.size_bytes(buffer.element, math.prod(values.shape(op.result)))
+        yield op.attributes["binding"].value, offset, size
+
+
 def _launch(dispatch, launch, kernel, places):
     import torch
 
     graph = dispatch.graph
     sizes = {name: launch.workload[place] for name, (place, _) in graph.sizes.items()}
     assert all(sizes[name] % multiple == 0 for name, (_, multiple) in graph.sizes.items())
-    for buffer, tensor in zip(graph.buffers, launch.tensors, strict=True):
-        assert tensor.offset % buffer.alignment_bytes == 0
     tensors = [
         torch.from_numpy(place).view(getattr(torch, TORCH_TYPES[buffer.element]))
         for buffer, place in zip(graph.buffers, places, strict=True)

@@ -12,3 +12,5 @@ PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob
 
 NO_REFERENCE = ROOT / "tests/doubles/no_reference"
 """With this on `PYTHONPATH`, the command `specmgr` compares a model with no reference."""
+NO_TRITON = ROOT / "tests/doubles/no_triton"
+"""With this on `PYTHONPATH`, Triton cannot be imported."""

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +57,8 @@ class TritonKernels:
     def space(self, dispatch: Dispatch, chip: Chip, flush_denormals: bool) -> Space:
         whole = dispatch.graph
         assert isinstance(whole, Graph)
+        if whole.target.arch != chip.arch:  # An option has changed the target.
+            chip = replace(chip, shared_memory_bytes=whole.target.shared_memory_bytes)
         known = dict(enumerate(dispatch.workload))
         sizes = {name: known.get(place, ASSUMED_SIZES[0]) for name, (place, _) in whole.sizes.items()}
         setting, templates = Setting(whole, chip, sizes), _templates(whole)[0]

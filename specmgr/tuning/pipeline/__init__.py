@@ -5,9 +5,11 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from specmgr.core.errors import InputError
+from specmgr.core.graph import Graph
 from specmgr.core.stats import KERNEL_MARGIN
+from specmgr.generators import triton
 from specmgr.generators.gpu_model import compute_units
-from specmgr.iree.pipeline_options import PipelineOption, available_options, flags_of
+from specmgr.iree.pipeline_options import PipelineOption, available_options, flags_of, hopper_option
 from specmgr.results import OptionResult, PipelineResult, VariantResult, VariantStatus
 from specmgr.specs.build import Build
 from specmgr.specs.spec import Stage
@@ -28,7 +30,9 @@ def choose_options(run: Run) -> ChosenOptions:
     """Search the sets of options or, in a run that times nothing, only list those that differ."""
     context, variants = run.context, Variants(run)
     kinds = None if variants.own.dispatches is None else {dispatch.kind for dispatch in variants.own.called}
-    moves = Moves(available_options(context.target.backend, kinds, context.flags, run.options.allow))
+    available = available_options(context.target.backend, kinds, context.flags, run.options.allow)
+    uses_triton = run.options.triton and context.target.backend != "cpu" and triton.installed()
+    moves = Moves([option for option in available if uses_triton or not option.for_triton])
     if variants.own.dispatches is None:
         variants.first = _any_that_lowers(run, variants, moves)
     compiler = context.lower(variants.first.build)
@@ -36,9 +40,23 @@ def choose_options(run: Run) -> ChosenOptions:
     check_knobs(compiler.lowering.dispatches, context.chip, run.options)
     run.proof.start(compiler.lowering)
     run.proof.wait_for_quiet()
+    if uses_triton:
+        _use_hopper(run, variants)
     if Stage.SPLIT not in context.own.specs:  # IREE takes only one preprocessing spec.
         moves.available += split_options(compiler.splittable_ops(context.source), compute_units(context.chip))
     return (_search if context.device else _list)(run, variants, moves)
+
+
+def _use_hopper(run: Run, variants: Variants) -> None:
+    """On Hopper, compile every variant with options for that chip itself, where Triton's matmuls are far faster.
+
+    Searching for this option as for the others would mean tuning every kernel twice.
+    """
+    device, graphs = run.context.device, (dispatch.graph for dispatch in variants.own.called)
+    target = next((graph.target for graph in graphs if isinstance(graph, Graph)), None)
+    if device and device.arch == "sm_90" and target and target.arch != "sm_90a":
+        variants.lower([alone := variants.get([hopper_option(target.attribute)])], run.deadline.unlimited())
+        variants.common = frozenset(() if alone.failure else alone.options)
 
 
 def _any_that_lowers(run: Run, variants: Variants, moves: Moves) -> Variant:
@@ -61,7 +79,8 @@ def _search(run: Run, variants: Variants, moves: Moves) -> ChosenOptions:
         deadline = deadline.share(run.policy.other_options)
     halving = Halving(variants, moves, pool, models, deadline, context.target.backend, run.policy)
     checks.own_faults_only = context.target.backend == "cpu"  # There, a repair can take minutes.
-    if winner := halving.choose([moves.among(run.destination.added_flags(one)) for one in run.earlier.saved]):
+    earlier = (moves.among(run.destination.added_flags(one)) for one in run.earlier.saved)
+    if winner := halving.choose([variants.common, *earlier]):
         winner, range_reason = Specializer(run, variants, pool, models).choose(winner)
     checks.own_faults_only = False
     chosen, times = winner or first, pool.times(variants.all)

@@ -70,6 +70,8 @@ class Variants:
         self._run, self._context = run, run.context
         self._by_options: dict[frozenset[PipelineOption], Variant] = {}
         self._by_dispatches: dict[Hashable, Variant] = {}
+        self.common: OptionSet = frozenset()
+        """The options that every variant has but the one with none."""
         self.own = self.get(())
         """The one with no options."""
         self.take(self.own, lambda: run.context.lower(self.own.build))
@@ -81,7 +83,8 @@ class Variants:
         return list(self._by_options.values())
 
     def get(self, options: Iterable[PipelineOption]) -> Variant:
-        if (key := frozenset(options)) not in self._by_options:
+        key = frozenset(options)
+        if (key := key | self.common if key else key) not in self._by_options:
             ordered = sorted(
                 key, key=lambda one: (OPTIONS.index(one) if one in OPTIONS else len(OPTIONS), one.name)
             )
