@@ -4,9 +4,10 @@ BIN := $(VENV)/bin
 # Only `make test-all` needs these. iree-turbine is for the tests that compare `--commands` with its BOO.
 TORCH := torch==2.13.0 iree-turbine==3.9.0
 OLDEST_IREE := 3.13.0
+OLDEST_TRITON := 3.6.0
 OLDEST := .venv-oldest
 # These run on the oldest IREE, after the quick tests. They compile each kind of dispatch, and run each command.
-OLDEST_TESTS := tests/slow/test_compile_matrix.py tests/slow/test_lit.py \
+OLDEST_TESTS := tests/slow/test_compile_matrix.py tests/slow/test_lit.py tests/slow/test_triton_code.py \
   tests/integration/test_runs.py::test_the_cpu_runs_every_kind_with_real_and_synthetic_weights \
   tests/integration/test_runs.py::test_names_from_the_model_stay_text_in_the_spec \
   tests/slow/test_tune.py::test_a_model_gets_a_spec_that_stock_iree_applies \
@@ -47,7 +48,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/installed: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable .
+	$(BIN)/python -m pip install --quiet --editable '.[triton]'
 	touch $@
 
 $(VENV)/installed-dev: pyproject.toml | $(BIN)/python
@@ -58,12 +59,12 @@ $(VENV)/installed-torch: $(VENV)/installed-dev Makefile
 	$(BIN)/python -m pip install --quiet --editable '.[dev,torch]' $(TORCH)
 	touch $@
 
-# This holds the oldest IREE, and the commands that the tests look for beside their Python. All other packages
+# This holds the oldest IREE and Triton, and the commands that the tests look for beside their Python. All other packages
 # come from $(VENV), which the .pth file puts later on the path.
 SITE := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 $(OLDEST)/installed: $(VENV)/installed-dev Makefile
 	$(BIN)/python -m venv --clear $(OLDEST)
 	$(OLDEST)/bin/python -m pip install --quiet --no-deps --editable . lit filecheck \
-	  iree-base-compiler==$(OLDEST_IREE) iree-base-runtime==$(OLDEST_IREE)
+	  iree-base-compiler==$(OLDEST_IREE) iree-base-runtime==$(OLDEST_IREE) triton==$(OLDEST_TRITON)
 	$(BIN)/python $(SITE) > "$$($(OLDEST)/bin/python $(SITE))/development.pth"
 	touch $@

@@ -13,6 +13,7 @@ from rich.text import Text
 from specmgr.cli.printing import abridged, duration, speedup_words, verdict_words
 from specmgr.cli.tables import console, print_table, print_wrapped
 from specmgr.core.errors import counted, printable
+from specmgr.core.records import TRITON
 from specmgr.options import Options
 from specmgr.results import (
     ADD_PIPELINE,
@@ -305,6 +306,8 @@ def _file_lines(result: TuneResult, options: Options) -> Iterator[str]:
         yield f"This run found no better rule, so {result.spec} is unchanged."
     if result.kept:
         yield f"What this run replaced is kept in {result.kept}."
+    if result.spec and (kernels := sum(one.generator == TRITON for one in result.dispatches)):
+        yield f"The spec carries the code of {counted(kernels, 'Triton kernel')}, which stock IREE builds."
     if result.vmfb:
         yield f"The compiled module is {result.vmfb}{', with the spec applied' if result.spec else ''}."
     if result.pipeline and result.pipeline.file:

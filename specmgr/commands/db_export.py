@@ -14,7 +14,7 @@ from specmgr.core.files import Source, StrPath
 from specmgr.core.ops import Kind
 from specmgr.core.records import IREE, Config, Dispatch, Flags
 from specmgr.core.worker import compiling
-from specmgr.generators import GENERATORS
+from specmgr.generators import GENERATORS, replaces_code, version_of
 from specmgr.generators.base import TunedRule
 from specmgr.iree.compiler import Compiler
 from specmgr.iree.flags import codegen_flags, named_values, options_among, spelled, with_flags
@@ -70,7 +70,7 @@ class ConfigFinder:
         """`device` is all or a part of a product's name. It may be left out if there is only one."""
         self._store, self._flags = store, flags
         timed = [run for run in store.runs() if run.setup.get("device")]
-        on_chip = [run for run in timed if run.setup.get("arch") == chip.arch]
+        on_chip = [run for run in timed if run.setup.get("arch") in (chip.arch, target.name)]
         self._runs = {run.id: run for run in on_chip if run.setup.get("compiler") == COMPILER_VERSION}
         if not self._runs:
             raise InputError(_nothing_for(store, chip, timed, on_chip))
@@ -102,6 +102,13 @@ class ConfigFinder:
             if found.trial.status == "wrong_result"
         }
         tried = {found.trial.config: found.trial.config for own in trials.values() for found in own}
+        # Another release of Triton, or of specmgr, would write a kernel that has never run.
+        current = {
+            found.trial.config
+            for own in trials.values()
+            for found in own
+            if found.generator_version == version_of(found.trial.config.generator)
+        }
         # A later run that had to drop a winner outweighs an earlier one that kept it.
         latest = {winner.config_key: winner for winner in self._store.confirmed(keys)}
         winners = [
@@ -113,7 +120,10 @@ class ConfigFinder:
         # Each run may have had a repair of its own in the default's place, so their speedups do not compare.
         winners.sort(key=lambda won: (won.tuned_us or 0) / (1 if repairing else won.default_us or 1))
         repairs = [found for run in sorted(repairing, reverse=True) for found in self._repairs(run, repaired)]
-        return DispatchHistory([*winners, *repairs], any(trials.values()), bool(repairing))
+        usable = [
+            one for one in (*winners, *repairs) if one.config in current or not replaces_code(one.config)
+        ]
+        return DispatchHistory(usable, any(trials.values()), bool(repairing))
 
     def hints(self, model: str) -> list[str]:
         """Say how the latest runs that wrote a spec differ from this export. Those of the same model go first."""

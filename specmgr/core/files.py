@@ -24,7 +24,6 @@ from specmgr.core.errors import InputError, SpecmgrError
 StrPath = str | os.PathLike[str]
 
 _LEAST_TEMPORARY_BYTES = 8 << 20
-_UNUSED_FOR_S = 7 * 24 * 3600
 
 
 @dataclass(frozen=True)
@@ -185,11 +184,11 @@ def make_folder(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
 
 
-def unused_in_cache(folder: Path) -> Iterator[Path]:
-    """Yield what no run has touched for a week in a folder of the cache."""
+def unused_in_cache(folder: Path, days: int = 7) -> Iterator[Path]:
+    """Yield what no run has touched for so many days in a folder of the cache."""
     for entry in folder.iterdir():
         with contextlib.suppress(OSError):  # Another run may have removed it.
-            if time.time() - entry.stat().st_mtime > _UNUSED_FOR_S:
+            if time.time() - entry.stat().st_mtime > days * 24 * 3600:
                 yield entry
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from specmgr.core.records import Dispatch
+from specmgr.core.records import Config, Dispatch
 from specmgr.generators.base import Generator
 from specmgr.generators.iree import IreeConfigs
 from specmgr.generators.triton import TritonKernels
@@ -26,3 +26,8 @@ def why_untunable(dispatch: Dispatch, chip: Chip) -> str | None:
 def version_of(name: str) -> str:
     """Return a generator's version, or a blank for one that is not here. Asking Triton for its own imports it."""
     return GENERATORS[name].version if name in GENERATORS else ""
+
+
+def replaces_code(config: Config) -> bool:
+    """Whether a config is a generated kernel, which is right only for the dispatches that it was tried on."""
+    return config.generator in GENERATORS and GENERATORS[config.generator].replaces_code

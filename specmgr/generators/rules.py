@@ -18,8 +18,10 @@ from specmgr.specs import guard
 from specmgr.specs.apply import configure_with
 from specmgr.specs.link import RuleName, link_sources
 from specmgr.specs.read import read_spec
+from specmgr.specs.spec import RuleNote
 from specmgr.specs.write import PARAM, comment, foreach_match, include, laid_out, print_spec, sequence
 
+_FALLBACK_NOTE = "this applies if the model changes, so that the kernel above no longer does"
 _LEAVE = Action("leave_to_the_compiler", sequence("leave_to_the_compiler", [], {"%op": ANY_OP}))
 
 
@@ -99,10 +101,12 @@ def find_existing_rules(
 
 def _one_for_each_kernel(rules: Sequence[TunedRule], generators: Generators) -> Iterator[TunedRule]:
     for rule in rules:
-        if rule.members and generators[rule.config.generator].replaces_code:
-            yield from (replace(rule, dispatch=member) for member in rule.members)
-        else:
+        if not (rule.members and generators[rule.config.generator].replaces_code):
             yield rule
+            continue
+        yield from (replace(rule, dispatch=member) for member in rule.members)
+        if (baseline := rule.dispatch.baseline).is_repair:
+            yield replace(rule, config=baseline.config, note=RuleNote(_FALLBACK_NOTE, repair=True))
 
 
 def _with_unique_symbols(rules: Iterable[TunedRule]) -> Iterator[TunedRule]:

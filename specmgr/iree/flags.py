@@ -69,8 +69,14 @@ def codegen_flags(flags: Sequence[str]) -> list[tuple[str, str]]:
 
 
 def options_among(flags: Sequence[str]) -> Flags:
-    """Return the flags that can change a model's dispatches or their code, on whichever target."""
-    return spelled(pair for pair in named_values(flags) if not _NOT_OPTIONS.match(pair[0]))
+    """Return the flags that can change a model's dispatches or their code, on whichever target.
+
+    A device that is given as a whole attribute is among them, since it says more than a target's name does.
+    """
+    pairs = named_values(flags)
+    return spelled(
+        (name, value) for name, value in pairs if not _NOT_OPTIONS.match(name) or value.startswith("#")
+    )
 
 
 def spelled(pairs: Iterable[tuple[str, str]]) -> Flags:

@@ -276,6 +276,9 @@ def _settings(flags: Flags) -> dict[str, str]:
     # A split spec or a range spec may have been moved or linked, so its path says nothing.
     if release.SPLIT_SPEC_FLAG in given:
         values[release.SPLIT_SPEC_FLAG] = ""
+    if arch := re.search(r'\barch = "(\w+)"', given.get(DEVICE_FLAG, "")):
+        values |= {f"the target {arch[1]}": ""}
+        del values[DEVICE_FLAG]
     if range_spec_in(flags):
         values[release.RANGE_SPEC_FLAG] = ""
     return {name: booleans.get(value, value) for name, value in values.items()}

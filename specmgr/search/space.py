@@ -60,6 +60,11 @@ class Space:
     def size(self) -> int:
         return 1 + sum(map(self.variant_count, self.tilings))
 
+    @property
+    def likeliest(self) -> Knobs:
+        """The tiling with the best estimate."""
+        return self.tilings[int(self.estimate(self.tilings).cost.argmin())]
+
     def variant_count(self, tiling: Knobs) -> int:
         return math.prod(len(values) + 1 for values in self.fine(tiling).values())
 

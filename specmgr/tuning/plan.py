@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from specmgr.core.errors import InputError, printable
 from specmgr.core.records import TRITON, Dispatch
 from specmgr.generators import GENERATORS, why_untunable
+from specmgr.generators.base import Generator
 from specmgr.iree.quirks.miscompiles import is_miscompiled
 from specmgr.iree.target import Chip
 from specmgr.options import Options
@@ -119,7 +120,7 @@ def plan_tasks(
             reason = Skip.NOT_IN_A_RUN
         elif not (selected or distrusted):
             reason = Skip.BY_ONLY
-        elif not (whole := _spaces(representative, chip, flush_denormals, triton)):
+        elif not (whole := _spaces(members, chip, flush_denormals, triton)):
             reason = Skip.NO_CONFIG
         else:
             narrowed = {name: KnobFilter(knobs).narrow(space) for name, space in whole.items()}
@@ -132,15 +133,22 @@ def plan_tasks(
                 continue
             reason = Skip.BY_KNOB
         skipped |= {member.id: reason for member in members}
-        if distrusted and (spaces := _spaces(representative, chip, flush_denormals, triton)):
+        if distrusted and (spaces := _spaces(members, chip, flush_denormals, triton)):
             repairs.append(with_known_repair(Task(tuple(members), matcher, spaces, searched=False), chip))
     return Plan(tuple(tasks), skipped, tuple(repairs))
 
 
-def _spaces(dispatch: Dispatch, chip: Chip, flush_denormals: bool, triton: bool) -> dict[str, Space]:
+def _spaces(members: Sequence[Dispatch], chip: Chip, flush_denormals: bool, triton: bool) -> dict[str, Space]:
+    def is_willing(generator: Generator) -> bool:
+        if not generator.replaces_code:
+            return not generator.refusal(members[0], chip)
+        # Each member gets code of its own, so each has to be run.
+        return all(
+            member.calls and member.launches and not generator.refusal(member, chip) for member in members
+        )
+
     allowed = (generator for name, generator in GENERATORS.items() if triton or name != TRITON)
-    willing = (generator for generator in allowed if not generator.refusal(dispatch, chip))
-    spaces = {generator.name: generator.space(dispatch, chip, flush_denormals) for generator in willing}
+    spaces = {one.name: one.space(members[0], chip, flush_denormals) for one in filter(is_willing, allowed)}
     return {name: space for name, space in spaces.items() if space.tilings}
 
 

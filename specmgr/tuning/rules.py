@@ -3,11 +3,12 @@
 import datetime
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from specmgr.core.errors import counted
 from specmgr.core.files import Source
 from specmgr.core.records import DEFAULT, Config, Dispatch
+from specmgr.generators import replaces_code
 from specmgr.generators.base import TunedRule
 from specmgr.generators.rules import ExistingRule, ExistingRules, emit_spec
 from specmgr.iree.quirks.miscompiles import is_miscompiled
@@ -74,7 +75,11 @@ class RuleSelection:
         Each comes with a warning, or with None if a faster rule of the same name takes its place.
         """
         by_id = {member.id: found for found in self.confirmations for member in found.task.members}
-        renewed = {found.task.rule(DEFAULT).name for found in winners}
+        renewed = {
+            replace(found.task.rule(DEFAULT), dispatch=member).name
+            for found in winners
+            for member in found.task.members
+        }
         repaired = {member.id for task in self.repaired for member in task.members}
         reasons: dict[RuleName, str | None] = {}
         for name in dict.fromkeys(old.name for old in self.existing.values()):
@@ -139,11 +144,16 @@ def with_configs(
     context: TuneContext, build: Build, matched: Matched, config_of: Callable[[Dispatch], Config]
 ) -> tuple[Build, Expected]:
     """Give a build a spec that is only for comparing it with others, and return the configs that this sets."""
-    rules, expected = [], list[tuple[Dispatch, Config]]()
+    rules, expected = list[TunedRule](), list[tuple[Dispatch, Config]]()
     for matcher, members in matched.items():
-        if config := next((own for own in map(config_of, members) if own != DEFAULT), None):
-            rules.append(TunedRule(members[0], matcher, config, members=members))
-            expected += ((member, config) for member in members)
+        configs = {member.id: config_of(member) for member in members}
+        kernels = [member for member in members if replaces_code(configs[member.id])]
+        rules += (TunedRule(member, matcher, configs[member.id]) for member in kernels)
+        expected += ((member, configs[member.id]) for member in kernels)
+        others = [member for member in members if member not in kernels]
+        if config := next((configs[own.id] for own in others if configs[own.id] != DEFAULT), None):
+            rules.append(TunedRule(others[0], matcher, config))
+            expected += ((member, config) for member in others)
     dispatches = (
         context.lower(build).lowering.dispatches if any(rule.dispatch.export for rule in rules) else ()
     )

@@ -207,10 +207,13 @@ class TaskState:
         if self.most_trials is not None:
             count = max(min(count, self.most_trials - self.stats.asked), 0)
         configs, self._untried = self._untried[:count], self._untried[count:]
-        for generator in sorted(self.strategies, key=self._spent) if searching else ():
-            proposed = self.strategies[generator].ask(count - len(configs)) if len(configs) < count else []
-            self._proposed[generator] += len(proposed)
-            configs += proposed
+        shares = self._shares(count - len(configs)) if searching else Counter()
+        # What one strategy cannot fill goes to the others.
+        for generator, most in (*shares.items(), *((name, count) for name in self.strategies if shares)):
+            if (wanted := min(most, count - len(configs))) > 0:
+                proposed = self.strategies[generator].ask(wanted)
+                self._proposed[generator] += len(proposed)
+                configs += proposed
         self.stats.asked += len(configs)
         return self._send([(self.task.representative, config) for config in configs])
 
@@ -277,10 +280,18 @@ class TaskState:
         ahead = tried + [pair for pair in timed if pair[0] == best_us and pair not in tried]
         return sorted(ahead, key=lambda pair: pair[0])
 
-    def _spent(self, generator: str) -> float:
-        """Weigh a generator's trials by its best time, so that one that is twice as fast gets twice as many."""
-        own_us = (time_us for config, time_us in self._times_us.items() if config.generator == generator)
-        return self._proposed[generator] * min(own_us, default=self._times_us.get(DEFAULT, 1.0))
+    def _shares(self, count: int) -> Counter[str]:
+        """Share new trials among the generators, so that one whose best is twice as fast has twice as many in all."""
+        default_us, shares = self._times_us.get(DEFAULT, 1.0), Counter[str]()
+        best_us = {
+            name: min(
+                (us for config, us in self._times_us.items() if config.generator == name), default=default_us
+            )
+            for name in self.strategies
+        }
+        for _ in range(count):
+            shares[min(best_us, key=lambda name: (self._proposed[name] + shares[name]) * best_us[name])] += 1
+        return shares
 
     def _send(self, pairs: Sequence[tuple[Dispatch, Config]]) -> list[Candidate]:
         self.pending += len(pairs)

@@ -1,6 +1,7 @@
 // A libcuda.so.1 with no GPU behind it, for cuda-bindings, IREE's CUDA driver and hip_on_cuda.c.
 //
 // It is built against NVIDIA's cuda.h. Its one device runs f32 matmuls on the host, in a simulated 20 us.
+// Code for sm_90a takes half of that, and so does a workgroup of two warps.
 //
 //   DOUBLE_CUDA     the driver's version, as 1000 * major + 10 * minor
 //   DOUBLE_SM       the compute capability, 86 or 90
@@ -9,11 +10,13 @@
 #include <dlfcn.h>
 #include <elf.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "host_matmul.h"
 
 struct CUevent_st { double time_us; };
-struct CUfunc_st { char name[256]; int shared_bytes; };
+struct CUmod_st { int time_us, sleeps; };
+struct CUfunc_st { char name[256]; int shared_bytes; struct CUmod_st module; };
 
 static double clock_us;
 
@@ -92,7 +95,10 @@ CUresult cuEventElapsedTime(float *out, CUevent start, CUevent end) {
 CUresult cuModuleLoadData(CUmodule *out, const void *image) {
   int is_elf = !memcmp(image, ELFMAG, SELFMAG);
   if (is_elf ? ((Elf64_Ehdr *)image)->e_machine != EM_CUDA : !strstr(image, ".target sm_")) return CUDA_ERROR_INVALID_IMAGE;
-  *out = malloc(1);
+  size_t size = is_elf ? ((Elf64_Ehdr *)image)->e_shoff : strlen(image);
+  *out = malloc(sizeof **out);
+  (*out)->time_us = 20 >> !!memmem(image, size, "sm_90a", 6);
+  (*out)->sleeps = !is_elf;  // IREE's runtime loads PTX, and whole models are timed by the host's clock.
   return CUDA_SUCCESS;
 }
 CUresult cuModuleLoadDataEx(CUmodule *out, const void *image, unsigned count, CUjit_option *options, void **values) {
@@ -103,6 +109,7 @@ CUresult cuModuleGetFunction(CUfunction *out, CUmodule module, const char *name)
   *out = calloc(1, sizeof **out);
   snprintf((*out)->name, sizeof (*out)->name, "%s", name);
   (*out)->shared_bytes = 48 << 10;
+  (*out)->module = *module;
   return CUDA_SUCCESS;
 }
 CUresult cuFuncSetAttribute(CUfunction f, CUfunction_attribute attribute, int value) {
@@ -112,7 +119,9 @@ CUresult cuFuncSetAttribute(CUfunction f, CUfunction_attribute attribute, int va
 }
 CUresult cuLaunchKernel(CUfunction f, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz,
                         unsigned shared, CUstream s, void **arguments, void **extra) {
-  clock_us += 20;
+  int time_us = f->module.time_us >> (bx * by * bz == 64);
+  clock_us += time_us;
+  if (f->module.sleeps) usleep(200 * time_us);
   return shared <= f->shared_bytes && multiply(f->name, arguments) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 

@@ -23,7 +23,7 @@ from specmgr.measure.builder import compile_candidate
 from specmgr.measure.reference.dispatches import cpu_flags
 
 TORCH_TYPES = {
-    **{"f32": "float32", "f16": "float16", "bf16": "bfloat16", "f8E4M3FN": "float8_e4m3fn"},
+    **{"f32": "float32", "f16": "float16", "bf16": "bfloat16", "f8E5M2": "float8_e5m2"},
     **{"i4": "int8", "i8": "int8", "i16": "int16", "i32": "int32", "i64": "int64"},
 }
 

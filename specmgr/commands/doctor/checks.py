@@ -20,7 +20,7 @@ STEP_TIMEOUT_S = 30.0
 _LONGEST_REASON = 1000
 _COMPILER, _RUNTIME = "iree-base-compiler", "iree-base-runtime"
 _GPU_PACKAGES = ("hip-python", "rocm-sdk-core", "cuda-bindings", "nvidia-cuda-nvcc")
-_PACKAGES = (_COMPILER, _RUNTIME, *_GPU_PACKAGES, "numpy", "ray")
+_PACKAGES = (_COMPILER, _RUNTIME, *_GPU_PACKAGES, "numpy", "ray", "triton", "llvmlite")
 _VARIABLES = (
     "ROCM_PATH",
     "ROCM_HOME",

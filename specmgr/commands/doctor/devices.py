@@ -6,20 +6,23 @@ from collections.abc import Callable, Iterator
 from specmgr.commands.doctor.checks import STEP_TIMEOUT_S, CheckStatus, DoctorCheck, reason
 from specmgr.commands.doctor.sample_model import MODEL, TIMING, FirstDispatch, run_whole_model
 from specmgr.commands.doctor.vendors import STUCK_DRIVER
-from specmgr.core.errors import DeviceError, InputError, SpecmgrError, WorkerTimeoutError
+from specmgr.core.errors import CompileError, DeviceError, InputError, SpecmgrError, WorkerTimeoutError
 from specmgr.core.files import Source
-from specmgr.core.records import DEFAULT, Backend, DeviceInfo
+from specmgr.core.records import DEFAULT, TRITON, Artifact, Backend, DeviceInfo, Dispatch
 from specmgr.core.worker import Worker
 from specmgr.devices import rocm, worker_environment
+from specmgr.generators import triton
 from specmgr.generators.rules import Candidate
+from specmgr.iree.compiler import Compiler
 from specmgr.iree.release import COMPILER_VERSION
-from specmgr.iree.target import Target, start_compiler
+from specmgr.iree.target import Chip, Target, start_compiler
 from specmgr.measure import rocprof
 from specmgr.measure.builder import compile_candidate
 from specmgr.measure.model_compiler import Lowerings
 from specmgr.measure.protocols import BuildSettings
 from specmgr.model.extract import Selection
 from specmgr.specs.build import Build
+from specmgr.tuning.plan import make_plan
 
 _Finding = tuple[CheckStatus, str]
 _Step = tuple[str, Callable[[], _Finding], str, str]
@@ -93,6 +96,8 @@ class _DeviceTest:
             ("flush", self._flush, "time", f"use `--flush none`; {_UPGRADE}"),
             ("model", self._run_model, "compile", _UPGRADE),
         ]
+        if self._backend != "cpu":
+            steps.insert(-1, ("triton", self._launch_triton, "compare", f"use `--no-triton`, and {_REPORT}"))
         if self._backend == "hip":
             cure = "use the default timer, or the rocprofv3 of this ROCm"
             steps.append(("rocprofv3", self._profile, "compare", cure))
@@ -119,6 +124,7 @@ class _DeviceTest:
             self._artifact = compiler.call(
                 compile_candidate, default, target.backend, arch, True, timeout_s=STEP_TIMEOUT_S
             )
+            self._triton = compiler.call(_triton_kernel, self._dispatch, chip, arch, timeout_s=STEP_TIMEOUT_S)
             build = model.build(None, timeout_s=STEP_TIMEOUT_S)
         if build.vmfb is None:
             raise SpecmgrError(build.fault)
@@ -152,6 +158,15 @@ class _DeviceTest:
             return "warning", f"{message}, but specmgr will be {', '.join(lacks)}; {cure}"
         return "ok", message + (", and empties the instruction caches" if self._backend == "hip" else "")
 
+    def _launch_triton(self) -> _Finding:
+        if self._triton is None:
+            return "skipped", "install specmgr with its extra `triton` for kernels that are often much faster"
+        if isinstance(self._triton, CompileError):
+            raise self._triton
+        versions, artifact = self._triton
+        self._kernels.call(FirstDispatch.launch, self._dispatch, artifact, timeout_s=STEP_TIMEOUT_S)
+        return "ok", f"with {versions}, {self._compare()[1]}"
+
     def _run_model(self) -> _Finding:
         self._kernels.close()
         backend = self._target.backend
@@ -167,6 +182,23 @@ class _DeviceTest:
         if (time_us := self._others.call(_profile, job, timeout_s=STEP_TIMEOUT_S)) is None:
             raise DeviceError(f"{tool} saw no kernel")
         return "ok", f"{time_us:.1f} us, by {tool}"
+
+
+def _triton_kernel(
+    compiler: Compiler, dispatch: Dispatch, chip: Chip, arch: str
+) -> tuple[str, Artifact] | CompileError | None:
+    """Compile the likeliest of Triton's kernels. An error is returned, since it belongs to a later step."""
+    if chip.backend == "cpu" or not (versions := triton.installed()):
+        return None
+    [task] = make_plan([dispatch], chip, (), flush_denormals=False).tasks
+    space = task.spaces[TRITON]
+    config = space.config(space.likeliest)
+    try:
+        return versions, compile_candidate(
+            compiler, task.candidate(dispatch, config), chip.backend, arch, True
+        )
+    except CompileError as error:
+        return error
 
 
 def _profile(_: object, job: rocprof.ProfilerJob) -> float | None:

@@ -5,7 +5,7 @@ import io
 import json
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from importlib import resources
 from pathlib import Path, PurePath
 from string import Template
@@ -15,9 +15,10 @@ from specmgr.commands.report.figures import FEWEST_TRIALS, DispatchTrials, confi
 from specmgr.core.errors import InputError, require_choice
 from specmgr.core.files import StrPath
 from specmgr.core.privacy import without_homes
-from specmgr.core.records import DEFAULT
+from specmgr.core.records import DEFAULT, IREE
 from specmgr.iree.configs import knob_tables
 from specmgr.results import CheckBasis, ModelResult, check_words, short_names
+from specmgr.search.space import spelt_values
 from specmgr.store import Store, StoredRun, StoredTrial, StoredWinner, default_path, latest_trials
 from specmgr.store.cache import calibrated
 
@@ -151,7 +152,7 @@ def _to_html(run: StoredRun, dispatches: Sequence[DispatchTrials]) -> str:
         "notes": _notes(run, dispatches),
         "fewest_for_knobs": FEWEST_TRIALS,
         "dispatches": summaries,
-        "knob_tables": knob_tables(text for summary in summaries for text in config_texts(summary)),
+        "knob_tables": _knob_tables(dispatches, {text for one in summaries for text in config_texts(one)}),
     }
     return Template(_asset("page.html")).substitute(
         style=_asset("page.css"),
@@ -160,6 +161,18 @@ def _to_html(run: StoredRun, dispatches: Sequence[DispatchTrials]) -> str:
         # With no `<`, no name can end the script.
         data=json.dumps(without_homes(data), separators=(",", ":")).replace("<", "\\u003c"),
     )
+
+
+def _knob_tables(dispatches: Sequence[DispatchTrials], texts: Set[str]) -> dict[str, dict[str, str]]:
+    """List the settings of each of these configs. Those of other generators than IREE's are just their knobs."""
+    configs = (stored.trial.config for dispatch in dispatches for stored in dispatch.stored)
+    others = {
+        config.text: {"generator": config.generator}
+        | {n: spelt_values([v])[0] for n, v in config.knobs.items()}
+        for config in configs
+        if config.generator != IREE and config.text in texts
+    }
+    return knob_tables(texts - others.keys()) | others
 
 
 def _check(result: Mapping[str, Any]) -> str:

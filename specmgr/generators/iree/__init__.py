@@ -134,7 +134,7 @@ def replacement_for(dispatch: Dispatch, space: Space) -> Config:
     """Return a config to take the place of a miscompiled default, with the same tiles where that is possible."""
     if dispatch.kind == "contraction" and space.default and "mma_kind" in space.default:
         return space.config(space.default)
-    return space.config(space.tilings[int(space.estimate(space.tilings).cost.argmin())])
+    return space.config(space.likeliest)
 
 
 def _rewriting(passes: Sequence[str], op_count: int) -> list[str]:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import json
+import socket
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -23,7 +24,7 @@ from specmgr.generators.triton.matmul import Matmul
 from specmgr.generators.triton.pointwise import Pointwise
 from specmgr.generators.triton.rows import Rows
 from specmgr.generators.triton.rule import config_text, kernel_action
-from specmgr.generators.triton.template import Setting, Template
+from specmgr.generators.triton.template import Setting, Template, Usage
 from specmgr.generators.triton.writer import Kernel
 from specmgr.iree.release import COMPILER_VERSION
 from specmgr.iree.target import Chip
@@ -37,6 +38,7 @@ NOT_INSTALLED = "Triton is not installed"
 _MOST_REGISTER_PRESSURE = 1.2
 # A template is left out if its best estimate is this many times that of another.
 _MOST_TEMPLATE_COST = 3
+_UNKNOWN_USAGE = Usage(workgroups=1, threads=64, registers=64, shared_bytes=0, steps=1, busy_cycles=1)
 
 
 class TritonKernels:
@@ -61,14 +63,16 @@ class TritonKernels:
             chip = replace(chip, shared_memory_bytes=whole.target.shared_memory_bytes)
         known = dict(enumerate(dispatch.workload))
         sizes = {name: known.get(place, ASSUMED_SIZES[0]) for name, (place, _) in whole.sizes.items()}
-        setting, templates = Setting(whole, chip, sizes), _templates(whole)[0]
+        setting, templates = Setting(whole, chip, sizes), templates_for(whole)
 
-        def usage(knobs: Knobs) -> Any:
-            return templates[str(knobs["template"])].usage(setting, knobs)
+        def usage(knobs: Knobs) -> Usage:
+            # A hint from another dispatch may be for a template that does not fit this one.
+            template = templates.get(str(knobs["template"]))
+            return template.usage(setting, knobs) if template else _UNKNOWN_USAGE
 
         def fits(knobs: Knobs) -> bool:
             own = usage(knobs)
-            registers = _MOST_REGISTER_PRESSURE * gpu_model.register_limit(chip, own.threads)
+            registers = _MOST_REGISTER_PRESSURE * gpu_model.register_limit(chip, int(own.threads))
             has_room = own.shared_bytes <= chip.shared_memory_bytes and own.registers <= registers
             return bool(own.threads <= chip.max_threads and has_room)
 
@@ -90,23 +94,26 @@ class TritonKernels:
         return Space(tilings, _config, estimate, fine, tile_knobs=("block", "template", "warps"))
 
     def action(self, rule: TunedRule) -> Action:
-        kernel, whole = write_kernel(rule.dispatch, rule.config.knobs), rule.dispatch.graph
+        if not installed():  # This may be a node of a cluster.
+            raise _error(f"{NOT_INSTALLED} on {socket.gethostname()}")
+        config = _read_config(rule.config.text)
+        kernel, whole = write_kernel(rule.dispatch, config.knobs), rule.dispatch.graph
         assert isinstance(whole, Graph)
-        compiled = compile_kernel(whole, kernel.text, rule.config.knobs)
+        compiled = compile_kernel(whole, kernel.text, config.knobs)
         if compiled.shared_bytes > (limit := whole.target.shared_memory_bytes):
             raise _error(f"it needs {compiled.shared_bytes} bytes of shared memory, and the chip has {limit}")
-        return kernel_action(rule.symbol, whole, rule.config, kernel, compiled)
+        return kernel_action(rule.symbol, whole, config, kernel, compiled)
 
     def took_effect(self, function: Any, config: Config) -> bool:
         return config_text(function) == config.text
 
     def read(self, function: Any, note: RuleNote) -> Config:
         text = config_text(function)
-        return _config(knobs_from_json(json.loads(text))) if text else DEFAULT
+        return _read_config(text) if text else DEFAULT
 
 
 def installed() -> str | None:
-    """Name the releases of Triton and llvmlite, or return None if one of them cannot be imported."""
+    """Name the releases of Triton and llvmlite, or return None if one of them is missing or too old."""
     with contextlib.suppress(ImportError):
         return versions()
     return None
@@ -125,10 +132,14 @@ def why_inexpressible(dispatch: Dispatch) -> str | None:
 
 
 def write_kernel(dispatch: Dispatch, knobs: Knobs) -> Kernel:
-    templates = _templates(dispatch.graph)[0] if isinstance(dispatch.graph, Graph) else {}
+    templates = templates_for(dispatch.graph) if isinstance(dispatch.graph, Graph) else {}
     if (name := str(knobs["template"])) not in templates:
         raise _error(f"the template '{name}' does not fit {dispatch.name}")
     return templates[name].write(knobs)
+
+
+def templates_for(whole: Graph) -> Mapping[str, Template]:
+    return _templates(whole)[0]
 
 
 @functools.lru_cache(4096)
@@ -149,6 +160,10 @@ def _templates(whole: Graph) -> tuple[Mapping[str, Template], str]:
 
 def _config(knobs: Knobs) -> Config:
     return Config(json.dumps(knobs, sort_keys=True), knobs, TRITON)
+
+
+def _read_config(text: str) -> Config:
+    return _config(knobs_from_json(json.loads(text)))
 
 
 def _error(message: str) -> CompileError:

@@ -32,8 +32,8 @@ def bitcode(whole: Graph, symbol: str, text: str, shared_bytes: int) -> bytes:
         text, found = _SHARED_MEMORY.subn(f"internal addrspace(3) global [{shared_bytes} x i8] undef", text)
         if shared_bytes and found != 1:
             raise ValueError("its shared memory is declared in a way that specmgr does not know")
+    # It is left to IREE to verify this, since llvmlite does not know the newest intrinsics.
     module = llvm.parse_assembly(with_old_floats(text) + _wrapper(whole, symbol), llvm.create_context())
-    module.verify()
     return bytes(module.as_bitcode())
 
 

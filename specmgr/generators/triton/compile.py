@@ -5,7 +5,6 @@ import functools
 import hashlib
 import linecache
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +13,7 @@ import msgspec
 from specmgr.core import elements
 from specmgr.core.errors import CompileError, Diagnostic, SpecmgrError, one_line
 from specmgr.core.files import cache_path, make_folder, unused_in_cache, write_atomically
-from specmgr.core.graph import Buffer, Graph
+from specmgr.core.graph import Buffer, GpuTarget, Graph
 from specmgr.core.index import volume
 from specmgr.core.records import Knobs
 from specmgr.generators.triton.bitcode import bitcode
@@ -23,6 +22,7 @@ from specmgr.generators.triton.writer import ENTRY
 
 _OPTIONS = {"warps": "num_warps", "stages": "num_stages", "mfma": "matrix_instr_nonkdim", "kpack": "kpack"}
 _MOST_DIVISIBILITY = 16
+_OLDEST_TRITON, _OLDEST_LLVMLITE = (3, 6), (0, 50)
 
 
 @dataclass(frozen=True)
@@ -35,24 +35,27 @@ class Compiled:
 
 
 def versions() -> str:
-    """Name the releases of Triton and llvmlite. This raises `ImportError` without them."""
+    """Name the releases of Triton and llvmlite. This raises `ImportError` if one is missing or too old."""
     import llvmlite
     import triton
 
+    for package, oldest in ((triton, _OLDEST_TRITON), (llvmlite, _OLDEST_LLVMLITE)):
+        if tuple(map(int, re.findall(r"\d+", package.__version__)[:2])) < oldest:
+            raise ImportError(
+                f"{package.__name__} {package.__version__} is older than {oldest[0]}.{oldest[1]}"
+            )
     return f"Triton {triton.__version__}, llvmlite {llvmlite.__version__}"
 
 
 def compile_kernel(whole: Graph, text: str, knobs: Knobs) -> Compiled:
     """Compile a kernel's source. A winner is needed again for the spec, so results are kept in the cache."""
-    options = {name: knobs[knob] for knob, name in _OPTIONS.items() if knob in knobs}
-    target, signature = whole.target, _signature(whole)
-    key = repr((versions(), text, options, signature, target.arch, target.features))
+    key = repr((versions(), text, triton_options(whole.target, knobs), signature_of(whole)))
     symbol = f"triton_{hashlib.sha256(key.encode()).hexdigest()[:24]}"
     path = cache_path() / "kernels" / symbol
     with contextlib.suppress(OSError, msgspec.DecodeError):
         return msgspec.msgpack.decode(path.read_bytes(), type=Compiled)
     try:
-        llvm_ir, shared_bytes = _llvm_ir(whole, load_kernel(text), signature, options)
+        llvm_ir, shared_bytes = _llvm_ir(whole, load_kernel(text), knobs)
         compiled = Compiled(symbol, bitcode(whole, symbol, llvm_ir, shared_bytes), shared_bytes)
     except Exception as error:  # Triton's and LLVM's errors have no common class.
         raise CompileError(
@@ -80,11 +83,11 @@ def load_kernel(text: str) -> Any:
 @functools.cache
 def _tidy_cache() -> None:
     make_folder(cache_path() / "kernels")
-    for old in unused_in_cache(cache_path() / "kernels"):
+    for old in unused_in_cache(cache_path() / "kernels", days=1):
         old.unlink(missing_ok=True)
 
 
-def _signature(whole: Graph) -> dict[str, tuple[str, dict[str, int]]]:
+def signature_of(whole: Graph) -> dict[str, tuple[str, dict[str, int]]]:
     """Return each argument's type, and what Triton may assume of it."""
     found = {}
     for buffer in whole.buffers:
@@ -104,31 +107,35 @@ def _stored_type(buffer: Buffer) -> str:
     return name.replace("bfloat", "bf").replace("float", "fp").replace("int", "i")
 
 
-def _llvm_ir(
-    whole: Graph,
-    kernel: Any,
-    signature: Mapping[str, tuple[str, Mapping[str, int]]],
-    options: Mapping[str, object],
-) -> tuple[str, int]:
+def triton_options(target: GpuTarget, knobs: Knobs) -> tuple[Any, dict[str, object]]:
+    """Return the target and the options as Triton takes them. IREE itself is given `waves_per_eu`."""
+    from triton.backends.compiler import GPUTarget
+
+    options: dict[str, object] = {name: knobs[knob] for knob, name in _OPTIONS.items() if knob in knobs}
+    options |= {"enable_fp_fusion": True, "sanitize_overflow": False}
+    if target.is_amd:
+        return GPUTarget("hip", target.arch, target.subgroup_size), options
+    chip, ptx = (int(re.sub(r"\D", "", name)) for name in (target.arch, target.features))
+    # Triton's own default has the vendor's library flush denormals.
+    return GPUTarget("cuda", chip, target.subgroup_size), options | {
+        "ptx_version": ptx,
+        "enable_reflect_ftz": False,
+    }
+
+
+def _llvm_ir(whole: Graph, kernel: Any, knobs: Knobs) -> tuple[str, int]:
     """Run Triton's stages up to LLVM's IR, and return that with its bytes of shared memory.
 
     `triton.compile` would also generate and assemble machine code, which takes as long again.
     """
     import triton
     from triton._C.libtriton import ir
-    from triton.backends.compiler import GPUTarget
 
-    target = whole.target
-    settings = {**options, "enable_fp_fusion": True, "sanitize_overflow": False, "enable_reflect_ftz": False}
-    if target.is_amd:
-        device = GPUTarget("hip", target.arch, target.subgroup_size)
-    else:
-        device = GPUTarget("cuda", int(re.sub(r"\D", "", target.arch)), target.subgroup_size)
-        settings["ptx_version"] = int(re.sub(r"\D", "", target.features))
+    (device, options), signature = triton_options(whole.target, knobs), signature_of(whole)
     facts = {(n,): [list(fact) for fact in own.items()] for n, (_, own) in enumerate(signature.values())}
     source = triton.compiler.ASTSource(kernel, {name: own[0] for name, own in signature.items()}, attrs=facts)
     backend, context = triton.compiler.make_backend(device), ir.context()
-    parsed = backend.parse_options(settings)
+    parsed = backend.parse_options(options)
     stages: dict[str, Any] = {}
     backend.add_stages(stages, parsed, source.language)
     ir.load_dialects(context)
@@ -140,6 +147,6 @@ def _llvm_ir(
         module = source.make_ir(device, parsed, functions, backend.get_module_map(), context)
         for stage in ("ttir", "ttgir", "llir"):
             module = stages[stage](module, metadata)
-    if metadata["global_scratch_size"]:
+    if metadata.get("global_scratch_size"):
         raise ValueError("it needs a scratch buffer")
     return module, metadata["shared"]

@@ -77,5 +77,10 @@ def cycles(target: GpuTarget, element: str, warps: int, rows: int, columns: int,
     return float(max(rows * columns * depth / rate, read_bytes / SHARED_BYTES_PER_CYCLE))
 
 
+def operand_registers(target: GpuTarget, element: str, per_thread: float, depth: int) -> float:
+    """Estimate what a thread holds of the factors. Only AMD's data-center chips have a matrix instruction for f32."""
+    return float(per_thread**0.5 * depth) if element == "f32" and not target.arch.startswith("gfx9") else 0.0
+
+
 def _uses_warp_groups(target: GpuTarget, warps: int, rows: int) -> bool:
     return target.arch == "sm_90a" and warps >= _HOPPER_WARPS and rows >= _HOPPER_ROWS

@@ -94,10 +94,11 @@ class Matmul:
         step_cycles = max(multiplying, step_bytes / GLOBAL_BYTES_PER_CYCLE)
         # AMD's chips hold the next step's tiles in registers.
         staged = step_bytes / 4 if target.is_amd else step_bytes / 16
+        held = dots.operand_registers(target, self._element, rows * columns / threads, depth)
         return Usage(
             workgroups=batch * ceil_div(m, rows) * ceil_div(n, columns),
             threads=threads,
-            registers=2 * BASE_REGISTERS + (outputs * rows * columns + staged) / threads,
+            registers=2 * BASE_REGISTERS + held + (outputs * rows * columns + staged) / threads,
             shared_bytes=dots.buffer_count(target, warps, rows, stages) * step_bytes,
             steps=2 + steps / max(stages - 1, 1) / 2,
             busy_cycles=steps * step_cycles + outputs * rows * columns * _EPILOGUE_CYCLES,

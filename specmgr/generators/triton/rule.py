@@ -79,14 +79,10 @@ def _call(name: str, whole: Graph, config: Config, kernel: Kernel, compiled: Com
         *((f"%{own}", "index") for own in whole.sizes),
         *((f"%{own}", "i32") for own in whole.constants),
     ]
-    data = f'dense<"0x{compiled.bitcode.hex().upper()}"> : vector<{len(compiled.bitcode)}xi8>'
-    objects = (
-        f'hal.executable.objects = [#hal.executable.object<{{path = "{compiled.symbol}.bc", data = {data}}}>]'
-    )
     body = [
         f"%programs = {_affine(whole, kernel.programs)}",
         "iree_codegen.workgroup_count_hint(%programs)",
-        f'{KERNEL_CALL} {{{_CONFIG} = {quoted(config.text)}, {objects}}} "{compiled.symbol}"',
+        f'{KERNEL_CALL} {{{_CONFIG} = {quoted(config.text)}}} "{compiled.symbol}"',
         f"    outs({_operands(buffers)}) {f'({_operands(scalars)}) ' if scalars else ''}"
         f"strided_dims({[[] for _ in buffers]})",
     ]
@@ -106,6 +102,11 @@ def _replacing(call: str, whole: Graph, compiled: Compiled) -> Iterator[str]:
 
     yield f'transform.annotate %op "compilation_info" = %info : {ANY_OP}, {PARAM}'
     yield f'%function = transform.get_parent_op %op <op_name = "func.func"> : {_ON_OP}'
+    # The code goes on the function, since IREE drops a call's attributes where it has operands of four bits.
+    data = f'dense<"0x{compiled.bitcode.hex().upper()}"> : vector<{len(compiled.bitcode)}xi8>'
+    code = f'[#hal.executable.object<{{path = "{compiled.symbol}.bc", data = {data}}}>]'
+    yield f"%code = transform.param.constant {code} -> {PARAM}"
+    yield f'transform.annotate %function "hal.executable.objects" = %code : {ANY_OP}, {PARAM}'
     if not whole.target.is_amd:
         yield f'%variant = transform.get_parent_op %op <op_name = "hal.executable.variant"> : {_ON_OP}'
         yield f'%export = transform.structured.match ops{{["hal.executable.export"]}} in %variant : {_ON_OP}'

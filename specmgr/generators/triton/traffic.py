@@ -7,6 +7,8 @@ from specmgr.core.graph import Nest
 
 # Memory is read in sectors of this size, and fastest in loads of the second size from each thread.
 _SECTOR_BYTES, _VECTOR_BYTES = 32, 16
+# With more elements for each thread, fewer warps are left to wait for memory side by side.
+_USUAL_PER_THREAD = 8
 
 
 def waste(nest: Nest, runs: Mapping[int, int], per_thread: float) -> float:
@@ -23,7 +25,8 @@ def waste(nest: Nest, runs: Mapping[int, int], per_thread: float) -> float:
 def shortfall(run: int, per_thread: float, element_bytes: float) -> float:
     """Return that factor for one tensor, of which a tile has runs of this many contiguous elements."""
     scattered = max(_SECTOR_BYTES / (run * element_bytes), 1)
-    return float(scattered * max(_VECTOR_BYTES / (min(run, per_thread) * element_bytes), 1) ** 0.25)
+    narrow = max(_VECTOR_BYTES / (min(run, per_thread) * element_bytes), 1)
+    return float(scattered * (narrow * max(per_thread / _USUAL_PER_THREAD, 1)) ** 0.25)
 
 
 def term_bytes(nest: Nest) -> float:

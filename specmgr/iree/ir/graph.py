@@ -24,7 +24,7 @@ from specmgr.iree.ir.mlir import (
     top_level_ops,
     walk,
 )
-from specmgr.iree.ir.ops import compute_ops
+from specmgr.iree.ir.ops import compute_ops, indexing_maps
 from specmgr.iree.release import ASSUMPTION, ONLINE_ATTENTION
 
 SUBSPAN, PUSH_CONSTANT = "hal.interface.binding.subspan", "hal.interface.constant.load"
@@ -49,6 +49,12 @@ def read_graph(function: Any, target: Any) -> Graph | str:
         return _Reader(function).read(_target(target))
     except InexpressibleError as error:
         return str(error)
+    except (
+        LookupError,
+        ValueError,
+        AttributeError,
+    ) as error:  # The dispatch can still be tuned with no graph.
+        return f"specmgr cannot read its ops: {error!r}"
 
 
 class _Reader:
@@ -96,13 +102,15 @@ class _Reader:
             if op.name != STORE and not len(op.results):
                 raise InexpressibleError(f"it has a {op.name} on buffers")
         stored = [op.operands[0] for op in self._named(STORE)]
-        if len(set(stored)) < len(stored):
-            raise InexpressibleError("it stores one tensor twice")
+        if not stored or len(set(stored)) < len(stored):
+            raise InexpressibleError("it stores one tensor twice" if stored else "it stores no tensor")
         if sum(len(walk(op)) - 1 for op in self._ops) > _MOST_COMPUTING_OPS:
             raise InexpressibleError(f"it has over {_MOST_COMPUTING_OPS} ops")
 
     def _buffer(self, op: Any, number: int) -> graph.Buffer:
         shape, element = shape_and_element(op.result.type)
+        if element == "i1":
+            raise InexpressibleError("it has booleans that are packed in memory")
         dynamic = map(self._size, operand_group(op, 1))
         sizes = tuple(next(dynamic) if size is None else Index.of(size) for size in shape)
         stated = attribute(op, "alignment")
@@ -156,12 +164,12 @@ class _Reader:
             return view
         if op.name in _SAME_TENSOR:
             return self._tensor(op.operands[0])
-        if op.name in ("linalg.generic", ONLINE_ATTENTION):
+        if op.name == "linalg.fill":
+            return graph.Splat(element, self._tensor(op.operands[1]).shape, self._scalar(op.operands[0]))
+        if op.name == ONLINE_ATTENTION or (op.name.startswith("linalg.") and len(op.regions)):
             nest = self._nest(op)
             shape = nest.operands[nest.inputs + value.result_number].shape
             return graph.Result(element, shape, nest, value.result_number)
-        if op.name == "linalg.fill":
-            return graph.Splat(element, self._tensor(op.operands[1]).shape, self._scalar(op.operands[0]))
         if op.name in ("tensor.empty", "arith.constant"):
             dynamic = map(self._size, op.operands)
             shape = tuple(next(dynamic) if size is None else Index.of(size) for size in static)
@@ -178,7 +186,7 @@ class _Reader:
     def _nest(self, op: Any) -> graph.Nest:
         if op not in self._nests:
             operands, block = tuple(map(self._tensor, op.operands)), op.regions[0].blocks[0]
-            given = [own.value for own in op.attributes["indexing_maps"]]
+            given = [own.value for own in indexing_maps(op)]
             maps = tuple(tuple(_affine(result, own.n_dims) for result in own.results) for own in given)
             pairs = (
                 pair

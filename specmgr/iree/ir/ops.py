@@ -59,7 +59,7 @@ def root_index(ops: Sequence[Op]) -> int | None:
 def describe(op: Any, values: Interpreter | None = None) -> Op:
     """Describe any op. `values` gives the dynamic sizes, which are assumed without it."""
     body = tuple(inner.name for inner in walk(op, inner_first=True)[:-1])
-    maps, outputs = _indexing_maps(op), max(len(op.results), 1)
+    maps, outputs = indexing_maps(op), max(len(op.results), 1)
     operands = tuple(map(_operand, op.operands, maps or itertools.repeat(None)))
     attributes = attribute_list((key, op.attributes[key]) for key in op.attributes if key not in _INCIDENTAL)
     basic = Op(op.name, operands=operands, attributes=attributes, body=body, outputs=outputs)
@@ -148,7 +148,7 @@ def fingerprint(function: Any, values: Interpreter) -> str:
     return hashlib.sha256(repr(effects(function.regions[0].blocks[0])).encode()).hexdigest()
 
 
-def _indexing_maps(op: Any) -> Any:
+def indexing_maps(op: Any) -> Any:
     """Return an array with a map for each operand, or None for an op whose loops are not known."""
     if op.name in (ATTENTION, ONLINE_ATTENTION, "iree_codegen.inner_tiled"):
         return op.attributes["indexing_maps"]

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from specmgr.core.ops import Kind, Op
+from specmgr.core.records import IREE, TRITON
 from specmgr.iree.ir.executables import dispatch_functions
 from specmgr.iree.ir.mlir import file_position, symbol_name
 from specmgr.iree.ir.ops import compute_ops, describe
@@ -69,7 +70,9 @@ class ModelMatches:
                 if rule.action is not None or rule.annotations & CONFIG_ANNOTATIONS:
                     findings.append(self._unmatched(spec, rule))
             elif winner := next((other for _, other in outcomes if other in self._spec_of), None):
-                if rule.configures_its_op:
+                # A kernel that repairs a default is followed by a config that does, in case the model changes.
+                is_fallback = rule.note.repair and winner.note.repair and winner.note.generator != IREE
+                if rule.configures_its_op and not is_fallback:
                     what = "the dispatches that it matches in this model"
                     findings.append(shadowed_by(spec, rule, self._spec_of[winner], winner, what))
             elif all(choice.chosen_by == "user" for choice, _ in outcomes):
@@ -105,6 +108,8 @@ class ModelMatches:
             reason = f"where {'; '.join(differences[:3])}"
         elif by_user:
             reason = "which has the user's own config"
+        elif rule.note.generator == TRITON:
+            reason = "but a kernel applies only to the very function and target that it was written for"
         else:
             reason = "which fails a check other than those on names, types, maps and sizes"
         return _no_match(spec, rule, f"; nearest is {name}, {reason}", least, needed)

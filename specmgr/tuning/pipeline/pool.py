@@ -12,7 +12,7 @@ import numpy as np
 from specmgr.core.deadline import Deadline
 from specmgr.core.ops import Kind
 from specmgr.core.records import DEFAULT, Config, Dispatch
-from specmgr.generators import why_untunable
+from specmgr.generators import replaces_code, why_untunable
 from specmgr.measure.protocols import Expected
 from specmgr.search.cost_model.roofline import SUBMISSION_US
 from specmgr.specs.build import Build
@@ -111,8 +111,12 @@ class TaskPool:
         """Return a variant with its repairs and, if `tuned`, its best configs so far, which are unconfirmed."""
 
         def config_of(dispatch: Dispatch) -> Config:
-            leaders = state.leaders() if tuned and (state := self.state_of(dispatch)) else ()
-            return leaders[0][1] if leaders else self._run.baseline_config(dispatch)
+            if tuned and (state := self.state_of(dispatch)):
+                tried = state.trials[self.member_for(dispatch).id]
+                for _, config in state.leaders():
+                    if config in tried or not replaces_code(config):
+                        return config
+            return self._run.baseline_config(dispatch)
 
         return with_configs(self._context, variant.build, self._match(variant), config_of)
 

@@ -1,0 +1,131 @@
+"""A rule that carries a kernel applies to its own dispatch and target, and to nothing else."""
+
+from dataclasses import replace
+
+import pytest
+
+from specmgr.core.errors import CompileError
+from specmgr.core.records import IREE, TRITON
+from specmgr.generators.rules import emit_spec
+from specmgr.generators.triton import why_inexpressible, write_kernel
+from specmgr.generators.triton.bitcode import with_old_floats
+from specmgr.generators.triton.rule import config_text
+from specmgr.iree.ir.executables import dispatch_functions
+from specmgr.specs.apply import apply_spec
+from specmgr.tuning.plan import make_plan
+
+from support import special_models
+from support.models import compiled, matmul, matmul_then, read, tasks
+from support.spec_kit import compiler, link
+from support.triton_models import MODELS, generic, likeliest, main, scalar_model, triton_task
+
+pytestmark = pytest.mark.triton
+
+DIFFERENCE = """%c = arith.constant 0.125 : f32
+    %t = arith.subf %x0, %x1 : f32
+    %y = arith.mulf %t, %c : f32"""
+
+
+def _kernels(compiler, module, spec):
+    return [config_text(function) for function in dispatch_functions(apply_spec(compiler, module, spec))]
+
+
+def applies(spec, text, target="gfx942"):
+    """Say for each of a model's dispatches whether the spec gives it a kernel."""
+    modules = (dispatch.module for dispatch in read(text, target).dispatches)
+    return [any(compiler(target)[0].call(_kernels, module, spec)) for module in modules]
+
+
+def test_a_kernel_is_kept_off_other_constants_other_operand_orders_and_other_chips():
+    text = scalar_model(DIFFERENCE)
+    for spec in (own := likeliest(text).spec(), link(own).text):
+        assert applies(spec, text) == applies(spec, text.replace("@main", "@renamed")) == [True]
+        assert applies(spec, text.replace("0.125", "0.25")) == [False]
+        assert applies(spec, text.replace("subf %x0, %x1", "subf %x1, %x0")) == [False]
+        assert applies(spec, text, "gfx90a") == applies(spec, text, "sm_80") == [False]
+
+
+def test_the_first_rule_wins_whichever_generator_it_is_from():
+    task, _ = triton_task(matmul())
+    kernel, config = (
+        likeliest(matmul()).spec(),
+        emit_spec([task.rule(task.space.config(task.space.likeliest))]),
+    )
+    assert applies(link(kernel, config).text, matmul()) == [True]
+    assert applies(link(config, kernel).text, matmul()) == [False]
+
+
+def test_dispatches_that_share_a_config_each_get_a_kernel_with_their_own_epilogue():
+    text = matmul_then("mulf", name="first") + matmul_then("addf", name="second")
+    [task] = tasks(text)
+    space = task.spaces[TRITON]
+    spec = emit_spec([task.rule(space.config({"template": "matmul", "block": (32, 32, 32), "warps": 2}))])
+    assert len(task.members) == spec.count("// def kernel(") == 2 and applies(spec, text) == [True, True]
+    assert "total * c" in spec and "total + c" in spec
+    assert "total * c" in link(spec).text
+
+
+def test_a_kernel_that_repairs_a_default_has_a_config_behind_it():
+    task, space = triton_task(matmul_then("mulf"))
+    repaired = task.with_baseline(repair := task.space.config(task.space.likeliest), "it is wrong")
+    spec = emit_spec([repaired.rule(space.config(space.likeliest))])
+    assert applies(spec, matmul_then("mulf")) == [True]
+    [changed] = read(matmul_then("addf")).dispatches
+    assert compiled(replace(task.candidate(changed, repair), rule=spec)).kernels
+
+
+def test_a_small_weight_that_iree_inlines_stays_out_of_specs():
+    weights = f"%w = arith.constant dense<{[0.5 + n for n in range(8)]}> : tensor<8xf32>"
+    operands = [("a", "64x8xf32", "ij"), ("w", "8xf32", "j")]
+    op = generic("result", "ij", operands, ("64x8xf32", "ij"), "%y = arith.addf %x0, %x1 : f32")
+    text = main({"a": "64x8xf32"}, "64x8xf32", weights, op)
+    [task] = tasks(text)
+    assert list(task.spaces) == [IREE] and "small weight" in why_inexpressible(task.representative)
+    assert TRITON in tasks(text, flags=("--iree-flow-inline-constants-max-byte-length=0",))[0].spaces
+
+
+@pytest.mark.parametrize(
+    ("text", "target", "reason"),
+    [
+        (special_models.sort(8, 64), "gfx942", "iree_linalg_ext.sort"),
+        (scalar_model("%y = math.atan2 %x0, %x1 : f32"), "gfx942", "atan2"),
+        (matmul(), "cpu", "not for a GPU"),
+    ],
+    ids=["sort", "atan2", "cpu"],
+)
+def test_what_has_no_kernel_keeps_iree_s_candidates_and_a_reason(text, target, reason):
+    task = tasks(text, target)[-1]
+    assert list(task.spaces) == [IREE] and reason in why_inexpressible(task.representative)
+
+
+def test_triton_can_be_left_out():
+    [task] = make_plan(read(matmul()).dispatches, compiler()[1], (), False, triton=False).tasks
+    assert list(task.spaces) == [IREE]
+
+
+def test_indices_are_wide_only_where_they_have_to_be():
+    def source(name):
+        candidate = likeliest(MODELS[name][0], template="matmul", block=(32, 32, 32))
+        return write_kernel(candidate.dispatch, candidate.config.knobs).text
+
+    assert "tl.program_id(0).to(tl.int64)" in source("over 2 GB") and "int64" not in source("f16")
+    assert 'input_precision="ieee"' in source("f32")
+
+
+def test_a_kernel_that_does_not_fit_is_an_error_of_that_candidate():
+    with pytest.raises(CompileError, match="bytes of shared memory"):
+        compiled(likeliest(matmul(256, 256, 1024), block=(64, 64, 512), warps=8))
+    with pytest.raises(CompileError, match="does not fit"):
+        compiled(likeliest(matmul(), template="attention"))
+
+
+def test_the_estimate_takes_a_hint_from_another_kind_of_dispatch():
+    _, space = triton_task(matmul())
+    assert space.estimate([{"template": "attention", "block": (64, 64), "warps": 4}]).cost[0] > 0
+
+
+def test_floats_are_respelt_by_their_own_type():
+    call = 'call <2 x half> asm "1.5", "=r"(half {}, bfloat {}, float {}, float {}, i32 15)'
+    one, tenth, lowest = "0x3FF0000000000000", "0x3FB99999A0000000", "0xFFF0000000000000"
+    new = call.format("f0x3C00", "f0x3F80", "1.000000e-01", "-inf")
+    assert with_old_floats(new) == call.format(one, one, tenth, lowest)

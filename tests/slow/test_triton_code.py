@@ -1,0 +1,109 @@
+"""Each kind of kernel compiles for each chip, and IREE makes of it what Triton's own back end would."""
+
+import re
+from collections import Counter
+
+import pytest
+
+from specmgr.api import Options
+from specmgr.generators.triton import write_kernel
+from specmgr.generators.triton.compile import load_kernel, signature_of, triton_options
+from specmgr.iree.pipeline_options import hopper_option
+
+from support.models import compiled, matmul
+from support.spec_kit import compiler
+from support.triton_models import MODELS, likeliest, triton_task
+
+pytestmark = pytest.mark.triton
+
+AMD = ("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201")
+ONE_OF_EACH = (
+    "bf16",
+    "f32",
+    "i8",
+    "dynamic",
+    "nchw",
+    "depthwise",
+    "causal",
+    "softmax",
+    "transposition",
+    "int4",
+)
+TILINGS = {
+    "f16": {"template": "matmul", "block": (64, 64, 32), "warps": 4, "stages": 2},
+    "masked": {"template": "attention", "block": (64, 64), "warps": 4, "stages": 2},
+}
+MATRIX_INSTRUCTION = re.compile(r"\b(?:v_mfma|v_wmma|mma\.sync|wgmma\.mma_async)[\w.]*")
+
+
+def flags_for(chip):
+    """Return the target and the flags for a chip."""
+    if chip != "sm_90a":
+        return chip, ()
+    return "sm_80", hopper_option(
+        triton_task(matmul(), "sm_80")[0].representative.graph.target.attribute
+    ).flags
+
+
+def builds(name, chip):
+    (text, flags), (target, more) = MODELS[name], flags_for(chip)
+    return compiled(likeliest(text, target, (*flags, *more)), target, (*flags, *more))
+
+
+@pytest.mark.parametrize("chip", [*AMD, "sm_80", "sm_90a"])
+def test_each_kind_compiles_and_its_likeliest_tiling_is_not_rejected_for_spilling(chip):
+    names = {"gfx942": MODELS, "sm_90a": MODELS}.get(chip, ONE_OF_EACH)
+    spills = {name: builds(name, chip).resources.spill_bytes for name in names}
+    assert {name: size for name, size in spills.items() if size > Options().max_spill_bytes} == {}
+
+
+def own_build(_, candidate):
+    """Compile a kernel with Triton alone, and return its assembly and its metadata."""
+    import triton
+
+    graph, knobs = candidate.dispatch.graph, candidate.config.knobs
+    signature, kernel = signature_of(graph), load_kernel(write_kernel(candidate.dispatch, knobs).text)
+    facts = {(n,): [list(fact) for fact in own.items()] for n, (_, own) in enumerate(signature.values())}
+    source = triton.compiler.ASTSource(kernel, {name: own[0] for name, own in signature.items()}, attrs=facts)
+    device, options = triton_options(graph.target, knobs)
+    done = triton.compile(
+        source, device, options | {"ptx_version": None} if "ptx_version" in options else options
+    )
+    return (
+        done.asm.get("amdgcn") or done.asm["ptx"],
+        done.metadata.shared,
+        done.metadata.num_warps * device.warp_size,
+    )
+
+
+@pytest.mark.parametrize("name", TILINGS)
+@pytest.mark.parametrize("chip", [*AMD, "sm_80", "sm_90a"])
+def test_the_code_has_the_shared_memory_threads_and_instructions_of_triton_s_own(chip, name, tmp_path):
+    target, flags = flags_for(chip)
+    candidate = likeliest(MODELS[name][0], target, flags, **TILINGS[name])
+    dumping = (*flags, f"--iree-hal-dump-executable-files-to={tmp_path}")
+    artifact = compiled(candidate, target, dumping)
+    [ours] = (path.read_text() for path in tmp_path.iterdir() if path.suffix in (".rocmasm", ".ptx"))
+    theirs, shared_bytes, threads = compiler(target)[0].call(own_build, candidate)
+    assert artifact.resources.shared_bytes == shared_bytes > 0
+    assert artifact.kernels[0].block == (threads, 1, 1)
+    ours_used, theirs_used = (Counter(MATRIX_INSTRUCTION.findall(text)) for text in (ours, theirs))
+    assert ours_used.keys() == theirs_used.keys() != set()
+    assert not re.search(r"\b(s_swappc|call\.uni)", ours)  # The kernel was inlined.
+    assert re.search(r"%ctaid\.x|\.amdhsa_system_sgpr_workgroup_id_x 1", ours)
+
+
+@pytest.mark.parametrize("chip", ["gfx942", "sm_90a"])
+def test_every_fine_knob_compiles_and_changes_the_code(chip):
+    (target, flags), text = flags_for(chip), matmul(4096, 4096, 512)
+    tiling = {"template": "matmul", "block": (128, 128, 32), "warps": 4, "stages": 2}
+    fine = triton_task(text, target, flags)[1].fine(tiling)
+    assert {"group", "persistent", *(("mfma", "kpack", "waves_per_eu") if chip in AMD else ())} <= fine.keys()
+
+    def digest(**knobs):
+        return compiled(likeliest(text, target, flags, **tiling | knobs), target, flags).digest
+
+    plain = digest()
+    assert [
+        knob for knob, values in fine.items() if all(digest(**{knob: own}) == plain for own in values)
+    ] == []

@@ -1,0 +1,177 @@
+"""Generated kernels give the results of IREE's code for the CPU. They run in Triton's interpreter."""
+
+import math
+import random
+
+import numpy as np
+import pytest
+
+from specmgr.generators.triton import templates_for, write_kernel
+from specmgr.generators.triton.template import Setting
+
+from support.interpreted import interpreter, mismatches, outputs
+from support.models import MMT, contract
+from support.spec_kit import compiler
+from support.triton_models import (
+    CAUSAL,
+    FUSING,
+    MODELS,
+    masked_attention,
+    random_model,
+    row_reduction,
+    scalar_model,
+    triton_task,
+)
+
+pytestmark = pytest.mark.triton
+NAN, INF = math.nan, math.inf
+
+
+@pytest.fixture(scope="module")
+def worker():
+    pytest.importorskip("torch")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("PYTHONPATH", raising=False)
+        with interpreter() as started:
+            started.start()
+            yield started
+
+
+def some_points(dispatch, seed):
+    """Pick a tiling of each template that fits, with random fine knobs. The interpreter is slow on small tiles."""
+    generator, graph = random.Random(seed), dispatch.graph
+    sizes = {name: dispatch.workload[place] for name, (place, _) in graph.sizes.items()}
+    setting, steps = Setting(graph, compiler()[1], sizes), math.prod(dispatch.op.sizes)
+    steps /= dispatch.op.extent("n") * dispatch.op.extent("k1") if dispatch.kind == "attention" else 1
+    for name, template in templates_for(graph).items():
+        tilings = [own for own in template.tilings(setting) if steps / math.prod(own["block"]) < 400]
+        if tilings:
+            extra = {"group": generator.choice([1, 2, 8]), "persistent": generator.choice([0, 3])}
+            yield {"template": name, **generator.choice(tilings), **extra}
+
+
+def differences(worker, text, flags=(), seed=0):
+    dispatch = triton_task(text, flags=flags)[0].representative
+    points = list(some_points(dispatch, seed))
+    assert points
+    return worker.call(mismatches, dispatch, points)
+
+
+def run(worker, text, *inputs):
+    """Return a model's result by each template that fits it."""
+    dispatch = triton_task(text)[0].representative
+    return [worker.call(outputs, dispatch, knobs, inputs)[0] for knobs in some_points(dispatch, 0)]
+
+
+@pytest.mark.parametrize("name", sorted(MODELS.keys() - {"over 2 GB"}))
+def test_each_kind_of_dispatch(worker, name):
+    assert differences(worker, *MODELS[name]) == []
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_shapes_layouts_and_epilogues(worker, seed):
+    assert differences(worker, random_model(seed), FUSING, seed) == []
+
+
+def test_the_comparison_notices_a_wrong_kernel_and_a_missing_mask(worker):
+    dispatch = triton_task(contract(MMT, "20x40xf16", "24x40xf16", "20x24xf32"))[0].representative
+    points = [{"template": "matmul", "block": (16, 16, 16), "warps": 1}]
+    assert worker.call(mismatches, dispatch, points) == []
+    assert "differ" in worker.call(mismatches, dispatch, points, ("range(3)", "range(2)"))[0]
+    with pytest.raises(Exception, match="out of bounds"):
+        worker.call(mismatches, dispatch, points, ("(m < 20)", "(m < 32)"))
+
+
+FLOAT_OPS = {
+    **{f"arith.{name} %x0, %x1": getattr(np, own) for name, own in [("divf", "divide"), ("remf", "fmod")]},
+    **{f"arith.{name}f %x0, %x1": getattr(np, name) for name in ("maximum", "minimum")},
+    "math.powf %x0, %x1": np.power,
+    "math.roundeven %x0": lambda a, b: np.round(a),
+    **{
+        f"math.{name} %x0": lambda a, b, name=name: getattr(np, name)(a)
+        for name in ("tanh", "log1p", "floor")
+    },
+}
+FLOATS = np.array([0, 1, -1, 2, -3, 0.5, 1.5, -2.5, 1e-4, -0.09, 0.19, 0.21, 30, -30, 100, NAN], np.float32)
+PAIRS = [np.repeat(FLOATS, FLOATS.size), np.tile(FLOATS, FLOATS.size)]
+
+
+@pytest.mark.parametrize("op", FLOAT_OPS)
+def test_ops_on_floats_with_nans_ties_and_small_values(worker, op):
+    body = f"%t = {op} : f32\n%u = arith.cmpf oeq, %x1, %t : f32\n%y = arith.select %u, %x1, %t : f32"
+    [actual] = run(worker, scalar_model(body, size=PAIRS[0].size), *PAIRS)
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(actual, FLOAT_OPS[op](*PAIRS), rtol=3e-5, atol=1e-37)
+
+
+@pytest.mark.parametrize("order", "ou")
+@pytest.mark.parametrize("test", ["eq", "gt", "ge", "lt", "le", "ne"])
+def test_a_comparison_with_a_nan_is_true_only_if_it_is_unordered(worker, order, test):
+    body = f"%t = arith.cmpf {order}{test}, %x0, %x1 : f32\n%y = arith.uitofp %t : i1 to f32"
+    [actual] = run(worker, scalar_model(body, size=PAIRS[0].size), *PAIRS)
+    a, b = PAIRS
+    assert (actual == np.where(np.isnan(a + b), order == "u", getattr(a, f"__{test}__")(b))).all()
+
+
+INTEGER_OPS = {
+    "%y = arith.divsi %x0, %x1 : i8": lambda a, b: np.trunc(a / b),
+    "%y = arith.remsi %x0, %x1 : i8": np.fmod,
+    "%y = arith.divui %x0, %x1 : i8": lambda a, b: a.view("u1") // b.view("u1"),
+    "%y = arith.maxui %x0, %x1 : i8": lambda a, b: np.maximum(a.view("u1"), b.view("u1")),
+    "%t = arith.cmpi ult, %x0, %x1 : i8\n%y = arith.extsi %t : i1 to i8": lambda a, b: (
+        -1 * (a.view("u1") < b.view("u1"))
+    ),
+    "%l = arith.extui %x0 : i8 to i32\n%r = arith.extsi %x1 : i8 to i32\n%t = arith.maxsi %l, %r : i32\n"
+    "%y = arith.trunci %t : i32 to i8": lambda a, b: np.maximum(a.view("u1"), b),
+}
+
+
+@pytest.mark.parametrize("body", INTEGER_OPS)
+def test_ops_on_integers_with_and_without_a_sign(worker, body):
+    values = np.array([-127, -7, -2, -1, 1, 2, 7, 127], np.int8)
+    a, b = np.repeat(values, 8), np.tile(values, 8)
+    [actual] = run(worker, scalar_model(body, "i8", "i8", 64), a, b)
+    assert (actual == INTEGER_OPS[body](a, b).astype(int).astype(np.int8)).all()
+
+
+def test_each_op_rounds_to_its_own_type(worker):
+    body = "%t = arith.addf %x0, %x1 : f16\n%y = arith.subf %t, %x0 : f16"
+    [actual] = run(
+        worker, scalar_model(body, "f16", "f16", 32), np.full(32, 2048, "f2"), np.full(32, 0.5, "f2")
+    )
+    assert not actual.any()
+
+
+@pytest.mark.parametrize(
+    ("combiner", "start", "reduce"),
+    [("maximumf", -2.0, np.max), ("minimumf", -1.0, np.min), ("addf", 3.0, np.sum), ("mulf", 2.0, np.prod)],
+)
+def test_a_reduction_keeps_nans_and_its_initial_value(worker, combiner, start, reduce):
+    rows = np.random.default_rng(0).uniform(-1.2, -0.8, (6, 70)).astype(np.float32)
+    rows[1, 69], rows[2] = NAN, -3
+    results = run(worker, row_reduction(combiner, start=start), rows)
+    assert len(results) == 2
+    for actual in results:
+        np.testing.assert_allclose(actual, reduce(rows, 1, initial=start), rtol=1e-5)
+
+
+def test_a_causal_attention_skips_the_blocks_that_it_hides():
+    def has_end(test):
+        dispatch = triton_task(masked_attention(test))[0].representative
+        return "end = " in write_kernel(dispatch, {"template": "attention", "block": (16, 16)}).text
+
+    assert has_end(CAUSAL) and not has_end(CAUSAL.replace("sge", "sle"))
+
+
+@pytest.mark.parametrize(
+    "test",
+    [
+        "%seen = arith.cmpi sgt, %row, %key : index",  # The first row is wholly masked.
+        "%seen = arith.cmpi sle, %row, %key : index",
+        "%past = arith.constant 33 : index\n%last = arith.addi %row, %past : index\n"
+        "%seen = arith.cmpi slt, %key, %last : index",
+    ],
+)
+def test_other_masks_that_go_by_position(worker, test):
+    dispatch = triton_task(masked_attention(test, rows=32, keys=75))[0].representative
+    assert worker.call(mismatches, dispatch, [{"template": "attention", "block": (16, 16)}]) == []

@@ -1,0 +1,101 @@
+"""Whole runs with both generators, on the doubles. Only Triton's kernels may have the fastest workgroup size."""
+
+import json
+import shlex
+import sys
+
+import pytest
+
+from specmgr.api import check, db_export, diff, link, report, show, upgrade
+
+from support.models import matmul, matmul_then, write
+from support.paths import NO_TRITON
+from support.runs import KERNEL, configured, spec_with, stock
+
+pytestmark = pytest.mark.triton
+
+FAVORING_TRITON = {"knobs": ["warps=2", "threads=256"], "trials": 8}
+
+
+def test_a_winning_kernel_is_written_built_linked_shown_exported_and_resumed(hip, run_tune, tmp_path, db):
+    text = KERNEL + matmul_then("mulf", name="first") + matmul_then("addf", name="second")
+    first, spec, model = run_tune(text, **FAVORING_TRITON), tmp_path / "spec.mlir", tmp_path / "model.mlir"
+    assert [(one.outcome, one.generator) for one in first.dispatches] == [("improved", "triton")] * 3
+    assert first.model.outputs_match and first.model.speedup > 1
+    assert configured(first.command).count("iree_codegen.ukernel.generic") == 3
+    stock(*shlex.split(first.command), folder=tmp_path)
+
+    other = write(tmp_path, spec_with(KERNEL.replace("512", "1024"), 64), "other.mlir")
+    linked = write(tmp_path, link([spec, other]).text, "linked.mlir")
+    assert [rule.generator for rule in show([linked]).rules] == ["triton"] * 3 + ["iree"]
+    assert len(diff(spec, linked).added) == 1 and not diff(spec, linked).changed
+    assert check([spec], model=model).findings == ()
+    assert upgrade([spec]).specs[0].text == spec.read_text()
+    assert {trial["generator"] for trial in json.loads(report(db, format="json"))["trials"]} == {
+        "iree",
+        "triton",
+    }
+    assert '"template":"matmul"' in report(db)
+
+    exported = db_export(model, "gfx942", db=db, output=tmp_path / "exported.mlir")
+    assert all(one.covered for one in exported.dispatches) and not diff(spec, exported.spec).changed
+
+    again = run_tune(text, **FAVORING_TRITON)
+    assert again.spec_unchanged and all(one.reused and one.kept_from for one in again.dispatches)
+
+    changed = write(tmp_path, text.replace("3.0", "4.0"), "changed.mlir")
+    findings = check([spec], model=changed).findings
+    assert [found.code for found in findings] == ["no-match"] * 2 and "very function" in findings[0].message
+
+
+def test_a_kernel_that_gives_wrong_results_never_wins(hip, run_tune):
+    hip.set(kernels="128,wrong")
+    [dispatch] = run_tune(KERNEL, **FAVORING_TRITON).dispatches
+    assert dispatch.outcome == "kept_default" and dispatch.trials["wrong_result"]
+
+
+def test_one_kernel_serves_every_size_of_a_dynamic_model(hip, run_tune):
+    hip.set(kernels="64,slow")  # The default has 64 threads.
+    result = run_tune(matmul("?"), sizes=["64x128xf16", "512x128xf16"], **FAVORING_TRITON)
+    assert [one.generator for one in result.dispatches] == ["triton"] and result.model.outputs_match
+
+
+def test_the_command_line_says_what_the_spec_carries_or_how_to_get_triton(hip, cli, tmp_path, monkeypatch):
+    model = write(tmp_path, KERNEL)
+    brief = ("tune", model, "--trials", 6, "--warmup", 1, "--rep", 10, "--knob", "threads=256")
+    assert "carries the code of 1 Triton kernel" in cli(*brief, "--knob", "warps=2").stdout
+    result = json.loads(cli(*brief, "--no-triton", "--json", "-o", "plain.mlir").stdout)
+    assert result["dispatches"][0]["generator"] != "triton"
+
+
+def test_without_triton_its_rule_still_races_and_stays(hip, run_tune, monkeypatch):
+    run_tune(KERNEL, **FAVORING_TRITON)
+    monkeypatch.setitem(sys.modules, "triton", None)
+    monkeypatch.setenv("PYTHONPATH", str(NO_TRITON), prepend=":")
+    again = run_tune(KERNEL, knobs=["threads=256"])
+    assert again.spec_unchanged and again.dispatches[0].generator == "triton"
+
+
+def test_the_pipeline_compiles_for_hopper_and_every_command_takes_the_result(
+    cuda, run_tune, only_options, tmp_path, db
+):
+    only_options("aggressive-fusion", "separate-constants")
+    result = run_tune(matmul(128, 128, 64, "f32"), "auto", pipeline=True, **FAVORING_TRITON)
+    model, spec, flags = tmp_path / "model.mlir", tmp_path / "spec.mlir", [f"@{result.pipeline.file}"]
+    assert [option.name for option in result.pipeline.options] == ["sm_90a"]
+    assert result.dispatches[0].generator == "triton" and result.model.reference_matches
+    stock(*shlex.split(result.command)[:-1], "built.vmfb", folder=tmp_path)
+    code = (tmp_path / "built.vmfb").read_bytes()
+    assert b".target sm_90a" in code and b"global_smem" in code
+
+    assert check([spec], model=model, compiler_flags=flags).findings == ()
+    mismatch, dead = check([spec], model=model).findings
+    assert "without the target sm_90a" in mismatch.message and dead.code == "no-match"
+    exported = db_export(model, "sm_80", db=db, output=tmp_path / "exported.mlir", compiler_flags=flags)
+    assert not diff(spec, exported.spec).changed
+    assert not db_export(model, "sm_80", db=db, output=tmp_path / "plain.mlir").spec
+
+
+def test_doctor_runs_a_kernel(cuda, cli):
+    [line] = (line for line in cli("doctor").stdout.splitlines() if "cuda:0 triton" in line)
+    assert line.startswith("ok") and "results equal NumPy's" in line
