@@ -1,5 +1,6 @@
 """MLIR's element types: their widths, and their NumPy equivalents."""
 
+import functools
 import importlib
 import re
 from typing import Any
@@ -22,6 +23,7 @@ def is_float(element: str) -> bool:
     return element in _NUMPY_FLOATS or element in _NARROW_FLOATS
 
 
+@functools.cache
 def bits(element: str) -> int:
     """Return the width in memory. Booleans take a byte each, while other narrow types are packed."""
     if element.startswith("complex<"):

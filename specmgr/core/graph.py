@@ -3,6 +3,7 @@
 Nodes are compared by identity. An index map is a tuple of `Index` in the names that `coordinates` gives.
 """
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
@@ -138,13 +139,17 @@ class Nest:
         return len(self.operands) - self.outputs
 
     def loops_of(self, operand: int) -> frozenset[int]:
-        return dimensions_in(self.maps[operand])
+        return self._loops[operand]
 
-    @property
+    @functools.cached_property
+    def _loops(self) -> list[frozenset[int]]:
+        return list(map(dimensions_in, self.maps))
+
+    @functools.cached_property
     def parallel(self) -> list[int]:
         return sorted(self.loops_of(self.inputs))
 
-    @property
+    @functools.cached_property
     def reductions(self) -> list[int]:
         return sorted(set(range(len(self.sizes))) - self.loops_of(self.inputs))
 

@@ -98,7 +98,7 @@ class Attention:
             yield {"block": block, "warps": warps, "stages": stages}
 
     def fine(self, setting: Setting, tiling: Knobs) -> Choices:
-        return dots.vendor_knobs(self._graph.target)
+        return dots.vendor_knobs(setting, self.usage(setting, tiling).shared_bytes)
 
     def usage(self, setting: Setting, knobs: Knobs) -> Usage:
         (batch, queries, keys), (rows, length) = self._counts(setting), tiles(knobs, "block")
@@ -125,7 +125,7 @@ class Attention:
         return volume(self._nest.sizes[loop] for loop in loops)
 
     def _counts(self, setting: Setting) -> list[int]:
-        return [setting.count([self._size(loops)]) for loops in (self._batch, self._queries, self._keys)]
+        return [setting.count_loops(self._nest, loops) for loops in (self._batch, self._queries, self._keys)]
 
     def _step(
         self,

@@ -7,6 +7,7 @@ from specmgr.core.graph import GpuTarget, InexpressibleError
 from specmgr.core.index import Index
 from specmgr.generators.gpu_model import SHARED_BYTES_PER_CYCLE
 from specmgr.generators.triton.source import Value
+from specmgr.generators.triton.template import Setting
 from specmgr.generators.triton.writer import Writer
 from specmgr.search.space import Choices
 
@@ -55,13 +56,16 @@ def buffer_count(target: GpuTarget, warps: int, rows: int, stages: int) -> int:
     return stages if _uses_warp_groups(target, warps, rows) else max(stages - 1, 1)
 
 
-def vendor_knobs(target: GpuTarget) -> Choices:
+def vendor_knobs(setting: Setting, shared_bytes: float) -> Choices:
+    """Return AMD's fine knobs, for a tiling that has so much shared memory with two stages."""
+    target = setting.graph.target
     if not target.is_amd:
         return {}
     if not target.arch.startswith("gfx9"):
         return {"stages": (1,)}
+    stages = (1, 3) if 2 * shared_bytes <= setting.chip.shared_memory_bytes else (1,)
     # Triton no longer packs K on gfx950, whose instructions are twice as deep.
-    return {"stages": (1, 3), "mfma": (16, 32)} | ({} if target.arch == "gfx950" else {"kpack": (2,)})
+    return {"stages": stages, "mfma": (16, 32)} | ({} if target.arch == "gfx950" else {"kpack": (2,)})
 
 
 def cycles(target: GpuTarget, element: str, warps: int, rows: int, columns: int, depth: int) -> float:

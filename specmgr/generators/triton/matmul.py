@@ -77,7 +77,8 @@ class Matmul:
 
     def fine(self, setting: Setting, tiling: Knobs) -> Choices:
         (batch, m, n, _), (rows, columns, _) = self._counts(setting), tiles(tiling, "block")
-        found, units = dict(dots.vendor_knobs(self._graph.target)), compute_units(setting.chip)
+        found = dict(dots.vendor_knobs(setting, self._step_bytes(tiling)))
+        units = compute_units(setting.chip)
         if min(ceil_div(m, rows), ceil_div(n, columns)) > 1:
             found["group"] = (1, 32) if ceil_div(m, rows) > _USUAL_GROUP else (1,)
         total = batch * ceil_div(m, rows) * ceil_div(n, columns)
@@ -89,7 +90,7 @@ class Matmul:
         (batch, m, n, k), (rows, columns, depth) = self._counts(setting), tiles(knobs, "block")
         target, outputs, threads = self._graph.target, self._nest.outputs, setting.threads(knobs)
         warps, stages, steps = number(knobs, "warps"), number(knobs, "stages"), ceil_div(k, depth)
-        step_bytes = elements.size_bytes(self._element, (rows + outputs * columns) * depth)
+        step_bytes = self._step_bytes(knobs)
         multiplying = outputs * dots.cycles(target, self._element, warps, rows, columns, depth)
         step_cycles = max(multiplying, step_bytes / GLOBAL_BYTES_PER_CYCLE)
         # AMD's chips hold the next step's tiles in registers.
@@ -110,11 +111,15 @@ class Matmul:
         writer, loops = Writer(self._graph), dict.fromkeys(range(len(self._nest.sizes)), ZERO)
         return dots.narrowest(*(writer.scalar(one, self._nest, loops) for one in self._factors[0]))[0].element
 
+    def _step_bytes(self, knobs: Knobs) -> int:
+        rows, columns, depth = tiles(knobs, "block")
+        return elements.size_bytes(self._element, (rows + self._nest.outputs * columns) * depth)
+
     def _size(self, loops: list[int]) -> Index:
         return volume(self._nest.sizes[loop] for loop in loops)
 
     def _counts(self, setting: Setting) -> list[int]:
-        return [setting.count([self._size(loops)]) for loops in (self._batch, self._m, self._n, self._k)]
+        return [setting.count_loops(self._nest, loops) for loops in (self._batch, self._m, self._n, self._k)]
 
     def _tile(self, writer: Writer, knobs: Knobs, tile: Index, down: Index, across: Index) -> None:
         nest, (rows, columns, depth) = self._nest, tiles(knobs, "block")

@@ -4,6 +4,7 @@ Each lane computes whole elements of the results, so it runs through a reduction
 """
 
 import itertools
+import math
 from collections.abc import Iterator
 
 from specmgr.core import elements, graph
@@ -82,12 +83,12 @@ class Pointwise:
         block, threads = tiles(knobs, "block"), setting.threads(knobs)
         rows, columns = (1, *block)[-2:]
         counts = map(ceil_div, map(setting.count, self._parts(len(block))), block)
-        programs, each = setting.count(map(Index.of, counts)), rows * columns / threads
+        programs, each = math.prod(counts), rows * columns / threads
         size = elements.bits(self._graph.stores[0].value.element) / 8
         runs = [columns, rows] if self._transposes else [columns]
         waste = sum(shortfall(run, each, size) for run in runs) / len(runs)
         moved = setting.moved_bytes / setting.count(self._sizes.values()) * rows * columns
-        terms = {nest: setting.count([reduced_size(nest)]) for nest in self._nests}
+        terms = {nest: setting.count_loops(nest, nest.reductions) for nest in self._nests}
         cached = rows * columns * sum(count * term_bytes(nest) for nest, count in terms.items())
         return Usage(
             workgroups=programs,

@@ -10,7 +10,7 @@ from specmgr.core.index import Index, unflattened, volume
 from specmgr.core.records import Knobs, tiles
 from specmgr.generators.gpu_model import BASE_REGISTERS, GLOBAL_BYTES_PER_CYCLE, SHARED_BYTES_PER_CYCLE
 from specmgr.generators.triton.axes import Axes, Axis
-from specmgr.generators.triton.reductions import Reducer, reduced_size
+from specmgr.generators.triton.reductions import Reducer
 from specmgr.generators.triton.template import Setting, Usage, ceil_div, lengths, number
 from specmgr.generators.triton.traffic import term_bytes, waste
 from specmgr.generators.triton.writer import Kernel
@@ -97,5 +97,5 @@ class Rows:
 
     def _passes(self, setting: Setting) -> list[int]:
         """Return the length of each reduction, and of each store that has columns."""
-        stored = ([size for _, size in columns] for columns in self._stores if columns)
-        return [setting.count(sizes) for sizes in (*([reduced_size(nest)] for nest in self._nests), *stored)]
+        stored = (setting.count(size for _, size in columns) for columns in self._stores if columns)
+        return [*(setting.count_loops(nest, nest.reductions) for nest in self._nests), *stored]

@@ -1,11 +1,10 @@
 """What a template is: one way to write a kernel for a graph, with its tilings and what each asks of a chip."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from specmgr.core import elements
-from specmgr.core.graph import Graph
+from specmgr.core.graph import Graph, Nest
 from specmgr.core.index import Index, volume
 from specmgr.core.records import Knobs
 from specmgr.generators.triton.writer import Kernel
@@ -24,24 +23,27 @@ class Usage(NamedTuple):
     busy_cycles: float
 
 
-@dataclass(frozen=True)
 class Setting:
-    """The chip and the dynamic sizes that a graph is tuned for."""
+    """The chip and the dynamic sizes that a graph is tuned for. Each of a space's tilings asks it the same things."""
 
-    graph: Graph
-    chip: Chip
-    sizes: Mapping[str, int]
+    def __init__(self, graph: Graph, chip: Chip, sizes: Mapping[str, int]) -> None:
+        self.graph, self.chip, self._sizes = graph, chip, sizes
+        self._counts: dict[tuple[Index, ...], int] = {}
+        self.moved_bytes = sum(
+            elements.size_bytes(one.element, self.count(one.shape)) for one in graph.buffers
+        )
 
     def count(self, sizes: Iterable[Index]) -> int:
         """Return the product of some sizes."""
-        return max(volume(sizes).where(self.sizes).constant or 0, 1)
+        if (key := tuple(sizes)) not in self._counts:
+            self._counts[key] = max(volume(key).where(self._sizes).constant or 0, 1)
+        return self._counts[key]
+
+    def count_loops(self, nest: Nest, loops: Iterable[int]) -> int:
+        return self.count(nest.sizes[loop] for loop in loops)
 
     def threads(self, knobs: Knobs) -> int:
         return number(knobs, "warps") * self.graph.target.subgroup_size
-
-    @property
-    def moved_bytes(self) -> int:
-        return sum(elements.size_bytes(one.element, self.count(one.shape)) for one in self.graph.buffers)
 
 
 class Template(Protocol):

@@ -1,5 +1,6 @@
 """Estimate how well a tile's loads use the memory's bandwidth."""
 
+import functools
 from collections.abc import Mapping
 
 from specmgr.core import elements, graph
@@ -16,9 +17,8 @@ def waste(nest: Nest, runs: Mapping[int, int], per_thread: float) -> float:
 
     `runs` has how many consecutive indices of each loop are in a tile, where that is more than one.
     """
-    widest = max(range(len(nest.operands)), key=lambda operand: len(nest.loops_of(operand)))
-    size = elements.bits(nest.operands[widest].element) / 8
-    run = max((runs.get(loop, 1) for loop in graph.dimensions_in(nest.maps[widest][-1:])), default=1)
+    size, inner = _widest(nest)
+    run = max((runs.get(loop, 1) for loop in inner), default=1)
     return shortfall(run, per_thread, size)
 
 
@@ -29,7 +29,15 @@ def shortfall(run: int, per_thread: float, element_bytes: float) -> float:
     return float(scattered * (narrow * max(per_thread / _USUAL_PER_THREAD, 1)) ** 0.25)
 
 
+@functools.lru_cache(256)
 def term_bytes(nest: Nest) -> float:
     """Return how much a reduction reads for one term."""
     varying = (one for one in range(nest.inputs) if nest.loops_of(one) & set(nest.reductions))
     return sum(elements.bits(nest.operands[one].element) for one in varying) / 8
+
+
+@functools.lru_cache(256)
+def _widest(nest: Nest) -> tuple[float, frozenset[int]]:
+    """Return the bytes of an element of the operand with the most loops, and the loops of its last dimension."""
+    widest = max(range(len(nest.operands)), key=lambda operand: len(nest.loops_of(operand)))
+    return elements.bits(nest.operands[widest].element) / 8, graph.dimensions_in(nest.maps[widest][-1:])
