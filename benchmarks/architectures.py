@@ -158,6 +158,18 @@ def _whisper_encoder() -> Example:
     return Output(transformers.WhisperModel(config).encoder, "last_hidden_state"), (_random(1, 80, 3000),)
 
 
+def _shipped(name: str, tokens: tuple[int, int], **sizes: int) -> Example:
+    """A text model of the library with no head. Sizes that are not given are the library's defaults."""
+    model = getattr(transformers, f"{name}Model")(getattr(transformers, f"{name}Config")(**sizes))
+    return Output(model, "last_hidden_state"), (torch.randint(1000, tokens),)
+
+
+def _qwen2() -> Example:
+    """Eight of the layers of Qwen2 0.5B."""
+    heads = {"num_attention_heads": 14, "num_key_value_heads": 2}
+    return _shipped("Qwen2", (1, 512), hidden_size=896, intermediate_size=4864, num_hidden_layers=8, **heads)
+
+
 ARCHITECTURES: dict[str, Callable[[], Example]] = {
     "resnet50_b8_f16": lambda: _classifier("ResNet"),
     "vit_base_b8_f16": lambda: _classifier("ViT"),
@@ -166,10 +178,17 @@ ARCHITECTURES: dict[str, Callable[[], Example]] = {
     "convnext_tiny_b8_f16": lambda: _classifier("ConvNext"),
     "whisper_base_encoder_f16": _whisper_encoder,
     "diffusion_block_f16": lambda: (DiffusionBlock(), (_random(2, 640, 32, 32), _random(2, 77, 768))),
+    "bert_base_b8_f16": lambda: _shipped("Bert", (8, 128)),
+    "gpt2_b2_f16": lambda: _shipped("GPT2", (2, 512)),
+    "qwen2_prefill512_bf16": _qwen2,
 }
+CONVOLUTIONAL = ("resnet50_b8_f16", "convnext_tiny_b8_f16", "diffusion_block_f16")
+"""The others are transformers."""
 
 
 def build(name: str, device: str) -> Example:
     with torch.device(device):
         model, inputs = ARCHITECTURES[name]()
-    return model.half().eval().requires_grad_(False), inputs
+    return model.to(torch.bfloat16 if name.endswith("_bf16") else torch.float16).eval().requires_grad_(
+        False
+    ), inputs

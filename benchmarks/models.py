@@ -1,5 +1,6 @@
-"""Export whole models from PyTorch, tune each with no compiler flags, and race it against PyTorch's CUDA graph.
+"""Export whole models from PyTorch, tune each with no compiler flags, and race it against PyTorch.
 
+PyTorch runs as a CUDA graph, both as it is and after `torch.compile`.
 Stock `iree-compile` builds the tuned model, with the command that `tune` printed.
 Exporting needs PyTorch, transformers and iree-turbine, and no GPU. The race needs an NVIDIA GPU.
 """
@@ -7,9 +8,10 @@ Exporting needs PyTorch, transformers and iree-turbine, and no GPU. The race nee
 import argparse
 from collections.abc import Sequence
 from pathlib import Path
+from statistics import geometric_mean
 
 import torch
-from architectures import ARCHITECTURES, Example, build
+from architectures import ARCHITECTURES, CONVOLUTIONAL, Example, build
 from common import scratch
 from kept_runs import tune
 from stock import Run, medians_us, stock_runs
@@ -27,8 +29,12 @@ def export(example: Example, path: Path) -> None:
     aot.export(model, *inputs).save_mlir(path)
 
 
-def pytorch_run(name: str) -> Run:
+@torch.no_grad()
+def pytorch_run(name: str, compiled: bool) -> Run:
     model, inputs = build(name, "cuda")
+    if compiled:
+        torch.compiler.reset()  # Otherwise the models would use up its limit of recompilations.
+        model = torch.compile(model, dynamic=False)
     for _ in range(3):  # The libraries choose their kernels before the capture.
         model(*inputs)
     graph = torch.cuda.CUDAGraph()
@@ -51,23 +57,29 @@ def farthest_off(result: dict) -> float:
     return max((d.time_us / d.floor_us for d in large), default=1)
 
 
-def race(name: str, graph: Path, results: Sequence[dict]) -> None:
-    """Time what each run handed over, and PyTorch, in one race. The untuned time is the run's own."""
+def race(name: str, graph: Path, results: Sequence[dict]) -> list[float]:
+    """Time what each run handed over, and PyTorch, in one race. Return the runs' times, and then `torch.compile`'s.
+
+    The untuned time is the run's own.
+    """
     target = results[0]["target"]
     runs = stock_runs(graph, target, [result["command"] for result in results])
-    *times_us, vendor_us = medians_us([*runs, pytorch_run(name)])
+    *times_us, eager_us, compiled_us = medians_us([*runs, pytorch_run(name, False), pytorch_run(name, True)])
     for result, tuned_us in zip(results, times_us, strict=True):
-        label, untuned_us = name + " --pipeline" * bool(result["pipeline"]), result["model"]["baseline_us"]
+        label, untuned_us = result["label"], result["model"]["baseline_us"]
         if untuned_us is None:
-            print(f"{label:37} has no spec that was checked on the whole model")
+            print(f"{label:49} has no spec that was checked on the whole model")
         else:
-            times = "".join(f"{us / 1000:9.3f}" for us in (untuned_us, tuned_us, vendor_us))
-            ratios = f"{result['model']['speedup']:14.2f} {tuned_us / vendor_us:14.2f} {farthest_off(result):12.1f}"
-            print(f"{label:37}{times} {ratios} {result['wall_s']:8.0f}", flush=True)
+            times = "".join(f"{us / 1000:9.3f}" for us in (untuned_us, tuned_us, eager_us, compiled_us))
+            ratios = (
+                f"{tuned_us / eager_us:14.2f} {tuned_us / compiled_us:15.2f} {farthest_off(result):12.1f}"
+            )
+            print(f"{label:49}{times} {ratios} {result['wall_s']:8.0f}", flush=True)
         for option in result["pipeline"]["options"] if result["pipeline"] else ():
             print(f"  {option['name']}: {option['reason']}")
         for warning in result["warnings"]:
             print(f"  warning: {warning}", flush=True)
+    return [*times_us, compiled_us]
 
 
 def main() -> None:
@@ -78,7 +90,10 @@ def main() -> None:
         "--graphs", type=Path, help="keep the exported models here, and use those that are here"
     )
     parser.add_argument("--results", type=Path, help="keep each run here, and use those that are here")
-    parser.add_argument("--pipeline", action="store_true", help="also tune with --pipeline, and race both")
+    parser.add_argument("--pipeline", action="store_true", help="tune with --pipeline")
+    parser.add_argument(
+        "--without-triton", action="store_true", help="also tune with --no-triton, and race both"
+    )
     parser.add_argument("--export-only", action="store_true")
     options = parser.parse_args()
     with scratch() as folder:
@@ -90,10 +105,23 @@ def main() -> None:
         if options.export_only:
             return
         print(f"On {torch.cuda.get_device_name()} with PyTorch {torch.__version__}, in milliseconds")
-        print(f"{'model':37}  untuned    tuned  PyTorch  untuned/tuned  tuned/PyTorch  tuned/floor  seconds")
+        ratios = "tuned/PyTorch  tuned/compiled  tuned/floor"
+        print(f"{'model':49}  untuned    tuned  PyTorch compiled  {ratios}  seconds")
+        ways, kept, times = (
+            (True, False) if options.without_triton else (True,),
+            options.results or folder,
+            {},
+        )
         for name, path in graphs.items():
-            ways = (False, True) if options.pipeline else (False,)
-            race(name, path, [tune(path, options.budget, options.results or folder, way) for way in ways])
+            times[name] = race(
+                name, path, [tune(path, options.budget, kept, options.pipeline, way) for way in ways]
+            )
+    print(
+        f"Geometric mean over torch.compile's time: {geometric_mean(own[0] / own[-1] for own in times.values()):.2f}"
+    )
+    gains = [own[1] / own[0] for name, own in times.items() if name not in CONVOLUTIONAL]
+    if options.without_triton and gains:
+        print(f"Over the transformers, Triton's kernels are {geometric_mean(gains):.2f} times faster")
 
 
 if __name__ == "__main__":

@@ -143,6 +143,8 @@ class DispatchResult:
     """The earlier spec whose rule it keeps, where this run gave it no new one."""
     generator: str | None = None
     """The generator that made `config`."""
+    no_kernel: str | None = None
+    """On a GPU, why no Triton kernel can be written for it."""
 
     @property
     def time_us(self) -> float | None:

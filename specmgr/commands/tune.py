@@ -140,9 +140,11 @@ def tune_commands(
     output, content = output_path(commands, options), _signed("\n".join(log.functions()).encode())
     is_stream = output.exists() and not output.is_file()  # It is /dev/null or a pipe.
     model = _model_path(output_path(commands, Options()) if is_stream else output, options)
+    # A kernel's rule needs the library's very function, and fusilli may order its buffers otherwise than this model.
+    triton = options.triton and "fusilli" not in log.libraries
     result = tune(
         Source(str(model), content),
-        replace(options, output=output, compiler_flags=with_flags(flags, own_flags)),
+        replace(options, output=output, compiler_flags=with_flags(flags, own_flags), triton=triton),
         on_progress=lambda update: on_progress(replace(update, warnings=(*warnings, *update.warnings))),
         stop=stop,
         hurry=hurry,

@@ -1,15 +1,16 @@
 """End a run: save the build that it has found, and sum up what became of the model and of each dispatch."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from specmgr.core.files import is_same_file
-from specmgr.core.records import DEFAULT, Config, Dispatch
+from specmgr.core.records import DEFAULT, Config, Dispatch, Knob
 from specmgr.generators.rules import ExistingRule, ExistingRules
+from specmgr.generators.triton import why_inexpressible
 from specmgr.measure.context import check_basis
 from specmgr.model.importers import ImportedModel
 from specmgr.options import Options
@@ -162,6 +163,8 @@ def _summary(run: Run, tuning: Tuning) -> "Summary":
     summary, timed = Summary(tuning.lowering.dispatches, tuning.plan), run.context.device is not None
     if run.options.dry_run:
         summary.add_knobs(tuning.plan)
+    if run.context.target.backend != "cpu":
+        summary.add_missing_kernels(tuning.plan)
     for state in tuning.states:
         summary.add_search(state, timed)
         if timed:
@@ -229,13 +232,16 @@ class Summary:
 
     def add_knobs(self, plan: Plan) -> None:
         for task in plan.tasks:
-            knobs = {
-                name: spelt_values(values)
-                for space in task.spaces.values()
-                for name, values in knob_values(space).items()
-            }
+            values = defaultdict[str, set[Knob | None]](set)
+            for name, own in (pair for space in task.spaces.values() for pair in knob_values(space).items()):
+                values[name] |= own
+            knobs = {name: spelt_values(own) for name, own in values.items()}
             for member in task.members:
                 self._set(member.id, knobs=knobs)
+
+    def add_missing_kernels(self, plan: Plan) -> None:
+        for member in (member for task in plan.tasks for member in task.members):
+            self._set(member.id, no_kernel=why_inexpressible(member))
 
     def add_search(self, state: TaskState, timed: bool) -> None:
         """Add the counts of a task's trials, and what went wrong in its search as the reason."""

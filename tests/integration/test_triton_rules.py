@@ -9,15 +9,12 @@ from specmgr.core.records import IREE, TRITON
 from specmgr.generators.rules import emit_spec
 from specmgr.generators.triton import why_inexpressible, write_kernel
 from specmgr.generators.triton.bitcode import with_old_floats
-from specmgr.generators.triton.rule import config_text
-from specmgr.iree.ir.executables import dispatch_functions
-from specmgr.specs.apply import apply_spec
 from specmgr.tuning.plan import make_plan
 
 from support import special_models
 from support.models import compiled, matmul, matmul_then, read, tasks
 from support.spec_kit import compiler, link
-from support.triton_models import MODELS, generic, likeliest, main, scalar_model, triton_task
+from support.triton_models import MODELS, generic, kernels_given, likeliest, main, scalar_model, triton_task
 
 pytestmark = pytest.mark.triton
 
@@ -26,14 +23,10 @@ DIFFERENCE = """%c = arith.constant 0.125 : f32
     %y = arith.mulf %t, %c : f32"""
 
 
-def _kernels(compiler, module, spec):
-    return [config_text(function) for function in dispatch_functions(apply_spec(compiler, module, spec))]
-
-
 def applies(spec, text, target="gfx942"):
     """Say for each of a model's dispatches whether the spec gives it a kernel."""
     modules = (dispatch.module for dispatch in read(text, target).dispatches)
-    return [any(compiler(target)[0].call(_kernels, module, spec)) for module in modules]
+    return [any(compiler(target)[0].call(kernels_given, module, spec)) for module in modules]
 
 
 def test_a_kernel_is_kept_off_other_constants_other_operand_orders_and_other_chips():

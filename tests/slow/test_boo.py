@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from specmgr.core.files import Source
+from specmgr.core.records import TRITON
 from specmgr.generators.rules import emit_spec
 from specmgr.iree.flags import named_values
 from specmgr.tuning.plan import make_plan
@@ -16,6 +17,7 @@ from support.command_kit import NDHWC, NHWC, flags_of, gets_config, lowered, mod
 from support.models import compiled
 from support.paths import ROOT
 from support.spec_kit import compiler
+from support.triton_models import kernels_given
 
 SIZES = "-n 4 -c 64 -H 16 -W 24 -k 128"
 VOLUME = "-n 2 -c 32 --in_d 6 -H 16 -W 16 -k 64 --pad_d 1 -p 1 -q 1 --spatial_dim 3"
@@ -61,6 +63,28 @@ def test_rules_tuned_on_the_commands_take_effect_on_what_boo_compiles(boo):
         spec = emit_spec([task.rule(config) for task, config in configs.items()])
         wanted = {member.fingerprint: configs[task] for task in tasks for member in task.members}
         assert [d.name for d in theirs if not worker.call(gets_config, d, spec, wanted[d.fingerprint])] == []
+
+
+@pytest.mark.triton
+def test_kernels_written_for_the_commands_take_effect_on_what_boo_compiles(boo):
+    flags = flags_of(COMMANDS)
+    worker, chip = compiler("gfx942", flags)
+    theirs = [d for text in boo["sources"] for d in lowered(Source("boo.mlir", text.encode()), flags)]
+    tasks = [
+        task
+        for task in make_plan(lowered(model_of(*COMMANDS), flags), chip, (), False).tasks
+        if TRITON in task.spaces
+    ]
+    configs = {task: task.spaces[TRITON].config(task.spaces[TRITON].likeliest) for task in tasks}
+    spec = emit_spec([task.rule(config) for task, config in configs.items()])
+    wanted = {member.fingerprint: configs[task].text for task in tasks for member in task.members}
+    assert len(wanted) >= len(COMMANDS)
+    got = {
+        d.fingerprint: worker.call(kernels_given, d.module, spec)[0]
+        for d in theirs
+        if d.fingerprint in wanted
+    }
+    assert got == wanted
 
 
 def test_fusilli_s_flags_leave_boo_s_dispatches_as_they_are():

@@ -11,6 +11,7 @@ from specmgr.api import check, db_export, diff, link, report, show, upgrade
 from support.models import matmul, matmul_then, write
 from support.paths import NO_TRITON
 from support.runs import KERNEL, configured, spec_with, stock
+from support.triton_models import scalar_model
 
 pytestmark = pytest.mark.triton
 
@@ -66,6 +67,16 @@ def test_the_command_line_says_what_the_spec_carries_or_how_to_get_triton(hip, c
     assert "carries the code of 1 Triton kernel" in cli(*brief, "--knob", "warps=2").stdout
     result = json.loads(cli(*brief, "--no-triton", "--json", "-o", "plain.mlir").stdout)
     assert result["dispatches"][0]["generator"] != "triton"
+    monkeypatch.setenv("PYTHONPATH", str(NO_TRITON), prepend=":")
+    hip.set(only="main", kernels="256,slow")  # Triton is named only where there is much to gain.
+    assert "Install specmgr with its extra `triton`" in cli(*brief, "-o", "without.mlir", "--fresh").stdout
+
+
+def test_a_dry_run_lists_both_generators_knobs_and_why_a_dispatch_has_no_kernel(run_tune):
+    text = KERNEL + scalar_model("%y = math.atan2 %x0, %x1 : f32").replace("@main", "@other")
+    product, other = run_tune(text, dry_run=True).dispatches
+    assert {"block", "workgroup"} <= product.knobs.keys() and product.no_kernel is None
+    assert "block" not in other.knobs and other.no_kernel == "it has the op atan2"
 
 
 def test_without_triton_its_rule_still_races_and_stays(hip, run_tune, monkeypatch):

@@ -3,6 +3,9 @@
 import random
 
 from specmgr.core.records import TRITON
+from specmgr.generators.triton.rule import config_text
+from specmgr.iree.ir.executables import dispatch_functions
+from specmgr.specs.apply import apply_spec
 
 from support import special_models
 from support.kernels import KERNELS
@@ -198,3 +201,8 @@ def likeliest(text, target="gfx942", flags=(), **knobs):
     """Return the candidate with the best estimate, with some knobs changed."""
     task, space = triton_task(text, target, flags)
     return task.candidate(task.representative, space.config({**space.likeliest, **knobs}))
+
+
+def kernels_given(compiler, module, spec):
+    """In a worker, return the config of the kernel that a spec gives each function of a dispatch, or else None."""
+    return [config_text(function) for function in dispatch_functions(apply_spec(compiler, module, spec))]

@@ -25,7 +25,7 @@ _SOFTMAX_CYCLES = 0.1
 
 
 class Attention:
-    """`block` is a program's queries, and the keys of one step. Heads that share their keys count as more queries."""
+    """`block` is a program's queries, and the keys of one step. Heads that share their keys may share a program."""
 
     name = "attention"
     simplest: Knobs = {"block": (16, 16), "warps": 1}  # noqa: RUF012 (it is read-only)
@@ -56,13 +56,12 @@ class Attention:
 
     def write(self, knobs: Knobs) -> Kernel:
         writer, nest, (rows, length) = Writer(self._graph), self._nest, tiles(knobs, "block")
-        program, down = writer.program_id(), self._size(self._queries).ceil_div(rows)
+        batched, queries = self._groups(rows)
+        program, down = writer.program_id(), self._size(queries).ceil_div(rows)
         batch = writer.named(program // down, "batch")
-        m = writer.tile("m", program % down, rows, self._size(self._queries), "column")
+        m = writer.tile("m", program % down, rows, self._size(queries), "column")
         n = writer.tile("n", ZERO, self._columns, self._size(self._width), "row")
-        loops = (
-            spread(batch, nest, self._batch) | spread(m, nest, self._queries) | spread(n, nest, self._width)
-        )
+        loops = spread(batch, nest, batched) | spread(m, nest, queries) | spread(n, nest, self._width)
         head = writer.tile("h", ZERO, self._depth, self._size(self._head), "row")
         query = dots.factor(
             writer, writer.operand(nest, _QUERY, loops | spread(head, nest, self._head)), m, head
@@ -85,10 +84,10 @@ class Attention:
             nest, loops, results + [Value(f"{name}[:, None]", "f32", varies) for name in ("top", "total")]
         )
         writer.store(self._axes.stores_at(nest, loops))
-        return writer.kernel(self._size(self._batch) * down)
+        return writer.kernel(self._size(batched) * down)
 
     def tilings(self, setting: Setting) -> Iterator[Knobs]:
-        _, queries, keys = self._counts(setting)
+        queries, keys = (setting.count_loops(self._nest, loops) for loops in (self._queries, self._keys))
         blocks = itertools.product(
             lengths(queries, dots.LEAST_SIDE, 256), lengths(keys, dots.LEAST_SIDE, 256)
         )
@@ -101,7 +100,10 @@ class Attention:
         return dots.vendor_knobs(setting, self.usage(setting, tiling).shared_bytes)
 
     def usage(self, setting: Setting, knobs: Knobs) -> Usage:
-        (batch, queries, keys), (rows, length) = self._counts(setting), tiles(knobs, "block")
+        rows, length = tiles(knobs, "block")
+        batch, queries, keys = (
+            setting.count_loops(self._nest, own) for own in (*self._groups(rows), self._keys)
+        )
         target, element, threads = self._graph.target, self._element, setting.threads(knobs)
         warps, stages, steps = number(knobs, "warps"), number(knobs, "stages"), ceil_div(keys, length)
         step_bytes = elements.size_bytes(element, length * (self._depth + self._columns))
@@ -124,8 +126,11 @@ class Attention:
     def _size(self, loops: list[int]) -> Index:
         return volume(self._nest.sizes[loop] for loop in loops)
 
-    def _counts(self, setting: Setting) -> list[int]:
-        return [setting.count_loops(self._nest, loops) for loops in (self._batch, self._queries, self._keys)]
+    def _groups(self, rows: int) -> tuple[list[int], list[int]]:
+        """Return the loops of the batch and of the queries. A tile spans heads only if one head cannot fill it."""
+        if self._queries and (self._nest.sizes[self._queries[-1]].constant or rows) >= rows:
+            return [*self._batch, *self._queries[:-1]], self._queries[-1:]
+        return self._batch, self._queries
 
     def _step(
         self,
