@@ -39,12 +39,16 @@ class Scalar:
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
+    """An array of elements. Its sizes may name the dispatch's dynamic sizes."""
+
     element: str
     shape: Indices
 
 
 @dataclass(frozen=True, eq=False)
 class Constant(Scalar):
+    """A number. That of an integer type is signed."""
+
     value: float
 
 
@@ -64,6 +68,8 @@ class Argument(Scalar):
 
 @dataclass(frozen=True, eq=False)
 class LoopIndex(Scalar):
+    """In the body of a loop nest, the current index of one of its loops."""
+
     loop: int
 
 
@@ -86,6 +92,8 @@ class Affine(Scalar):
 
 @dataclass(frozen=True, eq=False)
 class Extract(Scalar):
+    """The element of a tensor at computed indices."""
+
     tensor: Tensor
     inputs: tuple[Scalar, ...]
 
@@ -111,6 +119,8 @@ class View(Tensor):
 
 @dataclass(frozen=True, eq=False)
 class Pad(Tensor):
+    """A tensor with `fill` around it, `low` elements deep before each dimension."""
+
     source: Tensor
     low: Indices
     fill: Scalar
@@ -156,12 +166,16 @@ class Nest:
 
 @dataclass(frozen=True, eq=False)
 class Result(Tensor):
+    """One of the results of a loop nest."""
+
     nest: Nest
     number: int
 
 
 @dataclass(frozen=True, eq=False)
 class Store:
+    """The writing of one of a dispatch's results."""
+
     value: Tensor
     destination: Tensor
     """A `Buffer`, or a `View` of one."""

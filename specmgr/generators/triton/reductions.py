@@ -16,6 +16,8 @@ from specmgr.generators.triton.writer import Guards, Writer
 
 @dataclass(frozen=True)
 class _Combiner:
+    """How a reduction takes in one more term."""
+
     form: str
     identity: float
     """For integers, an infinity stands for the end of the type's range."""

@@ -70,6 +70,8 @@ class Scope:
 
 @dataclass(frozen=True)
 class _Variable:
+    """The number of a program, the counter of a loop, or the indices of a tile."""
+
     scope: Scope
     shape: tuple[int, ...] = ()
     in_range: Value | None = None
