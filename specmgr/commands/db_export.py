@@ -431,11 +431,12 @@ class _Export:
         return list(filter(None, narrow))
 
     def _shared(self, matcher: Matcher, members: Sequence[Dispatch]) -> _Group | None:
-        """As in `tune`, a member whose sizes depend on data cannot be timed, and takes the rule of the others."""
+        """As in `tune`, a member whose sizes depend on data is never timed, and takes the others' config."""
         histories = {member.id: self.histories[member.id] for member in members if member.launches}
         by_config = [{found.config: found for found in reversed(h.configs)} for h in histories.values()]
         for found in self.histories[members[0].id].configs if histories else ():
-            if all(found.config in own for own in by_config):
+            is_code_for_untimed = replaces_code(found.config) and len(histories) < len(members)
+            if all(found.config in own for own in by_config) and not is_code_for_untimed:
                 sources = {key: own[found.config] for key, own in zip(histories, by_config, strict=True)}
                 return _Group(matcher, members, sources, any(map(self._needs_repair, members)))
         return None

@@ -84,7 +84,7 @@ class Apply(Scalar):
 
 @dataclass(frozen=True, eq=False)
 class Affine(Scalar):
-    """Arithmetic whose coordinates stand for the inputs."""
+    """An `affine.apply`. In its expression, `d0` is the first input, `d1` the second, and so on."""
 
     expression: Index
     inputs: tuple[Scalar, ...]
@@ -213,7 +213,7 @@ class Graph:
     """By name, each dynamic size's place in the workload, and what it is known to be a multiple of."""
     constants: tuple[str, ...]
     """The names of all the push constants, if any of them is computed with."""
-    rounds: bool
+    rounds_to_integers: bool
     """Whether it rounds floats to whole numbers, so that the last bit of a quotient can matter."""
     compute_ops: int
     target: GpuTarget

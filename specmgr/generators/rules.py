@@ -105,7 +105,8 @@ def _one_for_each_kernel(rules: Sequence[TunedRule], generators: Generators) -> 
             yield rule
             continue
         yield from (replace(rule, dispatch=member) for member in rule.members)
-        if (baseline := rule.dispatch.baseline).is_repair:
+        baseline = rule.dispatch.baseline
+        if baseline.is_repair and not generators[baseline.config.generator].replaces_code:
             yield replace(rule, config=baseline.config, note=RuleNote(_FALLBACK_NOTE, repair=True))
 
 

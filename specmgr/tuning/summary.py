@@ -240,8 +240,14 @@ class Summary:
                 self._set(member.id, knobs=knobs)
 
     def add_missing_kernels(self, plan: Plan) -> None:
-        for member in (member for task in plan.tasks for member in task.members):
-            self._set(member.id, no_kernel=why_inexpressible(member))
+        for task in plan.tasks:
+            reasons = {member.id: why_inexpressible(member) for member in task.members}
+            unfit = (one for one in task.members if reasons[one.id] or not (one.calls and one.launches))
+            shared = next(
+                (f"it shares its rule with {one.name}, which can have no kernel" for one in unfit), None
+            )
+            for key, reason in reasons.items():
+                self._set(key, no_kernel=reason or shared)
 
     def add_search(self, state: TaskState, timed: bool) -> None:
         """Add the counts of a task's trials, and what went wrong in its search as the reason."""

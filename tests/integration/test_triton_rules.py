@@ -91,6 +91,22 @@ def test_what_has_no_kernel_keeps_iree_s_candidates_and_a_reason(text, target, r
     assert list(task.spaces) == [IREE] and reason in why_inexpressible(task.representative)
 
 
+def test_an_op_whose_results_have_different_loops_gets_no_kernel():
+    text = """func.func @main(%x: tensor<8x64xf32>, %all: tensor<8x64xf32>, %sums: tensor<8xf32>)
+      -> (tensor<8x64xf32>, tensor<8xf32>) {
+    %y:2 = linalg.generic {iterator_types = ["parallel", "reduction"], indexing_maps = [
+        affine_map<(i, j) -> (i, j)>, affine_map<(i, j) -> (i, j)>, affine_map<(i, j) -> (i)>]}
+        ins(%x : tensor<8x64xf32>) outs(%all, %sums : tensor<8x64xf32>, tensor<8xf32>) {
+    ^bb0(%in: f32, %unused: f32, %sum: f32):
+      %power = math.exp %in : f32
+      %total = arith.addf %sum, %power : f32
+      linalg.yield %power, %total : f32, f32
+    } -> (tensor<8x64xf32>, tensor<8xf32>)
+    return %y#0, %y#1 : tensor<8x64xf32>, tensor<8xf32>
+    }"""
+    assert "different loops" in why_inexpressible(read(text).dispatches[0])
+
+
 def test_triton_can_be_left_out():
     [task] = make_plan(read(matmul()).dispatches, compiler()[1], (), False, triton=False).tasks
     assert list(task.spaces) == [IREE]

@@ -92,7 +92,7 @@ FLOAT_OPS = {
         for name in ("tanh", "log1p", "floor")
     },
 }
-FLOATS = np.array([0, 1, -1, 2, -3, 0.5, 1.5, -2.5, 1e-4, -0.09, 0.19, 0.21, 30, -30, 100, NAN], np.float32)
+FLOATS = np.array([0, 1, -1, 2, -3, 0.5, 1.5, -2.5, 1e-4, -0.09, 0.19, 0.21, 30, -INF, 100, NAN], np.float32)
 PAIRS = [np.repeat(FLOATS, FLOATS.size), np.tile(FLOATS, FLOATS.size)]
 
 
@@ -153,6 +153,26 @@ def test_a_reduction_keeps_nans_and_its_initial_value(worker, combiner, start, r
     assert len(results) == 2
     for actual in results:
         np.testing.assert_allclose(actual, reduce(rows, 1, initial=start), rtol=1e-5)
+
+
+def test_a_maximum_that_ignores_nans_is_a_nan_only_if_all_are(worker):
+    rows = np.full((6, 70), NAN, np.float32)
+    rows[1:, 69] = -INF, -1, 0, 1, INF
+    for actual in run(worker, row_reduction("maxnumf", start="0x7FC00000"), rows):
+        np.testing.assert_array_equal(actual, rows[:, 69])
+
+
+def test_a_sum_of_indices_does_not_overflow(worker):
+    doubling = "\n".join(f"%i{n + 1} = arith.addi %i{n}, %i{n} : index" for n in range(3))
+    body = f"""%place = linalg.index 0 : index
+    %far = arith.constant 268435455 : index
+    %i0 = arith.addi %place, %far : index
+    {doubling}
+    %wide = arith.index_cast %i3 : index to i64
+    %t = arith.addi %wide, %x0 : i64
+    %y = arith.addi %t, %x1 : i64"""
+    [actual] = run(worker, scalar_model(body, "i64", "i64", 32), *np.zeros((2, 32), np.int64))
+    assert (actual == 8 * (268435455 + np.arange(32))).all()
 
 
 def test_a_causal_attention_skips_the_blocks_that_it_hides():

@@ -107,7 +107,7 @@ def _launch(dispatch, launch, kernel, places):
 
 @contextlib.contextmanager
 def _strict_interpreter(places):
-    """Make the interpreter refuse an access outside the tensors, and treat bf16 as a GPU does."""
+    """Make the interpreter refuse an access outside the tensors, and treat bf16 and NaNs as a GPU does."""
     from unittest import mock
 
     import ml_dtypes
@@ -139,10 +139,14 @@ def _strict_interpreter(places):
             return TensorHandle(value.data.astype(ml_dtypes.bfloat16).view(np.uint16), tl.bfloat16)
         return plain_cast(self, widened(value), wanted)
 
+    ignoring_nans = {
+        "create_maxnumf": lambda self, a, b: self.binary_op(a, b, np.fmax),
+        "create_minnumf": lambda self, a, b: self.binary_op(a, b, np.fmin),
+    }
     plain_dot, plain_cast = InterpreterBuilder.create_dot, InterpreterBuilder.cast_impl
     with (
         checked("create_masked_load", 0),
         checked("create_masked_store", 1),
-        mock.patch.multiple(InterpreterBuilder, create_dot=dot, cast_impl=cast),
+        mock.patch.multiple(InterpreterBuilder, create_dot=dot, cast_impl=cast, **ignoring_nans),
     ):
         yield

@@ -23,11 +23,8 @@ def generic(result, loops, operands, out, body, init=None):
     layout = maps(*(f"({', '.join(loops)}) -> ({', '.join(own)})" for *_, own in [*operands, out]))
     iterators = ", ".join('"parallel"' if loop in kept else '"reduction"' for loop in loops)
     arguments = [f"%x{place}: {element_of(own)}" for place, (_, own, _) in enumerate(operands)]
-    names, kinds = (
-        (", ".join(part) for part in zip(*((f"%{n}", f"tensor<{k}>") for n, k, _ in operands), strict=False))
-        if operands
-        else ("", "")
-    )
+    names = ", ".join(f"%{name}" for name, _, _ in operands)
+    kinds = ", ".join(f"tensor<{own}>" for _, own, _ in operands)
     return f"""{"" if init else zeros(f"{result}_init", kind)}
   %{result} = linalg.generic {{indexing_maps = {layout}, iterator_types = [{iterators}]}}
       {f"ins({names} : {kinds})" if operands else ""} outs(%{init or f"{result}_init"} : tensor<{kind}>) {{

@@ -2,12 +2,10 @@
 
 import contextlib
 import functools
-import hashlib
 import json
 import socket
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,7 +17,7 @@ from specmgr.core.records import DEFAULT, TRITON, Config, Dispatch, Knobs, knobs
 from specmgr.generators import gpu_model
 from specmgr.generators.base import Action, TunedRule
 from specmgr.generators.triton.attention import Attention
-from specmgr.generators.triton.compile import compile_kernel, versions
+from specmgr.generators.triton.compile import compile_kernel, sources_digest, versions
 from specmgr.generators.triton.matmul import Matmul
 from specmgr.generators.triton.pointwise import Pointwise
 from specmgr.generators.triton.rows import Rows
@@ -47,11 +45,9 @@ class TritonKernels:
     name = TRITON
     replaces_code = True
 
-    @functools.cached_property
+    @property
     def version(self) -> str:
-        """A change to any template can change a kernel, so this has a hash of their source."""
-        sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-        return f"{COMPILER_VERSION}, {installed()}, {hashlib.sha256(sources).hexdigest()[:12]}"
+        return f"{COMPILER_VERSION}, {installed()}, {sources_digest()}"
 
     def refusal(self, dispatch: Dispatch, chip: Chip) -> str | None:
         return why_inexpressible(dispatch) or (None if installed() else NOT_INSTALLED)
@@ -153,6 +149,8 @@ def _templates(whole: Graph) -> tuple[Mapping[str, Template], str]:
             found[kind.name] = template
         except InexpressibleError as error:
             reasons[kind.name] = str(error)
+        except (LookupError, ValueError) as error:  # The dispatch can still be tuned with IREE's configs.
+            reasons[kind.name] = f"specmgr cannot write its kernel: {error!r}"
     kinds = {nest.kind for nest in whole.nests if nest.reductions}
     likely = Attention.name if "attention" in kinds else Rows.name if kinds else Pointwise.name
     return found, reasons.get(likely, "")

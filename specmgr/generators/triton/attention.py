@@ -10,7 +10,7 @@ from specmgr.core.index import ZERO, Index, volume
 from specmgr.core.records import Knobs, tiles
 from specmgr.generators.gpu_model import BASE_REGISTERS, GLOBAL_BYTES_PER_CYCLE
 from specmgr.generators.triton import dots
-from specmgr.generators.triton.axes import Axes, in_memory_order, spread
+from specmgr.generators.triton.axes import Axes, in_memory_order, loop_indices
 from specmgr.generators.triton.scalars import cast
 from specmgr.generators.triton.source import Value, literal
 from specmgr.generators.triton.template import Setting, Usage, ceil_div, covering, lengths, number
@@ -59,12 +59,16 @@ class Attention:
         batched, queries = self._groups(rows)
         program, down = writer.program_id(), self._size(queries).ceil_div(rows)
         batch = writer.named(program // down, "batch")
-        m = writer.tile("m", program % down, rows, self._size(queries), "column")
-        n = writer.tile("n", ZERO, self._columns, self._size(self._width), "row")
-        loops = spread(batch, nest, batched) | spread(m, nest, queries) | spread(n, nest, self._width)
-        head = writer.tile("h", ZERO, self._depth, self._size(self._head), "row")
+        m = writer.tile("m", program % down, rows, self._size(queries), side=0)
+        n = writer.tile("n", ZERO, self._columns, self._size(self._width), side=1)
+        loops = (
+            loop_indices(batch, nest, batched)
+            | loop_indices(m, nest, queries)
+            | loop_indices(n, nest, self._width)
+        )
+        head = writer.tile("h", ZERO, self._depth, self._size(self._head), side=1)
         query = dots.factor(
-            writer, writer.operand(nest, _QUERY, loops | spread(head, nest, self._head)), m, head
+            writer, writer.operand(nest, _QUERY, loops | loop_indices(head, nest, self._head)), m, head
         )
         starts = [
             writer.operand(nest, output, loops).constant for output in range(nest.inputs, len(nest.operands))
@@ -144,35 +148,38 @@ class Attention:
     ) -> Index:
         """Write the work on one block of keys, and return how many keys the program has to go through."""
         nest, end = self._nest, self._size(self._keys)
-        across, down = (writer.tile("key", step, length, end, side) for side in ("row", "column"))
-        head = writer.tile("h", ZERO, self._depth, self._size(self._head), "column")
-        at = loops | spread(across, nest, self._keys)
+        score_columns, value_rows = (writer.tile("key", step, length, end, side) for side in (1, 0))
+        head = writer.tile("h", ZERO, self._depth, self._size(self._head), side=0)
+        at = loops | loop_indices(score_columns, nest, self._keys)
         keys = dots.factor(
-            writer, writer.operand(nest, _KEY, at | spread(head, nest, self._head)), across, head
+            writer, writer.operand(nest, _KEY, at | loop_indices(head, nest, self._head)), score_columns, head
         )
         scale = cast(writer.operand(nest, _SCALE, loops), "f32")
         scale = writer.let(f"{scale.text} * {_LOG2_E}", "f32", scale, hint="scale")
         writer.emit(f"scores = {dots.dot(query, keys)} * {scale.text}")
-        seen = writer.in_range(writer.varies(across))
+        seen = writer.in_range(writer.varies(score_columns))
         if nest.inputs > _MASK:
             mask = writer.operand(nest, _MASK, at)
             if elements.is_float(mask.element):
                 writer.emit(f"scores += {cast(mask, 'f32').text} * {_LOG2_E}")
             else:
                 seen.append(cast(mask, "i1"))
-            end = _last_seen(writer, mask, across, m, end)
+            end = _last_seen(writer, mask, score_columns, m, end)
         if seen:
             writer.emit(f'scores = tl.where({" & ".join(test.text for test in seen)}, scores, float("-inf"))')
         writer.emit("new_top = tl.maximum(top, tl.max(scores, 1))")
         writer.emit("weights = tl.exp2(scores - new_top[:, None])")
-        writer.emit("kept = tl.exp2(top - new_top)")
+        writer.emit("rescale = tl.exp2(top - new_top)")
         writer.emit("top = new_top")
-        writer.emit("total = total * kept + tl.sum(weights, 1)")
+        writer.emit("total = total * rescale + tl.sum(weights, 1)")
         values = dots.factor(
-            writer, writer.operand(nest, _VALUE, loops | spread(down, nest, self._keys)), n, down
+            writer,
+            writer.operand(nest, _VALUE, loops | loop_indices(value_rows, nest, self._keys)),
+            n,
+            value_rows,
         )
         weights = cast(Value("weights", "f32"), self._element)
-        writer.emit(f"out = {dots.dot(weights, values, 'out * kept[:, None]')}")
+        writer.emit(f"out = {dots.dot(weights, values, 'out * rescale[:, None]')}")
         return end
 
 

@@ -64,7 +64,7 @@ class Axes:
         return axis
 
 
-def spread(flat: Index, nest: Nest, loops: Sequence[int]) -> dict[int, Index]:
+def loop_indices(flat: Index, nest: Nest, loops: Sequence[int]) -> dict[int, Index]:
     """Return the indices of several loops that one flat index runs through. A loop of size 1 gets 0."""
     longer = [loop for loop in loops if nest.sizes[loop] != ONE]
     digits = unflattened(flat, [nest.sizes[loop] for loop in longer])

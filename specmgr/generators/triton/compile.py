@@ -6,6 +6,7 @@ import hashlib
 import linecache
 import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -47,9 +48,16 @@ def versions() -> str:
     return f"Triton {triton.__version__}, llvmlite {llvmlite.__version__}"
 
 
+@functools.cache
+def sources_digest() -> str:
+    """Hash the source of this package, since a change to any of it can change a kernel."""
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    return hashlib.sha256(sources).hexdigest()[:12]
+
+
 def compile_kernel(whole: Graph, text: str, knobs: Knobs) -> Compiled:
     """Compile a kernel's source. A winner is needed again for the spec, so results are kept in the cache."""
-    key = repr((versions(), text, triton_options(whole.target, knobs), signature_of(whole)))
+    key = repr((versions(), sources_digest(), text, triton_options(whole.target, knobs), signature_of(whole)))
     symbol = f"triton_{hashlib.sha256(key.encode()).hexdigest()[:24]}"
     path = cache_path() / "kernels" / symbol
     with contextlib.suppress(OSError, msgspec.DecodeError):

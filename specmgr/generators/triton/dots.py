@@ -32,7 +32,7 @@ def narrowest(left: Value, right: Value) -> tuple[Value, Value]:
 
 def factor(writer: Writer, value: Value, outer: Index, summed: Index) -> Value:
     """Make a whole tile of a factor, with zeros beyond the end of the dimension that is summed over."""
-    return writer.filling(writer.masked(value, writer.in_range(writer.varies(summed)), 0), outer, summed)
+    return writer.broadcast(writer.masked(value, writer.in_range(writer.varies(summed)), 0), outer, summed)
 
 
 def dot(left: Value, right: Value, total: str = "") -> str:

@@ -10,7 +10,7 @@ from specmgr.core.index import ONE, ZERO, Index, unflattened, volume
 from specmgr.core.records import Knobs, tiles
 from specmgr.generators.gpu_model import BASE_REGISTERS, GLOBAL_BYTES_PER_CYCLE, compute_units
 from specmgr.generators.triton import dots
-from specmgr.generators.triton.axes import Axes, in_memory_order, spread
+from specmgr.generators.triton.axes import Axes, in_memory_order, loop_indices
 from specmgr.generators.triton.reductions import term_of
 from specmgr.generators.triton.scalars import apply, cast
 from specmgr.generators.triton.source import Side, Value, type_of
@@ -109,7 +109,11 @@ class Matmul:
     def _element(self) -> str:
         """The type in which the factors are multiplied."""
         writer, loops = Writer(self._graph), dict.fromkeys(range(len(self._nest.sizes)), ZERO)
-        return dots.narrowest(*(writer.scalar(one, self._nest, loops) for one in self._factors[0]))[0].element
+        pairs = ([writer.scalar(one, self._nest, loops) for one in pair] for pair in self._factors)
+        first, *others = {dots.narrowest(*pair)[0].element for pair in pairs}
+        if others:
+            raise InexpressibleError("its products have different types")
+        return first
 
     def _step_bytes(self, knobs: Knobs) -> int:
         rows, columns, depth = tiles(knobs, "block")
@@ -130,16 +134,20 @@ class Matmul:
                 writer.named(tile % (down * across), "place"),
             )
         row, column = _grouped(writer, tile, down, across, number(knobs, "group", _USUAL_GROUP))
-        m = writer.tile("m", row, rows, self._size(self._m), "column")
-        n = writer.tile("n", column, columns, self._size(self._n), "row")
-        loops = spread(batch, nest, self._batch) | spread(m, nest, self._m) | spread(n, nest, self._n)
+        m = writer.tile("m", row, rows, self._size(self._m), side=0)
+        n = writer.tile("n", column, columns, self._size(self._n), side=1)
+        loops = (
+            loop_indices(batch, nest, self._batch)
+            | loop_indices(m, nest, self._m)
+            | loop_indices(n, nest, self._n)
+        )
         wide = "i32" if self._element == "i8" else "f32"
         totals = [writer.fresh("total") for _ in self._factors]
         for total in totals:
             writer.emit(f"{total} = tl.zeros([{rows}, {columns}], {type_of(wide)})")
         with writer.loop("step", f"range({self._size(self._k).ceil_div(depth)})") as (step, _):
             (k_left, left_loops), (k_right, right_loops) = (
-                self._summed(writer, step, depth, side) for side in ("row", "column")
+                self._tile_of_k(writer, step, depth, side) for side in (1, 0)
             )
             for total, (a, b) in zip(totals, self._factors, strict=True):
                 left, right = dots.narrowest(
@@ -155,18 +163,20 @@ class Matmul:
             )
             if start.constant != 0:
                 add = graph.Apply(wide, "addi" if wide == "i32" else "addf", ())
-                value = apply(writer, add, [value, cast(start, wide)], rounds=False)
+                value = apply(writer, add, [value, cast(start, wide)])
             results.append(cast(value, start.element))
         writer.provide(nest, loops, results)
         writer.store(self._axes.stores_at(nest, loops))
 
-    def _summed(self, writer: Writer, step: Index, depth: int, side: Side) -> tuple[Index, dict[int, Index]]:
+    def _tile_of_k(
+        self, writer: Writer, step: Index, depth: int, side: Side
+    ) -> tuple[Index, dict[int, Index]]:
         """Declare one step's tile of K, and return it with the indices of the loops that are summed over."""
         nest, (*outer, inner) = self._nest, self._k
         units = dict.fromkeys(nest.reductions, ZERO)
         if not outer or nest.sizes[inner] % depth != ZERO:
             k = writer.tile("k", step, depth, self._size(self._k), side)
-            return k, units | spread(k, nest, self._k)
+            return k, units | loop_indices(k, nest, self._k)
         # The tile lies within the innermost loop, such as a filter's channels, so the others need no vectors.
         *digits, part = unflattened(step, [*(nest.sizes[loop] for loop in outer), nest.sizes[inner] // depth])
         lanes = writer.tile("k", ZERO, depth, Index.of(depth), side)

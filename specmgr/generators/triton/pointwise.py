@@ -15,7 +15,7 @@ from specmgr.generators.gpu_model import BASE_REGISTERS, GLOBAL_BYTES_PER_CYCLE,
 from specmgr.generators.triton.axes import Axes
 from specmgr.generators.triton.reductions import Reducer, reduced_size
 from specmgr.generators.triton.template import Setting, Usage, ceil_div, lengths
-from specmgr.generators.triton.traffic import shortfall, term_bytes
+from specmgr.generators.triton.traffic import slowdown, term_bytes
 from specmgr.generators.triton.writer import Kernel
 from specmgr.search.space import Choices
 
@@ -54,9 +54,9 @@ class Pointwise:
         parts = self._parts(len(block))
         counts = [volume(part).ceil_div(length) for part, length in zip(parts, block, strict=True)]
         places = unflattened(writer.program_id(), counts)
-        index = unflattened(writer.tile("x", places[-1], block[-1], volume(parts[-1]), "row"), parts[-1])
+        index = unflattened(writer.tile("x", places[-1], block[-1], volume(parts[-1]), side=1), parts[-1])
         if len(block) == 2:
-            y = writer.tile("y", places[0], block[0], volume(parts[0]), "column")
+            y = writer.tile("y", places[0], block[0], volume(parts[0]), side=0)
             index = (*unflattened(y, sizes[: self._row_axes]), *index)
         point = dict(zip(self._sizes, index, strict=True))
         writer.store({store: self._axes.index(store, point) for store in self._graph.stores})
@@ -86,7 +86,7 @@ class Pointwise:
         programs, each = math.prod(counts), rows * columns / threads
         size = elements.bits(self._graph.stores[0].value.element) / 8
         runs = [columns, rows] if self._transposes else [columns]
-        waste = sum(shortfall(run, each, size) for run in runs) / len(runs)
+        waste = sum(slowdown(run, each, size) for run in runs) / len(runs)
         moved = setting.moved_bytes / setting.count(self._sizes.values()) * rows * columns
         terms = {nest: setting.count_loops(nest, nest.reductions) for nest in self._nests}
         cached = rows * columns * sum(count * term_bytes(nest) for nest, count in terms.items())

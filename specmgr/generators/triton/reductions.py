@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from specmgr.core import elements, graph
 from specmgr.core.graph import InexpressibleError, Nest, Scalar
 from specmgr.core.index import ZERO, Index, volume
-from specmgr.generators.triton.axes import in_memory_order, spread
+from specmgr.generators.triton.axes import in_memory_order, loop_indices
 from specmgr.generators.triton.scalars import cast
 from specmgr.generators.triton.source import Value, literal, type_of
 from specmgr.generators.triton.writer import Guards, Writer
@@ -29,8 +29,10 @@ _SUM = _Combiner("{} + {}", 0, "tl.sum")
 _COMBINERS = {
     **dict.fromkeys(["addf", "addi"], _SUM),
     **dict.fromkeys(["mulf", "muli"], _Combiner("{} * {}", 1)),
-    **dict.fromkeys(["maxnumf", "maxsi"], _Combiner("tl.maximum({}, {})", -math.inf, "tl.max")),
-    **dict.fromkeys(["minnumf", "minsi"], _Combiner("tl.minimum({}, {})", math.inf, "tl.min")),
+    "maxsi": _Combiner("tl.maximum({}, {})", -math.inf, "tl.max"),
+    "minsi": _Combiner("tl.minimum({}, {})", math.inf, "tl.min"),
+    "maxnumf": _Combiner("tl.maximum({}, {})", math.nan, "tl.max"),
+    "minnumf": _Combiner("tl.minimum({}, {})", math.nan, "tl.min"),
     "maximumf": _Combiner("tl.maximum({}, {}, tl.PropagateNan.ALL)", -math.inf),
     "minimumf": _Combiner("tl.minimum({}, {}, tl.PropagateNan.ALL)", math.inf),
     "ori": _Combiner("{} | {}", 0),
@@ -70,13 +72,13 @@ class Reducer:
         if length and size.constant and size.constant <= length:
             # All that go through such a dimension get the same indices, and so share their loads.
             if size not in self._whole_rows:
-                self._whole_rows[size] = writer.tile("r", ZERO, length, size, "row")
+                self._whole_rows[size] = writer.tile("r", ZERO, length, size, side=1)
             yield self._whole_rows[size]
             return
         count = size.ceil_div(length or 1)
         header = f"tl.range({count}, num_stages={self._stages})" if self._stages else f"range({count})"
         with writer.loop("step", header) as (step, _):
-            yield writer.tile("r", step, length, size, "row") if length else step
+            yield writer.tile("r", step, length, size, side=1) if length else step
 
     def _reduce(self, nest: Nest, loops: Mapping[int, Index], guards: Guards) -> Sequence[Value]:
         if nest.kind != "generic":
@@ -96,7 +98,7 @@ class Reducer:
             for total, element, identity in zip(totals, types, identities, strict=True):
                 writer.emit(f"{total} = tl.full({shape}, {literal(identity)}, {type_of(element)})")
             with self.steps(reduced_size(nest)) as flat:
-                point = {**loops, **spread(flat, nest, in_memory_order(nest, 0, nest.reductions))}
+                point = {**loops, **loop_indices(flat, nest, in_memory_order(nest, 0, nest.reductions))}
                 for total, (name, term), element, identity in zip(
                     totals, terms, types, identities, strict=True
                 ):
@@ -113,7 +115,7 @@ class Reducer:
     def _finish(self, name: str, total: Value, start: Value) -> Value:
         """Reduce what the lanes of a row have gathered, and combine that with the result's initial value."""
         writer, combiner, text = self.writer, _COMBINERS[name], total.text
-        keeps_rows = bool(writer.tiles(total))
+        keeps_rows = bool(writer.tiles_of(total))
         axis = "1" if keeps_rows else "None"
         if self._length and combiner.along_rows:
             text = f"{combiner.along_rows}({text}, {axis}, keep_dims={keeps_rows})"
@@ -127,13 +129,9 @@ class Reducer:
 
 def _accumulator(element: str) -> str:
     """Sums in a narrow type lose much, and their order is not defined, so they are kept in 32 bits."""
-    return (
-        "f32"
-        if elements.is_float(element) and element != "f64"
-        else "i32"
-        if element[1:] in ("1", "8", "16")
-        else element
-    )
+    if elements.bits(element) >= 32:
+        return element
+    return "f32" if elements.is_float(element) else "i32"
 
 
 def _identity(name: str, element: str) -> float:

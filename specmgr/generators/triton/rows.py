@@ -47,7 +47,7 @@ class Rows:
         (rows, length), size = tiles(knobs, "block"), volume(self._rows.values())
         reducer = Reducer(self._graph, length, number(knobs, "stages"))
         writer = reducer.writer
-        row = writer.tile("row", writer.program_id(), rows, size, "column")
+        row = writer.tile("row", writer.program_id(), rows, size, side=0)
         point = dict(zip(self._rows, unflattened(row, list(self._rows.values())), strict=True))
         for columns, stores in self._stores.items():
             if not columns:
@@ -77,12 +77,12 @@ class Rows:
         (rows, length), threads, passes = tiles(knobs, "block"), setting.threads(knobs), self._passes(setting)
         programs = ceil_div(setting.count(self._rows.values()), rows)
         steps = [ceil_div(size, length) for size in passes]
-        is_persistent = max(steps) == 1
+        fits_one_step = max(steps) == 1
         padding = sum(steps) * length / sum(passes)
         first = self._nests[0]
         runs = dict.fromkeys(first.parallel[-1:], rows) | dict.fromkeys(first.reductions, length)
         moved = setting.moved_bytes / programs * waste(first, runs, rows * length / threads)
-        rereading = 1 if is_persistent else math.sqrt(len(passes))
+        rereading = 1 if fits_one_step else math.sqrt(len(passes))
         combining = len(self._nests) * _SHUFFLE_CYCLES * number(knobs, "warps")
         # Even what comes from the cache is read again for each row, as a matrix is by each of several vectors.
         cached = sum(map(term_bytes, self._nests)) * rows * max(steps) * length / SHARED_BYTES_PER_CYCLE
@@ -91,7 +91,7 @@ class Rows:
             threads=threads,
             registers=BASE_REGISTERS + 2 * rows * length / threads,
             shared_bytes=0,
-            steps=1 if is_persistent else sum(steps),
+            steps=1 if fits_one_step else sum(steps),
             busy_cycles=moved * rereading * math.sqrt(padding) / GLOBAL_BYTES_PER_CYCLE + cached + combining,
         )
 

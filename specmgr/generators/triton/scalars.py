@@ -54,16 +54,17 @@ _HELPERS = {
     return tl.where((x - below > 0.5) | ((x - below == 0.5) & is_odd), below + 1, below)""",
     "powf": """def powf(x, y):
     size = tl.where((y == 0) | (tl.abs(x) == 1), 1.0, tl.exp2(y * tl.log2(tl.abs(x))))
-    sign = tl.where(tl.floor(y) != y, float("nan"), tl.where(tl.floor(y * 0.5) * 2 != y, -1.0, 1.0))
+    of_fraction = tl.where(x == float("-inf"), 1.0, float("nan"))
+    sign = tl.where(tl.floor(y) != y, of_fraction, tl.where(tl.floor(y * 0.5) * 2 != y, -1.0, 1.0))
     return tl.where(x < 0, sign * size, size)""",
 }
 _MOST_MULTIPLIED_POWER = 8
-# Indices may be computed in 32 bits, so a sum with a larger constant is computed as any other integer.
+# Indices may be computed in 32 bits, so a sum with a factor or with a larger constant is computed in 64.
 _MOST_OFFSET = 1 << 29
 
 
-def apply(source: Source, op: Apply, inputs: Sequence[Value], rounds: bool) -> Value:
-    """Write one op. In a kernel that `rounds` to whole numbers, a quotient has to be right to its last bit."""
+def apply(source: Source, op: Apply, inputs: Sequence[Value], exact_division: bool = False) -> Value:
+    """Write one op. Unless `exact_division` is set, a quotient of floats may be off in its last two bits."""
     name, element = op.name, op.element
     if name in _SIGNED_CASTS:
         return cast(inputs[0], element)
@@ -84,7 +85,7 @@ def apply(source: Source, op: Apply, inputs: Sequence[Value], rounds: bool) -> V
         return _integer(source, name, *inputs)
     if name in ("powf", "fpowi") and inputs[1].constant in range(2, _MOST_MULTIPLIED_POWER + 1):
         form = " * ".join(["{0}"] * int(inputs[1].constant or 0))
-    elif name == "divf" and rounds:
+    elif name == "divf" and exact_division:
         form = "tl.div_rn({}, {})"
     elif (name := "powf" if name == "fpowi" else name) in _FLOAT:
         form = _FLOAT[name]
@@ -105,7 +106,8 @@ def cast(value: Value, element: str) -> Value:
     if element.startswith("f8"):
         raise InexpressibleError(f"it rounds to {element}, which Triton does with saturation")
     if element == "i1":
-        return Value(f"(({value.text} & 1) != 0)", element, value.varies)
+        whole = cast(value, "i32") if elements.is_float(value.element) else value
+        return Value(f"(({whole.text} & 1) != 0)", element, value.varies)
     text, own = value.text, value.element
     if own == "i1":
         text = f"(0 - {text}.to(tl.int8))"
@@ -153,7 +155,9 @@ def _integer(source: Source, name: str, *inputs: Value) -> Value:
     if element == "i1" and name not in ("andi", "ori", "xori"):
         raise InexpressibleError(f"it has the op {name} on booleans")
     if name in ("addi", "subi") and (a := _affine(inputs[0])) and (b := _affine(inputs[1])):
-        return source.of_index(a + b if name == "addi" else a - b)
+        total = a + b if name == "addi" else a - b
+        if all(abs(scale) <= (1 if factors else _MOST_OFFSET) for factors, scale in total.terms):
+            return source.of_index(total)
     texts = [(_unsigned(value) if name in _UNSIGNED else value).text for value in inputs]
     if name.startswith(("div", "rem")) and not inputs[1].constant:
         # Lanes beyond the end of a tensor hold zeros, and LLVM may assume that no divisor is zero.

@@ -16,8 +16,8 @@ from typing import Literal
 from specmgr.core.graph import InexpressibleError
 from specmgr.core.index import ZERO, Index
 
-Side = Literal["column", "row"]
-"""Every tile has two dimensions. A range of indices lies along the first as a column, or along the second as a row."""
+Side = Literal[0, 1]
+"""Every tile has two dimensions, and a range of indices lies along one of them."""
 
 _TYPES = {
     **{"f32": "float32", "f16": "float16", "bf16": "bfloat16"},
@@ -53,7 +53,7 @@ class Value:
     index: Index | None = None
     """The value itself, where it is a sum of indices."""
     limit: Index | None = None
-    """It is false, or for a float minus infinity, wherever this is negative."""
+    """For a mask, an index that is negative only where the mask hides a score. A causal mask's is `row - key`."""
     zero_unless: frozenset[str] = frozenset()
     """It is zero wherever one of these conditions is false."""
     narrow: "Value | None" = None
@@ -170,12 +170,12 @@ class Source:
     def tile(self, hint: str, number: Index, length: int, size: Index, side: Side) -> Index:
         """Declare the indices of one of the tiles that cover a dimension of this size."""
         name, scope = self.fresh(hint), self._scopes[self._depth(self.varies(number))]
-        lanes = self._widened(f"tl.arange(0, {length})") + ("[:, None]" if side == "column" else "[None, :]")
+        lanes = self._widened(f"tl.arange(0, {length})") + ("[:, None]" if side == 0 else "[None, :]")
         scope.lines.append(f"{name} = {lanes}" if number == ZERO else f"{name} = {number * length} + {lanes}")
         in_range = None
         if size % length != ZERO:
             in_range = Value(f"({name} < {size})", "i1", frozenset([name]))
-        shape = (length, 1) if side == "column" else (1, length)
+        shape = (length, 1) if side == 0 else (1, length)
         return self._declare(name, _Variable(scope, shape, in_range))
 
     @contextlib.contextmanager

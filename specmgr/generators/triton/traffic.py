@@ -19,11 +19,11 @@ def waste(nest: Nest, runs: Mapping[int, int], per_thread: float) -> float:
     """
     size, inner = _widest(nest)
     run = max((runs.get(loop, 1) for loop in inner), default=1)
-    return shortfall(run, per_thread, size)
+    return slowdown(run, per_thread, size)
 
 
-def shortfall(run: int, per_thread: float, element_bytes: float) -> float:
-    """Return that factor for one tensor, of which a tile has runs of this many contiguous elements."""
+def slowdown(run: int, per_thread: float, element_bytes: float) -> float:
+    """Return how many times longer a tensor takes to read than it could, in runs of so many contiguous elements."""
     scattered = max(_SECTOR_BYTES / (run * element_bytes), 1)
     narrow = max(_VECTOR_BYTES / (min(run, per_thread) * element_bytes), 1)
     return float(scattered * (narrow * max(per_thread / _USUAL_PER_THREAD, 1)) ** 0.25)

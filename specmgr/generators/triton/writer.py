@@ -91,7 +91,7 @@ class Writer(Source):
                 case graph.Extract():
                     return self.at(node.tensor, tuple(map(self.as_index, inputs)), guards)
             assert isinstance(node, graph.Apply)
-            return scalars.apply(self, node, inputs, self.graph.rounds)
+            return scalars.apply(self, node, inputs, self.graph.rounds_to_integers)
 
         return visit(node)
 
@@ -105,7 +105,7 @@ class Writer(Source):
         text = f"tl.where({_all(tests)}, {value.text}, {other.text})"
         return self.let(text, value.element, value, other, *tests)
 
-    def filling(self, value: Value, *tiles: Index) -> Value:
+    def broadcast(self, value: Value, *tiles: Index) -> Value:
         """Broadcast a value to the shape of these tiles."""
         varies = self.varies(value, *tiles)
         if self.shape(value.varies) == (shape := self.shape(varies)):
@@ -122,13 +122,15 @@ class Writer(Source):
             assert isinstance(buffer, graph.Buffer)
             type_of(buffer.element)
             offset = flattened(index, buffer.shape)
-            # A dimension of size 1 may have no index, although its tile is longer than that.
-            lacking = "".join(f" + 0 * {name}" for name in sorted(self.tiles(value) - self.varies(offset)))
+            # A dimension of size 1 is left out of the offset, but the pointers still need the shape of its tile.
+            unindexed = "".join(
+                f" + 0 * {name}" for name in sorted(self.tiles_of(value) - self.varies(offset))
+            )
             tests = self.in_range(self.varies(offset, value))
             mask = f", {_all(tests)}" if tests else ""
-            self.emit(f"tl.store({buffer.name} + {offset.operand}{lacking}, {value.text}{mask})")
+            self.emit(f"tl.store({buffer.name} + {offset.operand}{unindexed}, {value.text}{mask})")
 
-    def tiles(self, value: Value) -> frozenset[str]:
+    def tiles_of(self, value: Value) -> frozenset[str]:
         return frozenset(name for name in value.varies if self.shape([name]))
 
     def _element(self, tensor: Tensor, index: Indices, guards: Guards) -> Value:
@@ -168,13 +170,13 @@ class Writer(Source):
 
     def _load(self, buffer: graph.Buffer, offset: Index, guards: Guards) -> Value:
         varies = self.varies(offset)
-        # A guard on an index that the address does not have cannot take the address out of bounds.
+        # Where a padded dimension is only broadcast, the address does not depend on it, and so needs no such guard.
         tests = [*self.in_range(varies), *(guard for guard in guards if guard.varies <= varies)]
         zero = "0.0" if elements.is_float(buffer.element) else "0"
         mask = f", {_all(tests)}, {zero}" if tests else ""
         if buffer.element == "i4":
             pair = self.let(f"tl.load({buffer.name} + {(offset // 2).operand}{mask})", "i8", offset, hint="x")
-            half = f"({pair.text} << (4 - {(offset % 2).operand} * 4).to(tl.int8)) >> 4"
+            half = f"({pair.text} << tl.cast({(offset % 2) * -4 + 4}, tl.int8)) >> 4"
             loaded = self.let(half, "i4", offset)
         else:
             type_of(buffer.element)

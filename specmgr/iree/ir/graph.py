@@ -33,9 +33,9 @@ STORE = "iree_codegen.store_to_buffer"
 _SAME_TENSOR = ("amdgpu.fat_raw_buffer_cast", "memref.assume_alignment")
 _ROUNDING = ("math.floor", "math.ceil", "math.round", "math.roundeven", "arith.fptosi", "arith.fptoui")
 _ARITHMETIC: dict[Any, Callable[[Index, Index], Index]] = {
-    **dict.fromkeys(["arith.addi", ir.AffineAddExpr], operator.add),
-    **dict.fromkeys(["arith.muli", ir.AffineMulExpr], operator.mul),
-    **dict.fromkeys(["arith.divui", "arith.divsi", ir.AffineFloorDivExpr], operator.floordiv),
+    **dict.fromkeys(["addi", ir.AffineAddExpr], operator.add),
+    **dict.fromkeys(["muli", ir.AffineMulExpr], operator.mul),
+    **dict.fromkeys(["divui", "divsi", ir.AffineFloorDivExpr], operator.floordiv),
     ir.AffineModExpr: operator.mod,
     ir.AffineCeilDivExpr: Index.ceil_div,
 }
@@ -86,7 +86,7 @@ class _Reader:
             in_place=any(buffer.written for buffer in self._loaded),
             sizes=self._sizes,
             constants=tuple(self._constants) if self._uses_constants else (),
-            rounds=bool(find_ops(self._function, *_ROUNDING)),
+            rounds_to_integers=bool(find_ops(self._function, *_ROUNDING)),
             compute_ops=len(compute_ops(self._function)),
             target=target,
             text=op_text(self._function.parent).rstrip(),
@@ -127,16 +127,19 @@ class _Reader:
         return graph.Store(tensor, self._tensor(buffer), str(value.type), dynamic)
 
     def _size(self, value: Any) -> Index:
-        """Read a size or an offset, which is arithmetic on the dispatch's dynamic sizes."""
-        match self._scalar(value):
-            case graph.Constant(value=number):
-                return Index.of(int(number))
-            case graph.Parameter(name=name) if name in self._sizes:
-                return Index.of(name)
-            case graph.Affine(expression=expression):
-                return graph.mapped([expression], list(map(self._size, value.owner.operands)))[0]
-            case graph.Apply() if combine := _ARITHMETIC.get(producer_name(value)):
-                return combine(*map(self._size, value.owner.operands))
+        return self._as_size(self._scalar(value))
+
+    def _as_size(self, node: Scalar) -> Index:
+        """Convert a size or an offset, which is arithmetic on the dispatch's dynamic sizes."""
+        match node:
+            case graph.Constant():
+                return Index.of(int(node.value))
+            case graph.Parameter() if node.name in self._sizes:
+                return Index.of(node.name)
+            case graph.Affine():
+                return graph.mapped([node.expression], list(map(self._as_size, node.inputs)))[0]
+            case graph.Apply() if node.name in _ARITHMETIC:
+                return _ARITHMETIC[node.name](*map(self._as_size, node.inputs))
         raise InexpressibleError("one of its sizes or offsets does not follow from its workload")
 
     def _mixed(self, op: Any, name: str, dynamic: Sequence[Any]) -> Indices:
@@ -196,8 +199,11 @@ class _Reader:
             # Where operands state one size in different ways, a static one is taken.
             known = dict(sorted(pairs, key=lambda pair: pair[1].constant is not None))
             loops = coordinates(given[0].n_dims)
-            if not all(result in loops for own in maps[-len(op.results) :] for result in own):
+            written = maps[-len(op.results) :]
+            if not all(set(own) <= set(loops) and len(set(own)) == len(own) for own in written):
                 raise InexpressibleError("it writes through a map that is no permutation")
+            if op.name != ONLINE_ATTENTION and any(set(own) != set(written[0]) for own in written):
+                raise InexpressibleError("one of its ops has results with different loops")
             sizes, yielded = tuple(known[loop] for loop in loops), list(top_level_ops(op)[-1].operands)
             if op.name == ONLINE_ATTENTION:
                 if yielded != list(block.arguments) or "use_exp2" in op_text(op):

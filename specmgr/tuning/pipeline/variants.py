@@ -71,7 +71,7 @@ class Variants:
         self._by_options: dict[frozenset[PipelineOption], Variant] = {}
         self._by_dispatches: dict[Hashable, Variant] = {}
         self.common: OptionSet = frozenset()
-        """The options that every variant has but the one with none."""
+        """Options that are added to every variant except `own`."""
         self.own = self.get(())
         """The one with no options."""
         self.take(self.own, lambda: run.context.lower(self.own.build))
