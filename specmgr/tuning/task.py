@@ -207,7 +207,7 @@ class TaskState:
         if self.most_trials is not None:
             count = max(min(count, self.most_trials - self.stats.asked), 0)
         configs, self._untried = self._untried[:count], self._untried[count:]
-        shares = self._shares(count - len(configs)) if searching else Counter()
+        shares = self._shares(count - len(configs)) if searching else Counter[str]()
         # What one strategy cannot fill goes to the others.
         for generator, most in (*shares.items(), *((name, count) for name in self.strategies if shares)):
             if (wanted := min(most, count - len(configs))) > 0:
@@ -282,16 +282,21 @@ class TaskState:
 
     def _shares(self, count: int) -> Counter[str]:
         """Share new trials among the generators, so that one whose best is twice as fast has twice as many in all."""
-        default_us, shares = self._times_us.get(DEFAULT, 1.0), Counter[str]()
-        best_us = {
-            name: min(
-                (us for config, us in self._times_us.items() if config.generator == name), default=default_us
-            )
-            for name in self.strategies
-        }
+        costs, shares = {name: self._trial_cost(name) for name in self.strategies}, Counter[str]()
         for _ in range(count):
-            shares[min(best_us, key=lambda name: (self._proposed[name] + shares[name]) * best_us[name])] += 1
+            shares[min(costs, key=lambda name: (self._proposed[name] + shares[name]) * costs[name])] += 1
         return shares
+
+    def _trial_cost(self, generator: str) -> float:
+        """Return a generator's best time. Until it has one, that is the default's, and once more for each failure."""
+        own = [
+            trial
+            for config, trial in self.own_trials.items()
+            if config != DEFAULT and config.generator == generator
+        ]
+        failures = sum(trial.status not in ("ok", "compiled", "duplicate") for trial in own)
+        timed_us = (trial.median_us for trial in own if trial.median_us)
+        return min(timed_us, default=self._times_us.get(DEFAULT, 1.0) * (1 + failures))
 
     def _send(self, pairs: Sequence[tuple[Dispatch, Config]]) -> list[Candidate]:
         self.pending += len(pairs)

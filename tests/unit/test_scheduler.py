@@ -6,16 +6,17 @@ from dataclasses import replace
 
 import pytest
 
-from specmgr.core.records import DEFAULT, HEURISTIC, Config, Trial
+from specmgr.core.records import DEFAULT, HEURISTIC, IREE, Config, Trial
 from specmgr.measure.records import Failure
 from specmgr.measure.replay import Recorded
 from specmgr.options import Options
+from specmgr.search import create_strategy
 from specmgr.store import Store
 from specmgr.store.cache import Conditions, TrialCache
 from specmgr.tuning.baseline import DefaultChecks
 from specmgr.tuning.policy import POLICY
 from specmgr.tuning.scheduler import Scheduler, priority, should_stop
-from specmgr.tuning.task import TaskStats
+from specmgr.tuning.task import TaskState, TaskStats
 
 from support.stored_runs import begin_run
 from support.toys import (
@@ -25,6 +26,7 @@ from support.toys import (
     toy_config,
     toy_dispatch,
     toy_recording,
+    toy_space,
     toy_task,
     toy_time,
 )
@@ -183,3 +185,20 @@ def test_a_default_that_disagrees_with_itself_is_suspect(status, suspect):
     state.resume(task.representative, [Trial("a", DEFAULT, status)])
     checks = DefaultChecks(None, None, CHIP)
     assert checks.in_doubt(state) == suspect and DEFAULT not in checks.possible_repairs(state)
+
+
+@pytest.mark.parametrize(("other_us", "least", "most"), [(25.0, 38, 42), (100.0, 18, 22), (None, 1, 8)])
+def test_a_generator_gets_trials_by_its_best_time_and_few_if_all_of_its_fail(other_us, least, most):
+    other = replace(toy_space(), config=lambda knobs: Config(repr(knobs), knobs, "other"))
+    task = replace(toy_task(), spaces={IREE: toy_space(), "other": other})
+    state = TaskState(
+        task, {name: create_strategy("random", own, 0) for name, own in task.spaces.items()}, None
+    )
+    state.tell(Trial("a", DEFAULT, "ok", 100.0))
+    asked = []
+    for _ in range(15):
+        for config in (candidate.config for candidate in state.ask(4)):
+            time_us = 50.0 if config.generator == IREE else other_us
+            state.tell(Trial("a", config, "ok" if time_us else "crash", time_us))
+            asked.append(config.generator)
+    assert len(asked) == 60 and least <= asked.count("other") <= most
