@@ -13,6 +13,7 @@ from specmgr.core.errors import CompileError, InputError, LoweringError
 from specmgr.core.files import Source, write_atomically
 from specmgr.core.records import Dispatch, Flags
 from specmgr.iree.compiler import Compiler
+from specmgr.iree.configs import has_config
 from specmgr.iree.ir import executables, host_code
 from specmgr.iree.ir.host_code import CallSite, HostInterpreter
 from specmgr.iree.ir.mlir import serialized
@@ -74,6 +75,7 @@ def lower_model(
 ) -> Lowering:
     """Lower a model, and write it to `path`. `flags` are those that this compiler adds to the run's."""
     module = parse_model(compiler, source)
+    is_late_dump = is_dump(module) and has_config(module)
     try:
         if is_dump(module):
             module = as_model(compiler, module, source.name, chip)
@@ -95,6 +97,9 @@ def lower_model(
         for export, by_size in by_export.items()
         for kernel in read_kernels(compiler, chip.backend, code[executable[export]], flags, by_size)
     )
+    if is_late_dump:  # A kernel's rule would be for a function that its model never has when specs run.
+        reason = "it was dumped after specs run; give the model, or a dump of its sources"
+        dispatches = tuple(replace(dispatch, graph=reason) for dispatch in dispatches)
     write_atomically(path, serialized(module))
     return Lowering(
         flags=flags,

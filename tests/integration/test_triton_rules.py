@@ -1,5 +1,6 @@
 """A rule that carries a kernel applies to its own dispatch and target, and to nothing else."""
 
+import os
 from dataclasses import replace
 
 import pytest
@@ -9,10 +10,12 @@ from specmgr.core.records import IREE, TRITON
 from specmgr.generators.rules import emit_spec
 from specmgr.generators.triton import why_inexpressible, write_kernel
 from specmgr.generators.triton.bitcode import with_old_floats
+from specmgr.iree.target import Target
 from specmgr.tuning.plan import make_plan
 
 from support import special_models
-from support.models import compiled, matmul, matmul_then, read, tasks
+from support.models import CHAIN, compiled, matmul, matmul_then, read, tasks, write
+from support.runs import stock
 from support.spec_kit import compiler, link
 from support.triton_models import MODELS, generic, kernels_given, likeliest, main, scalar_model, triton_task
 
@@ -138,3 +141,12 @@ def test_floats_are_respelt_by_their_own_type():
     one, tenth, lowest = "0x3FF0000000000000", "0x3FB99999A0000000", "0xFFF0000000000000"
     new = call.format("f0x3C00", "f0x3F80", "1.000000e-01", "-inf")
     assert with_old_floats(new) == call.format(one, one, tenth, lowest)
+
+
+def test_a_dump_gets_a_kernel_only_if_that_would_apply_to_its_model(tmp_path):
+    kinds, flags = ("sources", "benchmarks"), Target.parse("gfx942").flags
+    dumping = (f"--iree-hal-dump-executable-{kind}-to={tmp_path / kind}" for kind in kinds)
+    stock("iree-compile", write(tmp_path, CHAIN), *flags, *dumping, "-o", os.devnull)
+    source, benchmark = (next((tmp_path / kind).iterdir()).read_text() for kind in kinds)
+    assert applies(likeliest(source).spec(), CHAIN) == [True]
+    assert list(tasks(benchmark)[0].spaces) == [IREE]
