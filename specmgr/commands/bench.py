@@ -115,7 +115,7 @@ def bench(
         builds = [(name, _with_own_flags(context, name, build)) for name, build in contestants]
         plain = [build.spec for _, build in contestants if build.spec and build.untuned == Build()]
         rules = [compiler.existing_rules([spec]) for spec in plain]
-        timed = {d.id for d in lowering.dispatches if not dispatches or (d.calls and d.launches)}
+        timed = {d.id for d in lowering.dispatches if not dispatches or d.is_launched}
         idle = (spec.name for spec, found in zip(plain, rules, strict=True) if timed.isdisjoint(found))
         advice = "`specmgr check --model` says why"
         warnings += (f"{name} configures no dispatch of this model; {advice}" for name in idle)

@@ -4,11 +4,11 @@ Nodes are compared by identity. An index map is a tuple of `Index` in the names 
 """
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from specmgr.core.index import Index
+from specmgr.core.index import Index, volume
 
 Indices: TypeAlias = tuple[Index, ...]
 
@@ -151,6 +151,9 @@ class Nest:
     def loops_of(self, operand: int) -> frozenset[int]:
         return self._loops[operand]
 
+    def size_of(self, loops: Iterable[int]) -> Index:
+        return volume(self.sizes[loop] for loop in loops)
+
     @functools.cached_property
     def _loops(self) -> list[frozenset[int]]:
         return list(map(dimensions_in, self.maps))
@@ -219,6 +222,10 @@ class Graph:
     target: GpuTarget
     text: str
     """The module around the function, as a spec sees it."""
+
+    @property
+    def reducing(self) -> list[Nest]:
+        return [nest for nest in self.nests if nest.reductions]
 
 
 def scalars_in(root: Scalar) -> list[Scalar]:

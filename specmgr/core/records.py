@@ -189,6 +189,11 @@ class Dispatch:
     graph: Graph | str = field(default="it is not for a GPU", repr=False, compare=False)
     """What it computes, or why that cannot be said."""
 
+    @property
+    def is_launched(self) -> bool:
+        """Whether the model calls it, with a launch that can be timed."""
+        return bool(self.calls and self.launches)
+
     def work_at(self, launch: int) -> Work:
         return self.works[launch] if self.works else self.work
 

@@ -82,9 +82,8 @@ def _assemble_ptx(ptx: bytes, arch: str, kernel: Kernel) -> tuple[bytes, Resourc
 
     nvJitLink would save a process, but it makes relocatable code, which runs up to 5% off the driver's.
     """
-    if exclusive := re.search(
-        rb"^\.target (sm_\d+a)", ptx, re.MULTILINE
-    ):  # Such code is for that chip alone.
+    # Code for a target such as sm_90a is for that chip alone.
+    if exclusive := re.search(rb"^\.target (sm_\d+a)", ptx, re.MULTILINE):
         arch = exclusive[1].decode()
     with tempfile.TemporaryDirectory(prefix="specmgr-") as folder:
         source, cubin = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")

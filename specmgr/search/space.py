@@ -219,3 +219,7 @@ def _unknown_value(name: str, pattern: str, values: Sequence[str]) -> InputError
     if len(values) > _MOST_LISTED:
         listed += f" and {len(values) - _MOST_LISTED} more, which --dry-run --json lists"
     return InputError(f"--knob {name}={pattern}: no config has that value; there are {listed}")
+
+
+def powers_of_two(low: int, high: int) -> list[int]:
+    return [1 << exponent for exponent in range(high.bit_length()) if 1 << exponent >= low]

@@ -143,9 +143,7 @@ def _spaces(members: Sequence[Dispatch], chip: Chip, flush_denormals: bool, trit
         if not generator.replaces_code:
             return not generator.refusal(members[0], chip)
         # Each member gets code of its own, so each has to be run.
-        return all(
-            member.calls and member.launches and not generator.refusal(member, chip) for member in members
-        )
+        return all(member.is_launched and not generator.refusal(member, chip) for member in members)
 
     allowed = (generator for name, generator in GENERATORS.items() if triton or name != TRITON)
     spaces = {one.name: one.space(members[0], chip, flush_denormals) for one in filter(is_willing, allowed)}

@@ -242,7 +242,7 @@ class Summary:
     def add_missing_kernels(self, plan: Plan) -> None:
         for task in plan.tasks:
             reasons = {member.id: why_inexpressible(member) for member in task.members}
-            unfit = (one for one in task.members if reasons[one.id] or not (one.calls and one.launches))
+            unfit = (one for one in task.members if reasons[one.id] or not one.is_launched)
             shared = next(
                 (f"it shares its rule with {one.name}, which can have no kernel" for one in unfit), None
             )

@@ -10,10 +10,10 @@ import numpy as np
 from specmgr.core import elements
 from specmgr.core.ops import Op
 from specmgr.core.records import Annotation, Config, Dispatch, Knobs, tiles
-from specmgr.generators.iree.tiles import Table, divides, key_step, powers_of_two, spread
+from specmgr.generators.iree.tiles import Table, divides, key_step, spread
 from specmgr.iree.knobs import cpu_config, cpu_lowering
 from specmgr.iree.target import Chip
-from specmgr.search.space import Column, Estimate, Space
+from specmgr.search.space import Column, Estimate, Space, powers_of_two
 
 # For spaces that vary the blocks.
 _BLOCK_ELEMENTS = (1 << 10, 1 << 12, 1 << 14, 1 << 16, 1 << 18)

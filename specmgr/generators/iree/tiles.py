@@ -13,10 +13,6 @@ from specmgr.search.space import Column
 _MOST_WASTE = 0.35
 
 
-def powers_of_two(low: int, high: int) -> list[int]:
-    return [1 << exponent for exponent in range(high.bit_length()) if 1 << exponent >= low]
-
-
 def is_power_of_two(number: int) -> bool:
     return number & (number - 1) == 0
 

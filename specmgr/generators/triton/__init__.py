@@ -151,7 +151,7 @@ def _templates(whole: Graph) -> tuple[Mapping[str, Template], str]:
             reasons[kind.name] = str(error)
         except (LookupError, ValueError) as error:  # The dispatch can still be tuned with IREE's configs.
             reasons[kind.name] = f"specmgr cannot write its kernel: {error!r}"
-    kinds = {nest.kind for nest in whole.nests if nest.reductions}
+    kinds = {nest.kind for nest in whole.reducing}
     likely = Attention.name if "attention" in kinds else Rows.name if kinds else Pointwise.name
     return found, reasons.get(likely, "")
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from specmgr.core import elements
 from specmgr.core.graph import Graph, InexpressibleError
-from specmgr.core.index import ZERO, Index, volume
+from specmgr.core.index import ZERO, Index
 from specmgr.core.records import Knobs, tiles
 from specmgr.generators.gpu_model import BASE_REGISTERS, GLOBAL_BYTES_PER_CYCLE
 from specmgr.generators.triton import dots
@@ -14,7 +14,7 @@ from specmgr.generators.triton.axes import Axes, in_memory_order, loop_indices
 from specmgr.generators.triton.scalars import cast
 from specmgr.generators.triton.source import Value, literal
 from specmgr.generators.triton.template import Setting, Usage, ceil_div, covering, lengths, number
-from specmgr.generators.triton.writer import Kernel, Writer
+from specmgr.generators.triton.writer import Kernel, Writer, all_of
 from specmgr.search.space import Choices
 
 _QUERY, _KEY, _VALUE, _SCALE, _MASK = range(5)
@@ -31,10 +31,9 @@ class Attention:
     simplest: Knobs = {"block": (16, 16), "warps": 1}  # noqa: RUF012 (it is read-only)
 
     def __init__(self, whole: Graph) -> None:
-        reducing = [nest for nest in whole.nests if nest.reductions]
-        if len(reducing) != 1 or reducing[0].kind != "attention":
+        if [nest.kind for nest in whole.reducing] != ["attention"]:
             raise InexpressibleError("it is not one attention")
-        self._graph, self._axes, [nest] = whole, Axes(whole), reducing
+        self._graph, self._axes, [nest] = whole, Axes(whole), whole.reducing
         self._nest, self._element = nest, nest.operands[_QUERY].element
         query, key, value, result = map(nest.loops_of, (_QUERY, _KEY, _VALUE, nest.inputs))
         self._queries = in_memory_order(nest, _QUERY, (query & result) - key - value)
@@ -42,7 +41,7 @@ class Attention:
         self._head = in_memory_order(nest, _QUERY, (query & key) - result)
         self._width = in_memory_order(nest, _VALUE, result - nest.loops_of(nest.inputs + 1))
         self._batch = sorted(result - {*self._queries, *self._width})
-        sizes = [self._size(loops).constant for loops in (self._head, self._width)]
+        sizes = [nest.size_of(loops).constant for loops in (self._head, self._width)]
         if not all(size and size <= _WIDEST_HEAD for size in sizes):
             raise InexpressibleError(f"the size of its heads is dynamic, or over {_WIDEST_HEAD}")
         self._depth, self._columns = (max(covering(size or 1), dots.LEAST_SIDE) for size in sizes)
@@ -57,16 +56,16 @@ class Attention:
     def write(self, knobs: Knobs) -> Kernel:
         writer, nest, (rows, length) = Writer(self._graph), self._nest, tiles(knobs, "block")
         batched, queries = self._groups(rows)
-        program, down = writer.program_id(), self._size(queries).ceil_div(rows)
+        program, down = writer.program_id(), nest.size_of(queries).ceil_div(rows)
         batch = writer.named(program // down, "batch")
-        m = writer.tile("m", program % down, rows, self._size(queries), side=0)
-        n = writer.tile("n", ZERO, self._columns, self._size(self._width), side=1)
+        m = writer.tile("m", program % down, rows, nest.size_of(queries), side=0)
+        n = writer.tile("n", ZERO, self._columns, nest.size_of(self._width), side=1)
         loops = (
             loop_indices(batch, nest, batched)
             | loop_indices(m, nest, queries)
             | loop_indices(n, nest, self._width)
         )
-        head = writer.tile("h", ZERO, self._depth, self._size(self._head), side=1)
+        head = writer.tile("h", ZERO, self._depth, nest.size_of(self._head), side=1)
         query = dots.factor(
             writer, writer.operand(nest, _QUERY, loops | loop_indices(head, nest, self._head)), m, head
         )
@@ -88,7 +87,7 @@ class Attention:
             nest, loops, results + [Value(f"{name}[:, None]", "f32", varies) for name in ("top", "total")]
         )
         writer.store(self._axes.stores_at(nest, loops))
-        return writer.kernel(self._size(batched) * down)
+        return writer.kernel(nest.size_of(batched) * down)
 
     def tilings(self, setting: Setting) -> Iterator[Knobs]:
         queries, keys = (setting.count_loops(self._nest, loops) for loops in (self._queries, self._keys))
@@ -123,12 +122,9 @@ class Attention:
             threads=threads,
             registers=BASE_REGISTERS + busy_rows * (self._columns + 1.5 * length + self._depth / 2) / threads,
             shared_bytes=dots.buffer_count(target, warps, rows, stages) * step_bytes + query_bytes,
-            steps=2 + steps / max(stages - 1, 1) / 2,
+            steps=dots.waits(steps, stages),
             busy_cycles=steps * step_cycles,
         )
-
-    def _size(self, loops: list[int]) -> Index:
-        return volume(self._nest.sizes[loop] for loop in loops)
 
     def _groups(self, rows: int) -> tuple[list[int], list[int]]:
         """Return the loops of the batch and of the queries. A tile spans heads only if one head cannot fill it."""
@@ -147,9 +143,9 @@ class Attention:
         length: int,
     ) -> Index:
         """Write the work on one block of keys, and return how many keys the program has to go through."""
-        nest, end = self._nest, self._size(self._keys)
+        nest, end = self._nest, self._nest.size_of(self._keys)
         score_columns, value_rows = (writer.tile("key", step, length, end, side) for side in (1, 0))
-        head = writer.tile("h", ZERO, self._depth, self._size(self._head), side=0)
+        head = writer.tile("h", ZERO, self._depth, nest.size_of(self._head), side=0)
         at = loops | loop_indices(score_columns, nest, self._keys)
         keys = dots.factor(
             writer, writer.operand(nest, _KEY, at | loop_indices(head, nest, self._head)), score_columns, head
@@ -166,7 +162,7 @@ class Attention:
                 seen.append(cast(mask, "i1"))
             end = _last_seen(writer, mask, score_columns, m, end)
         if seen:
-            writer.emit(f'scores = tl.where({" & ".join(test.text for test in seen)}, scores, float("-inf"))')
+            writer.emit(f'scores = tl.where({all_of(seen)}, scores, float("-inf"))')
         writer.emit("new_top = tl.maximum(top, tl.max(scores, 1))")
         writer.emit("weights = tl.exp2(scores - new_top[:, None])")
         writer.emit("rescale = tl.exp2(top - new_top)")

@@ -56,6 +56,11 @@ def buffer_count(target: GpuTarget, warps: int, rows: int, stages: int) -> int:
     return stages if _uses_warp_groups(target, warps, rows) else max(stages - 1, 1)
 
 
+def waits(steps: int, stages: int) -> float:
+    """Estimate how often a program waits for memory. More stages hide more of its steps' loads."""
+    return 2 + steps / max(stages - 1, 1) / 2
+
+
 def vendor_knobs(setting: Setting, shared_bytes: float) -> Choices:
     """Return AMD's fine knobs, for a tiling that has so much shared memory with two stages."""
     target = setting.graph.target

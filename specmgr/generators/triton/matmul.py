@@ -32,10 +32,9 @@ class Matmul:
     simplest: Knobs = {"block": (16, 16, 32), "warps": 1}  # noqa: RUF012 (it is read-only)
 
     def __init__(self, whole: Graph) -> None:
-        reducing = [nest for nest in whole.nests if nest.reductions]
-        if len(reducing) != 1 or reducing[0].kind != "generic":
+        if [nest.kind for nest in whole.reducing] != ["generic"]:
             raise InexpressibleError("it is not one contraction")
-        self._graph, self._axes, [nest] = whole, Axes(whole), reducing
+        self._graph, self._axes, [nest] = whole, Axes(whole), whole.reducing
         self._nest, self._factors = nest, [_factors(nest, output) for output in range(nest.outputs)]
         parallel = set(nest.parallel)
         left, right = (_loops_in(nest, factor) & parallel for factor in self._factors[0])
@@ -47,14 +46,14 @@ class Matmul:
         groups = (parallel - (left ^ right), left - right, right - left)
         self._batch, self._m, self._n = (in_memory_order(nest, nest.inputs, group) for group in groups)
         self._k = in_memory_order(nest, 0, (loop for loop in nest.reductions if nest.sizes[loop] != ONE))
-        if ONE in map(self._size, (self._m, self._n, self._k)):
+        if ONE in map(nest.size_of, (self._m, self._n, self._k)):
             raise InexpressibleError("it is no product of matrices")
         self._axes.require_stores_along(self._axes.of_loops(nest, parallel))
 
     def write(self, knobs: Knobs) -> Kernel:
-        writer, (rows, columns, _) = Writer(self._graph), tiles(knobs, "block")
-        counts = self._size(self._m).ceil_div(rows), self._size(self._n).ceil_div(columns)
-        total, program = self._size(self._batch) * volume(counts), writer.program_id()
+        writer, nest, (rows, columns, _) = Writer(self._graph), self._nest, tiles(knobs, "block")
+        counts = nest.size_of(self._m).ceil_div(rows), nest.size_of(self._n).ceil_div(columns)
+        total, program = nest.size_of(self._batch) * volume(counts), writer.program_id()
         if not (programs := number(knobs, "persistent")):
             self._tile(writer, knobs, program, *counts)
             return writer.kernel(total)
@@ -101,7 +100,7 @@ class Matmul:
             threads=threads,
             registers=2 * BASE_REGISTERS + held + (outputs * rows * columns + staged) / threads,
             shared_bytes=dots.buffer_count(target, warps, rows, stages) * step_bytes,
-            steps=2 + steps / max(stages - 1, 1) / 2,
+            steps=dots.waits(steps, stages),
             busy_cycles=steps * step_cycles + outputs * rows * columns * _EPILOGUE_CYCLES,
         )
 
@@ -119,23 +118,20 @@ class Matmul:
         rows, columns, depth = tiles(knobs, "block")
         return elements.size_bytes(self._element, (rows + self._nest.outputs * columns) * depth)
 
-    def _size(self, loops: list[int]) -> Index:
-        return volume(self._nest.sizes[loop] for loop in loops)
-
     def _counts(self, setting: Setting) -> list[int]:
         return [setting.count_loops(self._nest, loops) for loops in (self._batch, self._m, self._n, self._k)]
 
     def _tile(self, writer: Writer, knobs: Knobs, tile: Index, down: Index, across: Index) -> None:
         nest, (rows, columns, depth) = self._nest, tiles(knobs, "block")
         batch = ZERO
-        if self._size(self._batch) != ONE:
+        if nest.size_of(self._batch) != ONE:
             batch, tile = (
                 writer.named(tile // (down * across), "batch"),
                 writer.named(tile % (down * across), "place"),
             )
         row, column = _grouped(writer, tile, down, across, number(knobs, "group", _USUAL_GROUP))
-        m = writer.tile("m", row, rows, self._size(self._m), side=0)
-        n = writer.tile("n", column, columns, self._size(self._n), side=1)
+        m = writer.tile("m", row, rows, nest.size_of(self._m), side=0)
+        n = writer.tile("n", column, columns, nest.size_of(self._n), side=1)
         loops = (
             loop_indices(batch, nest, self._batch)
             | loop_indices(m, nest, self._m)
@@ -145,7 +141,7 @@ class Matmul:
         totals = [writer.fresh("total") for _ in self._factors]
         for total in totals:
             writer.emit(f"{total} = tl.zeros([{rows}, {columns}], {type_of(wide)})")
-        with writer.loop("step", f"range({self._size(self._k).ceil_div(depth)})") as (step, _):
+        with writer.loop("step", f"range({nest.size_of(self._k).ceil_div(depth)})") as (step, _):
             (k_left, left_loops), (k_right, right_loops) = (
                 self._tile_of_k(writer, step, depth, side) for side in (1, 0)
             )
@@ -175,7 +171,7 @@ class Matmul:
         nest, (*outer, inner) = self._nest, self._k
         units = dict.fromkeys(nest.reductions, ZERO)
         if not outer or nest.sizes[inner] % depth != ZERO:
-            k = writer.tile("k", step, depth, self._size(self._k), side)
+            k = writer.tile("k", step, depth, nest.size_of(self._k), side)
             return k, units | loop_indices(k, nest, self._k)
         # The tile lies within the innermost loop, such as a filter's channels, so the others need no vectors.
         *digits, part = unflattened(step, [*(nest.sizes[loop] for loop in outer), nest.sizes[inner] // depth])

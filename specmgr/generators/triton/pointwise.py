@@ -13,7 +13,7 @@ from specmgr.core.index import Index, unflattened, volume
 from specmgr.core.records import Knobs, tiles
 from specmgr.generators.gpu_model import BASE_REGISTERS, GLOBAL_BYTES_PER_CYCLE, SHARED_BYTES_PER_CYCLE
 from specmgr.generators.triton.axes import Axes
-from specmgr.generators.triton.reductions import Reducer, reduced_size
+from specmgr.generators.triton.reductions import Reducer
 from specmgr.generators.triton.template import Setting, Usage, ceil_div, lengths
 from specmgr.generators.triton.traffic import slowdown, term_bytes
 from specmgr.generators.triton.writer import Kernel
@@ -33,11 +33,11 @@ class Pointwise:
         self._graph, self._axes = whole, Axes(whole)
         self._sizes = self._axes.of_store(whole.stores[0])
         self._axes.require_stores_along(self._sizes)
-        self._nests = [nest for nest in whole.nests if nest.reductions]
+        self._nests = whole.reducing
         for nest in self._nests:
             if self._axes.of_loops(nest, nest.parallel).keys() != self._sizes.keys():
                 raise InexpressibleError("it broadcasts the result of a reduction")
-            if (reduced_size(nest).constant or _MOST_SERIAL_TERMS + 1) > _MOST_SERIAL_TERMS:
+            if (nest.size_of(nest.reductions).constant or _MOST_SERIAL_TERMS + 1) > _MOST_SERIAL_TERMS:
                 raise InexpressibleError("its reduction is too long for one lane")
         # The rows end with the axis along which another tensor is contiguous, so that a tile suits both.
         order = list(self._sizes)
@@ -46,18 +46,14 @@ class Pointwise:
         self._row_axes = crossing[0] + 1 if crossing else len(order) - 1
 
     def write(self, knobs: Knobs) -> Kernel:
-        writer, block, sizes = (
-            Reducer(self._graph, None).writer,
-            tiles(knobs, "block"),
-            list(self._sizes.values()),
-        )
+        writer, block = Reducer(self._graph, None).writer, tiles(knobs, "block")
         parts = self._parts(len(block))
         counts = [volume(part).ceil_div(length) for part, length in zip(parts, block, strict=True)]
         places = unflattened(writer.program_id(), counts)
         index = unflattened(writer.tile("x", places[-1], block[-1], volume(parts[-1]), side=1), parts[-1])
         if len(block) == 2:
             y = writer.tile("y", places[0], block[0], volume(parts[0]), side=0)
-            index = (*unflattened(y, sizes[: self._row_axes]), *index)
+            index = (*unflattened(y, parts[0]), *index)
         point = dict(zip(self._sizes, index, strict=True))
         writer.store({store: self._axes.index(store, point) for store in self._graph.stores})
         return writer.kernel(volume(counts))
@@ -71,7 +67,7 @@ class Pointwise:
             blocks += itertools.product(lengths(rows, 2, 256), lengths(columns, 8, 512))
         for block, warps in itertools.product(blocks, (1, 2, 4, 8, 16)):
             knobs: Knobs = {"block": block, "warps": warps}
-            count = block[0] * block[-1] if len(block) == 2 else block[0]
+            count = math.prod(block)
             each = count / setting.threads(knobs)
             if count <= _MOST_ELEMENTS and each <= _MOST_PER_THREAD and (each >= 1 or warps == 1):
                 yield knobs

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from specmgr.core import elements, graph
 from specmgr.core.graph import InexpressibleError, Nest, Scalar
-from specmgr.core.index import ZERO, Index, volume
+from specmgr.core.index import ZERO, Index
 from specmgr.generators.triton.axes import in_memory_order, loop_indices
 from specmgr.generators.triton.scalars import cast
 from specmgr.generators.triton.source import Value, literal, type_of
@@ -52,10 +52,6 @@ def term_of(nest: Nest, output: int) -> tuple[str, Scalar]:
     raise InexpressibleError("its reduction is no plain sum, product, minimum or maximum")
 
 
-def reduced_size(nest: Nest) -> Index:
-    return volume(nest.sizes[loop] for loop in nest.reductions)
-
-
 class Reducer:
     """Runs through the terms of reductions and the columns of stores, some at a time."""
 
@@ -97,7 +93,7 @@ class Reducer:
         with writer.hoisted(varies):
             for total, element, identity in zip(totals, types, identities, strict=True):
                 writer.emit(f"{total} = tl.full({shape}, {literal(identity)}, {type_of(element)})")
-            with self.steps(reduced_size(nest)) as flat:
+            with self.steps(nest.size_of(nest.reductions)) as flat:
                 point = {**loops, **loop_indices(flat, nest, in_memory_order(nest, 0, nest.reductions))}
                 for total, (name, term), element, identity in zip(
                     totals, terms, types, identities, strict=True

@@ -29,7 +29,7 @@ class Rows:
 
     def __init__(self, whole: Graph) -> None:
         self._graph, self._axes = whole, Axes(whole)
-        self._nests = [nest for nest in whole.nests if nest.reductions]
+        self._nests = whole.reducing
         kept = [self._axes.of_loops(nest, nest.parallel) for nest in self._nests]
         by_store = {store: self._axes.of_store(store) for store in whole.stores}
         if not kept or any(own.keys() != kept[0].keys() for own in kept):

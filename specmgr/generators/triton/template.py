@@ -9,7 +9,7 @@ from specmgr.core.index import Index, volume
 from specmgr.core.records import Knobs
 from specmgr.generators.triton.writer import Kernel
 from specmgr.iree.target import Chip
-from specmgr.search.space import Choices
+from specmgr.search.space import Choices, powers_of_two
 
 
 class Usage(NamedTuple):
@@ -77,8 +77,7 @@ def covering(size: int) -> int:
 
 def lengths(size: int, least: int, most: int) -> list[int]:
     """Return the powers of two between two bounds, but none that is more than a dimension of this size needs."""
-    top = max(min(covering(size), most), least)
-    return [least << power for power in range(top.bit_length() - least.bit_length() + 1)]
+    return powers_of_two(least, max(min(covering(size), most), least))
 
 
 def ceil_div(size: int, length: int) -> int:

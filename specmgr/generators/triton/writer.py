@@ -102,7 +102,7 @@ class Writer(Source):
         if not tests or (is_zero and value.zero_unless >= {test.text for test in tests}):
             return value
         other = fill if isinstance(fill, Value) else self.constant(fill, value.element)
-        text = f"tl.where({_all(tests)}, {value.text}, {other.text})"
+        text = f"tl.where({all_of(tests)}, {value.text}, {other.text})"
         return self.let(text, value.element, value, other, *tests)
 
     def broadcast(self, value: Value, *tiles: Index) -> Value:
@@ -127,7 +127,7 @@ class Writer(Source):
                 f" + 0 * {name}" for name in sorted(self.tiles_of(value) - self.varies(offset))
             )
             tests = self.in_range(self.varies(offset, value))
-            mask = f", {_all(tests)}" if tests else ""
+            mask = f", {all_of(tests)}" if tests else ""
             self.emit(f"tl.store({buffer.name} + {offset.operand}{unindexed}, {value.text}{mask})")
 
     def tiles_of(self, value: Value) -> frozenset[str]:
@@ -173,7 +173,7 @@ class Writer(Source):
         # Where a padded dimension is only broadcast, the address does not depend on it, and so needs no such guard.
         tests = [*self.in_range(varies), *(guard for guard in guards if guard.varies <= varies)]
         zero = "0.0" if elements.is_float(buffer.element) else "0"
-        mask = f", {_all(tests)}, {zero}" if tests else ""
+        mask = f", {all_of(tests)}, {zero}" if tests else ""
         if buffer.element == "i4":
             pair = self.let(f"tl.load({buffer.name} + {(offset // 2).operand}{mask})", "i8", offset, hint="x")
             half = f"({pair.text} << tl.cast({(offset % 2) * -4 + 4}, tl.int8)) >> 4"
@@ -186,5 +186,5 @@ class Writer(Source):
         return replace(loaded, zero_unless=frozenset(test.text for test in tests))
 
 
-def _all(tests: Sequence[Value]) -> str:
+def all_of(tests: Sequence[Value]) -> str:
     return " & ".join(test.text for test in tests)

@@ -49,11 +49,8 @@ def read_graph(function: Any, target: Any) -> Graph | str:
         return _Reader(function).read(_target(target))
     except InexpressibleError as error:
         return str(error)
-    except (
-        LookupError,
-        ValueError,
-        AttributeError,
-    ) as error:  # The dispatch can still be tuned with no graph.
+    except (LookupError, ValueError, AttributeError) as error:
+        # The dispatch can still be tuned with no graph.
         return f"specmgr cannot read its ops: {error!r}"
 
 
@@ -111,8 +108,7 @@ class _Reader:
         shape, element = shape_and_element(op.result.type)
         if element == "i1":
             raise InexpressibleError("it has booleans that are packed in memory")
-        dynamic = map(self._size, operand_group(op, 1))
-        sizes = tuple(next(dynamic) if size is None else Index.of(size) for size in shape)
+        sizes = self._filled(shape, operand_group(op, 1))
         stated = attribute(op, "alignment")
         alignment = math.gcd(stated.value if stated else 1, *map(_known_multiple, operand_group(op, 0)))
         written = "ReadOnly" not in op_text(op).partition(" flags(")[2]
@@ -144,8 +140,11 @@ class _Reader:
 
     def _mixed(self, op: Any, name: str, dynamic: Sequence[Any]) -> Indices:
         """Read a list whose static entries are in an attribute, and whose others are operands."""
+        return self._filled([None if size == DYNAMIC else size for size in op.attributes[name]], dynamic)
+
+    def _filled(self, static: Sequence[int | None], dynamic: Sequence[Any]) -> Indices:
         others = map(self._size, dynamic)
-        return tuple(next(others) if size == DYNAMIC else Index.of(size) for size in op.attributes[name])
+        return tuple(next(others) if size is None else Index.of(size) for size in static)
 
     def _tensor(self, value: Any) -> Tensor:
         if value not in self._tensors:
@@ -174,8 +173,7 @@ class _Reader:
             shape = nest.operands[nest.inputs + value.result_number].shape
             return graph.Result(element, shape, nest, value.result_number)
         if op.name in ("tensor.empty", "arith.constant"):
-            dynamic = map(self._size, op.operands)
-            shape = tuple(next(dynamic) if size is None else Index.of(size) for size in static)
+            shape = self._filled(static, op.operands)
             fill = _splat_value(op.attributes["value"]) if name == "constant" else 0
             return graph.Splat(element, shape, graph.Constant(element, fill))
         if op.name == "tensor.pad":
@@ -326,9 +324,8 @@ def _known_multiple(offset: Any) -> int:
 def _target(value: Any) -> graph.GpuTarget:
     with value.context:
         info = iree_gpu.TargetInfo.get_gpu_target_info(value)
-    features = re.search(
-        r'features = "([^"]*)"', text := str(value)
-    )  # The bindings have no accessor for these.
+    # The bindings have no accessor for the features.
+    features = re.search(r'features = "([^"]*)"', text := str(value))
     return graph.GpuTarget(
         attribute=text,
         arch=info.arch,

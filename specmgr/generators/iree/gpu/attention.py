@@ -12,10 +12,10 @@ from specmgr.core.records import Annotation, Config, Dispatch, Knobs, tiles
 from specmgr.generators import gpu_model
 from specmgr.generators.iree.gpu import matmul_cost
 from specmgr.generators.iree.gpu.copies import can_share_copy
-from specmgr.generators.iree.tiles import Table, divides, fits, gpu_knobs, key_step, powers_of_two, spread
+from specmgr.generators.iree.tiles import Table, divides, fits, gpu_knobs, key_step, spread
 from specmgr.iree.knobs import PLAIN_COPY, basis, gpu_config, gpu_lowering, mma_attribute
 from specmgr.iree.target import Chip, Mma, shared_bytes
-from specmgr.search.space import Choices, Estimate, Space
+from specmgr.search.space import Choices, Estimate, Space, powers_of_two
 
 _ROW_INSTRUCTIONS = (1, 2, 3, 4)
 _KEY_INSTRUCTIONS = (1, 2, 3, 4, 6, 8, 16)

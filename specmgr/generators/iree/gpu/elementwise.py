@@ -10,10 +10,10 @@ from specmgr.core import elements
 from specmgr.core.ops import Op
 from specmgr.core.records import Config, Dispatch, Knobs, tiles
 from specmgr.generators import gpu_model
-from specmgr.generators.iree.tiles import Table, divides, fits, gpu_knobs, powers_of_two, spread
+from specmgr.generators.iree.tiles import Table, divides, fits, gpu_knobs, spread
 from specmgr.iree.knobs import buffer_copy_config, gpu_config
 from specmgr.iree.target import Chip
-from specmgr.search.space import Column, Estimate, Space
+from specmgr.search.space import Column, Estimate, Space, powers_of_two
 
 LARGEST_BLOCK = 8192
 

@@ -17,10 +17,10 @@ from specmgr.generators.iree.tiles import (
     fits,
     gpu_knobs,
     is_power_of_two,
-    powers_of_two,
     spread,
 )
 from specmgr.iree.target import Chip, Mma, shared_bytes
+from specmgr.search.space import powers_of_two
 
 COPY_BYTES = 16
 K_INSTRUCTIONS = (*range(1, 17), 32)

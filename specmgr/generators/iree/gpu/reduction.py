@@ -10,10 +10,10 @@ from specmgr.core.ops import ARGMAX, Op
 from specmgr.core.records import Annotation, Config, Dispatch, Knobs, tiles
 from specmgr.generators.iree.gpu import elementwise
 from specmgr.generators.iree.gpu.elementwise import block_tilings
-from specmgr.generators.iree.tiles import divides, gpu_knobs, is_power_of_two, powers_of_two, spread
+from specmgr.generators.iree.tiles import divides, gpu_knobs, is_power_of_two, spread
 from specmgr.iree.knobs import gpu_config, gpu_lowering
 from specmgr.iree.target import Chip
-from specmgr.search.space import Space
+from specmgr.search.space import Space, powers_of_two
 
 _VECTORS = (1, 2, 3, 4, 6, 8, 12, 16)
 _SUBGROUPS = (1, 2, 3, 4, 6, 8, 12, 16, 32)
