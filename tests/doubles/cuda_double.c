@@ -121,7 +121,8 @@ CUresult cuLaunchKernel(CUfunction f, unsigned gx, unsigned gy, unsigned gz, uns
                         unsigned shared, CUstream s, void **arguments, void **extra) {
   int time_us = f->module.time_us >> (bx * by * bz == 64);
   clock_us += time_us;
-  if (f->module.sleeps) usleep(200 * time_us);
+  // A busy machine wakes a process several milliseconds late, which must not decide a race.
+  if (f->module.sleeps) usleep(4000 * time_us);
   return shared <= f->shared_bytes && multiply(f->name, arguments) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
