@@ -266,6 +266,15 @@ class UnprovedError(SpecmgrError):
     """What the run had found by then."""
 
 
+class WrongDispatchError(UnprovedError):
+    """One of the dispatches that were to be delivered fails, and has no repair. Other options may avoid it."""
+
+    def __init__(self, message: str, fault: str = "") -> None:
+        """`fault` says what is wrong, and not what the run did about it."""
+        super().__init__(message)
+        self.fault = fault
+
+
 @dataclass(frozen=True)
 class Progress:
     """How far a run has come."""

@@ -1,5 +1,6 @@
 """What `specmgr tune` prints: a line of progress while it runs, and a summary when it is done."""
 
+import itertools
 import math
 import re
 import threading
@@ -130,7 +131,7 @@ def print_summary(result: TuneResult, options: Options) -> None:
 def _print_variants(pipeline: PipelineResult, timed: bool) -> None:
     """Print the distinct variants, or the fastest of them, and why any failed."""
     if timed:
-        shown = [one for one in pipeline.tried if one.status in ("chosen", "not_faster")]
+        shown = [one for one in pipeline.tried if one.status in ("chosen", "not_faster") and one.tuned_us]
         shown.sort(key=lambda one: (one.status != "chosen", bool(one.options), one.tuned_us or 0))
         header, rows = ["variant", "launches", "kernels, untuned", "briefly tuned", "whole model"], []
         for one in shown[:_MOST_VARIANT_ROWS]:
@@ -325,7 +326,8 @@ def _file_lines(result: TuneResult, options: Options) -> Iterator[str]:
 
 def option_lines(pipeline: PipelineResult) -> list[str]:
     if pipeline.options:
-        return ["Options:", *(f"  {one.name}: {one.reason}" for one in pipeline.options)]
+        groups = itertools.groupby(pipeline.options, lambda one: one.reason)
+        return ["Options:", *(f"  {', '.join(one.name for one in own)}: {reason}" for reason, own in groups)]
     if pipeline.flags:
         return [f"Options: {' '.join(pipeline.flags)}"]
     if untried := sum(one.status == "not_reached" for one in pipeline.tried):

@@ -15,8 +15,8 @@ GLOBAL_BYTES_PER_CYCLE = 32
 SHARED_BYTES_PER_CYCLE = 128
 CACHE_LINE_BYTES = 128
 BASE_REGISTERS = 24
+LATENCY_CYCLES = 600
 
-_LATENCY_CYCLES = 600
 _USUAL_COMPUTE_UNITS = 128
 _WORKGROUPS_PER_UNIT = 32
 _WORKGROUP_START_CYCLES = 100
@@ -56,7 +56,7 @@ def estimate(chip: Chip, demand: Demand, **traits: Column) -> Estimate:
     resident = np.clip(np.floor(room), 1, per_unit)
     subgroups = resident * np.ceil(demand.threads / chip.subgroup_sizes[0])
     busy = per_unit * (demand.busy_cycles + _WORKGROUP_START_CYCLES) / np.minimum(subgroups / chip.simds, 1)
-    waiting = np.ceil(per_unit / resident) * demand.steps * _LATENCY_CYCLES
+    waiting = np.ceil(per_unit / resident) * demand.steps * LATENCY_CYCLES
     pressure = demand.registers / limit
     return Estimate(
         cost=(busy + waiting) * np.maximum(pressure, 1) ** 2,

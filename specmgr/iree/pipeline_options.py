@@ -200,6 +200,22 @@ OPTIONS: Sequence[PipelineOption] = (
     ),
 )
 
+_FUSIONS = (
+    *_O3,
+    "horizontal-fusion",
+    "fuse-padding",
+    "collapse-across-expands",
+    "early-truncation",
+    "separate-constants",
+)
+USUAL_WITH_TRITON: Sequence[tuple[str, ...]] = (
+    _FUSIONS,
+    (*_FUSIONS, "reshape-movement"),
+    (*_FUSIONS, "channels-last"),
+    (*_FUSIONS, "reshape-movement", "channels-last"),
+)
+"""The sets of options that most often win where Triton writes the kernels, since those can take any fusion."""
+
 _HOPPER = {"arch": '"sm_90a"', "features": '"+ptx83"', "max_workgroup_memory_bytes": 227 << 10}
 
 RISKS: Mapping[str, str] = {option.name: option.risk for option in OPTIONS if option.risk}

@@ -13,7 +13,7 @@ from specmgr.generators import GENERATORS, Generators
 from specmgr.generators.rules import Candidate, took_effect
 from specmgr.iree.code_objects import cpu_artifact, find_ptxas, gpu_artifact
 from specmgr.iree.compiler import Compiler, allocator_environment, backend_flags
-from specmgr.iree.flags import codegen_flags, spelled, with_flags
+from specmgr.iree.flags import DEVICE_FLAG, codegen_flags, spelled, with_flags
 from specmgr.iree.ir.executables import launched_export, launched_function
 from specmgr.iree.ir.mlir import symbol_name
 from specmgr.iree.ir.specializations import keep_only_kernel
@@ -45,7 +45,9 @@ class LocalBuilder:
 
     def build(self, candidate: Candidate, final: bool) -> tuple[Built, float]:
         settings, dispatch = self._settings, candidate.dispatch
-        worker = self._worker(spelled(codegen_flags(dispatch.flags)), dispatch.module)
+        # A dispatch's module names its own device, so that flag calls for no other worker.
+        added = spelled(pair for pair in codegen_flags(dispatch.flags) if pair[0] != DEVICE_FLAG)
+        worker = self._worker(added, dispatch.module)
         limit_s = settings.timeout_s * (4 if final else 1)
         result: Built
         try:

@@ -19,6 +19,10 @@ from specmgr.search.strategy import Strategy
 _TRIALS_BEFORE_LEARNING = 8
 # The scale of the noise on the log2 estimate for those first picks, so that they are not all alike.
 _FIRST_SPREAD = 0.3
+# A good estimate gets no noise. A tiling is charged this much for each better one of its group instead.
+_GROUP_PENALTY = 0.2
+# With a good estimate, a winner at other sizes is tried only if the log2 of its estimate is this close to the best.
+_FARTHEST_HINT = 0.3
 # The pretrained model ranks better than the estimate, so it gets less noise.
 _PRETRAINED_SPREAD = 0.03
 # The estimate picks one proposal in so many, in case the pretrained model is confidently wrong.
@@ -106,9 +110,11 @@ class Guided(Strategy):
         if not self.space.tilings:
             return
         while hint := self._closest_hint or (self._hints.pop() if self._hints else None):
+            is_trusted = self._closest_hint or not self.space.group_of
             self._closest_hint = None
-            nearest = int(self._features.nearest(hint)[0])
-            yield self._knobs(self._with_settings(nearest, frozenset(hint.items())))
+            nearest, estimates = int(self._features.nearest(hint)[0]), self._features.tilings[:, 0]
+            if is_trusted or estimates[nearest] < estimates.min() + _FARTHEST_HINT:
+                yield self._knobs(self._with_settings(nearest, frozenset(hint.items())))
         if len(self._rows) < _TRIALS_BEFORE_LEARNING or not self._timed:
             yield from (self.space.tilings[index] for index in np.argsort(self._first_scores()))
             return
@@ -134,7 +140,14 @@ class Guided(Strategy):
     def _first_scores(self) -> Column:
         """Score the tilings while there are few trials."""
         estimates = self._features.tilings[:, 0]
-        return estimates - self._generator.gumbel(0, _FIRST_SPREAD, len(estimates))
+        if not self.space.group_of:
+            return estimates - self._generator.gumbel(0, _FIRST_SPREAD, len(estimates))
+        scores, better = estimates.astype(float), collections.Counter[Hashable]()
+        for index in np.argsort(estimates, kind="stable"):
+            group = self.space.group_of(self.space.tilings[index])
+            scores[index] += _GROUP_PENALTY * better[group]
+            better[group] += 1
+        return scores
 
     def _learn(self) -> None:
         self._model.update(np.array(self._rows), np.array(self._times_us))

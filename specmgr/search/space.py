@@ -53,6 +53,8 @@ class Space:
     """Whether those inputs cover all of the knobs, so that a search can also learn from them alone."""
     allows: Callable[[Knobs], bool] = lambda knobs: True
     """Whether `--knob` lets a config from elsewhere be tried, such as a stored one."""
+    group_of: Callable[[Knobs], Hashable] | None = None
+    """Only for a space whose estimate is good enough to pick the first trials. Tilings of one group run much alike."""
     tile_knobs: tuple[str, ...] = ()
     """Knobs that tell tilings apart and are never fine knobs. The first that a tiling has is its main tile."""
 

@@ -32,6 +32,8 @@ class Policy:
     """A smaller gain may be noise, so it does not count as progress."""
     trials_per_offer: int = 4
     """With a fixed number of trials, at most one in so many goes to a config that is not from the space."""
+    generator_bias: float = 3.0
+    """A generator's share of a task's trials goes by this power of its best speed."""
     compile_only_trials: int = 16
     """With nothing timed, a guided search has nothing to stop it, so it gets this many."""
     first_turn_every: int = 2
@@ -83,6 +85,8 @@ class Policy:
     """A run that is about to be killed spends this long on confirming, and as long on the race of the model."""
 
     # Choosing options. A step's end is a share of the budget.
+    comparing_s_per_dispatch: float = 120.0
+    """Comparing variants with Triton's kernels takes a builder about this long for each of a model's dispatches."""
     first_round_end: float = 0.24
     halving_end: float = 0.32
     improving_end: float = 0.5

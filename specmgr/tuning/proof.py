@@ -17,7 +17,14 @@ from specmgr.measure.records import MOST_TAMENESS, CompiledModel, Failure, Weakn
 from specmgr.measure.reference import Computed
 from specmgr.measure.reference.job import NoReferenceError
 from specmgr.model.extract import Lowering
-from specmgr.results import REFERENCE_WORDS, ModelResult, ReferenceName, UnprovedError, layer_words
+from specmgr.results import (
+    REFERENCE_WORDS,
+    ModelResult,
+    ReferenceName,
+    UnprovedError,
+    WrongDispatchError,
+    layer_words,
+)
 from specmgr.specs.build import Build
 from specmgr.tuning.dispatch_checks import DispatchChecks
 from specmgr.tuning.scheduler import Scheduler
@@ -93,7 +100,10 @@ class Proof:
         if fault and fault.status == "wrong_result":
             self.found = replace(self.found, reference_matches=False)
             problem = f"IREE MISCOMPILES this model, so nothing was written: {fault.message}"
-            raise UnprovedError(f"{problem}.\n{self._blame(suspect)}.")
+            blame = self._blame(suspect)
+            if suspect is tuned:
+                raise WrongDispatchError(f"{problem}.\n{blame}.", f"IREE MISCOMPILES the model. {blame}")
+            raise UnprovedError(f"{problem}.\n{blame}.")
         if fault and fault.status == "compile_error" and not self._allows_unchecked:
             raise UnprovedError(f"{fault.message}\n{advice}.")
         if fault:

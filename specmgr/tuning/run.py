@@ -20,7 +20,7 @@ from specmgr.measure.model_bench import ModelBench
 from specmgr.measure.protocols import Expected, ModelCompiler
 from specmgr.model.extract import Lowering
 from specmgr.options import UNCHECKED, USUAL_BUDGET_S, Options
-from specmgr.results import Phase, PipelineResult, Progress, UnprovedError, layer_words
+from specmgr.results import Phase, PipelineResult, Progress, UnprovedError, WrongDispatchError, layer_words
 from specmgr.search.cost_model.roofline import SUBMISSION_US
 from specmgr.specs.build import Build
 from specmgr.store import Store
@@ -136,8 +136,10 @@ class Tuning:
     def why_options_lose(self) -> str | None:
         """Say why the user's own flags are better than the chosen options, if the last check showed that."""
         final, own = self.validation, self.chosen.baseline
-        if self.chosen.build == own or self.error:
+        if self.chosen.build == own:
             return None
+        if self.error:
+            return self.error.fault if isinstance(self.error, WrongDispatchError) else None
         if final.unsound:
             return final.unsound
         if final.beaten_by:
@@ -254,10 +256,18 @@ def _refuse_known_miscompiles(run: Run, tuning: Tuning) -> None:
     repaired = {member.id for task in tuning.plan.repairs for member in task.members}
     for dispatch in _unrepaired(run.context, tuning.chosen.build):
         if (reason := tuning.plan.skipped.get(dispatch.id)) and dispatch.id not in repaired:
-            raise UnprovedError(
-                f"IREE MISCOMPILES {layer_words(dispatch.name, dispatch.origin)}, so nothing was written. "
-                f"No rule can repair it, since {reason}"
+            fault = f"IREE MISCOMPILES {layer_words(dispatch.name, dispatch.origin)}"
+            raise WrongDispatchError(
+                f"{fault}, so nothing was written. No rule can repair it, since {reason}", fault
             )
+
+
+def _refuse_failing_options(run: Run, tuning: Tuning) -> None:
+    """Stop searching under options once one of their defaults has failed for good, while there is time for others."""
+    if tuning.chosen.build != tuning.chosen.baseline:
+        for state in (state for state in run.scheduler.trusted() if state.failure and not state.pending):
+            fault = f"for {state.task.representative.name}, {state.failure}"
+            raise WrongDispatchError(fault, fault)
 
 
 def _budget(run: Run, tuning: Tuning, confirmer: Confirmer) -> Budget:
@@ -304,6 +314,7 @@ def _search(run: Run, tuning: Tuning, confirmer: Confirmer, budget: Budget) -> N
             ):
                 _prove(run, tuning)
                 is_proved = True
+            _refuse_failing_options(run, tuning)
             # The legacy timer goes by the host's clock, which busy compilers would disturb.
             if context.device and run.options.timing.timer != "legacy":
                 ready = [*scheduler.finished(), *filter(budget.is_time_to_race, scheduler.trusted())]

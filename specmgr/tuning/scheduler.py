@@ -236,15 +236,14 @@ class Scheduler:
         policy = self._policy
         # Until a default has been built, its candidates would hold builders that only wait for it.
         ready = [state for state in active if state.stats.ended] or active
+        # A task with a very slow default would take every builder until its first candidates had shown their gain.
+        ready = [state for state in ready if state.stats.ended > 1 or state.stats.asked <= 1] or ready
         untried = [state for state in ready if first_turn and state.stats.asked <= 1]
         state = max(untried or ready, key=lambda state: priority(state.stats, policy))
         stops_early = all(strategy.stops_early for strategy in state.strategies.values())
         stopped = stops_early and should_stop(state.stats, [other.stats for other in self.states], policy)
-        count = (
-            min(self._evaluator.batch_size, policy.first_turn_trials)
-            if untried
-            else self._evaluator.batch_size
-        )
+        # A task's turns grow with its trials, so that all large tasks have a good kernel before one is refined.
+        count = min(self._evaluator.batch_size, max(state.stats.asked, policy.first_turn_trials))
         name, gain_us = state.task.representative.name, priority(state.stats, policy)
         if batch := state.ask(count, searching=not stopped):
             _log.debug("%s gets %d trials, each expected to save %.3g us", name, len(batch), gain_us)

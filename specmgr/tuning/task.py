@@ -6,11 +6,12 @@ from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from specmgr.core.records import DEFAULT, HEURISTIC, Baseline, Config, Dispatch, Trial
+from specmgr.core.records import DEFAULT, HEURISTIC, IREE, Baseline, Config, Dispatch, Trial
 from specmgr.generators.base import TunedRule
 from specmgr.generators.rules import Candidate, emit_spec
 from specmgr.iree.pipeline_options import flags_acting_on
 from specmgr.measure.records import Failure
+from specmgr.search.cost_model.roofline import USUAL_TIME_OVER_FLOOR
 from specmgr.search.space import Space
 from specmgr.search.strategy import Strategy
 from specmgr.specs.matcher import Matcher
@@ -183,7 +184,7 @@ class TaskState:
         return self._send(due)
 
     def offer(self, config: Config) -> None:
-        """Queue a config that is not from the space, ahead of those that are."""
+        """Queue a config that is not from its generator's space, ahead of those that are."""
         most = math.inf if self.most_trials is None else self.most_trials // self.policy.trials_per_offer
         strategy = self.strategies.get(config.generator)
         if (
@@ -206,14 +207,13 @@ class TaskState:
         """Return up to `count` new candidates: those that were offered and, if `searching`, a strategy's."""
         if self.most_trials is not None:
             count = max(min(count, self.most_trials - self.stats.asked), 0)
-        configs, self._untried = self._untried[:count], self._untried[count:]
-        shares = self._shares(count - len(configs)) if searching else Counter[str]()
-        # What one strategy cannot fill goes to the others.
-        for generator, most in (*shares.items(), *((name, count) for name in self.strategies if shares)):
-            if (wanted := min(most, count - len(configs))) > 0:
-                proposed = self.strategies[generator].ask(wanted)
-                self._proposed[generator] += len(proposed)
-                configs += proposed
+        configs: list[Config] = []
+        # What one generator cannot fill goes to the others.
+        for generator, share in (
+            *self._shares(count).items(),
+            *dict.fromkeys(self.strategies, count).items(),
+        ):
+            configs += self._propose(generator, min(share, count - len(configs)), searching)
         self.stats.asked += len(configs)
         return self._send([(self.task.representative, config) for config in configs])
 
@@ -280,23 +280,35 @@ class TaskState:
         ahead = tried + [pair for pair in timed if pair[0] == best_us and pair not in tried]
         return sorted(ahead, key=lambda pair: pair[0])
 
+    def _propose(self, generator: str, count: int, searching: bool) -> list[Config]:
+        configs = [config for config in self._untried if config.generator == generator][:count]
+        self._untried = [config for config in self._untried if config not in configs]
+        if searching and len(configs) < count:
+            configs += self.strategies[generator].ask(count - len(configs))
+        self._proposed[generator] += len(configs)
+        return configs
+
     def _shares(self, count: int) -> Counter[str]:
-        """Share new trials among the generators, so that one whose best is twice as fast has twice as many in all."""
-        costs, shares = {name: self._trial_cost(name) for name in self.strategies}, Counter[str]()
+        """Share new trials among the generators, so that the one that promises the fastest kernel has the most."""
+        costs = {name: self._promised_us(name) ** self.policy.generator_bias for name in self.strategies}
+        shares = Counter[str]()
         for _ in range(count):
-            shares[min(costs, key=lambda name: (self._proposed[name] + shares[name]) * costs[name])] += 1
+            shares[min(costs, key=lambda name: (1 + self._proposed[name] + shares[name]) * costs[name])] += 1
         return shares
 
-    def _trial_cost(self, generator: str) -> float:
-        """Return a generator's best time. Until it has one, that is the default's, and once more for each failure."""
+    def _promised_us(self, generator: str) -> float:
+        """Return a generator's best time. Until it has one, that is a guess, which grows with each failure."""
         own = [
             trial
             for config, trial in self.own_trials.items()
             if config != DEFAULT and config.generator == generator
         ]
+        guess_us = self._times_us.get(DEFAULT, 1.0)
+        # The default shows what IREE's configs are like, and says nothing of a kernel that replaces IREE's.
+        if generator != IREE and self.stats.floor_us and DEFAULT in self._times_us:
+            guess_us = min(guess_us, USUAL_TIME_OVER_FLOOR * self.stats.floor_us / self._calls)
         failures = sum(trial.status not in ("ok", "compiled", "duplicate") for trial in own)
-        timed_us = (trial.median_us for trial in own if trial.median_us)
-        return min(timed_us, default=self._times_us.get(DEFAULT, 1.0) * (1 + failures))
+        return min((trial.median_us for trial in own if trial.median_us), default=guess_us * (1 + failures))
 
     def _send(self, pairs: Sequence[tuple[Dispatch, Config]]) -> list[Candidate]:
         self.pending += len(pairs)

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import json
 import socket
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +13,7 @@ import numpy as np
 from specmgr.core.calls import ASSUMED_SIZES
 from specmgr.core.errors import CompileError, Diagnostic
 from specmgr.core.graph import Graph, InexpressibleError
-from specmgr.core.records import DEFAULT, TRITON, Config, Dispatch, Knobs, knobs_from_json
+from specmgr.core.records import DEFAULT, TRITON, Config, Dispatch, Knobs, knobs_from_json, tiles
 from specmgr.generators import gpu_model
 from specmgr.generators.base import Action, TunedRule
 from specmgr.generators.triton.attention import Attention
@@ -87,7 +87,8 @@ class TritonKernels:
         best = [(estimate(own).cost.min(), own) for own in fitting if own]
         most_cost = _MOST_TEMPLATE_COST * min((cost for cost, _ in best), default=0)
         tilings = [tiling for cost, own in best if cost <= most_cost for tiling in own]
-        return Space(tilings, _config, estimate, fine, tile_knobs=("block", "template", "warps"))
+        tile_knobs = ("block", "template", "warps")
+        return Space(tilings, _config, estimate, fine, group_of=_group, tile_knobs=tile_knobs)
 
     def action(self, rule: TunedRule) -> Action:
         if not installed():  # This may be a node of a cluster.
@@ -154,6 +155,11 @@ def _templates(whole: Graph) -> tuple[Mapping[str, Template], str]:
     kinds = {nest.kind for nest in whole.reducing}
     likely = Attention.name if "attention" in kinds else Rows.name if kinds else Pointwise.name
     return found, reasons.get(likely, "")
+
+
+def _group(tiling: Knobs) -> Hashable:
+    """Return a tiling's template, and its block without a matmul's K."""
+    return tiling["template"], tiles(tiling, "block")[:2]
 
 
 def _config(knobs: Knobs) -> Config:

@@ -8,7 +8,7 @@ from specmgr.core import elements
 from specmgr.core.graph import Graph, InexpressibleError
 from specmgr.core.index import ZERO, Index
 from specmgr.core.records import Knobs, tiles
-from specmgr.generators.gpu_model import BASE_REGISTERS, GLOBAL_BYTES_PER_CYCLE
+from specmgr.generators.gpu_model import BASE_REGISTERS
 from specmgr.generators.triton import dots
 from specmgr.generators.triton.axes import Axes, in_memory_order, loop_indices
 from specmgr.generators.triton.scalars import cast
@@ -114,7 +114,7 @@ class Attention:
         busy_rows = max(rows, dots.LEAST_SIDE * warps)
         multiplying = dots.cycles(target, element, warps, busy_rows, length, self._depth + self._columns)
         step_cycles = max(
-            multiplying + busy_rows * length * _SOFTMAX_CYCLES, step_bytes / GLOBAL_BYTES_PER_CYCLE
+            multiplying + busy_rows * length * _SOFTMAX_CYCLES, step_bytes / dots.CACHED_BYTES_PER_CYCLE
         )
         query_bytes = elements.size_bytes(element, rows * self._depth)
         return Usage(

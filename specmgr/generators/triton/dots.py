@@ -1,11 +1,12 @@
 """What the templates that use `tl.dot` share: its operands, its knobs on each vendor's chips, and its cost."""
 
+import math
 from collections.abc import Sequence
 
 from specmgr.core import elements
 from specmgr.core.graph import GpuTarget, InexpressibleError
 from specmgr.core.index import Index
-from specmgr.generators.gpu_model import SHARED_BYTES_PER_CYCLE
+from specmgr.generators.gpu_model import GLOBAL_BYTES_PER_CYCLE, SHARED_BYTES_PER_CYCLE
 from specmgr.generators.triton.source import Value
 from specmgr.generators.triton.template import Setting
 from specmgr.generators.triton.writer import Writer
@@ -13,6 +14,9 @@ from specmgr.search.space import Choices
 
 LEAST_SIDE = 16
 """The shortest side that `tl.dot` takes."""
+
+CACHED_BYTES_PER_CYCLE = 2 * GLOBAL_BYTES_PER_CYCLE
+"""Most of a product's tiles come from the cache, since other programs read them too."""
 
 # The multiply-adds of one compute unit in a cycle, for operands of 16 bits.
 _RATE = 1024
@@ -48,7 +52,7 @@ def least_depth(element: str) -> int:
 
 
 def stage_counts(target: GpuTarget) -> Sequence[int]:
-    return (2,) if target.is_amd else (2, 3, 4)
+    return (2,) if target.is_amd else (2, 3, 4, 5)
 
 
 def buffer_count(target: GpuTarget, warps: int, rows: int, stages: int) -> int:
@@ -58,7 +62,7 @@ def buffer_count(target: GpuTarget, warps: int, rows: int, stages: int) -> int:
 
 def waits(steps: int, stages: int) -> float:
     """Estimate how often a program waits for memory. More stages hide more of its steps' loads."""
-    return 2 + steps / max(stages - 1, 1) / 2
+    return 2 + 2 * steps * math.pow(max(stages - 1, 1), -1.5)
 
 
 def vendor_knobs(setting: Setting, shared_bytes: float) -> Choices:

@@ -8,7 +8,7 @@ from specmgr.core import elements, graph
 from specmgr.core.graph import Graph, InexpressibleError, Nest, Scalar
 from specmgr.core.index import ONE, ZERO, Index, unflattened, volume
 from specmgr.core.records import Knobs, tiles
-from specmgr.generators.gpu_model import BASE_REGISTERS, GLOBAL_BYTES_PER_CYCLE, compute_units
+from specmgr.generators.gpu_model import BASE_REGISTERS, LATENCY_CYCLES, compute_units
 from specmgr.generators.triton import dots
 from specmgr.generators.triton.axes import Axes, in_memory_order, loop_indices
 from specmgr.generators.triton.reductions import term_of
@@ -23,6 +23,7 @@ _USUAL_GROUP = 8
 _ELEMENTS_PER_THREAD = range(2, 129)
 # What the epilogue costs for each element of a tile.
 _EPILOGUE_CYCLES = 0.15
+_BARRIER_CYCLES = 30
 
 
 class Matmul:
@@ -91,7 +92,8 @@ class Matmul:
         warps, stages, steps = number(knobs, "warps"), number(knobs, "stages"), ceil_div(k, depth)
         step_bytes = self._step_bytes(knobs)
         multiplying = outputs * dots.cycles(target, self._element, warps, rows, columns, depth)
-        step_cycles = max(multiplying, step_bytes / GLOBAL_BYTES_PER_CYCLE)
+        step_cycles = _BARRIER_CYCLES + max(multiplying, step_bytes / dots.CACHED_BYTES_PER_CYCLE)
+        epilogue_cycles = outputs * rows * columns * _EPILOGUE_CYCLES
         # AMD's chips hold the next step's tiles in registers.
         staged = step_bytes / 4 if target.is_amd else step_bytes / 16
         held = dots.operand_registers(target, self._element, rows * columns / threads, depth)
@@ -100,8 +102,9 @@ class Matmul:
             threads=threads,
             registers=2 * BASE_REGISTERS + held + (outputs * rows * columns + staged) / threads,
             shared_bytes=dots.buffer_count(target, warps, rows, stages) * step_bytes,
-            steps=dots.waits(steps, stages),
-            busy_cycles=steps * step_cycles + outputs * rows * columns * _EPILOGUE_CYCLES,
+            # The multipliers are idle during an epilogue, unless another program has work for them.
+            steps=dots.waits(steps, stages) + epilogue_cycles / LATENCY_CYCLES,
+            busy_cycles=steps * step_cycles + epilogue_cycles,
         )
 
     @functools.cached_property

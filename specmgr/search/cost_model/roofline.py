@@ -9,6 +9,8 @@ from specmgr.iree.probes import ARITHMETIC, BANDWIDTH, LATENCY
 
 FAR_OFF = 10
 """A dispatch is far off if it takes more than this many times its floor."""
+USUAL_TIME_OVER_FLOOR = 2.0
+"""With nothing else to go by, a tuned kernel is expected to take this many times its floor."""
 LARGE_SHARE = 0.05
 """A dispatch holds much of the model's time if it takes more than this share."""
 SUBMISSION_US = 50

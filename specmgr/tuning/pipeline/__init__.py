@@ -9,14 +9,21 @@ from specmgr.core.graph import Graph
 from specmgr.core.stats import KERNEL_MARGIN
 from specmgr.generators import triton
 from specmgr.generators.gpu_model import compute_units
-from specmgr.iree.pipeline_options import PipelineOption, available_options, flags_of, hopper_option
+from specmgr.iree.pipeline_options import (
+    USUAL_WITH_TRITON,
+    PipelineOption,
+    available_options,
+    flags_of,
+    hopper_option,
+)
 from specmgr.results import OptionResult, PipelineResult, VariantResult, VariantStatus
 from specmgr.specs.build import Build
 from specmgr.specs.spec import Stage
+from specmgr.tuning.pipeline.forecast import forecasts_us, has_time_to_compare
 from specmgr.tuning.pipeline.halving import Halving
 from specmgr.tuning.pipeline.pool import KernelTimes, TaskPool
 from specmgr.tuning.pipeline.specialize import Specializer, first_grouping, range_option
-from specmgr.tuning.pipeline.variants import Moves, Variant, Variants, split_options
+from specmgr.tuning.pipeline.variants import Moves, OptionSet, Variant, Variants, split_options
 from specmgr.tuning.pipeline.whole_models import WholeModels
 from specmgr.tuning.plan import check_knobs
 from specmgr.tuning.run import ChosenOptions, Run, refuse_embedded_spec
@@ -40,23 +47,44 @@ def choose_options(run: Run) -> ChosenOptions:
     check_knobs(compiler.lowering.dispatches, context.chip, run.options)
     run.proof.start(compiler.lowering)
     run.proof.wait_for_quiet()
-    if uses_triton:
-        _use_hopper(run, variants)
+    usual = [moves.named(names) for names in USUAL_WITH_TRITON] if uses_triton and context.device else []
+    if usual:
+        _lower_usual(run, variants, usual)
+        builders, limit_s = len(context.evaluator.builders), run.deadline.limit_s
+        if not (variants.own.failure or has_time_to_compare(variants.own, builders, limit_s, run.policy)):
+            return _by_forecast(run, variants)
     if Stage.SPLIT not in context.own.specs:  # IREE takes only one preprocessing spec.
         moves.available += split_options(compiler.splittable_ops(context.source), compute_units(context.chip))
-    return (_search if context.device else _list)(run, variants, moves)
+    return _search(run, variants, moves, usual) if context.device else _list(run, variants, moves)
 
 
-def _use_hopper(run: Run, variants: Variants) -> None:
-    """On Hopper, compile every variant with options for that chip itself, where Triton's matmuls are far faster.
+def _lower_usual(run: Run, variants: Variants, usual: Sequence[OptionSet]) -> None:
+    """Lower some sets of options. On Hopper, every set is for that chip itself, where Triton's matmuls are far faster.
 
-    Searching for this option as for the others would mean tuning every kernel twice.
+    Searching for that option as for the others would mean tuning every kernel twice.
     """
     device, graphs = run.context.device, (dispatch.graph for dispatch in variants.own.called)
     target = next((graph.target for graph in graphs if isinstance(graph, Graph)), None)
     if device and device.arch == "sm_90" and target and target.arch != "sm_90a":
-        variants.lower([alone := variants.get([hopper_option(target.attribute)])], run.deadline.unlimited())
-        variants.common = frozenset(() if alone.failure else alone.options)
+        variants.common = frozenset([hopper_option(target.attribute)])
+    variants.lower(map(variants.get, [variants.common, *usual]), run.deadline.unlimited())
+    if variants.common and variants.get(variants.common).failure:
+        variants.common = frozenset()
+        variants.lower(map(variants.get, usual), run.deadline.unlimited())
+
+
+def _by_forecast(run: Run, variants: Variants) -> ChosenOptions:
+    """Choose the variant with the best forecast. The last check still races it against the user's own flags."""
+    forecasts = forecasts_us(variants.all)
+    eligible = (variant for variant in forecasts if variants.common <= set(variant.options))
+    chosen = min(eligible, key=lambda v: (forecasts[v], len(v.options)), default=variants.own)
+    _log.info("%s is chosen by its forecast, at %.1f s", chosen.name, run.deadline.elapsed_s)
+    tried = {variant: _variant_result(run, variant, chosen, {}, "not_reached") for variant in variants.all}
+    reason = (
+        "chosen for leaving the kernels the least work, since timing other options needs a larger --budget"
+    )
+    options = (OptionResult(option.name, flags_of([option]), reason) for option in chosen.options)
+    return _chosen(run, variants, chosen, tried, tuple(options))
 
 
 def _any_that_lowers(run: Run, variants: Variants, moves: Moves) -> Variant:
@@ -69,7 +97,7 @@ def _any_that_lowers(run: Run, variants: Variants, moves: Moves) -> Variant:
     )
 
 
-def _search(run: Run, variants: Variants, moves: Moves) -> ChosenOptions:
+def _search(run: Run, variants: Variants, moves: Moves, usual: Sequence[OptionSet]) -> ChosenOptions:
     context, checks, own, first = run.context, run.scheduler.checks, variants.own, variants.first
     assert checks is not None
     run.cache.record_dispatches(run.log, first.dispatches or ())
@@ -80,23 +108,34 @@ def _search(run: Run, variants: Variants, moves: Moves) -> ChosenOptions:
     halving = Halving(variants, moves, pool, models, deadline, context.target.backend, run.policy)
     checks.own_faults_only = context.target.backend == "cpu"  # There, a repair can take minutes.
     earlier = (moves.among(run.destination.added_flags(one)) for one in run.earlier.saved)
-    if winner := halving.choose([variants.common, *earlier]):
+    if winner := halving.choose([variants.common, *earlier, *usual]):
         winner, range_reason = Specializer(run, variants, pool, models).choose(winner)
     checks.own_faults_only = False
     chosen, times = winner or first, pool.times(variants.all)
     _log.info("%s is chosen, at %.1f s", chosen.name, run.deadline.elapsed_s)
     tried = {variant: _variant_result(run, variant, chosen, times, "not_reached") for variant in variants.all}
-    run.log.record_other_variants(
-        [(tried[v], _calls_by_key(run, v)) for v in variants.all if v is not chosen]
-    )
-    variants.release_all_but([chosen])
     if winner:
         _warn_if_own_flags_fail(run, own, winner)
     options = (
         _option_result(run, option, chosen, variants.all, times, range_reason) for option in chosen.options
     )
-    result = PipelineResult(None, (), tuple(tried.values()), tuple(options))
-    return ChosenOptions(chosen.build, chosen.build if own.failure else own.build, result)
+    return _chosen(run, variants, chosen, tried, tuple(options))
+
+
+def _chosen(
+    run: Run,
+    variants: Variants,
+    chosen: Variant,
+    tried: Mapping[Variant, VariantResult],
+    options: tuple[OptionResult, ...],
+) -> ChosenOptions:
+    """Record and release the other variants, and return the choice."""
+    run.log.record_other_variants([(tried[v], _calls_by_key(run, v)) for v in tried if v is not chosen])
+    variants.release_all_but([chosen])
+    baseline = chosen if variants.own.failure else variants.own
+    return ChosenOptions(
+        chosen.build, baseline.build, PipelineResult(None, (), tuple(tried.values()), options)
+    )
 
 
 def _list(run: Run, variants: Variants, moves: Moves) -> ChosenOptions:

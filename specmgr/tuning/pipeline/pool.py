@@ -14,7 +14,7 @@ from specmgr.core.ops import Kind
 from specmgr.core.records import DEFAULT, Config, Dispatch
 from specmgr.generators import replaces_code, why_untunable
 from specmgr.measure.protocols import Expected
-from specmgr.search.cost_model.roofline import SUBMISSION_US
+from specmgr.search.cost_model.roofline import SUBMISSION_US, USUAL_TIME_OVER_FLOOR
 from specmgr.specs.build import Build
 from specmgr.store.cache import family
 from specmgr.tuning.baseline import with_known_repair
@@ -220,8 +220,6 @@ class TaskPool:
 
 # A task with this many trials is taken to show what others like it can reach.
 _TUNED_TRIALS = 8
-# With no such task to go by, a tuned kernel is expected to take this many times its floor.
-_USUAL_TIME_OVER_FLOOR = 2.0
 # After this many trials, a task's own best time counts as much as what is expected of it.
 _TRIALS_TO_DOUBT = 4
 
@@ -261,7 +259,7 @@ def _expected_us(task: TaskOutlook, family: Sequence[TaskOutlook], kind: Sequenc
     guesses = []
     if task.floor_us:
         ratios = [peer.best_us / peer.floor_us for peer in family or kind if peer.floor_us]
-        guesses.append(task.floor_us * median(ratios or [_USUAL_TIME_OVER_FLOOR]))
+        guesses.append(task.floor_us * median(ratios or [USUAL_TIME_OVER_FLOOR]))
     if task.cost > 0 and (ratios := [peer.best_us / peer.cost for peer in family if peer.cost > 0]):
         guesses.append(task.cost * median(ratios))
     return max(geometric_mean(guesses), task.floor_us or 0) if guesses else task.best_us

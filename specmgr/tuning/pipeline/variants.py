@@ -183,6 +183,10 @@ class Moves:
         sets = (self.with_option(options, option) for option in ordered if option not in but)
         return [one for one in dict.fromkeys(sets) if one != frozenset(options)]
 
+    def named(self, names: Collection[str]) -> OptionSet:
+        """Return those of some options that are open to this model."""
+        return frozenset(option for option in self.available if option.name in names)
+
     def among(self, flags: Flags) -> OptionSet:
         """Return the options that some flags have switched on, but for splits."""
         listed = (option for option in self.available if option.flags or option.passes)

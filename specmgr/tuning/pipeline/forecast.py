@@ -1,0 +1,54 @@
+"""Choose a variant without timing any, where the budget is better spent on searching for Triton's kernels.
+
+Those kernels come near their floors, so the sum of a variant's floors tells how fast it could get.
+"""
+
+from collections.abc import Iterable
+
+from specmgr.core.ops import Op
+from specmgr.core.records import Dispatch
+from specmgr.generators.triton import why_inexpressible
+from specmgr.search.cost_model.roofline import SUBMISSION_US, Peaks
+from specmgr.tuning.pipeline.variants import Variant
+from specmgr.tuning.policy import Policy
+
+# What tuned kernels reach on a recent data-center GPU. Only the ratios between these matter.
+_USUAL_RATES = Peaks(
+    latency_us=3,
+    bytes_per_us=2e6,
+    ops_per_us=2e7,
+    matmul_flops_per_us={"f16": 4e8, "bf16": 4e8},
+)
+# A matmul or a convolution takes so many times as long with IREE's own kernel, or if it cannot load vectors.
+_WITHOUT_TRITON, _WITHOUT_VECTORS = 3, 2
+_VECTOR_LENGTH = 8
+
+
+def has_time_to_compare(variant: Variant, builders: int, limit_s: float, policy: Policy) -> bool:
+    """Whether the budget would let variants with about as many dispatches as this one be tuned side by side."""
+    return len(variant.called) * policy.comparing_s_per_dispatch / builders <= policy.improving_end * limit_s
+
+
+def forecasts_us(variants: Iterable[Variant]) -> dict[Variant, float]:
+    """Return the time that each variant could reach, if IREE has lowered it."""
+    return {
+        variant: SUBMISSION_US * variant.extra_submissions
+        + sum(dispatch.mean_calls * _forecast_us(dispatch) for dispatch in variant.called)
+        for variant in variants
+        if variant.dispatches is not None and not variant.failure
+    }
+
+
+def _forecast_us(dispatch: Dispatch) -> float:
+    time_us = _USUAL_RATES.floor_us(dispatch.work)
+    if not dispatch.work.matmul_flops:
+        return time_us
+    if why_inexpressible(dispatch):
+        return _WITHOUT_TRITON * time_us
+    return time_us if _loads_vectors(dispatch.op) else _WITHOUT_VECTORS * time_us
+
+
+def _loads_vectors(op: Op) -> bool:
+    """Whether the rows of both factors are whole vectors, as those of an image with its channels first are not."""
+    innermost = (operand.loops[-1] for operand in op.operands[:2] if operand.loops)
+    return all(len(loops) == 1 and op.sizes[loops[0]] % _VECTOR_LENGTH == 0 for loops in innermost)
