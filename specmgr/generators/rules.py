@@ -65,7 +65,8 @@ def emit_spec(
     ]
     actions = {name: text for _, own in pairs for name, text in {**own.requires, own.name: own.text}.items()}
     walk = foreach_match("%result", "%func", ((rule.name, action.name) for rule, action in pairs))
-    definitions = [guard.dispatch_guard(), *actions.values(), *itertools.starmap(_matcher, pairs)]
+    guards = map(guard.dispatch_guard, sorted({_is_for_gpu(action) for _, action in pairs}))
+    definitions = [*guards, *actions.values(), *itertools.starmap(_matcher, pairs)]
     entry = [walk, f"transform.yield %result : {ANY_OP}"]
     return print_spec("specmgr", header or {}, definitions, entry, default_form=True)
 
@@ -119,6 +120,10 @@ def _with_unique_symbols(rules: Iterable[TunedRule]) -> Iterator[TunedRule]:
         yield unique
 
 
+def _is_for_gpu(action: Action) -> bool:
+    return any("#iree_gpu." in value for _, value in action.values)
+
+
 def _matcher(rule: TunedRule, action: Action) -> str:
     dispatch, body, helpers = rule.dispatch, rule.matcher.checks(), []
     handles = ["%op" if op in (None, dispatch.root) else f"%op{op}" for op, _ in action.values]
@@ -135,7 +140,11 @@ def _matcher(rule: TunedRule, action: Action) -> str:
         body.append(include(f"assumes_{rule.symbol}", "%op"))
     body += (include(name, "%op") for name in action.requires)
     if not dispatch.microkernel:  # The guards would take the microkernel's config for the user's.
-        body = [f"{OP_GUARD} %op : {ANY_OP}", *body, include(guard.DISPATCH_GUARD_NAME, "%op")]
+        body = [
+            f"{OP_GUARD} %op : {ANY_OP}",
+            *body,
+            include(guard.dispatch_guard_name(_is_for_gpu(action)), "%op"),
+        ]
     results = []
     for index, (handle, (_, value)) in enumerate(zip(handles, action.values, strict=True)):
         name = f"%extra{index - 1}" if index else "%config"

@@ -5,11 +5,9 @@ from typing import Any
 
 from specmgr.iree.ir.mlir import ANY_OP, attribute, ir, quoted, top_level_ops
 from specmgr.iree.release import MICROKERNEL, OP_GUARD
-from specmgr.iree.target.attributes import target_checks
+from specmgr.iree.target.attributes import VARIANT_NAMES, target_checks, target_conditions
 from specmgr.specs.spec import Rule, Spec, Symbol, reachable
 from specmgr.specs.write import sequence
-
-DISPATCH_GUARD_NAME = "dispatch_has_no_config"
 
 NOT_ON, ONLY_ON = TARGET_MARKS = ("specmgr.not_on", "specmgr.only_on")
 """The attributes that mark a target guard, and name the chips or back ends that it fails on, or alone passes on."""
@@ -20,6 +18,11 @@ PROPAGATE = 1
 _DISPATCH_GUARD_OPS = [
     *("transform.named_sequence", "transform.get_parent_op", "transform.structured.match"),
     *("transform.foreach", OP_GUARD, "transform.yield", "transform.yield"),
+]
+_OFF_THE_CPU_OPS = [
+    *("transform.get_parent_op", "transform.foreach"),
+    *("transform.structured.match", "transform.match.operation_empty") * len(VARIANT_NAMES["cpu"]),
+    "transform.yield",
 ]
 
 
@@ -71,13 +74,20 @@ def _marked_targets(rule: Rule, mark: str) -> frozenset[str]:
     )
 
 
-def dispatch_guard(handle: str = ANY_OP, name: str = DISPATCH_GUARD_NAME) -> str:
+def dispatch_guard_name(for_gpu: bool) -> str:
+    return "gpu_dispatch_has_no_config" if for_gpu else "dispatch_has_no_config"
+
+
+def dispatch_guard(for_gpu: bool, handle: str = ANY_OP, name: str = "") -> str:
     """Return a sequence that fails if any op in its argument's dispatch has a config.
 
     A matcher cannot hold these ops, but it can include them. It does so last, since they walk the function.
+    A GPU's rule also has to fail on the CPU, where IREE evaluates the model's constants as it compiles.
     """
-    parent = f"%0 = transform.get_parent_op %arg0 <isolated_from_above> : ({handle}) -> {ANY_OP}"
-    return sequence(name, [parent, *guard_each_op("%0", "%1")], {"%arg0": handle})
+    off_the_cpu = target_checks(target_conditions("cpu", (), ()), handle, wanted=False) if for_gpu else []
+    parent = f"%function = transform.get_parent_op %arg0 <isolated_from_above> : ({handle}) -> {ANY_OP}"
+    body = [*off_the_cpu, parent, *guard_each_op("%function", "%ops")]
+    return sequence(name or dispatch_guard_name(for_gpu), body, {"%arg0": handle})
 
 
 def guard_each_op(root: str, result: str) -> list[str]:
@@ -88,7 +98,8 @@ def guard_each_op(root: str, result: str) -> list[str]:
 
 
 def is_dispatch_guard(symbol: Symbol) -> bool:
-    return [op.name for op in symbol.ops] == _DISPATCH_GUARD_OPS
+    first, *others = _DISPATCH_GUARD_OPS
+    return [op.name for op in symbol.ops] in (_DISPATCH_GUARD_OPS, [first, *_OFF_THE_CPU_OPS, *others])
 
 
 def guards_op(rule: Rule) -> bool:

@@ -12,6 +12,7 @@ from typing import Any
 from specmgr.core.errors import CompileError, InputError, SpecmgrError, printable
 from specmgr.core.files import Source
 from specmgr.iree.compiler import Compiler
+from specmgr.iree.configs import config_families
 from specmgr.iree.ir.mlir import ANY_OP, op_text, parse_sequence, reference
 from specmgr.iree.release import ENTRY, PREPROCESSING_ENTRY, RETURN_OPS
 from specmgr.specs import guard
@@ -222,8 +223,12 @@ class Linker:
             guard.add_op_guard(matcher)
             needs_guard = rule.action is None or (whole_dispatch and not guard.guards_dispatch(rule))
             if spec.stage is Stage.TUNING and needs_guard:
-                helper = self._define(guard.DISPATCH_GUARD_NAME, guard.dispatch_guard(handle, _SELF))
-                guard.add_include(matcher, helper)
+                for_gpu = config_families(rule.ops) == {"gpu"}
+                # It is printed as a copy from another spec would be, so that the two are merged.
+                text = _printed(
+                    parse_sequence(guard.dispatch_guard(for_gpu, handle, _SELF), spec.module.context)
+                )
+                guard.add_include(matcher, self._define(guard.dispatch_guard_name(for_gpu), text))
         if spec.stage is Stage.TUNING:
             for own in self._target_guards(rule):
                 if (key := (own.name, handle)) not in self._guard_names:

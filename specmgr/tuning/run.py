@@ -323,6 +323,7 @@ def _search(run: Run, tuning: Tuning, confirmer: Confirmer, budget: Budget) -> N
                 break
             run.report("searching", _speedup_so_far(run, tuning))
         scheduler.finish(hurried=run.deadline.hurry.is_set())
+    _refuse_failing_options(run, tuning)
     # The search may have found more repairs since the proof.
     if (context.device or not is_proved) and not run.deadline.hurry.is_set():
         _prove(run, tuning)

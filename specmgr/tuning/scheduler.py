@@ -104,7 +104,7 @@ class Scheduler:
         """Make a task's state, with the trials of its kernels from any run, and any repair that this one has found."""
         twins = (found[0] for member in task.members if (found := self.latest_like(member)))
         check = next((twin.check for twin in twins if twin.check and twin.check.repair), None)
-        if check and check.repair and not task.baseline.is_repair:
+        if check and check.repair and check.repair.generator in task.spaces and not task.baseline.is_repair:
             task = task.with_baseline(check.repair, check.finding)
         options, most = self._options, self._options.trials if task.searched else 1
         if most is None and options.compile_only and options.budget_s is None and options.search == "guided":

@@ -1,10 +1,11 @@
 """The flags that name a spec take effect on each target, and cannot deadlock IREE."""
 
+import re
 import shlex
 
 import pytest
 
-from specmgr.api import check
+from specmgr.api import check, link
 from specmgr.core.files import Source
 from specmgr.generators.rules import emit_spec
 from specmgr.iree.flags import embedding_pass, passes_flag
@@ -14,7 +15,7 @@ from specmgr.specs.build import Build, flags_file_text
 from specmgr.specs.spec import Stage
 
 from support.models import matmul, tasks, write
-from support.runs import configured
+from support.runs import configured, stock
 
 BUILT_IN = f"--{BUILT_IN_SPEC_FLAG}"
 [EMBEDDING] = passes_flag(embedding_pass("spec.mlir"))
@@ -83,3 +84,29 @@ def test_check_fails_a_flags_file_whose_spec_iree_ignores(target, flags, ignored
     ) == ignored
     errors = [found.code for found in check([file]).findings if found.severity == "error"]
     assert errors == ["ignored-spec"] * ignored
+
+
+def test_a_rule_for_a_gpu_leaves_alone_the_ops_that_iree_evaluates_as_constants(tmp_path):
+    weight, result = "tensor<128x128xf16>", "tensor<128x128xf32>"
+    product = f"ins(LEFT, %w : {weight}, {weight}) outs(%zeros : {result}) -> {result}"
+    text = f"""func.func @main(%x: {weight}) -> ({result}, {result}) {{
+      %w = arith.constant dense<"0x{"003C0038" * 8192}"> : {weight}
+      %zeros = arith.constant dense<0.0> : {result}
+      %constant = linalg.matmul {product.replace("LEFT", "%w")}
+      %y = linalg.matmul {product.replace("LEFT", "%x")}
+      return %constant, %y : {result}, {result}
+    }}"""
+    [task] = tasks(text, "gfx942")
+    tuned = emit_spec([task.rule(task.space.config(task.space.likeliest))])
+    unguarded = re.sub(r".*transform.include @gpu_dispatch_has_no_config.*", "", tuned)
+    model, flags = write(tmp_path, text), Target.parse("gfx942").flags
+    for spec in (tuned, link([write(tmp_path, unguarded, "unguarded.mlir")]).text):
+        path = write(tmp_path, spec, "spec.mlir")
+        stock(
+            "iree-compile",
+            model,
+            *flags,
+            *passes_flag(embedding_pass(str(path))),
+            "-o",
+            tmp_path / "out.vmfb",
+        )

@@ -10,7 +10,7 @@ from specmgr.generators.triton import templates_for, write_kernel
 from specmgr.generators.triton.template import Setting
 
 from support.interpreted import interpreter, mismatches, outputs
-from support.models import MMT, contract
+from support.models import MMT, compiled, contract, matmul
 from support.spec_kit import compiler
 from support.triton_models import (
     CAUSAL,
@@ -195,3 +195,16 @@ def test_a_causal_attention_skips_the_blocks_that_it_hides():
 def test_other_masks_that_go_by_position(worker, test):
     dispatch = triton_task(masked_attention(test, rows=32, keys=75))[0].representative
     assert worker.call(mismatches, dispatch, [{"template": "attention", "block": (16, 16)}]) == []
+
+
+@pytest.mark.parametrize("rows", [1, 32, 33])
+def test_a_dynamic_matmul_is_right_on_both_sides_of_its_path_for_few_rows(worker, rows):
+    text = matmul("?", 48, 64, "f32")
+    tuned, run_at = (triton_task(text, "sm_80", inputs=(f"{m}x64xf32", "64x48xf32"))[0] for m in (512, rows))
+    knobs = next(own for own in tuned.spaces["triton"].tilings if own["template"] == "matmul")
+    assert "few_rows(" in write_kernel(run_at.representative, knobs).text
+    assert worker.call(mismatches, run_at.representative, [knobs]) == []
+    built = compiled(run_at.candidate(run_at.representative, tuned.spaces["triton"].config(knobs)), "sm_80")
+    tiles = math.ceil(rows / knobs["block"][0]) * math.ceil(48 / knobs["block"][1])
+    few = math.ceil(rows * 48 / knobs["few_rows_block"][0])
+    assert built.kernels[0].grid == (few if rows <= 32 else tiles, 1, 1)

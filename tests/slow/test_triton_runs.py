@@ -7,8 +7,10 @@ import sys
 import pytest
 
 from specmgr.api import check, db_export, diff, link, report, show, upgrade
+from specmgr.measure.builder import LocalBuilder
+from specmgr.measure.records import Failure
 
-from support.models import matmul, matmul_then, write
+from support.models import SQUARE, matmul, matmul_then, square, write
 from support.paths import NO_TRITON
 from support.runs import KERNEL, configured, spec_with, stock
 from support.triton_models import scalar_model
@@ -105,6 +107,51 @@ def test_the_pipeline_compiles_for_hopper_and_every_command_takes_the_result(
     exported = db_export(model, "sm_80", db=db, output=tmp_path / "exported.mlir", compiler_flags=flags)
     assert not diff(spec, exported.spec).changed
     assert not db_export(model, "sm_80", db=db, output=tmp_path / "plain.mlir").spec
+
+
+def failing(monkeypatch, which):
+    real = LocalBuilder.build
+
+    def build(builder, candidate, final):
+        is_hit = candidate.dispatch.name.startswith("main") and which(candidate)
+        return (Failure("compile_error", "no way"), 0.0) if is_hit else real(builder, candidate, final)
+
+    monkeypatch.setattr(LocalBuilder, "build", build)
+
+
+def test_a_kernel_is_the_repair_where_no_config_works(hip, run_tune, monkeypatch, tmp_path):
+    hip.compute()
+    failing(monkeypatch, lambda candidate: "triton_config" not in (candidate.spec() or ""))
+    result = run_tune(matmul(128, 128, 128, "f32"), trials=1)
+    assert result.dispatches[0].generator == "triton" and "no way" in result.dispatches[0].reason
+    assert result.model.outputs_match and "keep this rule" in (tmp_path / "spec.mlir").read_text()
+    stock(*shlex.split(result.command), folder=tmp_path)
+
+
+@pytest.fixture
+def with_no_time_to_compare(hip, run_tune, only_options, policy):
+    """Tune a model in which `horizontal-fusion` saves a launch."""
+    only_options("horizontal-fusion", "generalize-matmul")
+    policy(comparing_s_per_dispatch=1e6)
+    body = f"{square('a', 'x')}\n{square('b', 'x', 'v')}\nreturn %a, %b : {SQUARE}, {SQUARE}"
+    text = f"func.func @main(%x: {SQUARE}, %w: {SQUARE}, %v: {SQUARE}) -> ({SQUARE}, {SQUARE}) {{\n{body}\n}}"
+    return lambda: run_tune(text, pipeline=True, budget_s=300, **FAVORING_TRITON)
+
+
+def test_a_short_budget_goes_to_the_variant_with_the_least_work(with_no_time_to_compare, tmp_path):
+    result = with_no_time_to_compare()
+    own, chosen = result.pipeline.tried
+    assert (own.launches, chosen.launches, chosen.status) == (2, 1, "chosen")
+    assert own.tuned_us is None and "horizontal-fusion" in chosen.options
+    assert result.dispatches[0].generator == "triton" and result.dispatches[0].floor_us
+    stock(*shlex.split(result.command)[:-1], "built.vmfb", folder=tmp_path)
+
+
+def test_options_that_were_not_timed_are_withdrawn_if_a_dispatch_fails(with_no_time_to_compare, monkeypatch):
+    failing(monkeypatch, lambda candidate: candidate.dispatch.flags)
+    result = with_no_time_to_compare()
+    assert not result.pipeline.flags and result.dispatches[0].generator == "triton"
+    assert any("options that were chosen are not used" in one and "no way" in one for one in result.warnings)
 
 
 def test_doctor_runs_a_kernel(cuda, cli):

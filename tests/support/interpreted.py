@@ -101,7 +101,8 @@ def _launch(dispatch, launch, kernel, places):
     ]
     constants = [int(np.uint32(own).view(np.int32)) for own in launch.constants] if graph.constants else []
     with _strict_interpreter(places), np.errstate(all="ignore"):
-        grid = (kernel.programs.where(sizes).constant,)
+        few = kernel.shortcut and kernel.shortcut.size.where(sizes).constant <= kernel.shortcut.limit
+        grid = ((kernel.shortcut if few else kernel).programs.where(sizes).constant,)
         load_kernel(kernel.text)[grid](*tensors, *sizes.values(), *constants)
 
 

@@ -185,10 +185,11 @@ def random_model(seed):
     return main({"a": left[0], "b": right[0], "c": other[0]}, out[0], product, epilogue)
 
 
-def triton_task(text, target="gfx942", flags=()):
+def triton_task(text, target="gfx942", flags=(), inputs=()):
     """Return the task that does most of a model's work, and its space of Triton kernels."""
     task = max(
-        tasks(text, target, flags=flags, assume_sizes=True), key=lambda own: len(own.representative.op.sizes)
+        tasks(text, target, flags=flags, inputs=inputs, assume_sizes=True),
+        key=lambda own: len(own.representative.op.sizes),
     )
     assert TRITON in task.spaces, task.representative.graph
     return task, task.spaces[TRITON]

@@ -187,7 +187,9 @@ def test_a_default_that_disagrees_with_itself_is_suspect(status, suspect):
     assert checks.in_doubt(state) == suspect and DEFAULT not in checks.possible_repairs(state)
 
 
-@pytest.mark.parametrize(("other_us", "least", "most"), [(25.0, 38, 42), (100.0, 18, 22), (None, 1, 8)])
+@pytest.mark.parametrize(
+    ("other_us", "least", "most"), [(25.0, 50, 55), (50.0, 27, 33), (100.0, 5, 9), (None, 1, 4)]
+)
 def test_a_generator_gets_trials_by_its_best_time_and_few_if_all_of_its_fail(other_us, least, most):
     other = replace(toy_space(), config=lambda knobs: Config(repr(knobs), knobs, "other"))
     task = replace(toy_task(), spaces={IREE: toy_space(), "other": other})
@@ -202,3 +204,18 @@ def test_a_generator_gets_trials_by_its_best_time_and_few_if_all_of_its_fail(oth
             state.tell(Trial("a", config, "ok" if time_us else "crash", time_us))
             asked.append(config.generator)
     assert len(asked) == 60 and least <= asked.count("other") <= most
+
+
+@pytest.mark.parametrize(
+    ("floor_us", "first"), [(10.0, ["other"] * 4), (90.0, [IREE, IREE, "other", "other"])]
+)
+def test_the_first_trials_go_to_new_kernels_where_the_default_is_far_from_its_floor(floor_us, first):
+    other = replace(toy_space(), config=lambda knobs: Config(repr(knobs), knobs, "other"))
+    task = replace(toy_task(), spaces={IREE: toy_space(), "other": other})
+    state = TaskState(
+        task, {name: create_strategy("random", own, 0) for name, own in task.spaces.items()}, None
+    )
+    state.stats.floor_us = floor_us
+    state.tell(Trial("a", DEFAULT, "ok", 100.0))
+    state.offer(toy_space().config(toy_space().tilings[0]))
+    assert [candidate.config.generator for candidate in state.ask(4)] == first

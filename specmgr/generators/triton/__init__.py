@@ -13,16 +13,17 @@ import numpy as np
 from specmgr.core.calls import ASSUMED_SIZES
 from specmgr.core.errors import CompileError, Diagnostic
 from specmgr.core.graph import Graph, InexpressibleError
-from specmgr.core.records import DEFAULT, TRITON, Config, Dispatch, Knobs, knobs_from_json, tiles
+from specmgr.core.records import DEFAULT, TRITON, Config, Dispatch, Knob, Knobs, knobs_from_json, tiles
 from specmgr.generators import gpu_model
 from specmgr.generators.base import Action, TunedRule
+from specmgr.generators.triton import few_rows
 from specmgr.generators.triton.attention import Attention
 from specmgr.generators.triton.compile import compile_kernel, sources_digest, versions
 from specmgr.generators.triton.matmul import Matmul
 from specmgr.generators.triton.pointwise import Pointwise
 from specmgr.generators.triton.rows import Rows
 from specmgr.generators.triton.rule import config_text, kernel_action
-from specmgr.generators.triton.template import Setting, Template, Usage
+from specmgr.generators.triton.template import Setting, Template, Usage, number
 from specmgr.generators.triton.writer import Kernel
 from specmgr.iree.release import COMPILER_VERSION
 from specmgr.iree.target import Chip
@@ -87,6 +88,14 @@ class TritonKernels:
         best = [(estimate(own).cost.min(), own) for own in fitting if own]
         most_cost = _MOST_TEMPLATE_COST * min((cost for cost, _ in best), default=0)
         tilings = [tiling for cost, own in best if cost <= most_cost for tiling in own]
+        if blocks := _few_rows_blocks(dispatch, setting):
+            tilings = [
+                {**own, few_rows.KNOB: blocks[warps]}
+                if own["template"] == Matmul.name and warps in blocks
+                else own
+                for own in tilings
+                for warps in [number(own, "warps")]
+            ]
         tile_knobs = ("block", "template", "warps")
         return Space(tilings, _config, estimate, fine, group_of=_group, tile_knobs=tile_knobs)
 
@@ -132,7 +141,28 @@ def write_kernel(dispatch: Dispatch, knobs: Knobs) -> Kernel:
     templates = templates_for(dispatch.graph) if isinstance(dispatch.graph, Graph) else {}
     if (name := str(knobs["template"])) not in templates:
         raise _error(f"the template '{name}' does not fit {dispatch.name}")
-    return templates[name].write(knobs)
+    template = templates[name]
+    kernel = template.write(knobs)
+    if few_rows.KNOB in knobs and isinstance(template, Matmul) and Rows.name in templates:
+        assert isinstance(dispatch.graph, Graph)
+        few = templates[Rows.name].write({"block": knobs[few_rows.KNOB]})
+        return few_rows.with_second_path(dispatch.graph, template.rows, kernel, few)
+    return kernel
+
+
+def _few_rows_blocks(dispatch: Dispatch, setting: Setting) -> Mapping[int, Knob]:
+    """Return the blocks of a second path, if a matmul is tuned for many rows and IREE's default suits a few."""
+    templates = templates_for(setting.graph)
+    matmul, rows = templates.get(Matmul.name), templates.get(Rows.name)
+    if (
+        not (isinstance(matmul, Matmul) and rows)
+        or matmul.rows.constant
+        or "mma_kind" in dispatch.default.knobs
+    ):
+        return {}
+    return (
+        few_rows.blocks_by_warps(rows, setting) if setting.count([matmul.rows]) > few_rows.MOST_ROWS else {}
+    )
 
 
 def templates_for(whole: Graph) -> Mapping[str, Template]:

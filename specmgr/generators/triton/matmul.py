@@ -51,6 +51,12 @@ class Matmul:
             raise InexpressibleError("it is no product of matrices")
         self._axes.require_stores_along(self._axes.of_loops(nest, parallel))
 
+    @property
+    def rows(self) -> Index:
+        """The batch times M, or times N if only that is dynamic."""
+        m, n = (self._nest.size_of(loops) for loops in (self._m, self._n))
+        return self._nest.size_of(self._batch) * (n if m.constant and not n.constant else m)
+
     def write(self, knobs: Knobs) -> Kernel:
         writer, nest, (rows, columns, _) = Writer(self._graph), self._nest, tiles(knobs, "block")
         counts = nest.size_of(self._m).ceil_div(rows), nest.size_of(self._n).ceil_div(columns)

@@ -80,7 +80,7 @@ def _call(name: str, whole: Graph, config: Config, kernel: Kernel, compiled: Com
         *((f"%{own}", "i32") for own in whole.constants),
     ]
     body = [
-        f"%programs = {_affine(whole, kernel.programs)}",
+        *_counting_programs(whole, kernel),
         "iree_codegen.workgroup_count_hint(%programs)",
         f'{KERNEL_CALL} {{{_CONFIG} = {quoted(config.text)}}} "{compiled.symbol}"',
         f"    outs({_operands(buffers)}) {f'({_operands(scalars)}) ' if scalars else ''}"
@@ -94,6 +94,19 @@ def _call(name: str, whole: Graph, config: Config, kernel: Kernel, compiled: Com
     arguments = ", ".join(f"{own}: {kind}" for own, kind in [*buffers, *scalars])
     head = f"util.func private @{name}({arguments}) -> ({', '.join(kind for _, kind in results)}) {{"
     return "\n".join([head, *(f"  {line}" for line in [*body, f"util.return {_operands(results)}"]), "}"])
+
+
+def _counting_programs(whole: Graph, kernel: Kernel) -> list[str]:
+    if not (shortcut := kernel.shortcut):
+        return [f"%programs = {_affine(whole, kernel.programs)}"]
+    return [
+        f"%many = {_affine(whole, kernel.programs)}",
+        f"%few = {_affine(whole, shortcut.programs)}",
+        f"%deciding = {_affine(whole, shortcut.size)}",
+        f"%limit = arith.constant {shortcut.limit} : index",
+        "%is_small = arith.cmpi sle, %deciding, %limit : index",
+        "%programs = arith.select %is_small, %few, %many : index",
+    ]
 
 
 def _replacing(call: str, whole: Graph, compiled: Compiled) -> Iterator[str]:

@@ -20,8 +20,18 @@ Reduce = Callable[[Nest, Mapping[int, Index], Guards], Sequence[Value]]
 """Writes the results of a nest that has reductions, where its parallel loops have these indices."""
 
 ENTRY = "kernel"
+JIT = "@triton.jit\n"
 # Below this many elements, an index and the tile around it fit in 32 bits.
 _MOST_NARROW_ELEMENTS = 1 << 30
+
+
+@dataclass(frozen=True)
+class Shortcut:
+    """How many programs run a kernel where a size is at most `limit`."""
+
+    size: Index
+    limit: int
+    programs: Index
 
 
 @dataclass(frozen=True)
@@ -30,6 +40,7 @@ class Kernel:
 
     text: str
     programs: Index
+    shortcut: Shortcut | None = None
 
 
 class Writer(Source):
@@ -44,12 +55,8 @@ class Writer(Source):
         self._reduced: dict[tuple[Nest, Indices, Guards], Sequence[Value]] = {}
 
     def kernel(self, programs: Index) -> Kernel:
-        whole = self.graph
-        arguments = ", ".join([*(buffer.name for buffer in whole.buffers), *whole.sizes, *whole.constants])
-        entry = "\n    ".join([f"def {ENTRY}({arguments}):", *self.lines])
-        return Kernel(
-            "\n\n".join(f"@triton.jit\n{own}" for own in [*self.helpers.values(), entry]) + "\n", programs
-        )
+        entry = "\n    ".join([f"def {ENTRY}({arguments_of(self.graph)}):", *self.lines])
+        return Kernel("\n\n".join(JIT + own for own in [*self.helpers.values(), entry]) + "\n", programs)
 
     def provide(self, nest: Nest, loops: Mapping[int, Index], results: Sequence[Value]) -> None:
         """State the results of a nest that the template has computed itself."""
@@ -184,6 +191,10 @@ class Writer(Source):
                 f"tl.load({buffer.name} + {offset.operand}{mask})", buffer.element, offset, hint="x"
             )
         return replace(loaded, zero_unless=frozenset(test.text for test in tests))
+
+
+def arguments_of(whole: Graph) -> str:
+    return ", ".join([*(buffer.name for buffer in whole.buffers), *whole.sizes, *whole.constants])
 
 
 def all_of(tests: Sequence[Value]) -> str:

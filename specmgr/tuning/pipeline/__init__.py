@@ -47,6 +47,8 @@ def choose_options(run: Run) -> ChosenOptions:
     check_knobs(compiler.lowering.dispatches, context.chip, run.options)
     run.proof.start(compiler.lowering)
     run.proof.wait_for_quiet()
+    if context.device:  # Some options crash IREE on the probes, so those are made under the first flags.
+        run.scheduler.untuned.probe(compiler)
     usual = [moves.named(names) for names in USUAL_WITH_TRITON] if uses_triton and context.device else []
     if usual:
         _lower_usual(run, variants, usual)

@@ -54,7 +54,6 @@ class TaskPool:
         self._matched: dict[Variant, Matched] = {}
         self._costs: dict[str, tuple[Dispatch, float]] = {}
         """Each task's representative and the least cost in its space, by the representative's id."""
-        self._untuned.probe(self._compiler)
         self.scheduler.learn_from_store(self._compiler.lowering.dispatches, run.context.chip)
 
     def tune(self, variants: Sequence[Variant], trials: int, deadline: Deadline) -> None:
