@@ -24,6 +24,8 @@ _TOLERANCES = {"f64": 1e-11, "f32": 2e-4, "f16": 1e-2, "bf16": 4e-2}
 _TOLERANCES |= {f"complex<{part}>": _TOLERANCES[part] for part in ("f32", "f64")}
 _NARROW_FLOAT_TOLERANCE = 0.15
 _NARROW_SUM_FACTOR = 4
+# So many elements that are off by more than that are judged again, by the typical size of their neighbors.
+_MOST_OUTLIERS, _NEIGHBORS = 256, 32
 _UNTIED_SPANS = ((2**-10, 1), (1.25, 200))
 _LONGEST_UNTIED = 1_048_573
 
@@ -98,11 +100,14 @@ def mismatch(
     with np.errstate(all="ignore"):
         if elements.is_float(element):
             some = expected.view(kind)[:: max(expected.size // 4099, 1) | 1]
-            sample = np.abs(_widen(some[some != np.full(kind.itemsize, POISON, np.uint8).view(kind)]))
-            # The median, since a mask's huge values would swamp a mean. Zeros, as a ReLU leaves, say nothing.
-            sizes = sample[np.isfinite(sample) & (sample > 0)]
-            typical = np.median(sizes) * 1.5 if sizes.size else 0.0
-            close = np.abs(got - wanted) <= allowed * (np.abs(wanted) + typical)
+            errors, sizes = np.abs(got - wanted), np.abs(wanted) + _typical_size(some)
+            # Rounding errors go by the size of an element's own row, and a causal attention's first rows are large.
+            for index in np.flatnonzero(errors > allowed * sizes)[:_MOST_OUTLIERS]:
+                first = places[index] // _NEIGHBORS * _NEIGHBORS
+                sizes[index] = abs(wanted[index]) + _typical_size(
+                    expected.view(kind)[first : first + _NEIGHBORS]
+                )
+            close = errors <= allowed * sizes
             wrong = ~((close & np.isfinite(wanted)) | (np.isnan(got) & np.isnan(wanted)))
         else:
             # A float that is rounded to a narrow integer can fall on either side.
@@ -114,6 +119,13 @@ def mismatch(
     share = wrong.sum() * kind.itemsize / expected.size
     values = f"is {got[first]:.6g}, not {wanted[first]:.6g}"
     return f"element {start + places[first]} {values} ({share:.2%} of those near it differ)"
+
+
+def _typical_size(values: NDArray[Any]) -> float:
+    """Go by the median, since a mask's huge values would swamp a mean. Zeros, as a ReLU leaves, say nothing."""
+    sizes = np.abs(_widen(values[values != np.full(values.itemsize, POISON, np.uint8).view(values.dtype)]))
+    sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
+    return float(np.median(sizes)) * 1.5 if sizes.size else 0.0
 
 
 def _widen(values: NDArray[Any]) -> NDArray[Any]:

@@ -14,6 +14,8 @@ from specmgr.measure.records import Failure
 
 # A size is settled once the tries for it outnumber those against it by so many, or the other way round.
 _LEAD, _MOST_TRIES = 2, 5
+# The host takes longer than this to launch the next kernel, so a model does not feel so small a loss.
+_HIDDEN_US = 2
 # Noise hardly changes a launch this long, so one try settles its size.
 _STEADY_US = 50_000
 # A size is too large to time if it is beyond these limits, and also beyond so many times the largest tuned size.
@@ -102,7 +104,7 @@ def objection_at_other_sizes(
             known_us[launch] = before
             factors.append(after / before)
             votes = _LEAD if before > _STEADY_US else 1
-            lead += votes if factors[-1] > 1 + UNTUNED_SIZE_MARGIN else -votes
+            lead += votes if after - before > max(UNTUNED_SIZE_MARGIN * before, _HIDDEN_US) else -votes
         if lead > 0:
             return Slowdown(statistics.median_high(factors), use.at)
     return None

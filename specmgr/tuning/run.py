@@ -94,6 +94,15 @@ class ChosenOptions:
     """Those that it is compared with: the user's own flags, unless the model fails with them."""
     pipeline: PipelineResult | None = None
 
+    def as_own_baseline(self, reason: str) -> "ChosenOptions":
+        """Compare the tuned model with the untuned one under the same options, since it fails without them."""
+        assert self.pipeline is not None
+        tried = (
+            one if one.options else replace(one, status="failed", reason=reason)
+            for one in self.pipeline.tried
+        )
+        return ChosenOptions(self.build, self.build, replace(self.pipeline, tried=tuple(tried)))
+
     def withdrawn(self, reason: str) -> "ChosenOptions":
         """Go back to the user's own flags, since the chosen options failed the last check."""
         assert self.pipeline is not None
@@ -351,7 +360,18 @@ def _prove_early(run: Run, tuning: Tuning, probes: Future[Any] | None) -> bool:
 
 def _prove(run: Run, tuning: Tuning) -> None:
     run.report("checking")
+    _require_proof(run, tuning)
+
+
+def _require_proof(run: Run, tuning: Tuning) -> None:
+    """If the model fails under the user's own flags, the chosen options may still give a baseline."""
+    chosen = tuning.chosen
+    if fault := chosen.build != chosen.baseline and run.proof.baseline_fault(tuning.untuned):
+        tuning.chosen = chosen.as_own_baseline(fault.message)
+        tuning.untuned = _baseline(run, tuning.chosen, tuning.plan)
     run.proof.require(tuning.untuned, tuning.lowering, how_to_mend(run.options))
+    if fault:
+        run.warn(f"the model fails with your flags alone, but works with the chosen options: {fault.message}")
 
 
 def _confirm(run: Run, tuning: Tuning, confirmer: Confirmer, budget: Budget) -> list[Confirmation]:
@@ -381,7 +401,7 @@ def _validate(run: Run, tuning: Tuning, confirmations: Sequence[Confirmation], b
     with run.destination.provisional(unchecked):
         run.report("proving", _speedup_so_far(run, tuning))
         # A run that was hurried has not waited for this yet.
-        run.proof.require(tuning.untuned, tuning.lowering, how_to_mend(run.options))
+        _require_proof(run, tuning)
         validator = Validator(selection, run.proof, budget, tuning.untuned(), tuning.rivals, needs_module)
         final = validator.validate()
         if final.unsound and (old := tuning.old.without_incumbent):

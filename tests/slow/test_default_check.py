@@ -1,14 +1,17 @@
 """A default that is wrong, or that does not compile, is checked against the same dispatch on the CPU."""
 
+import contextlib
 import dataclasses
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from specmgr.core.files import Source
 from specmgr.generators.rules import Candidate
 from specmgr.measure.builder import LocalBuilder
 from specmgr.measure.records import Failure
+from specmgr.measure.reference import References
 from specmgr.measure.reference.dispatches import cpu_references
 
 from support import models
@@ -81,3 +84,30 @@ def test_a_gpu_s_dispatch_runs_on_the_cpu(target):
         [[output]] = reference_of(dispatch).outputs
     values = np.frombuffer(output, np.float16)
     assert values.size == 4 * 128 * 64 and 0 < np.abs(values).max() <= 1  # Means of values from -1 to 1.
+
+
+@pytest.mark.parametrize("rows", ["4", "?"])
+def test_the_cpu_as_a_reference_does_not_lose_the_terms_of_a_long_sum_in_f16(rows, tmp_path):
+    text = f"""func.func @main(%x: tensor<{rows}x20480xf16>) -> tensor<{rows}xf16> {{
+      %first = arith.constant 0 : index
+      %count = tensor.dim %x, %first : tensor<{rows}x20480xf16>
+      %zero = arith.constant 0.0 : f16
+      %empty = tensor.empty({"%count" if rows == "?" else ""}) : tensor<{rows}xf16>
+      %zeros = linalg.fill ins(%zero : f16) outs(%empty : tensor<{rows}xf16>) -> tensor<{rows}xf16>
+      %y = linalg.generic {{indexing_maps = {models.maps("(i, j) -> (i, j)", "(i, j) -> (i)")},
+          iterator_types = ["parallel", "reduction"]}}
+          ins(%x : tensor<{rows}x20480xf16>) outs(%zeros : tensor<{rows}xf16>) {{
+      ^bb0(%term: f16, %total: f16):
+        %size = math.absf %term : f16
+        %sum = arith.addf %size, %total : f16
+        linalg.yield %sum : f16
+      }} -> tensor<{rows}xf16>
+      return %y : tensor<{rows}xf16>
+    }}"""
+    lowering = read(text, inputs=("4x20480xf16",))
+    with cpu_references("hip", 1, 60) as reference_of:
+        [[alone]] = reference_of(lowering.dispatches[0]).outputs
+    assert np.allclose(np.frombuffer(alone, np.float16), 10240, rtol=0.02)
+    with contextlib.closing(References(Source("model.mlir", text.encode()), "hip", (), {})) as references:
+        whole = references.start("cpu", lowering).result()
+    assert np.allclose(whole.by_call[lowering.calls[0]][0].sample.values, 10240, rtol=0.02)

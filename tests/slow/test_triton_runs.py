@@ -154,6 +154,18 @@ def test_options_that_were_not_timed_are_withdrawn_if_a_dispatch_fails(with_no_t
     assert any("options that were chosen are not used" in one and "no way" in one for one in result.warnings)
 
 
+def test_options_that_were_not_timed_give_the_baseline_if_the_model_fails_without(
+    with_no_time_to_compare, hip
+):
+    hip.set(only="main_dispatch_0_matmul", kernels="-1,fault")  # With the options, it has another name.
+    result = with_no_time_to_compare()
+    assert [one.status for one in result.pipeline.tried] == [
+        "failed",
+        "chosen",
+    ] and result.model.outputs_match
+    assert any("fails with your flags alone, but works" in one for one in result.warnings)
+
+
 def test_doctor_runs_a_kernel(cuda, cli):
     [line] = (line for line in cli("doctor").stdout.splitlines() if "cuda:0 triton" in line)
     assert line.startswith("ok") and "results equal NumPy's" in line

@@ -82,3 +82,15 @@ def test_elements_that_the_default_leaves_unwritten_do_not_widen_the_tolerance()
     actual = expected.copy()
     expected.view(np.float32)[0], actual.view(np.float32)[0] = 1, 2
     assert numerics.mismatch(actual, expected, "f32", 0.01)
+
+
+def test_an_element_is_judged_by_the_size_of_its_own_row():
+    sizes = np.repeat([0.5] + [0.01] * 255, 64)
+    expected = (sizes * np.random.default_rng(0).uniform(-1, 1, sizes.size)).astype(np.float32)
+    expected[[5, 6405]] = 0.001
+    for place, is_wrong in ((5, False), (6405, True)):
+        actual = expected.copy()
+        actual[place] += 0.004
+        assert (
+            bool(numerics.mismatch(actual.view(np.uint8), expected.view(np.uint8), "f32", 0.04)) == is_wrong
+        )

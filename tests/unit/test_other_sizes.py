@@ -76,10 +76,14 @@ def loses_when_small(dispatch, config):
 
 
 def test_a_finalist_that_holds_up_at_other_sizes_is_preferred():
-    found = confirmed(
-        toy_task(dynamic_dispatch()), {DEFAULT: [100, 10], BEST: [10, 11.5], SECOND: [11, 10.5]}
-    )
+    found = confirmed(toy_task(dynamic_dispatch()), {DEFAULT: [100, 40], BEST: [10, 46], SECOND: [11, 42]})
     assert (found.winner.config, found.slowdown) == (SECOND, None)
+
+
+@pytest.mark.parametrize(("small_us", "holds"), [(6.5, True), (7.5, False)])
+def test_a_loss_that_the_next_launch_hides_does_not_count(small_us, holds):
+    found = confirmed(toy_task(dynamic_dispatch()), {DEFAULT: [100, 5], BEST: [10, small_us]})
+    assert bool(found.winner) == holds
 
 
 def test_where_none_holds_up_the_default_stays_and_the_reason_says_what_to_do(tmp_path):

@@ -146,7 +146,7 @@ def write_kernel(dispatch: Dispatch, knobs: Knobs) -> Kernel:
     if few_rows.KNOB in knobs and isinstance(template, Matmul) and Rows.name in templates:
         assert isinstance(dispatch.graph, Graph)
         few = templates[Rows.name].write({"block": knobs[few_rows.KNOB]})
-        return few_rows.with_second_path(dispatch.graph, template.rows, kernel, few)
+        return few_rows.with_second_path(dispatch.graph, template.rows, template.few_rows, kernel, few)
     return kernel
 
 
@@ -160,9 +160,7 @@ def _few_rows_blocks(dispatch: Dispatch, setting: Setting) -> Mapping[int, Knob]
         or "mma_kind" in dispatch.default.knobs
     ):
         return {}
-    return (
-        few_rows.blocks_by_warps(rows, setting) if setting.count([matmul.rows]) > few_rows.MOST_ROWS else {}
-    )
+    return few_rows.blocks_by_warps(rows, setting) if setting.count([matmul.rows]) > matmul.few_rows else {}
 
 
 def templates_for(whole: Graph) -> Mapping[str, Template]:

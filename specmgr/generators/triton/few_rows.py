@@ -15,7 +15,6 @@ from specmgr.generators.triton.writer import ENTRY, JIT, Kernel, Shortcut, argum
 
 KNOB = "few_rows_block"
 """The `block` of the template `Rows`, which writes that path."""
-MOST_ROWS = 32
 
 
 def blocks_by_warps(template: Template, setting: Setting) -> dict[int, Knob]:
@@ -29,18 +28,18 @@ def blocks_by_warps(template: Template, setting: Setting) -> dict[int, Knob]:
     return {number(tilings[index], "warps"): tilings[index]["block"] for index in reversed(order)}
 
 
-def with_second_path(whole: Graph, rows: Index, many: Kernel, few: Kernel) -> Kernel:
+def with_second_path(whole: Graph, rows: Index, limit: int, many: Kernel, few: Kernel) -> Kernel:
     """Return a kernel that runs one of two others, by the number of rows."""
     arguments, functions = arguments_of(whole), list[str]()
     for name, kernel in (("few_rows", few), ("many_rows", many)):
         renamed = kernel.text.replace(f"def {ENTRY}(", f"def {name}(")
         functions += (text.strip() for text in renamed.split(JIT)[1:])
     body = [
-        f"if {rows} <= {MOST_ROWS}:",
+        f"if {rows} <= {limit}:",
         f"    few_rows({arguments})",
         "else:",
         f"    many_rows({arguments})",
     ]
     functions.append("\n    ".join([f"def {ENTRY}({arguments}):", *body]))
     text = "\n\n".join(JIT + own for own in dict.fromkeys(functions)) + "\n"
-    return Kernel(text, many.programs, Shortcut(rows, MOST_ROWS, few.programs))
+    return Kernel(text, many.programs, Shortcut(rows, limit, few.programs))

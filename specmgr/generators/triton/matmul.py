@@ -24,6 +24,7 @@ _ELEMENTS_PER_THREAD = range(2, 129)
 # What the epilogue costs for each element of a tile.
 _EPILOGUE_CYCLES = 0.15
 _BARRIER_CYCLES = 30
+_FEW_ROWS, _FEW_ROWS_IN_A_BATCH = 32, 4
 
 
 class Matmul:
@@ -53,9 +54,14 @@ class Matmul:
 
     @property
     def rows(self) -> Index:
-        """The batch times M, or times N if only that is dynamic."""
+        """M, or N if only that is dynamic."""
         m, n = (self._nest.size_of(loops) for loops in (self._m, self._n))
-        return self._nest.size_of(self._batch) * (n if m.constant and not n.constant else m)
+        return n if m.constant and not n.constant else m
+
+    @property
+    def few_rows(self) -> int:
+        """Up to how many rows a reduction for each result is faster. A batch gives the chip more tiles."""
+        return _FEW_ROWS if self._nest.size_of(self._batch) == ONE else _FEW_ROWS_IN_A_BATCH
 
     def write(self, knobs: Knobs) -> Kernel:
         writer, nest, (rows, columns, _) = Writer(self._graph), self._nest, tiles(knobs, "block")

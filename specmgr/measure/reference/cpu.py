@@ -11,6 +11,7 @@ from specmgr.devices.runtime import Runtime
 from specmgr.iree.compiler import Compiler
 from specmgr.iree.configs import strip_config
 from specmgr.iree.ir.mlir import find_ops
+from specmgr.iree.ir.wide_sums import widen_sums
 from specmgr.measure.reference.job import NoReferenceError, ReferenceJob
 from specmgr.model.open import parse_model
 
@@ -39,13 +40,16 @@ class CpuModel:
 
 
 def loader(compiler: Compiler, job: ReferenceJob) -> Callable[[int], CpuModel]:
-    vmfb = compiled(compiler, parse_model(compiler, job.source))
+    vmfb = compiled(compiler, parse_model(compiler, job.source), exact_sums=True)
     return lambda tameness: CpuModel(vmfb, read_weights(job.parameters, job.parameter_files, tameness))
 
 
-def compiled(compiler: Compiler, module: Any) -> bytes:
+def compiled(compiler: Compiler, module: Any, exact_sums: bool = False) -> bytes:
     if find_ops(module, "hal.executable", "hal.executable.source"):
         raise NoReferenceError("it has code for another device")
     strip_config(module)
-    compiler.run(module)
+    compiler.run(module, stop="abi")
+    if exact_sums:
+        widen_sums(module)
+    compiler.run(module, "abi")
     return compiler.vmfb(module)

@@ -12,6 +12,8 @@ from specmgr.devices import open_device
 from specmgr.generators.rules import Candidate
 from specmgr.iree.compiler import Compiler
 from specmgr.iree.ir.executables import retarget
+from specmgr.iree.ir.mlir import bytecode
+from specmgr.iree.ir.wide_sums import widen_sums
 from specmgr.iree.release import CPU_STACK_FLAG, GENERIC_CPU_FLAG, ONE_THREAD_FLAG
 from specmgr.iree.target import Target
 from specmgr.measure.buffers import Buffers
@@ -57,7 +59,8 @@ def cpu_references(backend: Backend, count: int, timeout_s: float) -> Iterator[R
 
 
 def _compute(compiler: Compiler, dispatch: Dispatch) -> DispatchOutputs:
-    on_cpu = replace(dispatch, module=retarget(compiler, dispatch.module))
+    widen_sums(module := compiler.parse(dispatch.module))
+    on_cpu = replace(dispatch, module=retarget(compiler, bytecode(module)))
     artifact = compile_candidate(compiler, Candidate(on_cpu, DEFAULT), "cpu", "", verify=False)
     with (
         contextlib.closing(open_device("cpu", 0, flushes=False)) as device,
