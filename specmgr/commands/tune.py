@@ -95,7 +95,11 @@ def _context(source: Source, options: Options) -> Iterator[TuneContext]:
         options.function, tuple(options.inputs), assume_sizes=not runs, sizes=tuple(options.sizes)
     )
     with open_context(source, options, selection, compiles=not options.dry_run, runs=runs) as context:
-        if options.search == "guided" and runs and context.target.backend != PRETRAINED_BACKEND:
+        if (
+            options.search == "guided"
+            and runs
+            and (options.triton or context.target.backend != PRETRAINED_BACKEND)
+        ):
             forest.preload(wait=context.evaluator.pauses_builders)  # It would disturb the first timings.
         yield context
 

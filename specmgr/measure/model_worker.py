@@ -28,6 +28,7 @@ _Value = TypeVar("_Value")
 
 _BASELINE_TIMEOUT_S = 1800.0
 _SHORTEST_TURN_US = 2000
+_CALLS_TO_WARM_UP = 7
 _MOST_ROUNDS = 200
 # A run that is late still races for this long, which is enough for a verdict on most models.
 _SHORTEST_RACE_S = 0.5
@@ -132,14 +133,14 @@ class ModelWorker:
 
         # A slow model needs no warm-up beyond the run in which its outputs were compared.
         samples = interleave([functools.partial(turn, index, 1) for index in range(len(runs))], 1)
-        estimates_us = [max(own[0][0] for own in size) for size in by_size(samples)]
-        if max(estimates_us) < max(timing.warmup_ms * 1000, _SLOW_RUN_US):
-            warmups = [math.ceil(timing.warmup_ms * 1000 / time_us) or 1 for time_us in estimates_us]
-            warm_us = [statistics.median(turn(index, warmups[index // models])) for index in range(len(runs))]
-            estimates_us, samples = list(map(max, by_size(warm_us))), [[] for _ in runs]
-        counts = [math.ceil(_SHORTEST_TURN_US / time_us) for time_us in estimates_us]
-        turns = [functools.partial(turn, index, counts[index // models]) for index in range(len(runs))]
-        turn_us = sum(map(operator.mul, counts, estimates_us))
+        own_us = [own[0][0] for own in samples]
+        if max(own_us) < max(timing.warmup_ms * 1000, _SLOW_RUN_US):
+            warmups = [math.ceil(timing.warmup_ms * 1000 / max(size)) or 1 for size in by_size(own_us)]
+            own_us = [statistics.median(turn(index, warmups[index // models])) for index in range(len(runs))]
+            samples = [[] for _ in runs]
+        counts = [count for size in by_size(own_us) for count in _calls_in_a_turn(size)]
+        turns = [functools.partial(turn, index, count) for index, count in enumerate(counts)]
+        turn_us = sum(map(max, by_size(list(map(operator.mul, counts, own_us)))))
         usual = stats.round_count(
             RACE_TIME_FACTOR * timing.rep_ms * 1000, turn_us, FEWEST_ROUNDS, _MOST_ROUNDS
         )
@@ -158,6 +159,13 @@ class ModelWorker:
         return ModelRace(
             (), totals, stats.drift(first, last), by_size=by_size(samples) if self._weights else ()
         )
+
+
+def _calls_in_a_turn(times_us: Sequence[float]) -> list[int]:
+    """Models of about one speed get the same number. One that is far faster gets more, as its first call is cold."""
+    slowest_us = max(times_us)
+    least = math.ceil(_SHORTEST_TURN_US / slowest_us)
+    return [max(least, min(int(slowest_us / own_us), _CALLS_TO_WARM_UP)) for own_us in times_us]
 
 
 def _weighted(by_size: Sequence[Sequence[Rounds]], weights: Sequence[float]) -> list[list[list[float]]]:
