@@ -92,7 +92,10 @@ def main() -> None:
     parser.add_argument("--results", type=Path, help="keep each run here, and use those that are here")
     parser.add_argument("--pipeline", action="store_true", help="tune with --pipeline")
     parser.add_argument(
-        "--without-triton", action="store_true", help="also tune with --no-triton, and race both"
+        "--triton",
+        choices=("with", "without", "both"),
+        default="with",
+        help="tune with Triton's kernels, with --no-triton, or in both ways for one race",
     )
     parser.add_argument("--export-only", action="store_true")
     options = parser.parse_args()
@@ -107,11 +110,8 @@ def main() -> None:
         print(f"On {torch.cuda.get_device_name()} with PyTorch {torch.__version__}, in milliseconds")
         ratios = "tuned/PyTorch  tuned/compiled  tuned/floor"
         print(f"{'model':49}  untuned    tuned  PyTorch compiled  {ratios}  seconds")
-        ways, kept, times = (
-            (True, False) if options.without_triton else (True,),
-            options.results or folder,
-            {},
-        )
+        ways = {"with": [True], "without": [False], "both": [True, False]}[options.triton]
+        kept, times = options.results or folder, {}
         for name, path in graphs.items():
             times[name] = race(
                 name, path, [tune(path, options.budget, kept, options.pipeline, way) for way in ways]
@@ -120,7 +120,7 @@ def main() -> None:
         f"Geometric mean over torch.compile's time: {geometric_mean(own[0] / own[-1] for own in times.values()):.2f}"
     )
     gains = [own[1] / own[0] for name, own in times.items() if name not in CONVOLUTIONAL]
-    if options.without_triton and gains:
+    if options.triton == "both" and gains:
         print(f"Over the transformers, Triton's kernels are {geometric_mean(gains):.2f} times faster")
 
 

@@ -199,6 +199,11 @@ class GpuTarget:
     shared_memory_bytes: int
 
     @property
+    def has_wgmma(self) -> bool:
+        """Whether it has Hopper's matrix instruction for a group of warps."""
+        return self.arch == "sm_90a"
+
+    @property
     def is_amd(self) -> bool:
         return self.arch.startswith("gfx")
 

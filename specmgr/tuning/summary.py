@@ -355,7 +355,7 @@ class Summary:
             elif race.slowdown:
                 reason = (
                     f"its best config {race.slowdown}, another size that the model accepts; give that size with "
-                    "--at, so that the search counts it, or add --pipeline, which can keep a config off it"
+                    "--at, so that the search counts it, or use --pipeline and a long budget to keep a config off it"
                 )
             self._keep_default(key, final.rejected.get(race, reason))
 

@@ -17,7 +17,8 @@ class UntunedTimes:
 
     def __init__(self) -> None:
         self.times_us: dict[str, float] = {}
-        self.peaks: Peaks | None = None
+        self.uses_wgmma = False
+        self._probed: Peaks | None = None
         self._problem: str | None = None
         self._coming: Future[Mapping[str, Dispatch]] | None = None
         self._probes: Mapping[str, Dispatch] = {}
@@ -27,6 +28,10 @@ class UntunedTimes:
         self._waiting: list[Dispatch] = []
         self._pending: set[str] = set()
         self._cut_off = 0
+
+    @property
+    def peaks(self) -> Peaks | None:
+        return self._probed.with_wgmma() if self._probed and self.uses_wgmma else self._probed
 
     @property
     def is_done(self) -> bool:
@@ -114,7 +119,7 @@ class UntunedTimes:
         if trial.median_us is None:
             self._problem = f"a probe ends in {trial.status}: {trial.message}"
         if not any(map(self.is_probe, self._pending)):
-            self.peaks = read_peaks(self._probes, self.times_us)
+            self._probed = read_peaks(self._probes, self.times_us)
 
     def _send(self, dispatches: Sequence[Dispatch]) -> list[Candidate]:
         self._pending.update(dispatch.id for dispatch in dispatches)

@@ -22,6 +22,11 @@ def test_a_floor_is_set_by_whatever_takes_longest(work, floor_us):
     assert PEAKS.floor_us(work) == pytest.approx(floor_us)
 
 
+def test_hopper_s_own_instruction_lowers_only_the_floors_of_matmuls():
+    product, copy = Work(0, {"f16": 160_000}), Work(8000)
+    assert [PEAKS.with_wgmma().floor_us(work) for work in (product, copy)] == pytest.approx([12, 10])
+
+
 def test_a_spill_counts_from_the_default_s():
     default = Resources(spill_bytes=1000)
     assert [Resources(spill_bytes=n).spills_beyond(default, 128) for n in (1128, 1132)] == [False, True]

@@ -96,4 +96,4 @@ def operand_registers(target: GpuTarget, element: str, per_thread: float, depth:
 
 
 def _uses_warp_groups(target: GpuTarget, warps: int, rows: int) -> bool:
-    return target.arch == "sm_90a" and warps >= _HOPPER_WARPS and rows >= _HOPPER_ROWS
+    return target.has_wgmma and warps >= _HOPPER_WARPS and rows >= _HOPPER_ROWS

@@ -51,6 +51,7 @@ class Matmul:
         if ONE in map(nest.size_of, (self._m, self._n, self._k)):
             raise InexpressibleError("it is no product of matrices")
         self._axes.require_stores_along(self._axes.of_loops(nest, parallel))
+        self._counted: tuple[Setting | None, list[int]] = None, []
 
     @property
     def rows(self) -> Index:
@@ -134,7 +135,14 @@ class Matmul:
         return elements.size_bytes(self._element, (rows + self._nest.outputs * columns) * depth)
 
     def _counts(self, setting: Setting) -> list[int]:
-        return [setting.count_loops(self._nest, loops) for loops in (self._batch, self._m, self._n, self._k)]
+        """Return the batch, M, N and K. Each of a thousand tilings asks for them several times."""
+        asked, counts = self._counted
+        if asked is not setting:
+            counts = [
+                setting.count_loops(self._nest, loops) for loops in (self._batch, self._m, self._n, self._k)
+            ]
+            self._counted = setting, counts
+        return counts
 
     def _tile(self, writer: Writer, knobs: Knobs, tile: Index, down: Index, across: Index) -> None:
         nest, (rows, columns, depth) = self._nest, tiles(knobs, "block")

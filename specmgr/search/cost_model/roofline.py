@@ -1,7 +1,7 @@
 """The roofline: the least time that a dispatch could take, from its work and the device's measured peaks."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from specmgr.core import elements
 from specmgr.core.records import Dispatch, Work
@@ -15,6 +15,8 @@ LARGE_SHARE = 0.05
 """A dispatch holds much of the model's time if it takes more than this share."""
 SUBMISSION_US = 50
 """About what the host spends on one more submission, with its allocations and its fences."""
+# The probes reach about 620 TFLOP/s in f16 with `mma.sync` on an H100, whose rate with `wgmma` is 989.
+_WGMMA_GAIN = 1.6
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,11 @@ class Peaks:
         matmuls_us = sum(flops / self._matmul_rate(element) for element, flops in work.matmul_flops.items())
         memory_us, others_us = work.moved_bytes / self.bytes_per_us, work.other_ops / self.ops_per_us
         return self.latency_us + max(memory_us, matmuls_us, others_us)
+
+    def with_wgmma(self) -> "Peaks":
+        """Return the peaks of code for sm_90a, whose matrix instruction no probe of IREE's can use."""
+        rates = {element: _WGMMA_GAIN * rate for element, rate in self.matmul_flops_per_us.items()}
+        return replace(self, matmul_flops_per_us=rates)
 
     def _matmul_rate(self, element: str) -> float:
         """Return a type's peak. One with no matrix instruction could be widened to a type that has one."""

@@ -67,7 +67,7 @@ def _lower_usual(run: Run, variants: Variants, usual: Sequence[OptionSet]) -> No
     """
     device, graphs = run.context.device, (dispatch.graph for dispatch in variants.own.called)
     target = next((graph.target for graph in graphs if isinstance(graph, Graph)), None)
-    if device and device.arch == "sm_90" and target and target.arch != "sm_90a":
+    if device and device.arch == "sm_90" and target and not target.has_wgmma:
         variants.common = frozenset([hopper_option(target.attribute)])
     variants.lower(map(variants.get, [variants.common, *usual]), run.deadline.unlimited())
     if variants.common and variants.get(variants.common).failure:
