@@ -11,6 +11,7 @@ import argparse
 import contextlib
 import logging
 import os
+import shutil
 from collections.abc import Iterator
 from dataclasses import replace
 from statistics import median
@@ -19,6 +20,7 @@ from unittest import mock
 from common import scratch
 
 from specmgr.api import Options, TuneResult, UnprovedError, tune
+from specmgr.core.files import cache_path
 from specmgr.model.open import open_model
 from specmgr.results import check_words
 
@@ -32,6 +34,9 @@ def returning(value: object, *names: str) -> Iterator[None]:
 
 
 def run(model: str, options: Options) -> TuneResult:
+    shutil.rmtree(
+        cache_path() / "kernels", ignore_errors=True
+    )  # Otherwise only the first run would compile them.
     with scratch() as folder, returning(None, "specmgr.measure.reference.cache.CachedOutputs.read"):
         try:
             result = tune(model, replace(options, output=folder / "spec.mlir", db=folder / "trials.db"))

@@ -19,7 +19,7 @@ from specmgr.measure.evaluator import Evaluator
 from specmgr.options import Options
 from specmgr.search import create_strategy
 from specmgr.search.cost_model.pretrained import Experience, learn_from
-from specmgr.search.cost_model.roofline import FAR_OFF, LARGE_SHARE
+from specmgr.search.cost_model.roofline import FAR_OFF, LARGE_SHARE, USUAL_PEAKS
 from specmgr.store.cache import TrialCache, family
 from specmgr.store.run_log import RunLog
 from specmgr.tuning.baseline import DefaultChecks
@@ -56,6 +56,10 @@ def should_stop(stats: TaskStats, everyone: Sequence[TaskStats], policy: Policy 
 def _capped_us(stats: TaskStats) -> float:
     """Limit the time of a task that is far off its floor, so that it does not shorten the others' turns."""
     return min(stats.best_us or 0, FAR_OFF * (stats.floor_us or math.inf))
+
+
+def _usual_us(candidate: Candidate) -> float:
+    return candidate.dispatch.mean_calls * USUAL_PEAKS.floor_us(candidate.dispatch.work)
 
 
 class Scheduler:
@@ -206,7 +210,9 @@ class Scheduler:
 
     def _feed(self) -> None:
         evaluator, untuned, trusted = self._evaluator, self.untuned, self.trusted()
-        for candidate in [*untuned.due(), *(one for state in trusted for one in state.due())]:
+        # A task's search starts once its default has been timed, so those with the most work go first.
+        due = sorted((one for state in trusted for one in state.due()), key=_usual_us, reverse=True)
+        for candidate in [*untuned.due(), *due]:
             evaluator.submit(candidate)
         self._hand_out_offers()
         # With a fixed number of trials, which ones are made must not depend on when the heuristics answer.

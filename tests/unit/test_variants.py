@@ -13,10 +13,12 @@ import pytest
 from specmgr.api import InputError, Options, tune
 from specmgr.core.errors import LoweringError, SpecmgrError
 from specmgr.core.records import DEFAULT
+from specmgr.iree.pipeline_options import available_options
 from specmgr.iree.target import Chip
 from specmgr.measure.records import CompiledModel, ModelRace
 from specmgr.measure.replay import Recorded, ReplayCompiler, ReplayRunner
 from specmgr.specs.build import Build
+from specmgr.tuning.pipeline.variants import Moves
 
 from support.toy_variants import FLAGS, kernel, stand_in
 from support.toys import CHIP, WRONG
@@ -370,3 +372,10 @@ def test_with_no_time_limit_only_a_few_variants_are_built_if_all_fail_as_whole_m
             trials=2,
         )
     assert len(built) <= 13
+
+
+def test_the_options_that_the_user_allows_join_the_usual_sets_and_only_one_demotion_does():
+    allowed = ["strip-assertions", "demote-to-f16", "demote-to-bf16"]
+    sets = Moves(available_options("cuda", ["contraction"], (), allowed)).usual_with_triton()
+    risky = [{option.name for option in own if option.risk} for own in sets]
+    assert risky == [set(), set(), *[{"strip-assertions", "demote-to-f16"}] * 2]

@@ -49,6 +49,12 @@ class Peaks:
         return self.matmul_flops_per_us.get(element) or max(wider, default=2 * self.ops_per_us)
 
 
+USUAL_PEAKS = Peaks(
+    latency_us=3, bytes_per_us=2e6, ops_per_us=2e7, matmul_flops_per_us={"f16": 4e8, "bf16": 4e8}
+)
+"""What tuned kernels reach on a recent data-center GPU. They serve to rank work before anything has been timed."""
+
+
 def read_peaks(probes: Mapping[str, Dispatch], times_us: Mapping[str, float]) -> Peaks | None:
     """Work out the peaks from times by dispatch id. Return None until the three basic probes have been timed."""
     timed = {name: times_us[probe.id] for name, probe in probes.items() if probe.id in times_us}

@@ -10,7 +10,6 @@ from specmgr.core.stats import KERNEL_MARGIN
 from specmgr.generators import triton
 from specmgr.generators.gpu_model import compute_units
 from specmgr.iree.pipeline_options import (
-    USUAL_WITH_TRITON,
     PipelineOption,
     available_options,
     flags_of,
@@ -49,7 +48,7 @@ def choose_options(run: Run) -> ChosenOptions:
     run.proof.wait_for_quiet()
     if context.device:  # Some options crash IREE on the probes, so those are made under the first flags.
         run.scheduler.untuned.probe(compiler)
-    usual = [moves.named(names) for names in USUAL_WITH_TRITON] if uses_triton and context.device else []
+    usual = moves.usual_with_triton() if uses_triton and context.device else []
     if usual:
         _lower_usual(run, variants, usual)
         builders, limit_s = len(context.evaluator.builders), run.deadline.limit_s

@@ -8,17 +8,10 @@ from collections.abc import Iterable
 from specmgr.core.ops import Op
 from specmgr.core.records import Dispatch
 from specmgr.generators.triton import why_inexpressible
-from specmgr.search.cost_model.roofline import SUBMISSION_US, Peaks
+from specmgr.search.cost_model.roofline import SUBMISSION_US, USUAL_PEAKS
 from specmgr.tuning.pipeline.variants import Variant
 from specmgr.tuning.policy import Policy
 
-# What tuned kernels reach on a recent data-center GPU. Only the ratios between these matter.
-_USUAL_RATES = Peaks(
-    latency_us=3,
-    bytes_per_us=2e6,
-    ops_per_us=2e7,
-    matmul_flops_per_us={"f16": 4e8, "bf16": 4e8},
-)
 # A matmul or a convolution takes so many times as long with IREE's own kernel, or if it cannot load vectors.
 _WITHOUT_TRITON, _WITHOUT_VECTORS = 3, 2
 _VECTOR_LENGTH = 8
@@ -40,7 +33,7 @@ def forecasts_us(variants: Iterable[Variant]) -> dict[Variant, float]:
 
 
 def _forecast_us(dispatch: Dispatch) -> float:
-    time_us = _USUAL_RATES.floor_us(dispatch.work)
+    time_us = USUAL_PEAKS.floor_us(dispatch.work)
     if not dispatch.work.matmul_flops:
         return time_us
     if why_inexpressible(dispatch):
