@@ -37,7 +37,7 @@ def sample(model: Path, options: argparse.Namespace) -> None:
             flags += hopper_option(worker.call(target_attribute)).flags
     lowering, chip = read(model, target.name, flags)
     started = time.perf_counter()
-    tasks = make_plan(lowering.dispatches, chip, (), flush_denormals=False).tasks
+    tasks = make_plan(lowering.dispatches, chip).tasks
     tasks = [task for task in tasks if options.generator in task.spaces]
     share = flops(member for task in tasks for member in task.members) / max(flops(lowering.dispatches), 1)
     elapsed_s = time.perf_counter() - started

@@ -80,7 +80,7 @@ def main() -> None:
     with open_context(
         open_model(arguments.model), options, Selection(), compiles=True, runs=False
     ) as context:
-        tasks = make_plan(context.lower(context.own).lowering.dispatches, context.chip, (), False).tasks
+        tasks = make_plan(context.lower(context.own).lowering.dispatches, context.chip).tasks
         members = [member for task in tasks for member in task.runnable]
         built = context.evaluator.build([Candidate(member, DEFAULT) for member in members])
         code = {member.name: one for member, one in zip(members, built, strict=True)}

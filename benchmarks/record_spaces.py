@@ -61,7 +61,7 @@ def tasks_of(context: TuneContext, names: list[str]) -> dict[str, Task]:
         dispatch = main_dispatch(
             [d for d in context.lower(context.own).lowering.dispatches if d.name.startswith(name)]
         )
-        [task] = make_plan([dispatch], context.chip, (), False).tasks
+        [task] = make_plan([dispatch], context.chip).tasks
         tasks[name] = with_known_repair(task, context.chip)
     return tasks
 

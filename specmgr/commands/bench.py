@@ -24,7 +24,7 @@ from specmgr.measure.race import joined_races, not_finite_warning, race_dispatch
 from specmgr.measure.records import Race
 from specmgr.model.extract import Lowering, Selection
 from specmgr.model.open import open_model
-from specmgr.options import ModelOptions
+from specmgr.options import ModelOptions, Options
 from specmgr.specs.build import Build, is_flags_file, read_flags
 from specmgr.specs.read import open_specs, stage_of
 from specmgr.tuning.baseline import with_known_repair
@@ -156,7 +156,7 @@ def _repaired_tasks(context: TuneContext, lowering: Lowering, warnings: list[str
     """Repair the defaults that are known to be wrong, which would make every spec that is right look wrong."""
     if not any(is_miscompiled(dispatch, context.chip, dispatch.default) for dispatch in lowering.dispatches):
         return []
-    tasks = make_plan(lowering.dispatches, context.chip, (), flush_denormals=False, triton=False).tasks
+    tasks = make_plan(lowering.dispatches, context.chip, Options(triton=False)).tasks
     repaired = [own for task in tasks if (own := with_known_repair(task, context.chip)).baseline.is_repair]
     if names := [member.name for task in repaired for member in task.members]:
         warnings.append(

@@ -49,26 +49,20 @@ class Plan:
         return {task.matcher: task.members for task in (*self.tasks, *self.repairs)}
 
 
-def make_plan(
-    dispatches: Sequence[Dispatch],
-    chip: Chip,
-    only: Sequence[str],
-    flush_denormals: bool,
-    knobs: Sequence[str] = (),
-    triton: bool = True,
-) -> Plan:
-    for pattern in only:
+def make_plan(dispatches: Sequence[Dispatch], chip: Chip, options: Options | None = None) -> Plan:
+    options = options or Options()
+    for pattern in options.only:
         if not any(_is_selected(dispatch, [pattern]) for dispatch in dispatches):
             raise InputError(f"--only '{pattern}' matches no dispatch's name or kind; --dry-run lists them")
     matched, unmatched = match_dispatches(dispatches, chip)
-    plan = plan_tasks(matched, chip, only, flush_denormals, knobs, triton)
+    plan = plan_tasks(matched, chip, options)
     return replace(plan, skipped={**unmatched, **plan.skipped})
 
 
 def check_knobs(dispatches: Sequence[Dispatch], chip: Chip, options: Options) -> None:
     """Refuse a `--knob` that would narrow nothing, or leave nothing."""
     if knobs := KnobFilter(options.knobs):
-        tasks = make_plan(dispatches, chip, options.only, options.flush_denormals, (), options.triton).tasks
+        tasks = make_plan(dispatches, chip, replace(options, knobs=())).tasks
         knobs.check([space for task in tasks if task.searched for space in task.spaces.values()])
 
 
@@ -99,18 +93,11 @@ def match_dispatches(dispatches: Sequence[Dispatch], chip: Chip) -> tuple[Matche
     return matched, skipped
 
 
-def plan_tasks(
-    matched: Matched,
-    chip: Chip,
-    only: Sequence[str],
-    flush_denormals: bool,
-    knobs: Sequence[str],
-    triton: bool,
-) -> Plan:
+def plan_tasks(matched: Matched, chip: Chip, options: Options) -> Plan:
     tasks, repairs, skipped = [], [], dict[str, str]()
     for matcher, members in matched.items():
         representative = members[0]
-        selected = any(_is_selected(member, only) for member in members)
+        selected = any(_is_selected(member, options.only) for member in members)
         distrusted = any(is_miscompiled(member, chip, member.default) for member in members)
         if representative.export and not representative.calls:
             reason = Skip.NOT_SELECTED
@@ -120,10 +107,10 @@ def plan_tasks(
             reason = Skip.NOT_IN_A_RUN
         elif not (selected or distrusted):
             reason = Skip.BY_ONLY
-        elif not (whole := _spaces(members, chip, flush_denormals, triton)):
+        elif not (whole := _spaces(members, chip, options)):
             reason = Skip.NO_CONFIG
         else:
-            narrowed = {name: KnobFilter(knobs).narrow(space) for name, space in whole.items()}
+            narrowed = {name: KnobFilter(options.knobs).narrow(space) for name, space in whole.items()}
             if spaces := {name: space for name, space in narrowed.items() if space.tilings}:
                 tasks.append(Task(tuple(members), matcher, spaces, searched=selected))
                 continue
@@ -133,20 +120,22 @@ def plan_tasks(
                 continue
             reason = Skip.BY_KNOB
         skipped |= {member.id: reason for member in members}
-        if distrusted and (spaces := _spaces(members, chip, flush_denormals, triton)):
+        if distrusted and (spaces := _spaces(members, chip, options)):
             repairs.append(with_known_repair(Task(tuple(members), matcher, spaces, searched=False), chip))
     return Plan(tuple(tasks), skipped, tuple(repairs))
 
 
-def _spaces(members: Sequence[Dispatch], chip: Chip, flush_denormals: bool, triton: bool) -> dict[str, Space]:
+def _spaces(members: Sequence[Dispatch], chip: Chip, options: Options) -> dict[str, Space]:
     def is_willing(generator: Generator) -> bool:
         if not generator.replaces_code:
             return not generator.refusal(members[0], chip)
         # Each member gets code of its own, so each has to be run.
         return all(member.is_launched and not generator.refusal(member, chip) for member in members)
 
-    allowed = (generator for name, generator in GENERATORS.items() if triton or name != TRITON)
-    spaces = {one.name: one.space(members[0], chip, flush_denormals) for one in filter(is_willing, allowed)}
+    allowed = (generator for name, generator in GENERATORS.items() if options.triton or name != TRITON)
+    spaces = {
+        one.name: one.space(members[0], chip, options.flush_denormals) for one in filter(is_willing, allowed)
+    }
     return {name: space for name, space in spaces.items() if space.tilings}
 
 

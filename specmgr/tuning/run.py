@@ -236,14 +236,7 @@ def _prepare(run: Run, chosen: ChosenOptions, plan: Plan | None) -> Tuning:
     compiler = context.lower(chosen.build)
     lowering = compiler.lowering
     refuse_embedded_spec(context, lowering)
-    plan = plan or make_plan(
-        lowering.dispatches,
-        context.chip,
-        options.only,
-        options.flush_denormals,
-        options.knobs,
-        options.triton,
-    )
+    plan = plan or make_plan(lowering.dispatches, context.chip, options)
     context.check_memory(member for task in plan.tasks for member in task.runnable)
     run.warnings += unused_file_warnings(lowering, context.parameter_keys)
     old = run.earlier.old_specs(chosen.build, compiler)

@@ -19,7 +19,9 @@ CONV = f"convbfp16 -n 2 -c 32 -H 16 -W 16 -k 64 -p 1 -q 1 {NHWC}"
 
 
 def plan_with(*knobs):
-    return make_plan(read(matmul() + elementwise(name="other")).dispatches, compiler()[1], (), False, knobs)
+    return make_plan(
+        read(matmul() + elementwise(name="other")).dispatches, compiler()[1], Options(knobs=knobs)
+    )
 
 
 def test_a_dispatch_without_the_knob_keeps_its_space_and_one_without_the_value_is_skipped():

@@ -10,6 +10,7 @@ from specmgr.generators.iree import build_space
 from specmgr.generators.iree.gpu import matmul_config
 from specmgr.generators.iree.gpu.elementwise import LARGEST_BLOCK
 from specmgr.iree.configs import knobs_of_texts
+from specmgr.options import Options
 from specmgr.specs.apply import apply_spec
 from specmgr.specs.matcher import Matcher
 from specmgr.tuning.plan import make_plan
@@ -121,13 +122,13 @@ def test_a_dispatch_that_transposes_its_result_gets_a_rule_of_its_own():
 
 def test_whatever_is_skipped_has_a_reason():
     dispatches = read(MODEL.read_text()).dispatches
-    plan = make_plan(dispatches, compiler()[1], ["rows_512*"], False)
+    plan = make_plan(dispatches, compiler()[1], Options(only=["rows_512*"]))
     reasons = {name.partition("_dispatch")[0]: reason for name, reason in plan.skipped.items()}
     assert reasons == {
         "rows_1024": "--only leaves it out",
         "rows_2048_user_config": "the model gives its config",
     }
-    [reason] = make_plan(read(elementwise("1x1xf32")).dispatches, compiler()[1], (), False).skipped.values()
+    [reason] = make_plan(read(elementwise("1x1xf32")).dispatches, compiler()[1]).skipped.values()
     assert reason == "it computes a single element"
 
 

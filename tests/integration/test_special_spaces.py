@@ -10,6 +10,7 @@ from specmgr.core.errors import CompileError
 from specmgr.core.records import DEFAULT
 from specmgr.generators.rules import emit_spec
 from specmgr.iree.knobs import config_parts, gpu_config
+from specmgr.options import Options
 from specmgr.specs.apply import apply_spec
 from specmgr.tuning.baseline import known_repair
 from specmgr.tuning.plan import make_plan
@@ -109,7 +110,7 @@ def test_a_gather_whose_result_is_packed_only_after_the_spec_is_skipped():
     flags = (*special.CPU_DATA_TILING, "--iree-global-opt-use-im2col-for-convs")
     model = models.convolution("conv_2d_nchw_fchw", "1x16x18x18xf32", "16x16x3x3xf32", "1x16x16x16xf32")
     dispatches = models.read(model, "cpu", flags).dispatches
-    plan = make_plan(dispatches, compiler("cpu")[1], (), False)
+    plan = make_plan(dispatches, compiler("cpu")[1])
     assert "packs its result after a spec has run" in plan.skipped[dispatches[0].id]
     for task in plan.tasks:
         assert_some_compile(task, "cpu", flags)
@@ -250,7 +251,7 @@ def test_only_defaults_that_are_known_to_go_wrong_are_distrusted(text, target, d
 
 def test_only_does_not_keep_a_wrong_default_from_being_repaired():
     dispatches = models.read(special.pointwise_convolution(), "sm_80").dispatches
-    plan = make_plan(dispatches, compiler("sm_80")[1], ["elementwise"], flush_denormals=False)
+    plan = make_plan(dispatches, compiler("sm_80")[1], Options(only=["elementwise"]))
     assert {(task.representative.kind, task.searched) for task in plan.tasks} == {
         ("elementwise", True),
         ("contraction", False),

@@ -9,6 +9,7 @@ from specmgr.core.calls import SizeRange
 from specmgr.core.errors import InputError
 from specmgr.core.records import DEFAULT, Artifact
 from specmgr.generators.rules import emit_spec
+from specmgr.options import Options
 from specmgr.tuning.plan import make_plan
 from specmgr.tuning.rules import emit_rules
 
@@ -104,7 +105,7 @@ func.func @main(%a: tensor<?x32xf16>, %c: tensor<?x32xf16>, %b: tensor<32x64xf16
 
 def test_only_takes_all_the_kernels_of_a_dispatch_by_its_name():
     dispatches = read(MODEL, "cpu", sizes=SIZES).dispatches
-    assert len(make_plan(dispatches, compiler("cpu")[1], [dispatches[0].name], False).tasks) == 3
+    assert len(make_plan(dispatches, compiler("cpu")[1], Options(only=[dispatches[0].name])).tasks) == 3
 
 
 def test_a_kernel_whose_old_rule_is_left_out_is_kept_from_a_wider_old_rule():

@@ -11,6 +11,7 @@ from specmgr.generators.rules import emit_spec
 from specmgr.generators.triton import why_inexpressible, write_kernel
 from specmgr.generators.triton.bitcode import with_old_floats
 from specmgr.iree.target import Target
+from specmgr.options import Options
 from specmgr.tuning.plan import make_plan
 
 from support import special_models
@@ -111,7 +112,7 @@ def test_an_op_whose_results_have_different_loops_gets_no_kernel():
 
 
 def test_triton_can_be_left_out():
-    [task] = make_plan(read(matmul()).dispatches, compiler()[1], (), False, triton=False).tasks
+    [task] = make_plan(read(matmul()).dispatches, compiler()[1], Options(triton=False)).tasks
     assert list(task.spaces) == [IREE]
 
 

@@ -11,6 +11,7 @@ from specmgr.core.files import Source
 from specmgr.core.records import TRITON
 from specmgr.generators.rules import emit_spec
 from specmgr.iree.flags import named_values
+from specmgr.options import Options
 from specmgr.tuning.plan import make_plan
 
 from support.command_kit import NDHWC, NHWC, flags_of, gets_config, lowered, model_of
@@ -58,7 +59,7 @@ def test_rules_tuned_on_the_commands_take_effect_on_what_boo_compiles(boo):
         ours = lowered(model_of(*COMMANDS), flags)
         theirs = [d for text in boo["sources"] for d in lowered(Source("boo.mlir", text.encode()), flags)]
         assert {d.fingerprint for d in ours} == {d.fingerprint for d in theirs}
-        tasks = make_plan(ours, chip, (), False).tasks
+        tasks = make_plan(ours, chip).tasks
         configs = {task: task.space.config(task.space.tilings[0]) for task in tasks}
         spec = emit_spec([task.rule(config) for task, config in configs.items()])
         wanted = {member.fingerprint: configs[task] for task in tasks for member in task.members}
@@ -71,9 +72,7 @@ def test_kernels_written_for_the_commands_take_effect_on_what_boo_compiles(boo):
     worker, chip = compiler("gfx942", flags)
     theirs = [d for text in boo["sources"] for d in lowered(Source("boo.mlir", text.encode()), flags)]
     tasks = [
-        task
-        for task in make_plan(lowered(model_of(*COMMANDS), flags), chip, (), False).tasks
-        if TRITON in task.spaces
+        task for task in make_plan(lowered(model_of(*COMMANDS), flags), chip).tasks if TRITON in task.spaces
     ]
     configs = {task: task.spaces[TRITON].config(task.spaces[TRITON].likeliest) for task in tasks}
     spec = emit_spec([task.rule(config) for task, config in configs.items()])
@@ -96,7 +95,9 @@ def test_fusilli_s_flags_leave_boo_s_dispatches_as_they_are():
 def test_each_command_gets_a_space_whose_best_estimate_compiles(lines):
     flags = flags_of(lines)
     chip = compiler("gfx942", flags)[1]
-    tasks = make_plan(lowered(model_of(*lines), flags), chip, ["convolution", "contraction"], False).tasks
+    tasks = make_plan(
+        lowered(model_of(*lines), flags), chip, Options(only=["convolution", "contraction"])
+    ).tasks
     assert len({task.representative.name.partition("_")[0] for task in tasks}) == len(lines)
     for task in tasks:
         space = task.space

@@ -9,6 +9,7 @@ from specmgr.core.records import DEFAULT
 from specmgr.generators.rules import Candidate
 from specmgr.measure.builder import compile_candidate
 from specmgr.model.extract import Selection, lower_model
+from specmgr.options import Options
 from specmgr.tuning.plan import make_plan
 
 from support.spec_kit import compiler
@@ -147,7 +148,9 @@ def read(text, target="gfx942", flags=(), **selection):
 
 def tasks(text, target="gfx942", flush_denormals=False, flags=(), **selection):
     return make_plan(
-        read(text, target, flags, **selection).dispatches, compiler(target)[1], (), flush_denormals
+        read(text, target, flags, **selection).dispatches,
+        compiler(target)[1],
+        Options(flush_denormals=flush_denormals),
     ).tasks
 
 

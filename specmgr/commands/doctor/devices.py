@@ -190,7 +190,7 @@ def _triton_kernel(
     """Compile the likeliest of Triton's kernels. An error is returned, since it belongs to a later step."""
     if chip.backend == "cpu" or not (versions := triton.installed()):
         return None
-    [task] = make_plan([dispatch], chip, (), flush_denormals=False).tasks
+    [task] = make_plan([dispatch], chip).tasks
     space = task.spaces[TRITON]
     config = space.config(space.likeliest)
     try:

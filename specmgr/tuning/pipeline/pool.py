@@ -142,11 +142,7 @@ class TaskPool:
         }
         earlier = {state.task.matcher: state for state in self._states()}
         matched = {matcher: members for matcher, members in groups.items() if members}
-        options = self._run.options
-        plan = plan_tasks(
-            matched, self._context.chip, (), options.flush_denormals, options.knobs, options.triton
-        )
-        for task in plan.tasks:
+        for task in plan_tasks(matched, self._context.chip, self._run.options).tasks:
             # A default of a kind that is known to be wrong is replaced at once. The chosen variant's are checked later.
             state = self.scheduler.add(with_known_repair(task, self._context.chip))
             least_cost = float(task.space.estimate(task.space.tilings).cost.min())
