@@ -24,8 +24,10 @@ _TOLERANCES = {"f64": 1e-11, "f32": 2e-4, "f16": 1e-2, "bf16": 4e-2}
 _TOLERANCES |= {f"complex<{part}>": _TOLERANCES[part] for part in ("f32", "f64")}
 _NARROW_FLOAT_TOLERANCE = 0.15
 _NARROW_SUM_FACTOR = 4
-# So many elements that are off by more than that are judged again, by the typical size of their neighbors.
-_MOST_OUTLIERS, _NEIGHBORS = 256, 32
+# This many of the elements that exceed the tolerance are judged again, by the typical size in their block of 32.
+_MOST_OUTLIERS, _BLOCK = 256, 32
+# A block's typical size counts up to this many times the tensor's, so that a mask's huge values hide no fault.
+_LARGEST_BLOCK_FACTOR = 64
 _UNTIED_SPANS = ((2**-10, 1), (1.25, 200))
 _LONGEST_UNTIED = 1_048_573
 
@@ -99,14 +101,13 @@ def mismatch(
     got, wanted = _widen(actual.view(kind)[places]), _widen(expected.view(kind)[places])
     with np.errstate(all="ignore"):
         if elements.is_float(element):
-            some = expected.view(kind)[:: max(expected.size // 4099, 1) | 1]
-            errors, sizes = np.abs(got - wanted), np.abs(wanted) + _typical_size(some)
+            typical = _typical_size(expected.view(kind)[:: max(expected.size // 4099, 1) | 1])
+            errors, sizes = np.abs(got - wanted), np.abs(wanted) + typical
             # Rounding errors go by the size of an element's own row, and a causal attention's first rows are large.
             for index in np.flatnonzero(errors > allowed * sizes)[:_MOST_OUTLIERS]:
-                first = places[index] // _NEIGHBORS * _NEIGHBORS
-                sizes[index] = abs(wanted[index]) + _typical_size(
-                    expected.view(kind)[first : first + _NEIGHBORS]
-                )
+                first = places[index] // _BLOCK * _BLOCK
+                in_block = _typical_size(expected.view(kind)[first : first + _BLOCK])
+                sizes[index] = abs(wanted[index]) + min(in_block, _LARGEST_BLOCK_FACTOR * typical)
             close = errors <= allowed * sizes
             wrong = ~((close & np.isfinite(wanted)) | (np.isnan(got) & np.isnan(wanted)))
         else:

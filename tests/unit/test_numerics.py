@@ -94,3 +94,11 @@ def test_an_element_is_judged_by_the_size_of_its_own_row():
         assert (
             bool(numerics.mismatch(actual.view(np.uint8), expected.view(np.uint8), "f32", 0.04)) == is_wrong
         )
+
+
+@pytest.mark.parametrize(("element", "mask", "allowed"), [("f16", -1e4, 0.01), ("f32", -3e38, 2e-4)])
+def test_a_wrong_element_beside_a_mask_is_found(element, mask, allowed):
+    expected = np.where(np.arange(128) < 108, VALUES[:2048].reshape(16, 128), mask)
+    actual = expected.copy()
+    actual[3, 100] = 77
+    assert "element 484 is 77" in differ(actual.ravel(), expected.ravel(), element, allowed)
