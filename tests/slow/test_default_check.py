@@ -111,3 +111,52 @@ def test_the_cpu_as_a_reference_does_not_lose_the_terms_of_a_long_sum_in_f16(row
     with contextlib.closing(References(Source("model.mlir", text.encode()), "hip", (), {})) as references:
         whole = references.start("cpu", lowering).result()
     assert np.allclose(whole.by_call[lowering.calls[0]][0].sample.values, 10240, rtol=0.02)
+
+
+LONG, SHORT = "tensor<4x20480xf16>", "tensor<4xf16>"
+
+
+@pytest.mark.parametrize(
+    ("op", "kind", "total"),
+    [
+        (
+            f"linalg.reduce {{arith.addf}} ins(%sizes : {LONG}) outs(%zeros : {SHORT}) dimensions = [1]",
+            SHORT,
+            40960,
+        ),
+        (
+            f"linalg.matvec ins(%sizes, %ones : {LONG}, tensor<20480xf16>) outs(%zeros : {SHORT}) -> {SHORT}",
+            SHORT,
+            40960,
+        ),
+        (f"linalg.softmax dimension(1) ins(%sizes : {LONG}) outs(%empty : {LONG}) -> {LONG}", LONG, 4),
+    ],
+    ids=["reduce", "matvec", "softmax"],
+)
+def test_nor_does_it_lose_those_of_a_named_op(op, kind, total):
+    text = f"""func.func @main(%x: {LONG}) -> {kind} {{
+      %sizes = math.absf %x : {LONG}
+      %zeros = arith.constant dense<0.0> : {SHORT}
+      %ones = arith.constant dense<1.0> : tensor<20480xf16>
+      %empty = tensor.empty() : {LONG}
+      %y = {op}
+      return %y : {kind}
+    }}"""
+    lowering = read(text)
+    with cpu_references("hip", 1, 60) as reference_of:
+        assert not any(isinstance(reference_of(dispatch), str) for dispatch in lowering.dispatches)
+    with contextlib.closing(References(Source("model.mlir", text.encode()), "hip", (), {})) as references:
+        values = references.start("cpu", lowering).result().by_call[lowering.calls[0]][0].sample.values
+    assert values.mean() * (4 * 20480 if kind == LONG else 4) == pytest.approx(total, rel=0.02)
+
+
+def test_the_cpu_is_a_reference_for_a_maximum_in_f16_which_stock_iree_cannot_link():
+    kind = "tensor<64x127xf16>"
+    text = f"""func.func @main(%x: {kind}, %y: {kind}) -> {kind} {{
+      %z = arith.maxnumf %x, %y : {kind}
+      return %z : {kind}
+    }}"""
+    with cpu_references("hip", 1, 60) as reference_of:
+        [[output]] = reference_of(read(text).dispatches[0]).outputs
+    # The larger of two values that are uniform from -1 to 1 has this mean.
+    assert np.frombuffer(output, np.float16).mean() == pytest.approx(1 / 3, abs=0.03)

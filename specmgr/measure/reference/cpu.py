@@ -10,8 +10,8 @@ from specmgr.devices.model_data import indexes_of, read_weights
 from specmgr.devices.runtime import Runtime
 from specmgr.iree.compiler import Compiler
 from specmgr.iree.configs import strip_config
+from specmgr.iree.ir.as_reference import make_reference
 from specmgr.iree.ir.mlir import find_ops
-from specmgr.iree.ir.wide_sums import widen_sums
 from specmgr.measure.reference.job import NoReferenceError, ReferenceJob
 from specmgr.model.open import parse_model
 
@@ -40,16 +40,16 @@ class CpuModel:
 
 
 def loader(compiler: Compiler, job: ReferenceJob) -> Callable[[int], CpuModel]:
-    vmfb = compiled(compiler, parse_model(compiler, job.source), exact_sums=True)
+    vmfb = compiled(compiler, parse_model(compiler, job.source), as_reference=True)
     return lambda tameness: CpuModel(vmfb, read_weights(job.parameters, job.parameter_files, tameness))
 
 
-def compiled(compiler: Compiler, module: Any, exact_sums: bool = False) -> bytes:
+def compiled(compiler: Compiler, module: Any, as_reference: bool = False) -> bytes:
     if find_ops(module, "hal.executable", "hal.executable.source"):
         raise NoReferenceError("it has code for another device")
     strip_config(module)
     compiler.run(module, stop="abi")
-    if exact_sums:
-        widen_sums(module)
+    if as_reference:
+        make_reference(compiler, module)
     compiler.run(module, "abi")
     return compiler.vmfb(module)

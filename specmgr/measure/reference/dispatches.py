@@ -11,9 +11,9 @@ from specmgr.core.worker import Worker
 from specmgr.devices import open_device
 from specmgr.generators.rules import Candidate
 from specmgr.iree.compiler import Compiler
+from specmgr.iree.ir.as_reference import make_reference
 from specmgr.iree.ir.executables import retarget
 from specmgr.iree.ir.mlir import bytecode
-from specmgr.iree.ir.wide_sums import widen_sums
 from specmgr.iree.release import CPU_STACK_FLAG, GENERIC_CPU_FLAG, ONE_THREAD_FLAG
 from specmgr.iree.target import Target
 from specmgr.measure.buffers import Buffers
@@ -59,7 +59,7 @@ def cpu_references(backend: Backend, count: int, timeout_s: float) -> Iterator[R
 
 
 def _compute(compiler: Compiler, dispatch: Dispatch) -> DispatchOutputs:
-    widen_sums(module := compiler.parse(dispatch.module))
+    make_reference(compiler, module := compiler.parse(dispatch.module))
     on_cpu = replace(dispatch, module=retarget(compiler, bytecode(module)))
     artifact = compile_candidate(compiler, Candidate(on_cpu, DEFAULT), "cpu", "", verify=False)
     with (

@@ -1,0 +1,107 @@
+"""Rewrite a module's work on 16-bit floats, so that the CPU's result can serve as a reference.
+
+The CPU adds one term after another, and a sum in f16 stops growing once it is 2,048 times a term. A GPU adds in a tree.
+So here the sums accumulate in f32.
+"""
+
+from typing import Any
+
+from iree.compiler.dialects import arith, linalg
+
+from specmgr.iree.compiler import Compiler
+from specmgr.iree.ir.mlir import find_ops, ir, producer_name, shape_and_element, top_level_ops
+
+# Matmuls and convolutions are left alone, since a GPU also adds their terms one after another.
+_NAMED_SUMS = [
+    f"linalg.{name}"
+    for name in ("softmax", "reduce", "dot", "matvec", "vecmat", "batch_matvec", "batch_vecmat")
+]
+_NARROW = ("f16", "bf16")
+_EXTREMES = {"arith.maxnumf": arith.CmpFPredicate.OGT, "arith.minnumf": arith.CmpFPredicate.OLT}
+_TO_GENERIC_OPS = """module attributes {transform.with_named_sequence} {
+  transform.named_sequence @__transform_main(%module: !transform.any_op {transform.readonly}) {
+    %softmaxes = transform.structured.match ops{["linalg.softmax"]} attributes{narrow} in %module
+        : (!transform.any_op) -> !transform.any_op
+    %parts = transform.structured.decompose_interface %softmaxes : (!transform.any_op) -> !transform.any_op
+    %others = transform.structured.match interface{LinalgOp} attributes{narrow} in %module
+        : (!transform.any_op) -> !transform.any_op
+    %generic = transform.structured.generalize %others : (!transform.any_op) -> !transform.any_op
+    transform.yield
+  }
+}"""
+
+
+def make_reference(compiler: Compiler, module: Any) -> None:
+    _generalize_sums(compiler, module)
+    for op in filter(_is_narrow_sum, find_ops(module, "linalg.generic")):
+        with op.context, op.location:
+            _widen(op, ir.F32Type.get())
+    for op in find_ops(module, *_EXTREMES):
+        if shape_and_element(op.result.type)[1] == "f16":
+            _replace_with_select(op)
+
+
+def _generalize_sums(compiler: Compiler, module: Any) -> None:
+    named = [
+        op for op in find_ops(module, *_NAMED_SUMS) if shape_and_element(op.operands[-1].type)[1] in _NARROW
+    ]
+    for op in named:
+        op.attributes["narrow"] = ir.UnitAttr.get(op.context)
+    if named:
+        compiler.run_transform(module, _TO_GENERIC_OPS)
+
+
+def _is_narrow_sum(op: Any) -> bool:
+    """Whether it has one result, which starts from a constant and to which each step adds a term."""
+    if len(op.results) != 1 or "reduction" not in str(op.attributes["iterator_types"]):
+        return False
+    start, total, [result] = (
+        op.operands[-1],
+        op.regions[0].blocks[0].arguments[-1],
+        top_level_ops(op)[-1].operands,
+    )
+    return (
+        shape_and_element(start.type)[1] in _NARROW
+        and (producer_name(start) == "arith.constant" or _is_filled(start))
+        and producer_name(result) == "arith.addf"
+        and [use.owner.operation for use in total.uses] == [result.owner.operation]
+        and len(list(result.uses)) == 1
+    )
+
+
+def _is_filled(value: Any) -> bool:
+    return producer_name(value) == "linalg.fill" and producer_name(value.owner.operands[1]) == "tensor.empty"
+
+
+def _widen(op: Any, wide: Any) -> None:
+    start, [result] = op.operands[-1], op.results
+    kind = ir.RankedTensorType.get(result.type.shape, wide)
+    places = [(use.owner, use.operand_number) for use in result.uses]
+    first, narrow = start.owner.operands if _is_filled(start) else (None, start)
+    with ir.InsertionPoint(op):
+        empty = ir.Operation.create("tensor.empty", [kind], list(narrow.owner.operands)).result
+        wider = (
+            linalg.fill(arith.extf(wide, first), outs=[empty]) if first else linalg.copy(start, outs=[empty])
+        )
+        op.operands[len(op.operands) - 1] = wider
+    total, addition = op.regions[0].blocks[0].arguments[-1], top_level_ops(op)[-1].operands[0].owner
+    with ir.InsertionPoint(addition):
+        for index, term in enumerate(list(addition.operands)):
+            if term != total:
+                addition.operands[index] = arith.extf(wide, term)
+    for value, own in ((total, wide), (addition.results[0], wide), (result, kind)):
+        value.set_type(own)
+    with ir.InsertionPoint.after(op):
+        rounded = linalg.copy(result, outs=[narrow])
+    for reader, index in places:
+        reader.operands[index] = rounded
+
+
+def _replace_with_select(op: Any) -> None:
+    """For a maximum or a minimum in f16, IREE calls `fmaxf` or `fminf` on most CPUs, which its linker does not have."""
+    first, second = op.operands
+    with op.context, op.location, ir.InsertionPoint(op):
+        is_nan = arith.cmpf(arith.CmpFPredicate.UNO, first, first)
+        takes_second = arith.ori(is_nan, arith.cmpf(_EXTREMES[op.name], second, first))
+        op.result.replace_all_uses_with(arith.select(takes_second, second, first))
+    op.erase()
