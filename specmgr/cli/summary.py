@@ -332,7 +332,7 @@ def option_lines(pipeline: PipelineResult) -> list[str]:
         return [f"Options: {' '.join(pipeline.flags)}"]
     if untried := sum(one.status == "not_reached" for one in pipeline.tried):
         return [f"Options: none was chosen, and there was no time to try {counted(untried, 'variant')}"]
-    return ["Options: none made the model faster"]
+    return ["Options: none was found that makes the model faster"]
 
 
 def _remaining_facts(result: TuneResult, remaining: Remaining) -> Iterator[_Fact]:

@@ -31,7 +31,7 @@ from specmgr.specs.read import open_specs, stage_of
 from specmgr.specs.spec import Stage
 from specmgr.store import Store
 from specmgr.tuning.output import check_outputs, output_path, store_path
-from specmgr.tuning.pipeline import choose_options
+from specmgr.tuning.pipeline import tune_with_options
 from specmgr.tuning.plan import check_knobs
 from specmgr.tuning.run import ChosenOptions, Run, open_run, tune_under
 from specmgr.tuning.summary import conclude
@@ -68,11 +68,7 @@ def tune(
         _context(source, options) as context,
         open_run(context, options, specs, deadline, on_progress) as run,
     ):
-        chosen = choose_options(run) if options.pipeline else _own_flags(run)
-        tuning = tune_under(run, chosen)
-        if reason := tuning.why_options_lose:
-            run.warn(f"the options that were chosen are not used: {reason}")
-            tuning = tune_under(run, chosen.withdrawn(reason))
+        tuning = tune_with_options(run) if options.pipeline else tune_under(run, _own_flags(run))
         return conclude(run, tuning)
 
 

@@ -101,8 +101,7 @@ def wrong_default_warnings(
         evidence = f": {fault.message}" if (fault := faults.get(tasks[0])) else ""
         yield (
             f"DO NOT COMPILE THIS MODEL WITHOUT THE SPEC. {what} {names}{evidence}. "
-            "The spec gives each a config that is right, and the times before tuning are those "
-            "with the first such config"
+            "The spec has a rule that repairs each, and the times before tuning are those with the first repair"
         )
     mended = {member.id for task in repaired for member in task.members}
     if wrong := [d for d in dispatches if is_miscompiled(d, chip, d.default) and d.id not in mended]:
@@ -295,7 +294,9 @@ def _steps(
         return
     above_all_us = _above_floors_us(results.values())
     if any(variant.status == "not_reached" for variant in pipeline.tried):
-        advice = "Run again with a larger --budget, since there was no time to try all compiler options"
+        advice = (
+            "Run again with several times the --budget, since there was no time to try all compiler options"
+        )
         yield above_all_us + outside_us, advice
     yield from more_search(searched)
     kernel_us = sum(result.total_us for result in results.values())

@@ -76,7 +76,13 @@ class DefaultChecks:
         # A default ends in wrong_result if it gives other outputs each time that it runs.
         broken = any(default.status in ("compile_error", "wrong_result") for default in defaults)
         fewest = max(state.policy.fewest_disagreeing, state.statuses["ok"] / 2)
-        return broken or state.statuses["wrong_result"] >= fewest or bool(self._suggestion(state.task))
+        disagrees = state.statuses["wrong_result"] >= fewest
+        return broken or disagrees or bool(self.old_repair(state.task) or self._suggestion(state.task))
+
+    def old_repair(self, task: Task) -> Config | None:
+        """Return the config with which an earlier spec repairs a default that this run has not repaired."""
+        old = self.old_rules.get(task.representative.id)
+        return old.candidate.config if old and old.is_repair and not task.baseline.is_repair else None
 
     def poll(self, states: Iterable[TaskState], wait: bool = False) -> dict[TaskState, DefaultCheck]:
         """Start checking those that are in doubt, and return the checks that have ended."""
@@ -111,9 +117,8 @@ class DefaultChecks:
     def _first_suggestion(self, task: Task) -> Config | None:
         if task.baseline.is_repair:
             return None
-        old = self.old_rules.get(task.representative.id)
-        usable = old and old.is_repair and old.candidate.config.generator in task.spaces
-        return known_repair(task, self._chip) or (old.candidate.config if old and usable else None)
+        old = self.old_repair(task)
+        return known_repair(task, self._chip) or (old if old and old.generator in task.spaces else None)
 
     def _reference(self, dispatch: Dispatch) -> DispatchOutputs | str:
         if self.own_faults_only and dispatch.flags and dispatch.op.name not in self._failing_ops:

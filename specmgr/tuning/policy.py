@@ -87,6 +87,8 @@ class Policy:
     # Choosing options. A step's end is a share of the budget.
     comparing_s_per_dispatch: float = 120.0
     """Comparing variants with Triton's kernels takes a builder about this long for each of a model's dispatches."""
+    most_forecasts: int = 2
+    """Once this many variants that were chosen by their forecasts have failed, the others are timed."""
     first_round_end: float = 0.24
     halving_end: float = 0.32
     improving_end: float = 0.5

@@ -59,6 +59,7 @@ class Proof:
         self.warnings: list[str] = []
         self.found = ModelResult()
         """Its fields that describe the check."""
+        self._before_giving_up: ModelResult | None = None
         self._untried = list(context.references.names) if context.references else []
         self._running: tuple[ReferenceName, Computed] | None = None
         self._faults: dict[Build, Failure | None] = {}
@@ -115,11 +116,15 @@ class Proof:
 
     def give_up(self, reason: str) -> None:
         """End the run, since the whole model cannot be checked, unless the user has allowed that."""
-        self.found = ModelResult(unchecked=reason)
+        self._before_giving_up, self.found = self.found, ModelResult(unchecked=reason)
         if not self._allows_unchecked:
             raise UnprovedError(
                 f"the model cannot be checked, so nothing was written: {reason}.\n{_IF_UNCHECKED}."
             )
+
+    def try_again(self) -> None:
+        """Take back `give_up`, since the model may work under other options."""
+        self.found, self._before_giving_up = self._before_giving_up or self.found, None
 
     def baseline_fault(self, repaired: Repaired) -> Failure | None:
         """Check the build that others are compared with, and repair its defaults for as long as that helps."""

@@ -112,7 +112,7 @@ class ChosenOptions:
             if one.status == "chosen":
                 tried.append(replace(one, status="failed", reason=reason))
             else:
-                tried.append(one if one.options else replace(one, status="chosen"))
+                tried.append(one if one.options else replace(one, status="chosen", reason=None))
         return ChosenOptions(self.baseline, self.baseline, PipelineResult(None, (), tuple(tried)))
 
 
@@ -266,11 +266,28 @@ def _refuse_known_miscompiles(run: Run, tuning: Tuning) -> None:
 
 
 def _refuse_failing_options(run: Run, tuning: Tuning) -> None:
-    """Stop searching under options once one of their defaults has failed for good, while there is time for others."""
-    if tuning.chosen.build != tuning.chosen.baseline:
-        for state in (state for state in run.scheduler.trusted() if state.failure and not state.pending):
+    """Stop searching under options once they have broken a default for good, while there is time for others."""
+    chosen = tuning.chosen
+    failed = [state for state in run.scheduler.trusted() if state.is_broken and not state.pending]
+    if failed and chosen.build != chosen.baseline:
+        # A dispatch that the baseline has too may only fail alone, on made-up inputs.
+        shared = {dispatch.fingerprint for dispatch in run.context.lower(chosen.baseline).lowering.dispatches}
+        for state in (state for state in failed if state.task.representative.fingerprint not in shared):
             fault = f"for {state.task.representative.name}, {state.failure}"
             raise WrongDispatchError(fault, fault)
+
+
+def _refuse_lost_repairs(run: Run) -> None:
+    """Stop where a default is wrong and only an old kernel repairs it. A winner would agree with the default."""
+    checks = run.scheduler.checks
+    for state in run.scheduler.states:
+        old = checks and state.is_wrong and checks.old_repair(state.task)
+        if old and old.generator not in state.task.spaces:
+            dispatch = state.task.representative
+            raise UnprovedError(
+                f"nothing was written, since the earlier spec repairs {layer_words(dispatch.name, dispatch.origin)} "
+                f"with a kernel, and no config can take its place.\nRun again with {old.generator.title()}."
+            )
 
 
 def _budget(run: Run, tuning: Tuning, confirmer: Confirmer) -> Budget:
@@ -320,6 +337,7 @@ def _search(run: Run, tuning: Tuning, confirmer: Confirmer, budget: Budget) -> N
                 _prove(run, tuning)
                 is_proved = True
             _refuse_failing_options(run, tuning)
+            _refuse_lost_repairs(run)
             # The legacy timer goes by the host's clock, which busy compilers would disturb.
             if context.device and run.options.timing.timer != "legacy":
                 ready = [*scheduler.finished(), *filter(budget.is_time_to_race, scheduler.trusted())]
@@ -329,6 +347,7 @@ def _search(run: Run, tuning: Tuning, confirmer: Confirmer, budget: Budget) -> N
             run.report("searching", _speedup_so_far(run, tuning))
         scheduler.finish(hurried=run.deadline.hurry.is_set())
     _refuse_failing_options(run, tuning)
+    _refuse_lost_repairs(run)
     # The search may have found more repairs since the proof.
     if (context.device or not is_proved) and not run.deadline.hurry.is_set():
         _prove(run, tuning)

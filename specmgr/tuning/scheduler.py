@@ -10,6 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from specmgr.core.records import DEFAULT, IREE, Config, Dispatch, Trial
+from specmgr.generators import replaces_code
 from specmgr.generators.iree import build_space
 from specmgr.generators.iree.gpu.descriptors import PRETRAINED_BACKEND
 from specmgr.generators.iree.heuristics import Heuristics
@@ -127,6 +128,9 @@ class Scheduler:
         for member in task.members:
             self._by_id[member.id], self._log.keys[member.id] = state, self._cache.keys(member)
             self._by_identity[identity(member)].append((state, member))
+        if replaces_code(repair := task.baseline.config):
+            # `db export` has to know which release of its generator wrote the kernel that was checked.
+            self._log.record([Trial(member.id, repair, "compiled") for member in task.runnable])
         self._set_floor(state)
         return state
 

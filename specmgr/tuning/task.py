@@ -252,6 +252,17 @@ class TaskState:
         return None
 
     @property
+    def is_broken(self) -> bool:
+        """Whether a default fails in a way that more time would not mend."""
+        defaults = filter(None, (self.trials[member.id].get(DEFAULT) for member in self._called))
+        return any(default.status not in ("ok", "compiled", "compile_timeout") for default in defaults)
+
+    @property
+    def is_wrong(self) -> bool:
+        """Whether the default has failed its comparison with the CPU, and no repair was found."""
+        return bool(self.check and self.check.fault and not self.check.repair)
+
+    @property
     def default_us(self) -> float | None:
         """The default's time, on the scale of `stats.best_us`."""
         return self._calls * self._times_us[DEFAULT] if DEFAULT in self._times_us else None

@@ -6,7 +6,8 @@ import sys
 
 import pytest
 
-from specmgr.api import check, db_export, diff, link, report, show, upgrade
+from specmgr.api import UnprovedError, check, db_export, diff, link, report, show, upgrade
+from specmgr.measure import reference
 from specmgr.measure.builder import LocalBuilder
 from specmgr.measure.records import Failure
 
@@ -109,23 +110,39 @@ def test_the_pipeline_compiles_for_hopper_and_every_command_takes_the_result(
     assert not db_export(model, "sm_80", db=db, output=tmp_path / "plain.mlir").spec
 
 
-def failing(monkeypatch, which):
+def failing(monkeypatch, which, status="compile_error"):
     real = LocalBuilder.build
 
     def build(builder, candidate, final):
         is_hit = candidate.dispatch.name.startswith("main") and which(candidate)
-        return (Failure("compile_error", "no way"), 0.0) if is_hit else real(builder, candidate, final)
+        return (Failure(status, "no way"), 0.0) if is_hit else real(builder, candidate, final)
 
     monkeypatch.setattr(LocalBuilder, "build", build)
 
 
-def test_a_kernel_is_the_repair_where_no_config_works(hip, run_tune, monkeypatch, tmp_path):
+def test_a_kernel_is_the_repair_where_no_config_works(hip, run_tune, monkeypatch, tmp_path, db):
     hip.compute()
     failing(monkeypatch, lambda candidate: "triton_config" not in (candidate.spec() or ""))
     result = run_tune(matmul(128, 128, 128, "f32"), trials=1)
     assert result.dispatches[0].generator == "triton" and "no way" in result.dispatches[0].reason
     assert result.model.outputs_match and "keep this rule" in (tmp_path / "spec.mlir").read_text()
     stock(*shlex.split(result.command), folder=tmp_path)
+    exported = db_export(tmp_path / "model.mlir", "gfx942", db=db, output=tmp_path / "exported.mlir")
+    assert [rule.generator for rule in show([exported.spec]).rules] == ["triton"]
+
+
+def test_a_run_without_triton_puts_no_wrong_config_ahead_of_a_kernel_that_repairs(
+    hip, run_tune, monkeypatch, tmp_path
+):
+    hip.compute()
+    hip.set(kernels="-128,wrong")
+    text, spec = matmul(128, 128, 128, "f32"), tmp_path / "spec.mlir"
+    assert run_tune(text, knobs=["warps=2", "threads=64"], trials=2).dispatches[0].generator == "triton"
+    before = spec.read_text()
+    monkeypatch.setattr(reference, "reference_names", lambda source, backend: [])
+    with pytest.raises(UnprovedError, match="Run again with Triton"):
+        run_tune(text, triton=False, knobs=["threads=64"], trials=4)
+    assert spec.read_text() == before
 
 
 @pytest.fixture
@@ -135,7 +152,7 @@ def with_no_time_to_compare(hip, run_tune, only_options, policy):
     policy(comparing_s_per_dispatch=1e6)
     body = f"{square('a', 'x')}\n{square('b', 'x', 'v')}\nreturn %a, %b : {SQUARE}, {SQUARE}"
     text = f"func.func @main(%x: {SQUARE}, %w: {SQUARE}, %v: {SQUARE}) -> ({SQUARE}, {SQUARE}) {{\n{body}\n}}"
-    return lambda: run_tune(text, pipeline=True, budget_s=300, **FAVORING_TRITON)
+    return lambda more="": run_tune(text + more, pipeline=True, budget_s=300, **FAVORING_TRITON)
 
 
 def test_a_short_budget_goes_to_the_variant_with_the_least_work(with_no_time_to_compare, tmp_path):
@@ -149,9 +166,26 @@ def test_a_short_budget_goes_to_the_variant_with_the_least_work(with_no_time_to_
 
 def test_options_that_were_not_timed_are_withdrawn_if_a_dispatch_fails(with_no_time_to_compare, monkeypatch):
     failing(monkeypatch, lambda candidate: candidate.dispatch.flags)
-    result = with_no_time_to_compare()
+    result = with_no_time_to_compare(matmul(256, 64, 128, "f32").replace("@main", "@other"))
+    assert result.elapsed_s < 200  # The candidates of the first search must not hold up the second.
     assert not result.pipeline.flags and result.dispatches[0].generator == "triton"
     assert any("options that were chosen are not used" in one and "no way" in one for one in result.warnings)
+
+
+def test_options_stay_if_a_default_only_compiles_slowly(with_no_time_to_compare, monkeypatch):
+    failing(monkeypatch, lambda candidate: candidate.dispatch.flags, "compile_timeout")
+    assert not any("are not used: for main" in one for one in with_no_time_to_compare().warnings)
+
+
+def test_options_are_tried_if_the_forecast_picks_none_and_the_model_fails_without(
+    hip, run_tune, only_options, policy
+):
+    only_options("generalize-matmul", "pad-to-instructions")
+    policy(comparing_s_per_dispatch=1e6)
+    hip.set(only="main_dispatch_0_matmul_250", kernels="-1,fault")
+    result = run_tune(matmul(250, 250, 250, "f16"), pipeline=True, budget_s=300, **FAVORING_TRITON)
+    assert result.pipeline.flags and result.model.outputs_match and not result.model.unchecked
+    assert sum("fails with your flags alone, but works" in one for one in result.warnings) == 1
 
 
 def test_options_that_were_not_timed_give_the_baseline_if_the_model_fails_without(

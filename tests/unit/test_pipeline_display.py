@@ -8,7 +8,7 @@ from specmgr.results import PipelineResult, VariantResult
 
 @pytest.mark.parametrize(
     ("status", "words"),
-    [("not_faster", "none made the model faster"), ("not_reached", "no time to try 1 variant")],
+    [("not_faster", "none was found that makes"), ("not_reached", "no time to try 1 variant")],
 )
 def test_no_option_is_called_useless_unless_it_was_tried(status, words):
     tried = (VariantResult((), "chosen"), VariantResult(("--some-flag",), status))

@@ -1,4 +1,4 @@
-"""The stage of `tune --pipeline` that chooses the options under which the model is then tuned."""
+"""The stage of `tune --pipeline` that chooses the compiler's options, and has the model tuned under them."""
 
 import logging
 from collections import Counter
@@ -15,7 +15,7 @@ from specmgr.iree.pipeline_options import (
     flags_of,
     hopper_option,
 )
-from specmgr.results import OptionResult, PipelineResult, VariantResult, VariantStatus
+from specmgr.results import OptionResult, PipelineResult, VariantResult, VariantStatus, WrongDispatchError
 from specmgr.specs.build import Build
 from specmgr.specs.spec import Stage
 from specmgr.tuning.pipeline.forecast import forecasts_us, has_time_to_compare
@@ -25,16 +25,39 @@ from specmgr.tuning.pipeline.specialize import Specializer, first_grouping, rang
 from specmgr.tuning.pipeline.variants import Moves, OptionSet, Variant, Variants, split_options
 from specmgr.tuning.pipeline.whole_models import WholeModels
 from specmgr.tuning.plan import check_knobs
-from specmgr.tuning.run import ChosenOptions, Run, refuse_embedded_spec
+from specmgr.tuning.run import ChosenOptions, Run, Tuning, refuse_embedded_spec, tune_under
+from specmgr.tuning.task import identity
 
 _log = logging.getLogger(__name__)
 
 _Times = Mapping[Variant, KernelTimes]
 
+_BY_FORECAST = (
+    "chosen for leaving the kernels the least work, since timing other options needs a far larger --budget"
+)
+_FOR_THE_CHIP = "it lets Triton's kernels use this chip's own matrix instructions"
 
-def choose_options(run: Run) -> ChosenOptions:
-    """Search the sets of options or, in a run that times nothing, only list those that differ."""
-    context, variants = run.context, Variants(run)
+
+def tune_with_options(run: Run) -> Tuning:
+    """Choose options and tune under them. If they fail the last check, tune under the user's own flags."""
+    variants = Variants(run)
+    moves, usual = _prepare(run, variants)
+    builders, limit_s = len(run.context.evaluator.builders), run.deadline.limit_s
+    tuning = None
+    if usual and not (
+        variants.own.failure or has_time_to_compare(variants.own, builders, limit_s, run.policy)
+    ):
+        tuning = _tune_by_forecast(run, variants)
+    tuning = tuning or tune_under(run, _choose(run, variants, moves, usual))
+    if reason := tuning.why_options_lose:
+        _abandon(run, tuning, reason)
+        tuning = tune_under(run, tuning.chosen.withdrawn(reason))
+    return tuning
+
+
+def _prepare(run: Run, variants: Variants) -> tuple[Moves, list[OptionSet]]:
+    """Return the options that are open to this model and, with Triton on a device, the sets that usually win."""
+    context = run.context
     kinds = None if variants.own.dispatches is None else {dispatch.kind for dispatch in variants.own.called}
     available = available_options(context.target.backend, kinds, context.flags, run.options.allow)
     uses_triton = run.options.triton and context.target.backend != "cpu" and triton.installed()
@@ -51,12 +74,24 @@ def choose_options(run: Run) -> ChosenOptions:
     usual = moves.usual_with_triton() if uses_triton and context.device else []
     if usual:
         _lower_usual(run, variants, usual)
-        builders, limit_s = len(context.evaluator.builders), run.deadline.limit_s
-        if not (variants.own.failure or has_time_to_compare(variants.own, builders, limit_s, run.policy)):
-            return _by_forecast(run, variants)
+    return moves, usual
+
+
+def _choose(run: Run, variants: Variants, moves: Moves, usual: Sequence[OptionSet]) -> ChosenOptions:
+    """Search the sets of options or, in a run that times nothing, only list those that differ."""
+    context = run.context
     if Stage.SPLIT not in context.own.specs:  # IREE takes only one preprocessing spec.
-        moves.available += split_options(compiler.splittable_ops(context.source), compute_units(context.chip))
+        ops = context.lower(variants.first.build).splittable_ops(context.source)
+        moves.available += split_options(ops, compute_units(context.chip))
     return _search(run, variants, moves, usual) if context.device else _list(run, variants, moves)
+
+
+def _abandon(run: Run, tuning: Tuning, reason: str) -> None:
+    """Get ready to tune under other options."""
+    if tuning.chosen.build != run.context.own:
+        run.warn(f"the options that were chosen are not used: {reason}")
+    run.scheduler.finish(hurried=run.deadline.hurry.is_set())
+    run.proof.try_again()
 
 
 def _lower_usual(run: Run, variants: Variants, usual: Sequence[OptionSet]) -> None:
@@ -74,17 +109,42 @@ def _lower_usual(run: Run, variants: Variants, usual: Sequence[OptionSet]) -> No
         variants.lower(map(variants.get, usual), run.deadline.unlimited())
 
 
-def _by_forecast(run: Run, variants: Variants) -> ChosenOptions:
-    """Choose the variant with the best forecast. The last check still races it against the user's own flags."""
-    forecasts = forecasts_us(variants.all)
-    eligible = (variant for variant in forecasts if variants.common <= set(variant.options))
-    chosen = min(eligible, key=lambda v: (forecasts[v], len(v.options)), default=variants.own)
-    _log.info("%s is chosen by its forecast, at %.1f s", chosen.name, run.deadline.elapsed_s)
+def _tune_by_forecast(run: Run, variants: Variants) -> Tuning | None:
+    """Tune under the variant with the best forecast, or the next if that fails. The last check still races it."""
+    for _ in range(run.policy.most_forecasts):
+        forecasts = forecasts_us(variants.all)
+        eligible = [variant for variant in forecasts if variants.common <= set(variant.options)]
+        if not (eligible := eligible or list(forecasts)):
+            break
+        chosen = min(eligible, key=lambda variant: (forecasts[variant], len(variant.options)))
+        _log.info("%s is chosen by its forecast, at %.1f s", chosen.name, run.deadline.elapsed_s)
+        tuning = tune_under(run, _untimed_choice(run, variants, chosen))
+        if run.deadline.interrupted or not (fault := _fault(run, tuning)):
+            if not tuning.error:
+                _warn_if_own_flags_fail(run, variants.own, chosen)
+            return tuning
+        _abandon(run, tuning, fault)
+        failing = (state for state in tuning.states if state.is_broken or state.is_wrong)
+        variants.rule_out(chosen, fault, {identity(state.task.representative) for state in failing})
+    return None
+
+
+def _fault(run: Run, tuning: Tuning) -> str | None:
+    """Say what ended a tuning early, if other options might avoid that."""
+    if isinstance(tuning.error, WrongDispatchError):
+        return tuning.error.fault
+    fault = run.proof.baseline_fault(tuning.untuned) if tuning.error else None
+    return fault.message if fault else None
+
+
+def _untimed_choice(run: Run, variants: Variants, chosen: Variant) -> ChosenOptions:
     tried = {variant: _variant_result(run, variant, chosen, {}, "not_reached") for variant in variants.all}
-    reason = (
-        "chosen for leaving the kernels the least work, since timing other options needs a larger --budget"
+    options = (
+        OptionResult(
+            option.name, flags_of([option]), _FOR_THE_CHIP if option in variants.common else _BY_FORECAST
+        )
+        for option in chosen.options
     )
-    options = (OptionResult(option.name, flags_of([option]), reason) for option in chosen.options)
     return _chosen(run, variants, chosen, tried, tuple(options))
 
 

@@ -139,6 +139,15 @@ class Variants:
         first = self._by_dispatches.setdefault((frozenset(calls.items()), variant.extra_submissions), variant)
         variant.same_as = None if first is variant else first
 
+    def rule_out(self, variant: Variant, fault: str, kernels: Collection[Hashable]) -> None:
+        """Mark a variant as failed, and with it the other sets of options that give one of the failing `kernels`."""
+        for other in (one for one in self.all if not one.failure):
+            has_kernel = any(identity(dispatch) in kernels for dispatch in other.called)
+            if other is variant or (
+                other is not self.own and (has_kernel or other.original is variant.original)
+            ):
+                other.failure = fault
+
     def release_all_but(self, kept: Collection[Variant]) -> None:
         """Free the others' copies of the model. Their dispatches are still known."""
         for variant in self.all:
