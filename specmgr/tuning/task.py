@@ -316,8 +316,9 @@ class TaskState:
         ]
         guess_us = self._times_us.get(DEFAULT, 1.0)
         # The default shows what IREE's configs are like, and says nothing of a kernel that replaces IREE's.
-        if generator != IREE and self.stats.floor_us and DEFAULT in self._times_us:
-            guess_us = min(guess_us, USUAL_TIME_OVER_FLOOR * self.stats.floor_us / self._calls)
+        if generator != IREE and DEFAULT in self._times_us:
+            usual_us = USUAL_TIME_OVER_FLOOR * (self.stats.floor_us or math.inf) / self._calls
+            guess_us = min(usual_us, *self._times_us.values())
         failures = sum(trial.status not in ("ok", "compiled", "duplicate") for trial in own)
         return min((trial.median_us for trial in own if trial.median_us), default=guess_us * (1 + failures))
 

@@ -219,3 +219,14 @@ def test_the_first_trials_go_to_new_kernels_where_the_default_is_far_from_its_fl
     state.tell(Trial("a", DEFAULT, "ok", 100.0))
     state.offer(toy_space().config(toy_space().tilings[0]))
     assert [candidate.config.generator for candidate in state.ask(4)] == first
+
+
+def test_a_new_generator_gets_the_first_trials_after_a_stored_search_of_irees_configs():
+    other = replace(toy_space(), config=lambda knobs: Config(repr(knobs), knobs, "other"))
+    task = replace(toy_task(), spaces={IREE: toy_space(), "other": other})
+    state = TaskState(
+        task, {name: create_strategy("random", own, 0) for name, own in task.spaces.items()}, None
+    )
+    stored = [Trial("a", toy_space().config(tiling), "ok", 10.0) for tiling in toy_space().tilings[:8]]
+    state.resume(task.representative, [Trial("a", DEFAULT, "ok", 100.0), *stored])
+    assert [candidate.config.generator for candidate in state.ask(4)] == ["other"] * 4
