@@ -16,6 +16,6 @@ model, target = sys.argv[1], Target.parse(sys.argv[2])
 compiler = Compiler(target.flags)
 chip = read_chip(compiler, target)
 lowering = lower_model(compiler, open_model(model), chip, Selection(), Path(os.devnull))
-tasks = make_plan(lowering.dispatches, chip, (), flush_denormals=False).tasks
+tasks = make_plan(lowering.dispatches, chip).tasks
 spaces = ((task, task.spaces[TRITON]) for task in tasks if TRITON in task.spaces)
 print(emit_spec([task.rule(space.config(space.likeliest)) for task, space in spaces]))

@@ -62,7 +62,7 @@ def tuned(rocm_double, tmp_path_factory):
 def timed(tuned):
     """The layers are tuned, with candidates that are wrong and candidates that crash. The head is left out."""
     arguments = ("--only", "*_dispatch_0_*", "--trials", "32", "--knob", "threads=64,128,256,512")
-    return tuned(MODEL, *arguments, kernels="128,wrong;512,fault")
+    return tuned(MODEL, *arguments, "--no-triton", kernels="128,wrong;512,fault")
 
 
 @pytest.fixture(scope="module")
