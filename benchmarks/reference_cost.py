@@ -1,7 +1,8 @@
 """What the reference adds to a run's time, and whether it finds IREE's miscompiles unaided. This needs a GPU.
 
 Each run makes a fixed number of trials from an empty store, so its time is not that of a budget. With `--unaided`,
-the table of known miscompiles is emptied, and one run says what it has repaired.
+the table of known miscompiles is emptied, and one run says what it has repaired. Each run first empties
+specmgr's cache of Triton kernels, since otherwise only the first would compile them.
 
     python benchmarks/reference_cost.py model.pt2 --trials 16
     python benchmarks/reference_cost.py model.mlir --unaided --trials 1 -- --iree-opt-generalize-matmul
@@ -34,9 +35,7 @@ def returning(value: object, *names: str) -> Iterator[None]:
 
 
 def run(model: str, options: Options) -> TuneResult:
-    shutil.rmtree(
-        cache_path() / "kernels", ignore_errors=True
-    )  # Otherwise only the first run would compile them.
+    shutil.rmtree(cache_path() / "kernels", ignore_errors=True)
     with scratch() as folder, returning(None, "specmgr.measure.reference.cache.CachedOutputs.read"):
         try:
             result = tune(model, replace(options, output=folder / "spec.mlir", db=folder / "trials.db"))

@@ -35,7 +35,7 @@ def interpreter():
 
 def mismatches(compiler, dispatch, points, edit=None):
     """Say how the kernel of each point differs from the CPU, at each launch. `edit` is an old and a new text."""
-    on_cpu = replace(dispatch, module=retarget(compiler, dispatch.module))
+    on_cpu = replace(dispatch, module=retarget(compiler, compiler.parse(dispatch.module)))
     artifact = compile_candidate(compiler, Candidate(on_cpu, DEFAULT), "cpu", "", verify=False)
     found = []
     for index in range(len(dispatch.launches) - dispatch.extremes):

@@ -187,15 +187,19 @@ def test_a_default_that_disagrees_with_itself_is_suspect(status, suspect):
     assert checks.in_doubt(state) == suspect and DEFAULT not in checks.possible_repairs(state)
 
 
+def with_two_generators():
+    other = replace(toy_space(), config=lambda knobs: Config(repr(knobs), knobs, "other"))
+    task = replace(toy_task(), spaces={IREE: toy_space(), "other": other})
+    return TaskState(
+        task, {name: create_strategy("random", own, 0) for name, own in task.spaces.items()}, None
+    )
+
+
 @pytest.mark.parametrize(
     ("other_us", "least", "most"), [(25.0, 50, 55), (50.0, 27, 33), (100.0, 5, 9), (None, 1, 4)]
 )
 def test_a_generator_gets_trials_by_its_best_time_and_few_if_all_of_its_fail(other_us, least, most):
-    other = replace(toy_space(), config=lambda knobs: Config(repr(knobs), knobs, "other"))
-    task = replace(toy_task(), spaces={IREE: toy_space(), "other": other})
-    state = TaskState(
-        task, {name: create_strategy("random", own, 0) for name, own in task.spaces.items()}, None
-    )
+    state = with_two_generators()
     state.tell(Trial("a", DEFAULT, "ok", 100.0))
     asked = []
     for _ in range(15):
@@ -210,11 +214,7 @@ def test_a_generator_gets_trials_by_its_best_time_and_few_if_all_of_its_fail(oth
     ("floor_us", "first"), [(10.0, ["other"] * 4), (90.0, [IREE, IREE, "other", "other"])]
 )
 def test_the_first_trials_go_to_new_kernels_where_the_default_is_far_from_its_floor(floor_us, first):
-    other = replace(toy_space(), config=lambda knobs: Config(repr(knobs), knobs, "other"))
-    task = replace(toy_task(), spaces={IREE: toy_space(), "other": other})
-    state = TaskState(
-        task, {name: create_strategy("random", own, 0) for name, own in task.spaces.items()}, None
-    )
+    state = with_two_generators()
     state.stats.floor_us = floor_us
     state.tell(Trial("a", DEFAULT, "ok", 100.0))
     state.offer(toy_space().config(toy_space().tilings[0]))
@@ -222,11 +222,7 @@ def test_the_first_trials_go_to_new_kernels_where_the_default_is_far_from_its_fl
 
 
 def test_a_new_generator_gets_the_first_trials_after_a_stored_search_of_irees_configs():
-    other = replace(toy_space(), config=lambda knobs: Config(repr(knobs), knobs, "other"))
-    task = replace(toy_task(), spaces={IREE: toy_space(), "other": other})
-    state = TaskState(
-        task, {name: create_strategy("random", own, 0) for name, own in task.spaces.items()}, None
-    )
+    state = with_two_generators()
     stored = [Trial("a", toy_space().config(tiling), "ok", 10.0) for tiling in toy_space().tilings[:8]]
-    state.resume(task.representative, [Trial("a", DEFAULT, "ok", 100.0), *stored])
+    state.resume(state.task.representative, [Trial("a", DEFAULT, "ok", 100.0), *stored])
     assert [candidate.config.generator for candidate in state.ask(4)] == ["other"] * 4

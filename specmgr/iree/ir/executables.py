@@ -141,9 +141,9 @@ def keep_only(module: Any, dispatch: str) -> None:
             op.erase()
 
 
-def retarget(compiler: Compiler, code: bytes) -> bytes:
+def retarget(compiler: Compiler, module: Any) -> bytes:
     """Give a dispatch's module the device and the target that this compiler gives a model of its own."""
-    donor, module = compiler.parse(_ANY_MODEL), compiler.parse(code)
+    donor = compiler.parse(_ANY_MODEL)
     compiler.run(donor, stop="executable-sources")
     for name, key in (("util.global", "initial_value"), ("hal.executable.variant", "target")):
         for op in find_ops(module, name):

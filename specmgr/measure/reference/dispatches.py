@@ -13,7 +13,6 @@ from specmgr.generators.rules import Candidate
 from specmgr.iree.compiler import Compiler
 from specmgr.iree.ir.as_reference import make_reference
 from specmgr.iree.ir.executables import retarget
-from specmgr.iree.ir.mlir import bytecode
 from specmgr.iree.release import CPU_STACK_FLAG, GENERIC_CPU_FLAG, ONE_THREAD_FLAG
 from specmgr.iree.target import Target
 from specmgr.measure.buffers import Buffers
@@ -59,8 +58,9 @@ def cpu_references(backend: Backend, count: int, timeout_s: float) -> Iterator[R
 
 
 def _compute(compiler: Compiler, dispatch: Dispatch) -> DispatchOutputs:
-    make_reference(compiler, module := compiler.parse(dispatch.module))
-    on_cpu = replace(dispatch, module=retarget(compiler, bytecode(module)))
+    module = compiler.parse(dispatch.module)
+    make_reference(compiler, module)
+    on_cpu = replace(dispatch, module=retarget(compiler, module))
     artifact = compile_candidate(compiler, Candidate(on_cpu, DEFAULT), "cpu", "", verify=False)
     with (
         contextlib.closing(open_device("cpu", 0, flushes=False)) as device,

@@ -9,12 +9,7 @@ from specmgr.core.graph import Graph
 from specmgr.core.stats import KERNEL_MARGIN
 from specmgr.generators import triton
 from specmgr.generators.gpu_model import compute_units
-from specmgr.iree.pipeline_options import (
-    PipelineOption,
-    available_options,
-    flags_of,
-    hopper_option,
-)
+from specmgr.iree.pipeline_options import PipelineOption, available_options, flags_of, hopper_option
 from specmgr.results import OptionResult, PipelineResult, VariantResult, VariantStatus, WrongDispatchError
 from specmgr.specs.build import Build
 from specmgr.specs.spec import Stage
@@ -138,14 +133,13 @@ def _fault(run: Run, tuning: Tuning) -> str | None:
 
 
 def _untimed_choice(run: Run, variants: Variants, chosen: Variant) -> ChosenOptions:
-    tried = {variant: _variant_result(run, variant, chosen, {}, "not_reached") for variant in variants.all}
     options = (
         OptionResult(
             option.name, flags_of([option]), _FOR_THE_CHIP if option in variants.common else _BY_FORECAST
         )
         for option in chosen.options
     )
-    return _chosen(run, variants, chosen, tried, tuple(options))
+    return _chosen(run, variants, chosen, {}, tuple(options))
 
 
 def _any_that_lowers(run: Run, variants: Variants, moves: Moves) -> Variant:
@@ -174,23 +168,19 @@ def _search(run: Run, variants: Variants, moves: Moves, usual: Sequence[OptionSe
     checks.own_faults_only = False
     chosen, times = winner or first, pool.times(variants.all)
     _log.info("%s is chosen, at %.1f s", chosen.name, run.deadline.elapsed_s)
-    tried = {variant: _variant_result(run, variant, chosen, times, "not_reached") for variant in variants.all}
     if winner:
         _warn_if_own_flags_fail(run, own, winner)
     options = (
         _option_result(run, option, chosen, variants.all, times, range_reason) for option in chosen.options
     )
-    return _chosen(run, variants, chosen, tried, tuple(options))
+    return _chosen(run, variants, chosen, times, tuple(options))
 
 
 def _chosen(
-    run: Run,
-    variants: Variants,
-    chosen: Variant,
-    tried: Mapping[Variant, VariantResult],
-    options: tuple[OptionResult, ...],
+    run: Run, variants: Variants, chosen: Variant, times: _Times, options: tuple[OptionResult, ...]
 ) -> ChosenOptions:
     """Record and release the other variants, and return the choice."""
+    tried = {variant: _variant_result(run, variant, chosen, times, "not_reached") for variant in variants.all}
     run.log.record_other_variants([(tried[v], _calls_by_key(run, v)) for v in tried if v is not chosen])
     variants.release_all_but([chosen])
     baseline = chosen if variants.own.failure else variants.own
