@@ -38,9 +38,9 @@ def stock_runs(model: Path, target: str, commands: Iterable[str | None]) -> list
         modules = pool.map(build, commands)
         lowering, runtime = read(model, target)[0], Runtime(Target.parse(target).backend, 0)
         runtime.provide_weights(weight_indexes(lowering.parameters, (), tameness=0))
-        runs = runtime.bind([runtime.load(module) for module in modules], lowering.calls[0])
+        [bound] = runtime.bind([runtime.load(module) for module in modules], lowering.requests[0])
     runtime.prepare_to_time()
-    return runs
+    return [call.run for call in bound]
 
 
 def medians_us(runs: Sequence[Run]) -> list[float]:

@@ -29,6 +29,7 @@ from specmgr.options import ModelOptions, Options
 from specmgr.results import (
     CheckBasis,
     DispatchResult,
+    FunctionResult,
     ImportResult,
     ModelResult,
     OptionResult,
@@ -60,6 +61,7 @@ __all__ = [
     "ExportResult",
     "ExportedDispatch",
     "Finding",
+    "FunctionResult",
     "ImportResult",
     "InputError",
     "LeftOutRule",

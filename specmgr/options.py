@@ -27,6 +27,8 @@ class ModelOptions:
     """In IREE's spelling, such as `8x128xi64` or `@tokens.npy`."""
     sizes: Sequence[str] = ()
     """As `--at` takes them: the shapes of one call's dynamic arguments, and a weight, such as `8x128xi64:0.5`."""
+    calls: Sequence[str] = ()
+    """As `--call` takes them, in place of `function` and `inputs`: such as `prefill,64x256` and then `decode:128`."""
     parameters: Sequence[str] = ()
     """As `scope=file`."""
     compiler_flags: Sequence[str] = ()
@@ -45,6 +47,10 @@ class ModelOptions:
     def __post_init__(self) -> None:
         _require_positive({"--jobs": self.jobs, "--compile-timeout": self.compile_timeout_s})
         _require_positive({"--run-timeout": self.run_timeout_s})
+        if self.calls and (self.function or self.inputs):
+            raise InputError(
+                "--call names its own function and inputs, so it cannot go with --function or --input"
+            )
         listed = None if self.devices == "all" else self.devices
         if listed is not None and not 0 < len(listed) == len(set(listed)):
             raise InputError("--devices takes `all`, or different device numbers such as 0,1,2")

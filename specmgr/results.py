@@ -70,6 +70,21 @@ class SizeResult:
 
 
 @dataclass(frozen=True)
+class FunctionResult:
+    """The time of one of the calls of `--call`, without the spec and with it."""
+
+    function: str
+    calls: int
+    """How many times it counts in the whole model's time."""
+    baseline_us: float | None = None
+    tuned_us: float | None = None
+    speedup: float | None = None
+    verdict: Literal["faster", "same", "slower", "not_run"] = "not_run"
+    conclusive: bool | None = None
+    interval: tuple[float, float] | None = None
+
+
+@dataclass(frozen=True)
 class CheckBasis:
     """The weights and the inputs that the whole model runs with. Weights that are inline are its own."""
 
@@ -257,6 +272,8 @@ class TuneResult:
     kept: str | None = None
     """The folder that holds the build which this run replaced."""
     error: str | None = None
+    functions: tuple[FunctionResult, ...] = ()
+    """With several calls, the times in `model` are the sums of these, each times its `calls`."""
 
 
 class UnprovedError(SpecmgrError):

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from specmgr.commands.project import Project
 
 UNUSED_PROJECT = "--project has no effect, since no model of it is named"
-_SAME_NAMES = {"function", "inputs", "sizes", "parameters", "output", "specs", "pipeline"}
+_SAME_NAMES = {"function", "inputs", "sizes", "calls", "parameters", "output", "specs", "pipeline"}
 """The fields of `Options` that the project sets, and whose command-line parameters have the same names."""
 
 MODEL = typer.Argument(metavar="MODEL", help="MLIR, .onnx, .pt2, or - for standard input.")
@@ -42,6 +42,14 @@ SizesOption = Annotated[
         "--at",
         metavar="SHAPES[:WEIGHT]",
         help="One size of a dynamic model, as 8x128 or 8x128xi64,8x64xf16:3. Repeat for each size.",
+    ),
+]
+CallsOption = Annotated[
+    list[str] | None,
+    Option(
+        "--call",
+        metavar="FUNCTION[,INPUT...][:WEIGHT]",
+        help="One of several calls that make a run, as prefill,64x256 or decode:128. Repeat in order.",
     ),
 ]
 ParametersOption = Annotated[
@@ -148,6 +156,11 @@ def _from_project(ctx: typer.Context, project: "Project", given: dict[str, Any])
     options = project.options(model.name, target=target, compiler_flags=ctx.obj, runs=runs)
     ctx.obj, ctx.meta["root"] = options.compiler_flags, options.root
     stated = {name: getattr(options, name) for name in given.keys() & _SAME_NAMES}
+    # One way to name the calls on the command line replaces the project's other way.
+    if "calls" in typed:
+        stated |= {"function": None, "inputs": ()}
+    elif typed & {"function", "inputs"}:
+        stated["calls"] = ()
     stated["budget"] = options.budget_s and f"{options.budget_s:f}"
     if ctx.info_name == "bench" and "specs" not in typed:
         stated["specs"] = project.contestants(model.name, options.target)

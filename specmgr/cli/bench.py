@@ -26,6 +26,7 @@ def bench(
     function: arguments.FunctionOption = None,
     inputs: arguments.InputOption = None,
     sizes: arguments.SizesOption = None,
+    calls: arguments.CallsOption = None,
     parameters: arguments.ParametersOption = None,
     device: Annotated[int, Option("--device", metavar="N", help="Which GPU to use.")] = 0,
     jobs: arguments.JobsOption = None,
@@ -52,6 +53,7 @@ def bench(
         function=function,
         inputs=inputs or (),
         sizes=sizes or (),
+        calls=calls or (),
         parameters=parameters or (),
         compiler_flags=ctx.obj,
         trust=trust,
@@ -77,10 +79,13 @@ def _print_results(result: "BenchResult", dispatches: bool, profiled: bool) -> N
 
     names = short_names([found.dispatch for found in result.results if found.dispatch])
     has_sizes = any(found.at for found in result.results)
+    has_calls = any(found.function for found in result.results)
     has_specs = any(found.spec for found in result.results)
 
     def row(found: "Measurement") -> dict[str, str]:
         cells = {"size": found.at or "weighted mean"} if has_sizes else {}
+        if has_calls:
+            cells["function"] = f"{found.function} (1 of {found.calls})" if found.function else "all calls"
         if dispatches:
             cells["dispatch"] = f"  {found.spec}" if found.spec else names[found.dispatch or ""]
             cells["calls"] = "" if found.spec else str(found.calls)
@@ -102,7 +107,7 @@ def _print_results(result: "BenchResult", dispatches: bool, profiled: bool) -> N
 
     if rows := [row(found) for found in result.results]:
         values = (list(cells.values()) for cells in rows)
-        print_table(list(rows[0]), values, text_columns=2 if has_sizes else 1)
+        print_table(list(rows[0]), values, text_columns=1 + has_sizes + has_calls)
     print(f"\nTarget: {result.target}, on {result.device}")
 
 

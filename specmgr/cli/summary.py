@@ -19,6 +19,7 @@ from specmgr.options import Options
 from specmgr.results import (
     ADD_PIPELINE,
     DispatchResult,
+    FunctionResult,
     ModelResult,
     PipelineResult,
     Progress,
@@ -112,6 +113,9 @@ def print_summary(result: TuneResult, options: Options) -> None:
     if any(size.speedup for size in result.sizes):
         print()
         print_table(["size", "weight", "untuned", "tuned", "speedup"], map(_size, result.sizes))
+    if result.functions:
+        print()
+        print_table(["function", "calls", "untuned", "tuned", "speedup"], map(_function, result.functions))
     _print_reasons(result.dispatches)
     print()
     _print_facts(_run_facts(result, options))
@@ -261,7 +265,11 @@ def _size(size: SizeResult) -> list[str]:
     return [size.at, f"{size.weight:.0%}", duration(size.baseline_us), duration(size.tuned_us), _gain(size)]
 
 
-def _gain(result: ModelResult | SizeResult) -> str:
+def _function(one: FunctionResult) -> list[str]:
+    return [one.function, str(one.calls), duration(one.baseline_us), duration(one.tuned_us), _gain(one)]
+
+
+def _gain(result: ModelResult | SizeResult | FunctionResult) -> str:
     words = "no clear change" if result.verdict == "same" else result.verdict
     verdict = verdict_words(words, result.conclusive)
     return f"{speedup_words(result.speedup, result.interval)}, {verdict}" if result.speedup else "-"

@@ -71,6 +71,7 @@ def tune(
     function: arguments.FunctionOption = None,
     inputs: arguments.InputOption = None,
     sizes: arguments.SizesOption = None,
+    calls: arguments.CallsOption = None,
     parameters: arguments.ParametersOption = None,
     max_spill: Annotated[
         int, Option(metavar="WORDS", help="Do not time what spills this much more than the default.")
@@ -141,6 +142,7 @@ def tune(
         function=function,
         inputs=inputs or (),
         sizes=sizes or (),
+        calls=calls or (),
         parameters=parameters or (),
         compiler_flags=ctx.obj,
         trust=trust,

@@ -5,6 +5,7 @@ import os
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from specmgr.commands.release_check import require_working_release
 from specmgr.core import stats
@@ -16,13 +17,19 @@ from specmgr.core.stats import KERNEL_MARGIN, MODEL_MARGIN, Rounds
 from specmgr.generators.rules import Candidate, ExistingRules
 from specmgr.iree.flags import named_target
 from specmgr.iree.quirks.miscompiles import is_miscompiled
-from specmgr.measure.context import TuneContext, open_context, unused_file_warnings, with_imported_data
+from specmgr.measure.context import (
+    TuneContext,
+    open_context,
+    selection_of,
+    unused_file_warnings,
+    with_imported_data,
+)
 from specmgr.measure.evaluator import Evaluator
 from specmgr.measure.model_bench import ModelBench
 from specmgr.measure.protocols import Built
 from specmgr.measure.race import joined_races, not_finite_warning, race_dispatch
 from specmgr.measure.records import Race
-from specmgr.model.extract import Lowering, Selection
+from specmgr.model.extract import Lowering
 from specmgr.model.open import open_model
 from specmgr.options import ModelOptions, Options
 from specmgr.specs.build import Build, is_flags_file, read_flags
@@ -66,6 +73,8 @@ class Measurement:
     """False where the verdict is `same` only because the noise is too large to tell."""
     at: str | None = None
     """The size of `--at` that it is for. With several sizes, a whole model's rows with none are the weighted means."""
+    function: str | None = None
+    """The `--call` that it is for. With several calls, a whole model's rows with none are for all of them."""
 
 
 @dataclass(frozen=True)
@@ -106,7 +115,7 @@ def bench(
     if options.target == "auto" and not named_target(given.flags):
         targets = (named_target(build.flags) for _, build in contestants)
         options = replace(options, target=next(filter(None, targets), "auto"))
-    selection = Selection(options.function, tuple(options.inputs), not dispatches, sizes=tuple(options.sizes))
+    selection = selection_of(options, needs_one_function=not dispatches)
     with open_context(source, options, selection, compiles=dispatches, runs=True) as context:
         compiler = context.lower(context.own)
         lowering = compiler.lowering
@@ -185,12 +194,21 @@ def _bench_model(
         warnings.append(f"{race.weakness}, so a wrong result could pass; give real --input and --parameters")
     warnings += _drift_warning("the model", race.drift)
     sizes, names = [size.at for size in compiler.lowering.sizes], [None, *(name for name, _ in builds)]
-    tables = [*([] if len(sizes) == 1 else [(None, race.rounds)]), *zip(sizes, race.by_size, strict=True)]
-    return [
-        replace(_measurement(name, rounds, table[0], MODEL_MARGIN, fault.message if fault else None), at=at)
-        for at, table in tables
-        for name, rounds, fault in zip(names, table, race.faults, strict=True)
-    ]
+
+    def rows(table: Sequence[Rounds], **labels: Any) -> list[Measurement]:
+        return [
+            replace(
+                _measurement(name, rounds, table[0], MODEL_MARGIN, fault.message if fault else None), **labels
+            )
+            for name, rounds, fault in zip(names, table, race.faults, strict=True)
+        ]
+
+    found = [] if len(sizes) == 1 else rows(race.rounds)
+    for at, table in zip(sizes, race.by_size, strict=True):
+        found += rows(table, at=at)
+    for call, table in zip(compiler.lowering.requests[0], race.by_call, strict=False):
+        found += rows(table, function=call.function, calls=call.repeats)
+    return found
 
 
 def _bench_dispatches(

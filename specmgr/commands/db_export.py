@@ -21,9 +21,9 @@ from specmgr.iree.flags import codegen_flags, named_values, options_among, spell
 from specmgr.iree.quirks.miscompiles import has_known_miscompiles, is_miscompiled
 from specmgr.iree.release import COMPILER_VERSION
 from specmgr.iree.target import Chip, Target, start_compiler
-from specmgr.measure.context import TuneContext, open_context, with_imported_data
+from specmgr.measure.context import TuneContext, open_context, selection_of, with_imported_data
 from specmgr.measure.model_bench import ModelBench, bisect
-from specmgr.model.extract import Lowering, Selection
+from specmgr.model.extract import Lowering
 from specmgr.model.open import dispatch_sources, open_model
 from specmgr.options import Options
 from specmgr.specs.apply import configure
@@ -268,6 +268,7 @@ def db_export(
     function: str | None = None,
     inputs: Sequence[str] = (),
     sizes: Sequence[str] = (),
+    calls: Sequence[str] = (),
     compiler_flags: Sequence[str] = (),
     trust: bool = False,
     root: StrPath | None = None,
@@ -283,17 +284,18 @@ def db_export(
         target=target,
         output=output,
         db=db,
+        function=function,
         inputs=inputs,
+        calls=calls,
         sizes=sizes,
         compiler_flags=compiler_flags,
         root=root,
     )
     check_outputs(source, options)
     options = with_imported_data(replace(options, compiler_flags=flags), source)
-    selection = Selection(function, tuple(options.inputs), sizes=tuple(sizes))
     with (
         Store(named_store(db), read_only=True) as store,
-        open_context(source, options, selection, compiles=False, runs=False) as context,
+        open_context(source, options, selection_of(options), compiles=False, runs=False) as context,
     ):
         finder = ConfigFinder(store, context.target, context.chip, context.flags, device)
         if (lowering := context.lower(context.own).lowering).embeds_spec:

@@ -153,7 +153,7 @@ class _Subject:
         call = Call("main", (Input("f32", a.shape, a), Input("f32", b.shape, b)))
         runtime = Runtime("cpu", 0)
         runtime.provide_weights({})
-        outputs = runtime.outputs(runtime.load(self._compiler.vmfb(module)), call)
+        outputs = runtime.outputs(runtime.load(self._compiler.vmfb(module)), (call,)).values()
         for output, expected in zip(outputs, (a @ b, a + b), strict=True):
             if not np.array_equal(output.read(0, output.size_bytes, 0).view(np.float32), expected.ravel()):
                 raise SpecmgrError("its results are wrong")

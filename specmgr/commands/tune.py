@@ -17,8 +17,7 @@ from specmgr.core.files import Source, StrPath, write_atomically
 from specmgr.devices import resolve_target, target_name
 from specmgr.generators.iree.gpu.descriptors import PRETRAINED_BACKEND
 from specmgr.iree.flags import checked_flags, with_flags
-from specmgr.measure.context import TuneContext, open_context, with_imported_data
-from specmgr.model.extract import Selection
+from specmgr.measure.context import TuneContext, open_context, selection_of, with_imported_data
 from specmgr.model.importers import ImportedModel
 from specmgr.model.library_commands import library_flags, read_commands
 from specmgr.model.open import Model, open_model
@@ -87,9 +86,7 @@ def _context(source: Source, options: Options) -> Iterator[TuneContext]:
     if not options.dry_run:  # A bad store should not wait for the model to be read.
         files = source.sources if isinstance(source, ImportedModel) else [source.name]
         Store(store_path(options), sources=files).close()
-    selection = Selection(
-        options.function, tuple(options.inputs), assume_sizes=not runs, sizes=tuple(options.sizes)
-    )
+    selection = selection_of(options, assume_sizes=not runs)
     with open_context(source, options, selection, compiles=not options.dry_run, runs=runs) as context:
         if (
             options.search == "guided"

@@ -3,13 +3,21 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 if TYPE_CHECKING:  # `specmgr --help` imports this file, and should not wait for NumPy.
     from numpy.typing import NDArray
 
 ASSUMED_SIZES = (128, 32, 8, 2, 1)
 """Where nothing has to run, a dynamic size is taken to be the first of these that the model accepts."""
+
+OWN_FUNCTIONS = "__specmgr_"
+"""How the names start of the functions that a model with state is given. IREE's tools pass over such names."""
+READ = f"{OWN_FUNCTIONS}read$"
+"""With a global's name after it, this function returns a copy of that global."""
+WAIT, GET, SET, BUFFERS = (OWN_FUNCTIONS + name for name in ("wait", "get", "set", "buffers"))
+"""`WAIT` returns once the globals have been written. `GET` returns the values and handles that `SET` takes back,
+and `BUFFERS` returns the memory that calls may write."""
 
 
 @dataclass(frozen=True)
@@ -21,6 +29,8 @@ class Argument:
     used: bool = True
     storage: bool = False
     """Whether it is a bare buffer, as for an output that the caller provides."""
+    updated: bool = False
+    """Whether the function updates it in place."""
 
     @property
     def dynamic(self) -> bool:
@@ -40,6 +50,7 @@ class Input:
     storage: bool = False
     given: bool = field(default=False, compare=False)
     """Whether its data is the user's."""
+    updated: bool = field(default=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -49,18 +60,42 @@ class Call:
     function: str
     inputs: tuple[Input, ...]
     repeats: int = field(default=1, compare=False)
-    """How many times a run makes this call. Only a model from `--commands` sets it."""
+    """How many times it counts in a run of the model. It is made only once."""
+
+
+Request: TypeAlias = tuple[Call, ...]
+"""The calls of one run of a model, in order. The first starts from the model's initial state, and each of the others
+from the state that the one before it leaves."""
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Where a request leaves one of its outputs: in a call's result or updated argument, or at its end in a global."""
+
+    kind: Literal["result", "argument", "global"]
+    name: str
+    """The name of the call's function, or of the global."""
+    call: int = 0
+    """The call's place in the request."""
+    number: int = 0
+
+    def __str__(self) -> str:
+        return (
+            f"the global @{self.name}"
+            if self.kind == "global"
+            else f"{self.kind} {self.number} of @{self.name}"
+        )
 
 
 @dataclass(frozen=True)
 class Size:
-    """A call of a dynamic model at one of the sizes that it is tuned for."""
+    """A request to a dynamic model at one of the sizes that it is tuned for."""
 
     at: str
     """The shapes of its dynamic arguments, as `--at` spells them."""
     weight: float
     """Its share of the model's runs."""
-    call: Call
+    request: Request
 
 
 @dataclass(frozen=True)

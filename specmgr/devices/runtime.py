@@ -5,7 +5,7 @@ import functools
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ import numpy as np
 
 from specmgr.core import elements, numerics
 from specmgr.core.agreement import FLIPPED_INTEGERS, Sample, stride
-from specmgr.core.calls import Call, Input
+from specmgr.core.calls import BUFFERS, GET, READ, SET, WAIT, Call, Input, Request, Slot
 from specmgr.core.errors import DeviceError, one_line
 from specmgr.core.records import Backend
 from specmgr.devices import rocm
@@ -95,6 +95,48 @@ class Output:
         return None
 
 
+@dataclass
+class Model:
+    """A loaded model."""
+
+    module: Any
+    context: Any
+    reset: Run = lambda: None
+    """Puts its globals back as they were when it was loaded."""
+
+    @functools.cached_property
+    def _wait(self) -> Any:
+        """None if it has no state."""
+        return self.module.lookup_function(WAIT)
+
+    @property
+    def has_state(self) -> bool:
+        return self._wait is not None
+
+    def bind(self, name: str, arguments: Any = None) -> Callable[[], Any]:
+        """Return a function that makes a call and waits for it, as well as for what it writes to the globals."""
+        function, arguments = self.module.lookup_function(name), arguments or rt.VmVariantList(0)
+        invoke, wait, nothing = self.context.invoke, self._wait, rt.VmVariantList(0)
+
+        def run() -> Any:
+            with runtime_errors():
+                invoke(function, arguments, results := rt.VmVariantList(1))
+                if wait:
+                    invoke(wait, nothing, nothing)
+            return results
+
+        return run
+
+
+@dataclass(frozen=True)
+class BoundCall:
+    """One call of a request, with its arguments on the device."""
+
+    reset: Run
+    """Puts the model's globals and the call's arguments back as they were before it."""
+    run: Run
+
+
 def open_driver(backend: Backend) -> Any:
     """Return IREE's driver for a back end. That for HIP loads the library that hip-python does."""
     if backend == "hip":
@@ -130,31 +172,73 @@ class Runtime:
             rt.create_hal_module(self._instance, self._device),
         ]
 
-    def load(self, vmfb: bytes) -> Any:
+    def load(self, vmfb: bytes) -> Model:
         with runtime_errors():
             module = rt.VmModule.copy_buffer(self._instance, vmfb)
-            return module, rt.VmContext(self._instance, [*self._modules, module])
+            model = Model(module, rt.VmContext(self._instance, [*self._modules, module]))
+        return replace(model, reset=self._snapshot(model))
 
-    def bind(self, models: Sequence[Any], call: Call) -> list[Run]:
-        """Return, for each model, a function that calls it and waits for it.
+    def bind(self, models: Sequence[Model], request: Request) -> list[list[BoundCall]]:
+        """Return, for each call and each model, how to make that call from the state that the earlier ones leave.
 
-        They all read one copy of the inputs, since a kernel's time depends on where its inputs lie in memory.
+        The models all read one copy of the inputs, since a kernel's time depends on where its inputs lie in memory.
         """
-        arguments = self._arguments(call)
+        bound: list[list[BoundCall]] = []
+        for call in request:
+            resets = [model.reset for model in models]
+            for number, (model, before) in enumerate(zip(models, bound[-1] if bound else (), strict=False)):
+                if model.has_state:
+                    before.reset()
+                    before.run()
+                    resets[number] = self._snapshot(model)
+            arguments = self._arguments(call)
+            updated = [
+                arguments.get_as_object(n, rt.HalBufferView)
+                for n, one in enumerate(call.inputs)
+                if one.updated
+            ]
+            restore = self._saved([(view.get_buffer(), view.byte_length) for view in updated])
+            runs = (model.bind(call.function, arguments) for model in models)
+            bound.append(
+                [BoundCall(_both(reset, restore), run) for reset, run in zip(resets, runs, strict=True)]
+            )
+        return bound
 
-        def run(context: Any, function: Any) -> None:
-            with runtime_errors():
-                context.invoke(function, arguments, rt.VmVariantList(1))
+    def outputs(self, model: Model, request: Request) -> dict[Slot, Output]:
+        """Run a request from the model's initial state."""
+        found = {}
+        model.reset()
+        for place, call in enumerate(request):
+            results = model.bind(call.function, arguments := self._arguments(call))()
+            for number in range(len(results)):
+                found[Slot("result", call.function, place, number)] = self._output(results, number)
+            for number in (number for number, given in enumerate(call.inputs) if given.updated):
+                found[Slot("argument", call.function, place, number)] = self._output(arguments, number)
+        for name in (name for name in model.module.function_names if name.startswith(READ)):
+            found[Slot("global", name.removeprefix(READ))] = self._output(model.bind(name)(), 0)
+        return found
 
-        functions = [(context, module.lookup_function(call.function)) for module, context in models]
-        return [functools.partial(run, context, function) for context, function in functions]
+    def _snapshot(self, model: Model) -> Run:
+        """Return a function that puts a model's globals back as they are now."""
+        if not model.has_state:
+            return lambda: None
+        values, memory = model.bind(GET)(), model.bind(BUFFERS)()
+        # A global that has not been stored to yet may have no buffer.
+        handles = (memory.get_variant(index) for index in range(len(memory)))
+        buffers = filter(None, (one.deref(rt.HalBuffer, optional=True) for one in handles if one))
+        return _both(
+            self._saved([(buffer, buffer.byte_length()) for buffer in buffers]), model.bind(SET, values)
+        )
 
-    def outputs(self, model: Any, call: Call) -> list[Output]:
-        module, context = model
-        results = rt.VmVariantList(1)
+    def _saved(self, buffers: Sequence[tuple[Any, int]]) -> Run:
+        """Copy buffers of the given sizes, and return a function that writes the copies back."""
+        allocate = functools.partial(
+            self._device.allocator.allocate_buffer, rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT
+        )
         with runtime_errors():
-            context.invoke(module.lookup_function(call.function), self._arguments(call), results)
-            return [self._output(results.get_variant(index)) for index in range(len(results))]
+            pairs = [(buffer, allocate(size), size) for buffer, size in buffers if size]
+        self._copy([(buffer, copy, 0, 0, size) for buffer, copy, size in pairs])
+        return functools.partial(self._copy, [(copy, buffer, 0, 0, size) for buffer, copy, size in pairs])
 
     def _arguments(self, call: Call) -> Any:
         arguments = rt.VmVariantList(len(call.inputs))
@@ -180,13 +264,15 @@ class Runtime:
             if raw.size < size:
                 buffer = allocator.allocate_buffer(memory, usage, size)
                 starts = range(0, size, raw.size)
-                self._copy(pattern, buffer, [(0, start, min(raw.size, size - start)) for start in starts])
+                self._copy([(pattern, buffer, 0, start, min(raw.size, size - start)) for start in starts])
             if given.storage:
                 return buffer
             kind = getattr(rt.HalElementType, _HAL_FLOATS.get(given.element, integer))
             return rt.HalBufferView(buffer, list(shape), kind)
 
-    def _output(self, result: Any) -> Output:
+    def _output(self, values: Any, index: int) -> Output:
+        with runtime_errors():
+            result = values.get_variant(index)
         if not isinstance(result, rt.VmRef):
             return Output("f64", 8, lambda *_: np.array([result or 0], np.float64).view(np.uint8))
         view = result.deref(rt.HalBufferView, optional=True)
@@ -195,8 +281,7 @@ class Runtime:
 
         def read(offset: int, size: int, slot: int) -> Bytes:
             staging, mapped = self._slots[slot]
-            with runtime_errors():
-                self._copy(view.get_buffer(), staging, [(offset, 0, size)])
+            self._copy([(view.get_buffer(), staging, offset, 0, size)])
             return np.asarray(mapped[:size])
 
         return Output(next(floats, f"i{kind & 0xFF}"), 0 if view is None else view.byte_length, read)
@@ -207,11 +292,23 @@ class Runtime:
         buffer = self._device.allocator.allocate_buffer(visible, usage, PIECE_BYTES)
         return buffer, buffer.map().asarray([PIECE_BYTES], np.dtype(np.uint8))
 
-    def _copy(self, source: Any, target: Any, ranges: Sequence[tuple[int, int, int]]) -> None:
-        commands = rt.HalCommandBuffer(self._device)
-        for source_offset, target_offset, size in ranges:
-            commands.copy(source, target, source_offset, target_offset, size)
-        commands.end()
-        done = self._device.create_semaphore(0)
-        self._device.queue_execute(commands, [], [(done, 1)])
-        done.wait(1)
+    def _copy(self, ranges: Sequence[tuple[Any, Any, int, int, int]]) -> None:
+        """Each range has a source and a target, an offset into each, and a size."""
+        if not ranges:
+            return
+        with runtime_errors():
+            commands = rt.HalCommandBuffer(self._device)
+            for one in ranges:
+                commands.copy(*one)
+            commands.end()
+            done = self._device.create_semaphore(0)
+            self._device.queue_execute(commands, [], [(done, 1)])
+            done.wait(1)
+
+
+def _both(first: Run, second: Run) -> Run:
+    def run() -> None:
+        first()
+        second()
+
+    return run

@@ -189,8 +189,7 @@ def check_basis(lowering: Lowering, files: ParameterKeys) -> CheckBasis:
         found = wanted & {(scope, key) for key in keys}
         counts[path] += len(found)
         wanted -= found
-    calls = lowering.calls[:1] if lowering.sizes else lowering.calls
-    given = [value.given for call in calls for value in call.inputs if not value.storage]
+    given = [value.given for call in lowering.requests[0] for value in call.inputs if not value.storage]
     return CheckBasis(dict(counts), len(wanted), sum(given), len(given) - sum(given))
 
 
@@ -209,13 +208,26 @@ def unused_file_warnings(lowering: Lowering, files: ParameterKeys) -> Iterator[s
 _AnyOptions = TypeVar("_AnyOptions", bound=ModelOptions)
 
 
+def selection_of(
+    options: ModelOptions, *, needs_one_function: bool = False, assume_sizes: bool = False
+) -> Selection:
+    return Selection(
+        function=options.function,
+        inputs=tuple(options.inputs),
+        sizes=tuple(options.sizes),
+        calls=tuple(options.calls),
+        needs_one_function=needs_one_function,
+        assume_sizes=assume_sizes,
+    )
+
+
 def with_imported_data(options: _AnyOptions, model: Source) -> _AnyOptions:
-    """Add an imported model's weights and example inputs. The user's own come first."""
+    """Add an imported model's weights. The user's own come first."""
     if not isinstance(model, ImportedModel):
         return options
     if model.archive and not _has_every_weight(options.parameters, model.archive):
         options = replace(options, parameters=[*options.parameters, f"{SCOPE}={model.archive}"])
-    return options if options.inputs else replace(options, inputs=model.inputs)
+    return options
 
 
 def _has_every_weight(parameters: Sequence[str], archive: Path) -> bool:

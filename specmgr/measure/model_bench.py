@@ -90,9 +90,14 @@ class ModelBench:
             def spread(table: Sequence[Rounds], modules: list[bytes] = modules) -> list[Rounds]:
                 return [table[modules.index(m.vmfb)] if m.vmfb in modules else () for m in models if table]
 
-            by_size = list(map(spread, race.by_size)) if lowering.sizes else []
             return replace(
-                race, faults=tuple(map(fault_of, models)), rounds=spread(race.rounds), by_size=by_size
+                race,
+                faults=tuple(map(fault_of, models)),
+                rounds=spread(race.rounds),
+                by_size=list(map(spread, race.by_size)) if lowering.sizes else [],
+                by_call=list(map(spread, race.by_call))
+                if lowering.has_named_calls and len(race.by_call) > 1
+                else [],
             )
         return ModelRace(tuple(map(fault_of, models)))
 
@@ -106,11 +111,12 @@ class ModelBench:
         return compiler.build(build.spec.read().decode() if build.spec else None, expected, finish, limit_s)
 
     def _job(self, lowering: Lowering, timed: bool, time_s: float, checked: bool) -> ModelJob:
-        repeats = [call.repeats for call in lowering.calls]
+        has_repeats = any(call.repeats > 1 for request in lowering.requests for call in request)
+        one_weight = (1.0,) if has_repeats or lowering.has_named_calls else ()
         return ModelJob(
             modules=(),
-            calls=lowering.calls,
-            other_calls=lowering.other_calls,
+            requests=lowering.requests,
+            other_requests=lowering.other_requests,
             parameters=lowering.parameters,
             parameter_files=tuple(self._context.parameter_keys),
             tolerance=(2 if checked else 1) * numerics.tolerance(lowering.dispatches),
@@ -119,9 +125,7 @@ class ModelBench:
             roundoff=agreement.roundoff(lowering.dispatches),
             timed=timed,
             time_s=time_s,
-            weights=tuple(
-                [size.weight for size in lowering.sizes] or (repeats if max(repeats, default=1) > 1 else ())
-            ),
+            weights=tuple(size.weight for size in lowering.sizes) or one_weight,
         )
 
     def _run(self, job: ModelJob, modules: Sequence[bytes]) -> ModelRace:

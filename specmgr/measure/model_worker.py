@@ -7,22 +7,22 @@ import math
 import operator
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
 
 from specmgr.bench import Timing, interleave
 from specmgr.core import stats
-from specmgr.core.calls import Call
+from specmgr.core.calls import Request, Slot
 from specmgr.core.errors import DeviceError, WorkerError
 from specmgr.core.records import Backend
 from specmgr.core.stats import FEWEST_ROUNDS, Rounds
 from specmgr.core.worker import Worker
-from specmgr.measure.records import Failure, ModelJob, ModelRace, Weakness
+from specmgr.measure.records import Failure, ModelJob, ModelRace, Weakness, telling
 from specmgr.results import REFERENCE_WORDS
 
 if TYPE_CHECKING:  # IREE's runtime takes a second to import, and only the worker needs it.
-    from specmgr.devices.runtime import Output
+    from specmgr.devices.runtime import Model, Output
 
 _Value = TypeVar("_Value")
 
@@ -47,7 +47,7 @@ class ModelWorker:
         from specmgr.devices.runtime import Runtime
 
         self._runtime = Runtime(backend, ordinal)
-        self._models: list[object] = []
+        self._models: list[Model] = []
         self._baseline: ModelJob | None = None
 
     def load_baseline(self, job: ModelJob) -> str | None:
@@ -60,11 +60,13 @@ class ModelWorker:
             self._baseline_s = time.monotonic() - started
             self._baseline = alone
         self._job = job
-        differences = (self._against_reference(call, outputs) for call, outputs in self._expected.items())
+        differences = (
+            self._against_reference(request, outputs) for request, outputs in self._expected.items()
+        )
         return next(filter(None, differences), None)
 
     def weakness(self) -> Weakness | None:
-        outputs = [output for call in self._calls for output in self._expected[call]]
+        outputs = [output for request in self._requests for output in telling(self._expected[request])]
         if not any(output.size_bytes for output in outputs):
             return Weakness.NO_OUTPUTS
         return None if all(output.sample().is_finite for output in outputs) else Weakness.NOT_FINITE
@@ -77,70 +79,82 @@ class ModelWorker:
         from specmgr.devices.model_data import weight_indexes
 
         runtime = self._runtime
-        self._calls, self._weights, runtime.tameness = job.calls, job.weights, job.tameness
+        self._requests, self._weights, runtime.tameness = job.requests, job.weights, job.tameness
         runtime.provide_weights(weight_indexes(job.parameters, job.parameter_files, job.tameness))
         self._models = [runtime.load(job.modules[0])]
-        self._expected = {call: runtime.outputs(self._models[0], call) for call in job.calls}
-        for call in job.other_calls:
+        self._expected = {request: runtime.outputs(self._models[0], request) for request in job.requests}
+        for request in job.other_requests:
             with contextlib.suppress(DeviceError):  # The model need not take these sizes.
-                self._expected[call] = runtime.outputs(self._models[0], call)
+                self._expected[request] = runtime.outputs(self._models[0], request)
 
     def add(self, module: bytes) -> str | None:
         """Load a contestant, and say how its outputs differ from the reference's or the baseline's, if they do."""
         self._models.append(self._runtime.load(module))
         tolerance = min(self._job.tolerance * _ERROR_GROWTH, max(self._job.tolerance, _MOST_TOLERANCE))
-        for call, expected in self._expected.items():
-            outputs = self._runtime.outputs(self._models[-1], call)
-            if difference := self._against_reference(call, outputs):
+        for request, expected in self._expected.items():
+            outputs = self._runtime.outputs(self._models[-1], request)
+            if difference := self._against_reference(request, outputs):
                 return difference
-            for number, (output, wanted) in enumerate(zip(outputs, expected, strict=True)):
-                if difference := output.mismatch(wanted, tolerance):
-                    return f"in result {number} of @{call.function}, {difference}"
+            for slot in _in_both(outputs, expected):
+                if difference := outputs[slot].mismatch(expected[slot], tolerance):
+                    return f"in {slot}, {difference}"
         return None
 
-    def _against_reference(self, call: Call, outputs: Sequence["Output"]) -> str | None:
+    def _against_reference(self, request: Request, outputs: Mapping[Slot, "Output"]) -> str | None:
         reference = self._job.expected
-        if reference is None or (expected := reference.by_call.get(call)) is None:
+        if reference is None or (expected := reference.by_request.get(request)) is None:
             return None
         whose = f"from those of {REFERENCE_WORDS[reference.reference]}"
-        if len(outputs) != len(expected):
-            return f"{whose}: @{call.function} has {len(outputs)} results, not {len(expected)}"
-        for number, (output, wanted) in enumerate(zip(outputs, expected, strict=True)):
-            if difference := wanted.mismatch(output.sample(), self._job.roundoff):
-                return f"{whose} in result {number} of @{call.function}: {difference}"
+        if odd := next((slot for slot in outputs.keys() ^ expected.keys() if slot.kind == "result"), None):
+            found, wanted = (
+                sum(slot.kind == "result" and slot.call == odd.call for slot in own)
+                for own in (outputs, expected)
+            )
+            return f"{whose}: @{odd.name} has {found} results, not {wanted}"
+        for slot in _in_both(outputs, expected):
+            if difference := expected[slot].mismatch(outputs[slot].sample(), self._job.roundoff):
+                return f"{whose} in {slot}: {difference}"
         return None
 
     def race(self, timing: Timing, time_s: float) -> ModelRace:
-        """Time the models in turns by the host's clock, as their user would. Each size has turns of its own."""
+        """Time the models in turns by the host's clock, as their user would.
+
+        With weights, each call at each size has turns of its own. Without them, a sample is all of the calls.
+        """
         deadline = time.monotonic() + max(time_s, _SHORTEST_RACE_S)
-        groups = [[call] for call in self._calls] if self._weights else [list(self._calls)]
-        bound = {call: self._runtime.bind(self._models, call) for call in self._calls}
+        bound = [call for request in self._requests for call in self._runtime.bind(self._models, request)]
+        groups = [[call] for call in bound] if self._weights else [bound]
         models = len(self._models)
-        runs = [[bound[call][index] for call in calls] for calls in groups for index in range(models)]
+        runs = [[call[index] for call in calls] for calls in groups for index in range(models)]
+        resets_us = [0.0] * len(runs)
 
         def turn(index: int, count: int) -> list[float]:
             self._runtime.prepare_to_time()
-            samples = []
+            samples, began = [], time.perf_counter_ns()
             for _ in range(count):
+                for call in reversed(runs[index]):  # The first call's state is the one to start from.
+                    call.reset()
                 started = time.perf_counter_ns()
-                for run in runs[index]:
-                    run()
+                for call in runs[index]:
+                    call.run()
                 samples.append((time.perf_counter_ns() - started) / 1000)
+            resets_us[index] = ((time.perf_counter_ns() - began) / 1000 - sum(samples)) / count
             return samples
 
-        def by_size(values: Sequence[_Value]) -> list[Sequence[_Value]]:
+        def by_group(values: Sequence[_Value]) -> list[Sequence[_Value]]:
             return [values[start : start + models] for start in range(0, len(values), models)]
 
         # A slow model needs no warm-up beyond the run in which its outputs were compared.
         samples = interleave([functools.partial(turn, index, 1) for index in range(len(runs))], 1)
-        own_us = [own[0][0] for own in samples]
+        own_us = [own[0][0] + reset_us for own, reset_us in zip(samples, resets_us, strict=True)]
         if max(own_us) < max(timing.warmup_ms * 1000, _SLOW_RUN_US):
-            warmups = [math.ceil(timing.warmup_ms * 1000 / max(size)) or 1 for size in by_size(own_us)]
+            warmups = [math.ceil(timing.warmup_ms * 1000 / max(group)) or 1 for group in by_group(own_us)]
             own_us = [statistics.median(turn(index, warmups[index // models])) for index in range(len(runs))]
+            own_us = list(map(operator.add, own_us, resets_us))
             samples = [[] for _ in runs]
-        counts = [count for size in by_size(own_us) for count in _calls_in_a_turn(size)]
+        counts = [count for group in by_group(own_us) for count in _calls_in_a_turn(group)]
         turns = [functools.partial(turn, index, count) for index, count in enumerate(counts)]
-        turn_us = sum(map(max, by_size(list(map(operator.mul, counts, own_us)))))
+        turn_us = sum(map(max, by_group(list(map(operator.mul, counts, own_us)))))
         usual = stats.round_count(
             RACE_TIME_FACTOR * timing.rep_ms * 1000, turn_us, FEWEST_ROUNDS, _MOST_ROUNDS
         )
@@ -150,15 +164,28 @@ class ModelWorker:
             fit = (deadline - time.monotonic()) * 1e6 / (models * turn_us)
             rounds = int(max(min(next(races) * usual - len(samples[0]), fit), 0 if samples[0] else 1))
             samples[:] = [[*old, *new] for old, new in zip(samples, interleave(turns, rounds), strict=True)]
-            return any(stats.is_model_race_open(list(map(stats.medians, size))) for size in by_size(samples))
+            return any(
+                stats.is_model_race_open(list(map(stats.medians, group))) for group in by_group(samples)
+            )
 
         stats.race_until_settled(race_again)
-        totals = _weighted(by_size(samples), self._weights) if len(groups) > 1 else samples
-        quarter = len(totals[0]) // 4
-        first, last = (stats.medians(part[:quarter]) for part in (totals[0], totals[0][::-1]))
-        return ModelRace(
-            (), totals, stats.drift(first, last), by_size=by_size(samples) if self._weights else ()
-        )
+        race = self._summed(by_group(samples)) if self._weights else ModelRace((), samples)
+        quarter = len(race.rounds[0]) // 4
+        first, last = (stats.medians(part[:quarter]) for part in (race.rounds[0], race.rounds[0][::-1]))
+        return replace(race, drift=stats.drift(first, last))
+
+    def _summed(self, tables: Sequence[Sequence[Rounds]]) -> ModelRace:
+        """Add up the models' rounds in each call of each request."""
+        repeats = [call.repeats for call in self._requests[0]]
+        starts = range(0, len(tables), len(repeats))
+        by_size = [_weighted(tables[start : start + len(repeats)], repeats) for start in starts]
+        by_call = [_weighted(tables[call :: len(repeats)], self._weights) for call in range(len(repeats))]
+        return ModelRace((), _weighted(by_size, self._weights), by_size=by_size, by_call=by_call)
+
+
+def _in_both(outputs: Mapping[Slot, object], others: Mapping[Slot, object]) -> list[Slot]:
+    """IREE drops a global that nothing reads, and a framework may have its own idea of what is state."""
+    return [slot for slot in outputs if slot in others]
 
 
 def _calls_in_a_turn(times_us: Sequence[float]) -> list[int]:
@@ -168,14 +195,16 @@ def _calls_in_a_turn(times_us: Sequence[float]) -> list[int]:
     return [max(least, min(int(slowest_us / own_us), _CALLS_TO_WARM_UP)) for own_us in times_us]
 
 
-def _weighted(by_size: Sequence[Sequence[Rounds]], weights: Sequence[float]) -> list[list[list[float]]]:
-    """Return each model's rounds, each with one sample: the weighted mean of its medians at the sizes."""
+def _weighted(tables: Sequence[Sequence[Rounds]], weights: Sequence[float]) -> Sequence[Rounds]:
+    """Return each model's rounds, each with one sample: the weighted sum of its medians in the tables."""
+    if list(weights) == [1]:
+        return tables[0]
     return [
         [
             [sum(map(operator.mul, weights, times_us))]
-            for times_us in zip(*map(stats.medians, sizes), strict=True)
+            for times_us in zip(*map(stats.medians, own), strict=True)
         ]
-        for sizes in zip(*by_size, strict=True)
+        for own in zip(*tables, strict=True)
     ]
 
 

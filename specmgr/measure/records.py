@@ -5,15 +5,17 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from statistics import median
-from typing import Any
+from typing import Any, TypeVar
 
 from specmgr.bench import Timing
 from specmgr.core import stats
 from specmgr.core.agreement import ExpectedOutput
-from specmgr.core.calls import Call, Parameter
+from specmgr.core.calls import Parameter, Request, Slot
 from specmgr.core.records import Backend, Config, Status, Trial
 from specmgr.core.stats import Rounds
 from specmgr.results import ReferenceName
+
+_Output = TypeVar("_Output")
 
 
 @dataclass(frozen=True)
@@ -90,8 +92,13 @@ class ModelOutputs:
     """The outputs of a whole model, from a reference that does not depend on the build."""
 
     reference: ReferenceName
-    by_call: Mapping[Call, Sequence[ExpectedOutput]]
+    by_request: Mapping[Request, Mapping[Slot, ExpectedOutput]]
     tameness: int
+
+
+def telling(outputs: Mapping[Slot, _Output]) -> list[_Output]:
+    """Return the outputs that have to be able to show a fault: the results, or else the state that is left."""
+    return [output for slot, output in outputs.items() if slot.kind == "result"] or list(outputs.values())
 
 
 class Weakness(enum.StrEnum):
@@ -108,8 +115,8 @@ class ModelJob:
 
     modules: tuple[bytes, ...] = field(repr=False)
     """The baseline's vmfb, and then each contestant's."""
-    calls: tuple[Call, ...]
-    other_calls: tuple[Call, ...]
+    requests: tuple[Request, ...]
+    other_requests: tuple[Request, ...]
     parameters: tuple[Parameter, ...]
     parameter_files: tuple[tuple[str, str], ...]
     tolerance: float
@@ -118,7 +125,7 @@ class ModelJob:
     time_s: float = math.inf
     """How long all of it may take. The race is cut short to fit, down to one round."""
     weights: tuple[float, ...] = ()
-    """With these, a run is the weighted sum of the calls: the shares of a function's sizes, or repeats."""
+    """Each request's share of the runs. With these, each call is timed by itself, and counts by its repeats."""
     tameness: int = 0
     expected: ModelOutputs | None = field(default=None, compare=False, repr=False)
     """What each module has to agree with, besides the first."""
@@ -138,11 +145,14 @@ class ModelRace:
     """Of the first one's outputs."""
     by_size: Sequence[Sequence[Rounds]] = ()
     """For a job with weights, each one's rounds at each size."""
+    by_call: Sequence[Sequence[Rounds]] = ()
+    """The same for one call of each of a request's functions, as a mean over the sizes."""
     crash: Failure | None = None
     """What ended the timing, after each had run once. Any of them may be to blame."""
 
-    def at_size(self, size: int) -> "ModelRace":
-        return replace(self, rounds=self.by_size[size], by_size=())
+    def part(self, rounds: Sequence[Rounds]) -> "ModelRace":
+        """Return the race at one size, or of one call."""
+        return replace(self, rounds=rounds, by_size=(), by_call=())
 
     def compare(self, index: int, to: int = 0) -> stats.Comparison:
         before, after = (stats.medians(self.rounds[own]) for own in (to, index))

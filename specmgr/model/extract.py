@@ -8,30 +8,25 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from specmgr.core.calls import ASSUMED_SIZES, Argument, Call, Parameter, Size
+from specmgr.core.calls import ASSUMED_SIZES, Argument, Call, Parameter, Request, Size
 from specmgr.core.errors import CompileError, InputError, LoweringError
 from specmgr.core.files import Source, write_atomically
 from specmgr.core.records import Dispatch, Flags
 from specmgr.iree.compiler import Compiler
 from specmgr.iree.configs import has_config
-from specmgr.iree.ir import executables, host_code
+from specmgr.iree.ir import executables, host_code, state
 from specmgr.iree.ir.host_code import CallSite, HostInterpreter
 from specmgr.iree.ir.mlir import serialized
 from specmgr.iree.ir.origins import read_origins
 from specmgr.iree.probes import probe_model
 from specmgr.iree.release import EMBEDDED_SPEC
 from specmgr.iree.target import Chip
-from specmgr.model.inputs import (
-    GivenInput,
-    bind_inputs,
-    bind_sizes,
-    label,
-    missing_inputs,
-    read_inputs,
-)
+from specmgr.model.importers import ImportedModel
+from specmgr.model.inputs import missing_inputs, read_inputs
 from specmgr.model.kernels import Sites, read_kernels
 from specmgr.model.open import as_model, is_dump, parse_model
 from specmgr.model.other_sizes import OtherSizes
+from specmgr.model.requests import OpenCall, bind_request, bind_sizes, label, open_call, read_calls
 
 
 @dataclass(frozen=True)
@@ -43,6 +38,7 @@ class Selection:
     needs_one_function: bool = False
     assume_sizes: bool = False
     sizes: tuple[str, ...] = ()
+    calls: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -54,8 +50,9 @@ class Lowering:
     path: Path
     """The whole model, at the phase `executable-sources`."""
     dispatches: tuple[Dispatch, ...]
-    calls: tuple[Call, ...]
-    other_calls: tuple[Call, ...]
+    requests: tuple[Request, ...]
+    """One for each of the `sizes`, or only one."""
+    other_requests: tuple[Request, ...]
     """The same calls at other dynamic sizes."""
     parameters: tuple[Parameter, ...]
     embeds_spec: bool
@@ -65,9 +62,11 @@ class Lowering:
     assertions: int = 0
     """How many assertions a run checks. IREE moves no work across one, so each can end a submission."""
     sizes: tuple[Size, ...] = ()
-    """The sizes of `--at`. If there are any, a run of the model is one of the `calls`, and not all of them."""
+    """The sizes of `--at`."""
     real_calls: Mapping[str, int] = field(default_factory=dict)
     """How often each dispatch is really launched, if calls have repeats. Those count as weights, and are not run."""
+    has_named_calls: bool = False
+    """Whether `--call` chose the calls, each of which then gets a time of its own."""
 
 
 def lower_model(
@@ -81,15 +80,24 @@ def lower_model(
             module = as_model(compiler, module, source.name, chip)
         declared = host_code.declared_tensors(module)
         compiler.run(module, stop="abi")
-        parameters = host_code.parameters(module)
+        parameters, updated = host_code.parameters(module), state.updated_arguments(module)
+        defined = state.defined_globals(module)
         compiler.run(module, "abi", "flow")
         origins = read_origins(module)
+        state.add_readers(compiler, module, defined)
         compiler.run(module, "flow", "executable-sources")
     except CompileError as error:
         message = f"{error}\nIREE cannot compile this model, so there is nothing to tune."
         raise LoweringError(message) from error
 
-    runs = _Runs(module, selection, declared)
+    signatures = {
+        name: [
+            replace(argument, updated=(name, position) in updated and not argument.storage)
+            for position, argument in enumerate(host_code.signature(module, name, declared))
+        ]
+        for name in host_code.entry_points(module)
+    }
+    runs = _Runs(module, selection, signatures, _open_calls(source, selection, signatures))
     code, by_export = executables.cut_out_each(module), _by_export(runs.by_size)
     executable = {site.export: site.executable for size in runs.by_size for site in size.sites}
     dispatches = tuple(
@@ -100,20 +108,22 @@ def lower_model(
     if is_late_dump:  # A kernel's rule would be for a function that its model never has when specs run.
         reason = "it was dumped after specs run; give the model, or a dump of its sources"
         dispatches = tuple(replace(dispatch, graph=reason) for dispatch in dispatches)
+    state.add_snapshot_functions(compiler, module)
     write_atomically(path, serialized(module))
     return Lowering(
         flags=flags,
         path=path,
         dispatches=dispatches,
-        calls=tuple(runs.calls),
-        other_calls=tuple(runs.other_calls),
+        requests=tuple(runs.requests),
+        other_requests=tuple(runs.other_requests),
         parameters=parameters,
         embeds_spec=EMBEDDED_SPEC in module.attributes,
         warnings=tuple(runs.warnings),
         extra_submissions=runs.extra_submissions,
         assertions=runs.assertions,
         sizes=tuple(runs.sizes),
-        real_calls=runs.real_calls if any(call.repeats > 1 for call in runs.calls) else Counter(),
+        real_calls=runs.real_calls if any(call.repeats > 1 for call in runs.requests[0]) else Counter(),
+        has_named_calls=bool(selection.calls),
     )
 
 
@@ -124,84 +134,120 @@ def make_probes(compiler: Compiler, chip: Chip, matmul_types: Collection[str]) -
     return {name: replace(d, work=work[name]) for name, d in zip(work, probes.dispatches, strict=True)}
 
 
+def _open_calls(
+    source: Source, selection: Selection, signatures: Mapping[str, Sequence[Argument]]
+) -> list[OpenCall]:
+    """Return the calls of a request. An imported function that is given no input takes its examples."""
+    if selection.calls:
+        texts = read_calls(selection.calls)
+        names = [host_code.select_functions(list(signatures), text.function, True)[0] for text in texts]
+        calls = [open_call(text, name, signatures[name]) for text, name in zip(texts, names, strict=True)]
+    else:
+        needs_one = selection.needs_one_function or bool(selection.inputs or selection.sizes)
+        names = host_code.select_functions(list(signatures), selection.function, needs_one)
+        calls = [OpenCall(name, signatures[name], read_inputs(selection.inputs)) for name in names]
+    if not isinstance(source, ImportedModel):
+        return calls
+    return [call if call.given else replace(call, given=read_inputs(source.inputs)) for call in calls]
+
+
 class _Runs:
-    """Interprets a model's entry points at the selected sizes and at some others, to find each launch."""
+    """Interprets a model's requests at the selected sizes and at some others, to find each launch."""
 
     def __init__(
-        self, module: Any, selection: Selection, declared: Mapping[tuple[str, int], Argument]
+        self,
+        module: Any,
+        selection: Selection,
+        signatures: Mapping[str, Sequence[Argument]],
+        calls: Sequence[OpenCall],
     ) -> None:
-        self.calls: list[Call] = []
-        self.other_calls: list[Call] = []
+        self.requests: list[Request] = []
+        self.other_requests: list[Request] = []
         self.sizes: list[Size] = []
         self.warnings: list[str] = []
         self.real_calls = Counter[str]()
         self.extra_submissions = self.assertions = 0
-        self._module, self._selection, self._given = module, selection, read_inputs(selection.inputs)
+        self._selection, self._calls = selection, calls
+        self._interpreted = functools.cache(lambda call, scalars: HostInterpreter(module).call(call))
         self._tuned: list[Sites] = []
         self._others: list[Sites] = []
-        needs_one = selection.needs_one_function or bool(selection.inputs or selection.sizes)
-        chosen = host_code.select_functions(module, selection.function, needs_one)
+        self._follow()
         idle = host_code.initializer_sites(module)
-        for function in host_code.entry_points(module):
-            arguments = host_code.signature(module, function, declared)
-            if function in chosen:
-                self._follow(function, arguments)
-            else:
-                idle += self._run(_assume_sizes(module, function, arguments, ())).sites
-        if not self.sizes:  # Then one run of the model calls each of the chosen functions.
-            at = next((own.at for own in self._tuned if own.at), "")
-            self._tuned = [Sites(at, [site for own in self._tuned for site in own.sites], 1.0)]
+        for name in (name for name in signatures if all(name != call.function for call in calls)):
+            idle += self._sites(self._assume_sizes([OpenCall(name, signatures[name])]))
         first, *rest = self._tuned
         first = replace(first, sites=[*first.sites, *(replace(site, calls=0) for site in idle)])
         self.by_size = [first, *rest, *self._others]
 
     def _run(self, call: Call) -> HostInterpreter:
-        return HostInterpreter(self._module).call(call)
+        """Calls count as equal whatever their values are, but a scalar's may decide what is launched."""
+        return self._interpreted(call, tuple(str(one.data) for one in call.inputs if one.shape is None))
 
-    def _follow(self, function: str, arguments: Sequence[Argument]) -> None:
-        given, selection = self._given, self._selection
-        missing = None if selection.sizes else missing_inputs(function, arguments, len(given))
+    def _allows(self, request: Request) -> bool:
+        return all(self._run(call).consistent for call in request)
+
+    def _sites(self, request: Request) -> list[CallSite]:
+        return [
+            replace(site, calls=site.calls * call.repeats)
+            for call in request
+            for site in self._run(call).sites
+        ]
+
+    def _label(self, request: Request) -> str:
+        return label(request, self._calls, only_open=False)
+
+    def _assume_sizes(self, calls: Sequence[OpenCall]) -> Request:
+        def assumed(call: OpenCall) -> Call:
+            choices = [bind_request([call], size) for size in ASSUMED_SIZES]
+            return next(filter(self._allows, choices), choices[0])[0]
+
+        return tuple(map(assumed, calls))
+
+    def _follow(self) -> None:
+        calls, selection = self._calls, self._selection
+        needs = (
+            missing_inputs(one.function, one.arguments, one.given, bool(selection.calls)) for one in calls
+        )
+        missing = [] if selection.sizes else list(filter(None, needs))
         if selection.sizes:
-            sizes = self.sizes = bind_sizes(function, arguments, given, selection.sizes)
+            sizes = self.sizes = bind_sizes(calls, selection.sizes)
         elif missing and selection.assume_sizes:
-            sizes = [Size("", 1.0, _assume_sizes(self._module, function, arguments, given))]
-            self.warnings.append(f"{missing}. For now they are assumed.")
+            sizes = [Size("", 1.0, self._assume_sizes(calls))]
+            self.warnings += (f"{problem}. For now they are assumed." for problem in missing)
+        elif missing:
+            raise InputError(missing[0])
         else:
-            call = bind_inputs(function, arguments, given)
-            sizes = [Size(label(call, arguments), 1.0, call)]
+            request = bind_request(calls)
+            sizes = [Size(self._label(request), 1.0, request)]
         for size in sizes:
-            run = self._run(size.call)
-            if not run.consistent and not missing:
-                option = f"--at {size.at}" if selection.sizes else "--input"
-                assumption = f"@{function} assumes a range or a divisor of its sizes"
-                raise InputError(f"{assumption} that {option} does not meet")
-            self.calls.append(replace(size.call, repeats=run.repeats))
-            self._tuned.append(Sites(size.at, run.sites, size.weight))
-        self.extra_submissions += max(run.submissions - 1, 0)
-        self.assertions += run.assertions
-        self.real_calls.update(site.export for site in run.sites)
-        self._follow_others([size.call for size in sizes], arguments, with_extremes=not missing)
+            runs = list(map(self._run, size.request))
+            for call in (
+                call for call, run in zip(size.request, runs, strict=True) if not (run.consistent or missing)
+            ):
+                option = f"--at {size.at}" if selection.sizes else "--call" if selection.calls else "--input"
+                raise InputError(
+                    f"@{call.function} assumes a range or a divisor of its sizes that {option} does not meet"
+                )
+            pairs = zip(size.request, runs, strict=True)
+            self.requests.append(
+                tuple(replace(call, repeats=call.repeats * run.repeats) for call, run in pairs)
+            )
+            self._tuned.append(Sites(size.at, self._sites(size.request), size.weight))
+        self.extra_submissions = sum(max(run.submissions - 1, 0) for run in runs)
+        self.assertions = sum(run.assertions for run in runs)
+        self.real_calls.update(site.export for run in runs for site in run.sites)
+        self._follow_others([size.request for size in sizes], with_extremes=not missing)
 
-    def _follow_others(
-        self, tuned: Sequence[Call], arguments: Sequence[Argument], with_extremes: bool
-    ) -> None:
+    def _follow_others(self, tuned: Sequence[Request], with_extremes: bool) -> None:
         """Find the launches at sizes that are not tuned, at which winners are checked and timed."""
-        run = functools.cache(self._run)
-        sizes = OtherSizes(arguments, lambda call: run(call).consistent)
-        for call in tuned:
-            others = [other for other in sizes.near(call) if other not in self.calls]
-            if new := next((other for other in others if other not in self.other_calls), None):
-                self.other_calls.append(new)
-            self._others += (Sites(label(other, arguments), run(other).sites) for other in others)
+        sizes = OtherSizes([call.arguments for call in self._calls], self._allows)
+        for request in tuned:
+            others = [other for other in sizes.near(request) if other not in self.requests]
+            if new := next((other for other in others if other not in self.other_requests), None):
+                self.other_requests.append(new)
+            self._others += (Sites(self._label(other), self._sites(other)) for other in others)
         for other in sizes.extremes(tuned) if with_extremes else ():
-            self._others.append(Sites(label(other, arguments), run(other).sites, extreme=True))
-
-
-def _assume_sizes(
-    module: Any, function: str, arguments: Sequence[Argument], given: Sequence[GivenInput]
-) -> Call:
-    calls = [bind_inputs(function, arguments, given, size) for size in ASSUMED_SIZES]
-    return next((call for call in calls if HostInterpreter(module).call(call).consistent), calls[0])
+            self._others.append(Sites(self._label(other), self._sites(other), extreme=True))
 
 
 def _by_export(by_size: Sequence[Sites]) -> dict[str, list[Sites]]:

@@ -1,7 +1,6 @@
-"""Make the calls of a model from its signature, the values of `--input` and the sizes of `--at`."""
+"""Make the calls of a model from its signature and the values of `--input`."""
 
 import contextlib
-import itertools
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -13,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from specmgr.core import elements
-from specmgr.core.calls import Argument, Call, Input, Size
-from specmgr.core.errors import InputError, counted
+from specmgr.core.calls import Argument, Call, Input
+from specmgr.core.errors import InputError
 
 _NULLS = ("(null)", "(ignored)")
 _SPELLINGS = "write a shape and a type such as 8x128xi64, with =VALUES if you like, or @file.npy"
@@ -22,8 +21,6 @@ _SPELLINGS = "write a shape and a type such as 8x128xi64, with =VALUES if you li
 _TENSOR = re.compile(r'&?"?((?:\d+x)*)([su]?i\d+|[bc]?f\d+\w*|index|complex<f\d+>)(?:=(.*?))?"?', re.DOTALL)
 _SCALAR = re.compile(r"[-+]?(\.?\d[\w.+-]*|inf\w*|nan)", re.IGNORECASE)
 _COMPLEX = {"cf32": "complex<f16>", "cf64": "complex<f32>", "cf128": "complex<f64>"}
-_BARE_SHAPE = re.compile(r"\d+(x\d+)*")
-_WEIGHT = re.compile(r"(.*):\s*([^:/\\]*)", re.DOTALL)
 
 _Open = Callable[[str], BinaryIO]
 """Opens a marked path. After `@` it reads from the file's start, and after `+` or `*` from where it left off."""
@@ -82,51 +79,31 @@ def bind_inputs(
     if len(given) > len(arguments):
         takes = f"{len(arguments)} arguments ({', '.join(map(str, arguments))})"
         raise InputError(f"@{function} takes {takes}, but --input gives {len(given)}")
-    if assumed_size is None and (missing := missing_inputs(function, arguments, len(given))):
+    if assumed_size is None and (missing := missing_inputs(function, arguments, given)):
         raise InputError(missing)
     inputs = [_assumed(argument, assumed_size or 1) for argument in arguments]
     for index, own in enumerate(given):
         if own:
             bound = _bind(own, arguments[index], f"argument {index} of @{function}")
             inputs[index] = replace(bound, given=not own.value or own.value.data is not None)
-    return Call(function, tuple(inputs))
+    pairs = zip(inputs, arguments, strict=True)
+    return Call(function, tuple(replace(value, updated=argument.updated) for value, argument in pairs))
 
 
-def missing_inputs(function: str, arguments: Sequence[Argument], given: int) -> str | None:
-    """Name the arguments that still need an `--input`, if any do."""
-    needy = [i for i, argument in enumerate(arguments) if i >= given and argument.dynamic]
+def missing_inputs(
+    function: str, arguments: Sequence[Argument], given: Sequence[GivenInput | None], as_call: bool = False
+) -> str | None:
+    """Name the arguments that still need their sizes, if any do, and spell them for `--input` or for `--call`."""
+    needy = [i for i, argument in enumerate(arguments) if argument.dynamic and not any(given[i : i + 1])]
     if not needy:
         return None
     named = ", ".join(f"{i} ({arguments[i]})" for i in needy)
-    example = " ".join(f"--input {a}".replace("?", "N") for a in arguments[: needy[-1] + 1])
+    shapes = [str(argument).replace("?", "N") for argument in arguments[: needy[-1] + 1]]
+    example = (
+        f"--call {','.join([function, *shapes])}" if as_call else " ".join(f"--input {s}" for s in shapes)
+    )
     advice = f"give sizes in place of each N: `{example}`, or several sizes with --at"
     return f"@{function} has dynamic sizes in argument {named}; {advice}"
-
-
-def bind_sizes(
-    function: str, arguments: Sequence[Argument], given: Sequence[GivenInput], texts: Sequence[str]
-) -> list[Size]:
-    """Return a call for each `--at`, with weights that add up to 1. `given` has the values of other arguments."""
-    if not any(argument.dynamic for argument in arguments):
-        raise InputError(f"--at gives dynamic sizes, but no argument of @{function} has one")
-    sizes: dict[str, Size] = {}
-    for text in texts:
-        try:
-            shapes, weight = _split_weight(text)
-            call = _bind_shapes(function, arguments, given, shapes)
-        except InputError as error:
-            raise InputError(f"--at {text}: {str(error).replace('--input ', '')}") from error
-        at = label(call, arguments)
-        sizes[at] = Size(at, weight + (sizes[at].weight if at in sizes else 0), call)
-    total = sum(size.weight for size in sizes.values())
-    return [replace(size, weight=size.weight / total) for size in sizes.values()]
-
-
-def label(call: Call, arguments: Sequence[Argument]) -> str:
-    """Spell the shapes of a call's dynamic arguments as `--at` takes them."""
-    pairs = zip(call.inputs, arguments, strict=True)
-    shapes = [str(Argument(value.element, value.shape)) for value, argument in pairs if argument.dynamic]
-    return ",".join(shapes[:1] if len(set(shapes)) == 1 else shapes)
 
 
 @contextlib.contextmanager
@@ -243,35 +220,3 @@ def _bind(given: GivenInput, argument: Argument, place: str) -> Input:
 
 def _signless(element: str) -> str:
     return element.lstrip("su")
-
-
-def _split_weight(text: str) -> tuple[str, float]:
-    if not (found := _WEIGHT.fullmatch(text)):
-        return text, 1.0
-    try:
-        weight = float(found[2])
-    except ValueError:
-        weight = math.nan
-    if not 0 < weight < math.inf:
-        raise InputError(f"the weight '{found[2]}' is not a number above 0")
-    return found[1], weight
-
-
-def _bind_shapes(
-    function: str, arguments: Sequence[Argument], given: Sequence[GivenInput], text: str
-) -> Call:
-    """Make the call for one `--at`. A lone shape is for every dynamic argument, and its type may be left out."""
-    dynamic = [index for index, argument in enumerate(arguments) if argument.dynamic]
-    shapes = [shape.strip() for shape in text.split(",")]
-    if len(shapes) not in (1, len(dynamic)):
-        listed = ", ".join(str(arguments[index]) for index in dynamic)
-        wanted = counted(len(dynamic), "dynamic argument")
-        raise InputError(f"it has {len(shapes)} shapes, but @{function} has {wanted} ({listed})")
-    values = dict(enumerate(given))
-    for index, shape in zip(dynamic, itertools.cycle(shapes)):
-        typed = f"{shape}x{arguments[index].element}" if _BARE_SHAPE.fullmatch(shape) else shape
-        value = next(iter(read_inputs([typed])), GivenInput(typed, None))
-        # The values that `--input` gives an argument hold at the size that has their shape.
-        if not (index in values and values[index].value == value.value and "=" not in shape):
-            values[index] = value
-    return bind_inputs(function, arguments, [values.get(index) for index in range(max(values) + 1)])

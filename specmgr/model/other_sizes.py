@@ -1,6 +1,6 @@
-"""Choose the few calls that stand for all the sizes which a dynamic model allows, besides those that are tuned.
+"""Choose the few requests that stand for all the sizes which a dynamic model allows, besides those that are tuned.
 
-Dynamic dimensions that have the same length in a call are taken to be one, and keep a common length.
+Dynamic dimensions that have the same length in a request are taken to be one, and keep a common length.
 """
 
 import itertools
@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from specmgr.core.calls import Argument, Call, Input
+from specmgr.core.calls import Argument, Input, Request
 
 # The larger sizes have about this many times the elements, and at least this many in their dynamic dimensions.
 _GROWTH, _LARGE = 8, 2048
@@ -17,84 +17,92 @@ _UNALIGNED_STEP = 5
 _MOST_LOPSIDED = 3
 
 _Choices = Mapping[int, Sequence[int]]
-"""For each length of a call, the lengths to put in its place, in order of preference."""
+"""For each length of a request, the lengths to put in its place, in order of preference."""
 
 
 @dataclass(frozen=True)
 class OtherSizes:
-    """Varies the calls of one function."""
+    """Varies the requests that call one list of functions."""
 
-    arguments: Sequence[Argument]
-    allowed: Callable[[Call], bool]
-    """Whether the model accepts a call."""
+    arguments: Sequence[Sequence[Argument]]
+    """Those of each call."""
+    allowed: Callable[[Request], bool]
+    """Whether the model accepts a request."""
 
-    def near(self, call: Call) -> list[Call]:
-        """Return calls at which outputs are checked: unaligned ones first, and none that is much larger."""
-        lengths = self._lengths(call)
+    def near(self, request: Request) -> list[Request]:
+        """Return requests at which outputs are checked: unaligned ones first, and none that is much larger."""
+        lengths = self._lengths(request)
         changed = [(n * 2 // 7 | 1, n + _UNALIGNED_STEP, 1, max(n // 2, 1)) for n in lengths]
-        resized = self._in_step(call, dict(zip(lengths, changed, strict=True)))
-        return [other for other in dict.fromkeys(resized) if other != call and self.allowed(other)]
+        resized = self._in_step(request, dict(zip(lengths, changed, strict=True)))
+        return [other for other in dict.fromkeys(resized) if other != request and self.allowed(other)]
 
-    def extremes(self, tuned: Sequence[Call]) -> list[Call]:
-        """Return the smallest call, a barely aligned one, two large ones, and one for each dimension's being large."""
+    def extremes(self, tuned: Sequence[Request]) -> list[Request]:
+        """Return the smallest request, a barely aligned one, two large ones, and one with each dimension large."""
         smallest, largest = (choose(tuned, key=self._elements) for choose in (min, max))
         if not self._lengths(largest):
             return []
         found = [self._nearest(smallest, {n: _divisors(n) for n in self._lengths(smallest)})]
         found.append(self._nearest(largest, {n: _neighbors(n) for n in self._lengths(largest)}))
         found += self._larger(largest)
-        found += self._lopsided(max(tuned, key=lambda call: (len(self._lengths(call)), self._elements(call))))
-        return [call for call in dict.fromkeys(found) if call not in tuned]
+        found += self._lopsided(
+            max(tuned, key=lambda request: (len(self._lengths(request)), self._elements(request)))
+        )
+        return [request for request in dict.fromkeys(found) if request not in tuned]
 
-    def _larger(self, call: Call) -> Iterator[Call]:
-        rank = max(map(len, self._dynamic_shapes(call)))
-        for growth in dict.fromkeys([_GROWTH, max(_GROWTH, _LARGE / self._elements(call))]):
-            yield self._nearest(call, {n: _multiples(n, growth ** (1 / rank)) for n in self._lengths(call)})
+    def _larger(self, request: Request) -> Iterator[Request]:
+        rank = max(map(len, self._dynamic_shapes(request)))
+        for growth in dict.fromkeys([_GROWTH, max(_GROWTH, _LARGE / self._elements(request))]):
+            yield self._nearest(
+                request, {n: _multiples(n, growth ** (1 / rank)) for n in self._lengths(request)}
+            )
 
-    def _lopsided(self, call: Call) -> Iterator[Call]:
+    def _lopsided(self, request: Request) -> Iterator[Request]:
         """Make one dimension large and the others small, as in a large batch of short sequences."""
-        lengths = self._lengths(call)
+        lengths = self._lengths(request)
         for own in lengths if 1 < len(lengths) <= _MOST_LOPSIDED else ():
             large = _multiples(own, max(_GROWTH, math.sqrt(_LARGE) / own))
-            yield self._nearest(call, {n: large if n == own else _divisors(n) for n in lengths})
+            yield self._nearest(request, {n: large if n == own else _divisors(n) for n in lengths})
 
-    def _nearest(self, call: Call, choices: _Choices) -> Call:
+    def _nearest(self, request: Request, choices: _Choices) -> Request:
         """Give each dimension the first of its choices that the model allows. It keeps its length if there is none."""
-        if self.allowed(first := self._resized(call, {n: own[0] for n, own in choices.items()})):
+        if self.allowed(first := self._resized(request, {n: own[0] for n, own in choices.items()})):
             return first
         lengths = {n: n for n in choices}
         for n, own in choices.items():
             lengths[n] = next(
-                (one for one in own if self.allowed(self._resized(call, lengths | {n: one}))), n
+                (one for one in own if self.allowed(self._resized(request, lengths | {n: one}))), n
             )
-        if (found := self._resized(call, lengths)) != self._resized(call, {}):
+        if (found := self._resized(request, lengths)) != self._resized(request, {}):
             return found
         # The dimensions may depend on each other, as a mask's does on those of a cache and of the new tokens.
-        return next(filter(self.allowed, self._in_step(call, choices)), call)
+        return next(filter(self.allowed, self._in_step(request, choices)), request)
 
-    def _in_step(self, call: Call, choices: _Choices) -> Iterator[Call]:
-        """Yield the call with the first choice of every dimension, then with the second, and so on."""
+    def _in_step(self, request: Request, choices: _Choices) -> Iterator[Request]:
+        """Yield the request with the first choice of every dimension, then with the second, and so on."""
         for lengths in zip(*choices.values(), strict=False):
-            yield self._resized(call, dict(zip(choices, lengths, strict=True)))
+            yield self._resized(request, dict(zip(choices, lengths, strict=True)))
 
-    def _dynamic_shapes(self, call: Call) -> Iterator[list[int]]:
-        for argument, value in zip(self.arguments, call.inputs, strict=True):
-            if argument.dynamic:
-                yield [size for stated, size in _sizes(argument, value) if stated < 0]
+    def _dynamic_shapes(self, request: Request) -> Iterator[list[int]]:
+        for arguments, call in zip(self.arguments, request, strict=True):
+            for argument, value in zip(arguments, call.inputs, strict=True):
+                if argument.dynamic:
+                    yield [size for stated, size in _sizes(argument, value) if stated < 0]
 
-    def _lengths(self, call: Call) -> list[int]:
-        return sorted({size for shape in self._dynamic_shapes(call) for size in shape})
+    def _lengths(self, request: Request) -> list[int]:
+        return sorted({size for shape in self._dynamic_shapes(request) for size in shape})
 
-    def _elements(self, call: Call) -> int:
-        return max(map(math.prod, self._dynamic_shapes(call)), default=1)
+    def _elements(self, request: Request) -> int:
+        return max(map(math.prod, self._dynamic_shapes(request)), default=1)
 
-    def _resized(self, call: Call, lengths: Mapping[int, int]) -> Call:
-        inputs = list(call.inputs)
-        for index, (argument, value) in enumerate(zip(self.arguments, call.inputs, strict=True)):
-            if argument.dynamic and value.shape:
-                shape = tuple(lengths.get(n, n) if stated < 0 else n for stated, n in _sizes(argument, value))
-                inputs[index] = replace(value, shape=shape, data=None, given=False)
-        return replace(call, inputs=tuple(inputs))
+    def _resized(self, request: Request, lengths: Mapping[int, int]) -> Request:
+        def resized(argument: Argument, value: Input) -> Input:
+            if not (argument.dynamic and value.shape):
+                return value
+            shape = tuple(lengths.get(n, n) if stated < 0 else n for stated, n in _sizes(argument, value))
+            return replace(value, shape=shape, data=None, given=False)
+
+        pairs = zip(self.arguments, request, strict=True)
+        return tuple(replace(call, inputs=tuple(map(resized, own, call.inputs))) for own, call in pairs)
 
 
 def _sizes(argument: Argument, value: Input) -> list[tuple[int, int]]:

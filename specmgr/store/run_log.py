@@ -67,8 +67,8 @@ class RunLog:
         row = {"run": self.run, "flags": added, "dispatches": calls, "status": result.model.verdict}
         variant = self.store.insert("variants", [row])
         pairs = zip(lowering.sizes, result.sizes, strict=True)
-        rows = [_size_row(variant, [size.call], size.weight, times) for size, times in pairs]
-        self.store.insert("sizes", rows or [_size_row(variant, lowering.calls, 1.0, result.model)])
+        rows = [_size_row(variant, size.request, size.weight, times) for size, times in pairs]
+        self.store.insert("sizes", rows or [_size_row(variant, lowering.requests[0], 1.0, result.model)])
 
     def record_other_variants(self, variants: Sequence[tuple[VariantResult, Mapping[str, int]]]) -> None:
         """Record the variants that were not chosen, each with the calls of its dispatches by their keys."""

@@ -122,7 +122,7 @@ class StepTimes:
         others = max(models - 1 - finished, 0) * (1 if backend == "cpu" else _LEFT_TO_WAIT)
         building_s = compiling_s(tuned) + others * compiling_s(untuned)
         assembling_s = _PTX_SHARE * (models - 1) * sum(tuned) if backend == "cuda" else 0
-        runs = 2 if lowering.other_calls else 1
+        runs = 2 if lowering.other_requests else 1
         return building_s + _MODEL_START_S + assembling_s + runs * self.round_s(states)
 
     def round_s(self, states: Sequence[TaskState]) -> float:
@@ -137,7 +137,7 @@ class StepTimes:
         return sizes * (untuned_us + (1 + self.rivals) * tuned_us) / 1e6
 
     def _share_run(self, dispatches: Sequence[Dispatch]) -> float:
-        """Return the share of their calls that a run really makes, which leaves out the repeats of commands."""
+        """Return the share of their calls that a run really makes, which leaves out the repeats of a call."""
         real, calls = self.lowering.real_calls, sum(d.calls for d in dispatches)
         return sum(real.get(d.name, 0) for d in dispatches) / calls if real and calls else 1.0
 

@@ -43,6 +43,7 @@ from specmgr.model.extract import Lowering
 from specmgr.model.importers import ImportedModel
 from specmgr.model.importers.keep import keep_import
 from specmgr.model.inputs import input_files, read_parameter_files
+from specmgr.model.requests import read_calls
 from specmgr.options import Options
 from specmgr.results import ImportResult
 from specmgr.specs.build import Build, flags_file_text, flags_path, spec_paths
@@ -264,7 +265,10 @@ def check_outputs(model: StrPath | Source, options: Options, report: Path | None
         return
     spec, store = output_path(model, options), store_path(options)
     inputs: list[StrPath] = [model.name if isinstance(model, Source) else model]
-    inputs += (*(model.files if isinstance(model, ImportedModel) else ()), *input_files(options.inputs))
+    inputs += (
+        *(model.files if isinstance(model, ImportedModel) else ()),
+        *input_files(_input_texts(options)),
+    )
     inputs += (path for _, path in read_parameter_files(options.parameters))
     inputs += (flag[1:] for flag in options.compiler_flags if flag.startswith("@"))
     if store.parent.is_dir():  # Otherwise opening the store makes its folder.
@@ -314,6 +318,10 @@ def _is_stream(path: Path) -> bool:
     return path.exists() and not path.is_file()
 
 
+def _input_texts(options: Options) -> list[str]:
+    return [*options.inputs, *(text for call in read_calls(options.calls) for text in call.inputs)]
+
+
 def _content(path: Path) -> bytes | None:
     return Source(str(path)).read() if path.is_file() else None
 
@@ -330,7 +338,7 @@ def _compile_command(model: str, flags: Flags, module: str, folder: Path) -> str
 
 
 def _run_command(context: TuneContext, lowering: Lowering, vmfb: str, archive: Path | None) -> str:
-    backend, call = context.target.backend, lowering.calls[0]
+    backend, call = context.target.backend, lowering.requests[0][0]
     inputs = (one.data if one.shape is None else Argument(one.element, one.shape) for one in call.inputs)
     command = [
         "iree-run-module",

@@ -88,6 +88,7 @@ def conclude(run: Run, tuning: Tuning) -> TuneResult:
         vmfb=_name(written.vmfb),
         imported=written.imported,
         sizes=final.sizes or tuple(SizeResult(size.at, size.weight) for size in lowering.sizes),
+        functions=final.functions,
         remaining=None if final.beaten_by or error else advice.remaining(summary.results, tuning, options),
         spec_unchanged=written.spec_unchanged,
         kept=_name(written.kept),

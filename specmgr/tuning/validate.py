@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from specmgr.core import stats
 from specmgr.core.worker import in_background
@@ -10,7 +11,7 @@ from specmgr.measure.model_bench import bisect
 from specmgr.measure.protocols import Expected
 from specmgr.measure.race import not_finite_warning
 from specmgr.measure.records import CompiledModel, Failure, ModelRace
-from specmgr.results import ModelResult, SizeResult
+from specmgr.results import FunctionResult, ModelResult, SizeResult
 from specmgr.specs.build import Build
 from specmgr.specs.link import RuleName
 from specmgr.store.run_log import Winner
@@ -34,6 +35,7 @@ class Validation:
     """This run's, unless that is not to be written."""
     model: ModelResult = field(default_factory=ModelResult)
     sizes: tuple[SizeResult, ...] = ()
+    functions: tuple[FunctionResult, ...] = ()
     rejected: dict[Confirmation, str] = field(default_factory=dict)
     """The winners that failed in the whole model, and how."""
     left_out: Mapping[RuleName, str | None] = field(default_factory=dict)
@@ -210,7 +212,7 @@ class Validator:
             ),
             interval=found.interval,
         )
-        self._judge_sizes(race, place, result)
+        self._judge_parts(race, place, result)
         unknown, rounds = "cannot tell whether the whole model is faster", len(race.rounds[place])
         if rounds < stats.FEWEST_ROUNDS and not found.conclusive:
             needed = f"{stats.FEWEST_ROUNDS} rounds that a verdict needs"
@@ -219,15 +221,25 @@ class Validator:
             seemed = f"it seemed {found.speedup:.2f} times as fast"
             result.warnings.append(f"{unknown}: {seemed}, but {rounds} rounds were too noisy to be sure")
 
-    def _judge_sizes(self, race: ModelRace, place: int, result: Validation) -> None:
-        sizes = self.selection.context.lower(self.selection.build).lowering.sizes
-        for size, own in zip(sizes, map(race.at_size, range(len(race.by_size))), strict=False):
-            found, times_us = own.compare(place), (own.time_us(_BASELINE), own.time_us(place))
-            judged = (*times_us, found.speedup, found.verdict, found.conclusive, found.interval)
-            result.sizes += (SizeResult(size.at, size.weight, *judged),)
+    def _judge_parts(self, race: ModelRace, place: int, result: Validation) -> None:
+        """Add the times at each size and of each call, and warn of any that the spec makes slower."""
+        lowering = self.selection.context.lower(self.selection.build).lowering
+
+        def judged(own: ModelRace, where: str) -> tuple[Any, ...]:
             if stats.is_slower_at_a_size(own.rounds[_BASELINE], own.rounds[_TUNED]):
-                factor = 1 / own.compare(_TUNED).speedup
-                result.warnings.append(f"the model took {factor:.2f} times as long at {size.at}")
+                result.warnings.append(
+                    f"the model took {1 / own.compare(_TUNED).speedup:.2f} times as long {where}"
+                )
+            found, times_us = own.compare(place), (own.time_us(_BASELINE), own.time_us(place))
+            return *times_us, found.speedup, found.verdict, found.conclusive, found.interval
+
+        for size, own in zip(lowering.sizes, map(race.part, race.by_size), strict=False):
+            result.sizes += (SizeResult(size.at, size.weight, *judged(own, f"at {size.at}")),)
+        for number, own in enumerate(map(race.part, race.by_call)):
+            call = lowering.requests[0][number]
+            result.functions += (
+                FunctionResult(call.function, call.repeats, *judged(own, f"in @{call.function}")),
+            )
 
     def _rule_warnings(self, winners: Sequence[Confirmation]) -> list[str]:
         """Warn of rules whose check was weak."""

@@ -77,7 +77,7 @@ def test_every_input_dialect_is_read(kind, attributes, body):
     )
     [dispatch] = lowering.dispatches
     assert [dispatch.op.extent(role) for role in "mnk"] == [64, 64, 64]
-    assert [(call.function, len(call.inputs)) for call in lowering.calls] == [("f", 2)]
+    assert [(call.function, len(call.inputs)) for call in lowering.requests[0]] == [("f", 2)]
 
 
 def test_a_launch_says_what_is_read_and_written():
@@ -121,7 +121,7 @@ def test_several_functions_are_all_called_unless_one_is_chosen():
         "elementwise": 1,
         "contraction": 0,
     }
-    with pytest.raises(InputError, match="--function: first, second"):
+    with pytest.raises(InputError, match="--function, or several with --call: first, second"):
         read(text, needs_one_function=True)
     with pytest.raises(InputError, match="did you mean 'second'"):
         read(text, function="secnd")

@@ -83,7 +83,7 @@ def test_an_unused_argument_keeps_its_type(kind, suggested):
     text = f"func.func @main(%unused: {kind}, %x: {used}) -> {used} {{\n%y = {body}\nreturn %y : {used}\n}}"
     lowering = read(text, assume_sizes=True)
     assert f"`--input {suggested} --input Nx64xf32`" in lowering.warnings[0]
-    assert lowering.calls[0].inputs[0].element == suggested.rpartition("x")[2]
+    assert lowering.requests[0][0].inputs[0].element == suggested.rpartition("x")[2]
 
 
 def test_help_loads_nothing_heavy():

@@ -19,10 +19,10 @@ def test_all_contestants_are_timed_on_one_copy_of_each_call_s_inputs(tmp_path, m
     module = subprocess.check_output([find_tool("iree-compile"), model, *Target.parse("cpu").flags])
     calls = tuple(Call(name, (Input("f32", (256, 256)),)) for name in ("first", "second"))
     worker = ModelWorker("cpu", 0)
-    worker.load_baseline(ModelJob((module,), calls, (), (), (), tolerance=1e-5, weights=(1, 1)))
+    worker.load_baseline(ModelJob((module,), (calls,), (), (), (), tolerance=1e-5, weights=(1,)))
     assert [worker.add(module) for _ in range(2)] == [None, None]
 
     monkeypatch.setattr(worker._runtime, "_arguments", uploads := mock.Mock(wraps=worker._runtime._arguments))
     race = worker.race(Timing(warmup_ms=0, rep_ms=1), time_s=0)
     assert uploads.call_args_list == list(map(mock.call, calls))
-    assert [len(size) for size in race.by_size] == [3, 3]
+    assert [len(size) for size in race.by_call] == [3, 3]

@@ -33,7 +33,7 @@ def test_the_race_weighs_each_function_by_its_repeats(context, lowering, monkeyp
         ReplayRunner, "race_models", lambda _, job: jobs.append(job) or ModelRace((), by_size=[[]])
     )
     assert ModelBench(context).race([CompiledModel(b"code", None, 0)], lowering).by_size == []
-    assert jobs[0].weights == (5000, 1)
+    assert jobs[0].weights == (1,) and [call.repeats for call in jobs[0].requests[0]] == [5000, 1]
 
 
 def test_the_budget_keeps_time_for_one_call_of_each_function(context, lowering):

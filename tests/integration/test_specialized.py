@@ -160,6 +160,6 @@ def test_a_multiple_is_promised_only_where_the_chip_has_matrix_instructions(
 def test_an_argument_of_which_only_a_size_is_read_is_dynamic():
     lowering = read(positions("?x4"), "sm_80", sizes=("8x32,40x4xi64",))
     assert sorted(dispatch.launches[0].workload for dispatch in lowering.dispatches) == [(8,), (40,)]
-    assert [call.inputs[2].shape for call in lowering.other_calls] == [(11, 4)]
+    assert [call.inputs[2].shape for [call] in lowering.other_requests] == [(11, 4)]
     with pytest.raises(InputError, match="dynamic sizes in argument 2"):
         read(positions("?x4"), "sm_80", inputs=("8x32xf32",))

@@ -20,6 +20,11 @@ from support.models import elementwise, read
 MODEL = elementwise("512x1024xf32", ("mulf",))
 
 
+def only_output(outputs):
+    [[output]] = (own.values() for own in outputs.by_request.values())
+    return output
+
+
 @pytest.fixture
 def miscompile(monkeypatch):
     """Make the compiler add where it should multiply, for the candidates that `which` picks."""
@@ -110,7 +115,7 @@ def test_the_cpu_as_a_reference_does_not_lose_the_terms_of_a_long_sum_in_f16(row
     assert np.allclose(np.frombuffer(alone, np.float16), 10240, rtol=0.02)
     with contextlib.closing(References(Source("model.mlir", text.encode()), "hip", (), {})) as references:
         whole = references.start("cpu", lowering).result()
-    assert np.allclose(whole.by_call[lowering.calls[0]][0].sample.values, 10240, rtol=0.02)
+    assert np.allclose(only_output(whole).sample.values, 10240, rtol=0.02)
 
 
 LONG, SHORT = "tensor<4x20480xf16>", "tensor<4xf16>"
@@ -146,7 +151,7 @@ def test_nor_does_it_lose_those_of_a_named_op(op, kind, total):
     with cpu_references("hip", 1, 60) as reference_of:
         assert not any(isinstance(reference_of(dispatch), str) for dispatch in lowering.dispatches)
     with contextlib.closing(References(Source("model.mlir", text.encode()), "hip", (), {})) as references:
-        values = references.start("cpu", lowering).result().by_call[lowering.calls[0]][0].sample.values
+        values = only_output(references.start("cpu", lowering).result()).sample.values
     assert values.mean() * (4 * 20480 if kind == LONG else 4) == pytest.approx(total, rel=0.02)
 
 

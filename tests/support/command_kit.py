@@ -51,6 +51,6 @@ def cpu_module(command):
 
 
 def _compile(session, source, chip):
-    [call] = lower_model(session, source, chip, Selection(), Path(os.devnull)).calls
+    [[call]] = lower_model(session, source, chip, Selection(), Path(os.devnull)).requests
     session.run(module := parse_model(session, source))
     return session.vmfb(module), call

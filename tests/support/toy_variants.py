@@ -46,7 +46,7 @@ def stand_in(monkeypatch, chip, dispatches_under, compiler_under, splits=lambda 
     def lower(build):
         added, on = tuple(flag for flag in build.flags if flag not in user_flags), options_on(build.flags)
         dispatches = tuple(replace(dispatch, flags=added) for dispatch in dispatches_under(on))
-        lowering = Lowering(added, Path(), dispatches, (), (), (), False, (), splits(on), splits(on))
+        lowering = Lowering(added, Path(), dispatches, ((),), (), (), False, (), splits(on), splits(on))
         return compiler_under(on)(lowering, recording)
 
     @contextlib.contextmanager

@@ -95,7 +95,7 @@ def searched_state(task, *configs, recording=toy_recording):
 
 @contextlib.contextmanager
 def replay_context(dispatches, recording=toy_recording, compiler=ReplayCompiler, chip=CHIP):
-    model = compiler(Lowering((), Path(), tuple(dispatches), (), (), (), False, ()), recording)
+    model = compiler(Lowering((), Path(), tuple(dispatches), ((),), (), (), False, ()), recording)
     with contextlib.closing(Evaluator([ReplayBuilder(recording)], [ReplayRunner()])) as evaluator:
         target, device = Target(chip.backend, chip.arch), ReplayRunner.info
         lower, reference_of = lambda build: model, lambda dispatch: DispatchOutputs((), positive=False)

@@ -9,8 +9,8 @@ from specmgr.core.calls import Argument
 from specmgr.core.deadline import Deadline
 from specmgr.core.records import DEFAULT
 from specmgr.measure.replay import Recorded, ReplayRunner
-from specmgr.model.inputs import bind_sizes
 from specmgr.model.other_sizes import OtherSizes
+from specmgr.model.requests import OpenCall, bind_sizes
 from specmgr.tuning.confirm import Confirmer, other_sizes_s
 from specmgr.tuning.policy import POLICY, Pace
 
@@ -31,11 +31,11 @@ ARGUMENTS = [Argument("i64", (-1, -1)), Argument("f32", (2,))]
 
 
 def other_shapes(*tuned, allowed=lambda batch, length: True):
-    sizes = OtherSizes(ARGUMENTS, lambda call: allowed(*call.inputs[0].shape))
-    calls = [size.call for size in bind_sizes("f", ARGUMENTS, [], tuned)]
+    sizes = OtherSizes([ARGUMENTS], lambda request: allowed(*request[0].inputs[0].shape))
+    calls = [size.request for size in bind_sizes([OpenCall("f", ARGUMENTS)], tuned)]
     others = [*(other for call in calls for other in sizes.near(call)), *sizes.extremes(calls)]
-    assert {call.inputs[1].shape for call in others} == {(2,)}
-    return list(dict.fromkeys(call.inputs[0].shape for call in others))
+    assert {call.inputs[1].shape for [call] in others} == {(2,)}
+    return list(dict.fromkeys(call.inputs[0].shape for [call] in others))
 
 
 def test_small_unaligned_large_and_lopsided_sizes_stand_for_all():

@@ -13,7 +13,8 @@ from specmgr.core.records import DEFAULT, Dispatch, Launch
 from specmgr.measure.records import Race, RaceEntry
 from specmgr.measure.replay import Recorded, ReplayRunner
 from specmgr.model.dynamic_ops import DynamicOp, Place
-from specmgr.model.inputs import bind_sizes, read_inputs
+from specmgr.model.inputs import read_inputs
+from specmgr.model.requests import OpenCall, bind_sizes
 from specmgr.specs.matcher import DispatchSignature
 from specmgr.tuning.confirm import Confirmer
 from specmgr.tuning.pipeline.specialize import (
@@ -32,19 +33,19 @@ BEST, SECOND = toy_config(32), toy_config(16)
 
 
 def sizes(*texts, inputs=()):
-    return bind_sizes("f", ARGUMENTS, read_inputs(inputs), texts)
+    return bind_sizes([OpenCall("f", ARGUMENTS, read_inputs(inputs))], texts)
 
 
 def test_one_shape_stands_for_all_dynamic_arguments_and_equal_sizes_add_their_weights():
     small, large = sizes("1x16", "8x128xi64,8x64xf16:2.5", "1x16xi64,1x16:0.5")
     assert (small.at, small.weight) == ("1x16xi64,1x16xf16", 0.375)
-    assert [given.shape for given in large.call.inputs] == [(8, 128), (2,), (8, 64)]
+    assert [given.shape for given in large.request[0].inputs] == [(8, 128), (2,), (8, 64)]
 
 
 def test_values_of_input_hold_at_the_size_that_has_their_shape():
     own, other = sizes("1x2", "1x3", inputs=["1x2xi64=5 6", "2xf32=1 2"])
-    assert own.call.inputs[0].data.tolist() == [[5, 6]] and other.call.inputs[0].data is None
-    assert other.call.inputs[1].data.tolist() == [1, 2]
+    assert own.request[0].inputs[0].data.tolist() == [[5, 6]] and other.request[0].inputs[0].data is None
+    assert other.request[0].inputs[1].data.tolist() == [1, 2]
 
 
 @pytest.mark.parametrize(
@@ -67,7 +68,7 @@ def test_what_is_no_size(text, message):
 
 def test_a_static_model_has_no_sizes():
     with pytest.raises(InputError, match="no argument of @f has one"):
-        bind_sizes("f", ARGUMENTS[1:2], [], ["2"])
+        bind_sizes([OpenCall("f", ARGUMENTS[1:2])], ["2"])
 
 
 def at_two_sizes():

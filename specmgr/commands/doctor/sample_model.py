@@ -96,7 +96,7 @@ def run_whole_model(_: object, backend: Backend, ordinal: int, vmfb: bytes) -> i
     runtime, (a, b, c) = Runtime(backend, ordinal), _inputs()
     runtime.provide_weights({})
     call = Call("main", tuple(Input("f32", matrix.shape, matrix) for matrix in (a, b, c)))
-    [output] = runtime.outputs(runtime.load(vmfb), call)
+    [output] = runtime.outputs(runtime.load(vmfb), (call,)).values()
     return _compare(output.read(0, output.size_bytes, 0), a @ b @ c)
 
 

@@ -36,6 +36,7 @@ class ProjectModel:
     function: str | None
     inputs: tuple[str, ...]
     sizes: tuple[str, ...]
+    calls: tuple[str, ...]
     parameters: tuple[str, ...]
     targets: tuple[str, ...]
     shared_flags: Flags
@@ -112,6 +113,7 @@ class Project:
             function=model.function,
             inputs=model.inputs,
             sizes=model.sizes,
+            calls=model.calls,
             parameters=model.parameters,
             compiler_flags=flags,
             output=model.output(target),

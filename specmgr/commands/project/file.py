@@ -57,6 +57,7 @@ class _ModelKeys(_SharedKeys):
     function: _Text | None = None
     inputs: _Texts = ()
     sizes: _Texts = ()
+    calls: _Texts = ()
     parameters: _Texts = ()
 
 
@@ -193,6 +194,10 @@ def _model(name: str, listed: _TomlTable, top: _TomlTable, shared: _SharedKeys) 
     keys = own.parse(_ModelKeys)
     if (file := keys.file) is None:
         raise own.error(f"[{'.'.join(own.path)}] has no 'file', which is the model's path")
+    if keys.calls and (keys.function or keys.inputs):
+        raise own.error(
+            "'calls' name their own functions and inputs, so leave out 'function' and 'inputs'", "calls"
+        )
     own_flags = keys.flags
     table = {key: own if key in own.values else top for key in _SharedKeys.__struct_fields__}
     keys = msgspec.structs.replace(keys, **{key: getattr(shared, key) for key in table if table[key] is top})
@@ -223,7 +228,8 @@ def _model(name: str, listed: _TomlTable, top: _TomlTable, shared: _SharedKeys) 
         file=root / file,
         function=keys.function,
         inputs=tuple(_rooted_input(root, text) for text in _listed(keys.inputs)),
-        sizes=tuple(_rooted_size(root, text) for text in _listed(keys.sizes)),
+        sizes=tuple(_rooted_parts(root, text) for text in _listed(keys.sizes)),
+        calls=tuple(_rooted_parts(root, text) for text in _listed(keys.calls)),
         parameters=tuple(_rooted_parameters(root, text) for text in _listed(keys.parameters)),
         targets=targets,
         shared_flags=_flags(top, shared.flags),
@@ -257,8 +263,8 @@ def _rooted_input(root: Path, text: str) -> str:
     return f"{found[1]}{root / found[2]}" if found else text
 
 
-def _rooted_size(root: Path, text: str) -> str:
-    """Each of a size's shapes is spelt as an input is, so it may be a file."""
+def _rooted_parts(root: Path, text: str) -> str:
+    """The parts of a size or of a call are spelt as inputs are, so they may be files."""
     return ",".join(_rooted_input(root, shape) for shape in text.split(","))
 
 

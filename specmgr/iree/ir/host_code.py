@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from specmgr.core.calls import Argument, Call, Parameter
+from specmgr.core.calls import OWN_FUNCTIONS, Argument, Call, Parameter
 from specmgr.core.errors import InputError
 from specmgr.iree.ir import mlir
 from specmgr.iree.ir.interpreter import Interpreter
@@ -143,19 +143,21 @@ def _successor_operands(terminator: Any, operands: list[Any]) -> list[Sequence[A
 
 
 def entry_points(module: Any) -> list[str]:
-    """List the public functions, without the asynchronous versions that torch models have."""
+    """List the public functions, without the asynchronous versions that torch models have, and without our own."""
     defined = {name: op for name, op in _functions(module).items() if len(op.regions[0].blocks)}
     visibility = {name: attribute(op, "sym_visibility") for name, op in defined.items()}
     public = [name for name, stated in visibility.items() if stated is None or stated.value == "public"]
-    return [name for name in public if name not in {f"{other}$async" for other in public}]
+    twins = {f"{name}$async" for name in public}
+    return [name for name in public if name not in twins and not name.startswith(OWN_FUNCTIONS)]
 
 
-def select_functions(module: Any, function: str | None, needs_one: bool) -> list[str]:
-    names = entry_points(module)
+def select_functions(names: list[str], function: str | None, needs_one: bool) -> list[str]:
     listed = ", ".join(names) or "none"
     if function is None:
         if needs_one and len(names) != 1:
-            raise InputError(f"choose one of the model's public functions with --function: {listed}")
+            raise InputError(
+                f"choose one of the model's public functions with --function, or several with --call: {listed}"
+            )
         return names
     if (function := function.removeprefix("@")) not in names:
         nearest = difflib.get_close_matches(function, names, n=1)

@@ -93,8 +93,8 @@ class References:
         return ReferenceJob(
             source=self._source,
             flags=self._flags,
-            calls=lowering.calls,
-            other_calls=lowering.other_calls,
+            requests=lowering.requests,
+            other_requests=lowering.other_requests,
             parameters=lowering.parameters,
             parameter_files=self._files,
             roundoff=roundoff(lowering.dispatches),

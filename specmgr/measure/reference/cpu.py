@@ -4,12 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 from specmgr.core.agreement import Sample, is_matrix, jittered
-from specmgr.core.calls import Call, Parameter
+from specmgr.core.calls import Parameter, Request, Slot
 from specmgr.devices.base import Bytes
 from specmgr.devices.model_data import indexes_of, read_weights
 from specmgr.devices.runtime import Runtime
 from specmgr.iree.compiler import Compiler
 from specmgr.iree.configs import strip_config
+from specmgr.iree.ir import state
 from specmgr.iree.ir.as_reference import make_reference
 from specmgr.iree.ir.mlir import find_ops
 from specmgr.measure.reference.job import NoReferenceError, ReferenceJob
@@ -23,11 +24,10 @@ class CpuModel:
         self._runtime, self._vmfb = Runtime("cpu", 0), vmfb
         self._load(weights)
 
-    def run(self, call: Call) -> list[Sample]:
-        return [output.sample() for output in self._runtime.outputs(self._model, call)]
+    def run(self, request: Request) -> dict[Slot, Sample]:
+        return {slot: output.sample() for slot, output in self._runtime.outputs(self._model, request).items()}
 
     def jitter(self, roundoff: float) -> None:
-        """This also loads the model again, so one that has state starts as it did before."""
         matrices = {one: data for one, data in self._weights.items() if is_matrix(one.shape)}
         self._load(
             self._weights | {one: jittered(data, one.element, roundoff) for one, data in matrices.items()}
@@ -51,5 +51,10 @@ def compiled(compiler: Compiler, module: Any, as_reference: bool = False) -> byt
     compiler.run(module, stop="abi")
     if as_reference:
         make_reference(compiler, module)
-    compiler.run(module, "abi")
+    defined = state.defined_globals(module)
+    compiler.run(module, "abi", "flow")
+    state.add_readers(compiler, module, defined)
+    compiler.run(module, "flow", "executable-sources")
+    state.add_snapshot_functions(compiler, module)
+    compiler.run(module, "executable-sources")
     return compiler.vmfb(module)

@@ -52,16 +52,16 @@ def loader(compiler: Compiler, job: ReferenceJob) -> Callable[[int], FrameworkMo
 
 def first_wrong_layer(compiler: Compiler, job: ReferenceJob, tameness: int) -> str | None:
     """Have the model return the results of its layers, and compare IREE's on the CPU with the framework's."""
-    imported, call = job.source, job.calls[0]
+    imported, call = job.source, job.requests[0][0]
     assert isinstance(imported, ImportedModel)
     model = loader(compiler, job)(tameness)
-    layers = model.layers()
+    request, layers = (call,), model.layers()
     step = -(-len(layers) // _MOST_LAYERS) or 1
     names = list(layers)[step - 1 :: step]
     with tempfile.TemporaryDirectory(prefix="specmgr-") as folder:
         path = model.save_returning(names, with_values(call, tameness), Path(folder))
         layered = _model(replace(imported, original=path, trusted=True), {})
-        expected = run_twice(layered, replace(job, calls=(call,), other_calls=()), tameness)[call]
+        expected = run_twice(layered, replace(job, requests=(request,), other_requests=()), tameness)[request]
         importer = importlib.import_module(f"specmgr.model.importers.{imported.front_end}")
         conversion = importer.convert(compiler, path, True)
     weights = {
@@ -69,8 +69,9 @@ def first_wrong_layer(compiler: Compiler, job: ReferenceJob, tameness: int) -> s
         for key, data in conversion.weights.items()
     }
     on_cpu = CpuModel(compiled(compiler, compiler.parse(conversion.mlir)), weights)
-    for name, wanted, actual in zip(names, expected, on_cpu.run(with_values(call, tameness)), strict=True):
-        if difference := wanted.mismatch(actual, job.roundoff):
+    actual = on_cpu.run((with_values(call, tameness),))
+    for name, slot in zip(names, (slot for slot in expected if slot.kind == "result"), strict=True):
+        if difference := expected[slot].mismatch(actual[slot], job.roundoff):
             return f"{'at' if step == 1 else 'at or shortly before'} {layers[name]}, where {difference}"
     return None
 

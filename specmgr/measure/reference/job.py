@@ -1,16 +1,16 @@
 """Run a reference model twice, in a worker, to learn its outputs and how far rounding moves them."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Protocol
 
 from specmgr.core.agreement import ExpectedOutput, Sample, jittered
-from specmgr.core.calls import Call, Parameter
+from specmgr.core.calls import Call, Parameter, Request, Slot
 from specmgr.core.errors import SpecmgrError
 from specmgr.core.files import Source
 from specmgr.core.records import Flags
-from specmgr.measure.records import MOST_TAMENESS, ModelOutputs, Weakness
+from specmgr.measure.records import MOST_TAMENESS, ModelOutputs, Weakness, telling
 from specmgr.results import ReferenceName
 
 
@@ -21,8 +21,8 @@ class ReferenceJob:
     source: Source
     flags: Flags
     """Those of the user's compiler flags that say how to read it."""
-    calls: tuple[Call, ...]
-    other_calls: tuple[Call, ...]
+    requests: tuple[Request, ...]
+    other_requests: tuple[Request, ...]
     """The model need not take these."""
     parameters: tuple[Parameter, ...]
     parameter_files: tuple[tuple[str, str], ...]
@@ -32,8 +32,8 @@ class ReferenceJob:
 class ReferenceModel(Protocol):
     """A model with its weights, in something other than the build that is to be checked."""
 
-    def run(self, call: Call) -> list[Sample]:
-        """Return the outputs of a call whose inputs all have their values."""
+    def run(self, request: Request) -> dict[Slot, Sample]:
+        """Return the outputs of a request whose inputs all have their values. It starts from the initial state."""
 
     def jitter(self, roundoff: float) -> None:
         """Change its matrices by one rounding, as `agreement.jittered` does."""
@@ -48,35 +48,45 @@ def compute(
 ) -> ModelOutputs | Weakness:
     """Return the outputs on the least tamed data on which they can show a fault. `load` takes the tameness."""
     for tameness in range(MOST_TAMENESS + 1):
-        by_call = run_twice(load(tameness), job, tameness)
-        outputs = [output for call in job.calls for output in by_call[call]]
+        by_request = run_twice(load(tameness), job, tameness)
+        outputs = [output for request in job.requests for output in telling(by_request[request])]
         if not any(output.sample.count for output in outputs):
             return Weakness.NO_OUTPUTS
         if all(output.is_sound for output in outputs) and any(output.is_evidence for output in outputs):
-            return ModelOutputs(name, by_call, tameness)
+            return ModelOutputs(name, by_request, tameness)
     return Weakness.UNSTABLE if all(output.sample.is_finite for output in outputs) else Weakness.NOT_FINITE
 
 
 def run_twice(
     model: ReferenceModel, job: ReferenceJob, tameness: int
-) -> dict[Call, Sequence[ExpectedOutput]]:
+) -> dict[Request, Mapping[Slot, ExpectedOutput]]:
     from specmgr.devices.model_data import with_values
 
-    def run_all(error: float) -> dict[Call, list[Sample]]:
-        samples = {call: model.run(_jittered(with_values(call, tameness), error)) for call in job.calls}
-        for call in job.other_calls:
+    def run(request: Request, error: float) -> dict[Slot, Sample]:
+        return model.run(tuple(_jittered(with_values(call, tameness), error) for call in request))
+
+    def run_all(error: float) -> dict[Request, dict[Slot, Sample]]:
+        samples = {request: run(request, error) for request in job.requests}
+        for request in job.other_requests:
             # Each framework has its own errors for a size that it refuses.
             with contextlib.suppress(Exception):
-                samples[call] = model.run(_jittered(with_values(call, tameness), error))
+                samples[request] = run(request, error)
         return samples
 
     first = run_all(0.0)
     model.jitter(job.roundoff)
     return {
-        call: [ExpectedOutput(*pair, job.roundoff) for pair in zip(first[call], second, strict=True)]
-        for call, second in run_all(job.roundoff).items()
-        if call in first
+        request: {
+            slot: ExpectedOutput(own, second[slot], job.roundoff) for slot, own in first[request].items()
+        }
+        for request, second in run_all(job.roundoff).items()
+        if request in first
     }
+
+
+def result_slots(request: Request, place: int, results: Iterable[Sample]) -> dict[Slot, Sample]:
+    """Return the results of one of a request's calls by their slots."""
+    return {Slot("result", request[place].function, place, number): one for number, one in enumerate(results)}
 
 
 def _jittered(call: Call, error: float) -> Call:

@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
 from specmgr.core.agreement import Sample, is_matrix, jittered
-from specmgr.core.calls import Call
+from specmgr.core.calls import Call, Request, Slot
 from specmgr.devices.base import Bytes
 from specmgr.iree.importers import FEWEST_ELEMENTS, ParameterNames
+from specmgr.measure.reference.job import result_slots
 from specmgr.model.importers import ImportedModel
 from specmgr.model.importers.onnx import gather_weights
 from specmgr.model.importers.onnx_graph import graphs
@@ -52,7 +53,13 @@ class Model:
                 tensor.CopyFrom(_placeholder(tensor))
         self._session = self._open(seed=1)
 
-    def run(self, call: Call) -> list[Sample]:
+    def run(self, request: Request) -> dict[Slot, Sample]:
+        outputs: dict[Slot, Sample] = {}
+        for place, call in enumerate(request):
+            outputs |= result_slots(request, place, self._results(call))
+        return outputs
+
+    def _results(self, call: Call) -> list[Sample]:
         types = {value.name: _dtype(value) for value in self._model.graph.input}
         feeds = {
             name: np.asarray(given.data).view(kind).reshape(given.shape or ()).astype(types[name])

@@ -11,9 +11,10 @@ from torch.export.graph_signature import InputKind, OutputKind, SymIntArgument, 
 from torch.utils import _pytree as pytree
 
 from specmgr.core.agreement import Sample, is_matrix, jittered, stride
-from specmgr.core.calls import Call
+from specmgr.core.calls import Call, Request, Slot
 from specmgr.devices.base import Bytes
 from specmgr.iree.importers import ParameterNames, element_name, tensor_bytes
+from specmgr.measure.reference.job import result_slots
 from specmgr.model.importers import ImportedModel
 from specmgr.model.importers.pt2 import load_program
 
@@ -39,7 +40,13 @@ class Model:
             if id(tensor) in given:
                 self._tensors[name] = _tensor(given[id(tensor)], tensor.dtype, tensor.shape)
 
-    def run(self, call: Call) -> list[Sample]:
+    def run(self, request: Request) -> dict[Slot, Sample]:
+        outputs: dict[Slot, Sample] = {}
+        for place, call in enumerate(request):
+            outputs |= result_slots(request, place, self._results(call))
+        return outputs
+
+    def _results(self, call: Call) -> list[Sample]:
         specs = self._program.graph_signature.output_specs
         results = _Interpreter(self._program.graph_module).run(*self._arguments(self._inputs(call)))
         own = (
