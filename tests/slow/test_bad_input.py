@@ -31,7 +31,7 @@ TEXT = matmul()
             "model.mlir",
             (TEXT + matmul(name="other")).encode(),
             ["--input", "2x2xf16"],
-            "--function: main, other",
+            "--call: main, other",
         ),
         ("model.mlir", matmul(2**20, 2**20, 16).encode(), [], "needs 8192.1 GiB"),
         ("model.mlir", TEXT.encode(), ["-o", "model.mlir"], "is also an input"),
