@@ -1,5 +1,6 @@
 """Make the inputs that kernels are checked with, and compare their outputs."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,7 +9,7 @@ from numpy.typing import NDArray
 
 from specmgr.core import elements
 from specmgr.core.ops import ARGMAX
-from specmgr.core.records import Dispatch
+from specmgr.core.records import Dispatch, Indices, Tensor
 
 POISON = 0x7B
 """Fills every byte of an output before a launch. As any float it is huge but finite, so it never passes for a NaN."""
@@ -30,6 +31,8 @@ _MOST_OUTLIERS, _BLOCK = 256, 32
 _LARGEST_BLOCK_FACTOR = 64
 _UNTIED_SPANS = ((2**-10, 1), (1.25, 200))
 _LONGEST_UNTIED = 1_048_573
+# Made-up indices repeat after this many, which select more than any cache holds.
+_MOST_SPREAD = 4_194_301
 
 
 def random_values(
@@ -47,6 +50,42 @@ def random_values(
     else:
         values = generator.integers(1, 8, count) * (1 if positive else generator.choice([-1, 1], count))
     return values.astype(elements.dtype(element))
+
+
+def index_values(indices: Indices, tensor: Tensor, seed: int) -> NDArray[Any]:
+    """Return a real run's indices, or else valid ones that are spread over the whole table.
+
+    No position comes twice while there are others left, except in a scatter that has to be right where one does.
+    """
+    kind = elements.dtype(tensor.element)
+    if indices.values:
+        return np.frombuffer(indices.values, kind)
+    generator, count = np.random.default_rng(seed), tensor.size_bytes // kind.itemsize
+    if not indices.bounds:
+        return random_values(tensor.element, min(count, PATTERN_LENGTH), seed, indices=True)
+    rows, positions = count // len(indices.bounds), math.prod(indices.bounds)
+    rows = rows if indices.unique else min(rows, _MOST_SPREAD)
+    picked = generator.choice(positions, min(rows, positions), replace=False)
+    if picked.size < rows:
+        picked = np.append(picked, generator.integers(0, positions, rows - picked.size))
+    if indices.unique is False:
+        picked[1::4] = picked[:-1:4]
+    return np.stack(np.unravel_index(picked, indices.bounds), axis=-1).astype(kind).ravel()
+
+
+def distinct_positions(indices: Indices, tensor: Tensor) -> int:
+    """Return about how many different positions a tensor of indices selects."""
+    kind, columns = elements.dtype(tensor.element), max(len(indices.bounds), 1)
+    if indices.values:
+        return len(np.unique(np.frombuffer(indices.values, f"V{columns * kind.itemsize}")))
+    return min(tensor.size_bytes // kind.itemsize // columns, math.prod(indices.bounds))
+
+
+def can_check(indices: Indices, tensor: Tensor) -> bool:
+    """Whether a kernel has one right result on these. It has none if they break a scatter's promise of uniqueness."""
+    columns = max(len(indices.bounds), 1)
+    rows = tensor.size_bytes // elements.dtype(tensor.element).itemsize // columns
+    return not indices.unique or distinct_positions(indices, tensor) == rows
 
 
 def picks_positions(dispatch: Dispatch) -> bool:

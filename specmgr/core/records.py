@@ -45,6 +45,18 @@ def knobs_from_json(loaded: Mapping[str, Any]) -> Knobs:
 
 
 @dataclass(frozen=True)
+class Indices:
+    """What to put in a tensor that a dispatch indexes by."""
+
+    bounds: tuple[int, ...]
+    """Any value from 0 to below its bound is valid. The elements take the bounds in turn. Empty if they are unknown."""
+    unique: bool | None = None
+    """For the indices of a scatter, whether the model promises that no position comes twice."""
+    values: bytes = field(default=b"", repr=False)
+    """Those of a real run, if there are any."""
+
+
+@dataclass(frozen=True)
 class Tensor:
     """A part of a binding that a dispatch reads or writes."""
 
@@ -54,6 +66,7 @@ class Tensor:
     element: str
     read: bool
     written: bool
+    indices: Indices | None = None
 
 
 @dataclass(frozen=True)
@@ -142,14 +155,14 @@ class Dispatch:
     module: bytes = field(repr=False)
     """Its executable alone, as bytecode at the phase `executable-sources`."""
     fingerprint: str
-    """Equal for the same computation at the same sizes, whatever its names and buffer offsets."""
+    """Equal for the same computation at the same sizes and spread of indices, whatever its names and buffer offsets."""
     ops: tuple[Op, ...]
     """Its compute ops as a rule configures them, which is after `rewrite`."""
     root: int | None
     default: Config
     """What the compiler chooses, spelled out."""
     launches: tuple[Launch, ...]
-    """The launches to time, then some at other dynamic sizes. There is none if the sizes depend on data."""
+    """The launches to time, then some at other dynamic sizes. There is none if the sizes are unknown."""
     indexed: bool = False
     """Whether it uses its integer inputs as indices."""
     skip_reason: str | None = None

@@ -128,7 +128,9 @@ class Buffers:
     def _fill(self, tensor: Tensor) -> None:
         """Upload one period of the pattern, and double it on the device until the tensor is full."""
         seed, element = self.launch.tensors.index(tensor), tensor.element
-        if numerics.picks_positions(self.dispatch) and elements.is_float(element) and not self._positive:
+        if tensor.indices:
+            values = numerics.index_values(tensor.indices, tensor, seed)
+        elif numerics.picks_positions(self.dispatch) and elements.is_float(element) and not self._positive:
             values = numerics.untied_values(element, tensor.size_bytes * 8 // elements.bits(element), seed)
         else:
             count = min(numerics.PATTERN_LENGTH, tensor.size_bytes)

@@ -8,6 +8,7 @@ from typing import Any
 
 from specmgr.core.calls import SizeRange, SizeUse
 from specmgr.core.errors import CompileError
+from specmgr.core.numerics import distinct_positions
 from specmgr.core.records import DEFAULT, Backend, Dispatch, Flags, Launch, Rewrite, Work
 from specmgr.iree import spec_passes
 from specmgr.iree.compiler import Compiler
@@ -16,6 +17,7 @@ from specmgr.iree.ir import executables
 from specmgr.iree.ir.executables import count_work, launched_export, launched_function
 from specmgr.iree.ir.graph import read_graph
 from specmgr.iree.ir.host_code import CallSite
+from specmgr.iree.ir.indexing import IndexReader
 from specmgr.iree.ir.mlir import ANY_OP, find_ops, ir, symbol_name
 from specmgr.iree.ir.ops import compute_ops, describe, fingerprint, root_index, uses_indices
 from specmgr.iree.ir.specializations import (
@@ -110,14 +112,15 @@ def _read_kernel(
     checked = [*timed, *others[: max(_MOST_LAUNCHES - len(timed), 2)]] if timed else []
     extremes = (launch for own, launch, _ in uses if own.extreme)
     kept = tuple(dict.fromkeys([*checked, *extremes])) if timed else ()
-    named = (
+    named = [
         SizeUse(own.at, kept.index(launch), count, bool(own.weight))
         for own, launch, count in uses
         if own.at and launch in kept
-    )
+    ]
     total = sum(runs[launch] for launch in timed)
     unlaunched = next((site.constants for own in by_size if own.weight for site in own.sites), ())
     constants = [site_of[launch].constants for launch in timed] or [unlaunched]
+    kept = _with_indices(configured, [(launch, site_of[launch]) for launch in kept], len(timed))
     default, followers = applied_parts(launched_function(configured, bare.name, ()))
     dispatch = replace(
         bare,
@@ -130,6 +133,28 @@ def _read_kernel(
         uses=tuple(dict.fromkeys(named)),
     )
     return _with_ops(compiler, backend, dispatch, constants, has_range)
+
+
+def _with_indices(
+    configured: Any, launches: Sequence[tuple[Launch, CallSite]], timed: int
+) -> tuple[Launch, ...]:
+    """Say what is in the launches' index tensors. Those that are only checked do without a real run's values."""
+    if not launches:
+        return ()
+    first = launches[0][1]
+    reader = IndexReader(launched_function(configured, first.export, first.workload))
+    return tuple(
+        reader.with_indices(launch, site.indices if number < timed else {})
+        for number, (launch, site) in enumerate(launches)
+    )
+
+
+def _with_spread(digest: str, launches: Sequence[Launch]) -> str:
+    """Add to a fingerprint how many positions the indices select, as a power of 4, since a time depends on that."""
+    tensors = (tensor for launch in launches for tensor in launch.tensors)
+    counts = [distinct_positions(tensor.indices, tensor) for tensor in tensors if tensor.indices]
+    powers = [max(count.bit_length() - 1, 0) // 2 for count in counts]
+    return hashlib.sha256(repr((digest, powers)).encode()).hexdigest() if any(powers) else digest
 
 
 def _counts(launches: Sequence[Launch], sites: Sequence[CallSite]) -> dict[Launch, int]:
@@ -153,7 +178,8 @@ def _with_ops(
         values = [executables.interpret(function, own) for own in constants]
         found = compute_ops(function)
         ops = [tuple(with_k_multiple(function, op, describe(op, own)) for op in found) for own in values]
-        digest, parts = bare.fingerprint or fingerprint(function, values[0]), part_count(function)
+        timed, parts = bare.launches[: len(bare.weights)], part_count(function)
+        digest = bare.fingerprint or _with_spread(fingerprint(function, values[0]), timed)
         works = tuple(count_work(function, *pair, parts) for pair in zip(ops, values, strict=True))
         counted = replace(bare, work=_mean(works, bare.weights), works=works if len(works) > 1 else ())
         return replace(counted, fingerprint=digest, ops=ops[0], root=root_index(ops[0]), parts=parts)

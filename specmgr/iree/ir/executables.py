@@ -16,8 +16,9 @@ from specmgr.iree.ir.interpreter import ORDINAL, Interpreter, Known, assumed_ran
 from specmgr.iree.ir.mlir import attribute, find_ops, operand_group, shape_and_element, symbol_name
 
 LOAD = "iree_tensor_ext.dispatch.tensor.load"
-_LOADS = ("iree_codegen.load_from_buffer", LOAD)
-_STORES = ("iree_codegen.store_to_buffer", "iree_tensor_ext.dispatch.tensor.store")
+STORE = "iree_tensor_ext.dispatch.tensor.store"
+LOADS = ("iree_codegen.load_from_buffer", LOAD)
+_STORES = ("iree_codegen.store_to_buffer", STORE)
 _PARTIAL_READS = ("tensor.extract", "tensor.extract_slice", "iree_linalg_ext.gather")
 _ANY_MODEL = """
 func.func @main(%x: tensor<4xf32>) -> tensor<4xf32> {
@@ -201,7 +202,7 @@ def _bytes(function: Any, values: Interpreter, parts: int) -> int:
         return sum(2 * size(op.operands[0]) for op in scatters)
     copies = [op for op in find_ops(function, "linalg.generic") if not len(op.results)]
     return (
-        sum(read(op.result) for op in find_ops(function, *_LOADS))
+        sum(read(op.result) for op in find_ops(function, *LOADS))
         + sum(size(op.operands[0]) for op in find_ops(function, *_STORES))
         + sum(size(operand) for op in copies for operand in op.operands)
     )

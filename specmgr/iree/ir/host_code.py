@@ -3,7 +3,7 @@
 import difflib
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from specmgr.core.calls import OWN_FUNCTIONS, Argument, Call, Parameter
@@ -36,6 +36,8 @@ class CallSite:
     calls: int
     workload: tuple[int | None, ...]
     constants: tuple[int | None, ...]
+    indices: Mapping[int, bytes] = field(default_factory=dict, compare=False, repr=False)
+    """What a real run had in the tensors that it indexes by, by the tags of their loads."""
 
 
 @dataclass(frozen=True)

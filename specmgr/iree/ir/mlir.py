@@ -15,6 +15,7 @@ ANY_OP = "!transform.any_op"
 BYTECODE_MAGIC = b"ML\xefR"
 DYNAMIC: int = ir.ShapedType.get_dynamic_size()
 _LIBRARY_FOLDERS = ("/torch/nn/", "/torch/_")
+_TAG = "specmgr.tag "
 _BARE_NAME = r"[A-Za-z_][\w$.]*"
 
 Shape = tuple[int | None, ...]
@@ -148,6 +149,20 @@ def layer_name(location: Any) -> str:
     """Return the first name within a location, or a blank. Importers put the name of a node or a module there."""
     names = (part.name_str for part in location_parts(location) if isinstance(part, ir.NameLoc))
     return next(filter(None, names), "")
+
+
+def set_tag(op: Any, tag: int) -> None:
+    """Give an op a number above 0. It is kept in the op's location, which passes hand on to the ops that replace it."""
+    with op.context:
+        op.location = ir.Location.fused([op.location], ir.StringAttr.get(f"{_TAG}{tag}"))
+
+
+def tag_of(op: Any) -> int | None:
+    for part in location_parts(op.location):
+        text = part.metadata if isinstance(part, ir.FusedLoc) else None
+        if isinstance(text, ir.StringAttr) and text.value.startswith(_TAG):
+            return int(text.value.removeprefix(_TAG))
+    return None
 
 
 def symbol_name(op: Any) -> str:
