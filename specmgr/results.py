@@ -273,7 +273,7 @@ class TuneResult:
     """The folder that holds the build which this run replaced."""
     error: str | None = None
     functions: tuple[FunctionResult, ...] = ()
-    """With several calls, the times in `model` are the sums of these, each times its `calls`."""
+    """With any, the times in `model` are the sums of these, each times its `calls`."""
 
 
 class UnprovedError(SpecmgrError):

@@ -113,7 +113,7 @@ def print_summary(result: TuneResult, options: Options) -> None:
     if any(size.speedup for size in result.sizes):
         print()
         print_table(["size", "weight", "untuned", "tuned", "speedup"], map(_size, result.sizes))
-    if result.functions:
+    if any(function.speedup for function in result.functions):
         print()
         print_table(["function", "calls", "untuned", "tuned", "speedup"], map(_function, result.functions))
     _print_reasons(result.dispatches)

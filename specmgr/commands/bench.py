@@ -34,6 +34,7 @@ from specmgr.model.open import open_model
 from specmgr.options import ModelOptions, Options
 from specmgr.specs.build import Build, is_flags_file, read_flags
 from specmgr.specs.read import open_specs, stage_of
+from specmgr.tuning.advice import state_copy_warnings
 from specmgr.tuning.baseline import with_known_repair
 from specmgr.tuning.plan import make_plan
 from specmgr.tuning.rules import with_configs
@@ -119,7 +120,7 @@ def bench(
     with open_context(source, options, selection, compiles=dispatches, runs=True) as context:
         compiler = context.lower(context.own)
         lowering = compiler.lowering
-        warnings = list(unused_file_warnings(lowering, context.parameter_keys))
+        warnings = [*unused_file_warnings(lowering, context.parameter_keys), *state_copy_warnings(lowering)]
         repaired = _repaired_tasks(context, lowering, warnings)
         builds = [(name, _with_own_flags(context, name, build)) for name, build in contestants]
         plain = [build.spec for _, build in contestants if build.spec and build.untuned == Build()]
@@ -206,7 +207,7 @@ def _bench_model(
     found = [] if len(sizes) == 1 else rows(race.rounds)
     for at, table in zip(sizes, race.by_size, strict=True):
         found += rows(table, at=at)
-    for call, table in zip(compiler.lowering.requests[0], race.by_call, strict=False):
+    for call, table in zip(compiler.lowering.named_calls, race.by_call, strict=True):
         found += rows(table, function=call.function, calls=call.repeats)
     return found
 

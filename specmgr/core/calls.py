@@ -88,6 +88,17 @@ class Slot:
 
 
 @dataclass(frozen=True)
+class StateCopy:
+    """A copy that a call makes of the model's state, outside of any kernel."""
+
+    function: str
+    repeats: int
+    argument: int | None
+    """The position of the updated argument that it copies, or None for a global."""
+    size_bytes: int
+
+
+@dataclass(frozen=True)
 class Size:
     """A request to a dynamic model at one of the sizes that it is tuned for."""
 

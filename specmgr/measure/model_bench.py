@@ -95,9 +95,7 @@ class ModelBench:
                 faults=tuple(map(fault_of, models)),
                 rounds=spread(race.rounds),
                 by_size=list(map(spread, race.by_size)) if lowering.sizes else [],
-                by_call=list(map(spread, race.by_call))
-                if lowering.has_named_calls and len(race.by_call) > 1
-                else [],
+                by_call=list(map(spread, race.by_call)) if lowering.named_calls else [],
             )
         return ModelRace(tuple(map(fault_of, models)))
 
@@ -112,7 +110,7 @@ class ModelBench:
 
     def _job(self, lowering: Lowering, timed: bool, time_s: float, checked: bool) -> ModelJob:
         has_repeats = any(call.repeats > 1 for request in lowering.requests for call in request)
-        one_weight = (1.0,) if has_repeats or lowering.has_named_calls else ()
+        one_weight = (1.0,) if has_repeats or lowering.named_calls else ()
         return ModelJob(
             modules=(),
             requests=lowering.requests,

@@ -8,13 +8,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from specmgr.core.calls import ASSUMED_SIZES, Argument, Call, Parameter, Request, Size
+from specmgr.core.calls import ASSUMED_SIZES, Argument, Call, Parameter, Request, Size, StateCopy
 from specmgr.core.errors import CompileError, InputError, LoweringError
 from specmgr.core.files import Source, write_atomically
 from specmgr.core.records import Dispatch, Flags
 from specmgr.iree.compiler import Compiler
 from specmgr.iree.configs import has_config
 from specmgr.iree.ir import executables, host_code, state
+from specmgr.iree.ir.copies import state_copies
 from specmgr.iree.ir.host_code import CallSite, HostInterpreter
 from specmgr.iree.ir.mlir import serialized
 from specmgr.iree.ir.origins import read_origins
@@ -65,8 +66,9 @@ class Lowering:
     """The sizes of `--at`."""
     real_calls: Mapping[str, int] = field(default_factory=dict)
     """How often each dispatch is really launched, if calls have repeats. Those count as weights, and are not run."""
-    has_named_calls: bool = False
-    """Whether `--call` chose the calls, each of which then gets a time of its own."""
+    named_calls: Request = ()
+    """The calls of `--call`, each of which gets a time of its own."""
+    state_copies: tuple[StateCopy, ...] = ()
 
 
 def lower_model(
@@ -123,7 +125,8 @@ def lower_model(
         assertions=runs.assertions,
         sizes=tuple(runs.sizes),
         real_calls=runs.real_calls if any(call.repeats > 1 for call in runs.requests[0]) else Counter(),
-        has_named_calls=bool(selection.calls),
+        named_calls=runs.requests[0] if selection.calls else (),
+        state_copies=tuple(runs.state_copies),
     )
 
 
@@ -234,6 +237,8 @@ class _Runs:
             )
             self._tuned.append(Sites(size.at, self._sites(size.request), size.weight))
         self.extra_submissions = sum(max(run.submissions - 1, 0) for run in runs)
+        made = zip(self.requests[-1], runs, strict=True)
+        self.state_copies = [copy for call, run in made for copy in state_copies(call, run.copies)]
         self.assertions = sum(run.assertions for run in runs)
         self.real_calls.update(site.export for run in runs for site in run.sites)
         self._follow_others([size.request for size in sizes], with_extremes=not missing)

@@ -4,6 +4,10 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+from rich import filesize
+
+from specmgr.core.calls import StateCopy
+from specmgr.core.errors import counted
 from specmgr.core.ops import Op
 from specmgr.core.records import DEFAULT, Dispatch, Status
 from specmgr.core.stats import USUAL_NOISE
@@ -27,6 +31,8 @@ _MUCH_HOST_TIME = 0.15
 _MANY_SUBMISSIONS = 4
 # A machine's speed counts as unsteady if it changed for dispatches with this share of the time.
 _UNSTEADY_SHARE = 0.2
+# Copies of a model's state are named if they move this share of the bytes that its kernels move.
+_NOTABLE_COPIES = 0.05
 
 
 def commonest_failure(state: TaskState) -> Status | None:
@@ -65,6 +71,31 @@ def host_time_warnings(
             f"{lowering.extra_submissions + 1} submissions to the device. If you can do without those checks, "
             f"end the command with `-- {STRIP_ASSERTIONS_FLAG}`"
         )
+
+
+def state_copy_warnings(lowering: Lowering) -> Iterator[str]:
+    """Name the copies of a model's state, which no spec or compiler option removes."""
+    moved_bytes = sum(dispatch.mean_calls * dispatch.work.moved_bytes for dispatch in lowering.dispatches)
+    groups = defaultdict[tuple[str, bool], list[StateCopy]](list)
+    for copy in lowering.state_copies:
+        groups[copy.function, copy.argument is None].append(copy)
+    for (function, of_globals), copies in groups.items():
+        if sum(2 * copy.repeats * copy.size_bytes for copy in copies) < _NOTABLE_COPIES * moved_bytes:
+            continue
+        size = filesize.decimal(sum(copy.size_bytes for copy in copies))
+        made = f"each call of @{function} makes {counted(len(copies), 'copy', 'copies')} ({size} in all) of"
+        if of_globals:
+            yield (
+                f"{made} mutable globals. IREE updates a global in place if its size is fixed, a slice of it is "
+                "written, and it is neither returned nor read as it was before"
+            )
+        else:
+            positions = sorted({copy.argument or 0 for copy in copies})
+            named = f"argument{'s' if len(positions) > 1 else ''} {', '.join(map(str, positions))}"
+            yield (
+                f"{made} {named}, which it updates. To update a cache in place, keep it in a mutable global, "
+                "which in PyTorch is a buffer of the module"
+            )
 
 
 def unsteady_speed_warnings(

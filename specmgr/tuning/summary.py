@@ -17,6 +17,7 @@ from specmgr.options import Options
 from specmgr.results import (
     CheckBasis,
     DispatchResult,
+    FunctionResult,
     ModelResult,
     PipelineResult,
     SearchResult,
@@ -60,6 +61,7 @@ def conclude(run: Run, tuning: Tuning) -> TuneResult:
     if not error:
         repaired = tuning.repaired if context.device else []
         warnings += advice.wrong_default_warnings(lowering.dispatches, repaired, tuning.states, context.chip)
+        warnings += advice.state_copy_warnings(lowering)
     if context.device and not error:
         warnings += [*untuned.warnings, *advice.unsteady_speed_warnings(summary.results, tuning.states)]
         warnings += advice.far_off_warnings(summary.results, lowering.dispatches, tuning.states, context.chip)
@@ -88,7 +90,8 @@ def conclude(run: Run, tuning: Tuning) -> TuneResult:
         vmfb=_name(written.vmfb),
         imported=written.imported,
         sizes=final.sizes or tuple(SizeResult(size.at, size.weight) for size in lowering.sizes),
-        functions=final.functions,
+        functions=final.functions
+        or tuple(FunctionResult(call.function, call.repeats) for call in lowering.named_calls),
         remaining=None if final.beaten_by or error else advice.remaining(summary.results, tuning, options),
         spec_unchanged=written.spec_unchanged,
         kept=_name(written.kept),

@@ -235,8 +235,7 @@ class Validator:
 
         for size, own in zip(lowering.sizes, map(race.part, race.by_size), strict=False):
             result.sizes += (SizeResult(size.at, size.weight, *judged(own, f"at {size.at}")),)
-        for number, own in enumerate(map(race.part, race.by_call)):
-            call = lowering.requests[0][number]
+        for call, own in zip(lowering.named_calls, map(race.part, race.by_call), strict=False):
             result.functions += (
                 FunctionResult(call.function, call.repeats, *judged(own, f"in @{call.function}")),
             )

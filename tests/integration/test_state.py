@@ -18,6 +18,7 @@ from specmgr.measure.protocols import BuildSettings
 from specmgr.measure.records import ModelJob
 from specmgr.model.extract import Selection, lower_model
 from specmgr.model.open import dispatch_sources
+from specmgr.tuning.advice import state_copy_warnings
 
 from support.models import compiler
 from support.served import ROWS, WIDTH, accumulator, decoder
@@ -36,8 +37,12 @@ def built(tmp_path_factory):
     @functools.cache
     def build(text, *calls):
         (worker, chip), path = compiler("cpu"), tmp_path_factory.mktemp("model") / "lowered"
-        lowering = worker.call(lower_model, Source("model.mlir", text.encode()), chip, Selection(calls=calls), path)
-        model = LocalModelCompiler(lowering, worker, chip, BuildSettings("cpu", (), chip.arch, 30)).build(None)
+        lowering = worker.call(
+            lower_model, Source("model.mlir", text.encode()), chip, Selection(calls=calls), path
+        )
+        model = LocalModelCompiler(lowering, worker, chip, BuildSettings("cpu", (), chip.arch, 30)).build(
+            None
+        )
         return model.vmfb, lowering
 
     return build
@@ -45,7 +50,9 @@ def built(tmp_path_factory):
 
 def loaded(vmfb, lowering, weights=()):
     worker = ModelWorker("cpu", 0)
-    assert worker.load_baseline(ModelJob((vmfb,), lowering.requests, (), (), (), 1e-5, weights=weights)) is None
+    assert (
+        worker.load_baseline(ModelJob((vmfb,), lowering.requests, (), (), (), 1e-5, weights=weights)) is None
+    )
     return worker
 
 
@@ -100,7 +107,7 @@ def test_a_global_that_starts_uninitialized_is_not_compared(built, runtime):
 def test_a_fault_that_shows_only_in_an_argument_is_found(built):
     worker = loaded(*built(accumulator()))
     assert worker.add(built(accumulator())[0]) is None
-    assert worker.add(built(accumulator("subf"))[0]).startswith("in argument 0 of @main, ")
+    assert worker.add(built(accumulator("sub"))[0]).startswith("in argument 0 of @main, ")
 
 
 def test_an_updated_argument_is_reset(built, runtime, monkeypatch):
@@ -121,3 +128,11 @@ def _stock_executables(compiler, text):
 def test_the_functions_that_reset_a_model_leave_its_dispatches_as_they_are(built):
     stock = compiler("cpu")[0].call(_stock_executables, decoder())
     assert {dispatch.module for dispatch in built(decoder(), *CALLS)[1].dispatches} == set(stock.values())
+
+
+def test_copies_of_state_are_named_with_their_size(built):
+    assert list(state_copy_warnings(built(decoder(), *CALLS)[1])) == []
+    [warning] = state_copy_warnings(built(decoder(returns_cache=True), *CALLS)[1])
+    assert warning.startswith("each call of @decode makes 1 copy (2.0 kB in all) of mutable globals")
+    [warning] = state_copy_warnings(built(accumulator(result="%new"))[1])
+    assert "of argument 0, which it updates" in warning and "a buffer of the module" in warning

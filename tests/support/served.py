@@ -13,8 +13,9 @@ def _product(left, rows):
   %y = linalg.matmul ins({left}, %w : {result}, {SQUARE}) outs(%zeros : {result}) -> {result}"""
 
 
-def decoder(start="dense<0.0>", stored="%y"):
+def decoder(start="dense<0.0>", stored="%y", returns_cache=False):
     """`prefill` fills the first rows of a cache and returns nothing. `decode` adds a row, and fails once it is full."""
+    result, kind = ("%new", CACHE) if returns_cache else ("%y", ROW)
     return f"""util.global private mutable @cache = {start} : {CACHE}
 util.global private mutable @length = 0 : index
 func.func @prefill(%x: tensor<?x{WIDTH}xf32>, %w: {SQUARE}) {{
@@ -27,7 +28,7 @@ func.func @prefill(%x: tensor<?x{WIDTH}xf32>, %w: {SQUARE}) {{
   util.global.store %rows, @length : index
   return
 }}
-func.func @decode(%x: {ROW}, %w: {SQUARE}) -> {ROW} {{
+func.func @decode(%x: {ROW}, %w: {SQUARE}) -> {kind} {{
   %length = util.global.load @length : index
   %end = arith.constant {ROWS} : index
   %has_room = arith.cmpi ult, %length, %end : index
@@ -39,18 +40,19 @@ func.func @decode(%x: {ROW}, %w: {SQUARE}) -> {ROW} {{
   %c1 = arith.constant 1 : index
   %longer = arith.addi %length, %c1 : index
   util.global.store %longer, @length : index
-  return %y : {ROW}
+  return {result} : {kind}
 }}
 """
 
 
-def accumulator(operation="addf"):
-    """It changes its first argument in place, as a PyTorch model may, and returns its second."""
-    return f"""util.func public @main(%sums: !hal.buffer_view, %x: {ROW}) -> {ROW} {{
-  %old = hal.tensor.import %sums : !hal.buffer_view -> {ROW}
-  %new = arith.{operation} %old, %x : {ROW}
-  %stored = hal.tensor.alias %new : {ROW} to %sums : !hal.buffer_view
-  %kept = util.optimization_barrier %stored : {ROW}
-  util.return %x : {ROW}
+def accumulator(operation="add", result="%x"):
+    """A PyTorch model that changes its first argument in place."""
+    value, mutable = (f"!torch.{kind}<[1,{WIDTH}],f32>" for kind in ("vtensor", "tensor"))
+    return f"""func.func @main(%sums: {mutable}, %x: {value}) -> {value} {{
+  %old = torch.copy.to_vtensor %sums : {value}
+  %one = torch.constant.int 1
+  %new = torch.aten.{operation}.Tensor %old, %x, %one : {value}, {value}, !torch.int -> {value}
+  torch.overwrite.tensor.contents %new overwrites %sums : {value}, {mutable}
+  return {result} : {value}
 }}
 """

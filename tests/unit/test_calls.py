@@ -27,7 +27,9 @@ def test_a_call_has_shapes_values_and_gaps():
     assert shapes(bind_request(opened("decode,,,9x4"))) == [[(2,), None, (9, 4)]]
 
 
-@pytest.mark.parametrize(("weights", "repeats"), [((0.25, 1), [1, 4]), ((0.1, 0.9), [1, 9]), ((2, 6), [2, 6])])
+@pytest.mark.parametrize(
+    ("weights", "repeats"), [((0.25, 1), [1, 4]), ((0.1, 0.9), [1, 9]), ((2, 6), [2, 6])]
+)
 def test_weights_become_whole_numbers(weights, repeats):
     assert [call.repeats for call in read_calls([f"f:{weight}" for weight in weights])] == repeats
 

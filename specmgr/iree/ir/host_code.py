@@ -59,6 +59,8 @@ class HostInterpreter(Interpreter):
         """How many dimensions each argument has at least, going by those whose sizes were read."""
         self.submissions = self.assertions = 0
         """How many pieces of work it has handed to the device, and how many assertions it has passed."""
+        self.copies: list[tuple[Any, int]] = []
+        """Each copy between buffers that it has made, with its length."""
         self.repeats = 1
         """How many times a run of the model makes the call."""
         self._functions = _functions(module)
@@ -123,6 +125,8 @@ class HostInterpreter(Interpreter):
             path = op.attributes["entry_points"][0].value
             workload, constants = (tuple(map(self.known.get, operand_group(op, group))) for group in (0, 1))
             self.sites.append(CallSite(path[0], path[-1], 1, workload, constants))
+        elif name == "stream.cmd.copy" and operands[-1]:
+            self.copies.append((op, operands[-1]))
         elif name == "hal.buffer_view.dim" and isinstance(view := operands[0], _BufferView):
             index = op.attributes["index"].value
             self.least_ranks[view.position] = max(self.least_ranks.get(view.position, 0), index + 1)
