@@ -115,6 +115,8 @@ class View(Tensor):
 
     source: Tensor
     index_map: Indices
+    offsets: tuple[Scalar, ...] = ()
+    """Offsets that are computed at run time. In `index_map`, they are the coordinates after the view's own."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -148,6 +150,9 @@ class Nest:
     def inputs(self) -> int:
         return len(self.operands) - self.outputs
 
+    def results(self) -> list["Result"]:
+        return [Result(one.element, one.shape, self, n) for n, one in enumerate(self.operands[self.inputs :])]
+
     def loops_of(self, operand: int) -> frozenset[int]:
         return self._loops[operand]
 
@@ -176,6 +181,17 @@ class Result(Tensor):
 
 
 @dataclass(frozen=True, eq=False)
+class Scatter:
+    """Where each element of a stored value goes. These tensors have the shape of that value."""
+
+    place: tuple[Tensor, ...]
+    """One for each dimension of the destination."""
+    mask: Tensor | None
+    combiner: str | None
+    """Where places may repeat, the op of `arith` that combines an element with what is there already."""
+
+
+@dataclass(frozen=True, eq=False)
 class Store:
     """The writing of one of a dispatch's results."""
 
@@ -183,9 +199,12 @@ class Store:
     destination: Tensor
     """A `Buffer`, or a `View` of one."""
     type: str
-    """The value's, as MLIR prints it."""
+    """That of the tensor which the op stores, or of the memref which a copy fills, as MLIR prints it."""
     dynamic_sizes: Indices
     """The sizes that this type leaves open."""
+    scatter: Scatter | None = None
+    copies_to: str | None = None
+    """For a copy between buffers, the memory space of its destination."""
 
 
 @dataclass(frozen=True)
@@ -231,6 +250,34 @@ class Graph:
     @property
     def reducing(self) -> list[Nest]:
         return [nest for nest in self.nests if nest.reductions]
+
+
+def nests_of(stores: Iterable[Store]) -> tuple[Nest, ...]:
+    """Return the nests that some stores are computed by, each after those that it reads."""
+    seen: set[Tensor | Scalar] = set()
+    found: dict[Nest, None] = {}
+
+    def visit(*nodes: Tensor | Scalar) -> None:
+        for node in (node for node in nodes if node not in seen):
+            seen.add(node)
+            match node:
+                case Result():
+                    visit(*node.nest.operands, *node.nest.yields)
+                    found[node.nest] = None
+                case View():
+                    visit(node.source, *node.offsets)
+                case Pad():
+                    visit(node.source, node.fill)
+                case Splat():
+                    visit(node.fill)
+                case Extract():
+                    visit(node.tensor, *node.inputs)
+                case Scalar():
+                    visit(*inputs_of(node))
+
+    for store in stores:
+        visit(store.value, store.destination)
+    return tuple(found)
 
 
 def scalars_in(root: Scalar) -> list[Scalar]:

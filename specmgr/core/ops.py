@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 ARGMAX = "iree_linalg_ext.arg_compare"
+GATHER, SCATTER = "iree_linalg_ext.gather", "iree_linalg_ext.scatter"
 
 Kind = Literal["contraction", "convolution", "attention", "reduction", "elementwise", "other"]
 Form = Literal["plain", "horizontal", "scaled", "fused", "data_tiled"]

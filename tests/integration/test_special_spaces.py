@@ -15,7 +15,7 @@ from specmgr.specs.apply import apply_spec
 from specmgr.tuning.baseline import known_repair
 from specmgr.tuning.plan import make_plan
 
-from support import models
+from support import indexed_models, models
 from support import special_models as special
 from support.models import attention, compiled, matmul, tasks, write
 from support.spec_kit import compiler
@@ -146,6 +146,30 @@ def test_argmaxes_and_sorts_have_spaces(text, kind, target):
     task = heaviest(text, target)
     assert task.representative.kind == kind
     assert_some_compile(task, target)
+
+
+LOOKUPS = {
+    "slices": indexed_models.scatter("300x4x128xf16", "64x4x128xf16", "64xi32"),
+    "repeated": indexed_models.scatter("90x256xf16", "21x256xf16", "21xi32", unique=False),
+    "gather": indexed_models.gather("900x256xf16", "64xi64", "64x256xf16"),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [("slices", "gfx942"), ("slices", "cpu"), ("repeated", "sm_80"), ("gather", "sm_80"), ("gather", "cpu")],
+)
+def test_the_configs_of_scatters_and_gathers_change_the_code(name, target):
+    task = heaviest(LOOKUPS[name], target)
+    configs = (task.space.config(task.space.tilings[place]) for place in (0, -1))
+    first, last = (compiled(task.candidate(task.representative, own), target) for own in configs)
+    assert first.digest != last.digest
+
+
+def test_no_config_shares_out_the_updates_of_a_scatter_whose_indices_may_repeat():
+    tilings = heaviest(LOOKUPS["repeated"], "sm_80").space.tilings
+    assert {(tiling["workgroup"][0], tiling["thread"][0]) for tiling in tilings} == {(0, 0)}
+    assert not tasks(indexed_models.scatter("90xf16", "21xf16", "21xi32", unique=False), "sm_80")
 
 
 def test_no_column_tiling_has_more_subgroups_than_lanes_to_sum_them():

@@ -14,7 +14,7 @@ from specmgr.iree.target import Target
 from specmgr.options import Options
 from specmgr.tuning.plan import make_plan
 
-from support import special_models
+from support import indexed_models, special_models
 from support.models import CHAIN, compiled, matmul, matmul_then, read, tasks, write
 from support.runs import stock
 from support.spec_kit import compiler, link
@@ -25,6 +25,10 @@ pytestmark = pytest.mark.triton
 DIFFERENCE = """%c = arith.constant 0.125 : f32
     %t = arith.subf %x0, %x1 : f32
     %y = arith.mulf %t, %c : f32"""
+
+
+def repeated_scatter(body, element="f16"):
+    return indexed_models.scatter(f"9x64x{element}", f"21x64x{element}", "21xi32", unique=False, body=body)
 
 
 def applies(spec, text, target="gfx942"):
@@ -40,6 +44,11 @@ def test_a_kernel_is_kept_off_other_constants_other_operand_orders_and_other_chi
         assert applies(spec, text.replace("0.125", "0.25")) == [False]
         assert applies(spec, text.replace("subf %x0, %x1", "subf %x1, %x0")) == [False]
         assert applies(spec, text, "gfx90a") == applies(spec, text, "sm_80") == [False]
+
+
+def test_a_kernel_for_a_copy_that_reads_its_offset_still_applies_once_linked():
+    text = indexed_models.cache_update("%read")
+    assert applies(link(likeliest(text).spec()).text, text) == [True]
 
 
 def test_the_first_rule_wins_whichever_generator_it_is_from():
@@ -87,8 +96,11 @@ def test_a_small_weight_that_iree_inlines_stays_out_of_specs():
         (special_models.sort(8, 64), "gfx942", "iree_linalg_ext.sort"),
         (scalar_model("%y = math.atan2 %x0, %x1 : f32"), "gfx942", "atan2"),
         (matmul(), "cpu", "not for a GPU"),
+        (repeated_scatter(indexed_models.REPLACE), "gfx942", "the order of its updates matters"),
+        (repeated_scatter(indexed_models.combining("addf")), "gfx942", "no atomic op does addf in f16"),
+        (repeated_scatter(indexed_models.combining("subf"), "f32"), "gfx942", "no atomic op does subf"),
     ],
-    ids=["sort", "atan2", "cpu"],
+    ids=["sort", "atan2", "cpu", "last update wins", "narrow sum", "difference"],
 )
 def test_what_has_no_kernel_keeps_iree_s_candidates_and_a_reason(text, target, reason):
     task = tasks(text, target)[-1]

@@ -10,6 +10,7 @@ from specmgr.generators.triton import write_kernel
 from specmgr.generators.triton.compile import load_kernel, signature_of, triton_options
 from specmgr.iree.pipeline_options import hopper_option
 
+from support import indexed_models
 from support.models import compiled, matmul
 from support.spec_kit import compiler
 from support.triton_models import MODELS, likeliest, triton_task
@@ -94,6 +95,29 @@ def test_the_code_has_the_shared_memory_threads_and_instructions_of_triton_s_own
     assert ours_used.keys() == theirs_used.keys() != set()
     assert not re.search(r"\b(s_swappc|call\.uni)", ours)  # The kernel was inlined.
     assert re.search(r"%ctaid\.x|\.amdhsa_system_sgpr_workgroup_id_x 1", ours)
+
+
+@pytest.mark.parametrize("chip", ["gfx942", "sm_80"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "masked scatter",
+        "sum of repeated slices",
+        "copy out of a slice",
+        "copy to an offset that is read",
+        "result at a dynamic offset",
+    ],
+)
+def test_nothing_but_the_kernel_writes_a_tensor_that_is_updated_in_place(chip, name, tmp_path):
+    threads = compiler(chip)[1].subgroup_sizes[0]
+    task, space = triton_task((case := indexed_models.CASES[name]).text, chip, inputs=case.inputs)
+    config = space.config({"template": "pointwise", "block": (threads,), "warps": 1})
+    candidate = task.candidate(task.representative, config)
+    compiled(candidate, chip, (f"--iree-hal-dump-executable-files-to={tmp_path}",))
+    [code] = (path.read_text() for path in tmp_path.iterdir() if path.suffix in (".rocmasm", ".ptx"))
+    assert (
+        len(re.findall(r"\b(?:(?:st|atom|red)\.|(?:buffer|global|flat|scratch)_(?:store|atomic))", code)) == 1
+    )
 
 
 @pytest.mark.parametrize("chip", ["gfx942", "sm_90a"])

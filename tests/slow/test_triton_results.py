@@ -9,6 +9,7 @@ import pytest
 from specmgr.generators.triton import templates_for, write_kernel
 from specmgr.generators.triton.template import Setting
 
+from support import indexed_models
 from support.interpreted import interpreter, mismatches, outputs
 from support.models import MMT, compiled, contract, matmul
 from support.spec_kit import compiler
@@ -71,6 +72,57 @@ def test_each_kind_of_dispatch(worker, name):
 @pytest.mark.parametrize("seed", range(24))
 def test_random_shapes_layouts_and_epilogues(worker, seed):
     assert differences(worker, random_model(seed), FUSING, seed) == []
+
+
+@pytest.mark.parametrize("name", indexed_models.CASES)
+def test_scatters_gathers_copies_and_argmaxes(worker, name):
+    case = indexed_models.CASES[name]
+    dispatch = triton_task(case.text, inputs=case.inputs)[0].representative
+    points = list(some_points(dispatch, 0))
+    assert points and worker.call(mismatches, dispatch, points, None, case.values) == []
+
+
+def test_each_update_of_a_scatter_counts_where_all_are_the_same(worker):
+    dispatch = triton_task(indexed_models.histogram())[0].representative
+    points = [{"template": "pointwise", "block": block} for block in [(16,), (4, 4)]]
+    assert worker.call(mismatches, dispatch, points, None, {"i64": [3, 0, 3, 8, 3]}) == []
+
+
+def rows_with_ties(element):
+    rows = np.random.default_rng(0).integers(-3, 4, (6, 70)).astype(element)
+    if element == "f4":
+        rows[0], rows[1], rows[2, :40], rows[3, 30] = NAN, -INF, NAN, NAN
+        rows[3, 50] = 9
+    return rows
+
+
+@pytest.mark.parametrize(
+    ("test", "start", "wins"),
+    [
+        ("cmpf ogt", "0xFF800000", np.greater),
+        ("cmpf oge", "0xFF800000", np.greater_equal),
+        ("cmpf olt", "-3.0", np.less),
+        ("cmpi sle", "0", np.less_equal),
+    ],
+)
+def test_an_argmax_treats_ties_and_nans_as_a_loop_does(worker, test, start, wins):
+    element, kind = ("f32", "f4") if "cmpf" in test else ("i8", "i1")
+    rows, expected = rows_with_ties(kind), np.zeros(6)
+    best = np.full(6, -INF if "x" in start else float(start))
+    for position, column in enumerate(rows.T):
+        expected[won := wins(column, best)] = position
+        best[won] = column[won]
+    results = run(worker, indexed_models.arg_compare(test, element, start), rows)
+    assert [list(actual) for actual in results] == [list(expected)] * 2
+
+
+def test_a_maximum_with_its_position_stops_at_the_first_nan(worker):
+    rows = rows_with_ties("f4")
+    dispatch = triton_task(indexed_models.maximum_with_position())[0].representative
+    knobs = {"template": "rows", "block": (4, 16)}
+    best, positions = worker.call(outputs, dispatch, knobs, [rows])
+    np.testing.assert_array_equal(best, rows.max(1))
+    assert list(positions) == [0, 0, 0, rows[3, :30].argmax(), *rows[4:].argmax(1)]
 
 
 def test_the_comparison_notices_a_wrong_kernel_and_a_missing_mask(worker):

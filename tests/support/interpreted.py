@@ -33,18 +33,26 @@ def interpreter():
     return Worker(Compiler, cpu_flags(()), environment={"TRITON_INTERPRET": "1"})
 
 
-def mismatches(compiler, dispatch, points, edit=None):
-    """Say how the kernel of each point differs from the CPU, at each launch. `edit` is an old and a new text."""
+def mismatches(compiler, dispatch, points, edit=None, values=None):
+    """Say how the kernel of each point differs from the CPU, at each launch. `edit` is an old and a new text.
+
+    `values` has, by element type, what the inputs of that type hold. Only the first launch is run with those.
+    """
     on_cpu = replace(dispatch, module=retarget(compiler, compiler.parse(dispatch.module)))
     artifact = compile_candidate(compiler, Candidate(on_cpu, DEFAULT), "cpu", "", verify=False)
     found = []
-    for index in range(len(dispatch.launches) - dispatch.extremes):
+    for index in range(1 if values else len(dispatch.launches) - dispatch.extremes):
         with (
             contextlib.closing(open_device("cpu", 0, flushes=False)) as device,
             contextlib.closing(Buffers(device, dispatch, index)) as buffers,
             buffers.load(artifact) as default,
         ):
             buffers.fill_inputs()
+            for one in buffers.launch.tensors:
+                if one.element in (values or {}) and not one.written:
+                    given = np.asarray(values[one.element], elements.dtype(one.element)).reshape(-1)
+                    assert given.nbytes == one.size_bytes
+                    device.write(buffers._buffers[one.binding] + one.offset, given.view(np.uint8))
             buffers.reset_outputs()
             default()
             buffers.expect(default)

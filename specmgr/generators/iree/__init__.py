@@ -27,7 +27,7 @@ _GPU_SPACES: Mapping[Kind, Callable[[Dispatch, Chip], Space]] = {
     "attention": attention.space,
     "reduction": reduction.space,
     "elementwise": elementwise.elementwise_space,
-    "other": elementwise.serial_space,
+    "other": elementwise.other_space,
 }
 _TILE_KNOBS = ("workgroup", "distribution", "reduction", "vector_common_parallel", "threads")
 
@@ -42,7 +42,7 @@ class IreeConfigs:
     def refusal(self, dispatch: Dispatch, chip: Chip) -> str | None:
         if dispatch.root is None:
             return "it only moves data"
-        if dispatch.kind == "other" and not dispatch.op.reductions:
+        if dispatch.kind == "other" and not dispatch.op.sizes:
             return f"there is no search space for {dispatch.op.name}"
         if dispatch.op.form == "scaled" and chip.backend == "cuda":
             return "IREE cannot compile a scaled matmul for NVIDIA, with any config"

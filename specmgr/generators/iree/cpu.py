@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from specmgr.core import elements
-from specmgr.core.ops import Op
+from specmgr.core.ops import SCATTER, Op
 from specmgr.core.records import Annotation, Config, Dispatch, Knobs, tiles
 from specmgr.generators.iree.tiles import Table, divides, key_step, spread
 from specmgr.iree.knobs import cpu_config, cpu_lowering
@@ -45,6 +45,8 @@ def space(dispatch: Dispatch, chip: Chip) -> Space:
         return Space(tilings, partial(_attention_config, dispatch), partial(_attention_estimate, op, chip))
     if op.kind == "elementwise":
         return _elementwise_space(dispatch, chip)
+    if op.name == SCATTER:
+        return _scatter_space(dispatch, chip)
     # IREE does not vectorize an argmax or a sort, and a data-tiled op has its register tile in its types.
     if default.get("pipeline") == "Default" or op.kind == "other" or op.form == "data_tiled":
         return _distribution_space(dispatch, chip)
@@ -64,6 +66,19 @@ def _distribution_space(dispatch: Dispatch, chip: Chip) -> Space:
             tilings.append({**default, "distribution": spread(op, block)})
     config = partial(cpu_config, annotations=dispatch.followers)
     return Space([one for one in tilings if one != default], config, partial(_block_estimate, op, chip))
+
+
+def _scatter_space(dispatch: Dispatch, chip: Chip) -> Space:
+    """Vary the blocks. IREE vectorizes no scatter, and keeps one whose indices may repeat on a single thread."""
+    op, default = dispatch.op, dispatch.default.knobs
+    blocks = dict.fromkeys(_filled(op, [1] * len(op.sizes), count, {}) for count in _BLOCK_ELEMENTS)
+    tilings: list[Knobs] = [
+        {**default, "distribution": block, "vector_common_parallel": block}
+        for block in blocks
+        if default.get("pipeline") == "Default" and not op.reductions and block != default.get("distribution")
+    ]
+    config = partial(cpu_config, annotations=dispatch.followers)
+    return Space(tilings, config, partial(_block_estimate, op, chip))
 
 
 def _elementwise_space(dispatch: Dispatch, chip: Chip) -> Space:

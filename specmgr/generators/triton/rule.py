@@ -4,14 +4,14 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any
 
-from specmgr.core.graph import Graph
+from specmgr.core.graph import Graph, Store
 from specmgr.core.index import Index
 from specmgr.core.records import Config, Knobs
 from specmgr.generators.base import Action
 from specmgr.generators.triton.compile import Compiled
 from specmgr.generators.triton.template import number
 from specmgr.generators.triton.writer import Kernel
-from specmgr.iree.ir.graph import PUSH_CONSTANT, STORE, SUBSPAN
+from specmgr.iree.ir.graph import COPY, PUSH_CONSTANT, STORE, SUBSPAN
 from specmgr.iree.ir.interpreter import ORDINAL
 from specmgr.iree.ir.mlir import ANY_OP, attribute, find_ops, quoted
 from specmgr.iree.knobs import gpu_config
@@ -87,13 +87,32 @@ def _call(name: str, whole: Graph, config: Config, kernel: Kernel, compiled: Com
         f"strided_dims({[[] for _ in buffers]})",
     ]
     for place, store in enumerate(whole.stores):
-        sizes = {f"%size{place}_{d}": size for d, size in enumerate(store.dynamic_sizes)}
-        body += (f"{own} = {_affine(whole, size)}" for own, size in sizes.items())
-        body.append(f"%unset{place} = tensor.empty({', '.join(sizes)}) : {store.type}")
+        body += _no_elements(store, place) if store.copies_to else _undefined(whole, store, place)
     results = [(f"%unset{place}", store.type) for place, store in enumerate(whole.stores)]
     arguments = ", ".join(f"{own}: {kind}" for own, kind in [*buffers, *scalars])
     head = f"util.func private @{name}({arguments}) -> ({', '.join(kind for _, kind in results)}) {{"
     return "\n".join([head, *(f"  {line}" for line in [*body, f"util.return {_operands(results)}"]), "}"])
+
+
+def _undefined(whole: Graph, store: Store, place: int) -> list[str]:
+    sizes = {f"%size{place}_{d}": size for d, size in enumerate(store.dynamic_sizes)}
+    lines = [f"{own} = {_affine(whole, size)}" for own, size in sizes.items()]
+    return [*lines, f"%unset{place} = tensor.empty({', '.join(sizes)}) : {store.type}"]
+
+
+def _no_elements(store: Store, place: int) -> list[str]:
+    """Print a memref of no elements, cast to the type of a copy's destination.
+
+    No transform op erases a copy. But IREE folds these casts into it, and then drops it for being empty.
+    """
+    rank, element = len(store.destination.shape), store.destination.element
+    layout = f"strided<[{', '.join('?' * rank)}], offset: ?>, {store.copies_to}"
+    empty, unsized = (f"memref<{size * rank}{element}, {layout}>" for size in ("0x", "?x"))
+    return [
+        f"%empty{place} = ub.poison : {empty}",
+        f"%unsized{place} = memref.cast %empty{place} : {empty} to {unsized}",
+        f"%unset{place} = memref.cast %unsized{place} : {unsized} to {store.type}",
+    ]
 
 
 def _counting_programs(whole: Graph, kernel: Kernel) -> list[str]:
@@ -130,8 +149,9 @@ def _replacing(call: str, whole: Graph, compiled: Compiled) -> Iterator[str]:
     yield from (found(name, op) for name, op in kinds.items())
     yield f"%sources = transform.merge_handles {', '.join(f'%{name}' for name in kinds)} : {ANY_OP}"
     yield f"%inputs = transform.get_result %sources[0] : ({ANY_OP}) -> {_ANY_VALUE}"
-    yield found("stores", STORE)
-    yield f"%stored = transform.get_operand %stores[0] : ({ANY_OP}) -> {_ANY_VALUE}"
+    storing, operand = (COPY, 1) if whole.stores[0].copies_to else (STORE, 0)
+    yield found("stores", storing)
+    yield f"%stored = transform.get_operand %stores[{operand}] : ({ANY_OP}) -> {_ANY_VALUE}"
     yield f"%computing = transform.structured.match interface{{TilingInterface}} in %function : {_ON_OP}"
     handles = ", ".join([ANY_OP] * whole.compute_ops)
     yield f"%each:{whole.compute_ops} = transform.split_handle %computing : ({ANY_OP}) -> ({handles})"

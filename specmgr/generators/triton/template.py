@@ -1,5 +1,6 @@
 """What a template is: one way to write a kernel for a graph, with its tilings and what each asks of a chip."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple, Protocol
 
@@ -29,8 +30,10 @@ class Setting:
     def __init__(self, graph: Graph, chip: Chip, sizes: Mapping[str, int]) -> None:
         self.graph, self.chip, self._sizes = graph, chip, sizes
         self._counts: dict[tuple[Index, ...], int] = {}
+        # Of a table or a cache, no more is touched than the loops have points.
+        most = max((self.count(nest.sizes) for nest in graph.nests), default=math.inf)
         self.moved_bytes = sum(
-            elements.size_bytes(one.element, self.count(one.shape)) for one in graph.buffers
+            elements.size_bytes(one.element, int(min(self.count(one.shape), most))) for one in graph.buffers
         )
 
     def count(self, sizes: Iterable[Index]) -> int:

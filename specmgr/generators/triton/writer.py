@@ -23,6 +23,17 @@ ENTRY = "kernel"
 JIT = "@triton.jit\n"
 # Below this many elements, an index and the tile around it fit in 32 bits.
 _MOST_NARROW_ELEMENTS = 1 << 30
+_ATOMICS = {
+    "addf": "add",
+    "addi": "add",
+    "maxsi": "max",
+    "minsi": "min",
+    "andi": "and",
+    "ori": "or",
+    "xori": "xor",
+}
+# A sum of narrower floats would depend too much on the order in which its terms arrive.
+_ATOMIC_ELEMENTS = ("f32", "i32", "i64")
 
 
 @dataclass(frozen=True)
@@ -122,30 +133,47 @@ class Writer(Source):
     def store(self, indices: Mapping[graph.Store, Indices]) -> None:
         """Write these stores. All loads come first, since a buffer may be updated in place."""
         values = {store: self.at(store.value, index) for store, index in indices.items()}
-        for store, index in indices.items():
-            buffer, value = store.destination, values[store]
-            while isinstance(buffer, graph.View):
-                index, buffer = mapped(buffer.index_map, index), buffer.source
-            assert isinstance(buffer, graph.Buffer)
-            type_of(buffer.element)
-            offset = flattened(index, buffer.shape)
-            # A dimension of size 1 is left out of the offset, but the pointers still need the shape of its tile.
-            unindexed = "".join(
-                f" + 0 * {name}" for name in sorted(self.tiles_of(value) - self.varies(offset))
-            )
-            tests = self.in_range(self.varies(offset, value))
-            mask = f", {all_of(tests)}" if tests else ""
-            self.emit(f"tl.store({buffer.name} + {offset.operand}{unindexed}, {value.text}{mask})")
+        lines = [self._storing(store, index, values[store]) for store, index in indices.items()]
+        for line in lines:
+            self.emit(line)
 
     def tiles_of(self, value: Value) -> frozenset[str]:
         return frozenset(name for name in value.varies if self.shape([name]))
+
+    def _storing(self, store: graph.Store, index: Indices, value: Value) -> str:
+        buffer, scatter, tests = store.destination, store.scatter, []
+        if scatter:
+            tests = [self.at(scatter.mask, index)] if scatter.mask else []
+            # Each update counts, even where neither it nor its place varies along a tile.
+            value = replace(value, varies=self.varies(value, *index, *tests))
+            index = tuple(self.as_index(self.at(one, index)) for one in scatter.place)
+        while isinstance(buffer, graph.View):
+            index, buffer = self._in_source(buffer, index), buffer.source
+        assert isinstance(buffer, graph.Buffer)
+        type_of(buffer.element)
+        offset = flattened(index, buffer.shape)
+        # A dimension of size 1 is left out of the offset, but the pointers still need the shape of its tile.
+        unindexed = "".join(f" + 0 * {name}" for name in sorted(self.tiles_of(value) - self.varies(offset)))
+        tests = [*self.in_range(self.varies(offset, value)), *tests]
+        mask = f", {all_of(tests)}" if tests else ""
+        arguments = f"{buffer.name} + {offset.operand}{unindexed}, {value.text}{mask}"
+        if not (scatter and scatter.combiner):
+            return f"tl.store({arguments})"
+        if scatter.combiner not in _ATOMICS or value.element not in _ATOMIC_ELEMENTS:
+            raise InexpressibleError(
+                f"its indices may repeat, and no atomic op does {scatter.combiner} in {value.element}"
+            )
+        return f'tl.atomic_{_ATOMICS[scatter.combiner]}({arguments}, sem="relaxed")'
+
+    def _in_source(self, view: graph.View, index: Indices) -> Indices:
+        return mapped(view.index_map, [*index, *(self.as_index(self.scalar(one)) for one in view.offsets)])
 
     def _element(self, tensor: Tensor, index: Indices, guards: Guards) -> Value:
         match tensor:
             case graph.Buffer():
                 return self._load(tensor, flattened(index, tensor.shape), guards)
             case graph.View():
-                return self.at(tensor.source, mapped(tensor.index_map, index), guards)
+                return self.at(tensor.source, self._in_source(tensor, index), guards)
             case graph.Splat():
                 return self.scalar(tensor.fill)
             case graph.Pad():

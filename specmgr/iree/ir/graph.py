@@ -1,5 +1,6 @@
 """Read a dispatch's function, as a spec sees it on a GPU, into an expression graph."""
 
+import contextlib
 import math
 import operator
 import re
@@ -9,9 +10,10 @@ from typing import Any
 from iree.compiler import ir
 from iree.compiler.dialects import iree_gpu
 
-from specmgr.core import graph
+from specmgr.core import graph, graph_ops
 from specmgr.core.graph import Graph, Indices, InexpressibleError, Scalar, Tensor, coordinates
-from specmgr.core.index import ZERO, Index, flattened, unflattened
+from specmgr.core.index import ONE, ZERO, Index, flattened, unflattened, volume
+from specmgr.core.ops import ARGMAX, GATHER, SCATTER
 from specmgr.iree.ir.interpreter import ORDINAL, assumed_range, assumptions
 from specmgr.iree.ir.mlir import (
     DYNAMIC,
@@ -24,11 +26,13 @@ from specmgr.iree.ir.mlir import (
     top_level_ops,
     walk,
 )
-from specmgr.iree.ir.ops import compute_ops, indexing_maps
+from specmgr.iree.ir.ops import compute_ops, has_unique_indices, indexing_maps
 from specmgr.iree.release import ASSUMPTION, ONLINE_ATTENTION
 
 SUBSPAN, PUSH_CONSTANT = "hal.interface.binding.subspan", "hal.interface.constant.load"
 STORE = "iree_codegen.store_to_buffer"
+COPY = "linalg.generic"
+"""In a dispatch that only copies, IREE has put this op on buffers in the place of a load and a store."""
 
 _SAME_TENSOR = ("amdgpu.fat_raw_buffer_cast", "memref.assume_alignment")
 _ROUNDING = ("math.floor", "math.ceil", "math.round", "math.roundeven", "arith.fptosi", "arith.fptoui")
@@ -61,7 +65,7 @@ class _Reader:
         self._function, self._ops = function, top_level_ops(function)
         self._scalars: dict[Any, Scalar] = {}
         self._tensors: dict[Any, Tensor] = {}
-        self._nests: dict[Any, graph.Nest] = {}
+        self._results: dict[Any, Sequence[graph.Result]] = {}
         self._sizes: dict[str, tuple[int, int]] = {}
         self._constants: list[str] = []
         self._uses_constants = False
@@ -76,8 +80,12 @@ class _Reader:
         self._constants = [f"constant{number}" for number, _ in enumerate(self._named(PUSH_CONSTANT))]
         buffers = tuple(self._buffer(op, number) for number, op in enumerate(self._named(SUBSPAN)))
         stores = tuple(self._store(*op.operands) for op in self._named(STORE))
+        stores += tuple(map(self._copy, filter(_is_copy, self._ops)))
+        for store in (store for store in stores if store.scatter):
+            if self._loaded.count(_buffer_of(store.destination)) > 1:
+                raise InexpressibleError("it also reads the tensor that it scatters into")
         return Graph(
-            nests=tuple(self._nests.values()),
+            nests=graph.nests_of(stores),
             stores=stores,
             buffers=buffers,
             in_place=any(buffer.written for buffer in self._loaded),
@@ -95,10 +103,11 @@ class _Reader:
     def _refuse_what_has_no_graph(self) -> None:
         if len(find_ops(self._function.parent, "func.func")) > 1:
             raise InexpressibleError("it is one of several kernels for ranges of sizes")
-        for op in self._ops[:-1]:
-            if op.name != STORE and not len(op.results):
-                raise InexpressibleError(f"it has a {op.name} on buffers")
         stored = [op.operands[0] for op in self._named(STORE)]
+        for op in self._ops[:-1]:
+            if op.name != STORE and not len(op.results) and (stored or not _is_copy(op)):
+                raise InexpressibleError(f"it has a {op.name} on buffers")
+        stored += (op.operands[1] for op in self._ops if _is_copy(op))
         if not stored or len(set(stored)) < len(stored):
             raise InexpressibleError("it stores one tensor twice" if stored else "it stores no tensor")
         if sum(len(walk(op)) - 1 for op in self._ops) > _MOST_COMPUTING_OPS:
@@ -118,9 +127,44 @@ class _Reader:
         return buffer
 
     def _store(self, value: Any, buffer: Any) -> graph.Store:
-        tensor, static = self._tensor(value), shape_and_element(value.type)[0]
-        dynamic = tuple(size for size, stated in zip(tensor.shape, static, strict=True) if stated is None)
-        return graph.Store(tensor, self._tensor(buffer), str(value.type), dynamic)
+        destination, static = self._tensor(buffer), shape_and_element(value.type)[0]
+        if producer_name(value) == SCATTER:
+            (tensor, scatter), shape = self._scatter(value.owner.operation, destination), destination.shape
+        else:
+            tensor, scatter = self._tensor(value), None
+            shape = tensor.shape
+        dynamic = tuple(size for size, stated in zip(shape, static, strict=True) if stated is None)
+        return graph.Store(tensor, destination, str(value.type), dynamic, scatter)
+
+    def _copy(self, op: Any) -> graph.Store:
+        source, destination = map(self._tensor, op.operands)
+        if _buffer_of(source).written:
+            raise InexpressibleError("it copies from a tensor that it also writes")
+        kind, [result] = op.operands[1].type, self._nest(op)
+        return graph.Store(result, destination, str(kind), (), copies_to=str(kind.memory_space))
+
+    def _scatter(self, op: Any, destination: Tensor) -> tuple[Tensor, graph.Scatter]:
+        """Return the elements that a scatter writes, and where they go."""
+        updates, original = self._tensor(op.operands[0]), op.operands[len(op.operands) - 1]
+        if self._tensor(original) is not destination or len(list(original.uses)) > 1:
+            raise InexpressibleError("its scatter does not update a tensor in place")
+        lookup, block = self._lookup(op, updates.shape, destination), op.regions[0].blocks[0]
+        place, enabled = lookup.place(), lookup.enabled()
+        update, old = graph.Argument(updates.element, 0), graph.Extract(updates.element, destination, place)
+        self._scalars |= dict(zip(block.arguments, (update, old), strict=True))
+        value, combiner = self._scalar(top_level_ops(op)[-1].operands[0]), None
+        if not has_unique_indices(op) and volume(updates.shape[: lookup.batch_rank]) != ONE:
+            if not isinstance(value, graph.Apply) or set(value.inputs) != {update, old}:
+                raise InexpressibleError("its indices may repeat, and the order of its updates matters")
+            combiner, value = value.name, update
+        yields = [value, *place, *([enabled] if enabled else [])]
+        written, *others = graph_ops.elementwise(updates.shape, lookup.operands(updates), yields)
+        return written, graph.Scatter(tuple(others[: len(place)]), others[-1] if enabled else None, combiner)
+
+    def _lookup(self, op: Any, sizes: Indices, table: Tensor) -> graph_ops.Lookup:
+        indices, *mask = map(self._tensor, list(op.operands)[1:-1])
+        dimensions = list(op.attributes["dimension_map"])
+        return graph_ops.Lookup(sizes, table, indices, mask[0] if mask else None, dimensions)
 
     def _size(self, value: Any) -> Index:
         return self._as_size(self._scalar(value))
@@ -158,20 +202,19 @@ class _Reader:
         static, element = shape_and_element(value.type)
         element, name = _element(element), op.name.partition(".")[2]
         if op.name == "iree_codegen.load_from_buffer":
-            source = view = self._tensor(op.operands[0])
-            while isinstance(source, graph.View):
-                source = source.source
-            assert isinstance(source, graph.Buffer)
-            self._loaded.append(source)
+            self._loaded.append(_buffer_of(view := self._tensor(op.operands[0])))
             return view
         if op.name in _SAME_TENSOR:
             return self._tensor(op.operands[0])
         if op.name == "linalg.fill":
             return graph.Splat(element, self._tensor(op.operands[1]).shape, self._scalar(op.operands[0]))
-        if op.name == ONLINE_ATTENTION or (op.name.startswith("linalg.") and len(op.regions)):
-            nest = self._nest(op)
-            shape = nest.operands[nest.inputs + value.result_number].shape
-            return graph.Result(element, shape, nest, value.result_number)
+        if op.name in (ONLINE_ATTENTION, ARGMAX) or (op.name.startswith("linalg.") and len(op.regions)):
+            if op not in self._results:
+                self._results[op] = self._arg_compare(op) if op.name == ARGMAX else self._nest(op)
+            return self._results[op][int(value.result_number)]
+        if op.name == GATHER:
+            table, initial = self._tensor(op.operands[0]), self._tensor(op.operands[len(op.operands) - 1])
+            return graph_ops.gather(self._lookup(op, initial.shape, table), initial)
         if op.name in ("tensor.empty", "arith.constant"):
             shape = self._filled(static, op.operands)
             fill = _splat_value(op.attributes["value"]) if name == "constant" else 0
@@ -184,35 +227,46 @@ class _Reader:
             return self._slice(op, static)
         raise InexpressibleError(f"it has a {op.name}")
 
-    def _nest(self, op: Any) -> graph.Nest:
-        if op not in self._nests:
-            operands, block = tuple(map(self._tensor, op.operands)), op.regions[0].blocks[0]
-            given = [own.value for own in indexing_maps(op)]
-            maps = tuple(tuple(_affine(result, own.n_dims) for result in own.results) for own in given)
-            pairs = (
-                pair
-                for own, one in zip(maps, operands, strict=True)
-                for pair in zip(own, one.shape, strict=True)
-            )
-            # Where operands state one size in different ways, a static one is taken.
-            known = dict(sorted(pairs, key=lambda pair: pair[1].constant is not None))
-            loops = coordinates(given[0].n_dims)
-            written = maps[-len(op.results) :]
-            if not all(set(own) <= set(loops) and len(set(own)) == len(own) for own in written):
-                raise InexpressibleError("it writes through a map that is no permutation")
-            if op.name != ONLINE_ATTENTION and any(set(own) != set(written[0]) for own in written):
-                raise InexpressibleError("one of its ops has results with different loops")
-            sizes, yielded = tuple(known[loop] for loop in loops), list(top_level_ops(op)[-1].operands)
-            if op.name == ONLINE_ATTENTION:
-                if yielded != list(block.arguments) or "use_exp2" in op_text(op):
-                    raise InexpressibleError("its attention changes its scores")
-                self._nests[op] = graph.Nest("attention", sizes, operands, maps, len(op.results))
-            else:
-                for number, argument in enumerate(block.arguments):
-                    self._scalars[argument] = graph.Argument(_element(str(argument.type)), number)
-                yields = tuple(map(self._scalar, yielded))
-                self._nests[op] = graph.Nest("generic", sizes, operands, maps, len(op.results), yields)
-        return self._nests[op]
+    def _nest(self, op: Any) -> Sequence[graph.Result]:
+        operands, block = tuple(map(self._tensor, op.operands)), op.regions[0].blocks[0]
+        given, outputs = [own.value for own in indexing_maps(op)], max(len(op.results), 1)
+        maps = tuple(tuple(_affine(result, own.n_dims) for result in own.results) for own in given)
+        pairs = (
+            pair for own, one in zip(maps, operands, strict=True) for pair in zip(own, one.shape, strict=True)
+        )
+        # Where operands state one size in different ways, a static one is taken.
+        known = dict(sorted(pairs, key=lambda pair: pair[1].constant is not None))
+        loops, written = coordinates(given[0].n_dims), maps[-outputs:]
+        if not all(set(own) <= set(loops) and len(set(own)) == len(own) for own in written):
+            raise InexpressibleError("it writes through a map that is no permutation")
+        if op.name != ONLINE_ATTENTION and any(set(own) != set(written[0]) for own in written):
+            raise InexpressibleError("one of its ops has results with different loops")
+        sizes, yielded = tuple(known[loop] for loop in loops), list(top_level_ops(op)[-1].operands)
+        if op.name == ONLINE_ATTENTION:
+            if yielded != list(block.arguments) or "use_exp2" in op_text(op):
+                raise InexpressibleError("its attention changes its scores")
+            return graph.Nest("attention", sizes, operands, maps, outputs).results()
+        for number, argument in enumerate(block.arguments):
+            self._scalars[argument] = graph.Argument(_element(str(argument.type)), number)
+        nest = graph.Nest("generic", sizes, operands, maps, outputs, tuple(map(self._scalar, yielded)))
+        return graph_ops.argmax(nest) if graph_ops.is_argmax(nest) else nest.results()
+
+    def _arg_compare(self, op: Any) -> Sequence[graph.Result]:
+        """Its inputs are the values and perhaps their indices. After its outputs, it may have a first index."""
+        bases = [self._scalar(one) for one in op.operands if not isinstance(one.type, ir.RankedTensorType)]
+        operands = tuple(map(self._tensor, list(op.operands)[: len(op.operands) - len(bases)]))
+        term, *labels, old, old_label = (graph.Argument(one.element, n) for n, one in enumerate(operands))
+        self._scalars |= dict(zip(op.regions[0].blocks[0].arguments, (term, old), strict=True))
+        wins, loop = self._scalar(top_level_ops(op)[-1].operands[0]), op.attributes["dimension"].value
+        position: Scalar = graph.LoopIndex("i64", loop)
+        if bases:
+            position = graph.Apply("i64", "addi", (position, *bases))
+        label = labels[0] if labels else graph.Apply(old_label.element, "index_cast", (position,))
+        yields = graph_ops.select(wins, term, old), graph_ops.select(wins, label, old_label)
+        sizes = operands[0].shape
+        loops = coordinates(len(sizes))
+        maps = (loops,) * (len(operands) - 2) + (loops[:loop] + loops[loop + 1 :],) * 2
+        return graph_ops.argmax(graph.Nest("generic", sizes, operands, maps, 2, yields))
 
     def _pad(self, op: Any) -> Tensor:
         source, (*body, last) = self._tensor(op.operands[0]), top_level_ops(op)
@@ -241,10 +295,18 @@ class _Reader:
 
     def _slice(self, op: Any, static: Sequence[int | None]) -> Tensor:
         source = self._tensor(op.operands[0])
-        offsets, sizes, strides = (
-            self._mixed(op, f"static_{name}", operand_group(op, group))
-            for group, name in enumerate(("offsets", "sizes", "strides"), 1)
-        )
+        sizes = self._mixed(op, "static_sizes", operand_group(op, 2))
+        strides = self._mixed(op, "static_strides", operand_group(op, 3))
+        computed: list[Scalar] = []
+
+        def offset_of(value: Any) -> Index:
+            with contextlib.suppress(InexpressibleError):
+                return self._size(value)
+            computed.append(self._scalar(value))
+            return coordinates(len(static) + len(computed))[-1]
+
+        dynamic = map(offset_of, operand_group(op, 1))
+        offsets = [next(dynamic) if n == DYNAMIC else Index.of(n) for n in op.attributes["static_offsets"]]
         shape: list[Index] = []
         index, own = [], coordinates(len(static))
         for offset, size, stride in zip(offsets, sizes, strides, strict=True):
@@ -254,7 +316,7 @@ class _Reader:
             else:
                 index.append(offset + own[len(shape)] * stride)
                 shape.append(size)
-        return graph.View(source.element, tuple(shape), source, tuple(index))
+        return graph.View(source.element, tuple(shape), source, tuple(index), tuple(computed))
 
     def _scalar(self, value: Any) -> Scalar:
         if value not in self._scalars:
@@ -272,8 +334,10 @@ class _Reader:
             return graph.Parameter(element, self._constants[self._named(PUSH_CONSTANT).index(op)])
         if op.name == "linalg.index":
             return graph.LoopIndex(element, op.attributes["dim"].value)
-        if op.name == "tensor.extract":
+        if op.name in ("tensor.extract", "memref.load"):
             tensor, *index = op.operands
+            if op.name == "memref.load" and _buffer_of(self._tensor(tensor)).written:
+                raise InexpressibleError("it reads an offset from a tensor that it also writes")
             return graph.Extract(element, self._tensor(tensor), tuple(map(self._scalar, index)))
         if op.name == "affine.apply":
             own = op.attributes["map"].value
@@ -283,6 +347,17 @@ class _Reader:
             raise InexpressibleError(f"it has a {op.name}")
         predicate = op.attributes["predicate"].value if name in ("cmpi", "cmpf") else 0
         return graph.Apply(element, name, tuple(map(self._scalar, op.operands)), predicate)
+
+
+def _is_copy(op: Any) -> bool:
+    return bool(op.name == COPY and not len(op.results) and len(op.operands) == 2)
+
+
+def _buffer_of(view: Tensor) -> graph.Buffer:
+    while isinstance(view, graph.View):
+        view = view.source
+    assert isinstance(view, graph.Buffer)
+    return view
 
 
 def _element(name: str) -> str:

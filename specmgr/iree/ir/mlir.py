@@ -22,6 +22,7 @@ Shape = tuple[int | None, ...]
 SymbolPath = tuple[str, ...]
 """The names of the modules that a symbol is nested in, and then its own."""
 _Rename = Callable[[SymbolPath], str | None]
+_PLAIN_LOAD = re.compile(r"(= memref\.load %[\w#]+\[[^]]*\])(?= :)")
 
 
 def walk(root: Any, inner_first: bool = False) -> list[Any]:
@@ -97,7 +98,9 @@ def operand_group(op: Any, group: int) -> list[Any]:
 
 def op_text(op: Any) -> str:
     """Print one op with its attributes inline, without verifying it."""
-    return str(op.get_asm(use_local_scope=True, assume_verified=True))
+    text = op.get_asm(use_local_scope=True, assume_verified=True)
+    # MLIR leaves these defaults out, and a load that is parsed without them no longer matches its original.
+    return _PLAIN_LOAD.sub(r"\1 nontemporal(false) invariant(false)", text)
 
 
 def bytecode(op: Any) -> bytes:

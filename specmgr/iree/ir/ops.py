@@ -12,7 +12,7 @@ from iree.compiler.dialects import iree_codegen, linalg
 
 from specmgr.core import elements
 from specmgr.core.calls import ASSUMED_SIZES
-from specmgr.core.ops import ARGMAX, Form, Kind, Op, Operand
+from specmgr.core.ops import ARGMAX, GATHER, SCATTER, Form, Kind, Op, Operand
 from specmgr.iree.ir import mlir
 from specmgr.iree.ir.interpreter import Interpreter
 from specmgr.iree.ir.mlir import attribute, find_ops, loop_terms, loops_of, shape_and_element, walk
@@ -50,9 +50,12 @@ def compute_ops(function: Any) -> list[Any]:
 
 
 def root_index(ops: Sequence[Op]) -> int | None:
-    """Return the op that IREE configures a dispatch by: the last that is more than elementwise, else the last."""
+    """Return the op that IREE configures a dispatch by: the last that is more than elementwise, else the last.
+
+    A scatter counts as elementwise, since it only stores what the ops before it compute.
+    """
     candidates = [index for index, op in enumerate(ops) if op.name not in _NEVER_ROOTS]
-    heavy = [index for index in candidates if ops[index].kind != "elementwise"]
+    heavy = [index for index in candidates if ops[index].kind != "elementwise" and ops[index].name != SCATTER]
     return max(heavy or candidates, default=None)
 
 
@@ -81,6 +84,8 @@ def describe(op: Any, values: Interpreter | None = None) -> Op:
         reductions = tuple(loop for loop, kind in enumerate(iterators) if "reduction" in str(kind))
     if op.name in _ALONG_ONE_DIMENSION:
         reductions = (op.attributes["dimension"].value,)
+    if op.name == SCATTER and has_unique_indices(op):  # No two slices of its batch meet in the result.
+        reductions = ()
     kind, roles, form = _classify(op, [mapping.value for mapping in maps], reductions, body)
     terms = (term for mapping in maps for result in mapping.value.results for term in loop_terms(result))
     window = linalg.infer_convolution_dimensions(op) if kind == "convolution" else None
@@ -116,7 +121,12 @@ def attribute_list(attributes: Iterable[tuple[str, Any]]) -> str:
 
 
 def uses_indices(function: Any) -> bool:
-    return bool(find_ops(function, "tensor.extract", "iree_linalg_ext.gather", "iree_linalg_ext.scatter"))
+    return bool(find_ops(function, "tensor.extract", "memref.load", GATHER, SCATTER))
+
+
+def has_unique_indices(scatter: Any) -> bool:
+    stated = attribute(scatter, "unique_indices")
+    return stated is None or bool(stated.value)
 
 
 def fingerprint(function: Any, values: Interpreter) -> str:
@@ -152,6 +162,8 @@ def indexing_maps(op: Any) -> Any:
     """Return an array with a map for each operand, or None for an op whose loops are not known."""
     if op.name in (ATTENTION, ONLINE_ATTENTION, "iree_codegen.inner_tiled"):
         return op.attributes["indexing_maps"]
+    if op.name in (GATHER, SCATTER):
+        return _lookup_maps(op)
     if op.name not in _ALONG_ONE_DIMENSION:
         return linalg.get_indexing_maps(op)
     ranks = [len(shape_and_element(value.type)[0]) for value in op.operands]
@@ -159,6 +171,20 @@ def indexing_maps(op: Any) -> Any:
     with op.context:
         loops = {0: [], ranks[0] - 1: kept, ranks[0]: list(range(ranks[0]))}
         return mlir.maps_attribute(mlir.affine_map(ranks[0], loops[rank]) for rank in ranks)
+
+
+def _lookup_maps(op: Any) -> Any:
+    """The loops of a gather or a scatter go through a batch of slices. A dimension that none indexes gets a 0."""
+    first, *batched, last = (len(shape_and_element(value.type)[0]) for value in op.operands)
+    count, table_rank = (last, first) if op.name == GATHER else (first, last)
+    depth = len(op.attributes["dimension_map"])
+    batch_rank = count - table_rank + depth
+    with op.context:
+        loops, zero = [ir.AffineDimExpr.get(loop) for loop in range(count)], ir.AffineConstantExpr.get(0)
+        table = [zero] * depth + loops[batch_rank:]
+        middle = [[*loops[:batch_rank], zero][:rank] for rank in batched]
+        results = [table, *middle, loops] if op.name == GATHER else [loops, *middle, table]
+        return mlir.maps_attribute(ir.AffineMap.get(count, 0, own) for own in results)
 
 
 def _operand(value: Any, mapping: Any) -> Operand:
@@ -219,7 +245,7 @@ def _classify(
     op: Any, maps: Sequence[Any], reductions: Sequence[int], body: Sequence[str]
 ) -> _Classification:
     """Classify an op that has an affine map for each operand."""
-    if op.name in _ALONG_ONE_DIMENSION:
+    if op.name in (*_ALONG_ONE_DIMENSION, GATHER, SCATTER):
         return "reduction" if op.name == ARGMAX else "other", {}, "plain"
     if op.name in (ATTENTION, ONLINE_ATTENTION):  # The online form also returns each row's maximum and sum.
         return "attention", roles_of("attention", maps if op.name == ATTENTION else maps[:-2]), "plain"

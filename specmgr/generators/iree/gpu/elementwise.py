@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from specmgr.core import elements
-from specmgr.core.ops import Op
+from specmgr.core.ops import GATHER, SCATTER, Op
 from specmgr.core.records import Config, Dispatch, Knobs, tiles
 from specmgr.generators import gpu_model
 from specmgr.generators.iree.tiles import Table, divides, fits, gpu_knobs, spread
@@ -38,9 +38,17 @@ def elementwise_space(dispatch: Dispatch, chip: Chip) -> Space:
     return space(op, chip, ({**tiling, "pipeline": "Distribute"} for tiling in flat), buffer_copy_config)
 
 
-def serial_space(dispatch: Dispatch, chip: Chip) -> Space:
-    """Build the space of a sort or a scan. One thread goes through a whole row, so a config only distributes rows."""
-    return space(dispatch.op, chip, whole_row_tilings(dispatch.op, chip))
+def other_space(dispatch: Dispatch, chip: Chip) -> Space:
+    """Build the space of a gather, a scatter, a sort or a scan.
+
+    One thread goes through a whole row of a sort or a scan, and through the whole batch of a scatter whose indices
+    may repeat. A config then only distributes the other loops.
+    """
+    op = dispatch.op
+    if op.name not in (GATHER, SCATTER):
+        return space(op, chip, whole_row_tilings(op, chip))
+    is_shared = any(op.sizes[loop] > 1 or op.dynamic[loop] for loop in op.parallel)
+    return space(op, chip, _blocks(op, chip) if is_shared else ())
 
 
 def block_tilings(op: Op, chip: Chip) -> Iterator[Knobs]:
