@@ -6,22 +6,21 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from specmgr.core import elements, numerics
+from specmgr.core.ops import GATHER, SCATTER
 from specmgr.core.records import Indices, Launch
 from specmgr.iree.ir.executables import LOAD, LOADS, STORE, interpret
 from specmgr.iree.ir.interpreter import Interpreter
 from specmgr.iree.ir.intervals import Intervals, inputs_of
 from specmgr.iree.ir.mlir import (
     DYNAMIC,
-    attribute,
     find_ops,
-    ir,
     operand_group,
     producer_name,
     shape_and_element,
     tag_of,
 )
+from specmgr.iree.ir.ops import has_unique_indices
 
-_GATHER, _SCATTER = "iree_linalg_ext.gather", "iree_linalg_ext.scatter"
 # For each op that takes a slice: which operand is the whole tensor, and which group of operands holds the offsets.
 _SLICES = {"tensor.extract_slice": (0, 1), "tensor.insert_slice": (1, 2), LOAD: (0, 2), STORE: (1, 3)}
 _RESHAPES = ("tensor.collapse_shape", "tensor.expand_shape", "tensor.cast")
@@ -102,8 +101,8 @@ class _Bounds:
         found = {}
         for place in self._bounds:
             uses = [use for use in self._uses if place in map(self._places.get, use.loads)]
-            scatters = [use.op for use in uses if use.op.name == _SCATTER]
-            unique = all(map(_has_unique_indices, scatters)) if scatters else None
+            scatters = [use.op for use in uses if use.op.name == SCATTER]
+            unique = all(map(has_unique_indices, scatters)) if scatters else None
             found[place] = Indices(self._of_rows(uses) or self._of_elements(place, uses), unique)
         if all(own.bounds for own in found.values()):
             return found
@@ -157,7 +156,7 @@ class _Bounds:
 
 def _uses(function: Any) -> list[_Use]:
     found = []
-    for op in find_ops(function, "tensor.extract", _GATHER, _SCATTER, *_SLICES):
+    for op in find_ops(function, "tensor.extract", GATHER, SCATTER, *_SLICES):
         operands = list(op.operands)
         if op.name == "tensor.extract":
             table, indices = operands[0], [(index, (number,)) for number, index in enumerate(operands[1:])]
@@ -166,7 +165,7 @@ def _uses(function: Any) -> list[_Use]:
             dynamic = [(n,) for n, offset in enumerate(op.attributes["static_offsets"]) if offset == DYNAMIC]
             table, indices = operands[whole], list(zip(operand_group(op, group), dynamic, strict=True))
         else:
-            table = operands[0 if op.name == _GATHER else -1]
+            table = operands[0 if op.name == GATHER else -1]
             indices = [(operands[1], tuple(op.attributes["dimension_map"]))]
         found += [_Use(op, index, table, dimensions, _loads_behind(index)) for index, dimensions in indices]
     return [use for use in found if use.loads]
@@ -190,11 +189,6 @@ def _is_as_loaded(index: Any) -> bool:
     while producer_name(index) in _RESHAPES:
         index = index.owner.operands[0]
     return producer_name(index) in LOADS
-
-
-def _has_unique_indices(scatter: Any) -> bool:
-    stated = attribute(scatter, "unique_indices")
-    return not isinstance(stated, ir.BoolAttr) or bool(stated.value)
 
 
 def _place(subspan: Any, values: Interpreter) -> _Place:
