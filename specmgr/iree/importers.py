@@ -117,24 +117,35 @@ def _failed_at(op: str, place: Place, module: Any, error: Exception) -> RuntimeE
     return RuntimeError(f"the op {Rejection.at(op, place.location(module.context)).described}: {error}")
 
 
-def import_fx(program: Any, tensors: Mapping[str, Any]) -> tuple[Any, ParameterNames]:
-    """Import a functional `ExportedProgram`. `tensors` are its parameters, buffers and constants, by name."""
+def import_fx(
+    programs: Mapping[str, Any],
+    tensors: Mapping[str, Any],
+    names: Mapping[str, Mapping[str, str]],
+    state: Collection[str],
+) -> tuple[Any, ParameterNames]:
+    """Import functional `ExportedProgram`s as the functions of one module.
+
+    `names` says, for each function, which of `tensors` its program's buffers are. Those in `state` become
+    mutable globals of the same names, and the others become parameters or constants.
+    """
     from iree.compiler.extras.fx_importer import ContextCache, FxImporter, FxImporterHooks
 
-    # Tied weights are one tensor under several names, and become one parameter.
-    names, keys = {id(tensor): name for name, tensor in reversed(list(tensors.items()))}, ParameterNames()
-
     class Hooks(FxImporterHooks):  # type: ignore[misc]
+        function = ""
+        graph: Any = None
+
+        def resolve_input(self, graph: Any, value: Any, info: Any) -> Any:
+            name = names[self.function].get(info.input_spec.target)
+            if name is None or not (name in state or value.numel() >= FEWEST_ELEMENTS or value.is_meta):
+                return None
+            return _from_builtin(variables.load(name), graph._cc.tensor_to_vtensor_type(value))
+
         def resolve_literal(self, graph: Any, literal: Any, info: Any = None) -> Any:
-            # A buffer of booleans comes here as a copy in bytes.
-            name = names.get(id(literal)) or (info and info.input_spec.target)
-            if not name or (literal.numel() < FEWEST_ELEMENTS and not literal.is_meta):
-                return _narrow_constant(graph, literal)
-            element = ir.Type.parse(element_name(literal.dtype))
-            stored = ir.RankedTensorType.get(list(literal.shape), element)
-            loaded = _load_parameter(importer.module, stored, declared=name in keys, key=keys[name])
-            kind = graph._cc.tensor_to_vtensor_type(literal)
-            return ir.Operation.create("torch_c.from_builtin_tensor", [kind], [loaded]).result
+            return _narrow_constant(graph, literal)
+
+        def store_produced_value(self, graph: Any, *_: Any) -> None:
+            # A store here could come before a load of the old value, and is made for only one buffer of a value.
+            self.graph = graph
 
     class Locations(ContextCache):  # type: ignore[misc]
         latest: Any = None
@@ -143,17 +154,133 @@ def import_fx(program: Any, tensors: Mapping[str, Any]) -> tuple[Any, ParameterN
             self.latest = node
             return _fx_place(node).location(importer.module.context)
 
-    importer = FxImporter(context=ir.Context(), hooks=Hooks())
-    importer._cc = Locations(importer.module.context, py_attr_tracker=importer._py_attr_tracker)
-    try:
-        importer.import_program(program, import_symbolic_shape_expressions=True)
-    except Exception as error:
-        if (node := importer._cc.latest) is None or node.op != "call_function":
-            raise
-        raise _failed_at(
-            str(node.target).removesuffix(".default"), _fx_place(node), importer.module, error
-        ) from error
-    return importer.module.operation, keys
+    importer = FxImporter(context=ir.Context(), hooks=(hooks := Hooks()))
+    variables = _Globals(importer.module, tensors, state)
+    for hooks.function, program in programs.items():
+        importer._cc = Locations(importer.module.context, py_attr_tracker=importer._py_attr_tracker)
+        try:
+            function = importer.import_program(
+                program, func_name=hooks.function, import_symbolic_shape_expressions=True
+            )
+        except Exception as error:
+            if (node := importer._cc.latest) is None or node.op != "call_function":
+                raise
+            op = str(node.target).removesuffix(".default")
+            raise _failed_at(op, _fx_place(node), importer.module, error) from error
+        nodes, operations = {node.name: node for node in program.graph.nodes}, function.entry_block.operations
+        with ir.InsertionPoint(operations[len(operations) - 1]), function.location:
+            for output in program.graph_signature.output_specs:
+                if output.kind.name == "BUFFER_MUTATION":
+                    variables.store(output.target, hooks.graph.resolve_node_value(nodes[output.arg.name]))
+    for op in walk(module := importer.module.operation):
+        if op.name.startswith("torch.") and _framework_name(op) == "aten.index_copy":
+            _scatter_rows(op)
+    return module, variables.keys
+
+
+class _Globals:
+    """Declares the global of a weight or of state when a function first uses it."""
+
+    def __init__(self, module: Any, tensors: Mapping[str, Any], state: Collection[str]) -> None:
+        self.keys = ParameterNames()
+        self._module, self._tensors, self._state = module, tensors, state
+        self._symbols: dict[str, str] = {}
+
+    def load(self, name: str) -> Any:
+        from iree.compiler.dialects import util
+
+        return util.GlobalLoadOp(self._type(name), self._symbol(name)).result
+
+    def store(self, name: str, value: Any) -> None:
+        from iree.compiler.dialects import util
+
+        util.GlobalStoreOp(_to_builtin(value), self._symbol(name))
+
+    def _type(self, name: str) -> Any:
+        tensor = self._tensors[name]
+        return ir.RankedTensorType.get(list(tensor.shape), ir.Type.parse(element_name(tensor.dtype)))
+
+    def _symbol(self, name: str) -> str:
+        from iree.compiler.dialects import util
+
+        if name in self._symbols:
+            return self._symbols[name]
+        tensor, kind, is_state = self._tensors[name], self._type(name), name in self._state
+        if is_state and (tensor.is_meta or is_uniform(tensor)):
+            value = f"dense<{_first_element(tensor)}>"
+        else:
+            value = f"#flow.parameter.named<{quoted(SCOPE)}::{quoted(self.keys[name])}>"
+        symbol = name if is_state else f"{SCOPE}.{self.keys[name]}"
+        while not is_state and symbol in self._state:
+            symbol += "$"
+        with ir.InsertionPoint.at_block_begin(self._module.body):
+            util.GlobalOp(
+                symbol,
+                ir.TypeAttr.get(kind),
+                sym_visibility="private",
+                is_mutable=is_state,
+                initial_value=ir.Attribute.parse(f"{value} : {kind}"),
+            )
+        return self._symbols.setdefault(name, symbol)
+
+
+def is_uniform(tensor: Any) -> bool:
+    """Whether all elements of a PyTorch tensor have the same bits."""
+    data, width = tensor_bytes(tensor), tensor.element_size()
+    return all((part[width:] == part[:-width]).all() for part in (data[:256], data))
+
+
+def _first_element(tensor: Any) -> str:
+    """Spell a tensor's first element for a dense attribute. A tensor with no data gives a zero."""
+    width = tensor.element_size()
+    data = bytes(width) if tensor.is_meta or not tensor.numel() else tensor_bytes(tensor)[:width].tobytes()
+    if element_name(tensor.dtype) == "i1":
+        return "true" if any(data) else "false"
+    return f'"0x{data.hex()}"'
+
+
+def _from_builtin(value: Any, kind: Any) -> Any:
+    return ir.Operation.create("torch_c.from_builtin_tensor", [kind], [value]).result
+
+
+def _to_builtin(value: Any) -> Any:
+    found = re.fullmatch(r"!torch\.vtensor<\[(.*)\],(?:[su](?=i))?(.*)>", str(value.type))
+    assert found, value.type
+    kind = ir.Type.parse(f"tensor<{'x'.join([*filter(None, found[1].split(',')), found[2]])}>")
+    return ir.Operation.create("torch_c.to_builtin_tensor", [kind], [value]).result
+
+
+def _scatter_rows(op: Any) -> None:
+    """Replace an `index_copy` of a matrix's rows, which IREE cannot import, by IREE's own scatter.
+
+    PyTorch leaves the result open where an index repeats, so the rows may be written in parallel.
+    """
+    with ir.InsertionPoint(op), op.location:
+        target, index, rows = (_to_builtin(op.operands[number]) for number in (0, 2, 3))
+        attributes = {"dimension_map": ir.DenseI64ArrayAttr.get([0]), "unique_indices": ir.BoolAttr.get(True)}
+        scatter = ir.Operation.create(
+            "iree_linalg_ext.scatter", [target.type], [rows, index, target], attributes, regions=1
+        )
+        block = scatter.regions[0].blocks.append(*[target.type.element_type] * 2)
+        with ir.InsertionPoint(block):
+            ir.Operation.create("iree_linalg_ext.yield", [], [block.arguments[0]])
+        op.result.replace_all_uses_with(_from_builtin(scatter.result, op.result.type))
+    op.erase()
+
+
+def with_arguments_in_place(compiler: Compiler, module: Any) -> Any:
+    """Take a module through IREE's conversion of PyTorch's ops, and let it consume the arguments that it updates.
+
+    That conversion imports such an argument as if it were only read, and IREE then copies all of it on each call.
+    """
+    converted = compiler.parse(module_text(module))
+    compiler.run_passes(converted, "torch-to-iree")
+    for alias in find_ops(converted, "hal.tensor.alias"):
+        for storage in (value for value in alias.operands if str(value.type) == "!hal.buffer_view"):
+            for user in (use.owner.operation for use in storage.uses):
+                if user.name == "hal.tensor.import":
+                    user.attributes["consume"] = ir.UnitAttr.get(converted.context)
+    return converted
 
 
 def _narrow_constant(graph: Any, tensor: Any) -> Any:
@@ -189,17 +316,6 @@ def element_name(dtype: Any) -> str:
     from iree.compiler.extras.fx_importer import TORCH_DTYPE_TO_MLIR_TYPE_ASM
 
     return re.sub(r"^[su]i", "i", TORCH_DTYPE_TO_MLIR_TYPE_ASM[dtype])
-
-
-def _load_parameter(module: Any, kind: Any, *, declared: bool, key: str) -> Any:
-    from iree.compiler.dialects import util
-
-    symbol = f"{SCOPE}.{key}"
-    if not declared:
-        value = ir.Attribute.parse(f"#flow.parameter.named<{quoted(SCOPE)}::{quoted(key)}> : {kind}")
-        with ir.InsertionPoint.at_block_begin(module.body):
-            util.GlobalOp(symbol, ir.TypeAttr.get(kind), sym_visibility="private", initial_value=value)
-    return util.GlobalLoadOp(kind, symbol).result
 
 
 def module_text(module: Any) -> str:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -20,7 +21,9 @@ from specmgr.model.importers import FRONT_ENDS, import_file, import_object
 if TYPE_CHECKING:
     import torch
 
-Model: TypeAlias = "StrPath | torch.nn.Module | torch.export.ExportedProgram"
+Model: TypeAlias = (
+    "StrPath | torch.nn.Module | torch.export.ExportedProgram | Mapping[str, torch.export.ExportedProgram]"
+)
 
 _CHECKPOINTS = (".pt", ".pth", ".ckpt", ".safetensors")
 _WIDENING = ("arith.extui", "arith.ori", "arith.index_castui")

@@ -186,7 +186,6 @@ def test_what_cannot_be_imported_gets_one_short_line(torch, tmp_path):
         (torch.nn.Sequential(Mapping()), x, r"the op map_impl in the layer 0 \(Mapping\)"),
         (Branching(), x, "PyTorch cannot export Branching: .*data-dependent"),
         (Branching(), None, "needs `example_inputs`"),
-        (training, None, "updates its buffer 'running_mean'"),
         (training, x, "has its own shapes"),
         (cut, None, "is cut short"),
         (checkpoint, None, "holds no program"),

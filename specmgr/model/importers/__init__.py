@@ -6,14 +6,16 @@ An importer is a module of this package with `convert(compiler, path, trusted)`.
 import contextlib
 import hashlib
 import importlib
+import itertools
 import json
 import os
+import re
 import shutil
 import sys
 import tempfile
 import weakref
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -49,9 +51,11 @@ class Conversion:
     mlir: str
     weights: Mapping[str, Any]
     """The bytes of each, by its key."""
-    examples: Sequence[ExampleInput] = ()
+    examples: Mapping[str, Sequence[ExampleInput]] = field(default_factory=dict)
+    """The arguments of each function."""
     data_files: Sequence[Path] = ()
     """The files that were read beside the model's own."""
+    state: Sequence[str] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,8 +73,15 @@ class ImportedModel(Source):
     """The user's files that it was made of. An object has none."""
     archive_digest: str | None
     """None if there are no weights."""
-    inputs: tuple[str, ...]
-    """The example inputs that came with it, as `--input` has them."""
+    examples: Mapping[str, tuple[str, ...]] = field(hash=False)
+    """The example inputs that came with each function, as `--input` has them, in the model's order."""
+    state: tuple[str, ...]
+    """The qualified names of the buffers that it updates. Each is a mutable global of the same name."""
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        """The example inputs of its only function. A model with several has none of its own."""
+        return next(iter(self.examples.values())) if len(self.examples) == 1 else ()
 
     @property
     def sources(self) -> Sequence[str | Path]:
@@ -115,11 +126,18 @@ def import_file(name: str, front_end: str, trusted: bool) -> ImportedModel:
 
 
 def import_object(model: Any, example_inputs: Any, dynamic_shapes: Any) -> ImportedModel:
-    """Import a `torch.nn.Module` or an `ExportedProgram`. Its files last as long as the result does."""
+    """Import a `torch.nn.Module`, an `ExportedProgram`, or a dictionary of programs by their functions' names.
+
+    Its files last as long as the result does.
+    """
     torch, name = sys.modules.get("torch"), type(model).__name__
-    if torch is None or not isinstance(model, torch.nn.Module | torch.export.ExportedProgram):
-        raise InputError(f"a model is a path, a torch.nn.Module or an ExportedProgram, not a {name}")
-    if isinstance(model, torch.export.ExportedProgram):
+    if isinstance(model, Mapping):
+        _require_programs(model, torch)
+    elif torch is None or not isinstance(model, torch.nn.Module | torch.export.ExportedProgram):
+        kinds = "a path, a torch.nn.Module, an ExportedProgram or a dictionary of those programs"
+        raise InputError(f"a model is {kinds}, not a {name}")
+    assert torch is not None
+    if not isinstance(model, torch.nn.Module):
         name = "model"
         if example_inputs is not None or dynamic_shapes is not None:
             raise InputError("an ExportedProgram has its own shapes; choose sizes with the option `inputs`")
@@ -137,6 +155,22 @@ def import_object(model: Any, example_inputs: Any, dynamic_shapes: Any) -> Impor
     imported = _opened(name, "torch", program, folder, is_file=False, trusted=True)
     weakref.finalize(imported, shutil.rmtree, folder, ignore_errors=True)
     return imported
+
+
+def require_function_name(name: object) -> None:
+    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII):
+        advice = "start with a letter, and use only letters, digits and underscores"
+        raise UnusableModelError(f"{brief(repr(name))} cannot be the name of a function; {advice}")
+
+
+def _require_programs(programs: Mapping[Any, Any], torch: Any) -> None:
+    if not programs:
+        raise InputError("the dictionary of programs is empty")
+    for name, program in programs.items():
+        require_function_name(name)
+        if torch is None or not isinstance(program, torch.export.ExportedProgram):
+            found = f"'{name}' is a {type(program).__name__}"
+            raise InputError(f"a dictionary's values are what `torch.export.export` returns, but {found}")
 
 
 def file_digest(path: Path) -> str:
@@ -185,7 +219,7 @@ def _is_current(folder: Path) -> bool:
     try:
         manifest = json.loads((folder / _MANIFEST).read_text())
         unchanged: bool = manifest["files"] == stamps(manifest["files"])
-        return unchanged and manifest["own"] == _own_stamps(folder)
+        return unchanged and manifest["own"] == _own_stamps(folder) and "state" in manifest
     except (OSError, ValueError):
         return False
 
@@ -194,7 +228,10 @@ def _opened(
     name: str, front_end: str, original: Path, folder: Path, is_file: bool, trusted: bool
 ) -> ImportedModel:
     manifest = json.loads(Source(str(folder / _MANIFEST)).read())
-    inputs = tuple(f"{text}=@{folder / file}" if file else text for text, file in manifest["inputs"])
+    examples = {
+        function: tuple(f"{text}=@{folder / file}" if file else text for text, file in inputs)
+        for function, inputs in manifest["examples"].items()
+    }
     files = tuple(manifest["files"]) if is_file else ()
     return ImportedModel(
         name,
@@ -204,7 +241,8 @@ def _opened(
         folder=folder,
         files=files,
         archive_digest=manifest["archive"],
-        inputs=inputs,
+        examples=examples,
+        state=tuple(manifest["state"]),
     )
 
 
@@ -241,15 +279,18 @@ def _write(conversion: Conversion, path: Path, folder: Path) -> None:
     (folder / _MLIR).write_text(conversion.mlir, encoding="utf-8")
     if conversion.weights:
         write_archive(folder / _ARCHIVE, conversion.weights)
-    inputs = []
-    for index, example in enumerate(conversion.examples):
-        if file := example.data is not None and f"model.input{index}.bin":
-            (folder / file).write_bytes(example.data)
-        inputs.append((example.spelling, file))
+    examples: dict[str, list[tuple[str, str | None]]] = {function: [] for function in conversion.examples}
+    numbers = itertools.count()
+    for function, inputs in conversion.examples.items():
+        for example, number in zip(inputs, numbers, strict=False):
+            if file := None if example.data is None else f"model.input{number}.bin":
+                (folder / file).write_bytes(example.data)
+            examples[function].append((example.spelling, file))
     manifest = {
         "files": stamps([path, *conversion.data_files]),
         "own": _own_stamps(folder),
         "archive": file_digest(folder / _ARCHIVE) if conversion.weights else None,
-        "inputs": inputs,
+        "examples": examples,
+        "state": list(conversion.state),
     }
     (folder / _MANIFEST).write_text(json.dumps(manifest))

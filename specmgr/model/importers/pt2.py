@@ -1,4 +1,4 @@
-"""Load the program in a `.pt2` file onto the CPU, running nothing of a file that is not trusted.
+"""Load the programs in a `.pt2` file onto the CPU, running nothing of a file that is not trusted.
 
 `torch.export.load` unpickles objects, loads any AOTInductor library in the archive, and needs the device that the
 program was exported on. So the archive is read here, and PyTorch only builds the graph.
@@ -7,6 +7,7 @@ program was exported on. So the archive is read here, and PyTorch only builds th
 import io
 import json
 import pickle
+import re
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,18 +17,26 @@ import torch
 from torch._export.serde import schema, serialize
 from torch.utils import _pytree as pytree
 
-from specmgr.model.importers import UnusableModelError, brief
+from specmgr.model.importers import UnusableModelError, brief, require_function_name
 from specmgr.model.importers.pt2_graph import needs_trust, read_graph
+from specmgr.model.importers.torch_sharing import merge_aliases
 
-_GRAPH = "models/model.json"
+_GRAPH = re.compile(r"models/(.+)\.json")
 _FAKE_TENSOR = "torch._export.serde.serialize._reconstruct_fake_tensor"
 
 
 def load_program(path: Path, trusted: bool) -> Any:
-    """Return the `ExportedProgram`. Its arguments and results come in plain tuples, lists and dicts."""
+    return next(iter(load_programs(path, trusted).values()))
+
+
+def load_programs(path: Path, trusted: bool) -> dict[str, Any]:
+    """Return each `ExportedProgram` by the name of its function, which is `main` for that of `torch.export.save`.
+
+    Their arguments and results come in plain tuples, lists and dicts.
+    """
     try:
         with zipfile.ZipFile(path) as archive:
-            return _Loader(archive, trusted).program()
+            return _Loader(archive, trusted).programs()
     except zipfile.BadZipFile as error:
         raise UnusableModelError("it is not a file of `torch.export.save`, or is cut short") from error
     except UnusableModelError:
@@ -45,30 +54,36 @@ class _Loader:
         self._records = {name.partition("/")[2]: name for name in archive.namelist()}
         self._storages: dict[str, Any] = {}
 
-    def program(self) -> Any:
-        if _GRAPH not in self._records:
+    def programs(self) -> dict[str, Any]:
+        if not (names := [found[1] for found in map(_GRAPH.fullmatch, self._records) if found]):
             advice = "write it with `torch.export.save` of PyTorch 2.9 or later"
             raise UnusableModelError(f"it holds no program that this PyTorch reads; {advice}")
-        graph = read_graph(self._read(_GRAPH), self._trusted)
+        for name in names:
+            require_function_name(name)
+        return {"main" if names == ["model"] else name: self._program(name) for name in names}
+
+    def _program(self, name: str) -> Any:
+        graph = read_graph(self._read(f"models/{name}.json"), self._trusted)
         program = serialize.ExportedProgramDeserializer().deserialize(
             serialize._dict_to_dataclass(schema.ExportedProgram, graph),
-            self._tensors("weights"),
-            self._tensors("constants"),
+            self._tensors(name, "weights"),
+            self._tensors(name, "constants"),
         )
-        if data := self._read("data/sample_inputs/model.pt"):
+        if data := self._read(f"data/sample_inputs/{name}.pt"):
             leaves = pytree.tree_leaves(self._saved(data, "its example inputs"))
             program.example_inputs = pytree.tree_unflatten(leaves, program.call_spec.in_spec)
+        merge_aliases(program)
         return program
 
     def _read(self, record: str) -> bytes:
         return self._archive.read(self._records[record])
 
-    def _tensors(self, kind: str) -> Any:
+    def _tensors(self, program: str, kind: str) -> Any:
         """Return the weights or the constants, by name."""
         folder = f"data/{kind}"
-        if (whole := f"{folder}/model.pt") in self._records:  # PyTorch 2.8 saved them all together.
+        if (whole := f"{folder}/{program}.pt") in self._records:  # PyTorch 2.8 saved them all together.
             return self._saved(self._read(whole), f"its {kind}")
-        entries = json.loads(self._read(f"{folder}/model_{kind}_config.json"))["config"]
+        entries = json.loads(self._read(f"{folder}/{program}_{kind}_config.json"))["config"]
         return {name: self._value(name, folder, entry) for name, entry in entries.items()}
 
     def _value(self, name: str, folder: str, entry: Mapping[str, Any]) -> Any:

@@ -7,53 +7,72 @@ from typing import Any
 import torch
 from torch._decomp import decomposition_table
 from torch.export.graph_signature import InputKind, TensorArgument
+from torch.export.pt2_archive._package import package_pt2
 from torch.utils import _pytree as pytree
 
 from specmgr.core.errors import InputError
 from specmgr.iree.compiler import Compiler
-from specmgr.iree.importers import element_name, import_fx, module_text, opaque_ops, rejected_op, tensor_bytes
-from specmgr.model.importers import Conversion, ExampleInput, UnusableModelError, brief, unsupported
-from specmgr.model.importers.pt2 import load_program
+from specmgr.iree.importers import (
+    element_name,
+    import_fx,
+    module_text,
+    opaque_ops,
+    rejected_op,
+    tensor_bytes,
+    with_arguments_in_place,
+)
+from specmgr.model.importers import Conversion, ExampleInput, brief, unsupported
+from specmgr.model.importers.pt2 import load_programs
+from specmgr.model.importers.torch_attention import group_queries
+from specmgr.model.importers.torch_sharing import held_tensors, make_buffers, share
+from specmgr.model.importers.torch_updates import UPDATES
 
 _EXPORTABLE = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 def save_program(model: Any, example_inputs: Any, dynamic_shapes: Any, path: Path) -> None:
-    """Write a `torch.nn.Module` or an `ExportedProgram` as a `.pt2`."""
+    """Write a `torch.nn.Module`, an `ExportedProgram` or a dictionary of programs as a `.pt2`."""
     try:
-        if not isinstance(model, torch.export.ExportedProgram):
-            model = _exported(model, example_inputs, dynamic_shapes)
-        torch.export.save(model, path)
+        if isinstance(model, torch.nn.Module):
+            torch.export.save(_exported(model, example_inputs, dynamic_shapes), path)
+        else:
+            package_pt2(path, exported_programs=dict(model) if isinstance(model, Mapping) else model)
     except Exception as error:
         raise InputError(f"PyTorch cannot export {type(model).__name__}: {brief(error)}") from error
 
 
 def convert(compiler: Compiler, path: Path, trusted: bool) -> Conversion:
-    """Import a program. An op that IREE lacks is replaced by PyTorch's decomposition of it, if there is one."""
-    program = load_program(path, trusted)
-    examples = tuple(_examples(program))
+    """Import each program as a function. An op that IREE lacks is replaced by PyTorch's decomposition of it."""
+    programs = load_programs(path, trusted)
+    examples = {function: tuple(_examples(program)) for function, program in programs.items()}
+    held = {function: held_tensors(program) for function, program in programs.items()}
     available = {**decomposition_table, **torch.export.default_decompositions().materialize()}
     by_name = {str(op).removesuffix(".default"): op for op in available}
     # PyTorch's forms of batch norm decompose into each other, and it fails if only some of them do.
     decomposed = {name for name in by_name if name.startswith("aten._native_batch_norm_legit")}
+    for program in programs.values():
+        make_buffers(program)
     while True:
-        functional = program.run_decompositions({by_name[op]: available[by_name[op]] for op in decomposed})
-        if updated := list(functional.graph_signature.buffers_to_mutate.values()):
-            raise UnusableModelError(
-                f"it updates its buffer '{updated[0]}'; call `eval()` before you export it, "
-                "and pass any state as an argument"
-            )
-        tensors = {**functional.state_dict, **functional.constants}
-        module, keys = import_fx(functional, tensors)
+        table = UPDATES | {by_name[op]: available[by_name[op]] for op in decomposed}
+        functional = {function: program.run_decompositions(table) for function, program in programs.items()}
+        for program in functional.values():
+            group_queries(program)
+        signatures = (program.graph_signature for program in functional.values())
+        state = {name for signature in signatures for name in signature.buffers_to_mutate.values()}
+        shared = share(held, state)
+        module, keys = import_fx(functional, shared.tensors, shared.names, state)
         if not (more := opaque_ops(module) & by_name.keys() - decomposed):
             if not (rejected := rejected_op(compiler, module)):
                 break
             if not (more := {rejected.op} & by_name.keys() - decomposed):
                 raise unsupported(rejected.described, rejected.reason)
         decomposed |= more
+    if any(program.graph_signature.user_inputs_to_mutate for program in functional.values()):
+        module = with_arguments_in_place(compiler, module)
     # A tensor on the meta device has no data, so its parameter is left to be synthetic.
-    weights = {key: tensor_bytes(tensors[name]) for name, key in keys.items() if not tensors[name].is_meta}
-    return Conversion(module_text(module), weights, examples)
+    stored = {key: shared.tensors[name] for name, key in keys.items()}
+    weights = {key: tensor_bytes(tensor) for key, tensor in stored.items() if not tensor.is_meta}
+    return Conversion(module_text(module), weights, examples, state=sorted(state))
 
 
 def _exported(module: Any, inputs: Any, dynamic_shapes: Any) -> Any:

@@ -1,0 +1,110 @@
+"""Rewrite one token's grouped-query attention, so that it reads each head of keys and values where it lies.
+
+PyTorch's models repeat those heads to match the query's. IREE fuses that repeat into the attention of several
+tokens, but for a single one it copies the whole cache, once for each query head of a group.
+"""
+
+from typing import Any
+
+import torch
+from torch._guards import detect_fake_mode
+from torch.fx.operator_schemas import normalize_function
+
+aten = torch.ops.aten
+_RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.reshape.default)
+
+
+def group_queries(program: Any) -> None:
+    """In a functional program, make the query heads that share their keys the rows of one head."""
+    graph = program.graph
+    for node in graph.find_nodes(op="call_function", target=aten.scaled_dot_product_attention.default):
+        normalized = normalize_function(
+            node.target, node.args, node.kwargs, normalize_to_only_use_kwargs=True
+        )
+        given = dict(normalized.kwargs) if normalized else {}
+        if not given or given["is_causal"] or len(_shape(given["query"])) != 4:
+            continue
+        query, mask = given["query"], given["attn_mask"]
+        key, value = _before_repeat(given["key"]), _before_repeat(given["value"])
+        if len(_shape(key)) != 4 or len(_shape(value)) != 4:
+            continue
+        heads, groups = _shape(query)[1], _shape(key)[1]
+        if _shape(query)[2] != 1 or not heads or not groups or groups >= heads or _shape(value)[1] != groups:
+            continue
+        with graph.inserting_before(node):
+            while mask is not None and len(_shape(mask)) < 4:
+                mask = _call(node, aten.unsqueeze.default, mask, 0)
+            if mask is not None and _shape(mask)[1] == heads:
+                mask = _grouped(mask, groups, heads, node)
+            arguments = (_grouped(query, groups, heads, node), key, value, mask, given["dropout_p"])
+            result = _call(node, node.target, *arguments, scale=given["scale"])
+            result = _call(
+                node, aten.unsqueeze.default, _call(node, aten.flatten.using_ints, result, 1, 2), 2
+            )
+        name = node.name
+        node.replace_all_uses_with(result)
+        _erase_unused(node)
+        result.name = name  # The program's signature names its results.
+
+
+def _before_repeat(node: Any) -> Any:
+    """Return the tensor of which this one repeats each head, or else this one."""
+    if len(shape := _shape(node)) != 4:
+        return node
+    if node.target == aten.repeat_interleave.self_int and node.args[2:] in ((1,), (-3,)):
+        return node.args[0]
+    if node.target not in _RESHAPES:
+        return node
+    expanded = _past_copies(node.args[0])
+    if expanded.target != aten.expand.default:
+        return node
+    widened = _past_copies(expanded.args[0])
+    if widened.target != aten.unsqueeze.default or widened.args[1] not in (2, -3):
+        return node
+    source = widened.args[0]
+    # Only the new dimension may grow, and only the heads may take it in.
+    sizes, before, wide = (list(map(str, one.meta["val"].shape)) for one in (node, source, expanded))
+    is_repeat = len(before) == len(shape) and before == [*wide[:2], *wide[3:]] == [
+        sizes[0],
+        wide[1],
+        *sizes[2:],
+    ]
+    return source if is_repeat else node
+
+
+def _past_copies(node: Any) -> Any:
+    """Skip clones, and the slices that take all of a dimension, as `x[:, :, None]` can leave."""
+    while node.target in (aten.clone.default, aten.slice.Tensor, aten.alias.default):
+        if str(node.meta["val"].shape) != str(node.args[0].meta["val"].shape):
+            break
+        node = node.args[0]
+    return node
+
+
+def _grouped(tensor: Any, groups: int, heads: int, origin: Any) -> Any:
+    """Reshape `[..., heads, 1, size]` to `[..., groups, heads / groups, size]`."""
+    rows = _call(origin, aten.squeeze.dim, tensor, -2)
+    return _call(origin, aten.unflatten.int, rows, len(_shape(rows)) - 2, [groups, heads // groups])
+
+
+def _call(origin: Any, op: Any, *arguments: Any, **keywords: Any) -> Any:
+    """Add a node that has the layer and the line of another."""
+    node = origin.graph.call_function(op, arguments, keywords)
+    values = torch.fx.node.map_arg(arguments, lambda argument: argument.meta["val"])
+    with detect_fake_mode(values) or torch.no_grad():
+        node.meta = {**origin.meta, "val": op(*values, **keywords)}
+    node.meta.pop("tensor_meta", None)
+    return node
+
+
+def _erase_unused(node: Any) -> None:
+    if node.op == "call_function" and not node.users and not node._erased:
+        operands = node.all_input_nodes
+        node.graph.erase_node(node)
+        for operand in operands:
+            _erase_unused(operand)
+
+
+def _shape(node: Any) -> tuple[int | None, ...]:
+    """Return a tensor's sizes, with None for those that are dynamic."""
+    return tuple(size if isinstance(size, int) else None for size in node.meta["val"].shape)

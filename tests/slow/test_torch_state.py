@@ -1,0 +1,257 @@
+"""PyTorch's programs with state, and several programs as one module. Stock `iree-compile` builds each."""
+
+import copy
+import math
+import re
+import subprocess
+
+import numpy as np
+import pytest
+
+from specmgr.api import InputError
+from specmgr.iree.compiler import Compiler
+from specmgr.model.importers import UnusableModelError
+from specmgr.model.open import open_model
+
+from support.onnx_models import CPU
+from support.paths import TOOLS
+
+LENGTH = 512
+
+
+@pytest.fixture
+def torch():
+    module = pytest.importorskip("torch", reason="`make test-all` installs PyTorch")
+    module.manual_seed(0)
+    return module
+
+
+@pytest.fixture
+def convert(torch, tmp_path):
+    """Import programs in this process, which spares each test the start of a worker."""
+    from specmgr.model.importers import torch as front_end
+
+    def run(programs):
+        front_end.save_program(programs, None, None, path := tmp_path / "programs.pt2")
+        return front_end.convert(Compiler(), path, trusted=False)
+
+    return run
+
+
+@pytest.fixture
+def decoder(torch):
+    class Cache:
+        """Holds the module's buffers again, so that PyTorch exports each of them twice."""
+
+        def __init__(self, keys, values):
+            self.keys, self.values = keys, values
+
+    class Decoder(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.project = torch.nn.Linear(16, 8 * 16)
+            self.register_buffer("keys", torch.zeros(1, 2, LENGTH, 16), persistent=False)
+            self.register_buffer("values", torch.zeros(1, 2, LENGTH, 16), persistent=False)
+            self.register_buffer("filled", torch.tensor(0))
+            self.cache = Cache(self.keys, self.values)
+
+        def forward(self, x):
+            heads = self.project(x).unflatten(-1, (8, 16)).transpose(1, 2)
+            query, key, value = heads.split([4, 2, 2], 1)
+            positions = torch.arange(x.shape[1]) + self.filled
+            self.filled.add_(x.shape[1])
+            self.cache.keys.index_copy_(2, positions, key)
+            self.cache.values[:, :, positions] = value
+            keys = self.cache.keys[:, :, None].expand(1, 2, 2, LENGTH, 16).reshape(1, 4, LENGTH, 16)
+            values = self.cache.values.repeat_interleave(2, 1)
+            mask = torch.arange(LENGTH) <= positions[:, None]
+            return torch.nn.functional.scaled_dot_product_attention(query, keys, values, mask[None, None])
+
+    return Decoder().requires_grad_(False)
+
+
+def steps(torch, decoder):
+    tokens = [{1: torch.export.Dim("tokens", max=64)}]
+    return {
+        "prefill": torch.export.export(decoder, (torch.randn(1, 5, 16),), dynamic_shapes=tokens),
+        "decode": torch.export.export(decoder, (torch.randn(1, 1, 16),)),
+    }
+
+
+def compiled(mlir, *flags):
+    command = ["iree-compile", "-", *CPU, *flags]
+    return subprocess.run(command, input=mlir.encode(), env=TOOLS, check=True, stdout=subprocess.PIPE).stdout
+
+
+class Loaded:
+    """A compiled import, whose state lasts from one call to the next."""
+
+    def __init__(self, conversion):
+        import iree.runtime as rt
+
+        self._rt, self._config, index = rt, rt.Config("local-sync"), rt.ParameterIndex()
+        for key, data in conversion.weights.items():
+            index.add_buffer(key, data)
+        instance = self._config.vm_instance
+        weights = rt.create_io_parameters_module(instance, index.create_provider(scope="model"))
+        module = rt.VmModule.copy_buffer(instance, compiled(conversion.mlir))
+        hal = rt.create_hal_module(instance, self._config.device)
+        self._module = rt.load_vm_modules(weights, hal, module, config=self._config)[-1]
+
+    def upload(self, tensor):
+        return self._rt.asdevicearray(self._config.device, tensor.numpy())
+
+    def agrees(self, function, module, *inputs):
+        actual = self._module[function](*map(self.upload, inputs)).to_host()
+        np.testing.assert_allclose(actual, module(*inputs), atol=1e-4)
+
+    def __getitem__(self, function):
+        return self._module[function]
+
+
+def most_bytes_allocated(mlir, function):
+    """A copy of a cache needs memory of the cache's size."""
+    text = compiled(mlir, "--compile-to=stream").decode()
+    body = text.partition(f"util.func public @{function}$async")[2].partition("util.return")[0]
+    return max(map(int, re.findall(r"stream\.resource\.alloca .*\{%c(\d+)\w*\}", body)))
+
+
+def test_two_programs_share_their_weights_and_a_cache_that_is_updated_in_place(torch, decoder, convert):
+    conversion = convert(steps(torch, decoder))
+
+    assert list(conversion.state) == ["filled", "keys", "values"]
+    assert sorted(re.findall(r"util.global private mutable @(\w+)", conversion.mlir)) == conversion.state
+    assert sorted(conversion.weights) == ["project.bias", "project.weight"]
+    loaded = Loaded(conversion)
+    for function, tokens in [("prefill", 7), ("decode", 1), ("decode", 1), ("prefill", 3), ("decode", 1)]:
+        loaded.agrees(function, decoder, torch.randn(1, tokens, 16))
+    assert most_bytes_allocated(conversion.mlir, "decode") < decoder.keys.nbytes
+
+
+def test_a_dictionary_and_its_archive_give_the_same_module_with_examples_for_each_function(
+    torch, decoder, tmp_path
+):
+    from torch.export.pt2_archive._package import package_pt2
+
+    package_pt2(str(path := tmp_path / "steps.pt2"), exported_programs=(programs := steps(torch, decoder)))
+    from_object, from_file = open_model(programs), open_model(path)
+
+    assert from_object.read() == from_file.read() and from_file.state == ("filled", "keys", "values")
+    shapes = [(name, [one.partition("=")[0] for one in own]) for name, own in from_file.examples.items()]
+    assert shapes == [("prefill", ["1x5x16xf32"]), ("decode", ["1x1x16xf32"])]
+    data = np.fromfile(from_file.examples["decode"][0].partition("@")[2], np.float32)
+    assert data.tolist() == programs["decode"].example_inputs[0][0].flatten().tolist()
+    assert not decoder.keys.any() and "keys" in programs["decode"].constants
+
+
+def test_state_starts_from_its_values_and_is_read_by_a_program_that_does_not_update_it(torch, convert):
+    class Running(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("rows", torch.randn(64, 8))
+            self.register_buffer("seen", torch.rand(8) > 0.5)
+            self.halves = torch.full((2, 8), 1.5)
+            self.register_buffer("last", self.halves[0])
+            self.register_buffer("again", self.halves[1])
+            self.register_buffer("level", torch.zeros(8))
+            self.updates = True
+
+        def forward(self, x, where):
+            before = self.last + self.again + self.rows.sum(0) + self.seen + self.level
+            if self.updates:
+                self.last.copy_(doubled := x * 2)
+                self.again.copy_(doubled)
+                self.level.copy_(where[0])
+                self.rows[where] = x
+                self.seen.logical_xor_(x > 0)
+            return before
+
+    writer, inputs = Running(), (torch.randn(8), torch.tensor([3, -2]))
+    reader = copy.copy(writer)
+    reader.updates = False
+    programs = {"peek": torch.export.export(reader, inputs), "push": torch.export.export(writer, inputs)}
+    conversion = convert(programs)
+    first = {key: data.copy() for key, data in conversion.weights.items()}
+
+    loaded = Loaded(conversion)
+    for function, module in [("peek", reader), ("push", writer), ("peek", reader), ("push", writer)] * 2:
+        loaded.agrees(function, module, torch.randn(8), inputs[1])
+    assert sorted(first) == ["rows", "seen"]
+    assert all((conversion.weights[key] == data).all() for key, data in first.items())
+
+
+def test_a_cache_in_an_argument_is_updated_in_place(torch, convert):
+    class Append(torch.nn.Module):
+        def forward(self, cache, position, new):
+            return cache.index_copy_(2, position, new).sum((0, 1, 2))
+
+    cache, new = torch.randn(1, 4, LENGTH, 16), torch.randn(1, 4, 1, 16)
+    conversion = convert(torch.export.export(Append(), (cache.clone(), torch.tensor([3]), new)))
+
+    assert most_bytes_allocated(conversion.mlir, "main") < cache.nbytes
+    loaded = Loaded(conversion)
+    on_device = loaded.upload(cache)
+    for position in torch.tensor([[3], [LENGTH - 1], [0]]):
+        total = loaded["main"](on_device, position.numpy(), new.numpy()).to_host()
+        np.testing.assert_allclose(total, Append()(cache, position, new), atol=1e-3)
+    np.testing.assert_array_equal(on_device.to_host(), cache)
+
+
+@pytest.mark.parametrize("mask_shape", [None, (1, 32), (2, 6, 1, 32)])
+def test_one_token_s_grouped_attention_does_not_repeat_its_keys(torch, convert, mask_shape):
+    class Attend(torch.nn.Module):
+        def forward(self, query, keys, values, mask=None):
+            attend = torch.nn.functional.scaled_dot_product_attention
+            return attend(query, keys, values, mask, scale=0.2, enable_gqa=True)
+
+    shapes = [(2, 6, 1, 16), (2, 2, 32, 16), (2, 2, 32, 16), *filter(None, [mask_shape])]
+    inputs = tuple(map(torch.randn, shapes))
+    conversion = convert(torch.export.export(Attend(), inputs))
+
+    Loaded(conversion).agrees("main", Attend(), *inputs)
+    assert most_bytes_allocated(conversion.mlir, "main") < math.prod(shapes[1]) * 4
+
+
+def test_weights_are_shared_by_their_values_and_not_by_their_names_alone(torch, convert):
+    one, other, x = torch.nn.Linear(16, 16), torch.nn.Linear(16, 16), torch.randn(2, 16)
+    modules = {"one": one, "other": other, "wrapped": torch.nn.Sequential(other)}
+    conversion = convert({name: torch.export.export(module, (x,)) for name, module in modules.items()})
+
+    assert sorted(conversion.weights) == ["other.weight", "weight"]
+    loaded = Loaded(conversion)
+    for name, module in modules.items():
+        loaded.agrees(name, module.requires_grad_(False), x)
+
+
+def test_what_cannot_be_shared_is_refused(torch, convert):
+    class Total(torch.nn.Module):
+        def __init__(self, start, registered=True, **more):
+            super().__init__()
+            self.hidden = lambda: start
+            for name, tensor in ({"total": start} if registered else {}).items() | more.items():
+                self.register_buffer(name, tensor, persistent=False)
+
+        def forward(self, x):
+            return self.hidden().add_(x).sum()
+
+    def total(*arguments, **keywords):
+        return torch.export.export(Total(*arguments, **keywords), (torch.ones(1),))
+
+    plain, whole = total(torch.zeros(4)), torch.zeros(4)
+    for programs, message in [
+        ({"a": plain, "b": total(torch.zeros(5))}, "'total' is 4xf32 in a and 5xf32 in b"),
+        ({"a": plain, "b": total(torch.zeros(4).double())}, "'total' is 4xf32 in a and 4xf64 in b"),
+        ({"a": plain, "b": total(torch.ones(4))}, "'total' starts with other values in b than in a"),
+        ({"a": plain, "b": total(torch.zeros(4), registered=False)}, "no name to be shared by"),
+        ({"a": total(whole, tail=whole[2:])}, "updates 'total', which shares memory with 'tail'"),
+        ({"total": plain}, "'total' names both a function and a buffer"),
+    ]:
+        with pytest.raises(UnusableModelError, match=message):
+            convert(programs)
+    for programs, message in [
+        ({}, "is empty"),
+        ({"a/b": plain}, "'a/b' cannot be the name of a function"),
+        ({"a": Total(whole)}, "but 'a' is a Total"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            open_model(programs)
