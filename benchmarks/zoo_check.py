@@ -54,9 +54,9 @@ def framework_outputs(path: Path, inputs: Sequence[str]) -> tuple[list[Any], lis
     import torch
     from torch.utils._pytree import tree_leaves, tree_map_only
 
-    from specmgr.model.importers.pt2 import load_program
+    from specmgr.model.importers.pt2 import load_programs
 
-    program = load_program(path, trusted=False)
+    program = load_programs(path, trusted=False)["main"]
     arguments, keywords = tree_map_only(
         torch.Tensor, lambda one: one.flip(-1) if one.dim() else one, program.example_inputs
     )

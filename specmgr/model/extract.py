@@ -151,7 +151,11 @@ def _open_calls(
         calls = [OpenCall(name, signatures[name], read_inputs(selection.inputs)) for name in names]
     if not isinstance(source, ImportedModel):
         return calls
-    return [call if call.given else replace(call, given=read_inputs(source.inputs)) for call in calls]
+    examples = (source.examples.get(call.function, ()) for call in calls)
+    return [
+        call if call.given else replace(call, given=read_inputs(own))
+        for call, own in zip(calls, examples, strict=True)
+    ]
 
 
 class _Runs:

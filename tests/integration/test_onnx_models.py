@@ -370,7 +370,7 @@ def test_what_is_not_a_model_is_refused_before_any_import(tmp_path):
     (checkpoint := tmp_path / "weights.pth").write_bytes(b"PK\x03\x04")
     with pytest.raises(InputError, match=r"is a checkpoint.*torch\.export\.save"):
         open_model(checkpoint)
-    with pytest.raises(InputError, match="or an ExportedProgram, not a dict"):
-        tune({}, Options(dry_run=True))
+    with pytest.raises(InputError, match="or a dictionary of those programs, not a list"):
+        tune([], Options(dry_run=True))
     with pytest.raises(InputError, match="a file takes `inputs`"):
         tune(checkpoint, Options(dry_run=True), example_inputs=())

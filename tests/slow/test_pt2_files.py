@@ -77,9 +77,9 @@ def edit_json(record, change):
 
 
 def load(trusted=False, path="net.pt2"):
-    from specmgr.model.importers.pt2 import load_program
+    from specmgr.model.importers.pt2 import load_programs
 
-    return load_program(Path(path), trusted)
+    return load_programs(Path(path), trusted)["main"]
 
 
 def pickle_examples():

@@ -82,7 +82,7 @@ def test_a_pt2_computes_what_pytorch_does_and_brings_its_examples(torch, tmp_pat
     torch.export.save(program, path := tmp_path / "net.pt2")
 
     imported = open_model(path)
-    first, second = (given.value for given in read_inputs(imported.inputs))
+    first, second = (given.value for given in read_inputs(imported.examples["main"]))
     assert first.data.tolist() == ids.tolist() and (second.shape, second.data) == ((16,), None)
     assert imported.read().count(b"parameter.named") == 3  # The tied weight is there once.
     ids, bias = torch.randint(32, (7, 4)), torch.randn(16)

@@ -8,7 +8,8 @@ import subprocess
 import numpy as np
 import pytest
 
-from specmgr.api import InputError
+from specmgr.api import InputError, Options, Timing, tune
+from specmgr.core.calls import Call, Input, Slot
 from specmgr.iree.compiler import Compiler
 from specmgr.model.importers import UnusableModelError
 from specmgr.model.open import open_model
@@ -128,20 +129,53 @@ def test_two_programs_share_their_weights_and_a_cache_that_is_updated_in_place(t
     assert most_bytes_allocated(conversion.mlir, "decode") < decoder.keys.nbytes
 
 
-def test_a_dictionary_and_its_archive_give_the_same_module_with_examples_for_each_function(
-    torch, decoder, tmp_path
+def test_a_dictionary_is_tuned_as_one_run_and_checked_against_pytorch(torch, decoder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    programs, timing = steps(torch, decoder), Timing(warmup_ms=1, rep_ms=5)
+    options = Options(target="cpu", jobs=1, trials=2, timing=timing, calls=["prefill", "decode:8"], db="db")
+    result = tune(programs, options)
+
+    assert (result.model.reference, result.model.reference_matches) == ("pytorch", True)
+    assert (result.basis.given_inputs, result.basis.synthetic_inputs) == (2, 0)
+    assert not decoder.keys.any() and "keys" in programs["decode"].constants
+
+
+@pytest.mark.parametrize("functional", [False, True])
+def test_the_reference_runs_an_archive_s_programs_in_order_from_the_initial_state(
+    torch, tmp_path, functional
 ):
     from torch.export.pt2_archive._package import package_pt2
 
-    package_pt2(str(path := tmp_path / "steps.pt2"), exported_programs=(programs := steps(torch, decoder)))
-    from_object, from_file = open_model(programs), open_model(path)
+    from specmgr.measure.reference.torch import Model
 
-    assert from_object.read() == from_file.read() and from_file.state == ("filled", "keys", "values")
-    shapes = [(name, [one.partition("=")[0] for one in own]) for name, own in from_file.examples.items()]
-    assert shapes == [("prefill", ["1x5x16xf32"]), ("decode", ["1x1x16xf32"])]
-    data = np.fromfile(from_file.examples["decode"][0].partition("@")[2], np.float32)
-    assert data.tolist() == programs["decode"].example_inputs[0][0].flatten().tolist()
-    assert not decoder.keys.any() and "keys" in programs["decode"].constants
+    class Scale(torch.nn.Module):
+        def __init__(self, factor):
+            super().__init__()
+            self.factor = factor
+            self.register_buffer("total", torch.ones(2))
+
+        def forward(self, x):
+            x.neg_()
+            return self.total.mul_(self.factor).add_(x)
+
+    programs = {
+        name: torch.export.export(Scale(n), (torch.ones(2),)) for name, n in [("two", 2), ("ten", 10)]
+    }
+    programs = {name: one.run_decompositions({}) if functional else one for name, one in programs.items()}
+    package_pt2(str(path := tmp_path / "scales.pt2"), exported_programs=programs)
+    imported = open_model(path)
+    assert list(imported.examples) == ["two", "ten"] and imported.state == ("total",)
+
+    given = (Input("f32", (2,), np.array([-1, -2], np.float32), updated=True),)
+    model, request = Model(imported, {}), (Call("two", given), Call("ten", given))
+    for _ in range(2):
+        assert {slot: sample.values.tolist() for slot, sample in model.run(request).items()} == {
+            Slot("result", "two", 0): [3, 4],
+            Slot("argument", "two", 0): [1, 2],
+            Slot("result", "ten", 1): [31, 42],
+            Slot("argument", "ten", 1): [1, 2],
+            Slot("global", "total"): [31, 42],
+        }
 
 
 def test_state_starts_from_its_values_and_is_read_by_a_program_that_does_not_update_it(torch, convert):

@@ -28,8 +28,8 @@ _MOST_LAYERS = 300
 class FrameworkModel(ReferenceModel, Protocol):
     """Is made of an `ImportedModel`, and of the weights that replace its own, by their keys."""
 
-    def layers(self) -> dict[str, str]:
-        """Describe each op that gives floats, in order, by the name of its result."""
+    def layers(self, function: str) -> dict[str, str]:
+        """Describe each of a function's ops that gives floats, in order, by the name of its result."""
 
     def save_returning(self, layers: Sequence[str], call: Call, folder: Path) -> Path:
         """Write a model that takes the inputs of this call, and returns these results."""
@@ -55,7 +55,7 @@ def first_wrong_layer(compiler: Compiler, job: ReferenceJob, tameness: int) -> s
     imported, call = job.source, job.requests[0][0]
     assert isinstance(imported, ImportedModel)
     model = loader(compiler, job)(tameness)
-    request, layers = (call,), model.layers()
+    request, layers = (call,), model.layers(call.function)
     step = -(-len(layers) // _MOST_LAYERS) or 1
     names = list(layers)[step - 1 :: step]
     with tempfile.TemporaryDirectory(prefix="specmgr-") as folder:

@@ -80,7 +80,7 @@ class Model:
                 tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
         self._session = self._open(seed=2)
 
-    def layers(self) -> dict[str, str]:
+    def layers(self, function: str) -> dict[str, str]:
         floats, nodes = self._floats(), self._model.graph.node
         own = ((name, node) for node in nodes if node.op_type != "Constant" for name in node.output)
         return {

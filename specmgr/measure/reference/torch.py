@@ -1,4 +1,4 @@
-"""The reference for a PyTorch model: its exported graph, run by PyTorch on the CPU."""
+"""The reference for a PyTorch model: its exported graphs, run by PyTorch on the CPU."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,7 +16,9 @@ from specmgr.devices.base import Bytes
 from specmgr.iree.importers import ParameterNames, element_name, tensor_bytes
 from specmgr.measure.reference.job import result_slots
 from specmgr.model.importers import ImportedModel
-from specmgr.model.importers.pt2 import load_program
+from specmgr.model.importers.pt2 import load_programs
+from specmgr.model.importers.torch import save_program
+from specmgr.model.importers.torch_sharing import held_tensors, share
 
 _HALVES = (torch.float16, torch.bfloat16)
 # On most CPUs these take a hundred times as long in 16 bits. A GPU sums them in f32 too.
@@ -29,44 +31,42 @@ class Model:
     """A `FrameworkModel`."""
 
     def __init__(self, imported: ImportedModel, weights: Mapping[str, Bytes]) -> None:
-        self._program = program = load_program(imported.original, imported.trusted)
-        self._tensors = {**program.state_dict, **program.constants}
-        keys = ParameterNames()
-        # Tied weights are one tensor, whose key is that of its first name.
-        given = {
-            id(tensor): weights[keys[name]] for name, tensor in self._tensors.items() if keys[name] in weights
-        }
+        self._programs = load_programs(imported.original, imported.trusted)
+        held = {function: held_tensors(program) for function, program in self._programs.items()}
+        shared, keys = share(held, imported.state), ParameterNames()
+        self._tensors, self._names = shared.tensors, shared.names
+        self._state = [name for name in imported.state if name in self._tensors]
         for name, tensor in self._tensors.items():
-            if id(tensor) in given:
-                self._tensors[name] = _tensor(given[id(tensor)], tensor.dtype, tensor.shape)
+            if keys[name] in weights:
+                self._tensors[name] = _tensor(weights[keys[name]], tensor.dtype, tensor.shape)
+            elif name in self._state and tensor.is_meta:
+                self._tensors[name] = torch.zeros_like(tensor, device="cpu")
 
     def run(self, request: Request) -> dict[Slot, Sample]:
         outputs: dict[Slot, Sample] = {}
+        tensors = self._initial_tensors()
         for place, call in enumerate(request):
-            outputs |= result_slots(request, place, self._results(call))
-        return outputs
-
-    def _results(self, call: Call) -> list[Sample]:
-        specs = self._program.graph_signature.output_specs
-        results = _Interpreter(self._program.graph_module).run(*self._arguments(self._inputs(call)))
-        own = (
-            result for spec, result in zip(specs, results, strict=True) if spec.kind == OutputKind.USER_OUTPUT
-        )
-        return [_sample(torch.as_tensor(result)) for result in own if result is not None]
+            inputs = self._inputs(call)
+            outputs |= result_slots(request, place, self._results(call.function, inputs, tensors))
+            for number in (number for number, given in enumerate(call.inputs) if given.updated):
+                outputs[Slot("argument", call.function, place, number)] = _sample(inputs[number])
+        return outputs | {Slot("global", name): _sample(tensors[name]) for name in self._state}
 
     def jitter(self, roundoff: float) -> None:
         for name, tensor in self._tensors.items():
-            has_data = isinstance(tensor, torch.Tensor) and not tensor.is_meta
-            if has_data and tensor.is_floating_point() and is_matrix(tensor.shape):
+            if not tensor.is_meta and tensor.is_floating_point() and is_matrix(tensor.shape):
                 changed = jittered(tensor_bytes(tensor), element_name(tensor.dtype), roundoff)
                 self._tensors[name] = _tensor(changed, tensor.dtype, tensor.shape)
 
-    def layers(self) -> dict[str, str]:
-        nodes = (node for node in self._program.graph.nodes if node.op == "call_function")
+    def layers(self, function: str) -> dict[str, str]:
+        nodes = (node for node in self._programs[function].graph.nodes if node.op == "call_function")
         return {node.name: _described(node) for node in nodes if _is_of_floats(node)}
 
     def save_returning(self, layers: Sequence[str], call: Call, folder: Path) -> Path:
-        graph, arguments = self._program.graph_module, self._arguments
+        graph = self._programs[call.function].graph_module
+
+        def arguments(inputs: Sequence[Any]) -> Iterator[Any]:
+            return self._arguments(call.function, inputs, self._initial_tensors())
 
         class Layers(torch.nn.Module):  # type: ignore[misc, unused-ignore]
             def forward(self, *inputs: Any) -> list[Any]:
@@ -77,13 +77,34 @@ class Model:
 
         with torch.no_grad():
             program = torch.export.export(Layers(), tuple(self._inputs(call)))
-        torch.export.save(program, path := folder / "layers.pt2")
+        save_program({call.function: program}, None, None, path := folder / "layers.pt2")
         return path
+
+    def _initial_tensors(self) -> dict[str, Any]:
+        """Return the weights, and a copy of the state for calls to update."""
+        return self._tensors | {name: self._tensors[name].detach().clone() for name in self._state}
+
+    def _results(self, function: str, inputs: Sequence[Any], tensors: Mapping[str, Any]) -> list[Sample]:
+        """Run a program, which updates its inputs and `tensors` in place."""
+        signature = (program := self._programs[function]).graph_signature
+        arguments = list(self._arguments(function, inputs, tensors))
+        results = _Interpreter(program.graph_module).run(*arguments)
+        samples, updates = [], {}
+        for spec, result in zip(signature.output_specs, results, strict=True):
+            if spec.kind == OutputKind.USER_OUTPUT and result is not None:
+                samples.append(_sample(torch.as_tensor(result)))
+            elif spec.target is not None:  # A program that was saved as functional returns its updates.
+                updates[spec.target] = result.clone()
+        for spec, argument in zip(signature.input_specs, arguments, strict=True):
+            if (name := spec.target or spec.arg.name) in updates:
+                argument.copy_(updates[name])
+        return samples
 
     def _inputs(self, call: Call) -> list[Any]:
         """Return the tensors and sizes that the imported function takes. Other arguments are constants by now."""
-        values = {node.name: node.meta.get("val") for node in self._program.graph.nodes}
-        specs = (spec for spec in self._program.graph_signature.input_specs if _is_argument(spec))
+        program = self._programs[call.function]
+        values = {node.name: node.meta.get("val") for node in program.graph.nodes}
+        specs = (spec for spec in program.graph_signature.input_specs if _is_argument(spec))
         return [
             np.asarray(given.data).item()
             if given.shape is None
@@ -91,13 +112,13 @@ class Model:
             for spec, given in zip(specs, call.inputs, strict=True)
         ]
 
-    def _arguments(self, inputs: Sequence[Any]) -> Iterator[Any]:
-        rest = iter(inputs)
-        for spec in self._program.graph_signature.input_specs:
-            if spec.kind != InputKind.USER_INPUT:
-                yield self._tensors[spec.target]
-            else:
+    def _arguments(self, function: str, inputs: Sequence[Any], tensors: Mapping[str, Any]) -> Iterator[Any]:
+        program, names, rest = self._programs[function], self._names[function], iter(inputs)
+        for spec in program.graph_signature.input_specs:
+            if spec.kind == InputKind.USER_INPUT:
                 yield next(rest) if _is_argument(spec) else spec.arg.value
+            else:
+                yield tensors[names[spec.target]] if spec.target in names else program.constants[spec.target]
 
 
 class _Interpreter(torch.fx.Interpreter):  # type: ignore[misc, unused-ignore]
@@ -137,6 +158,6 @@ def _tensor(data: Bytes, dtype: Any, shape: Sequence[int]) -> Any:
 
 
 def _sample(tensor: Any) -> Sample:
-    picked = tensor.reshape(-1)[:: stride(tensor.numel())]
+    picked = tensor.reshape(-1)[:: stride(tensor.numel())].clone()  # A later call may update the tensor.
     is_narrow = picked.is_floating_point() and picked.element_size() < 4
     return Sample.from_picked(tensor.numel(), (picked.float() if is_narrow else picked).numpy(force=True))

@@ -79,11 +79,6 @@ class ImportedModel(Source):
     """The qualified names of the buffers that it updates. Each is a mutable global of the same name."""
 
     @property
-    def inputs(self) -> tuple[str, ...]:
-        """The example inputs of its only function. A model with several has none of its own."""
-        return next(iter(self.examples.values())) if len(self.examples) == 1 else ()
-
-    @property
     def sources(self) -> Sequence[str | Path]:
         """The files that it was read from."""
         return self.files or [self.original]

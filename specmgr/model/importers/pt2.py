@@ -25,10 +25,6 @@ _GRAPH = re.compile(r"models/(.+)\.json")
 _FAKE_TENSOR = "torch._export.serde.serialize._reconstruct_fake_tensor"
 
 
-def load_program(path: Path, trusted: bool) -> Any:
-    return next(iter(load_programs(path, trusted).values()))
-
-
 def load_programs(path: Path, trusted: bool) -> dict[str, Any]:
     """Return each `ExportedProgram` by the name of its function, which is `main` for that of `torch.export.save`.
 
