@@ -32,6 +32,8 @@ TRITON = "triton"
 """The name of the generator of Triton kernels."""
 HEURISTIC = "opinion"
 """The knob that marks a config which is not from a space. It names the flag that led IREE to it, or `--spec`."""
+MOST_INDEX_BYTES = 16 << 20
+"""A larger tensor of indices is made up even if its values are known, since each candidate is sent with them."""
 
 
 def tiles(knobs: Knobs, name: str) -> tuple[int, ...]:

@@ -123,7 +123,7 @@ def open_context(
         evaluator.warnings += device.warnings if device else ()
         owned.callback(evaluator.close)
 
-        lowerings = Lowerings(source, chip, selection, building, first)
+        lowerings = Lowerings(source, chip, replace(selection, weight_files=keys), building, first)
         owned.callback(lowerings.close)
         limit_s = _REFERENCE_TIMEOUTS * options.compile_timeout_s
         references = owned.enter_context(contextlib.closing(References(source, backend, user_flags, keys)))

@@ -197,7 +197,9 @@ class Lowerings:
             self._workers[build] = Worker(Compiler, flags, memory_limit_bytes=room)
         worker = self._workers[build] if added else self._first
         path = Path(self._folder.name, f"{uuid.uuid4().hex}.mlirbc")
-        arguments = (self._source, self._chip, self._selection, path, added)
+        own = self._results.get(self._own)
+        traces = own.lowering.traces if isinstance(own, LocalModelCompiler) else None
+        arguments = (self._source, self._chip, self._selection, path, added, traces)
         try:
             lowering = worker.call(lower_model, *arguments, timeout_s=self._limit_s if added else None)
         except WorkerError as error:

@@ -1,6 +1,6 @@
 """Lower a model to its dispatches, and find where and at which sizes it launches each."""
 
-import functools
+import contextlib
 import os
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -16,7 +16,8 @@ from specmgr.iree.compiler import Compiler
 from specmgr.iree.configs import has_config
 from specmgr.iree.ir import executables, host_code, state
 from specmgr.iree.ir.copies import state_copies
-from specmgr.iree.ir.host_code import CallSite, HostInterpreter
+from specmgr.iree.ir.data_flow import DataFlow, tag_data_uses
+from specmgr.iree.ir.host_code import CallSite
 from specmgr.iree.ir.mlir import serialized
 from specmgr.iree.ir.origins import read_origins
 from specmgr.iree.probes import probe_model
@@ -27,7 +28,9 @@ from specmgr.model.inputs import missing_inputs, read_inputs
 from specmgr.model.kernels import Sites, read_kernels
 from specmgr.model.open import as_model, is_dump, parse_model
 from specmgr.model.other_sizes import OtherSizes
+from specmgr.model.real_run import RealRuns, Trace, WeightFiles
 from specmgr.model.requests import OpenCall, bind_request, bind_sizes, label, open_call, read_calls
+from specmgr.model.workload import Workload
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,7 @@ class Selection:
     assume_sizes: bool = False
     sizes: tuple[str, ...] = ()
     calls: tuple[str, ...] = ()
+    weight_files: WeightFiles = field(default_factory=dict, compare=False)
 
 
 @dataclass(frozen=True)
@@ -69,10 +73,18 @@ class Lowering:
     named_calls: Request = ()
     """The calls of `--call`, each of which gets a time of its own."""
     state_copies: tuple[StateCopy, ...] = ()
+    traces: Mapping[str, Trace] = field(default_factory=dict, repr=False)
+    """What its real runs have shown, which other lowerings of the same selection can reuse."""
 
 
 def lower_model(
-    compiler: Compiler, source: Source, chip: Chip, selection: Selection, path: Path, flags: Flags = ()
+    compiler: Compiler,
+    source: Source,
+    chip: Chip,
+    selection: Selection,
+    path: Path,
+    flags: Flags = (),
+    traces: Mapping[str, Trace] | None = None,
 ) -> Lowering:
     """Lower a model, and write it to `path`. `flags` are those that this compiler adds to the run's."""
     module = parse_model(compiler, source)
@@ -86,6 +98,7 @@ def lower_model(
         defined = state.defined_globals(module)
         compiler.run(module, "abi", "flow")
         origins = read_origins(module)
+        at_flow = module.clone(ip=False).operation if tag_data_uses(module) else None
         state.add_readers(compiler, module, defined)
         compiler.run(module, "flow", "executable-sources")
     except CompileError as error:
@@ -99,13 +112,20 @@ def lower_model(
         ]
         for name in host_code.entry_points(module)
     }
-    runs = _Runs(module, selection, signatures, _open_calls(source, selection, signatures))
-    code, by_export = executables.cut_out_each(module), _by_export(runs.by_size)
-    executable = {site.export: site.executable for size in runs.by_size for site in size.sites}
+    calls, real_runs = _open_calls(source, selection, signatures), None
+    with contextlib.ExitStack() as owned:
+        if at_flow is not None:
+            flow = DataFlow(at_flow, [call.function for call in calls])
+            real_runs = RealRuns(compiler, flow, parameters, selection.weight_files, traces or {})
+            owned.callback(real_runs.close)
+        workload = Workload(module, real_runs)
+        runs = _Runs(module, workload, selection, signatures, calls)
+        found = _read_dispatches(compiler, chip, module, flags, runs.by_size)
+        warnings, traces = (*runs.warnings, *workload.warnings()), real_runs.traces if real_runs else {}
     dispatches = tuple(
         replace(kernel, origin=origins.get(export, kernel.origin))
-        for export, by_size in by_export.items()
-        for kernel in read_kernels(compiler, chip.backend, code[executable[export]], flags, by_size)
+        for export, kernels in found.items()
+        for kernel in kernels
     )
     if is_late_dump:  # A kernel's rule would be for a function that its model never has when specs run.
         reason = "it was dumped after specs run; give the model, or a dump of its sources"
@@ -120,13 +140,14 @@ def lower_model(
         other_requests=tuple(runs.other_requests),
         parameters=parameters,
         embeds_spec=EMBEDDED_SPEC in module.attributes,
-        warnings=tuple(runs.warnings),
+        warnings=warnings,
         extra_submissions=runs.extra_submissions,
         assertions=runs.assertions,
         sizes=tuple(runs.sizes),
         real_calls=runs.real_calls if any(call.repeats > 1 for call in runs.requests[0]) else Counter(),
         named_calls=runs.requests[0] if selection.calls else (),
         state_copies=tuple(runs.state_copies),
+        traces=traces,
     )
 
 
@@ -135,6 +156,19 @@ def make_probes(compiler: Compiler, chip: Chip, matmul_types: Collection[str]) -
     text, work = probe_model(compiler, chip, matmul_types)
     probes = lower_model(compiler, Source("<probes>", text.encode()), chip, Selection(), Path(os.devnull))
     return {name: replace(d, work=work[name]) for name, d in zip(work, probes.dispatches, strict=True)}
+
+
+def _read_dispatches(
+    compiler: Compiler, chip: Chip, module: Any, flags: Flags, by_size: Sequence[Sites]
+) -> dict[str, list[Dispatch]]:
+    """Return the kernels of each export. Those that wait for a real run's indices are read last."""
+    code, by_export = executables.cut_out_each(module), _by_export(by_size)
+    any_site = {site.export: site for size in by_size for site in size.sites}
+    found = {
+        name: read_kernels(compiler, chip.backend, code[any_site[name].executable], flags, by_export[name])
+        for name in sorted(by_export, key=lambda name: any_site[name].tag is not None)
+    }
+    return {name: found[name] for name in by_export}
 
 
 def _open_calls(
@@ -164,6 +198,7 @@ class _Runs:
     def __init__(
         self,
         module: Any,
+        workload: Workload,
         selection: Selection,
         signatures: Mapping[str, Sequence[Argument]],
         calls: Sequence[OpenCall],
@@ -174,31 +209,19 @@ class _Runs:
         self.warnings: list[str] = []
         self.real_calls = Counter[str]()
         self.extra_submissions = self.assertions = 0
-        self._selection, self._calls = selection, calls
-        self._interpreted = functools.cache(lambda call, scalars: HostInterpreter(module).call(call))
+        self._workload, self._selection, self._calls = workload, selection, calls
         self._tuned: list[Sites] = []
         self._others: list[Sites] = []
         self._follow()
         idle = host_code.initializer_sites(module)
         for name in (name for name in signatures if all(name != call.function for call in calls)):
-            idle += self._sites(self._assume_sizes([OpenCall(name, signatures[name])]))
+            idle += workload.sites(self._assume_sizes([OpenCall(name, signatures[name])]))
         first, *rest = self._tuned
         first = replace(first, sites=[*first.sites, *(replace(site, calls=0) for site in idle)])
         self.by_size = [first, *rest, *self._others]
 
-    def _run(self, call: Call) -> HostInterpreter:
-        """Calls count as equal whatever their values are, but a scalar's may decide what is launched."""
-        return self._interpreted(call, tuple(str(one.data) for one in call.inputs if one.shape is None))
-
     def _allows(self, request: Request) -> bool:
-        return all(self._run(call).consistent for call in request)
-
-    def _sites(self, request: Request) -> list[CallSite]:
-        return [
-            replace(site, calls=site.calls * call.repeats)
-            for call in request
-            for site in self._run(call).sites
-        ]
+        return all(self._workload.alone(call).consistent for call in request)
 
     def _label(self, request: Request) -> str:
         return label(request, self._calls, only_open=False)
@@ -226,8 +249,9 @@ class _Runs:
         else:
             request = bind_request(calls)
             sizes = [Size(self._label(request), 1.0, request)]
+        smaller: list[Sites] = []
         for size in sizes:
-            runs = list(map(self._run, size.request))
+            runs = list(map(self._workload.alone, size.request))
             for call in (
                 call for call, run in zip(size.request, runs, strict=True) if not (run.consistent or missing)
             ):
@@ -239,13 +263,17 @@ class _Runs:
             self.requests.append(
                 tuple(replace(call, repeats=call.repeats * run.repeats) for call, run in pairs)
             )
-            self._tuned.append(Sites(size.at, self._sites(size.request), size.weight))
+            followed = self._workload.tuned(size.request)
+            self._tuned.append(Sites(size.at, followed.sites, size.weight))
+            smaller += (Sites("", sites) for sites in followed.smaller)
+        runs = list(followed.runs)
         self.extra_submissions = sum(max(run.submissions - 1, 0) for run in runs)
         made = zip(self.requests[-1], runs, strict=True)
         self.state_copies = [copy for call, run in made for copy in state_copies(call, run.copies)]
         self.assertions = sum(run.assertions for run in runs)
         self.real_calls.update(site.export for run in runs for site in run.sites)
         self._follow_others([size.request for size in sizes], with_extremes=not missing)
+        self._others += smaller
 
     def _follow_others(self, tuned: Sequence[Request], with_extremes: bool) -> None:
         """Find the launches at sizes that are not tuned, at which winners are checked and timed."""
@@ -254,9 +282,11 @@ class _Runs:
             others = [other for other in sizes.near(request) if other not in self.requests]
             if new := next((other for other in others if other not in self.other_requests), None):
                 self.other_requests.append(new)
-            self._others += (Sites(self._label(other), self._sites(other)) for other in others)
+            self._others += (
+                Sites(self._label(other), self._workload.sites(other, may_run=True)) for other in others
+            )
         for other in sizes.extremes(tuned) if with_extremes else ():
-            self._others.append(Sites(self._label(other), self._sites(other), extreme=True))
+            self._others.append(Sites(self._label(other), self._workload.sites(other), extreme=True))
 
 
 def _by_export(by_size: Sequence[Sites]) -> dict[str, list[Sites]]:

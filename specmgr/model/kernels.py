@@ -144,7 +144,7 @@ def _with_indices(
     first = launches[0][1]
     reader = IndexReader(launched_function(configured, first.export, first.workload))
     return tuple(
-        reader.with_indices(launch, site.indices if number < timed else {})
+        reader.with_indices(launch, site.indices if number < timed else dict)
         for number, (launch, site) in enumerate(launches)
     )
 

@@ -10,6 +10,10 @@ from iree.compiler.dialects import arith, linalg
 
 from specmgr.iree.compiler import Compiler
 from specmgr.iree.ir.mlir import find_ops, ir, producer_name, shape_and_element, top_level_ops
+from specmgr.iree.release import CPU_STACK_FLAG
+
+REFERENCE_STACK = f"{CPU_STACK_FLAG}=131072"
+"""Ops that were fused for a GPU may need more than the CPU's usual 32 KiB of stack."""
 
 # Matmuls and convolutions are left alone, since a GPU also adds their terms one after another.
 _NAMED_SUMS = [

@@ -13,12 +13,14 @@ from specmgr.core.records import Dispatch, Kernel, Launch, Tensor, Work
 from specmgr.iree.compiler import Compiler
 from specmgr.iree.ir import mlir
 from specmgr.iree.ir.interpreter import ORDINAL, Interpreter, Known, assumed_range
-from specmgr.iree.ir.mlir import attribute, find_ops, operand_group, shape_and_element, symbol_name
+from specmgr.iree.ir.mlir import DYNAMIC, attribute, find_ops, operand_group, shape_and_element, symbol_name
 
 LOAD = "iree_tensor_ext.dispatch.tensor.load"
 STORE = "iree_tensor_ext.dispatch.tensor.store"
 LOADS = ("iree_codegen.load_from_buffer", LOAD)
 _STORES = ("iree_codegen.store_to_buffer", STORE)
+SLICES = {"tensor.extract_slice": (0, 1), "tensor.insert_slice": (1, 2), LOAD: (0, 2), STORE: (1, 3)}
+"""For each op that takes a slice: which operand is the whole tensor, and which group of operands has the offsets."""
 _PARTIAL_READS = ("tensor.extract", "tensor.extract_slice", "iree_linalg_ext.gather")
 _ANY_MODEL = """
 func.func @main(%x: tensor<4xf32>) -> tensor<4xf32> {
@@ -93,6 +95,8 @@ def read_launch(function: Any, workload: Known, constants: Known) -> Launch | No
         tensors.append(Tensor(binding, offset, size, element, _is_read(op.result), written=not read_only))
     if None in workload or not values.consistent or not any(t.written and t.size_bytes for t in tensors):
         return None
+    if any(_is_outside(op, values) for op in mlir.top_level_ops(function) if op.name in SLICES):
+        return None
     return Launch(
         workload=tuple(size or 0 for size in workload),
         # What is still unknown is no size or offset, but a scalar that the kernel computes with.
@@ -101,6 +105,34 @@ def read_launch(function: Any, workload: Known, constants: Known) -> Launch | No
         # The bindings have no accessors for a pipeline layout.
         binding_count=str(subspans[0].attributes["layout"]).count("#hal.pipeline.binding<"),
     )
+
+
+def dynamic_offsets(op: Any) -> dict[int, Any]:
+    """Return the offsets of one of the `SLICES` that are values, by dimension."""
+    dimensions = [
+        number for number, stated in enumerate(op.attributes["static_offsets"]) if stated == DYNAMIC
+    ]
+    return dict(zip(dimensions, operand_group(op, SLICES[op.name][1]), strict=True))
+
+
+def slice_room(op: Any, values: Interpreter, dimension: int) -> int | None:
+    """Return at how many offsets in one dimension a slice fits in its tensor, or None if that is unknown."""
+    whole, group = SLICES[op.name]
+    dynamic = iter(operand_group(op, group + 1))
+    sizes = [
+        values.known.get(next(dynamic)) if one == DYNAMIC else one for one in op.attributes["static_sizes"]
+    ]
+    length, size = values.shape(op.operands[whole])[dimension], sizes[dimension]
+    stride: int = op.attributes["static_strides"][dimension]
+    return None if length is None or size is None or stride < 1 else length - (int(size) - 1) * stride
+
+
+def _is_outside(op: Any, values: Interpreter) -> bool:
+    for dimension, value in dynamic_offsets(op).items():
+        offset, room = values.known.get(value), slice_room(op, values, dimension)
+        if offset is not None and room is not None and not 0 <= offset < room:
+            return True
+    return False
 
 
 def may_be_empty(function: Any) -> bool:
@@ -144,12 +176,19 @@ def keep_only(module: Any, dispatch: str) -> None:
 
 def retarget(compiler: Compiler, module: Any) -> bytes:
     """Give a dispatch's module the device and the target that this compiler gives a model of its own."""
+    donor = retarget_devices(compiler, module)
+    for op in find_ops(module, "hal.executable.variant"):
+        op.attributes["target"] = find_ops(donor, op.name)[0].attributes["target"]
+    return mlir.bytecode(module)
+
+
+def retarget_devices(compiler: Compiler, module: Any) -> Any:
+    """Make each of a module's devices the one that this compiler gives a model of its own, and return such a model."""
     donor = compiler.parse(_ANY_MODEL)
     compiler.run(donor, stop="executable-sources")
-    for name, key in (("util.global", "initial_value"), ("hal.executable.variant", "target")):
-        for op in find_ops(module, name):
-            op.attributes[key] = find_ops(donor, name)[0].attributes[key]
-    return mlir.bytecode(module)
+    for op in filter(_is_device, mlir.top_level_ops(module)):
+        op.attributes["initial_value"] = find_ops(donor, op.name)[0].attributes["initial_value"]
+    return donor
 
 
 def count_work(function: Any, ops: Sequence[Op], values: Interpreter, parts: int = 1) -> Work:

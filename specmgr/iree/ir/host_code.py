@@ -2,7 +2,8 @@
 
 import difflib
 import re
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -10,10 +11,22 @@ from specmgr.core.calls import OWN_FUNCTIONS, Argument, Call, Parameter
 from specmgr.core.errors import InputError
 from specmgr.iree.ir import mlir
 from specmgr.iree.ir.interpreter import Interpreter
-from specmgr.iree.ir.mlir import Shape, attribute, find_ops, ir, operand_group, shape_and_element, symbol_name
+from specmgr.iree.ir.mlir import (
+    Shape,
+    attribute,
+    find_ops,
+    ir,
+    operand_group,
+    shape_and_element,
+    symbol_name,
+    tag_of,
+)
 
 REPEATS = "specmgr.repeats"
 """The key, among a function's reflection attributes, of how many times a run of the model calls it."""
+
+FROM_FLOATS = ("arith.cmpf", "arith.fptosi", "arith.fptoui")
+"""The ops that make an integer of floats, which the interpreter does not compute."""
 
 # IREE prints these names as they are, with no escapes.
 _PARAMETER = re.compile(r'#\w+\.parameter\.named<(?:"(.*?)"::)?"(.*?)"[,>]')
@@ -36,8 +49,55 @@ class CallSite:
     calls: int
     workload: tuple[int | None, ...]
     constants: tuple[int | None, ...]
-    indices: Mapping[int, bytes] = field(default_factory=dict, compare=False, repr=False)
-    """What a real run had in the tensors that it indexes by, by the tags of their loads."""
+    guessed: bool = False
+    """Whether it comes after a branch whose condition is unknown, and before the two ways join."""
+    tag: int | None = None
+    """That of a launch which indexes by a tensor."""
+    indices: Callable[[], Mapping[int, bytes]] = field(default=dict, compare=False, repr=False)
+    """Waits for a real run, and returns what was in those tensors, by the tags of their loads."""
+
+
+@dataclass
+class HostState:
+    """What is known of a model's data. Each call that is followed leaves it as the next one finds it."""
+
+    scalars: dict[str, int | None]
+    """The integers in the model's globals."""
+    answers: Mapping[int, deque[int]]
+    """The integers that a real run has read from its data, in order, by the tags of the ops that read them."""
+    mutable: frozenset[str]
+    change: Callable[[int], int] = int
+    """Is applied to each answer and to each load of a mutable global, to see what other data would launch."""
+
+    @classmethod
+    def initial(cls, module: Any, answers: Mapping[int, Sequence[int]]) -> Self:
+        """Return the state of a model that has just been loaded."""
+        ops = mlir.top_level_ops(module)
+        stated = {symbol_name(op): op for op in ops if op.name == "util.global"}
+        values = {name: attribute(op, "initial_value") for name, op in stated.items()}
+        state = cls(
+            {name: int(v.value) for name, v in values.items() if isinstance(v, ir.IntegerAttr | ir.BoolAttr)},
+            {tag: deque(own) for tag, own in answers.items()},
+            frozenset(name for name, op in stated.items() if "is_mutable" in op.attributes),
+        )
+        for initializer in (op for op in ops if op.name == "util.initializer"):
+            HostInterpreter(module, state).run_region(initializer.regions[0])
+        return state
+
+    def copy(self) -> Self:
+        answers = {tag: own.copy() for tag, own in self.answers.items()}
+        return replace(self, scalars=dict(self.scalars), answers=answers)
+
+    def load(self, name: str) -> int | None:
+        value = self.scalars.get(name)
+        return self.change(value) if value is not None and name in self.mutable else value
+
+    def answer(self, op: Any) -> int | None:
+        """Return the next value that an op had in the real run. A narrow integer is returned as its bits."""
+        if not (left := self.answers.get(tag_of(op) or 0)):
+            return None
+        value, width = self.change(left.popleft()), getattr(op.result.type, "width", 64)
+        return value if width == 64 else value % 2**width
 
 
 @dataclass(frozen=True)
@@ -51,7 +111,8 @@ class _BufferView:
 class HostInterpreter(Interpreter):
     """Follows the calls, loops and branches of a module at the phase `executable-sources`."""
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: Any, state: HostState | None = None) -> None:
+        """With no `state`, whatever is read from a global or from a tensor is unknown."""
         super().__init__()
         self.sites: list[CallSite] = []
         self.imports: dict[int, Any] = {}
@@ -63,9 +124,13 @@ class HostInterpreter(Interpreter):
         """Each copy between buffers that it has made, with its length."""
         self.repeats = 1
         """How many times a run of the model makes the call."""
+        self.guesses = 0
+        """How many branches it has taken both ways."""
         self._functions = _functions(module)
         self._stack: list[str] = []
+        self._state = state
         self._branches = 0
+        self._guessing: list[Any] = []
 
     def call(self, call: Call) -> Self:
         values: list[_BufferView | int | None] = []
@@ -90,28 +155,38 @@ class HostInterpreter(Interpreter):
         return results
 
     def run_region(self, region: Any, arguments: Sequence[Any] = ()) -> Sequence[Any]:
-        """Run a region's blocks, loops included. A branch that depends on data is taken once each way."""
-        results: Sequence[Any] = []
-        due = [(region.blocks[0], arguments)] if len(region.blocks) else []
-        guessed = set()
-        while due:
-            block, arguments = due.pop()
+        """Run a region's blocks, loops included. A branch that depends on unknown data is taken once each way."""
+        before = self.guesses
+        results = self._run_until(region.blocks[0], arguments, None) if len(region.blocks) else None
+        return results if results and self.guesses == before else []
+
+    def _run_until(self, block: Any, arguments: Sequence[Any], join: Any) -> Sequence[Any] | None:
+        """Return the arguments with which the block `join` is reached, or else the function's results."""
+        while join is None or block != join:
             operands = self.run(block, arguments)
-            if not len(block.operations):
-                continue
-            end = block.operations[len(block.operations) - 1].operation
-            ways = list(zip(end.successors, _successor_operands(end, operands), strict=False))
-            if len(ways) > 1:
-                self._branches += 1
+            end = _terminator(block)
+            if end is None or not len(end.successors):
+                return operands if join is None else None
+            ways = list(zip(end.successors, successor_operands(end, operands), strict=True))
+            self._branches += len(ways) > 1
             if end.name == "cf.cond_br" and operands[0] is not None and self._branches < _MOST_BRANCHES:
                 ways = [ways[0 if operands[0] else 1]]
-            elif len(ways) > 1:
-                ways = [] if end in guessed else ways
-                guessed.add(end)
-            elif not ways:
-                results = [] if guessed else operands
-            due += ways
-        return results
+            if len(ways) == 1:
+                [(block, arguments)] = ways
+                continue
+            if end in self._guessing:
+                return None
+            self.guesses += 1
+            self._guessing.append(end)
+            block = _join_after(block)
+            arrivals = [self._run_until(start, own, block) for start, own in reversed(ways)]
+            self._guessing.pop()
+            if (arrived := next((one for one in reversed(arrivals) if one is not None), None)) is None:
+                return None
+            if block is None:
+                return arrived if join is None else None
+            arguments = arrived
+        return arguments
 
     def visit(self, op: Any, operands: list[Any]) -> Sequence[Any]:
         name = op.name
@@ -124,9 +199,17 @@ class HostInterpreter(Interpreter):
         if name == "stream.cmd.dispatch":
             path = op.attributes["entry_points"][0].value
             workload, constants = (tuple(map(self.known.get, operand_group(op, group))) for group in (0, 1))
-            self.sites.append(CallSite(path[0], path[-1], 1, workload, constants))
+            guessed = bool(self._guessing)
+            self.sites.append(CallSite(path[0], path[-1], 1, workload, constants, guessed, tag_of(op)))
         elif name == "stream.cmd.copy" and operands[-1]:
             self.copies.append((op, operands[-1]))
+        elif self._state and name in ("stream.resource.load", *FROM_FLOATS):
+            return [self._state.answer(op)]
+        elif self._state and name == "util.global.load":
+            return [self._state.load(op.attributes["global"].value)]
+        elif self._state and name == "util.global.store":
+            is_known = isinstance(operands[0], int) and not self._guessing
+            self._state.scalars[op.attributes["global"].value] = operands[0] if is_known else None
         elif name == "hal.buffer_view.dim" and isinstance(view := operands[0], _BufferView):
             index = op.attributes["index"].value
             self.least_ranks[view.position] = max(self.least_ranks.get(view.position, 0), index + 1)
@@ -141,7 +224,28 @@ class HostInterpreter(Interpreter):
         return []
 
 
-def _successor_operands(terminator: Any, operands: list[Any]) -> list[Sequence[Any]]:
+def _terminator(block: Any) -> Any:
+    return block.operations[len(block.operations) - 1].operation if len(block.operations) else None
+
+
+def _join_after(branching: Any) -> Any:
+    """Return the first block that all ways from this one to the function's end pass, or None if there is none."""
+
+    def way_out(*without: Any) -> list[Any] | None:
+        ways = deque([[block] for block in _terminator(branching).successors])
+        seen = {branching, *without}
+        while ways:
+            if (last := (way := ways.popleft())[-1]) not in seen:
+                seen.add(last)
+                if not len(following := _terminator(last).successors):
+                    return way
+                ways += ([*way, block] for block in following)
+        return None
+
+    return next((block for block in way_out() or () if way_out(block) is None), None)
+
+
+def successor_operands(terminator: Any, operands: list[Any]) -> list[Sequence[Any]]:
     if terminator.name == "cf.cond_br":
         split = 1 + len(operand_group(terminator, 1))
         return [operands[1:split], operands[split:]]

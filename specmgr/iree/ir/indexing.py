@@ -1,18 +1,17 @@
 """Find the integer tensors that a dispatch indexes by, and which values are valid in them."""
 
 import bisect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from specmgr.core import elements, numerics
 from specmgr.core.ops import GATHER, SCATTER
 from specmgr.core.records import Indices, Launch
-from specmgr.iree.ir.executables import LOAD, LOADS, STORE, interpret
+from specmgr.iree.ir.executables import LOADS, SLICES, dynamic_offsets, interpret, slice_room
 from specmgr.iree.ir.interpreter import Interpreter
 from specmgr.iree.ir.intervals import Intervals, inputs_of
 from specmgr.iree.ir.mlir import (
-    DYNAMIC,
     find_ops,
     operand_group,
     producer_name,
@@ -21,10 +20,8 @@ from specmgr.iree.ir.mlir import (
 )
 from specmgr.iree.ir.ops import has_unique_indices
 
-# For each op that takes a slice: which operand is the whole tensor, and which group of operands holds the offsets.
-_SLICES = {"tensor.extract_slice": (0, 1), "tensor.insert_slice": (1, 2), LOAD: (0, 2), STORE: (1, 3)}
 _RESHAPES = ("tensor.collapse_shape", "tensor.expand_shape", "tensor.cast")
-_INDEX_TYPES = ("i8", "i16", "i32", "i64", "index")
+INDEX_TYPES = ("i8", "i16", "i32", "i64", "index")
 _LARGEST_BOUND = 2**31
 
 
@@ -59,8 +56,8 @@ class IndexReader:
     def __init__(self, function: Any) -> None:
         self._function, self._uses = function, _uses(function)
 
-    def with_indices(self, launch: Launch, real: Mapping[int, bytes]) -> Launch:
-        """Give each index tensor its bounds, and the values of a real run, which `real` has by the tags of loads.
+    def with_indices(self, launch: Launch, real: Callable[[], Mapping[int, bytes]]) -> Launch:
+        """Give each index tensor its bounds, and the values of a real run, which `real` returns by the tags of loads.
 
         Real values are used only if all the tensors have them, since a valid index may be the sum of two.
         """
@@ -70,11 +67,12 @@ class IndexReader:
         loads = _loads_of(self._uses)
         places = {load: _place(buffer_of(load), values) for load in loads}
         found = _Bounds(self._uses, values, places).find()
-        traced = {places[load]: real.get(tag_of(load.owner) or 0, b"") for load in loads}
+        by_tag = real()
+        traced = {places[load]: by_tag.get(tag_of(load.owner) or 0, b"") for load in loads}
         tensors = {
             (t.binding, t.offset): t
             for t in launch.tensors
-            if (t.binding, t.offset) in found and t.element in _INDEX_TYPES and t.read
+            if (t.binding, t.offset) in found and t.element in INDEX_TYPES and t.read
         }
         with_real = {place: replace(own, values=traced[place]) for place, own in found.items()}
         if all(
@@ -144,26 +142,20 @@ class _Bounds:
     def _limits(self, use: _Use) -> list[int]:
         """Return how many values the index may take in each of its dimensions."""
         shape = self._values.shape(use.table)
-        if use.op.name not in _SLICES:
+        if use.op.name not in SLICES:
             return [shape[dimension] or 0 for dimension in use.dimensions]
-        [dimension] = use.dimensions
-        sizes = iter(operand_group(use.op, _SLICES[use.op.name][1] + 1))
-        stated = use.op.attributes["static_sizes"]
-        size = [self._values.known.get(next(sizes)) if one == DYNAMIC else one for one in stated][dimension]
-        stride = use.op.attributes["static_strides"][dimension]
-        return [(shape[dimension] or 0) - (size - 1) * stride if size and stride > 0 else 0]
+        return [slice_room(use.op, self._values, dimension) or 0 for dimension in use.dimensions]
 
 
 def _uses(function: Any) -> list[_Use]:
     found = []
-    for op in find_ops(function, "tensor.extract", GATHER, SCATTER, *_SLICES):
+    for op in find_ops(function, "tensor.extract", GATHER, SCATTER, *SLICES):
         operands = list(op.operands)
         if op.name == "tensor.extract":
             table, indices = operands[0], [(index, (number,)) for number, index in enumerate(operands[1:])]
-        elif op.name in _SLICES:
-            whole, group = _SLICES[op.name]
-            dynamic = [(n,) for n, offset in enumerate(op.attributes["static_offsets"]) if offset == DYNAMIC]
-            table, indices = operands[whole], list(zip(operand_group(op, group), dynamic, strict=True))
+        elif op.name in SLICES:
+            table = operands[SLICES[op.name][0]]
+            indices = [(offset, (number,)) for number, offset in dynamic_offsets(op).items()]
         else:
             table = operands[0 if op.name == GATHER else -1]
             indices = [(operands[1], tuple(op.attributes["dimension_map"]))]
@@ -178,7 +170,7 @@ def _loads_behind(value: Any) -> tuple[Any, ...]:
         seen |= dict.fromkeys(new)
         due += new
     loads = (one for one in seen if producer_name(one) in LOADS)
-    return tuple(load for load in loads if shape_and_element(load.type)[1] in _INDEX_TYPES)
+    return tuple(load for load in loads if shape_and_element(load.type)[1] in INDEX_TYPES)
 
 
 def _loads_of(uses: Sequence[_Use]) -> list[Any]:

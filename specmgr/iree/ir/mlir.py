@@ -161,10 +161,16 @@ def set_tag(op: Any, tag: int) -> None:
 
 
 def tag_of(op: Any) -> int | None:
-    for part in location_parts(op.location):
-        text = part.metadata if isinstance(part, ir.FusedLoc) else None
-        if isinstance(text, ir.StringAttr) and text.value.startswith(_TAG):
-            return int(text.value.removeprefix(_TAG))
+    """Return an op's tag. If it has replaced several ops that have one, return that of the first."""
+    due = [op.location]
+    for location in due:
+        if isinstance(location, ir.FusedLoc):
+            text = None if location.metadata is None else location.metadata.maybe_downcast()
+            if isinstance(text, ir.StringAttr) and text.value.startswith(_TAG):
+                return int(text.value.removeprefix(_TAG))
+            due += location.locations
+        elif isinstance(location, ir.CallSiteLoc):
+            due.append(location.callee)
     return None
 
 

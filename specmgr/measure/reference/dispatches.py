@@ -11,21 +11,18 @@ from specmgr.core.worker import Worker
 from specmgr.devices import open_device
 from specmgr.generators.rules import Candidate
 from specmgr.iree.compiler import Compiler
-from specmgr.iree.ir.as_reference import make_reference
+from specmgr.iree.ir.as_reference import REFERENCE_STACK, make_reference
 from specmgr.iree.ir.executables import retarget
-from specmgr.iree.release import CPU_STACK_FLAG, GENERIC_CPU_FLAG, ONE_THREAD_FLAG
+from specmgr.iree.release import GENERIC_CPU_FLAG, ONE_THREAD_FLAG
 from specmgr.iree.target import Target
 from specmgr.measure.buffers import Buffers
 from specmgr.measure.builder import compile_candidate
 from specmgr.measure.protocols import ReferenceOf
 from specmgr.measure.records import DispatchOutputs
 
-# Ops that were fused for a GPU may need more than the CPU's usual 32 KiB of stack.
-_LARGER_STACK = f"{CPU_STACK_FLAG}=131072"
-
 
 def cpu_flags(added: Flags) -> Flags:
-    return Target.parse("cpu").flags_with((*added, _LARGER_STACK))
+    return Target.parse("cpu").flags_with((*added, REFERENCE_STACK))
 
 
 @contextlib.contextmanager
