@@ -4,8 +4,9 @@ Nodes are compared by identity. An index map is a tuple of `Index` in the names 
 """
 
 import functools
+import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 from specmgr.core.index import Index, volume
@@ -54,7 +55,7 @@ class Constant(Scalar):
 
 @dataclass(frozen=True, eq=False)
 class Parameter(Scalar):
-    """A dynamic size or a push constant."""
+    """A dynamic size, a push constant, or a name of `Parts`."""
 
     name: str
 
@@ -227,6 +228,27 @@ class GpuTarget:
         return self.arch.startswith("gfx")
 
 
+@dataclass(frozen=True)
+class Parts:
+    """How a reduction is split. A graph is then that of one part, and its sizes and offsets may use these names."""
+
+    counts: Mapping[str, int] = field(default_factory=dict)
+    """For each loop that is split, the name of the part's number, and how many parts there are."""
+    lengths: Mapping[str, Indices] = field(default_factory=dict)
+    """The sizes that are smaller in the last part. Each is the least of some others."""
+
+    @property
+    def total(self) -> int:
+        return math.prod(self.counts.values())
+
+    @property
+    def first_lengths(self) -> dict[str, int]:
+        first = dict.fromkeys(self.counts, 0)
+        return {
+            name: min(one.where(first).constant or 0 for one in own) for name, own in self.lengths.items()
+        }
+
+
 @dataclass(frozen=True, eq=False)
 class Graph:
     """A whole dispatch. Its buffers, sizes and constants are each in the order of their ops in the function."""
@@ -243,6 +265,7 @@ class Graph:
     rounds_to_integers: bool
     """Whether it rounds floats to whole numbers, so that the last bit of a quotient can matter."""
     compute_ops: int
+    parts: Parts
     target: GpuTarget
     text: str
     """The module around the function, as a spec sees it."""

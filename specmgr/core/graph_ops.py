@@ -34,7 +34,7 @@ _ORDERS = {
     **{("cmpi", 4): (True, True), ("cmpi", 5): (True, False)},
     **{("cmpi", 2): (False, True), ("cmpi", 3): (False, False)},
 }
-_FLOATS_EQUAL, _FLOATS_UNORDERED, _INTEGERS_EQUAL, _INTEGERS_LESS = 1, 14, 0, 2
+_FLOATS_EQUAL, _FLOATS_UNORDERED, _INTEGERS_EQUAL, INTEGERS_LESS = 1, 14, 0, 2
 
 
 @dataclass(frozen=True)
@@ -130,7 +130,7 @@ def argmax(nest: Nest) -> list[Result]:
         ends = [
             reduced("minsi", where("minsi", Apply("i1", "cmpf", (term, term), _FLOATS_UNORDERED), position))
         ]
-        term = where(best_of, Apply("i1", "cmpi", (position, latest()), _INTEGERS_LESS), term)
+        term = where(best_of, Apply("i1", "cmpi", (position, latest()), INTEGERS_LESS), term)
     best = reduced(best_of, term)
     is_best = Apply("i1", test.name, (term, latest()), _FLOATS_EQUAL if is_float else _INTEGERS_EQUAL)
     position_of = "minsi" if first else "maxsi"

@@ -4,7 +4,7 @@ Its constants are round figures that hold for recent chips of both vendors to wi
 The search corrects the rest from measurements.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -38,6 +38,11 @@ class Demand:
 
 def compute_units(chip: Chip) -> int:
     return chip.compute_units or _USUAL_COMPUTE_UNITS
+
+
+def share_of_part(chip: Chip, parts: int) -> Chip:
+    """Return as much of a chip as each part of a split reduction gets."""
+    return replace(chip, compute_units=max(compute_units(chip) // parts, 1)) if parts > 1 else chip
 
 
 def register_limit(chip: Chip, threads: int) -> int:

@@ -82,6 +82,14 @@ def test_scatters_gathers_copies_and_argmaxes(worker, name):
     assert points and worker.call(mismatches, dispatch, points, None, case.values) == []
 
 
+def test_each_part_of_a_split_matmul_has_all_of_its_tiles(worker):
+    task, space = triton_task(MODELS["split unevenly"][0])
+    knobs = {"template": "matmul", "block": (16, 16, 16), "warps": 1}
+    assert worker.call(mismatches, task.representative, [knobs, {**knobs, "persistent": 4}]) == []
+    built = compiled(task.candidate(task.representative, space.config(knobs)))
+    assert built.kernels[0].grid == (3 * 2 * 4, 1, 1)
+
+
 def test_each_update_of_a_scatter_counts_where_all_are_the_same(worker):
     dispatch = triton_task(indexed_models.histogram())[0].representative
     points = [{"template": "pointwise", "block": block} for block in [(16,), (4, 4)]]

@@ -5,10 +5,11 @@ import random
 from specmgr.core.records import TRITON
 from specmgr.generators.triton.rule import config_text
 from specmgr.iree.ir.executables import dispatch_functions
+from specmgr.iree.release import SPLIT_REDUCTION_FLAG
 from specmgr.specs.apply import apply_spec
 
 from support import special_models
-from support.kernels import KERNELS
+from support.kernels import KERNELS, SEVERAL
 from support.models import MMT, contract, convolution, maps, matmul, tasks, zeros
 
 FUSING = ("--iree-dispatch-creation-enable-aggressive-fusion",)
@@ -132,6 +133,12 @@ def accumulating_matmul():
     return main({"a": "40x24xf16", "b": "24x36xf16", "c": "40x36xf32"}, "40x36xf32", ops)
 
 
+def split(text, op, *sizes):
+    return text.replace(
+        op, f"{op} {{iree_linalg_ext.split_reduction = [{', '.join(f'{n} : index' for n in sizes)}]}}"
+    )
+
+
 PADDING = ("--iree-dispatch-creation-enable-fuse-padding-into-linalg-consumer-ops",)
 MODELS = {
     **{name: (text, ()) for name, (_, text) in KERNELS.items()},
@@ -146,6 +153,13 @@ MODELS = {
     "gather": (gather(), ()),
     "accumulating": (accumulating_matmul(), ()),
     "pool": (convolution("pooling_nhwc_max", "2x9x9x12xf32", "3x3xf32", "2x4x4x12xf32", 2), ()),
+    "split": (split(matmul(20, 24, 256), "linalg.matmul", 64), ()),
+    "split unevenly": (split(matmul(40, 24, 200), "linalg.matmul", 64), ()),
+    "split twice": (
+        split(contract(SEVERAL, "2x9x4x48xf16", "24x4x48xf16", "9x2x24xf32"), maps(*SEVERAL), 2, 16),
+        (),
+    ),
+    "split argmax": (special_models.argmax(65536), (SPLIT_REDUCTION_FLAG,)),
     "over 2 GB": (matmul(1 << 16, 1 << 16, 32, result="f16"), ()),
 }
 
@@ -189,7 +203,7 @@ def triton_task(text, target="gfx942", flags=(), inputs=()):
     """Return the task that does most of a model's work, and its space of Triton kernels."""
     task = max(
         tasks(text, target, flags=flags, inputs=inputs, assume_sizes=True),
-        key=lambda own: len(own.representative.op.sizes),
+        key=lambda own: (own.representative.parts, len(own.representative.op.sizes)),
     )
     assert TRITON in task.spaces, task.representative.graph
     return task, task.spaces[TRITON]

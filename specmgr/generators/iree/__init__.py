@@ -8,7 +8,7 @@ from typing import Any
 from specmgr.core.ops import Kind
 from specmgr.core.records import IREE, Annotation, Config, Dispatch, Knobs
 from specmgr.generators.base import Action, TunedRule
-from specmgr.generators.gpu_model import compute_units
+from specmgr.generators.gpu_model import share_of_part
 from specmgr.generators.iree import cpu
 from specmgr.generators.iree.gpu import attention, descriptors, elementwise, matmul, matmul_config, reduction
 from specmgr.iree.configs import applied_config, carries
@@ -85,8 +85,8 @@ class IreeConfigs:
 def build_space(dispatch: Dispatch, chip: Chip, flush_denormals: bool = False) -> Space:
     """Build the space of a dispatch that the generator does not refuse."""
     default, root = dispatch.default.knobs, dispatch.root or 0
-    if dispatch.parts > 1 and chip.backend != "cpu":  # The parts of a split reduction share the chip.
-        chip = replace(chip, compute_units=max(compute_units(chip) // dispatch.parts, 1))
+    if chip.backend != "cpu":
+        chip = share_of_part(chip, dispatch.parts)
     interchanges = dispatch.kind == "contraction" and matmul_config.needs_interchange(dispatch.op, chip)
     if interchanges:
         default, ops = matmul_config.interchanged_knobs(dispatch.op, default), list(dispatch.ops)

@@ -58,6 +58,7 @@ class TritonKernels:
         assert isinstance(whole, Graph)
         if whole.target.arch != chip.arch:  # An option has changed the target.
             chip = replace(chip, shared_memory_bytes=whole.target.shared_memory_bytes)
+        chip = gpu_model.share_of_part(chip, dispatch.parts)
         known = dict(enumerate(dispatch.workload))
         sizes = {name: known.get(place, ASSUMED_SIZES[0]) for name, (place, _) in whole.sizes.items()}
         setting, templates = Setting(whole, chip, sizes), templates_for(whole)

@@ -11,7 +11,7 @@ from specmgr.generators.base import Action
 from specmgr.generators.triton.compile import Compiled
 from specmgr.generators.triton.template import number
 from specmgr.generators.triton.writer import Kernel
-from specmgr.iree.ir.graph import COPY, PUSH_CONSTANT, STORE, SUBSPAN
+from specmgr.iree.ir.graph import COPY, PUSH_CONSTANT, SPLIT_LOOP, STORE, SUBSPAN
 from specmgr.iree.ir.interpreter import ORDINAL
 from specmgr.iree.ir.mlir import ANY_OP, attribute, find_ops, quoted
 from specmgr.iree.knobs import gpu_config
@@ -156,7 +156,10 @@ def _replacing(call: str, whole: Graph, compiled: Compiled) -> Iterator[str]:
     handles = ", ".join([ANY_OP] * whole.compute_ops)
     yield f"%each:{whole.compute_ops} = transform.split_handle %computing : ({ANY_OP}) -> ({handles})"
     yield f"%call = transform.util.lookup_nearest_symbol_from_self @{call} : {ANY_OP}"
-    yield "transform.util.cast_and_call inline_call %call(%inputs) -> %stored before %each#0"
+    if whole.parts.counts:
+        yield found("loop", SPLIT_LOOP)
+    place = "%loop" if whole.parts.counts else "%each#0"
+    yield f"transform.util.cast_and_call inline_call %call(%inputs) -> %stored before {place}"
     yield f"    : ({ANY_OP}, {_ANY_VALUE}, {_ANY_VALUE}, {ANY_OP}) -> ()"
 
 

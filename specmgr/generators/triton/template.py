@@ -28,12 +28,13 @@ class Setting:
     """The chip and the dynamic sizes that a graph is tuned for. Each of a space's tilings asks it the same things."""
 
     def __init__(self, graph: Graph, chip: Chip, sizes: Mapping[str, int]) -> None:
-        self.graph, self.chip, self._sizes = graph, chip, sizes
+        self.graph, self.chip, self._sizes = graph, chip, {**sizes, **graph.parts.first_lengths}
         self._counts: dict[tuple[Index, ...], int] = {}
         # Of a table or a cache, no more is touched than the loops have points.
         most = max((self.count(nest.sizes) for nest in graph.nests), default=math.inf)
         self.moved_bytes = sum(
-            elements.size_bytes(one.element, int(min(self.count(one.shape), most))) for one in graph.buffers
+            elements.size_bytes(one.element, int(min(self.count(one.shape) / graph.parts.total, most)))
+            for one in graph.buffers
         )
 
     def count(self, sizes: Iterable[Index]) -> int:

@@ -4,13 +4,14 @@ Each tensor is taken as a function from an index to a value. So producers, consu
 own: a template says which indices a program has, and asks for the values there.
 """
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from specmgr.core import elements, graph
 from specmgr.core.graph import Graph, Indices, InexpressibleError, Nest, Scalar, Tensor, mapped
-from specmgr.core.index import ZERO, Index, flattened, volume
+from specmgr.core.index import ONE, ZERO, Index, flattened, unflattened, volume
 from specmgr.generators.triton import scalars
 from specmgr.generators.triton.source import Source, Value, type_of
 
@@ -67,7 +68,21 @@ class Writer(Source):
 
     def kernel(self, programs: Index) -> Kernel:
         entry = "\n    ".join([f"def {ENTRY}({arguments_of(self.graph)}):", *self.lines])
-        return Kernel("\n\n".join(JIT + own for own in [*self.helpers.values(), entry]) + "\n", programs)
+        return Kernel(
+            "\n\n".join(JIT + own for own in [*self.helpers.values(), entry]) + "\n",
+            programs * self.graph.parts.total,
+        )
+
+    def program_id(self) -> Index:
+        """Return the number of the program among those of one part of a split reduction."""
+        parts = self.graph.parts
+        counts = [ONE, *map(Index.of, parts.counts.values())]
+        program, *numbers = unflattened(super().program_id(), counts)
+        for name, number in zip(parts.counts, numbers, strict=True):
+            self.emit(f"{name} = {number if number.names else self.of_index(number).text}")
+        for name, bounds in parts.lengths.items():
+            self.emit(f"{name} = {functools.reduce('tl.minimum({}, {})'.format, map(str, bounds))}")
+        return self.named(program, "program")
 
     def provide(self, nest: Nest, loops: Mapping[int, Index], results: Sequence[Value]) -> None:
         """State the results of a nest that the template has computed itself."""
@@ -97,6 +112,8 @@ class Writer(Source):
             match node:
                 case graph.Constant():
                     return self.constant(node.value, node.element)
+                case graph.Parameter() if node.name in (*self.graph.parts.counts, *self.graph.parts.lengths):
+                    return self.of_index(Index.of(node.name))
                 case graph.Parameter():
                     return Value(node.name, node.element)
                 case graph.Argument() if nest:

@@ -31,6 +31,7 @@ from specmgr.iree.release import ASSUMPTION, ONLINE_ATTENTION
 
 SUBSPAN, PUSH_CONSTANT = "hal.interface.binding.subspan", "hal.interface.constant.load"
 STORE = "iree_codegen.store_to_buffer"
+SPLIT_LOOP = "scf.forall"
 COPY = "linalg.generic"
 """In a dispatch that only copies, IREE has put this op on buffers in the place of a load and a store."""
 
@@ -69,6 +70,9 @@ class _Reader:
         self._sizes: dict[str, tuple[int, int]] = {}
         self._constants: list[str] = []
         self._uses_constants = False
+        self._counts: dict[str, int] = {}
+        self._lengths: dict[str, Indices] = {}
+        self._counters: set[Scalar] = set()
         self._loaded: list[graph.Buffer] = []
 
     def read(self, target: graph.GpuTarget) -> Graph:
@@ -79,6 +83,8 @@ class _Reader:
             self._scalars[op.result] = self._scalars[op.operands[0]] = graph.Parameter("i64", name)
         self._constants = [f"constant{number}" for number, _ in enumerate(self._named(PUSH_CONSTANT))]
         buffers = tuple(self._buffer(op, number) for number, op in enumerate(self._named(SUBSPAN)))
+        for op in self._named(SPLIT_LOOP):
+            self._split(op)
         stores = tuple(self._store(*op.operands) for op in self._named(STORE))
         stores += tuple(map(self._copy, filter(_is_copy, self._ops)))
         for store in (store for store in stores if store.scatter):
@@ -93,6 +99,7 @@ class _Reader:
             constants=tuple(self._constants) if self._uses_constants else (),
             rounds_to_integers=bool(find_ops(self._function, *_ROUNDING)),
             compute_ops=len(compute_ops(self._function)),
+            parts=graph.Parts(self._counts, self._lengths),
             target=target,
             text=op_text(self._function.parent).rstrip(),
         )
@@ -128,13 +135,40 @@ class _Reader:
 
     def _store(self, value: Any, buffer: Any) -> graph.Store:
         destination, static = self._tensor(buffer), shape_and_element(value.type)[0]
+        shape, scatter = destination.shape, None
         if producer_name(value) == SCATTER:
-            (tensor, scatter), shape = self._scatter(value.owner.operation, destination), destination.shape
+            tensor, scatter = self._scatter(value.owner.operation, destination)
+        elif producer_name(value) == SPLIT_LOOP:
+            tensor, destination = self._part_of(value, destination)
         else:
-            tensor, scatter = self._tensor(value), None
-            shape = tensor.shape
+            shape = (tensor := self._tensor(value)).shape
         dynamic = tuple(size for size, stated in zip(shape, static, strict=True) if stated is None)
         return graph.Store(tensor, destination, str(value.type), dynamic, scatter)
+
+    def _split(self, op: Any) -> None:
+        """Read the loop over the parts of a split reduction."""
+        starts, ends, steps = (
+            list(op.attributes[f"static{one}"]) for one in ("LowerBound", "UpperBound", "Step")
+        )
+        if self._counts or any(starts) or min(*ends, *steps) < 1:
+            raise InexpressibleError("its reduction is not split once, into a fixed number of parts")
+        if any(producer_name(initial) != "tensor.empty" for initial in op.operands):
+            raise InexpressibleError("the parts of its reduction update a tensor")
+        arguments = list(op.regions[0].blocks[0].arguments)
+        for argument, end, step in zip(arguments, ends, steps, strict=False):
+            self._counts[name := f"part{len(self._counts)}"] = -(-end // step)
+            counter = graph.Affine("i64", coordinates(1)[0] * step, (graph.Parameter("i64", name),))
+            self._scalars[argument] = counter
+            self._counters.add(counter)
+        self._tensors |= zip(arguments[len(ends) :], map(self._tensor, op.operands), strict=True)
+
+    def _part_of(self, result: Any, destination: Tensor) -> tuple[Tensor, Tensor]:
+        """Return what one part of a split reduction puts into a result, and the slice that this goes to."""
+        loop = result.owner.operation
+        shared = loop.regions[0].blocks[0].arguments[len(self._counts) + result.result_number]
+        [op] = (one for one in top_level_ops(top_level_ops(loop)[-1]) if one.operands[1] == shared)
+        static = shape_and_element(op.operands[0].type)[0]
+        return self._tensor(op.operands[0]), self._slice(op, destination, static, first_group=2)
 
     def _copy(self, op: Any) -> graph.Store:
         source, destination = map(self._tensor, op.operands)
@@ -174,7 +208,7 @@ class _Reader:
         match node:
             case graph.Constant():
                 return Index.of(int(node.value))
-            case graph.Parameter() if node.name in self._sizes:
+            case graph.Parameter() if node.name in (*self._sizes, *self._counts, *self._lengths):
                 return Index.of(node.name)
             case graph.Affine():
                 return graph.mapped([node.expression], list(map(self._as_size, node.inputs)))[0]
@@ -224,7 +258,7 @@ class _Reader:
         if name in ("expand_shape", "collapse_shape"):
             return self._reshape(op)
         if name in ("subview", "extract_slice"):
-            return self._slice(op, static)
+            return self._slice(op, self._tensor(op.operands[0]), static)
         raise InexpressibleError(f"it has a {op.name}")
 
     def _nest(self, op: Any) -> Sequence[graph.Result]:
@@ -293,10 +327,10 @@ class _Reader:
             index = [digit for own in digits for digit in own] or [ZERO] * len(source.shape)
         return graph.View(source.element, shape, source, tuple(index))
 
-    def _slice(self, op: Any, static: Sequence[int | None]) -> Tensor:
-        source = self._tensor(op.operands[0])
-        sizes = self._mixed(op, "static_sizes", operand_group(op, 2))
-        strides = self._mixed(op, "static_strides", operand_group(op, 3))
+    def _slice(self, op: Any, source: Tensor, static: Sequence[int | None], first_group: int = 1) -> Tensor:
+        """`first_group` is the group of the op's operands that holds its offsets. Its sizes and strides follow."""
+        sizes = self._mixed(op, "static_sizes", operand_group(op, first_group + 1))
+        strides = self._mixed(op, "static_strides", operand_group(op, first_group + 2))
         computed: list[Scalar] = []
 
         def offset_of(value: Any) -> Index:
@@ -305,7 +339,7 @@ class _Reader:
             computed.append(self._scalar(value))
             return coordinates(len(static) + len(computed))[-1]
 
-        dynamic = map(offset_of, operand_group(op, 1))
+        dynamic = map(offset_of, operand_group(op, first_group))
         offsets = [next(dynamic) if n == DYNAMIC else Index.of(n) for n in op.attributes["static_offsets"]]
         shape: list[Index] = []
         index, own = [], coordinates(len(static))
@@ -343,10 +377,25 @@ class _Reader:
             own = op.attributes["map"].value
             inputs = tuple(map(self._scalar, op.operands))
             return graph.Affine(element, _affine(own.results[0], own.n_dims), inputs)
+        if op.name == "affine.min" and all(self._scalar(one) in self._counters for one in op.operands):
+            own = op.attributes["map"].value
+            bounds = [_affine(result, own.n_dims) for result in own.results]
+            length = f"length{len(self._lengths)}"
+            self._lengths[length] = graph.mapped(bounds, list(map(self._size, op.operands)))
+            return graph.Parameter(element, length)
+        if op.name == "arith.select" and self._is_counter_negative(self._scalar(op.operands[0])):
+            return self._scalar(op.operands[2])
         if dialect not in ("arith", "math") or len(op.results) > 1 or "roundingmode" in op.attributes:
             raise InexpressibleError(f"it has a {op.name}")
         predicate = op.attributes["predicate"].value if name in ("cmpi", "cmpf") else 0
         return graph.Apply(element, name, tuple(map(self._scalar, op.operands)), predicate)
+
+    def _is_counter_negative(self, test: Scalar) -> bool:
+        """Whether it tests the sign of a split loop's counter, as IREE does to divide it. The test always fails."""
+        match test:
+            case graph.Apply(name="cmpi", inputs=(counter, graph.Constant(value=0))):
+                return test.predicate == graph_ops.INTEGERS_LESS and counter in self._counters
+        return False
 
 
 def _is_copy(op: Any) -> bool:
