@@ -48,12 +48,16 @@ class OpSignature:
     inner_ops: int = 0
     body: tuple[str, ...] = ()
     """The names of the ops inside it, without the terminator."""
+    counts_operands: bool = field(default=False, compare=False)
+    """Whether the number of its operands is tested. Indexing maps, where an op has them, already imply that."""
 
     @classmethod
     def of(cls, op: Op) -> "OpSignature":
         if op.name == "linalg.fill":
             return cls(op.name)
-        return cls(op.name, op.attributes, tuple(one.type for one in op.operands), len(op.body), op.body[:-1])
+        counts = op.name.startswith("iree_linalg_ext.") and op.kind != "attention"
+        types = tuple(one.type for one in op.operands)
+        return cls(op.name, op.attributes, types, len(op.body), op.body[:-1], counts)
 
 
 @dataclass(frozen=True)
@@ -101,6 +105,8 @@ class DispatchSignature:
             if not op.types:
                 lines.append(_named(handle, op.name))
                 continue
+            if op.counts_operands:  # A filter with the wrong number of types fails the whole compilation.
+                lines += _operand_count_checks(handle, len(op.types))
             lines += [
                 f'{handle}_same = transform.structured.match ops{{["{op.name}"]}}',
                 *([f"  attributes {{{op.attributes}}}"] if op.attributes else []),
@@ -119,6 +125,15 @@ def _split(handle: str, results: str, count: int) -> str:
     return f"{results} = transform.split_handle {handle} pass_through_empty_handle = false : {types}"
 
 
+def _operand_count_checks(handle: str, count: int) -> list[str]:
+    return [
+        f"{handle}_operands = transform.get_operand {handle}[all] : ({ANY_OP}) -> {_ANY_VALUE}",
+        f"{handle}_count = transform.num_associations {handle}_operands : ({_ANY_VALUE}) -> {_SIZES}",
+        f"{handle}_wanted = transform.param.constant {count} : i64 -> {_SIZES}",
+        f"transform.match.param.cmpi eq {handle}_count, {handle}_wanted : {_SIZES}",
+    ]
+
+
 def _named(value: str, name: str, handle: str = ANY_OP) -> str:
     return f'transform.match.operation_name {value} ["{name}"] : {handle}'
 
@@ -134,6 +149,7 @@ def _read_op(handle: Any) -> OpSignature:
         tuple(map(str, same.attributes["filter_operand_types"])),
         len(split.results) - 1,
         tuple(map(_read_name, list(split.results)[:-2])),
+        counts_operands=bool(_users(handle, "get_operand")),
     )
 
 

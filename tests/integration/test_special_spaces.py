@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from specmgr.api import check, link, materialize
+from specmgr.api import check, link, materialize, show
 from specmgr.core.errors import CompileError
 from specmgr.core.records import DEFAULT
 from specmgr.generators.rules import emit_spec
@@ -164,6 +164,16 @@ def test_the_configs_of_scatters_and_gathers_change_the_code(name, target):
     configs = (task.space.config(task.space.tilings[place]) for place in (0, -1))
     first, last = (compiled(task.candidate(task.representative, own), target) for own in configs)
     assert first.digest != last.digest
+
+
+def test_a_rule_for_a_scatter_passes_over_one_with_a_mask(tmp_path):
+    masked = indexed_models.scatter("300x4x128xf16", "64x4x128xf16", "64xi32", mask="64xi1")
+    task = heaviest(LOOKUPS["slices"], "gfx942")
+    spec = write(tmp_path, emit_spec([task.rule(task.space.config(task.space.likeliest))]), "spec.mlir")
+    model = write(tmp_path, LOOKUPS["slices"] + masked.replace("@main", "@masked"))
+    choices = materialize(model, [spec], target="gfx942").choices
+    assert [choice.chosen_by == "rule" for choice in choices] == [True, False]
+    assert "iree_linalg_ext.scatter 64x4x128xf16" in str(show([spec]))
 
 
 def test_no_config_shares_out_the_updates_of_a_scatter_whose_indices_may_repeat():
