@@ -100,7 +100,7 @@ def _read_kernel(
         called = [site for site in own.sites if site.calls]
         found = _launches(configured, called if bare.calls or not own.weight else own.sites)
         launches = [by_workload.setdefault(launch.workload, launch) for launch in found]
-        site_of |= found
+        site_of = found | site_of  # The tuned sizes come first, and only their sites have real indices.
         if launches and (own.weight or (runs and launches[0].workload)):
             several = bool(own.weight) and sum(bool(size.weight) for size in by_size) > 1
             for launch, count in _counts(launches[: _MOST_TIMED if several else 1], called).items():

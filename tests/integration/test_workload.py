@@ -135,3 +135,12 @@ def test_ids_that_break_a_scatters_promise_are_not_used():
 def test_stored_times_are_shared_only_by_ids_that_are_about_as_spread(ids, is_same):
     [spread], [given] = models.read(lookup()).dispatches, models.read(lookup(), inputs=(ids,)).dispatches
     assert (spread.fingerprint == given.fingerprint) == is_same
+
+
+def test_given_ids_hold_for_a_static_kernel_of_a_dynamic_model():
+    text = lookup().replace("%ids: tensor<64xi32>,", "%ids: tensor<64xi32>, %x: tensor<?xf32>,")
+    text = text.replace("-> tensor<64x16xf32> {\n", "-> (tensor<64x16xf32>, tensor<?xf32>) {\n", 1).replace(
+        "return %rows : tensor<64x16xf32>",
+        "%y = arith.negf %x : tensor<?xf32>\n  return %rows, %y : tensor<64x16xf32>, tensor<?xf32>",
+    )
+    assert indices(lowered(text, inputs=(*GIVEN_IDS, "100xf32"))).values == IDS.tobytes()
