@@ -84,6 +84,24 @@ def embedding_bag():
     return main({"table": "50x40xf32", "ids": "6x7xi32"}, "6x40xf32", op)
 
 
+def dynamic_slice():
+    """IREE collapses the last two dimensions, so that the offset becomes an `affine.linearize_index`."""
+    rows = "4x5x24xf32"
+    ops = f"""%first = arith.constant 0 : index
+  %length = tensor.dim %past, %first : tensor<?xf32>
+  %rows = tensor.extract_slice %cache[0, %length, 0] [4, 5, 24] [1, 1, 1] : tensor<4x30x24xf32> to tensor<{rows}>"""
+    op = generic("result", "ijk", [("rows", rows, "ijk")], (rows, "ijk"), "%y = arith.negf %x0 : f32")
+    return main({"cache": "4x30x24xf32", "past": "?xf32"}, rows, ops, op)
+
+
+def gather_by_flat_index():
+    body = """%flat = arith.index_cast %x0 : i32 to index
+    %at:2 = affine.delinearize_index %flat into (9, 20) : index, index
+    %y = tensor.extract %table[%at#1, %at#0] : tensor<20x9xf32>"""
+    op = generic("result", "i", [("ids", "35xi32", "i")], ("35xf32", "i"), body)
+    return main({"table": "20x9xf32", "ids": "35xi32"}, "35xf32", op)
+
+
 def copy_out():
     op = "%result = tensor.extract_slice %a[0, 40] [33, 20] [1, 2] : tensor<33x120xf16> to tensor<33x20xf16>"
     return main({"a": "33x120xf16"}, "33x20xf16", op)
@@ -172,6 +190,8 @@ CASES = {
     "gather of elements": Case(gather("20x9xf32", "35x2xi32", "35xf32", (1, 0)), {"i32": _PAIRS}),
     "masked gather": Case(gather("30x20xf32", "7xi32", "7x20xf32", mask="7xi1"), _MASKED),
     "embedding bag": Case(embedding_bag(), {"i32": _distinct(50, 42)}),
+    "gather by a flat index": Case(gather_by_flat_index(), {"i32": _distinct(180, 35)}),
+    "slice at a dynamic offset": Case(dynamic_slice(), {}, ("4x30x24xf32", "11xf32")),
     "copy out of a slice": Case(copy_out(), {}),
     "copy into a slice": Case(cache_update(), {}),
     "copy to an offset that is read": Case(cache_update("%read"), {"i32": [11]}),

@@ -377,6 +377,9 @@ class _Reader:
             own = op.attributes["map"].value
             inputs = tuple(map(self._scalar, op.operands))
             return graph.Affine(element, _affine(own.results[0], own.n_dims), inputs)
+        if op.name in ("affine.linearize_index", "affine.delinearize_index"):
+            inputs = tuple(map(self._scalar, op.operands))
+            return graph.Affine(element, _change_of_basis(op, value.result_number), inputs)
         if op.name == "affine.min" and all(self._scalar(one) in self._counters for one in op.operands):
             own = op.attributes["map"].value
             bounds = [_affine(result, own.n_dims) for result in own.results]
@@ -432,6 +435,18 @@ def _affine(expression: Any, dimensions: int) -> Index:
     if left.subtracts and not isinstance(expression, ir.AffineAddExpr | ir.AffineMulExpr):
         raise InexpressibleError("it divides an index that may be negative")
     return _ARITHMETIC[type(expression)](left, right)
+
+
+def _change_of_basis(op: Any, result: int) -> Index:
+    """Convert an op that flattens or unflattens an index. Its dynamic sizes are its last operands."""
+    static, operands = list(op.attributes["static_basis"]), coordinates(len(op.operands))
+    given = len(operands) - static.count(DYNAMIC)
+    dynamic = iter(operands[given:])
+    basis = [next(dynamic) if size == DYNAMIC else Index.of(size) for size in static]
+    # The outermost size does not matter, and may be left out.
+    if op.name == "affine.linearize_index":
+        return flattened(operands[:given], [ONE, *basis][-given:])
+    return unflattened(operands[0], [ONE, *basis][-len(op.results) :])[result]
 
 
 def _known_multiple(offset: Any) -> int:
