@@ -6,7 +6,7 @@ import itertools
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,12 +14,15 @@ from specmgr.commands.release_check import require_working_release
 from specmgr.core.deadline import Deadline
 from specmgr.core.errors import InputError
 from specmgr.core.files import Source, StrPath, write_atomically
-from specmgr.devices import resolve_target, target_name
+from specmgr.devices import find_devices, target_name
 from specmgr.generators.iree.gpu.descriptors import PRETRAINED_BACKEND
-from specmgr.iree.flags import checked_flags, with_flags
+from specmgr.iree.flags import checked_flags, named_target, with_flags
+from specmgr.iree.target import Target
 from specmgr.measure.context import TuneContext, open_context, selection_of, with_imported_data
 from specmgr.model.importers import ImportedModel
-from specmgr.model.library_commands import library_flags, read_commands
+from specmgr.model.library_commands import read_commands
+from specmgr.model.library_commands.compiling import chip_warnings, library_flags, library_target
+from specmgr.model.library_commands.problems import Library
 from specmgr.model.open import Model, open_model
 from specmgr.options import Options
 from specmgr.results import Progress, TuneResult
@@ -118,7 +121,7 @@ def tune_commands(
     hurry: threading.Event | None = None,
     started: float | None = None,
 ) -> TuneResult:
-    """Tune the convolutions and matmuls in a file of commands, into one spec. The rest is as for `tune`.
+    """Tune the problems in a list or a log of commands, into one spec. The rest is as for `tune`.
 
     The model that is made of them is written beside the spec, and the result's command names it.
     """
@@ -127,12 +130,16 @@ def tune_commands(
     log = read_commands(Source.open(commands))
     check_outputs(commands, options)
     own_flags = checked_flags(options.compiler_flags)
-    if options.ray not in (None, "local") and target_name(options.target, own_flags) == "auto":
-        raise InputError("the libraries' flags depend on the chip, so name the cluster's with --target")
-    flags = library_flags(log.libraries, target := resolve_target(options.target, own_flags, options.devices))
+    if (name := target_name(options.target, own_flags)) == "auto":
+        options, target = _on_this_machine(log.libraries, options)
+        warnings = log.warnings
+    else:
+        target = Target.parse(name)
+        warnings = (*log.warnings, *chip_warnings(Target.parse(named_target(own_flags) or name)))
+    flags = library_flags(log.libraries, target)
     # fusilli's own flags leave BOO's dispatches as they are, but BOO's can change fusilli's.
-    is_mixed = "fusilli" in log.libraries and library_flags(["fusilli"], target) != flags
-    warnings = (*log.warnings, _MIXED.format(name=log.name)) if is_mixed else tuple(log.warnings)
+    if "fusilli" in log.libraries and library_flags(["fusilli"], target) != flags:
+        warnings += (_MIXED.format(name=log.name),)
 
     output, content = output_path(commands, options), _signed("\n".join(log.functions()).encode())
     is_stream = output.exists() and not output.is_file()  # It is /dev/null or a pipe.
@@ -150,6 +157,22 @@ def tune_commands(
     if options.times_candidates:
         write_atomically(model, content)
     return replace(result, warnings=(*warnings, *result.warnings))
+
+
+def _on_this_machine(libraries: Collection[Library], options: Options) -> tuple[Options, Target]:
+    """Resolve `auto` as the libraries would, so that candidates race against the default that their users run."""
+    if options.ray not in (None, "local"):
+        raise InputError("the libraries' flags depend on the chip, so name the cluster's with --target")
+    chip, found = find_devices("auto", options.devices)
+    asked = () if options.devices in (None, "all") else options.devices
+    for ordinal, device in enumerate(found):
+        if device.arch == chip.name and (not asked or ordinal in asked):
+            if not (product := library_target(libraries, device)):
+                break
+            # With a product's name, a run would otherwise take the first device, whatever its chip.
+            devices = options.devices if options.ray else options.devices or (ordinal,)
+            return replace(options, target=product.name, devices=devices), product
+    return options, chip
 
 
 def _signed(body: bytes) -> bytes:

@@ -57,6 +57,15 @@ def test_a_dry_run_lists_what_is_left_of_the_knobs_and_writes_nothing(cli, tmp_p
 
 
 @pytest.mark.slow
+def test_commands_are_compiled_for_the_product_as_the_libraries_do(hip, tmp_path):
+    hip.set(devices="gfx1036,AMD Radeon Graphics,1;gfx942,AMD Instinct MI300X,1")
+    commands, settings = write(tmp_path, "gemmfp16\n", "gemms.txt"), {"dry_run": True, "jobs": 1}
+    auto, chip = (tune_commands(commands, Options(target=name, **settings)) for name in ("auto", "gfx942"))
+    assert (auto.target, chip.target) == ("mi300x", "gfx942")
+    assert ["give --target mi300x or" in " ".join(run.warnings) for run in (auto, chip)] == [False, True]
+
+
+@pytest.mark.slow
 def test_a_whole_run_tries_only_the_values(run_tune, db):
     run_tune(KERNEL, "cpu", knobs=["distribution=32x*"], trials=4)
     trials = json.loads(report(db, format="json"))["trials"]

@@ -9,7 +9,8 @@ from specmgr.iree.flags import with_flags
 from specmgr.iree.ir.executables import launched_functions
 from specmgr.iree.target import Target
 from specmgr.model.extract import Selection, lower_model
-from specmgr.model.library_commands import library_flags, read_commands
+from specmgr.model.library_commands import read_commands
+from specmgr.model.library_commands.compiling import library_flags
 from specmgr.model.open import parse_model
 from specmgr.specs.apply import apply_spec
 

@@ -8,8 +8,10 @@ import pytest
 
 from specmgr.core.errors import InputError
 from specmgr.core.files import Source
+from specmgr.core.records import DeviceInfo
 from specmgr.iree.target import Target
-from specmgr.model.library_commands import library_flags, read_commands
+from specmgr.model.library_commands import read_commands
+from specmgr.model.library_commands.compiling import library_flags, library_target
 
 from support.command_kit import NHWC, log_of
 from support.paths import ROOT
@@ -170,6 +172,22 @@ def test_a_damaged_line_is_read_or_refused_but_never_crashes():
         except InputError:
             outcomes.add("refused")
     assert outcomes == {True, "refused"}
+
+
+@pytest.mark.parametrize(
+    ("product", "arch", "boo", "fusilli"),
+    [
+        ("AMD Instinct MI300X", "gfx942", "mi300x", "mi300x"),
+        ("AMD Instinct MI355X (CPX, NPS2)", "gfx950", "mi355x", "mi355x"),
+        ("AMD Instinct MI300X VF", "gfx942", None, "mi300x"),
+        ("AMD Radeon RX 7900 XT", "gfx1100", "rx7900xt", "rx7900xt"),
+        ("AMD Radeon AI PRO R9700", "gfx1201", "r9700", "r9700"),
+        ("AMD Radeon Graphics", "gfx942", None, None),
+    ],
+)
+def test_each_library_s_target_is_the_product_where_it_knows_that(product, arch, boo, fusilli):
+    found = [library_target([one], DeviceInfo(product, arch, 1 << 30, 1)) for one in ("BOO", "fusilli")]
+    assert [target and target.name for target in found] == [boo, fusilli]
 
 
 def test_the_docs_have_the_libraries_flags_and_a_file_that_can_be_read():

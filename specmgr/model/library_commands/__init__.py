@@ -4,16 +4,12 @@ import codecs
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from specmgr.core.errors import Diagnostic, InputError, printable
 from specmgr.core.files import Source
-from specmgr.core.records import Flags
-from specmgr.iree.flags import passes_flag
 from specmgr.iree.ir.host_code import REPEATS
-from specmgr.iree.release import SPLIT_REDUCTION_FLAG
-from specmgr.iree.target import Target
 from specmgr.model.library_commands.boo import (
     CONV_ELEMENTS,
     GEMM_ELEMENTS,
@@ -45,23 +41,6 @@ _COUNT = re.compile(
 _FUSILLI_RUN_OPTIONS = re.compile(r"(?:\s*(?:(?:--iter|--device|-i|-D)[\s=]+\d+|--dump|-d)(?=\s))+")
 _SHELL_SYNTAX = re.compile(r"\s(?:\d?>|[|&])|;")
 _OTHER_OPS = re.compile(r"(?:conv\w*fp8|bnorm|pool|activ|softmax|layernorm|sdpa|aten::)\w*")
-
-# The flags that each library compiles with.
-_BOTH_ON_AMD = (
-    "--iree-opt-level=O3",
-    "--iree-dispatch-creation-enable-fuse-padding-into-linalg-consumer-ops",
-    SPLIT_REDUCTION_FLAG,
-    *passes_flag("iree-preprocessing-backward-data-conv-pipeline"),
-)
-_FUSILLI_ON_AMD = (
-    "--iree-flow-enable-pad-handling",
-    "--iree-global-opt-propagate-transposes-through-conv",
-    "--iree-global-opt-enable-sink-transpose-through-pad",
-    "--iree-dispatch-creation-enable-aggressive-reshape-movement",
-)
-_BOO_ON_RDNA = ("--iree-dispatch-creation-split-reduction-low-parallelism",)
-_BOO_ELSEWHERE = ("--iree-opt-level=O1",)
-_RDNA_NAMES = ("gfx10", "gfx11", "gfx12", "rx", "r9", "w5", "w6", "w7")
 
 
 @dataclass(frozen=True)
@@ -121,18 +100,6 @@ def read_commands(source: Source) -> CommandLog:
     if not problems:
         raise InputError("\n".join([f"{source.name} has no convolution or matmul to tune", *warnings]))
     return CommandLog(source.name, problems, tuple(warnings))
-
-
-def library_flags(libraries: Collection[Library], target: Target) -> Flags:
-    """Return those of the libraries' own compiler flags that change which dispatches IREE forms."""
-    if target.backend != "hip":
-        return _BOO_ELSEWHERE if "BOO" in libraries else ()
-    flags: Flags = _BOTH_ON_AMD
-    if "fusilli" in libraries:
-        flags += _FUSILLI_ON_AMD
-    if "BOO" in libraries and target.name.startswith(_RDNA_NAMES):
-        flags += _BOO_ON_RDNA
-    return flags
 
 
 def _lines(source: Source) -> Iterator[tuple[int, str]]:
