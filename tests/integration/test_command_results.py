@@ -1,6 +1,7 @@
 """The op that is made of each kind of command computes what NumPy does from the definition.
 
-Inputs are -1, 0 and 1, and sums are short, so every element type holds the results exactly.
+Inputs are -1, 0 and 1, and sums are short, so every element type holds the results exactly, except those
+of an exponential.
 """
 
 from dataclasses import dataclass
@@ -11,9 +12,9 @@ from iree import runtime
 
 from specmgr.core import elements
 
-from support.command_kit import cpu_module
+from support.command_kit import aten, cpu_module, hipblaslt
 
-HAL_TYPES = {"f32": "FLOAT_32", "f16": "FLOAT_16", "bf16": "BFLOAT_16", "i8": "INT_8"}
+HAL_TYPES = {"f32": "FLOAT_32", "f16": "FLOAT_16", "bf16": "BFLOAT_16", "i8": "INT_8", "i1": "BOOL_8"}
 RANDOM = np.random.default_rng(0)
 
 
@@ -25,7 +26,7 @@ def squeezed(shape):
     return [size for size in shape if size > 1]
 
 
-def assert_computes(command, element, inputs, expected, result=None):
+def assert_computes(command, element, inputs, expected, result=None, tolerance=0):
     """Run a command's function on the CPU. Dimensions of size 1 may be anywhere."""
     vmfb, call = cpu_module(command)
     config = runtime.Config("local-sync")
@@ -47,9 +48,8 @@ def assert_computes(command, element, inputs, expected, result=None):
         raw = view.map().asarray([view.byte_length], np.dtype(np.uint8))
         assert squeezed(view.shape) == squeezed(wanted.shape)
         assert wanted.any()
-        np.testing.assert_array_equal(
-            raw.view(elements.dtype(result or element)).astype(float), wanted.ravel()
-        )
+        got = raw.view(elements.dtype(result or element)).astype(float)
+        np.testing.assert_allclose(got, wanted.ravel(), rtol=0, atol=tolerance)
 
 
 @dataclass
@@ -218,3 +218,88 @@ GEMM, MATMUL = "--a_w 5 --a_h 7 --b_w 3", "matmul -M 5 -K 7 -N 3"
 )
 def test_matmuls(command, element, inputs, expected):
     assert_computes(command, element, inputs, [expected], "f32" if isinstance(element, list) else element)
+
+
+# BLAS stores by columns, so each of its matrices is given here as its transpose. It computes A @ B, which is 5 by 3.
+COLUMN = np.array([[1], [-1], [0], [1], [1]])
+ROCBLAS = "./rocblas-bench -m 5 -n 3 -k 7"
+F32 = "f32 f32 f32 f32"
+
+
+def by_columns(*matrices):
+    return [one.swapaxes(-1, -2) for one in matrices]
+
+
+def gelu(x):
+    return x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
+
+
+@pytest.mark.parametrize(
+    ("command", "element", "inputs", "expected", "result"),
+    [
+        (hipblaslt(5, 3, 7, "TN"), "bf16", [B, A.T], A @ B, "bf16"),
+        slow(
+            hipblaslt(
+                5, 3, 7, "NT", "f16 f16 f16 f32", 2, -0.5, more="--bias_vector --bias_source d", then="relu"
+            ),
+            ["f16", "f32", "f16", "f16"],
+            [C, COLUMN, B.T, A],
+            np.maximum(2 * A @ B - C / 2 + COLUMN, 0),
+            "f32",
+        ),
+        slow(hipblaslt(5, 3, 7, "NN", F32, batch=2, then="gelu"), "f32", [BS, AS], gelu(AS @ BS), "f32"),
+        slow(hipblaslt(5, 3, 7, "NN", F32, then="swish"), "f32", [B, A], A @ B / (1 + np.exp(-A @ B)), "f32"),
+        (f"{ROCBLAS} -f gemm -r h --transposeB T --beta 1", "f16", [C, B.T, A], A @ B + C, "f16"),
+        slow(
+            f"{ROCBLAS} -f gemm_strided_batched_ex --a_type i8_r --b_type i8_r --d_type i32_r --batch_count 2",
+            "i8",
+            [BS, AS],
+            AS @ BS,
+            "i32",
+        ),
+        slow(f"{ROCBLAS} -f gemm_ex --a_type h --b_type h --d_type s", "f16", [B, A], A @ B, "f32"),
+        ("GemmAndBiasTunableOp_Half_TN,tn_5_3_7_ld_7_7_5", "f16", [COLUMN, B, A.T], A @ B + COLUMN, "f16"),
+        slow("GemmTunableOp_BFloat16_NT,nt_5_3_7,Default,0.01", "bf16", [B.T, A], A @ B, "bf16"),
+        slow("GemmStridedBatchedTunableOp_float_NN,nn_5_3_7_B_2_ld_5_7_5", "f32", [BS, AS], AS @ BS, "f32"),
+    ],
+)
+def test_gemms_of_blas(command, element, inputs, expected, result):
+    assert_computes(command, element, by_columns(*inputs), by_columns(expected), result, tolerance=1e-5)
+
+
+def stored(array, *order):
+    """Return a copy of an array that has its dimensions in this order in memory."""
+    return array.transpose(order).copy().transpose(np.argsort(order))
+
+
+@pytest.mark.parametrize(
+    ("command", "inputs", "expected"),
+    [
+        (aten("addmm", BIAS[0], A, stored(B, 1, 0), 2, -1), [BIAS, A, B.T], 2 * BIAS - A @ B),
+        slow(aten("mm", stored(A, 1, 0), np.tile(B, 2)[:, :3]), [A.T, B], A @ B),
+        slow(aten("bmm", stored(AS, 1, 2, 0), BS), [AS.transpose(1, 2, 0), BS], AS @ BS),
+    ],
+)
+def test_boo_s_matmuls_of_pytorch(command, inputs, expected):
+    assert_computes(command, "bf16", inputs, [expected])
+
+
+@pytest.mark.parametrize("kind", ["causal", slow("grouped"), slow("added mask"), slow("boolean mask")])
+def test_boo_s_attention(kind):
+    heads, scale = (2, 0.5) if kind == "grouped" else (4, None)
+    query, key, value = values(2, 4, 8, 16), values(2, heads, 8, 16), values(2, heads, 8, 32)
+    seen = np.tri(8, dtype=bool)
+    mask = {"added mask": values(2, 1, 1, 8), "boolean mask": seen.T.copy()}.get(kind)
+    added = {
+        "causal": np.where(seen, 0, -np.inf),
+        "boolean mask": np.where(seen.T, 0, -np.inf),
+        "added mask": mask,
+    }
+    keys, weighed = (np.repeat(one, 4 // heads, axis=1) for one in (key, value))
+    weights = np.exp(query @ keys.swapaxes(2, 3) * (scale or 16**-0.5) + added.get(kind, 0))
+    expected = weights / weights.sum(3, keepdims=True) @ weighed
+    arguments = (stored(query, 0, 2, 1, 3), key, value, mask, 0.0, kind == "causal", scale, kind == "grouped")
+    command = aten("scaled_dot_product_attention", *arguments, element="float")
+    inputs = [query.swapaxes(1, 2), key, value, *([] if mask is None else [mask])]
+    types = ["i1" if one.dtype == bool else "f32" for one in inputs]
+    assert_computes(command, types, inputs, [expected.swapaxes(1, 2)], "f32", tolerance=1e-4)

@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from specmgr.core.files import Source
@@ -14,7 +15,7 @@ from specmgr.iree.flags import named_values
 from specmgr.options import Options
 from specmgr.tuning.plan import make_plan
 
-from support.command_kit import NDHWC, NHWC, flags_of, gets_config, lowered, model_of
+from support.command_kit import NDHWC, NHWC, aten, flags_of, gets_config, lowered, model_of
 from support.models import compiled
 from support.paths import ROOT
 from support.spec_kit import compiler
@@ -31,6 +32,8 @@ COMMANDS = [
     f"convbfp16 {VOLUME} -F 4 {NDHWC}",
     "gemmfp16 --a_w 32 --a_h 64 --b_w 128 --transA 1",
     "gemm -k 96 -m 64 -n 64 -F 2",
+    aten("addmm", np.empty(128), np.empty((64, 96)), np.empty((128, 96)).T, 1, 1),
+    aten("bmm", np.empty((64, 4, 96)).swapaxes(0, 1), np.empty((4, 96, 128))),
 ]
 FUSILLI_CONV = f"conv --bf16 {SIZES} -y 3 -x 3 -p 1 -q 1 -u 2 -v 2 -l 1 -j 1 {NHWC} --spatial_dim 2"
 FUSILLI = [

@@ -4,6 +4,7 @@ This takes the path of BOO's driver and of AMD's tuner, as far as the point wher
 """
 
 import json
+import shlex
 import sys
 import types
 from pathlib import Path
@@ -39,7 +40,7 @@ launch.user_flags_jit_callback = stop_at_compiler
 sources = []
 for command in sys.stdin:
     torch.compiler.reset()
-    signature = BooOpRegistry.parse_command(command.split())
+    signature = BooOpRegistry.parse_command(shlex.split(command))
     try:
         signature.get_compiled_module(backend="iree_boo_experimental")(
             *signature.get_sample_args(splat_value=0)

@@ -1,9 +1,12 @@
-"""Reading files of MIOpenDriver's and fusilli's commands."""
+"""Reading lists and logs of kernel libraries' commands."""
 
+import itertools
 import random
 import re
+import shlex
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from specmgr.core.errors import InputError
@@ -13,7 +16,7 @@ from specmgr.iree.target import Target
 from specmgr.model.library_commands import read_commands
 from specmgr.model.library_commands.compiling import library_flags, library_target
 
-from support.command_kit import NHWC, log_of
+from support.command_kit import NHWC, aten, hipblaslt, log_of
 from support.paths import ROOT
 
 SIZES = "-n 2 -c 8 -H 9 -W 7 -k 16 -y 3 -x 3 -p 1 -q 0 -u 2 -v 1 -l 1 -j 1"
@@ -21,6 +24,20 @@ CONV = f"convfp16 {SIZES} -m conv -g 1 -F 1 -t 1"
 LOGGED = f"MIOpen(HIP): Command [LogCmdConvolution] ./bin/MIOpenDriver {CONV}"
 FUSILLI = f"conv -F 1 {SIZES} {NHWC} --spatial_dim 2"
 MATMUL = "matmul -M 4 -N 8 -K 2 --a_type f16 --b_type f16 --out_type f32"
+HIPBLASLT = hipblaslt(48, 32, 64, batch=12, more="--bias_vector --bias_source d", then="relu")
+ROCBLAS = (
+    "./rocblas-bench -f gemm_strided_batched -r f16_r --transposeA T --transposeB N -m 48 -n 32 -k 64 --alpha 1 "
+    "--lda 64 --stride_a 3072 --ldb 64 --stride_b 2048 --beta 0.5 --ldc 48 --stride_c 1536 --batch_count 12"
+)
+ROCBLAS_EX = (
+    "./rocblas-bench -f gemm_ex --transposeA T --transposeB N -m 48 -n 32 -k 64 --alpha 1 --a_type bf16_r --lda 64 "
+    "--b_type bf16_r --ldb 64 --beta 0 --c_type bf16_r --ldc 48 --d_type bf16_r --ldd 48 --compute_type f32_r "
+    "--algo 0 --solution_index 0 --flags 0"
+)
+TUNABLE = "GemmTunableOp_BFloat16_TN,tn_48_32_64_ld_64_64_48,Gemm_Hipblaslt_17,0.0123"
+MM = aten("mm", np.empty((32, 64)), np.empty((48, 64)).T)
+HEADS = [np.empty((2, 4, 8, 16))] * 3
+ATTENTION = aten("scaled_dot_product_attention", *HEADS, None, 0.0, True, None, False)
 
 
 def problem(line):
@@ -43,6 +60,12 @@ def repeats(log):
         f'"C:\\rocm\\MIOpenDriver.exe" {CONV}',
         f"iree-boo-driver {CONV} --iter=100  # the first layer, which isn't padded much",
         f">>> {CONV}",
+        f"{LOGGED} -M 1 --tuning_policy 3 --init_output_nan 1",
+        f"12345 {LOGGED}",
+        f"node7 12345 {LOGGED}",
+        f"{LOGGED}\r 50%|### | 5/10 [00:01<00:01]",
+        f"{LOGGED}Epoch 2 of 10",
+        f"iree-boo-driver --backend torch --verbose {CONV} --csv=times.csv --gpu-id -1",
         CONV.replace(" ", "\t"),
         CONV.replace(" -y", " \\\r\n  -y"),
         "convfp16 --batchsize=2 -c8 --in_h 9 -W 7 -k 16 -p 1 -u 2 --in_layout 'NCHW' -# 5",
@@ -126,6 +149,13 @@ def test_the_drivers_own_readings_are_followed():
         (f"{FUSILLI} --fp16 --bf16", "cannot go together"),
         (f"{MATMUL} --bias", "--bias_type is missing"),
         (f"{MATMUL} --b_type bf16", "only in a batch"),
+        ("hipblaslt-bench -m 8 -n 8 -r f16_r", "-k is missing"),
+        ("hipblaslt-bench -m 8 -n 8 -k 8 --alpha nan", "--alpha is 'nan'"),
+        ("rocblas-bench -f gemm -m 8 -n 8 -k 8 --transA T", "did you mean --transposeA?"),
+        (aten("mm", np.empty((2, 3)), np.empty((4, 5))), "2x3xbf16 cannot be multiplied by 4x5xbf16"),
+        (aten("addmm", np.empty(3), np.empty((2, 3)), np.empty((3, 5)), 1, 1), "cannot be broadcast to 2x5"),
+        (aten("bmm", np.empty((2, 3)), np.empty((3, 5))), "must each have 3 dimensions"),
+        (ATTENTION.replace("[2, 4,", "[2, 8,", 1), "do not go together"),
     ],
 )
 def test_a_wrong_line_is_named_with_its_number(line, words):
@@ -150,8 +180,126 @@ def test_a_log_s_other_lines_are_skipped_with_their_numbers():
         "convs.txt: skipped line 6: --in_cast_type fp8 is not supported",
         "convs.txt: skipped line 7: convfp8 is not supported",
     )
-    with pytest.raises(InputError, match=r"convs.txt:2:1: error: -c needs a value"):
-        log_of(LOGGED, LOGGED.partition(" 8")[0])
+
+
+def test_a_log_s_damaged_lines_are_counted_and_its_whole_commands_read():
+    cut = LOGGED.partition(" -y")[0]
+    log = log_of(
+        LOGGED + LOGGED, "", cut + LOGGED, f"{LOGGED} -g 3", f"{HIPBLASLT}{ROCBLAS_EX}", f"{cut} -F 1 -t 1"
+    )
+    assert repeats(log) == [(1, 3), (5, 1), (5, 1)]
+    assert log.warnings == (
+        "convs.txt: skipped 3 commands that cannot be read, on lines 3, 4, 6: "
+        "on line 3, the command is cut short before -y",
+    )
+
+
+@pytest.mark.parametrize(
+    ("line", "ends"),
+    [
+        *((line, ["", "\n"]) for line in (LOGGED, HIPBLASLT, ROCBLAS_EX, TUNABLE, f">>> {ATTENTION}")),
+        (ROCBLAS, [""]),
+    ],
+)
+def test_a_line_that_is_cut_anywhere_is_never_another_problem(line, ends):
+    for length, end in itertools.product(range(len(line)), ends):
+        log = read_commands(Source("convs.txt", f"{line}\n{line[:length]}{end}".encode()))
+        [(_, count)] = repeats(log)
+        assert count == 2 or log.warnings or not line[:length].strip(" >"), line[:length]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        hipblaslt().partition(" --transA")[0] + "\n",
+        ROCBLAS.partition("4 --alpha")[0],
+        "GemmTunableOp_Half_TN,tn_48_32_6",
+    ],
+)
+def test_a_cut_line_needs_no_whole_one_beside_it(text):
+    with pytest.raises(InputError, match="cut short"):
+        read_commands(Source("gemms.txt", text.encode()))
+
+
+def test_a_list_that_was_taken_from_miopen_s_log_can_be_cut_short_too():
+    whole, start = CONV.encode(), CONV.partition("6 -y")[0].encode()
+    with pytest.raises(InputError, match=r"convs\.txt:2:1: error: the command is cut short before -y"):
+        read_commands(Source("convs.txt", whole + b"\n" + start))
+    for typed in (start, whole + b"\n" + start + b"\n"):
+        assert read_commands(Source("convs.txt", typed)).warnings == ()
+
+
+@pytest.mark.parametrize(
+    "prefix", ["MIOpen(HIP)   0.512: ", "MIOpen(HIP)1200.512 (2026-01-05T12:00:01.250Z): "]
+)
+def test_a_log_with_times_is_still_a_log(prefix):
+    assert repeats(log_of("loss is 0.3", LOGGED.replace("MIOpen(HIP): ", prefix))) == [(2, 1)]
+
+
+def test_counts_are_told_from_threads():
+    threads = log_of(f"4711 {LOGGED}", f"4712 {LOGGED}")
+    assert (repeats(threads), threads.warnings) == ([(1, 2)], ())
+    assert repeats(log_of(f"      3 4711 {LOGGED}", f"     96 {HIPBLASLT}", f"2 {MM}")) == [
+        (1, 3),
+        (2, 96),
+        (3, 2),
+    ]
+    assert repeats(log_of(f"1000000 {LOGGED}", f"      3 {LOGGED}")) == [(1, 1000003)]
+    assert "if it is a count, put a space before it" in log_of(f"40 {LOGGED}").warnings[0]
+
+
+def test_miopen_logs_one_group_s_channels_of_a_transposed_convolution_and_no_output_padding():
+    def transposed(line):
+        log = log_of(line.replace("-m conv -g 1", "-m trans -g 4"))
+        return *(conv.in_channels for conv in log.problems), *(
+            text.split(": ")[2][:29] for text in log.warnings
+        )
+
+    assert transposed(LOGGED) == (64, "MIOpen logs no output padding")
+    assert transposed(f"{LOGGED} -Y 1") == (64,)
+    assert transposed(CONV) == (16, "-k of a transposed convolutio")
+    assert transposed(CONV.removesuffix(" -t 1")) == (16,)
+
+
+def test_one_matmul_is_one_problem_in_every_library_s_words():
+    log = log_of(
+        "Validator,PT_VERSION,2.9.1",
+        TUNABLE,
+        '"GemmTunableOp_BFloat16_TN";"tn_48_32_64";"Default";"0,01"',
+        hipblaslt(48, 32, 64),
+        f"[rank0]: /opt/rocm/bin/{hipblaslt(48, 32, 64)} --any_stride --rotating 0 --iters 0 step 2 done",
+        "hipblaslt-bench -m 48 -n 32 -k 64 --precision bf16_r --transA T -v",
+        ROCBLAS_EX,
+        MM,
+        "\t".join(shlex.split(MM)),
+        f"iree-boo-driver {MM} --iter 10",
+        "gemmbfp16 --a_w 32 --a_h 64 --b_w 48 --transB 1",
+        f"# {HIPBLASLT}",
+    )
+    assert (repeats(log), log.warnings) == ([(2, 10)], ())
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        (hipblaslt(types="f8_fnuz f8_fnuz f16 f16"), "the type f8_fnuz_r is not"),
+        (hipblaslt(more="--gradient"), "--gradient is not"),
+        (hipblaslt(types="i8 i8 i32 i32", beta=1), "only as a plain product"),
+        (hipblaslt(k=0), "an empty tensor"),
+        ("./rocblas-bench -f axpy -r f32_r -n 8 --incx 1", "rocBLAS's axpy is not"),
+        ("- { rocblas_function: 'rocblas_sgemm', M: 8 }", "log with ROCBLAS_LAYER=2"),
+        (
+            "ScaledGemmTunableOp_Float8_e5m2_Float8_e5m2_Half_TN,tn_8_8_8_ld_8_8_8_rw_0",
+            "ScaledGemmTunableOp of",
+        ),
+        (MM.replace("c10::BFloat16", "double"), "the type 'double' is not"),
+        (ATTENTION.replace("0.0", "0.1"), "no dropout"),
+    ],
+)
+def test_a_matmul_s_other_features_are_skipped_by_name(line, words):
+    log = log_of(CONV, line)
+    [warning] = log.warnings
+    assert repeats(log) == [(1, 1)] and warning.startswith("convs.txt: skipped line 2: ") and words in warning
 
 
 @pytest.mark.parametrize("lines", [[], ["# nothing"], ["--iter 2 sdpa -B 1"]])
@@ -163,8 +311,9 @@ def test_a_file_with_nothing_to_tune_is_refused(lines):
 def test_a_damaged_line_is_read_or_refused_but_never_crashes():
     generator, outcomes = random.Random(0), set()
     extras = ["0", "1", "-1", "3", "trans", "NHC", "-m", "-g", "-F", "-z", "same", "-", "--", "é", "\\", "-Y"]
-    for _ in range(600):
-        words = generator.choice([CONV, LOGGED, FUSILLI, MATMUL, "gemm -m 3 -F 2"]).split()
+    lines = [CONV, LOGGED, FUSILLI, MATMUL, "gemm -m 3 -F 2", HIPBLASLT, ROCBLAS, MM, ATTENTION]
+    for _ in range(1000):
+        words = generator.choice(lines).split()
         for _ in range(generator.randint(1, 2)):
             words[generator.randrange(len(words))] = generator.choice(extras)
         try:
@@ -197,3 +346,7 @@ def test_the_docs_have_the_libraries_flags_and_a_file_that_can_be_read():
     assert len(flags[1]) == len(flags[0]) + 1
     example = re.search(r"```\n(# A list.*?)```", page, re.DOTALL)[1]
     assert repeats(log_of(example)) == [(2, 1), (3, 1), (4, 40), (5, 1)]
+    matmuls = log_of(*re.findall(r"^(?:hipblaslt|\./rocblas|Gemm|aten::).*", page, re.MULTILINE))
+    assert [(one.m, one.k, one.n, one.orders) for one in matmuls.problems] == [
+        (512, 768, 1536, ((0, 1), (1, 0)))
+    ] * 4

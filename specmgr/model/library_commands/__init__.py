@@ -1,6 +1,5 @@
-"""Make a model of a list or a log of MIOpenDriver's and fusilli's commands, with a function for each problem."""
+"""Make a model of a list or a log of kernel libraries' commands, with a function for each problem."""
 
-import codecs
 import functools
 import re
 from collections import defaultdict
@@ -10,6 +9,8 @@ from dataclasses import dataclass, replace
 from specmgr.core.errors import Diagnostic, InputError, printable
 from specmgr.core.files import Source
 from specmgr.iree.ir.host_code import REPEATS
+from specmgr.model.library_commands.aten import ATEN_OPS, read_aten
+from specmgr.model.library_commands.blas import read_hipblaslt, read_rocblas, read_tunable_op
 from specmgr.model.library_commands.boo import (
     CONV_ELEMENTS,
     GEMM_ELEMENTS,
@@ -23,24 +24,25 @@ from specmgr.model.library_commands.fusilli import (
     read_fusilli_conv,
     read_fusilli_matmul,
 )
-from specmgr.model.library_commands.problems import Library, MatmulProblem, Problem, UnsupportedCommandError
-from specmgr.model.library_commands.torch_text import TorchFunction, TorchTensor
+from specmgr.model.library_commands.lines import Command, Line, read_lines
+from specmgr.model.library_commands.log_forms import whole_forms, whole_text
+from specmgr.model.library_commands.problems import (
+    AttentionProblem,
+    ConvProblem,
+    Library,
+    MatmulProblem,
+    Problem,
+    UnsupportedCommandError,
+)
+from specmgr.model.library_commands.torch_ops import attention_ops, matmul_ops
+from specmgr.model.library_commands.torch_text import TorchFunction
 
 _MOST_LISTED = 20
-_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
-# A comment starts a word, since `-#` is one of MIOpenDriver's options. fusilli's lists mark lines with `[SKIP]`.
-_COMMENT = re.compile(r"(?:^|\s)#.*|^\s*(?://|\[SKIP\]).*")
-_DRIVER = re.compile(
-    r"(?:^|[\s/\\])(MIOpenDriver|iree-boo-driver|fusilli_benchmark_driver)(?:\.exe)?(?=\s|$)"
-)
-_LOGGED = re.compile(r"MIOpen(?:\(\w+\))?: ")
-# `uniq -c` puts a count first. A longer number, or one before other words, is more likely a time or a process.
-_COUNT = re.compile(
-    rf"\s*([1-9][0-9]{{0,6}})\s+(?={_LOGGED.pattern}|\S*(?:MIOpenDriver|driver)|conv|gemm|matmul|--)"
-)
-_FUSILLI_RUN_OPTIONS = re.compile(r"(?:\s*(?:(?:--iter|--device|-i|-D)[\s=]+\d+|--dump|-d)(?=\s))+")
-_SHELL_SYNTAX = re.compile(r"\s(?:\d?>|[|&])|;")
 _OTHER_OPS = re.compile(r"(?:conv\w*fp8|bnorm|pool|activ|softmax|layernorm|sdpa|aten::)\w*")
+_PROFILE = re.compile(r"- \{ ?(?:rocblas_)?function:")
+_THREAD_OR_COUNT = (
+    "the number at the start is taken for a thread's id; if it is a count, put a space before it"
+)
 
 
 @dataclass(frozen=True)
@@ -72,91 +74,93 @@ class CommandLog:
 
 
 def read_commands(source: Source) -> CommandLog:
-    """Read a file of commands. One error lists all its wrong lines, and lines for other ops get a warning."""
-    lines = list(_lines(source))
+    """Read a file of commands. In a list, one error names all the wrong lines. In a log, they are skipped."""
+    lines = read_lines(source)
+    commands = {line.command for line in lines}
+    forms = whole_forms(commands)
     # A program's own output is mixed into a log, but a list of commands should hold nothing else.
-    is_log = any(_LOGGED.search(text) for _, text in lines)
+    is_log = any(form.driver != "MIOpenDriver" for form in forms) or any(
+        one.is_from_miopen or one.is_echoed or one.driver == "TunableOp" for one in commands
+    )
     problems: dict[Problem, LoggedCommand] = {}
     errors: list[Diagnostic] = []
     skipped: dict[str, list[int]] = defaultdict(list)
-    for number, text in lines:
-        count = _COUNT.match(text)
-        command, library = _without_prefix(text[count.end() :] if count else text)
+    doubted: dict[str, list[int]] = defaultdict(list, _thread_doubts(lines))
+    for line in lines:
         try:
-            found = _read_command(command, library, is_log)
+            text = whole_text(line.command, line.is_ended, forms)
+            found = _read_command(text, line.command, is_log)
         except UnsupportedCommandError as error:
-            skipped[printable(str(error))].append(number)
+            skipped[printable(str(error))].append(line.number)
         except InputError as error:
-            errors.append(Diagnostic("error", printable(str(error)), source.name, number, 1))
+            errors.append(Diagnostic("error", printable(str(error)), source.name, line.number, 1))
         else:
             for problem in found:
-                first = problems.get(problem, LoggedCommand(number, command, 0))
-                problems[problem] = replace(first, repeats=first.repeats + (int(count[1]) if count else 1))
-    if errors:
+                first = problems.get(problem, LoggedCommand(line.number, text, 0))
+                problems[problem] = replace(first, repeats=first.repeats + line.count)
+            for doubt in {doubt for one in found if isinstance(one, ConvProblem) for doubt in one.doubts}:
+                doubted[doubt].append(line.number)
+    if errors and not is_log:
         listed = "\n".join(map(str, errors[:_MOST_LISTED]))
         more = f"\nand {len(errors) - _MOST_LISTED} more lines" if len(errors) > _MOST_LISTED else ""
         raise InputError(listed + more)
-    warnings = [f"{source.name}: skipped {_line_numbers(numbers)}: {why}" for why, numbers in skipped.items()]
+    warnings = [
+        *(f"{source.name}: skipped {_line_numbers(numbers)}: {why}" for why, numbers in skipped.items()),
+        *([f"{source.name}: {_unreadable(errors)}"] if errors else []),
+        *(f"{source.name}: {_line_numbers(numbers)}: {doubt}" for doubt, numbers in sorted(doubted.items())),
+    ]
     if not problems:
         raise InputError("\n".join([f"{source.name} has no convolution or matmul to tune", *warnings]))
     return CommandLog(source.name, problems, tuple(warnings))
 
 
-def _lines(source: Source) -> Iterator[tuple[int, str]]:
-    """Yield each line that is not blank without its comment, and joined to the next if it ends in a backslash."""
-    data = source.read()
-    # PowerShell writes redirected output in UTF-16.
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = data.decode("utf-16" if wide else "utf-8", errors="replace")
-    # A lone CR in a log is from a progress bar, and editors do not count it as a line.
-    lines = [*text.split("\n" if "\n" in text else "\r"), ""]
-    first, parts = 1, []
-    for number, line in enumerate(lines, 1):
-        line = _COLOUR.sub("", line).rstrip()
-        # What a log has before MIOpen's prefix may hold a `#` that starts no comment.
-        if logged := _LOGGED.search(line):
-            before = line[: logged.start()]
-            line = "" if before.lstrip()[:1] == "#" else before + _COMMENT.sub("", line[logged.start() :])
-        else:
-            line = _COMMENT.sub("", line).rstrip()
-        parts.append(line.removesuffix("\\"))
-        if not line.endswith("\\"):
-            if (joined := " ".join(parts)).strip():
-                yield first, joined
-            first, parts = number + 1, []
-
-
-def _without_prefix(line: str) -> tuple[str, Library | None]:
-    """Return a line's command, and its library if the line names a driver or has the options of one."""
-    # BOO's driver prints `>>> ` before each command.
-    text = re.sub(r"[\"']", "", line).strip().removeprefix(">>> ")
-    driver = _DRIVER.search(text)
-    text = _SHELL_SYNTAX.split(text[driver.end() :] if driver else text)[0]
-    run_options = _FUSILLI_RUN_OPTIONS.match(text)
-    command = " ".join(text[run_options.end() if run_options else 0 :].split())
-    if driver:
-        return command, "fusilli" if driver[1].startswith("fusilli") else "BOO"
-    return command, "fusilli" if run_options else None
-
-
 @functools.lru_cache(maxsize=4096)  # The log of a training run has the same commands for each step.
-def _read_command(command: str, library: Library | None, is_log: bool) -> Sequence[Problem]:
-    name, *words = command.split() or [""]
-    if not is_log or library or (words and words[0].startswith("-")):
+def _read_command(text: str, command: Command, is_log: bool) -> Sequence[Problem]:
+    driver = command.driver
+    if driver == "TunableOp":
+        return read_tunable_op(text)
+    if driver == "hipblaslt-bench":
+        return read_hipblaslt(text.split())
+    if driver == "rocblas-bench":
+        return read_rocblas(text.split())
+    if _PROFILE.match(text):
+        switches = "ROCBLAS_LAYER=2 or HIPBLASLT_LOG_MASK=32"
+        raise UnsupportedCommandError(f"a profile in YAML is not supported; log with {switches}")
+    name, *words = text.split() or [""]
+    if not is_log or driver or (words and words[0].startswith(("-", "["))):
         if name == "matmul":
             return read_fusilli_matmul(words)
-        if name == "conv" and (library == "fusilli" if library else is_fusilli_conv(words)):
+        if name == "conv" and (driver == "fusilli" if driver else is_fusilli_conv(words)):
             return read_fusilli_conv(words)
         if name in CONV_ELEMENTS:
-            return read_miopen_conv(name, words)
+            return read_miopen_conv(name, words, command.is_from_miopen)
         if name in GEMM_ELEMENTS:
             return read_miopen_gemm(name, words)
-        if _OTHER_OPS.fullmatch(name) or (library and re.fullmatch(r"(?!conv|gemm|matm)\w+", name)):
-            raise UnsupportedCommandError(f"{name} is not supported")
-    if is_log and not (library and name.startswith(("conv", "gemm"))):
+        if name in ATEN_OPS:
+            return read_aten(name, words)
+        if _OTHER_OPS.fullmatch(name) or (driver and re.fullmatch(r"(?!conv|gemm|matm)\w+", name)):
+            raise UnsupportedCommandError(f"{name[:60]} is not supported")
+    if is_log and not (driver and name.startswith(("conv", "gemm"))):
         raise UnsupportedCommandError("there is no command")
-    known = ", ".join([*CONV_ELEMENTS, *GEMM_ELEMENTS, "matmul"])
+    known = ", ".join(
+        [*CONV_ELEMENTS, *GEMM_ELEMENTS, "matmul", *ATEN_OPS, "hipblaslt-bench", "rocblas-bench"]
+    )
     raise InputError(f"'{name[:40]}' is not a command; the commands are {known}")
+
+
+def _thread_doubts(lines: Sequence[Line]) -> dict[str, list[int]]:
+    """Return a warning's lines if threads' ids may be counts, which is so where no command comes twice."""
+    numbered = [line for line in lines if line.has_thread]
+    if numbered and len({line.command for line in numbered}) == len(numbered):
+        return {_THREAD_OR_COUNT: [line.number for line in numbered]}
+    return {}
+
+
+def _unreadable(errors: Sequence[Diagnostic]) -> str:
+    counted = f"{len(errors)} commands" if len(errors) > 1 else "1 command"
+    places = _line_numbers([error.line for error in errors])
+    first = f"on line {errors[0].line}, " if len(errors) > 1 else ""
+    return f"skipped {counted} that cannot be read, on {places}: {first}{errors[0].message}"
 
 
 def _line_numbers(numbers: Sequence[int]) -> str:
@@ -172,29 +176,10 @@ def _problem_function(problem: Problem, name: str, repeats: int, file: str, line
     )
     function = TorchFunction(f'loc("{escaped}":{line}:1)')
     if isinstance(problem, MatmulProblem):
-        results = [_matmul(function, problem)]
+        results = [matmul_ops(function, problem)]
+    elif isinstance(problem, AttentionProblem):
+        results = [attention_ops(function, problem)]
     else:
         results = (boo_convolution if problem.library == "BOO" else fusilli_convolution)(function, problem)
     strict = "torch.assume_strict_symbolic_shapes, " if problem.library == "fusilli" else ""
     return function.text(name, results, f'{strict}iree.reflection = {{{REPEATS} = "{repeats}"}}')
-
-
-def _matmul(function: TorchFunction, matmul: MatmulProblem) -> TorchTensor:
-    """Add the arguments and the ops of a matmul, for which both libraries use PyTorch's own op."""
-    batch = [matmul.batch] if matmul.batch > 1 else []
-
-    def operand(index: int, rows: int, columns: int) -> TorchTensor:
-        order = list(range(len(batch) + 2))
-        if matmul.transposed[index]:
-            order[-2], order[-1] = order[-1], order[-2]
-        shape = [[*batch, rows, columns][dim] for dim in order]
-        return function.permute(function.argument("ab"[index], shape, matmul.elements[index]), order)
-
-    a, b = operand(0, matmul.m, matmul.k), operand(1, matmul.k, matmul.n)
-    shape, element = [*batch, matmul.m, matmul.n], matmul.elements[2]
-    op = "matmul" if matmul.library == "fusilli" else "bmm" if batch else "mm"
-    product = function.aten(op, a, b, shape=shape, element=matmul.bias_element or element)
-    if not matmul.bias_element:
-        return product
-    bias = function.argument("bias", [1, 1, matmul.n] if batch else [1, matmul.n], matmul.bias_element)
-    return function.aten("add.Tensor", product, bias, 1, shape=shape, element=element)

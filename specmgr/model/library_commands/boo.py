@@ -9,7 +9,6 @@ BOO does not use PyTorch's convolution. It pads, flips and spreads the operands 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from specmgr.core.errors import InputError
 from specmgr.model.library_commands.problems import (
     PLAIN_LAYOUTS,
     CommandOptions,
@@ -20,6 +19,8 @@ from specmgr.model.library_commands.problems import (
     UnsupportedCommandError,
     check_shapes,
     checked_convolution,
+    matrix_orders,
+    real_number,
 )
 from specmgr.model.library_commands.torch_text import TORCH_DTYPES, TorchFunction, TorchTensor
 
@@ -40,6 +41,7 @@ _CONV_OPTIONS = {
     # These say only how the driver runs and checks it.
     **{"wall": "w", "search": "s", "solution": "S", "printconv": "P", "dump_output": "o", "gpualloc": "G"},
     **{"verification_cache": "C", "in_data": "d", "weights": "e", "in_bias": "a", "dout_data": "D"},
+    **{"math_type": "M", "tuning_policy": "&", "init_output_nan": "N"},
     **_RUN_OPTIONS,
 }
 _GEMM_OPTIONS = {
@@ -68,7 +70,7 @@ _PASSES: Mapping[str, Sequence[tuple[Gradient, ...]]] = {
 _SPATIAL = "DHW"
 
 
-def read_miopen_conv(command: str, words: Sequence[str]) -> list[ConvProblem]:
+def read_miopen_conv(command: str, words: Sequence[str], is_logged: bool) -> list[ConvProblem]:
     options = _CONV_PARSER.parse(words)
     _require_usual(options, _USUAL_CONV)
     names = ("in_layout", "fil_layout", "out_layout")
@@ -97,7 +99,7 @@ def read_miopen_conv(command: str, words: Sequence[str]) -> list[ConvProblem]:
     if conv.element == "i8" and (bias or any(passes)):
         raise UnsupportedCommandError("convint8 is tuned only for the forward pass, with no bias")
     if options.choice("mode", ("conv", "trans"), "conv") == "trans":
-        return _transposed(conv, options, passes, bias)
+        return _transposed(_as_logged(conv, options, is_logged), options, passes, bias)
     conv = checked_convolution(_with_pad_mode(conv, options))
     return [replace(conv, gradients=gradients, adds_bias=bias and not gradients) for gradients in passes]
 
@@ -118,17 +120,17 @@ def read_miopen_gemm(command: str, words: Sequence[str]) -> list[MatmulProblem]:
     }[options.choice("forw", ("1", "2", "3"), "1")]
     batch, element = options.number("batch_count", 1), GEMM_ELEMENTS[command]
     check_shapes((batch, m, k), (batch, k, n), (batch, m, n))
-    return [MatmulProblem("BOO", rows, columns, depth, batch, (element, element, element), transposed)]
+    orders = matrix_orders(batch, transposed)
+    return [MatmulProblem("BOO", rows, columns, depth, batch, (element, element, element), orders)]
 
 
 def _require_usual(options: CommandOptions, usual: Mapping[str, int]) -> None:
     for name in sorted(usual.keys() & options.given.keys()):
         text = options.given[name]
-        try:
-            differs = text != str(usual[name]) if name.endswith("_type") else float(text) != usual[name]
-        except ValueError:
-            raise InputError(f"--{name} is '{text}', but must be a number") from None
-        if differs:
+        is_usual = text == str(usual[name]) or (
+            not name.endswith("_type") and real_number(f"--{name}", text) == usual[name]
+        )
+        if not is_usual:
             raise UnsupportedCommandError(f"--{name} {text} is not supported")
 
 
@@ -139,6 +141,25 @@ def _with_pad_mode(conv: ConvProblem, options: CommandOptions) -> ConvProblem:
     along = zip(conv.image, conv.window, conv.strides, strict=True)
     same = tuple(max(window - (size % stride or stride), 0) // 2 for size, window, stride in along)
     return replace(conv, pads=same if mode == "same" else (0,) * len(same))
+
+
+def _as_logged(conv: ConvProblem, options: CommandOptions, is_logged: bool) -> ConvProblem:
+    """Allow for how MIOpen logs a transposed convolution: with the channels of one group, and no output padding."""
+    doubts = []
+    has_padding = any(name.startswith("trans_output_pad") for name in options.given)
+    if is_logged:
+        conv = replace(conv, out_channels=conv.out_channels * conv.groups)
+        if max(conv.strides) > 1 and not has_padding:
+            doubts.append(
+                "MIOpen logs no output padding for a transposed convolution, so it is tuned with none; "
+                "if the model has some, add -Y and -X to the line"
+            )
+    elif conv.groups > 1 and "time" in options.given:  # It may be from a log that has lost its prefixes.
+        doubts.append(
+            "-k of a transposed convolution is read as all its output channels; "
+            "if the line is from MIOpen's log, which has those of one group, multiply -k by -g"
+        )
+    return replace(conv, doubts=tuple(doubts))
 
 
 def _transposed(
@@ -321,9 +342,8 @@ class _Passes:
         iterators = ('"parallel"' if dim in sizes else '"reduction"' for dim in loops)
         traits = f"indexing_maps = [{', '.join(maps)}], iterator_types = [{', '.join(iterators)}]"
         y = _multiply_add(function, image.tensor, window.tensor, tuple(sizes.values()), traits)
-        if y.element == "f32" and (element := self._conv.element) != "f32":
-            dtype = TORCH_DTYPES[element]
-            y = function.aten("to.dtype", y, dtype, False, False, None, shape=y.shape, element=element)
+        if y.element == "f32":
+            y = function.convert(y, self._conv.element)
         if "G" not in sizes:
             return y
         group = list(sizes).index("G")

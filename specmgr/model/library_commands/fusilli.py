@@ -11,6 +11,7 @@ from specmgr.model.library_commands.problems import (
     MatmulProblem,
     check_shapes,
     checked_convolution,
+    matrix_orders,
 )
 from specmgr.model.library_commands.torch_text import TORCH_DTYPES, TorchFunction, TorchTensor
 
@@ -90,8 +91,8 @@ def read_fusilli_matmul(words: Sequence[str]) -> list[MatmulProblem]:
         raise InputError("fusilli takes different types for A and B only in a batch, with -B 2 or more")
     check_shapes((batch, m, k), (batch, k, n), (batch, m, n))
     bias = options.choice("bias_type", _ELEMENTS) if "bias" in options.given else None
-    transposed = ("transA" in options.given, "transB" in options.given)
-    return [MatmulProblem("fusilli", m, n, k, batch, (a, b, out), transposed, bias)]
+    orders = matrix_orders(batch, ("transA" in options.given, "transB" in options.given))
+    return [MatmulProblem("fusilli", m, n, k, batch, (a, b, out), orders, bias)]
 
 
 def fusilli_convolution(function: TorchFunction, conv: ConvProblem) -> list[TorchTensor]:
@@ -100,9 +101,7 @@ def fusilli_convolution(function: TorchFunction, conv: ConvProblem) -> list[Torc
     settings = (conv.strides, conv.pads, conv.dilations, False, (), conv.groups)
 
     def argument(name: str, shape: Sequence[int], layout: str) -> TorchTensor:
-        order = _memory_order(shape, layout, conv.plain_layout)
-        stored = function.argument(name, [shape[dim] for dim in order], element)
-        return function.permute(stored, [order.index(dim) for dim in range(len(order))])
+        return function.stored_argument(name, shape, _memory_order(shape, layout, conv.plain_layout), element)
 
     def result(tensor: TorchTensor, layout: str) -> TorchTensor:
         return function.permute(tensor, _memory_order(tensor.shape, layout, conv.plain_layout))

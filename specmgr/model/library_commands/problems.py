@@ -1,11 +1,12 @@
-"""The convolutions and matmuls that a kernel library is asked for, and the options of the commands that spell them."""
+"""The problems that a kernel library is asked to solve, and the options of the commands that spell them."""
 
 import argparse
+import contextlib
 import difflib
 import math
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from specmgr.core.errors import InputError
@@ -44,6 +45,8 @@ class ConvProblem:
     gradients: tuple[Gradient, ...] = ()
     """With none, it is the forward pass."""
     adds_bias: bool = False
+    doubts: tuple[str, ...] = field(default=(), compare=False)
+    """What its command leaves open, for a warning."""
 
     @property
     def plain_layout(self) -> str:
@@ -76,8 +79,28 @@ class ConvProblem:
 
 
 @dataclass(frozen=True)
+class Stored:
+    """A dense tensor."""
+
+    shape: tuple[int, ...]
+    order: tuple[int, ...]
+    """Its dimensions in the order of memory."""
+    element: str
+
+    def __str__(self) -> str:
+        return "x".join([*map(str, self.shape), self.element])
+
+
+@dataclass(frozen=True)
+class Addend(Stored):
+    """A tensor that is scaled, broadcast and added to a product."""
+
+    scale: float = 1.0
+
+
+@dataclass(frozen=True)
 class MatmulProblem:
-    """The product of an m by k and a k by n matrix, either of which may be stored transposed."""
+    """The product of an m by k and a k by n matrix, times `alpha`, plus any addends, through any activation."""
 
     library: Library
     m: int
@@ -86,13 +109,43 @@ class MatmulProblem:
     batch: int
     elements: tuple[str, str, str]
     """The element types of the two operands and of the result."""
-    transposed: tuple[bool, bool]
+    orders: tuple[tuple[int, ...], ...]
+    """Each operand's dimensions in the order of memory. With three, the first is the batch."""
     bias_element: str | None = None
+    """The type of fusilli's bias, in which it also keeps the product."""
+    alpha: float = 1.0
+    addends: tuple[Addend, ...] = ()
+    activation: str | None = None
 
     label = "gemm"
 
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        """Those of the two operands and of the result."""
+        batch = (self.batch,) if len(self.orders[0]) == 3 else ()
+        return [(*batch, self.m, self.k), (*batch, self.k, self.n), (*batch, self.m, self.n)]
 
-Problem = ConvProblem | MatmulProblem
+    @property
+    def has_epilogue(self) -> bool:
+        return bool(self.alpha != 1 or self.addends or self.activation)
+
+
+@dataclass(frozen=True)
+class AttentionProblem:
+    """PyTorch's scaled dot-product attention. The dimensions are batch, head, position and feature."""
+
+    query: Stored
+    key: Stored
+    value: Stored
+    mask: Stored | None
+    is_causal: bool
+    scale: float | None
+    library: Library = "BOO"
+
+    label = "attention"
+
+
+Problem = ConvProblem | MatmulProblem | AttentionProblem
 
 
 class UnsupportedCommandError(InputError):
@@ -114,6 +167,9 @@ class CommandOptions:
             wanted = f"a whole number from {least} to {_LARGEST_NUMBER}"
             raise InputError(f"{self.spellings[name]} is '{text}', but must be {wanted}")
         return int(text)
+
+    def real(self, name: str, default: float) -> float:
+        return real_number(self.spellings[name], self._text(name, str(default)))
 
     def choice(self, name: str, choices: Collection[str], default: str | None = None) -> str:
         if (text := self._text(name, default)) not in choices:
@@ -139,14 +195,25 @@ class CommandOptions:
 class CommandParser:
     """Parses the options of one command. Make it once, since a log can have thousands of distinct lines."""
 
-    def __init__(self, letters: Mapping[str, str], switches: Collection[str] = ()) -> None:
-        """`letters` has every option's long name with its letter, if it has one. `switches` take no value."""
+    def __init__(
+        self, letters: Mapping[str, str], switches: Collection[str] = (), bare: Collection[str] = ()
+    ) -> None:
+        """`letters` has every option's long name with its letter, if it has one.
+
+        `switches` take no value, and the `bare` options may come without one.
+        """
         self._parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
         self._spellings = {name: f"-{letter}" if letter else f"--{name}" for name, letter in letters.items()}
         self._options = {*self._spellings.values(), *(f"--{name}" for name in letters)}
         for name, spelling in self._spellings.items():
             nargs = 0 if name in switches else "?"  # `parse` reports a missing value, in its own words.
-            self._parser.add_argument(*{spelling, f"--{name}"}, dest=name, nargs=nargs, action=_Record)
+            self._parser.add_argument(
+                *{spelling, f"--{name}"},
+                dest=name,
+                nargs=nargs,
+                const="1" if name in bare else None,
+                action=_Record,
+            )
 
     def parse(self, words: Sequence[str]) -> CommandOptions:
         # argparse would take a value such as -1e-5 for an option, unless it is joined to its own.
@@ -182,6 +249,19 @@ def _option_in(word: str) -> str:
     return word.partition("=")[0] if word.startswith("--") else word[:2]
 
 
+def real_number(name: str, text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if math.isfinite(number := float(text)):
+            return number
+    raise InputError(f"{name} is '{text[:40]}', but must be a finite number")
+
+
+def matrix_orders(batch: int, transposed: Sequence[bool]) -> tuple[tuple[int, ...], ...]:
+    """Return the order in memory of each of a matmul's operands."""
+    plain, swapped = ((0, 1, 2), (0, 2, 1)) if batch > 1 else ((0, 1), (1, 0))
+    return tuple(swapped if one else plain for one in transposed)
+
+
 def checked_convolution(conv: ConvProblem) -> ConvProblem:
     if conv.in_channels % conv.groups or conv.out_channels % conv.groups:
         channels = f"{conv.in_channels} input and {conv.out_channels} output channels"
@@ -194,5 +274,7 @@ def checked_convolution(conv: ConvProblem) -> ConvProblem:
 
 def check_shapes(*shapes: Sequence[int]) -> None:
     for shape in shapes:
+        if 0 in shape:
+            raise UnsupportedCommandError("an empty tensor leaves nothing to tune")
         if math.prod(shape) > _MOST_ELEMENTS:
             raise InputError(f"a tensor of {'x'.join(map(str, shape))} elements is too large for any device")

@@ -18,7 +18,7 @@ class TorchTensor:
 
     @property
     def type(self) -> str:
-        signed = f"s{self.element}" if self.element.startswith("i") else self.element
+        signed = f"s{self.element}" if self.element in ("i8", "i32") else self.element
         return f"!torch.vtensor<[{','.join(map(str, self.shape))}],{signed}>"
 
     @property
@@ -26,7 +26,7 @@ class TorchTensor:
         return f"tensor<{'x'.join([*map(str, self.shape), self.element])}>"
 
 
-TorchOperand = TorchTensor | Sequence[int] | int | None
+TorchOperand = TorchTensor | Sequence[int] | float | str | None
 
 
 class TorchFunction:
@@ -42,6 +42,13 @@ class TorchFunction:
     def argument(self, name: str, shape: Sequence[int], element: str) -> TorchTensor:
         self._arguments.append(TorchTensor(f"%{name}", tuple(shape), element))
         return self._arguments[-1]
+
+    def stored_argument(
+        self, name: str, shape: Sequence[int], order: Sequence[int], element: str
+    ) -> TorchTensor:
+        """Add an argument that has its dimensions in this order, and return it in the order of `shape`."""
+        stored = self.argument(name, [shape[dim] for dim in order], element)
+        return self.permute(stored, [order.index(dim) for dim in range(len(order))])
 
     def add(self, op: str, results: int = 1) -> str:
         """Add an op of any dialect, and return the name of its result."""
@@ -65,6 +72,12 @@ class TorchFunction:
         if list(order) == sorted(order):
             return tensor
         return self.aten("permute", tensor, order, shape=[tensor.shape[dim] for dim in order])
+
+    def convert(self, tensor: TorchTensor, element: str) -> TorchTensor:
+        if tensor.element == element:
+            return tensor
+        settings = (TORCH_DTYPES[element], False, False, None)
+        return self.aten("to.dtype", tensor, *settings, shape=tensor.shape, element=element)
 
     def to_builtin(self, tensor: TorchTensor) -> str:
         return self.add(f"torch_c.to_builtin_tensor {tensor.name} : {tensor.type} -> {tensor.builtin_type}")
@@ -90,6 +103,10 @@ class TorchFunction:
         elif isinstance(value, int):
             word = type(value).__name__
             op, kind = f"torch.constant.{word} {str(value).lower()}", f"!torch.{word}"
+        elif isinstance(value, float):
+            op, kind = f"torch.constant.float {value:.17e}", "!torch.float"
+        elif isinstance(value, str):
+            op, kind = f'torch.constant.str "{value}"', "!torch.str"
         else:
             items = [self._operand(item) for item in value]
             names, kinds = (", ".join(item[part] for item in items) for part in (0, 1))
