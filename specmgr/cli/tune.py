@@ -22,7 +22,9 @@ def tune(
     model: Annotated[Path | None, arguments.MODEL] = None,
     commands: Annotated[
         Path | None,
-        Option(metavar="FILE", help="In place of a model, tune these MIOpenDriver or fusilli commands."),
+        Option(
+            metavar="FILE", help="In place of a model, tune a list or a log of kernel libraries' commands."
+        ),
     ] = None,
     output: arguments.SpecOutputOption = None,
     target: arguments.TargetOption = "auto",

@@ -76,7 +76,8 @@ def parse_model(compiler: Compiler, source: Source) -> Any:
         head = source.read(1 << 20)
         if b"transform.named_sequence" in head:
             raise _is_a_spec(source) from error
-        if re.search(rb"MIOpenDriver |^(--.* )?(conv|gemm|matmul)\w*\s+-", head, re.MULTILINE):
+        commands = rb"MIOpenDriver |-bench -|TunableOp_|^aten::|^(--.* )?(conv|gemm|matmul)\w*\s+-"
+        if re.search(commands, head, re.MULTILINE):
             raise InputError(f"{source.name} has commands, not a model; give it with --commands") from error
         raise InputError(
             f"{error}\nIREE {COMPILER_VERSION} cannot parse this model. "
