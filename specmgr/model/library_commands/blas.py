@@ -81,7 +81,7 @@ _ROCBLAS_PARSER = CommandParser(_OF_BOTH | dict.fromkeys(_ROCBLAS_OPTIONS, ""), 
 _ROCBLAS_FUNCTION = re.compile(r"(?<!\S)(?:-f|--function)[ =](\w+)")
 _ROCBLAS_GEMM = re.compile(r"gemm(?:_strided)?(_batched)?(_ex)?(?:_64)?")
 
-_TUNABLE_OP = re.compile(r"([a-z]+)TunableOp_([\w:<>]+)_([nt]{2})\b", re.IGNORECASE)
+_TUNABLE_OP = re.compile(r"([a-z]{1,40})TunableOp_([\w:<>]{1,80})_([nt]{2})\b", re.IGNORECASE)
 # Early releases have no leading dimensions, and then only the next cell shows that the sizes are whole.
 _TUNABLE_SIZES = re.compile(
     r"\b([nt]{2})_(\d+)_(\d+)_(\d+)(?:_B_(\d+))?(?:_ld_|\s*[,;|\t]\s*\w)", re.IGNORECASE
@@ -124,7 +124,7 @@ def read_tunable_op(row: str) -> list[MatmulProblem]:
         raise InputError("the row is cut short, or lacks an op or its sizes")
     kind, element = op[1].lower(), _TUNABLE_ELEMENTS.get(op[2].lower())
     if kind not in ("gemm", "gemmandbias", "gemmstridedbatched") or not element:
-        raise UnsupportedCommandError(f"{op[1][:40]}TunableOp of {op[2][:60]} is not supported")
+        raise UnsupportedCommandError(f"{op[1]}TunableOp of {op[2]} is not supported")
     if op[3].lower() != sizes[1].lower() or (kind == "gemmstridedbatched") != bool(sizes[5]):
         raise InputError("the row's sizes are those of another op")
     given = dict(zip(("M", "N", "K", "B"), sizes.groups("1")[1:], strict=True))
