@@ -149,6 +149,7 @@ def test_the_drivers_own_readings_are_followed():
         (f"{FUSILLI} --fp16 --bf16", "cannot go together"),
         (f"{MATMUL} --bias", "--bias_type is missing"),
         (f"{MATMUL} --b_type bf16", "only in a batch"),
+        pytest.param("gemm" + " -m 1" * 1000, "has 2000 words", id="endless"),
         ("hipblaslt-bench -m 8 -n 8 -r f16_r", "-k is missing"),
         ("hipblaslt-bench -m 8 -n 8 -k 8 --alpha nan", "--alpha is 'nan'"),
         ("rocblas-bench -f gemm -m 8 -n 8 -k 8 --transA T", "did you mean --transposeA?"),

@@ -117,7 +117,7 @@ def read_rocblas(words: Sequence[str]) -> list[MatmulProblem]:
 
 def read_tunable_op(row: str) -> list[MatmulProblem]:
     """Read a row of TunableOp's results, or of its list of untuned GEMMs. A row of versions has no problem."""
-    if "tunableop" not in row.lower():
+    if re.match(r"\W*Validator", row, re.IGNORECASE):
         return []
     op, sizes = _TUNABLE_OP.search(row), _TUNABLE_SIZES.search(row)
     if not op or not sizes:

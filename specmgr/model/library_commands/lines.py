@@ -27,7 +27,7 @@ _DRIVERS: dict[str, Driver] = {
     "rocblas-bench": "rocblas-bench",
 }
 _DRIVER = re.compile(rf"(?:^|[\s/\\])({'|'.join(_DRIVERS)})(?:\.exe)?(?=\s|$)")
-_TUNABLE_OP = re.compile(r"TunableOp_|^\W*Validator\W", re.IGNORECASE)
+_TUNABLE_OP = re.compile(r"TunableOp_|\b[nt]{2}(?:_\d+){3}_(?:ld|B)_|^\W*Validator\W", re.IGNORECASE)
 # `uniq -c` pads a count to seven columns. Any other number counts only if the command comes right after it.
 _COUNT = re.compile(
     r"(?= [ \d]{5}\d ) +([1-9]\d*) "
@@ -77,17 +77,8 @@ def read_lines(source: Source) -> list[Line]:
         has_thread = not has_counts and bool(_THREAD.match(text))
         found = None if has_thread else _COUNT.match(text)
         count = int(found[1] or found[2]) if found else 1
-        # A progress bar goes back to the start of the line with a lone CR.
-        parts = [
-            part
-            for between in text[found.end() if found else 0 :].split("\r")
-            for part in _LOGGED.split(between)
-            if part.strip()
-        ]
-        commands = list(enumerate(map(_command, parts), 1))
-        named = [(place, one) for place, one in commands if one.driver or one.is_from_miopen]
-        for place, command in named or commands[-1:]:
-            lines.append(Line(number, command, count, is_ended and place == len(parts), has_thread))
+        for command, is_last in _commands(text[found.end() if found else 0 :]):
+            lines.append(Line(number, command, count, is_ended and is_last, has_thread))
     return lines
 
 
@@ -112,6 +103,7 @@ def _joined_lines(source: Source) -> Iterator[tuple[int, str, bool]]:
             first, parts = number + 1, []
 
 
+@functools.lru_cache(maxsize=4096)  # The log of a training run has the same lines for each step.
 def _without_comment(line: str) -> str:
     logged = _LOGGED.search(line)
     if not logged or _COMMENT_BEFORE_LOGGED.search(before := line[: logged.start()]):
@@ -119,7 +111,15 @@ def _without_comment(line: str) -> str:
     return before + _COMMENT.sub("", line[logged.start() :])
 
 
-@functools.lru_cache(maxsize=4096)  # The log of a training run has the same commands for each step.
+@functools.lru_cache(maxsize=4096)
+def _commands(line: str) -> list[tuple[Command, bool]]:
+    """Return each command of a line, and whether nothing follows it."""
+    # A progress bar goes back to the start of the line with a lone CR.
+    parts = [part for between in line.split("\r") for part in _LOGGED.split(between) if part.strip()]
+    found = [(_command(part), place == len(parts)) for place, part in enumerate(parts, 1)]
+    return [(one, is_last) for one, is_last in found if one.driver or one.is_from_miopen] or found[-1:]
+
+
 def _command(part: str) -> Command:
     text = re.sub(r"[\"']", "", part).strip()
     if _TUNABLE_OP.search(text):

@@ -21,6 +21,7 @@ PLAIN_LAYOUTS = {1: "NCH", 2: "NCHW", 3: "NCDHW"}
 # The drivers keep sizes in C's `int`, and IREE counts a tensor's bytes in 64 bits.
 _LARGEST_NUMBER = 2**31 - 1
 _MOST_ELEMENTS = 2**48
+_MOST_WORDS = 500
 _NEGATIVE_VALUE = re.compile(r"(?<!\S)(-[^\d\s]|--\w+) (?=-[\d.]|-inf\b|-nan\b)")
 
 
@@ -216,6 +217,8 @@ class CommandParser:
             )
 
     def parse(self, words: Sequence[str]) -> CommandOptions:
+        if len(words) > _MOST_WORDS:  # argparse's time grows with the square of their number.
+            raise InputError(f"the command has {len(words)} words, far more than it has options")
         # argparse would take a value such as -1e-5 for an option, unless it is joined to its own.
         words = _NEGATIVE_VALUE.sub(r"\1=", " ".join(words)).split()
         parsed = argparse.Namespace(found=[])
