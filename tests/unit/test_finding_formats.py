@@ -32,6 +32,12 @@ def test_an_annotation_has_the_path_from_the_repository_s_root():
     ]
 
 
+def test_a_notice_counts_the_annotations_that_github_drops():
+    assert "::notice" not in format_findings([finding()] * 10, "github")
+    *annotations, notice = format_findings([finding()] * 13, "github").splitlines()
+    assert len(annotations) == 13 and notice.startswith("::notice") and notice.endswith("3 more")
+
+
 def test_names_stay_text_in_an_annotation():
     [line] = format_findings(
         [finding("a,line=1::50%.mlir", message="x\r\n::notice::%0A")], "github"

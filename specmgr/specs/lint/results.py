@@ -19,6 +19,8 @@ IDLE_CODES = ("no-match", "shadowed")
 
 FindingFormat = Literal["text", "github", "sarif"]
 
+_MOST_ANNOTATIONS = 10
+
 DESCRIPTIONS = {
     "parse-error": "IREE cannot parse the spec",
     "entry-point": "IREE cannot run the spec's entry point, or drops the spec",
@@ -172,7 +174,17 @@ def format_findings(findings: Sequence[Finding], format: FindingFormat = "text")
     require_choice("format", format, get_args(FindingFormat))
     if format == "sarif":
         return json.dumps(_sarif_log(findings), indent=2) + "\n"
-    return "".join(f"{_annotation(found) if format == 'github' else found}\n" for found in findings)
+    lines = [*map(_annotation, findings), *_overflow(findings)] if format == "github" else findings
+    return "".join(f"{line}\n" for line in lines)
+
+
+def _overflow(findings: Sequence[Finding]) -> list[str]:
+    """Return a notice of the findings that GitHub will not show, if there are any."""
+    counts = Counter(found.severity for found in findings)
+    if not (hidden := sum(max(count - _MOST_ANNOTATIONS, 0) for count in counts.values())):
+        return []
+    shown = f"GitHub shows {_MOST_ANNOTATIONS} errors and {_MOST_ANNOTATIONS} warnings for a step"
+    return [f"::notice title=specmgr::{shown}; see the step's log for {hidden} more"]
 
 
 def _in_repository(file: str) -> Path:
