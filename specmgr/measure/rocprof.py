@@ -68,7 +68,7 @@ def bank_conflicts(job: ProfilerJob) -> float | None:
         (wanted := Path(folder, "counters.txt")).write_text(f"pmc: {_COUNTER}\n")
         try:
             _profile(job, folder, "-i", str(wanted))
-            rows = _query(folder, "SELECT kernel_name, value FROM counters_collection") or [
+            rows = _counter_rows(folder) or [
                 (row["Kernel_Name"], float(row["Counter_Value"]))
                 for row in _csv_rows(folder, "counter_collection")
             ]
@@ -99,6 +99,13 @@ def _query(folder: str, query: str) -> list[tuple[str, float]]:
         except sqlite3.Error as error:
             raise DeviceError(f"cannot read the database that rocprofv3 wrote: {error}") from error
     return rows
+
+
+def _counter_rows(folder: str) -> list[tuple[str, float]]:
+    try:
+        return _query(folder, "SELECT kernel_name, value FROM counters_collection")
+    except DeviceError:  # Another schema of rocpd has this view in its place.
+        return _query(folder, "SELECT name, pmc_value FROM kernel_pmc_events")
 
 
 def _csv_rows(folder: str, table: str) -> list[dict[str, str]]:

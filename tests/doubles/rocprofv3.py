@@ -2,6 +2,7 @@
 
 A candidate takes 6 and 8 us in turn, and bank conflicts stall it 12% of the time. DOUBLE_ROCM picks the release whose
 options and files it has: 6.2 has no --pmc and writes CSV, and 7.0 writes a rocpd database unless it is told otherwise.
+`next` is 7.0 with another view of the counters.
 With DOUBLE_PROFILER=blind, only other kernels are seen, and there is no counter.
 """
 
@@ -14,7 +15,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-is_new = os.environ.get("DOUBLE_ROCM", "7.0") == "7.0"
+release = os.environ.get("DOUBLE_ROCM", "7.0")
+is_new = release != "6.2"
 parser = argparse.ArgumentParser(allow_abbrev=False)
 parser.add_argument("--kernel-trace", action="store_true")
 parser.add_argument("-i", "--input", type=Path)
@@ -49,9 +51,12 @@ if options.output_format == "rocpd":
         database,
     ):
         database.execute("CREATE TABLE kernels (name, start, end, duration AS (end - start))")
-        database.execute("CREATE TABLE counters_collection (kernel_name, counter_name, value)")
+        view, columns = ("counters_collection", "kernel_name, counter_name, value")
+        if release == "next":
+            view, columns = ("kernel_pmc_events", "name, pmc_name, pmc_value")
+        database.execute(f"CREATE TABLE {view} ({columns})")
         database.executemany("INSERT INTO kernels VALUES (?, ?, ?)", traced)
-        database.executemany("INSERT INTO counters_collection VALUES (?, ?, ?)", counted)
+        database.executemany(f"INSERT INTO {view} VALUES (?, ?, ?)", counted)
 else:
     tables = {
         "kernel_trace": (("Kernel_Name", "Start_Timestamp", "End_Timestamp"), traced),

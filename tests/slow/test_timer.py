@@ -222,7 +222,7 @@ def profiler(hip, tmp_path, monkeypatch):
     return rocprof.ProfilerJob(0, Timing("rocprof"), dispatch, default_artifact(dispatch))
 
 
-@pytest.mark.parametrize("release", ["6.2", "7.0"])
+@pytest.mark.parametrize("release", ["6.2", "7.0", "next"])
 def test_rocprof_counts_only_the_candidate_s_kernels(profiler, hip, release):
     hip.set(rocm=release)
     with loaded(timer="rocprof") as worker:
