@@ -1,9 +1,9 @@
 """The `Executor` for this machine: a builder for each core, and a runner for each chosen device."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Literal
+from typing import Literal, TypeVar
 
 import psutil
 
@@ -18,6 +18,8 @@ from specmgr.measure.protocols import Builder, BuildSettings, Runner
 from specmgr.measure.records import RunSettings
 from specmgr.measure.runner import LocalRunner
 
+_Device = TypeVar("_Device", int, str)
+
 
 class LocalExecutor:
     """Provides builders and runners that are child processes of this one."""
@@ -31,7 +33,7 @@ class LocalExecutor:
             targets = [Target.for_device(chosen.backend, device.arch) for device in found]
             devices = [targets.index(chosen) if chosen in targets else 0]
         asked = _choose_ordinals(found, devices)
-        self._ordinals, warnings = _one_partition_of_each_chip(found, asked)
+        self._ordinals, warnings = one_partition_of_each_chip({n: found[n].partition_of for n in asked})
         first = found[self._ordinals[0]]
         return chosen, replace(first, warnings=(*first.warnings, *warnings))
 
@@ -67,18 +69,17 @@ def _choose_ordinals(found: Sequence[DeviceInfo], devices: Sequence[int] | Liter
     return ordinals
 
 
-def _one_partition_of_each_chip(
-    found: Sequence[DeviceInfo], ordinals: Sequence[int]
-) -> tuple[list[int], list[str]]:
+def one_partition_of_each_chip(chips: Mapping[_Device, str]) -> tuple[list[_Device], list[str]]:
     """Return the devices that can time side by side, and a warning if that is not all of them.
 
+    `chips` names the chip of each device that is a partition, and is empty for any other.
     The partitions of a chip share its last-level cache and its power, so one's flush would land in another's sample.
     """
-    first_of_chip: dict[str | int, int] = {}
-    for ordinal in ordinals:
-        first_of_chip.setdefault(found[ordinal].partition_of or ordinal, ordinal)
+    first_of_chip: dict[str | _Device, _Device] = {}
+    for device, chip in chips.items():
+        first_of_chip.setdefault(chip or device, device)
     kept = list(first_of_chip.values())
-    if len(kept) == len(ordinals):
+    if len(kept) == len(chips):
         return kept, []
     cause = "partitions of one chip share its cache, and would disturb each other's times"
     return kept, [f"{cause}, so only these devices are used: {', '.join(map(str, kept))}"]

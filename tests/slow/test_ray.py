@@ -36,12 +36,14 @@ cluster_utils = pytest.importorskip("ray.cluster_utils")
 BUILDING = BuildSettings("cpu", Target.parse("cpu").flags, "", 30.0)
 
 # Every Python process of a node runs this first. It lists devices as the back end's module would.
+# A partition has its chip after an @.
 OTHER_DEVICES = """
 import os, sys, types
 from specmgr.core.records import DeviceInfo
 
 def list_devices():
-    devices = [DeviceInfo(product, "gfx942", 1 << 30, 304) for product in {products!r}]
+    named = (product.partition("@") for product in {products!r})
+    devices = [DeviceInfo(name, "gfx942", 1 << 30, 304, partition_of=chip) for name, _, chip in named]
     visible = os.environ.get("CUDA_VISIBLE_DEVICES") if {hides} else None
     return [devices[int(number)] for number in visible.split(",")] if visible else devices
 
@@ -282,6 +284,14 @@ def test_a_node_with_another_cpu_only_compiles_and_parameters_must_be_on_the_tim
         job = ModelJob((), (), (), (), (("", str(tmp_path / "absent.irpa")),), 0.0)
         with pytest.raises(LostError, match=r"the node same has no file .*absent\.irpa"):
             runner.race_models(job)
+
+
+def test_one_partition_of_each_chip_gets_a_runner(nodes):
+    nodes.add_with("split", "hip", ["DPX@a", "DPX@a", "DPX@b"], num_cpus=0, num_gpus=3)
+    with nodes.connect() as cluster:
+        cluster.choose_devices("auto", None)
+        names = sorted(runner.name for runner in cluster.runners(RunSettings("hip", Timing())))
+    assert names in (["split/hip:0", "split/hip:2"], ["split/hip:1", "split/hip:2"])
 
 
 def test_each_gpu_gets_a_runner_and_products_are_not_mixed(nodes):

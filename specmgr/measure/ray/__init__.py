@@ -19,6 +19,7 @@ from specmgr.generators.rules import Candidate
 from specmgr.iree.target import Target
 from specmgr.measure import rocprof
 from specmgr.measure.builder import LocalBuilder
+from specmgr.measure.local import one_partition_of_each_chip
 from specmgr.measure.protocols import Builder, BuildSettings, Built, Runner
 from specmgr.measure.ray.connection import Actor, Node, RayConnection, held_gpu
 from specmgr.measure.records import Failure, ModelJob, ModelRace, RunSettings
@@ -45,6 +46,11 @@ class _RemoteDevice:
     @property
     def name(self) -> str:
         return f"{self.actor.node.name}/{self.target.backend}:{self.label}"
+
+    @property
+    def chip(self) -> str:
+        """For a partition, its chip's name in the cluster."""
+        return self.info.partition_of and f"{self.actor.node.host}/{self.info.partition_of}"
 
 
 class RayExecutor:
@@ -74,7 +80,10 @@ class RayExecutor:
             causes = "; ".join(self._left_out) or _resources(self._nodes)
             raise InputError(f"the cluster has no free device for the target {wanted}: {causes}")
         if devices is not None and devices != "all":
-            self._keep({str(number) for number in devices})
+            self._keep_labelled({str(number) for number in devices})
+        names, warnings = one_partition_of_each_chip({device.name: device.chip for device in self._devices})
+        self._keep(lambda device: device.name in names)
+        self._left_out += warnings
         if len(products := {device.info.product: device for device in self._devices}) > 1:
             listed = ", ".join(f"{device.name} ({product})" for product, device in products.items())
             raise InputError(
@@ -149,14 +158,17 @@ class RayExecutor:
 
         return [found for found in _in_parallel(device, actors) if found]
 
-    def _keep(self, labels: set[str]) -> None:
+    def _keep_labelled(self, labels: set[str]) -> None:
         if absent := labels - {device.label for device in self._devices}:
             listed = ", ".join(device.name for device in self._devices)
             raise InputError(f"no node has a device {min(absent)}; the free ones are {listed}")
+        self._keep(lambda device: device.label in labels)
+
+    def _keep(self, is_wanted: Callable[[_RemoteDevice], bool]) -> None:
         for device in self._devices:
-            if device.label not in labels:
+            if not is_wanted(device):
                 device.actor.kill()
-        self._devices = [device for device in self._devices if device.label in labels]
+        self._devices = list(filter(is_wanted, self._devices))
 
 
 def remote_builders(actor: Actor, count: int) -> list[Builder]:
