@@ -16,6 +16,7 @@ from specmgr.commands.db import (
 from specmgr.commands.db_export import ExportedDispatch, ExportResult, db_export
 from specmgr.commands.doctor import DoctorCheck, DoctorResult, doctor
 from specmgr.commands.link import link
+from specmgr.commands.load import LoadedModel, load
 from specmgr.commands.project import Project, ProjectModel
 from specmgr.commands.project.check import check_project
 from specmgr.commands.project.file import load_project
@@ -66,6 +67,7 @@ __all__ = [
     "InputError",
     "LeftOutRule",
     "LinkResult",
+    "LoadedModel",
     "MaterializeResult",
     "Measurement",
     "MergeResult",
@@ -108,6 +110,7 @@ __all__ = [
     "doctor",
     "format_findings",
     "link",
+    "load",
     "load_project",
     "materialize",
     "report",

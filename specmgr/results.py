@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 from typing import Literal
 
 from specmgr.core.calls import Origin
@@ -239,6 +239,14 @@ class Remaining:
 
 
 @dataclass(frozen=True)
+class BuiltModule:
+    """The module that a run has validated, and the files of its weights, by scope."""
+
+    vmfb: bytes = field(repr=False)
+    parameters: tuple[tuple[str, str], ...]
+
+
+@dataclass(frozen=True)
 class TuneResult:
     """What a run found, and the spec that it wrote."""
 
@@ -274,6 +282,11 @@ class TuneResult:
     error: str | None = None
     functions: tuple[FunctionResult, ...] = ()
     """With any, the times in `model` are the sums of these, each times its `calls`."""
+    built: InitVar[BuiltModule | None] = None
+    """What `load` takes. It is no field, so that the result stays small as JSON."""
+
+    def __post_init__(self, built: BuiltModule | None) -> None:
+        object.__setattr__(self, "built", built)
 
 
 class UnprovedError(SpecmgrError):

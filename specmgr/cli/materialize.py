@@ -33,7 +33,7 @@ def materialize(
 ) -> None:
     """Apply specs to a model, and say who chose each dispatch's config."""
     check_release()
-    from specmgr.iree.importers import SCOPE
+    from specmgr.core.calls import SCOPE
     from specmgr.materialize import materialize
     from specmgr.model.importers import ImportedModel
     from specmgr.model.importers.keep import keep_import

@@ -11,6 +11,9 @@ if TYPE_CHECKING:  # `specmgr --help` imports this file, and should not wait for
 ASSUMED_SIZES = (128, 32, 8, 2, 1)
 """Where nothing has to run, a dynamic size is taken to be the first of these that the model accepts."""
 
+SCOPE = "model"
+"""That of an imported model's weights."""
+
 OWN_FUNCTIONS = "__specmgr_"
 """How the names start of the functions that a model with state is given. IREE's tools pass over such names."""
 READ = f"{OWN_FUNCTIONS}read$"

@@ -49,12 +49,12 @@ def with_values(call: Call, tameness: int) -> Call:
 
 def parameter_keys(files: Files) -> dict[tuple[str, str], set[str]]:
     """Return the names of the weights in each file, by its scope and its path."""
-    return {file: {key for key, _ in _index_parameters([file])[file[0]].items()} for file in files}
+    return {file: {key for key, _ in index_parameters([file])[file[0]].items()} for file in files}
 
 
 def weight_indexes(parameters: Sequence[Parameter], files: Files, tameness: int) -> dict[str, Any]:
     """Return an index of IREE's for each scope, with the weights that the files hold, and the others made up."""
-    indexes = {parameter.scope: rt.ParameterIndex() for parameter in parameters} | _index_parameters(files)
+    indexes = {parameter.scope: rt.ParameterIndex() for parameter in parameters} | index_parameters(files)
     present = {(scope, key) for scope, index in indexes.items() for key, _ in index.items()}
     missing = [parameter for parameter in parameters if (parameter.scope, parameter.key) not in present]
     for parameter, data in zip(missing, _synthetic_weights(missing, tameness), strict=True):
@@ -83,7 +83,7 @@ def indexes_of(weights: dict[Parameter, Bytes]) -> dict[str, Any]:
     return indexes
 
 
-def _index_parameters(files: Files) -> dict[str, Any]:
+def index_parameters(files: Files) -> dict[str, Any]:
     """Read the tables of contents of weight files, by scope."""
     indexes = {scope: rt.ParameterIndex() for scope, _ in files}
     for scope, path in files:

@@ -1,6 +1,7 @@
 """Run whole models in IREE's runtime, on any of the three back ends."""
 
 import contextlib
+import ctypes
 import functools
 import math
 import os
@@ -33,6 +34,10 @@ _HAL_FLOATS = {
     "f8E8M0FNU": "FLOAT_8_E8M0_FNU",
     "complex<f32>": "COMPLEX_64",
     "complex<f64>": "COMPLEX_128",
+}
+
+_ELEMENTS = {
+    int(getattr(rt.HalElementType, name)): ours for ours, name in {**_HAL_FLOATS, "i1": "BOOL_8"}.items()
 }
 
 _LOAD = Path("/proc/loadavg")
@@ -113,12 +118,12 @@ class Model:
     def has_state(self) -> bool:
         return self._wait is not None
 
-    def bind(self, name: str, arguments: Any = None) -> Callable[[], Any]:
+    def function(self, name: str) -> Callable[[Any], Any]:
         """Return a function that makes a call and waits for it, as well as for what it writes to the globals."""
-        function, arguments = self.module.lookup_function(name), arguments or rt.VmVariantList(0)
-        invoke, wait, nothing = self.context.invoke, self._wait, rt.VmVariantList(0)
+        function, invoke = self.module.lookup_function(name), self.context.invoke
+        wait, nothing = self._wait, rt.VmVariantList(0)
 
-        def run() -> Any:
+        def run(arguments: Any) -> Any:
             with runtime_errors():
                 invoke(function, arguments, results := rt.VmVariantList(1))
                 if wait:
@@ -126,6 +131,9 @@ class Model:
             return results
 
         return run
+
+    def bind(self, name: str, arguments: Any = None) -> Callable[[], Any]:
+        return functools.partial(self.function(name), arguments or rt.VmVariantList(0))
 
 
 @dataclass(frozen=True)
@@ -145,14 +153,48 @@ def open_driver(backend: Backend) -> Any:
         return rt.get_driver("local-task" if backend == "cpu" else backend)
 
 
+@functools.cache
+def _device(backend: Backend, ordinal: int, is_cached: bool) -> Any:
+    driver = _without_pool(backend) if is_cached else open_driver(backend)
+    with runtime_errors():
+        if not 0 <= ordinal < len(devices := driver.query_available_devices()):
+            raise DeviceError(f"there is no {backend} device {ordinal}")
+        device = driver.create_device(devices[ordinal], allocators=["caching"] if is_cached else None)
+    # A buffer does not keep its device alive, and crashes if it is freed later. A user's tensor may hold one until
+    # the interpreter has all but ended, so the device is never freed.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(device))
+    rt._binding.disable_leak_checker()
+    return device
+
+
+def _without_pool(backend: Backend) -> Any:
+    """Make a driver that allocates synchronously. It reads the process's flag only as it is made."""
+    rt.flags.parse_flags(f"--{backend}_async_allocations=false")
+    try:
+        with runtime_errors():
+            return rt._binding.create_hal_driver(backend)
+    finally:
+        rt.flags.parse_flags(f"--{backend}_async_allocations=true")
+
+
+def hal_type(element: str) -> Any:
+    integer = "BOOL_8" if element == "i1" else f"INT_{elements.bits(element)}"
+    return getattr(rt.HalElementType, _HAL_FLOATS.get(element, integer))
+
+
+def element_of(view: Any) -> str:
+    """Return the type of a buffer view's elements. Integers have no sign in IREE."""
+    kind = int(view.element_type)
+    return _ELEMENTS.get(kind) or f"i{kind & 0xFF}"
+
+
 class Runtime:
     """Loads compiled models on one device, and calls them."""
 
-    def __init__(self, backend: Backend, ordinal: int) -> None:
-        driver = open_driver(backend)
-        with runtime_errors():
-            self._device = driver.create_device(driver.query_available_devices()[ordinal])
-            self._slots = [self._staging(), self._staging()]
+    def __init__(self, backend: Backend, ordinal: int, shares_results: bool = False) -> None:
+        """With `shares_results`, a result's memory can be handed to another library."""
+        # CUDA's driver cannot export what it takes from its own pool, so a caching allocator stands in for that.
+        self.device = _device(backend, ordinal, is_cached=shares_results and backend == "cuda")
         self._backend = backend
         self._instance = rt.VmInstance()
         self._modules: list[Any] = []
@@ -169,14 +211,15 @@ class Runtime:
         providers = [index.create_provider(scope=scope) for scope, index in indexes.items()]
         self._modules = [
             rt.create_io_parameters_module(self._instance, *providers),
-            rt.create_hal_module(self._instance, self._device),
+            rt.create_hal_module(self._instance, self.device),
         ]
 
-    def load(self, vmfb: bytes) -> Model:
+    def load(self, vmfb: bytes, can_reset: bool = True) -> Model:
+        """Load a model. One that `can_reset` keeps a copy of its initial state."""
         with runtime_errors():
             module = rt.VmModule.copy_buffer(self._instance, vmfb)
             model = Model(module, rt.VmContext(self._instance, [*self._modules, module]))
-        return replace(model, reset=self._snapshot(model))
+        return replace(model, reset=self._snapshot(model)) if can_reset else model
 
     def bind(self, models: Sequence[Model], request: Request) -> list[list[BoundCall]]:
         """Return, for each call and each model, how to make that call from the state that the earlier ones leave.
@@ -218,6 +261,20 @@ class Runtime:
             found[Slot("global", name.removeprefix(READ))] = self._output(model.bind(name)(), 0)
         return found
 
+    def upload(self, data: Bytes) -> Any:
+        """Return a buffer that holds a copy of some bytes."""
+        memory, usage = rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT
+        with runtime_errors():
+            return self.device.allocator.allocate_buffer_copy(memory, usage, self.device, data)
+
+    def download(self, view: Any) -> Bytes:
+        """Return a copy of a buffer view's bytes."""
+        data = np.empty(view.byte_length, np.uint8)
+        for start in range(0, data.size, PIECE_BYTES):
+            piece = data[start : start + PIECE_BYTES]
+            piece[:] = self._read(view, start, piece.size, 0)
+        return data
+
     def _snapshot(self, model: Model) -> Run:
         """Return a function that puts a model's globals back as they are now."""
         if not model.has_state:
@@ -232,11 +289,7 @@ class Runtime:
 
     def _saved(self, buffers: Sequence[tuple[Any, int]]) -> Run:
         """Copy buffers of the given sizes, and return a function that writes the copies back."""
-        allocate = functools.partial(
-            self._device.allocator.allocate_buffer, rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT
-        )
-        with runtime_errors():
-            pairs = [(buffer, allocate(size), size) for buffer, size in buffers if size]
+        pairs = [(buffer, self._allocate(size), size) for buffer, size in buffers if size]
         self._copy([(buffer, copy, 0, 0, size) for buffer, copy, size in pairs])
         return functools.partial(self._copy, [(copy, buffer, 0, 0, size) for buffer, copy, size in pairs])
 
@@ -257,39 +310,42 @@ class Runtime:
         """Make an argument's buffer. Random values are uploaded once, and repeated on the device."""
         size = elements.size_bytes(given.element, math.prod(shape))
         raw = np.ravel(input_pattern(given, seed, self.tameness)).view(np.uint8)[:size]
-        integer = "BOOL_8" if given.element == "i1" else f"INT_{elements.bits(given.element)}"
-        allocator, memory, usage = self._device.allocator, rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT
+        buffer = pattern = self.upload(raw)
+        if raw.size < size:
+            buffer, starts = self._allocate(size), range(0, size, raw.size)
+            self._copy([(pattern, buffer, 0, start, min(raw.size, size - start)) for start in starts])
         with runtime_errors():
-            buffer = pattern = allocator.allocate_buffer_copy(memory, usage, self._device, raw)
-            if raw.size < size:
-                buffer = allocator.allocate_buffer(memory, usage, size)
-                starts = range(0, size, raw.size)
-                self._copy([(pattern, buffer, 0, start, min(raw.size, size - start)) for start in starts])
-            if given.storage:
-                return buffer
-            kind = getattr(rt.HalElementType, _HAL_FLOATS.get(given.element, integer))
-            return rt.HalBufferView(buffer, list(shape), kind)
+            return buffer if given.storage else rt.HalBufferView(buffer, list(shape), hal_type(given.element))
+
+    def _allocate(self, size: int) -> Any:
+        with runtime_errors():
+            return self.device.allocator.allocate_buffer(
+                rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT, size
+            )
 
     def _output(self, values: Any, index: int) -> Output:
         with runtime_errors():
             result = values.get_variant(index)
         if not isinstance(result, rt.VmRef):
             return Output("f64", 8, lambda *_: np.array([result or 0], np.float64).view(np.uint8))
-        view = result.deref(rt.HalBufferView, optional=True)
-        kind = 8 if view is None else int(view.element_type)
-        floats = (ours for ours, name in _HAL_FLOATS.items() if int(getattr(rt.HalElementType, name)) == kind)
+        if (view := result.deref(rt.HalBufferView, optional=True)) is None:
+            return Output("i8", 0, lambda *_: np.empty(0, np.uint8))
+        return Output(element_of(view), view.byte_length, functools.partial(self._read, view))
 
-        def read(offset: int, size: int, slot: int) -> Bytes:
-            staging, mapped = self._slots[slot]
-            self._copy([(view.get_buffer(), staging, offset, 0, size)])
-            return np.asarray(mapped[:size])
+    def _read(self, view: Any, offset: int, size: int, slot: int) -> Bytes:
+        staging, mapped = self._slots[slot]
+        self._copy([(view.get_buffer(), staging, offset, 0, size)])
+        return np.asarray(mapped[:size])
 
-        return Output(next(floats, f"i{kind & 0xFF}"), 0 if view is None else view.byte_length, read)
+    @functools.cached_property
+    def _slots(self) -> list[tuple[Any, Bytes]]:
+        with runtime_errors():
+            return [self._staging(), self._staging()]
 
     def _staging(self) -> tuple[Any, Bytes]:
         visible = rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE
         usage = rt.BufferUsage.TRANSFER | rt.BufferUsage.MAPPING
-        buffer = self._device.allocator.allocate_buffer(visible, usage, PIECE_BYTES)
+        buffer = self.device.allocator.allocate_buffer(visible, usage, PIECE_BYTES)
         return buffer, buffer.map().asarray([PIECE_BYTES], np.dtype(np.uint8))
 
     def _copy(self, ranges: Sequence[tuple[Any, Any, int, int, int]]) -> None:
@@ -297,12 +353,12 @@ class Runtime:
         if not ranges:
             return
         with runtime_errors():
-            commands = rt.HalCommandBuffer(self._device)
+            commands = rt.HalCommandBuffer(self.device)
             for one in ranges:
                 commands.copy(*one)
             commands.end()
-            done = self._device.create_semaphore(0)
-            self._device.queue_execute(commands, [], [(done, 1)])
+            done = self.device.create_semaphore(0)
+            self.device.queue_execute(commands, [], [(done, 1)])
             done.wait(1)
 
 

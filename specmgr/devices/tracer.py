@@ -25,22 +25,22 @@ class Tracer(Runtime):
         super().__init__("cpu", 0)
         self.provide_weights(indexes)
         sink = rt.HalModuleDebugSink(self._report)
-        self._modules[-1] = rt.create_hal_module(self._instance, self._device, debug_sink=sink)
+        self._modules[-1] = rt.create_hal_module(self._instance, self.device, debug_sink=sink)
         self._reports: Reports = defaultdict(list)
         self._distinct: dict[bytes, bytes] = {}
         self._kept_bytes = 0
 
     def trace(self, vmfb: bytes, request: Request) -> Reports:
         """Load the model and make each call once. Use each tracer for only one request."""
-        model = self.load(vmfb)
+        model = self.load(vmfb, can_reset=False)
         for call in request:
             model.bind(call.function, self._arguments(call))()
         return dict(self._reports)
 
     def _report(self, key: str, views: Sequence[Any]) -> None:
-        self._reports[int(key)].append(tuple(map(self._read, views)))
+        self._reports[int(key)].append(tuple(map(self._kept, views)))
 
-    def _read(self, view: Any) -> bytes:
+    def _kept(self, view: Any) -> bytes:
         if not 0 < view.byte_length <= MOST_INDEX_BYTES:
             return b""
         data: bytes = view.map().asarray([view.byte_length], np.dtype(np.uint8)).tobytes()

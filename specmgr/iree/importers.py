@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from specmgr.core.calls import SCOPE
 from specmgr.core.errors import CompileError
+from specmgr.core.signature import SIGNATURE, Signature
 from specmgr.iree.compiler import Compiler
-from specmgr.iree.ir.mlir import file_position, find_ops, ir, layer_name, quoted, walk
+from specmgr.iree.ir.mlir import file_position, find_ops, ir, layer_name, quoted, symbol_name, walk
 
-SCOPE = "model"
 FEWEST_ELEMENTS = 100
 """A smaller tensor stays in the MLIR, where the compiler can read it as a shape, an axis or a scale."""
 
@@ -316,6 +317,14 @@ def element_name(dtype: Any) -> str:
     from iree.compiler.extras.fx_importer import TORCH_DTYPE_TO_MLIR_TYPE_ASM
 
     return re.sub(r"^[su]i", "i", TORCH_DTYPE_TO_MLIR_TYPE_ASM[dtype])
+
+
+def add_signatures(module: Any, signatures: Mapping[str, Signature]) -> None:
+    """Store each function's signature where IREE keeps it in the compiled module."""
+    for function in find_ops(module, "func.func"):
+        if signature := signatures.get(symbol_name(function)):
+            text = ir.StringAttr.get(signature.text(), module.context)
+            function.attributes["iree.reflection"] = ir.DictAttr.get({SIGNATURE: text}, module.context)
 
 
 def module_text(module: Any) -> str:

@@ -9,12 +9,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
 
+from specmgr.core.calls import SCOPE
 from specmgr.core.errors import InputError
 from specmgr.core.files import Source
 from specmgr.core.records import DeviceInfo, Dispatch, Flags
 from specmgr.devices import resolve_target, runs_on, target_name
 from specmgr.iree.flags import checked_flags
-from specmgr.iree.importers import SCOPE
 from specmgr.iree.target import Chip, Target, start_compiler
 from specmgr.measure.buffers import memory_needed
 from specmgr.measure.evaluator import Evaluator

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from specmgr.core.calls import Argument
+from specmgr.core.calls import SCOPE, Argument
 from specmgr.core.errors import InputError
 from specmgr.core.files import (
     Source,
@@ -36,7 +36,6 @@ from specmgr.iree.flags import (
     typed_only_among,
     with_paths_changed,
 )
-from specmgr.iree.importers import SCOPE
 from specmgr.iree.release import PASSES_FLAG
 from specmgr.measure.context import TuneContext
 from specmgr.model.extract import Lowering

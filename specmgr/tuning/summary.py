@@ -15,6 +15,7 @@ from specmgr.measure.context import check_basis
 from specmgr.model.importers import ImportedModel
 from specmgr.options import Options
 from specmgr.results import (
+    BuiltModule,
     CheckBasis,
     DispatchResult,
     FunctionResult,
@@ -92,6 +93,7 @@ def conclude(run: Run, tuning: Tuning) -> TuneResult:
         sizes=final.sizes or tuple(SizeResult(size.at, size.weight) for size in lowering.sizes),
         functions=final.functions
         or tuple(FunctionResult(call.function, call.repeats) for call in lowering.named_calls),
+        built=_built(run, final.vmfb, written) if final.vmfb and not problem else None,
         remaining=None if final.beaten_by or error else advice.remaining(summary.results, tuning, options),
         spec_unchanged=written.spec_unchanged,
         kept=_name(written.kept),
@@ -202,6 +204,20 @@ def _basis(run: Run, tuning: Tuning, written: Written) -> CheckBasis:
     return replace(
         basis, weights_by_file={names.get(file, file): n for file, n in basis.weights_by_file.items()}
     )
+
+
+def _built(run: Run, vmfb: bytes, written: Written) -> BuiltModule:
+    """An imported model's archive in the cache may not outlast the run, so this names the one beside the spec."""
+    kept = written.imported and written.imported.parameters
+    moved = (
+        {str(run.context.source.archive): kept}
+        if isinstance(run.context.source, ImportedModel) and kept
+        else {}
+    )
+    files = (
+        (scope, str(Path(moved.get(file, file)).absolute())) for scope, file in run.context.parameter_keys
+    )
+    return BuiltModule(vmfb, tuple(files))
 
 
 def _name(path: Path | None) -> str | None:

@@ -159,7 +159,7 @@ class Validator:
         build, lowering = selection.build.with_spec(spec), selection.context.lower(selection.build).lowering
         is_baseline = build == selection.context.own
         if is_baseline and not (timed and self.needs_module and self.rivals):
-            return _Attempt(None, self._untuned().vmfb if self.needs_module else None)
+            return _Attempt(None, self._untuned().vmfb)
         untuned, started_s = self._untuned(), self.budget.deadline.elapsed_s
         if untuned.fault:
             self._baseline_fault = Failure("compile_error", untuned.fault)

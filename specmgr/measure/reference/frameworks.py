@@ -12,11 +12,10 @@ from typing import Protocol
 
 import numpy as np
 
-from specmgr.core.calls import Call, Parameter
+from specmgr.core.calls import SCOPE, Call, Parameter
 from specmgr.devices.base import Bytes
 from specmgr.devices.model_data import parameter_keys, read_weights, with_values
 from specmgr.iree.compiler import Compiler
-from specmgr.iree.importers import SCOPE
 from specmgr.measure.reference.cpu import CpuModel, compiled
 from specmgr.measure.reference.job import ReferenceJob, ReferenceModel, run_twice
 from specmgr.model.importers import ImportedModel

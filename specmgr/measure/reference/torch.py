@@ -91,7 +91,7 @@ class Model:
         results = _Interpreter(program.graph_module).run(*arguments)
         samples, updates = [], {}
         for spec, result in zip(signature.output_specs, results, strict=True):
-            if spec.kind == OutputKind.USER_OUTPUT and result is not None:
+            if spec.kind == OutputKind.USER_OUTPUT and not isinstance(result, str | None):
                 samples.append(_sample(torch.as_tensor(result)))
             elif spec.target is not None:  # A program that was saved as functional returns its updates.
                 updates[spec.target] = result.clone()

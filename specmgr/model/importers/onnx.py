@@ -10,17 +10,20 @@ import onnx
 import onnx.inliner
 from onnx import external_data_helper, numpy_helper
 
+from specmgr.core.signature import Container, Leaf, Signature, Tree
 from specmgr.iree.compiler import Compiler
 from specmgr.iree.importers import (
     FEWEST_ELEMENTS,
     ParameterNames,
     Place,
     Rejection,
+    add_signatures,
     import_onnx,
     module_text,
     onnx_op_name,
     rejected_op,
 )
+from specmgr.iree.ir.mlir import symbol_name, top_level_ops
 from specmgr.model.importers import Conversion, UnusableModelError, brief, unsupported
 from specmgr.model.importers.onnx_functions import expand_op
 from specmgr.model.importers.onnx_graph import graphs, name_nodes, remove, unused_name, value_names
@@ -58,9 +61,23 @@ def convert(compiler: Compiler, path: Path, trusted: bool) -> Conversion:
         advice = " Put a copy of that file in the link's place." if has_link else ""
         raise UnusableModelError(f"cannot read its weights: {brief(error)}{advice}") from error
 
+    signature = _signature(model.graph)
     module, keys = _imported(compiler, _prepared(model, large), large, places)
+    add_signatures(module, {symbol_name(top_level_ops(module)[-1]): signature})
     by_key = {key: weights[name] for name, key in keys.items()}
     return Conversion(module_text(module), by_key, data_files=sorted(data_files))
+
+
+def _signature(graph: Any) -> Signature:
+    """The arguments keep their names, and the results their order."""
+
+    def leaf(value: Any) -> Leaf:
+        kind = onnx.TensorProto.DataType.Name(value.type.tensor_type.elem_type)
+        return Leaf(kind.replace("UINT", "ui") if kind.startswith("UINT") else "")
+
+    own, (first, *rest) = {tensor.name for tensor in graph.initializer}, map(leaf, graph.output)
+    arguments: dict[str, Tree] = {value.name: Leaf() for value in graph.input if value.name not in own}
+    return Signature(arguments, Container("builtins.tuple", [first, *rest]) if rest else first)
 
 
 def _imported(

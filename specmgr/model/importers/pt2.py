@@ -20,6 +20,7 @@ from torch.utils import _pytree as pytree
 from specmgr.model.importers import UnusableModelError, brief, require_function_name
 from specmgr.model.importers.pt2_graph import needs_trust, read_graph
 from specmgr.model.importers.torch_sharing import merge_aliases
+from specmgr.model.importers.torch_signature import TREES
 
 _GRAPH = re.compile(r"models/(.+)\.json")
 _FAKE_TENSOR = "torch._export.serde.serialize._reconstruct_fake_tensor"
@@ -59,7 +60,7 @@ class _Loader:
         return {"main" if names == ["model"] else name: self._program(name) for name in names}
 
     def _program(self, name: str) -> Any:
-        graph = read_graph(self._read(f"models/{name}.json"), self._trusted)
+        graph, trees = read_graph(self._read(f"models/{name}.json"), self._trusted)
         program = serialize.ExportedProgramDeserializer().deserialize(
             serialize._dict_to_dataclass(schema.ExportedProgram, graph),
             self._tensors(name, "weights"),
@@ -68,6 +69,7 @@ class _Loader:
         if data := self._read(f"data/sample_inputs/{name}.pt"):
             leaves = pytree.tree_leaves(self._saved(data, "its example inputs"))
             program.example_inputs = pytree.tree_unflatten(leaves, program.call_spec.in_spec)
+        program.graph_module.meta[TREES] = trees
         merge_aliases(program)
         return program
 

@@ -32,17 +32,20 @@ _SYMPY_NAMES = {"True", "False", "None"} | {
 }
 
 
-def read_graph(data: bytes, trusted: bool) -> dict[str, Any]:
+def read_graph(data: bytes, trusted: bool) -> tuple[dict[str, Any], list[Any]]:
+    """Return a graph that PyTorch can build, and the trees of its arguments and its results as they were saved."""
     graph: dict[str, Any] = json.loads(data, object_hook=_on_cpu)
     # The guards are Python source. They only check the sizes of a call, and IREE does not import them.
     graph["guards_code"] = []
-    for entry in graph["graph_module"]["module_call_graph"]:
+    entries = graph["graph_module"]["module_call_graph"]
+    trees = [json.loads(entries[0]["signature"][key])[1] for key in ("in_spec", "out_spec")]
+    for entry in entries:
         for key in ("in_spec", "out_spec") if entry["signature"] else ():
             protocol, tree = json.loads(entry["signature"][key])
             entry["signature"][key] = json.dumps([protocol, _plain_containers(tree)])
     if not trusted:
         _require_data(graph, ())
-    return graph
+    return graph, trees
 
 
 def needs_trust(cause: str) -> UnusableModelError:

@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree
 from specmgr.core.errors import InputError
 from specmgr.iree.compiler import Compiler
 from specmgr.iree.importers import (
+    add_signatures,
     element_name,
     import_fx,
     module_text,
@@ -25,6 +26,7 @@ from specmgr.model.importers import Conversion, ExampleInput, brief, unsupported
 from specmgr.model.importers.pt2 import load_programs
 from specmgr.model.importers.torch_attention import group_queries
 from specmgr.model.importers.torch_sharing import held_tensors, make_buffers, share
+from specmgr.model.importers.torch_signature import leave_out_constants, read_signature
 from specmgr.model.importers.torch_updates import UPDATES
 
 _EXPORTABLE = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -57,6 +59,7 @@ def convert(compiler: Compiler, path: Path, trusted: bool) -> Conversion:
         functional = {function: program.run_decompositions(table) for function, program in programs.items()}
         for program in functional.values():
             group_queries(program)
+            leave_out_constants(program)
         signatures = (program.graph_signature for program in functional.values())
         state = {name for signature in signatures for name in signature.buffers_to_mutate.values()}
         shared = share(held, state)
@@ -67,7 +70,9 @@ def convert(compiler: Compiler, path: Path, trusted: bool) -> Conversion:
             if not (more := {rejected.op} & by_name.keys() - decomposed):
                 raise unsupported(rejected.described, rejected.reason)
         decomposed |= more
-    if any(program.graph_signature.user_inputs_to_mutate for program in functional.values()):
+    updated = {name: own.graph_signature.user_inputs_to_mutate.values() for name, own in functional.items()}
+    add_signatures(module, {name: read_signature(own, updated[name]) for name, own in programs.items()})
+    if any(updated.values()):
         module = with_arguments_in_place(compiler, module)
     # A tensor on the meta device has no data, so its parameter is left to be synthetic.
     stored = {key: shared.tensors[name] for name, key in keys.items()}
@@ -81,20 +86,35 @@ def _exported(module: Any, inputs: Any, dynamic_shapes: Any) -> Any:
     arguments, keywords = ((), dict(inputs)) if isinstance(inputs, Mapping) else (listed, {})
     modes = [(part, part.training) for part in module.modules()]
     try:
-        with torch.no_grad(), module.register_forward_hook(lambda _, __, results: _flattened(results)):
+        with torch.no_grad(), module.register_forward_hook(lambda _, __, results: _exportable(results)):
             return torch.export.export(module.eval(), arguments, keywords, dynamic_shapes=dynamic_shapes)
     finally:
         for part, training in modes:
             part.training = training
 
 
-def _flattened(results: Any) -> tuple[Any, ...]:
-    """Flatten what a module returns. An object that PyTorch cannot export, such as a cache, gives its tensors."""
-    flat: list[Any] = []
-    for leaf in pytree.tree_leaves(results):
-        is_object = hasattr(leaf, "__dict__") and not isinstance(leaf, _EXPORTABLE)
-        flat += _tensors_in(leaf, set()) if is_object else [leaf]
-    return tuple(flat)
+def _exportable(results: Any) -> Any:
+    """Keep the structure of what a module returns, as far as PyTorch can save it.
+
+    An object that it cannot export, such as a cache, becomes a tuple of its tensors.
+    """
+
+    def leaf(value: Any) -> Any:
+        is_object = hasattr(value, "__dict__") and not isinstance(value, _EXPORTABLE)
+        return tuple(_tensors_in(value, set())) if is_object else value
+
+    def name_if_needed(value: Any) -> bool:
+        kind = type(value)
+        if pytree.is_namedtuple_instance(value) and kind not in pytree.SUPPORTED_SERIALIZED_TYPES:
+            pytree._register_namedtuple(kind, serialized_type_name=f"{kind.__module__}.{kind.__qualname__}")
+        return False
+
+    results = pytree.tree_map(leaf, results, is_leaf=name_if_needed)
+    try:
+        pytree.treespec_dumps(pytree.tree_structure(results))
+    except (NotImplementedError, TypeError):
+        return tuple(pytree.tree_leaves(results))
+    return results
 
 
 def _tensors_in(value: Any, seen: set[int]) -> Iterator[Any]:

@@ -1,0 +1,143 @@
+"""`load`: make a tuned model callable from Python. This needs IREE's runtime, but not its compiler."""
+
+import os
+import re
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from specmgr.core.calls import SCOPE
+from specmgr.core.errors import DeviceError, InputError, printable
+from specmgr.core.files import Source, StrPath
+from specmgr.core.records import Backend
+from specmgr.core.signature import SIGNATURE, Signature, leaves_of, rebuilt
+from specmgr.model.inputs import read_parameter_files
+from specmgr.results import BuiltModule, TuneResult
+
+if TYPE_CHECKING:  # IREE's runtime takes a second to import, and the other commands need it only in workers.
+    from specmgr.devices.runtime import Model
+    from specmgr.devices.tensors import Exchange
+
+_CODE_FORMATS: Mapping[bytes, Backend] = {b"cuda-nvptx-fb": "cuda", b"rocm-hsaco-fb": "hip"}
+
+
+class LoadedFunction:
+    """One function of a loaded model."""
+
+    def __init__(self, name: str, model: "Model", exchange: "Exchange", lock: threading.Lock) -> None:
+        self.__name__, self._run, self._exchange, self._lock = name, model.function(name), exchange, lock
+        stated = model.module.lookup_function(name).reflection.get(SIGNATURE)
+        self.signature = Signature.read(stated) if stated else None
+        """Only an imported model has one."""
+        self._signed = [leaf.element for leaf in leaves_of(self.signature.results)] if self.signature else []
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        signature = self.signature
+        try:
+            if keywords and not signature:
+                raise InputError("its arguments have no names, so give them in order")
+            values = signature.flatten(arguments, keywords) if signature else arguments
+            updated = signature.updated if signature else range(len(values))
+            with self._lock:
+                results = self._exchange.call(self._run, values, updated, self._signed)
+        except (InputError, DeviceError) as error:
+            # IREE itself checks the number of the arguments, their types and their static sizes.
+            is_input = isinstance(error, InputError) or isinstance(error.__cause__, ValueError)
+            kind = InputError if is_input else DeviceError
+            raise kind(f"cannot call @{self.__name__}: {_without_place(error)}") from None
+        if signature:
+            return rebuilt(signature.results, iter(results))
+        return results[0] if len(results) == 1 else tuple(results) or None
+
+
+class LoadedModel:
+    """A model on its device, with an attribute for each function. Calling it calls `main`, or its only function."""
+
+    def __init__(self, functions: Mapping[str, LoadedFunction]) -> None:
+        vars(self).update(functions)
+        self.__names = list(functions)
+        self.__main = functions[self.__names[0]] if len(functions) == 1 else functions.get("main")
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        if self.__main is None:
+            raise InputError(
+                f"the model has several functions, so call one by name: {', '.join(self.__names)}"
+            )
+        return self.__main(*arguments, **keywords)
+
+    def __getattr__(self, name: str) -> LoadedFunction:
+        names = ", ".join(vars(self).get("_LoadedModel__names", ()))
+        raise AttributeError(f"the model has no function '{name}'; it has {names}")
+
+    def __repr__(self) -> str:
+        return f"<LoadedModel: {', '.join(self.__names)}>"
+
+
+def load(
+    model: TuneResult | StrPath,
+    *,
+    parameters: StrPath | Sequence[StrPath] | None = None,
+    device: object = None,
+) -> LoadedModel:
+    """Load what `tune` returned, or a compiled module, to be called with PyTorch's tensors or NumPy's arrays.
+
+    `parameters` are files of weights, each as `FILE` or `SCOPE=FILE`. They go before those of a result.
+    `device` is the number of a GPU, or its name or `torch.device`, such as `cuda:1`.
+    """
+    from specmgr.devices.model_data import index_parameters
+    from specmgr.devices.runtime import Runtime
+    from specmgr.devices.tensors import Exchange
+
+    built = _built(model)
+    backend: Backend = next((name for mark, name in _CODE_FORMATS.items() if mark in built.vmfb), "cpu")
+    ordinal, files = _ordinal(device, backend), [*_given_files(parameters), *built.parameters]
+    runtime = Runtime(backend, ordinal, shares_results=True)
+    runtime.provide_weights(index_parameters(files))
+    try:
+        loaded = runtime.load(built.vmfb, can_reset=False)
+    except DeviceError as error:
+        if re.search(r"NOT_FOUND;.*io_parameters", str(error)):
+            raise InputError(
+                f"the model lacks its weights ({_without_place(error)}); give their files as `parameters`"
+            ) from None
+        raise
+    names, lock = filter(_is_public, loaded.module.function_names), threading.Lock()
+    return LoadedModel(
+        {name: LoadedFunction(name, loaded, Exchange(runtime, backend, ordinal), lock) for name in names}
+    )
+
+
+def _built(model: TuneResult | StrPath) -> BuiltModule:
+    if isinstance(model, TuneResult):
+        built: BuiltModule | None = vars(model)["built"]
+        if built is None:
+            raise InputError("this result has no module, since its run failed or did not run the model")
+        return built
+    source = Source.open(model)
+    # A module is a FlatBuffer with this identifier, which may be wrapped in a zip archive.
+    if b"IREE" not in source.read(4096):
+        raise InputError(f"{printable(source.name)} is not a compiled module; `tune --vmfb FILE` writes one")
+    return BuiltModule(source.read(), ())
+
+
+def _given_files(parameters: StrPath | Sequence[StrPath] | None) -> Iterator[tuple[str, str]]:
+    """A file with no scope also serves the scope that imported models have."""
+    listed = [parameters] if isinstance(parameters, str | os.PathLike) else parameters or ()
+    for scope, path in read_parameter_files([os.fspath(one) for one in listed]):
+        yield from [(scope, path)] if scope else [("", path), (SCOPE, path)]
+
+
+def _ordinal(device: object, backend: Backend) -> int:
+    found = re.fullmatch(r"(cpu|cuda|hip)?:?(\d*)", "" if device is None else str(device))
+    if not found or (found[1] and (found[1] == "cpu") != (backend == "cpu")):
+        raise InputError(f"the model was compiled for {backend}, so it cannot run on the device '{device}'")
+    return int(found[2] or 0)
+
+
+def _is_public(name: str) -> bool:
+    return not name.startswith("__") and not name.endswith("$async")
+
+
+def _without_place(error: Exception) -> str:
+    """Leave out where in IREE's source an error arose, and the calls that led there."""
+    return re.sub(r"^.*?\.cc?:\d+: [A-Z_]+; |; while invoking.*", "", str(error))

@@ -1,0 +1,160 @@
+"""Hand NumPy's arrays and PyTorch's tensors to IREE's runtime and back, with no copy where their memory allows."""
+
+import functools
+import math
+import sys
+from collections.abc import Callable, Container, Sequence
+from typing import Any
+
+import iree.runtime as rt
+import numpy as np
+
+from specmgr.core import elements
+from specmgr.core.errors import InputError
+from specmgr.core.records import Backend
+from specmgr.devices.runtime import Runtime, element_of, hal_type
+
+# IREE's kernels may assume that each of their buffers starts at a multiple of this.
+_ALIGNMENT = 64
+_DLPACK_DEVICES = {"cpu": 1, "cuda": 2, "hip": 10}
+_FLOATS = ("f16", "f32", "f64", "bf16", "f8E4M3FN", "f8E4M3FNUZ", "f8E5M2", "f8E5M2FNUZ", "f8E8M0FNU")
+_INTEGERS = tuple(f"{sign}{bits}" for sign in ("i", "ui") for bits in (8, 16, 32, 64))
+
+_WriteBack = Callable[[], object]
+"""Copies what a call has left in the copy of an argument to the argument itself."""
+
+
+class Exchange:
+    """Calls functions on one device with a user's values, and returns their results as values of the same kind."""
+
+    def __init__(self, runtime: Runtime, backend: Backend, ordinal: int) -> None:
+        self._runtime, self._device, self._ordinal = runtime, runtime.device, ordinal
+        self._is_gpu, self._dlpack_device = backend != "cpu", _DLPACK_DEVICES[backend]
+        self._weights: dict[int, tuple[Any, int, Any, Any]] = {}
+        """By position, the last `torch.nn.Parameter` that was an argument, with its address, its shape and its view."""
+
+    def call(
+        self, run: Callable[[Any], Any], values: Sequence[Any], updated: Container[int], signed: Sequence[str]
+    ) -> list[Any]:
+        """`updated` has the positions of the arguments that may change, and `signed` the results' types, if known."""
+        torch, arguments, write_backs = sys.modules.get("torch"), rt.VmVariantList(len(values)), []
+        home = None
+        for position, value in enumerate(values):
+            if torch and isinstance(value, torch.Tensor):
+                home = value if home is None or value.is_cuda else home
+                view, write_back = self._from_tensor(torch, value, position)
+            elif isinstance(value, np.ndarray | np.generic):
+                view, write_back = self._from_array(np.asarray(value))
+            elif isinstance(value, int | float):
+                (arguments.push_int if isinstance(value, int) else arguments.push_float)(value)
+                continue
+            else:
+                raise InputError(
+                    f"it takes tensors, arrays and numbers, but was given a {type(value).__name__}"
+                )
+            arguments.push_ref(view)
+            if write_back and position in updated:
+                write_backs.append(write_back)
+        # IREE has a stream of its own, and it may reuse the memory of results that PyTorch has let go of.
+        if self._is_gpu and torch and torch.cuda.is_initialized():
+            torch.cuda.current_stream(self._ordinal).synchronize()
+        results = run(arguments)
+        for write_back in write_backs:
+            write_back()
+        return [
+            self._result(results.get_variant(index), signed[index] if index < len(signed) else "", home)
+            for index in range(len(results))
+        ]
+
+    def _result(self, result: Any, element: str, home: Any) -> Any:
+        """`home` is one of the tensors that were given, whose device the results get."""
+        if not isinstance(result, rt.VmRef):
+            return bool(result) if element == "i1" else result
+        view = result.deref(rt.HalBufferView)
+        if home is None:
+            return self._to_array(view, element or element_of(view))
+        tensor = self._to_tensor(view, element or element_of(view))
+        return tensor if self._is_here(home) else tensor.to(home.device)
+
+    def _is_here(self, tensor: Any) -> bool:
+        return bool(
+            tensor.is_cuda and tensor.get_device() == self._ordinal if self._is_gpu else tensor.is_cpu
+        )
+
+    def _from_tensor(self, torch: Any, tensor: Any, position: int) -> tuple[Any, _WriteBack | None]:
+        """Return a buffer view of a PyTorch tensor, or else of a copy of it."""
+        address, known = tensor.data_ptr(), self._weights.get(position)
+        if (
+            known
+            and known[0] is tensor
+            and known[1] == address
+            and known[2] == tensor.shape
+            and tensor.is_contiguous()
+        ):
+            return known[3], None
+        is_plain = tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+        if is_plain and self._is_here(tensor) and not address % _ALIGNMENT:
+            view = self._view(tensor)
+            if type(tensor) is torch.nn.Parameter:
+                self._weights[position] = tensor, address, tensor.shape, view
+            return view, None
+        copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=self._torch_device).copy_(tensor.detach())
+        can_write = 0 not in tensor.stride()
+        return self._view(copy), functools.partial(tensor.detach().copy_, copy) if can_write else None
+
+    def _from_array(self, array: Any) -> tuple[Any, _WriteBack | None]:
+        """Return a buffer view of a copy of a NumPy array."""
+        if (element := _elements_by_name().get(array.dtype.name)) is None:
+            raise InputError(f"its elements are {array.dtype}, which IREE does not take")
+        raw = np.ravel(array.astype(array.dtype.newbyteorder("="), copy=False)).view(np.uint8)
+        view = rt.HalBufferView(self._runtime.upload(raw), list(array.shape), hal_type(element))
+
+        def write_back() -> None:
+            array[...] = self._to_array(view, element)
+
+        return view, write_back if array.flags.writeable else None
+
+    def _to_array(self, view: Any, element: str) -> Any:
+        return self._runtime.download(view).view(_numpy_type(element)).reshape(view.shape)
+
+    def _to_tensor(self, view: Any, element: str) -> Any:
+        """Return a tensor on this device that shares a result's memory."""
+        torch = sys.modules["torch"]
+        kind, shape = _torch_type(element), view.shape
+        if not math.prod(shape):
+            return torch.empty(shape, dtype=kind, device=self._torch_device)
+        if element.startswith("f8"):  # IREE has no DLPack type for these.
+            view = rt.HalBufferView(view.get_buffer(), shape, rt.HalElementType.INT_8)
+        capsule = self._device.create_dlpack_capsule(view, self._dlpack_device, self._ordinal)
+        tensor = torch._C._from_dlpack(capsule)
+        return tensor if tensor.dtype is kind else tensor.view(kind)
+
+    @functools.cached_property
+    def _torch_device(self) -> Any:
+        return sys.modules["torch"].device(f"cuda:{self._ordinal}" if self._is_gpu else "cpu")
+
+    def _view(self, tensor: Any) -> Any:
+        torch = sys.modules["torch"]
+        if tensor.numel() and not (tensor.element_size() == 1 and tensor.is_floating_point()):
+            return self._device.from_dlpack_capsule(torch._C._to_dlpack(tensor))
+        # IREE takes no empty tensor and no 8-bit float through DLPack.
+        element = _elements_by_name()[str(tensor.dtype).removeprefix("torch.")]
+        raw = tensor.detach().view(torch.int8) if tensor.numel() else tensor.new_empty(1, dtype=torch.int8)
+        return rt.HalBufferView(self._view(raw).get_buffer(), list(tensor.shape), hal_type(element))
+
+
+def _numpy_type(element: str) -> np.dtype[Any]:
+    return np.dtype(bool) if element == "i1" else elements.dtype(element)
+
+
+@functools.cache
+def _torch_type(element: str) -> Any:
+    return getattr(sys.modules["torch"], _numpy_type(element).name)
+
+
+@functools.cache
+def _elements_by_name() -> dict[str, str]:
+    """NumPy and PyTorch give their types the same names."""
+    return {
+        _numpy_type(one).name: one for one in ("i1", *_INTEGERS, *_FLOATS, "complex<f32>", "complex<f64>")
+    }
