@@ -284,9 +284,9 @@ def test_boo_s_matmuls_of_pytorch(command, inputs, expected):
     assert_computes(command, "bf16", inputs, [expected])
 
 
-@pytest.mark.parametrize("kind", ["causal", slow("grouped"), slow("added mask"), slow("boolean mask")])
+@pytest.mark.parametrize("kind", ["causal", slow("added mask"), slow("boolean mask")])
 def test_boo_s_attention(kind):
-    heads, scale = (2, 0.5) if kind == "grouped" else (4, None)
+    heads, scale = (2, 0.5) if kind == "added mask" else (4, None)
     query, key, value = values(2, 4, 8, 16), values(2, heads, 8, 16), values(2, heads, 8, 32)
     seen = np.tri(8, dtype=bool)
     mask = {"added mask": values(2, 1, 1, 8), "boolean mask": seen.T.copy()}.get(kind)
@@ -298,7 +298,7 @@ def test_boo_s_attention(kind):
     keys, weighed = (np.repeat(one, 4 // heads, axis=1) for one in (key, value))
     weights = np.exp(query @ keys.swapaxes(2, 3) * (scale or 16**-0.5) + added.get(kind, 0))
     expected = weights / weights.sum(3, keepdims=True) @ weighed
-    arguments = (stored(query, 0, 2, 1, 3), key, value, mask, 0.0, kind == "causal", scale, kind == "grouped")
+    arguments = (stored(query, 0, 2, 1, 3), key, value, mask, 0.0, kind == "causal", scale, heads < 4)
     command = aten("scaled_dot_product_attention", *arguments, element="float")
     inputs = [query.swapaxes(1, 2), key, value, *([] if mask is None else [mask])]
     types = ["i1" if one.dtype == bool else "f32" for one in inputs]
