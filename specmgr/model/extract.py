@@ -75,6 +75,8 @@ class Lowering:
     state_copies: tuple[StateCopy, ...] = ()
     traces: Mapping[str, Trace] = field(default_factory=dict, repr=False)
     """What its real runs have shown, which other lowerings of the same selection can reuse."""
+    has_state: bool = False
+    """Whether its calls may change its globals, so that its builds have functions that reset those."""
 
 
 def lower_model(
@@ -130,7 +132,7 @@ def lower_model(
     if is_late_dump:  # A kernel's rule would be for a function that its model never has when specs run.
         reason = "it was dumped after specs run; give the model, or a dump of its sources"
         dispatches = tuple(replace(dispatch, graph=reason) for dispatch in dispatches)
-    state.add_snapshot_functions(compiler, module)
+    has_state = state.add_snapshot_functions(compiler, module)
     write_atomically(path, serialized(module))
     return Lowering(
         flags=flags,
@@ -148,6 +150,7 @@ def lower_model(
         named_calls=runs.requests[0] if selection.calls else (),
         state_copies=tuple(runs.state_copies),
         traces=traces,
+        has_state=has_state,
     )
 
 

@@ -64,10 +64,11 @@ def add_readers(compiler: Compiler, module: Any, names: Collection[str]) -> None
     _append(compiler, module, readers)
 
 
-def add_snapshot_functions(compiler: Compiler, module: Any) -> None:
+def add_snapshot_functions(compiler: Compiler, module: Any) -> bool:
     """Add `WAIT`, `GET`, `SET` and `BUFFERS` to a module that has state, at the phase `executable-sources`.
 
     By then IREE has packed the tensors into buffers. One that is updated in place may be in an immutable global.
+    Return whether it has state.
     """
     own = {f"%g{number}": op for number, op in enumerate(_globals(module))}
     types = {value: str(_type(op)) for value, op in own.items()}
@@ -79,7 +80,7 @@ def add_snapshot_functions(compiler: Compiler, module: Any) -> None:
         value: kind for value, kind in types.items() if kind.startswith(_RESOURCE) and kind != _CONSTANT
     }
     if not (mutable or buffers):
-        return
+        return False
 
     def loads(values: Collection[str]) -> list[str]:
         return [_load(value, symbol_name(own[value]), types[value]) for value in values]
@@ -96,6 +97,7 @@ def add_snapshot_functions(compiler: Compiler, module: Any) -> None:
         _function(BUFFERS, loads(buffers), buffers),
     ]
     _append(compiler, module, functions)
+    return True
 
 
 def _globals(module: Any) -> list[Any]:
