@@ -95,6 +95,8 @@ class ModelWorker:
             outputs = self._runtime.outputs(self._models[-1], request)
             if difference := self._against_reference(request, outputs):
                 return difference
+            if difference := _other_result_count(outputs, expected):
+                return f"in number: {difference}"
             for slot in _in_both(outputs, expected):
                 if difference := outputs[slot].mismatch(expected[slot], tolerance):
                     return f"in {slot}, {difference}"
@@ -105,12 +107,8 @@ class ModelWorker:
         if reference is None or (expected := reference.by_request.get(request)) is None:
             return None
         whose = f"from those of {REFERENCE_WORDS[reference.reference]}"
-        if odd := next((slot for slot in outputs.keys() ^ expected.keys() if slot.kind == "result"), None):
-            found, wanted = (
-                sum(slot.kind == "result" and slot.call == odd.call for slot in own)
-                for own in (outputs, expected)
-            )
-            return f"{whose}: @{odd.name} has {found} results, not {wanted}"
+        if difference := _other_result_count(outputs, expected):
+            return f"{whose}: {difference}"
         for slot in _in_both(outputs, expected):
             if difference := expected[slot].mismatch(outputs[slot].sample(), self._job.roundoff):
                 return f"{whose} in {slot}: {difference}"
@@ -181,6 +179,17 @@ class ModelWorker:
         by_size = [_weighted(tables[start : start + len(repeats)], repeats) for start in starts]
         by_call = [_weighted(tables[call :: len(repeats)], self._weights) for call in range(len(repeats))]
         return ModelRace((), _weighted(by_size, self._weights), by_size=by_size, by_call=by_call)
+
+
+def _other_result_count(outputs: Mapping[Slot, object], expected: Mapping[Slot, object]) -> str | None:
+    """Name a call that has more or fewer results than expected, if there is one."""
+    odd = next((slot for slot in outputs.keys() ^ expected.keys() if slot.kind == "result"), None)
+    if odd is None:
+        return None
+    found, wanted = (
+        sum(slot.kind == "result" and slot.call == odd.call for slot in own) for own in (outputs, expected)
+    )
+    return f"@{odd.name} has {found} results, not {wanted}"
 
 
 def _in_both(outputs: Mapping[Slot, object], others: Mapping[Slot, object]) -> list[Slot]:
