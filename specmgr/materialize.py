@@ -9,7 +9,7 @@ from specmgr.core.errors import CompileError, Diagnostic, InputError, SpecmgrErr
 from specmgr.core.files import Source, StrPath
 from specmgr.core.worker import compiling
 from specmgr.devices import resolve_target
-from specmgr.iree.compiler import Compiler
+from specmgr.iree.compiler import GENERATED, Compiler
 from specmgr.iree.release import REMARK_FLAG
 from specmgr.iree.target import Chip, start_compiler
 from specmgr.model.importers import ImportedModel
@@ -46,7 +46,7 @@ class MaterializeResult:
 
 def materialize(
     model: StrPath | Source,
-    specs: Sequence[StrPath],
+    specs: Sequence[StrPath] = (),
     *,
     target: str = "auto",
     emit: Emit = "configured",
@@ -54,7 +54,7 @@ def materialize(
     compiler_flags: Sequence[str] = (),
     trust: bool = False,
 ) -> MaterializeResult:
-    """Link the specs and apply them to the model. A flags file may stand in place of a spec.
+    """Link the specs and apply them to the model. A flags file may stand in place of a spec, and there may be none.
 
     A default that is known to give wrong results gets a repair, and any other such config is an error.
     `emit` picks the output: the IR once its dispatches are configured, the model as it was with the spec
@@ -63,7 +63,8 @@ def materialize(
     require_working_release()
     if emit not in get_args(Emit):
         raise InputError(f"cannot emit '{emit}'; choose from {', '.join(get_args(Emit))}")
-    model_source, (sources, flags) = open_model(model, trust=trust), unpack_flags_files(specs, compiler_flags)
+    model_source = open_model(model, trust=trust)
+    sources, flags = unpack_flags_files(specs, compiler_flags, may_be_empty=True)
     if iree_remarks and REMARK_FLAG not in flags:
         flags += (REMARK_FLAG,)
     chosen = resolve_target(target, flags)
@@ -95,18 +96,21 @@ def _materialize(
         specs, repairs = known.with_repairs(specs)
         findings += (_added_repair(model, repair) for repair in repairs)
         choices = tuple(choice for choice, _ in configure_with(compiler, module, specs))
-        diagnostics = tuple(sorted(compiler.diagnostics, key=lambda d: (d.file, d.line, d.column)))
+        # With no rule, MLIR warns that the entry point of the linked spec does not consume its argument.
+        said = (one for one in compiler.diagnostics if specs or one.file != GENERATED)
+        diagnostics = tuple(sorted(said, key=lambda d: (d.file, d.line, d.column)))
         require_none(model, known.among(module, choices))
         if emit == "vmfb":
             compiler.run(module, start="executable-configurations")
     except CompileError as error:
         cause = error if error.first.file or error.first.layer else error.first.message
-        advice = "`specmgr check --model` says whether a rule is at fault, and which"
-        raise SpecmgrError(f"{cause}\n{model.name} does not compile; {advice}") from error
+        advice = "; `specmgr check --model` says whether a rule is at fault, and which" if given else ""
+        raise SpecmgrError(f"{cause}\n{model.name} does not compile{advice}") from error
     if emit == "embedded":
         module = parse_model(compiler, model)
-        linked = Linker([*specs, *embedded_specs(compiler, module)])
-        compiler.embed_spec(module, compiler.parse(linked.text()))
+        if specs:
+            linked = Linker([*specs, *embedded_specs(compiler, module)])
+            compiler.embed_spec(module, compiler.parse(linked.text()))
     output = compiler.vmfb(module) if emit == "vmfb" else module.get_asm(binary=True)
     return MaterializeResult(output, target, choices, tuple(findings), diagnostics)
 

@@ -17,8 +17,8 @@ def materialize(
     ctx: typer.Context,
     model: ModelArgument,
     specs: Annotated[
-        list[Path], Option("--spec", metavar="SPEC", help="A spec. Repeat it; the first match wins.")
-    ],
+        list[Path] | None, Option("--spec", metavar="SPEC", help="A spec. Repeat it; the first match wins.")
+    ] = None,
     target: TargetOption = "auto",
     emit: Annotated[
         Literal["configured", "embedded", "vmfb"],
@@ -31,7 +31,7 @@ def materialize(
     trust: TrustOption = False,
     verbose: VerboseOption = False,
 ) -> None:
-    """Apply specs to a model, and say who chose each dispatch's config."""
+    """Apply any specs to a model, and say who chose each dispatch's config."""
     check_release()
     from specmgr.core.calls import SCOPE
     from specmgr.materialize import materialize
@@ -39,6 +39,7 @@ def materialize(
     from specmgr.model.importers.keep import keep_import
     from specmgr.model.open import open_model
 
+    specs = specs or []
     if output:
         check_output(output, [model, *specs])
     elif emit == "vmfb" and sys.stdout.isatty():

@@ -35,6 +35,9 @@ CompilePhase = Literal[
     "end",
 ]
 
+GENERATED = "<generated>"
+"""The file that diagnostics name for text which specmgr has printed itself."""
+
 _SEVERITIES = {getattr(ir.DiagnosticSeverity, name.upper()): name for name in get_args(Severity)}
 
 # IREE loads the dialects of every active back end, and each of the 40 or so canonicalizers that a dispatch
@@ -68,7 +71,7 @@ class Compiler:
     def parse(self, source: Source | str | bytes) -> Any:
         """Parse and verify a file's text or bytecode, or IR that specmgr made, and return the module op."""
         if not isinstance(source, Source):
-            source = Source("<generated>", source.encode() if isinstance(source, str) else source)
+            source = Source(GENERATED, source.encode() if isinstance(source, str) else source)
         with self._invocation() as invocation:
             buffer = IreeSource.wrap_buffer(
                 self.session, _aligned(content := source.read()), buffer_name=source.name

@@ -112,3 +112,9 @@ def test_a_spec_for_another_back_end_is_refused_as_that(header, tmp_path):
     )
     with pytest.raises(InputError, match=r"s\.mlir: this spec is for cpu, but the target is mi300x"):
         materialize(models.write(tmp_path, models.matmul()), [path], target="mi300x")
+
+
+def test_with_no_spec_it_shows_the_compiler_s_own_configs(cli):
+    done = cli("materialize", MODEL, "--target", "gfx942")
+    assert "lowering_config" in done.stdout and "chosen by the compiler's heuristics" in done.stderr
+    assert "warning" not in done.stderr

@@ -16,6 +16,9 @@ RELEASES = sorted((ROOT / "tests/released").glob("*.json"))
 def breaks(released, current, path=""):
     """Yield each part of a released interface that the current one lacks or has changed."""
     if path.endswith(".parameters"):
+        required = {parameter["name"] for parameter in released if parameter["default"] == "required"}
+        # A parameter may come to be optional.
+        current = [one | {"default": "required"} if one["name"] in required else one for one in current]
         positional = [parameter for parameter in released if parameter["kind"] != "KEYWORD_ONLY"]
         added = [parameter for parameter in current if parameter not in released]
         kept = current[: len(positional)] == positional and all(
