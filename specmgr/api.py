@@ -1,7 +1,8 @@
 """specmgr's public interface: one function for each command. Each returns its result and prints nothing."""
 
 from specmgr.bench import Timing
-from specmgr.commands.bench import BenchResult, Measurement, bench
+from specmgr.commands.bench import bench
+from specmgr.commands.bench_results import BenchResult, Measurement, ProfileTotal
 from specmgr.commands.check import check
 from specmgr.commands.db import (
     MergedStore,
@@ -77,6 +78,7 @@ __all__ = [
     "OptionResult",
     "Options",
     "PipelineResult",
+    "ProfileTotal",
     "Progress",
     "Project",
     "ProjectModel",

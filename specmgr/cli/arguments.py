@@ -162,7 +162,9 @@ def _from_project(ctx: typer.Context, project: "Project", given: dict[str, Any])
     elif typed & {"function", "inputs"}:
         stated["calls"] = ()
     stated["budget"] = options.budget_s and f"{options.budget_s:f}"
-    if ctx.info_name == "bench" and "specs" not in typed:
+    if ctx.info_name == "bench" and "specs" not in typed and "vmfbs" in typed:
+        stated["specs"] = ()
+    elif ctx.info_name == "bench" and "specs" not in typed:
         stated["specs"] = project.contestants(model.name, options.target)
         if not stated["specs"]:
             warn(f"there is no {options.output} yet, so only the untuned model is timed")

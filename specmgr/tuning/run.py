@@ -12,7 +12,6 @@ from typing import Any
 from specmgr.core.deadline import Deadline
 from specmgr.core.errors import InputError
 from specmgr.core.files import Source
-from specmgr.core.graph import Graph
 from specmgr.core.records import DEFAULT, Config, Dispatch
 from specmgr.generators.iree import build_space, replacement_for
 from specmgr.iree.quirks.miscompiles import is_miscompiled
@@ -313,8 +312,7 @@ def _search(run: Run, tuning: Tuning, confirmer: Confirmer, budget: Budget) -> N
     representatives = [task.representative for task in tuning.plan.tasks]
     run.cache.record_dispatches(run.log, tuning.lowering.dispatches)
     probes = scheduler.untuned.probe(tuning.compiler) if context.device else None
-    graphs = (dispatch.graph for dispatch in representatives)
-    scheduler.untuned.uses_wgmma = any(isinstance(own, Graph) and own.target.has_wgmma for own in graphs)
+    scheduler.untuned.set_peaks_for(representatives)
     if scheduler.checks:
         scheduler.checks.old_rules = tuning.old.rules
         skipped = [d for d in tuning.lowering.dispatches if d.id in tuning.plan.skipped and d.calls]

@@ -5,9 +5,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
 
 from specmgr.core.errors import SpecmgrError
+from specmgr.core.graph import Graph
 from specmgr.core.records import Dispatch, Trial
 from specmgr.core.worker import in_background
 from specmgr.generators.rules import Candidate
+from specmgr.measure.evaluator import Evaluator
 from specmgr.measure.protocols import ModelCompiler
 from specmgr.search.cost_model.roofline import Peaks, read_peaks
 
@@ -17,7 +19,7 @@ class UntunedTimes:
 
     def __init__(self) -> None:
         self.times_us: dict[str, float] = {}
-        self.uses_wgmma = False
+        self._uses_wgmma = False
         self._probed: Peaks | None = None
         self._problem: str | None = None
         self._coming: Future[Mapping[str, Dispatch]] | None = None
@@ -31,7 +33,7 @@ class UntunedTimes:
 
     @property
     def peaks(self) -> Peaks | None:
-        return self._probed.with_wgmma() if self._probed and self.uses_wgmma else self._probed
+        return self._probed.with_wgmma() if self._probed and self._uses_wgmma else self._probed
 
     @property
     def is_done(self) -> bool:
@@ -66,6 +68,11 @@ class UntunedTimes:
         if not (self._coming or self._probes or self._problem):
             self._coming = in_background(compiler.probes)
         return self._coming
+
+    def set_peaks_for(self, dispatches: Iterable[Dispatch]) -> None:
+        """Have the peaks count the instructions that these dispatches' target adds to the probes'."""
+        graphs = (dispatch.graph for dispatch in dispatches)
+        self._uses_wgmma = any(isinstance(own, Graph) and own.target.has_wgmma for own in graphs)
 
     def skip(self, dispatches: Sequence[Dispatch], stored_us: Mapping[str, float]) -> None:
         """Time the model's skipped dispatches in turns with the search. `stored_us` stands in until then."""
@@ -124,3 +131,17 @@ class UntunedTimes:
     def _send(self, dispatches: Sequence[Dispatch]) -> list[Candidate]:
         self._pending.update(dispatch.id for dispatch in dispatches)
         return [Candidate(dispatch) for dispatch in dispatches]
+
+
+def measure_peaks(evaluator: Evaluator, compiler: ModelCompiler, warnings: list[str]) -> Peaks | None:
+    """Time the probes on an evaluator that has no other trials under way."""
+    untuned = UntunedTimes()
+    untuned.set_peaks_for(compiler.lowering.dispatches)
+    untuned.probe(compiler)
+    for candidate in untuned.probes_again():
+        evaluator.submit(candidate)
+    while not untuned.is_done:
+        for trial in evaluator.completed(timeout_s=1):
+            untuned.tell(trial)
+    warnings += untuned.warnings
+    return untuned.peaks

@@ -17,15 +17,20 @@ def specs(tmp_path):
 
 
 def test_each_dispatch_has_its_share_its_rate_and_a_verdict_for_each_spec(hip, tmp_path, specs):
-    model = write(tmp_path, KERNEL + elementwise(name="scale"))
-    results = bench(model, specs, QUICK, dispatches=True).results
-    matmuls, streams = results[:4], results[4:]
+    model = write(tmp_path, elementwise(name="scale") + KERNEL)
+    result = bench(model, specs, QUICK, dispatches=True)
+    matmuls, streams = result.results[:4], result.results[4:]
     assert [found.verdict for found in matmuls] == [None, "faster", "same", "slower"]
     assert matmuls[1].interval == pytest.approx((84 / 36, 84 / 36))
     assert matmuls[0].tflops == pytest.approx(2 * 512 * 512 * 256 / 84e6)
     assert streams[0].gb_per_s == pytest.approx(2 * 4 * 256 * 256 / streams[0].median_us / 1000)
     assert matmuls[0].share == pytest.approx(84 / (84 + streams[0].median_us))
     assert [found.verdict for found in streams[1:]] == ["same"] * 3
+    assert 0 < matmuls[0].floor_us <= 84 and re.search(r"model\.mlir:\d+$", matmuls[0].source)
+    untuned, *others = result.totals
+    assert [total.spec for total in others] == list(map(str, specs))
+    assert untuned.kernel_us == pytest.approx(84 + streams[0].median_us)
+    assert untuned.outside_kernels == pytest.approx(max(1 - untuned.kernel_us / untuned.model_us, 0))
 
 
 def test_a_spec_with_other_outputs_is_not_timed_and_fails_the_run(hip, cli, tmp_path, specs):
