@@ -262,11 +262,11 @@ class _Runs:
                 raise InputError(
                     f"@{call.function} assumes a range or a divisor of its sizes that {option} does not meet"
                 )
-            pairs = zip(size.request, runs, strict=True)
+            followed = self._workload.tuned(size.request)
+            pairs = zip(followed.request, runs, strict=True)
             self.requests.append(
                 tuple(replace(call, repeats=call.repeats * run.repeats) for call, run in pairs)
             )
-            followed = self._workload.tuned(size.request)
             self._tuned.append(Sites(size.at, followed.sites, size.weight))
             smaller += (Sites("", sites) for sites in followed.smaller)
         runs = list(followed.runs)

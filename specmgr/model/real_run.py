@@ -134,7 +134,7 @@ class RealRuns:
     ) -> None:
         """`earlier` has the `traces` of another lowering of the same requests. Few flags change what is run."""
         self.files = files
-        self._compiler, self._flow, self._parameters, self._earlier = compiler, flow, parameters, earlier
+        self._compiler, self.flow, self._parameters, self._earlier = compiler, flow, parameters, earlier
         self._programs: dict[frozenset[int], _Program] = {}
         self._started: dict[str, Future[Trace]] = {}
         self._compiled: dict[str, bytes] = {}
@@ -147,7 +147,7 @@ class RealRuns:
         self._worker = Worker(Compiler, flags, memory_limit_bytes=room)
 
     def of(self, request: Request, with_indices: bool) -> RealRun:
-        return RealRun(self, self._flow, request, with_indices)
+        return RealRun(self, self.flow, request, with_indices)
 
     @property
     def traces(self) -> dict[str, Trace]:
@@ -155,6 +155,8 @@ class RealRuns:
 
     def start(self, request: Request, launches: frozenset[int]) -> Future[Trace]:
         """Start a run that reports what the host reads, and the indices of the launches that have these tags."""
+        if self._earlier and all(problems := [trace.problem for trace in self._earlier.values()]):
+            return self._queue.submit(Trace, {}, problems[0])  # This one would fail too, perhaps as slowly.
         try:
             program = self._program(launches)
         except CompileError as error:
@@ -172,7 +174,7 @@ class RealRuns:
     def _program(self, launches: frozenset[int]) -> _Program:
         if known := next((own for tags, own in self._programs.items() if tags >= launches), None):
             return known
-        module, sources = tracing.traced_part(self._compiler, self._flow, launches)
+        module, sources = tracing.traced_part(self._compiler, self.flow, launches)
         has_weights = bool(host_code.parameters(module))
         self._programs[launches] = _Program(serialized(module), tracing.digest(module), sources, has_weights)
         return self._programs[launches]

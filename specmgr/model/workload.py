@@ -10,6 +10,7 @@ from specmgr.core.calls import Call, Request
 from specmgr.core.errors import printable
 from specmgr.iree.ir.host_code import CallSite, HostInterpreter, HostState
 from specmgr.model.real_run import RealRun, RealRuns
+from specmgr.model.spread_inputs import with_spread_inputs
 from specmgr.results import short_name
 
 # Each keeps the order of any two values, and leaves 0 and 1 as they are, which may be conditions.
@@ -25,6 +26,8 @@ _MOST_NAMES = 5
 class Followed:
     """What a request does."""
 
+    request: Request
+    """The request, with spread values in the made-up inputs that are only indexed by."""
     runs: Sequence[HostInterpreter]
     """One for each call."""
     sites: Sequence[CallSite]
@@ -76,7 +79,10 @@ class Workload:
         sized = {site.export for site in guesses if None in site.workload}
         largest = {site.export: site.workload for site in sorted(sites, key=_size) if site.export in sized}
         smaller = [self._smaller(request, answers, change, largest) for change in _SMALLER if largest]
-        return Followed(runs, [*sites, *untaken], smaller)
+        if self._real_runs:
+            flow, pairs = self._real_runs.flow, zip(request, runs, strict=True)
+            request = tuple(with_spread_inputs(self._module, flow, call, run.sites) for call, run in pairs)
+        return Followed(request, runs, [*sites, *untaken], smaller)
 
     def warnings(self) -> list[str]:
         """Wait for the real runs of the tuned requests, and say what they have left unknown."""

@@ -144,3 +144,22 @@ def test_given_ids_hold_for_a_static_kernel_of_a_dynamic_model():
         "%y = arith.negf %x : tensor<?xf32>\n  return %rows, %y : tensor<64x16xf32>, tensor<?xf32>",
     )
     assert indices(lowered(text, inputs=(*GIVEN_IDS, "100xf32"))).values == IDS.tobytes()
+
+
+def test_the_whole_model_gets_spread_ids_only_where_nothing_else_reads_them():
+    [[call]] = models.read(lookup()).requests
+    assert len(set(call.inputs[0].data)) == 64
+    assert 900 < call.inputs[0].data.max() < 1000
+    assert not call.inputs[0].given
+    also_returned = lookup().replace(
+        "-> tensor<64x16xf32> {\n", "-> (tensor<64x16xf32>, tensor<64xi32>) {\n", 1
+    )
+    also_returned = also_returned.replace(
+        "%rows : tensor<64x16xf32>", "%rows, %ids : tensor<64x16xf32>, tensor<64xi32>"
+    )
+    assert [lowered(text).requests[0][0].inputs[0].data for text in (also_returned, DOUBLED)] == [None, None]
+
+
+def test_a_run_that_has_failed_is_not_made_for_another_lowering():
+    lowering = lowered(COUNTED_LOOP, {"": Trace(problem="no answer after 30 s")}, inputs=("i32=200",))
+    assert "no answer after 30 s" in lowering.warnings[0]

@@ -141,6 +141,46 @@ class DataFlow:
                 return None
         return None if value in self._passed else found
 
+    def only_indexed_by(self, function: str, positions: Iterable[int]) -> dict[int, dict[int, int]]:
+        """Find those of a function's arguments that are only used as indices, by launches that use no other indices.
+
+        Return their positions, by the tag of each such launch and then by the tag of the load.
+        """
+        arguments = self._symbols[function].regions[0].blocks[0].arguments
+        uses = {place: found for place in positions if (found := self._index_uses(arguments[place]))}
+        while True:
+            by_launch = defaultdict[int, dict[int, int]](dict)
+            for place, own in uses.items():
+                for launch, load in own:
+                    by_launch[launch][load] = place
+            mixed = [
+                one.tag
+                for one in self.indexed_launches
+                if 0 < len(by_launch.get(one.tag, ())) < len(one.operands)
+            ]
+            if not mixed:
+                return dict(by_launch)
+            uses = {
+                place: own for place, own in uses.items() if all(launch not in mixed for launch, _ in own)
+            }
+
+    def _index_uses(self, argument: Any) -> list[tuple[int, int]]:
+        """Return the tags of each launch and load that index by an argument, or none if it has any other use."""
+        launches = {launch.op: launch for launch in self.indexed_launches}
+        found, due = [], [argument]
+        for value in due:
+            for use in value.uses:
+                user = use.owner.operation
+                if user.name in _VIEWS and user.name != "flow.tensor.bitcast":
+                    due.append(user.result)
+                elif user.name == "util.call" and len(blocks := self._callee(user).regions[0].blocks):
+                    due += {blocks[0].arguments[use.operand_number]}.difference(due)
+                elif (launch := launches.get(user)) and value in launch.operands.values():
+                    found += [(launch.tag, load) for load, one in launch.operands.items() if one == value]
+                elif user.name != "hal.buffer_view.dim":
+                    return []
+        return found
+
     def _callee(self, call: Any) -> Any:
         return self._symbols[call.attributes["callee"].value]
 

@@ -9,7 +9,7 @@ from specmgr.core import elements, numerics
 from specmgr.core.ops import GATHER, SCATTER
 from specmgr.core.records import Indices, Launch
 from specmgr.iree.ir.executables import LOADS, SLICES, dynamic_offsets, interpret, slice_room
-from specmgr.iree.ir.interpreter import Interpreter
+from specmgr.iree.ir.interpreter import Interpreter, Known
 from specmgr.iree.ir.intervals import Intervals, inputs_of
 from specmgr.iree.ir.mlir import (
     find_ops,
@@ -23,6 +23,9 @@ from specmgr.iree.ir.ops import has_unique_indices
 _RESHAPES = ("tensor.collapse_shape", "tensor.expand_shape", "tensor.cast")
 INDEX_TYPES = ("i8", "i16", "i32", "i64", "index")
 _LARGEST_BOUND = 2**31
+
+_Place = tuple[int, int]
+"""A binding, and an offset in it."""
 
 
 @dataclass(frozen=True)
@@ -63,12 +66,8 @@ class IndexReader:
         """
         if not self._uses:
             return launch
-        values = interpret(self._function, launch.constants)
-        loads = _loads_of(self._uses)
-        places = {load: _place(buffer_of(load), values) for load in loads}
-        found = _Bounds(self._uses, values, places).find()
-        by_tag = real()
-        traced = {places[load]: by_tag.get(tag_of(load.owner) or 0, b"") for load in loads}
+        (places, found), by_tag = self._find(launch.constants), real()
+        traced = {place: by_tag.get(tag_of(load.owner) or 0, b"") for load, place in places.items()}
         tensors = {
             (t.binding, t.offset): t
             for t in launch.tensors
@@ -82,9 +81,15 @@ class IndexReader:
         indexed = {tensor: replace(tensor, indices=found[place]) for place, tensor in tensors.items()}
         return replace(launch, tensors=tuple(indexed.get(tensor, tensor) for tensor in launch.tensors))
 
+    def by_tag(self, constants: Known) -> dict[int | None, Indices]:
+        """Return the bounds of each index tensor at a launch with these constants, by the tag of its load."""
+        places, found = self._find(constants)
+        return {tag_of(load.owner): found[place] for load, place in places.items()}
 
-_Place = tuple[int, int]
-"""A binding, and an offset in it."""
+    def _find(self, constants: Known) -> tuple[dict[Any, _Place], dict[_Place, Indices]]:
+        values = interpret(self._function, constants)
+        places = {load: _place(buffer_of(load), values) for load in _loads_of(self._uses)}
+        return places, _Bounds(self._uses, values, places).find()
 
 
 class _Bounds:
