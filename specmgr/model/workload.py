@@ -136,7 +136,7 @@ class Workload:
             for site in run.sites
             if site.export in largest and site.workload != largest[site.export]
             if all(
-                0 < (own or 0) <= (most or 0)
+                own == most or 0 < (own or 0) < (most or 0)
                 for own, most in zip(site.workload, largest[site.export], strict=True)
             )
         ]
