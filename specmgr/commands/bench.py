@@ -93,6 +93,7 @@ def bench(
         for module in modules:
             _check_module(module, context, lowering)
         warnings = [*unused_file_warnings(lowering, context.parameter_keys), *state_copy_warnings(lowering)]
+        warnings += lowering.warnings if dispatches else ()
         repaired = _repaired_tasks(context, lowering, warnings)
         builds = [(name, _with_own_flags(context, name, build)) for name, build in contestants]
         plain = [build.spec for _, build in contestants if build.spec and build.untuned == Build()]

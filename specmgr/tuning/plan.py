@@ -28,7 +28,7 @@ class Skip(enum.StrEnum):
 
     NOT_SELECTED = "none of the sizes selects this kernel"
     SIZED_BY_DATA = "its sizes depend on the model's data"
-    NOT_IN_A_RUN = "it runs only when the model loads, or in another function"
+    NOT_IN_A_RUN = "it runs only when the model loads, or in another function or branch"
     BY_ONLY = "--only leaves it out"
     NO_CONFIG = "no config but the default fits it"
     BY_KNOB = "--knob leaves it no config but the default"
