@@ -5,7 +5,7 @@ import os
 import tempfile
 import threading
 import uuid
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -32,7 +32,7 @@ from specmgr.measure.records import CompiledModel
 from specmgr.model.dynamic_ops import DynamicOp, dynamic_ops
 from specmgr.model.extract import Lowering, Selection, lower_model, make_probes
 from specmgr.model.open import parse_model
-from specmgr.specs.apply import apply_spec
+from specmgr.specs.apply import apply_spec, match_each_rule
 from specmgr.specs.build import Build
 from specmgr.specs.link import RuleName, link_sources
 from specmgr.specs.lint.static import other_options
@@ -81,6 +81,9 @@ class LocalModelCompiler:
     def other_options(self, specs: Sequence[Source], flags: Flags) -> list[Finding]:
         return self._call(_other_options, specs, flags)
 
+    def unmatched_rules(self, spec: Source, targets: Collection[str]) -> list[str]:
+        return self._call(_unmatched_rules, self.lowering.path, spec, targets)
+
     def probes(self) -> Mapping[str, Dispatch]:
         types = {element for dispatch in self.lowering.dispatches for element in dispatch.work.matmul_flops}
         return self._call(make_probes, self.chip, sorted(types))
@@ -101,6 +104,17 @@ class LocalModelCompiler:
 
 def _other_options(compiler: Compiler, specs: Sequence[Source], flags: Flags) -> list[Finding]:
     return list(other_options([read_spec(compiler, source) for source in specs], flags))
+
+
+def _unmatched_rules(compiler: Compiler, path: Path, source: Source, targets: Collection[str]) -> list[str]:
+    spec, module = read_spec(compiler, source), compiler.parse(path.read_bytes())
+    try:
+        unmatched = [rule for rule, ops in match_each_rule(compiler, module, [spec]).items() if not ops]
+    finally:
+        module.erase()
+    # Only a spec that specmgr has tuned states its target.
+    ours = (rule for rule in unmatched if set(spec.stated_targets(rule)) <= set(targets))
+    return [rule.name for rule in ours if not rule.note.repair]
 
 
 def _splittable_ops(compiler: Compiler, source: Source) -> list[SplittableOp]:

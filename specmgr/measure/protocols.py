@@ -136,6 +136,9 @@ class ModelCompiler(Protocol):
     def other_options(self, specs: Sequence[Source], flags: Flags) -> list[Finding]:
         """Warn of the specs that were tuned under other options than these."""
 
+    def unmatched_rules(self, spec: Source, targets: Collection[str]) -> list[str]:
+        """Name the rules that specmgr tuned for these targets, and that match nothing. Repairs are not among them."""
+
     def probes(self) -> Mapping[str, Dispatch]:
         """Return the dispatches whose times give the device's peak rates."""
 

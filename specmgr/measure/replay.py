@@ -203,6 +203,9 @@ class ReplayCompiler:
     def other_options(self, specs: Sequence[Source], flags: Flags) -> list[Finding]:
         raise InputError("a replay has no compiler to read specs with")
 
+    def unmatched_rules(self, spec: Source, targets: Collection[str]) -> list[str]:
+        return []
+
     def probes(self) -> Mapping[str, Dispatch]:
         return {}
 
