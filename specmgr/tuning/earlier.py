@@ -2,11 +2,12 @@
 
 import contextlib
 import re
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from specmgr.core.errors import SpecmgrError
+from specmgr.core.errors import SpecmgrError, counted
 from specmgr.core.files import Source, is_same_file
 from specmgr.core.records import HEURISTIC
 from specmgr.generators.rules import ExistingRules
@@ -101,6 +102,26 @@ class EarlierBuilds:
             rivals.append(Rival(" and ".join(spec.name for spec in self._given), given, given))
         return rivals
 
+    def unmatched_warnings(self, spec: Path, compiler: ModelCompiler) -> list[str]:
+        """Name our rules in a written spec that match nothing, in the command that drops them."""
+        try:
+            names = compiler.unmatched_rules(Source.open(spec), self._target_names)
+        except SpecmgrError:  # The spec has been validated and written, so advice must not fail the run.
+            return []
+        if not names:
+            return []
+        new, drops = f"{spec}.new", (word for name in names for word in ("--drop", name))
+        link, move = ["specmgr", "link", str(spec), *drops, "-o", new], ["mv", new, str(spec)]
+        return [
+            f"this model no longer matches {counted(len(names), 'rule')} that an earlier run wrote. Unless {spec} "
+            f"also serves other sizes or models, drop {'them' if len(names) > 1 else 'it'} with: "
+            f"{shlex.join(link)} && {shlex.join(move)}"
+        ]
+
+    @property
+    def _target_names(self) -> set[str]:
+        return {self._context.target.name, self._context.chip.arch}
+
     def _files_of(self, name: str, build: Build, compiler: ModelCompiler) -> list[Path]:
         assert self._destination is not None
         is_bare_spec = name == str(self._destination.spec) and not self._destination.flags_name_spec
@@ -119,6 +140,5 @@ class EarlierBuilds:
     def _is_ours(self, spec: Source) -> bool:
         """Whether specmgr wrote it for this target."""
         text = spec.read().decode(errors="replace")
-        names = {self._context.target.name, self._context.chip.arch}
         targets = {(header or origin).lower() for header, origin in _STATED_TARGET.findall(text)}
-        return text.startswith(f"// {SIGNATURE}") and bool(targets) and targets <= names
+        return text.startswith(f"// {SIGNATURE}") and bool(targets) and targets <= self._target_names
