@@ -3,7 +3,7 @@
 import collections
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -35,6 +35,8 @@ _FINE_EVERY = 4
 _LEADERS = 4
 # Only the latest hints wait for a turn, so that many similar dispatches cannot crowd out the search.
 _MOST_HINTS = 4
+# The best tile often changes with the sizes, so a search starts from the leaders of this many main tiles.
+_MOST_STARTS = 4
 
 _Point = tuple[int, frozenset[Setting]]
 """A tiling's index, and its fine settings."""
@@ -60,6 +62,7 @@ class Guided(Strategy):
         self._hints: collections.deque[Knobs] = collections.deque(maxlen=_MOST_HINTS)
         self._closest_hint: Knobs | None = None
         """The latest winner of a dispatch with the same sizes, which no other hint displaces."""
+        self._starts: list[Knobs] = []
         self._rows: list[Rows] = []
         self._times_us: list[float] = []
         self._timed: list[tuple[float, _Point]] = []
@@ -89,6 +92,12 @@ class Guided(Strategy):
         elif knobs not in self._hints:
             self._hints.append(knobs)
 
+    def start_from(self, leaders: Sequence[Knobs]) -> None:
+        by_tile: dict[Hashable, Knobs] = {}
+        for knobs in leaders:
+            by_tile.setdefault(self.space.main_tile(knobs), knobs)
+        self._starts = list(by_tile.values())[:_MOST_STARTS]
+
     def tell(self, trial: Trial) -> None:
         super().tell(trial)
         knobs = self.space.default if trial.config == DEFAULT else trial.config.knobs
@@ -96,10 +105,10 @@ class Guided(Strategy):
             return
         in_space = self.space.default_point if trial.config == DEFAULT else knobs
         knobs = in_space or knobs
-        if not in_space or (tiling := self.space.tiling_of(knobs)) is None:
+        if not in_space or self.space.tiling_of(knobs) is None:
             row = self._features.of_outsiders([knobs])[0]
         else:
-            point = (self._index[key(tiling)], frozenset(knobs.items() - tiling.items()))
+            point = self._nearest(knobs)
             row = self._row(point)
             if trial.median_us is not None:
                 self._timed.append((trial.median_us, point))
@@ -109,12 +118,7 @@ class Guided(Strategy):
     def propose(self) -> Iterator[Knobs]:
         if not self.space.tilings:
             return
-        while hint := self._closest_hint or (self._hints.pop() if self._hints else None):
-            is_trusted = self._closest_hint or not self.space.group_of
-            self._closest_hint = None
-            nearest, estimates = int(self._features.nearest(hint)[0]), self._features.tilings[:, 0]
-            if is_trusted or estimates[nearest] < estimates.min() + _FARTHEST_HINT:
-                yield self._knobs(self._with_settings(nearest, frozenset(hint.items())))
+        yield from map(self._knobs, self._hinted())
         if len(self._rows) < _TRIALS_BEFORE_LEARNING or not self._timed:
             yield from (self.space.tilings[index] for index in np.argsort(self._first_scores()))
             return
@@ -125,6 +129,24 @@ class Guided(Strategy):
         order = np.argsort(self._scores(self._all_with(settings)))
         coarse = (self._knobs(self._with_settings(int(index), settings)) for index in order)
         yield from self._interleave(coarse, self._variations(leaders), self._fine_turns)
+
+    def _hinted(self) -> Iterator[_Point]:
+        """Use up the hints and the starts, those from the nearest sizes first."""
+        if hint := self._closest_hint:
+            self._closest_hint = None
+            yield self._nearest(hint)
+        while self._starts:
+            yield self._nearest(self._starts.pop(0))
+        while self._hints:
+            point, estimates = self._nearest(self._hints.pop()), self._features.tilings[:, 0]
+            if not self.space.group_of or estimates[point[0]] < estimates.min() + _FARTHEST_HINT:
+                yield point
+
+    def _nearest(self, knobs: Knobs) -> _Point:
+        """Return the point that is most like a config from another space, which is that config if it is in this one."""
+        if (tiling := self.space.tiling_of(knobs)) is not None:
+            return self._index[key(tiling)], frozenset(knobs.items() - tiling.items())
+        return self._with_settings(int(self._features.nearest(knobs)[0]), frozenset(knobs.items()))
 
     def _interleave(
         self, usual: Iterator[Knobs], rare: Iterator[Knobs], turns: Iterator[bool]

@@ -4,7 +4,7 @@ import abc
 import functools
 import itertools
 import random
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 
 import numpy as np
 
@@ -53,6 +53,9 @@ class Strategy(abc.ABC):
 
     def hint(self, knobs: Knobs, same_sizes: bool = False) -> None:  # noqa: B027 (most take no hints)
         """Suggest knobs that won on a similar dispatch, which may even have the same sizes."""
+
+    def start_from(self, leaders: Sequence[Knobs]) -> None:  # noqa: B027 (most take no hints)
+        """Suggest the fastest configs, in order, of a dispatch with nearly the same sizes. They replace any others."""
 
     @abc.abstractmethod
     def propose(self) -> Iterator[Knobs]:

@@ -8,7 +8,7 @@ import json
 import shutil
 import sqlite3
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -182,28 +182,36 @@ class Store:
         more = ("run", "elapsed_s", "environment", "generator_version")
         return [StoredTrial(_read_trial(row, name), *(row[key] for key in more)) for row in rows]
 
-    def winners(self, family_key: str, generator: str, limit: int) -> list[Knobs]:
-        """Return the knobs of the fastest trial of each of a family's latest dispatches."""
+    def leaders(self, dispatch_key: str, generator: str, limit: int) -> list[Knobs]:
+        """Return the knobs of a dispatch's fastest configs. Those that have won a race come first."""
         rows = self._query(
-            "SELECT knobs, MIN(median_us / IFNULL(default_us, 1)) FROM trials "
-            "WHERE family_key = ? AND generator = ? AND median_us IS NOT NULL AND config != '' "
-            "GROUP BY dispatch_key ORDER BY id DESC LIMIT ?",
-            family_key,
+            "SELECT knobs FROM trials "
+            "WHERE dispatch_key = ?1 AND generator = ?2 AND median_us IS NOT NULL AND config != '' "
+            "GROUP BY config_key ORDER BY config_key NOT IN (SELECT config_key FROM winners WHERE dispatch_key = ?1), "
+            "MIN(median_us / IFNULL(default_us, 1)) LIMIT ?3",
+            dispatch_key,
             generator,
             limit,
         )
         return [_read_knobs(row["knobs"]) for row in rows]
 
-    def described_in(self, family_key: str, fewest_trials: int) -> list[tuple[str, dict[str, Any]]]:
-        """Return the key and the description of each of a family's dispatches, the latest first."""
+    def searched_in(self, family_key: str) -> dict[str, int]:
+        """Count the timed configs of each of a family's dispatches that has any, by its key, the latest first."""
         rows = self._query(
-            "SELECT dispatch_key, description FROM (SELECT dispatch_key, MAX(id) AS latest FROM trials "
-            "WHERE family_key = ? GROUP BY dispatch_key HAVING COUNT(*) >= ? ORDER BY latest DESC LIMIT 64) "
-            "JOIN dispatches ON dispatch_key IN (key, repaired_key) ORDER BY latest DESC",
+            "SELECT dispatch_key, COUNT(*) FROM trials WHERE family_key = ? AND median_us IS NOT NULL "
+            "AND config != '' GROUP BY dispatch_key ORDER BY MAX(id) DESC",
             family_key,
-            fewest_trials,
         )
-        return [(row["dispatch_key"], json.loads(row["description"])) for row in rows]
+        return {row[0]: row[1] for row in rows}
+
+    def descriptions(self, dispatch_keys: Set[str]) -> dict[str, dict[str, Any]]:
+        """Return the description of each of these dispatches that has one."""
+        rows = self._query(
+            "WITH wanted AS (SELECT value FROM json_each(?)) "
+            "SELECT key, repaired_key, description FROM dispatches WHERE key IN wanted OR repaired_key IN wanted",
+            json.dumps(list(dispatch_keys)),
+        )
+        return {key: json.loads(text) for *keys, text in rows for key in keys if key in dispatch_keys}
 
     def has_trials(self, dispatch_key: str) -> bool:
         return bool(self._query("SELECT 1 FROM trials WHERE dispatch_key = ? LIMIT 1", dispatch_key))

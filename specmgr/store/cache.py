@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import json
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -35,10 +36,11 @@ from specmgr.iree.target import Chip, Target
 from specmgr.options import Options, usual_run_limit_s
 from specmgr.search.space import Space
 from specmgr.store import Store, StoredTrial, StoredWinner, config_key, digest, latest_trials
+from specmgr.store.neighbours import Neighbour, distance, family
 from specmgr.store.run_log import RunLog
 
-# A new search starts from the winners of this many dispatches that differ from its own only in size.
-_MOST_WINNERS = 3
+# A new search chooses where to start among so many leaders, of each of so many dispatches like its own.
+_MOST_LEADERS, _MOST_NEIGHBOURS = 32, 3
 # A failure that may be the machine's is believed once it has happened this often.
 _FAILURES_TO_BELIEVE = 2
 # The usual limit of a launch moves a little with the default's time, which does not make it a wider limit.
@@ -78,12 +80,6 @@ class Conditions:
         )
 
 
-def family(dispatch: Dispatch) -> tuple[object, ...]:
-    """Return what dispatches have in common when they differ only in size."""
-    op = dispatch.op
-    return op.kind, op.reductions, [(operand.element, operand.loops) for operand in op.operands]
-
-
 class TrialCache:
     """Finds the trials of earlier runs that had the same conditions."""
 
@@ -91,6 +87,7 @@ class TrialCache:
         self._store, self._conditions, self._options = store, conditions, options
         self._flags = conditions.setup.get("flags", [])
         self._run: int | None = None
+        self._described: dict[str, Dispatch | None] = {}
 
     def record_dispatches(self, log: RunLog, dispatches: Sequence[Dispatch]) -> None:
         """Record the dispatches that a run is now working on. The first call adds the run to the store."""
@@ -139,27 +136,51 @@ class TrialCache:
         trials = (found.trial for found in latest_trials(self._stored(dispatch)))
         return next((trial.median_us for trial in trials if trial.config == DEFAULT), None)
 
-    def winners_like(self, dispatch: Dispatch, generator: str) -> list[Knobs]:
-        keys = () if self._options.fresh else (self.keys(dispatch)[1], self._format_1_keys(dispatch)[1])
-        found = [knobs for key in keys for knobs in self._store.winners(key, generator, _MOST_WINNERS)]
-        return found[:_MOST_WINNERS]
+    def _neighbours(self, dispatch: Dispatch) -> list[Neighbour]:
+        """Return the stored dispatches that differ from this one only in size or epilogue, the nearest first."""
+        if self._options.fresh:
+            return []
+        (own, family_key), (old_own, old_family_key) = self.keys(dispatch), self._format_1_keys(dispatch)
+        counts = self._store.searched_in(family_key) | self._store.searched_in(old_family_key)
+        if unread := counts.keys() - self._described.keys():
+            found = self._store.descriptions(unread)
+            self._described |= {
+                key: described_dispatch(key, found[key]) if key in found else None for key in unread
+            }
+        others = (
+            Neighbour(
+                key, count, other := self._described[key], distance(dispatch, other) if other else math.inf
+            )
+            for key, count in counts.items()
+            if key not in (own, old_own)
+        )
+        return sorted(others, key=lambda neighbour: neighbour.distance)
+
+    def leaders_near(
+        self, dispatch: Dispatch, generators: Iterable[str]
+    ) -> Iterator[tuple[str, list[Knobs], bool]]:
+        """Yield a generator's leaders on each of the nearest stored dispatches, and whether that one is close."""
+        neighbours = self._neighbours(dispatch)
+        for generator in generators:
+            found = (
+                (generator, leaders, neighbour.is_close)
+                for neighbour in neighbours
+                if (leaders := self._store.leaders(neighbour.key, generator, _MOST_LEADERS))
+            )
+            yield from itertools.islice(found, _MOST_NEIGHBOURS)
 
     def trials_like(
         self, dispatches: Sequence[Dispatch], most: int, fewest_trials: int
     ) -> Iterator[tuple[Dispatch, list[Trial]]]:
-        """Yield stored dispatches that differ from these only in size, with their trials. Families take turns."""
+        """Yield stored dispatches that differ from these only in size, the nearest first, with their trials."""
         own = {self.keys(dispatch, repaired)[0] for dispatch in dispatches for repaired in (False, True)}
-        families = () if self._options.fresh else dict.fromkeys(self.keys(d)[1] for d in dispatches)
-        found = (
-            [pair for pair in self._store.described_in(f, fewest_trials) if pair[0] not in own]
-            for f in families
+        nearest = (
+            [one.dispatch for one in self._neighbours(d) if one.timed >= fewest_trials and one.key not in own]
+            for d in dispatches
         )
-        in_turns = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*found)))
-        for key, described in itertools.islice(in_turns, most):
-            yield (
-                described_dispatch(key, described),
-                [one.trial for one in latest_trials(self._store.trials(key, key))],
-            )
+        in_turns = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*nearest)))
+        for key, other in itertools.islice({other.name: other for other in in_turns}.items(), most):
+            yield other, [one.trial for one in latest_trials(self._store.trials(key, key))]
 
     def _stored(self, dispatch: Dispatch) -> list[StoredTrial]:
         keys = (self._format_1_keys(dispatch)[0], self.keys(dispatch)[0])

@@ -21,7 +21,8 @@ from specmgr.options import Options
 from specmgr.search import create_strategy
 from specmgr.search.cost_model.pretrained import Experience, learn_from
 from specmgr.search.cost_model.roofline import FAR_OFF, LARGE_SHARE, USUAL_PEAKS
-from specmgr.store.cache import TrialCache, family
+from specmgr.store.cache import TrialCache
+from specmgr.store.neighbours import family
 from specmgr.store.run_log import RunLog
 from specmgr.tuning.baseline import DefaultChecks
 from specmgr.tuning.policy import POLICY, Policy
@@ -120,9 +121,13 @@ class Scheduler:
         }
         state = TaskState(task, strategies, most, self._policy)
         state.check = check and replace(check, repair_is_untested=True)
-        for generator, strategy in strategies.items():
-            for knobs in self._cache.winners_like(task.representative, generator):
-                strategy.hint(knobs)
+        # The latest hint is tried first, so the nearest dispatch comes last.
+        for generator, leaders, is_close in reversed(
+            [*self._cache.leaders_near(task.representative, strategies)]
+        ):
+            strategies[generator].hint(leaders[0])
+            if is_close:
+                strategies[generator].start_from(leaders)
         for member in reversed(task.runnable):
             state.resume(member, self._earlier_trials(member, task))
         for member in task.members:

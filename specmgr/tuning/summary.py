@@ -68,7 +68,9 @@ def conclude(run: Run, tuning: Tuning) -> TuneResult:
         warnings += advice.far_off_warnings(summary.results, lowering.dispatches, tuning.states, context.chip)
         warnings += advice.host_time_warnings(lowering, summary.results.values(), final.delivered_us)
     if final.spec and tuning.old.sources and written.spec and not run.deadline.hurry.is_set():
-        warnings += run.earlier.unmatched_warnings(written.spec, tuning.compiler) if written.spec.is_file() else ()
+        warnings += (
+            run.earlier.unmatched_warnings(written.spec, tuning.compiler) if written.spec.is_file() else ()
+        )
     strategies = {strategy.name for state in tuning.states for strategy in state.strategies.values()}
     effective = "+".join(sorted(strategies, key=lambda name: (name != options.search, name)))
     problem = str(error) if error else None

@@ -1,15 +1,20 @@
 """Which stored trials a run reuses, and on what scale."""
 
+import math
+from dataclasses import replace
+
+import numpy as np
 import pytest
 
 from specmgr.core.records import DEFAULT, IREE, Trial
 from specmgr.measure.replay import Recorded
 from specmgr.options import Options
+from specmgr.search.space import Estimate
 from specmgr.store import Store
 from specmgr.store.cache import Conditions, TrialCache
 
 from support.stored_runs import begin_run
-from support.toys import GRID, replay_run, toy_config, toy_dispatch, toy_recording, toy_space, toy_task
+from support.toys import GRID, SIZES, replay_run, toy_config, toy_dispatch, toy_recording, toy_space, toy_task
 
 CONFIG = toy_config(32)
 HERE = {"specmgr": "1", "assembler": "13.0", "driver": 1, "memory_gib": 16}
@@ -84,3 +89,39 @@ def test_a_better_config_wins_although_the_device_has_become_slower(tmp_path):
 
     second = replay_run(tmp_path, [toy_task(tilings=[*poor, CONFIG.knobs])], slower).dispatches[0]
     assert first.best_us < 30 and (second.reused, second.baseline_us, second.best_us) == (3, 300, 30)
+
+
+def sized_task(size, best_rows):
+    """Return a task whose one loop has this size, and a recording in which a tile of `best_rows` is the fastest."""
+    dispatch = toy_dispatch(f"at{size}")
+    dispatch = replace(dispatch, ops=(replace(dispatch.op, sizes=(size,)),))
+    tried = []
+
+    def recording(dispatch, config):
+        if config == DEFAULT:
+            return Recorded([100.0])
+        tried.append(rows := config.knobs["workgroup"][0])
+        return Recorded([10 + abs(math.log2(rows / best_rows)) + rows / 1000])
+
+    task = toy_task(dispatch, tilings=[toy_config(rows).knobs for rows in SIZES])
+    # With groups, as Triton's spaces have, a hint is dropped if its estimate is poor. Here only 1 row looks good.
+    space = replace(
+        task.space,
+        group_of=lambda knobs: 0,
+        estimate=lambda points: Estimate(np.array([one["workgroup"][0] for one in points], float), {}),
+    )
+    return replace(task, spaces={IREE: space}), recording, tried
+
+
+@pytest.mark.parametrize(
+    ("size", "fresh", "first"),
+    [(128, False, [32, 16, 64, 8]), (128, True, [1, 2, 4, 8]), (4, False, [1, 2, 4, 8])],
+)
+def test_a_search_starts_from_the_leaders_of_the_nearest_size_if_that_is_close(tmp_path, size, fresh, first):
+    for old_size, best_rows in [(64, 32), (512, 128), (4096, 128)]:
+        task, recording, _ = sized_task(old_size, best_rows)
+        replay_run(tmp_path, [task], recording)
+        (tmp_path / "spec.mlir").unlink()
+    task, recording, tried = sized_task(size, 64)
+    replay_run(tmp_path, [task], recording, search="guided", trials=5, fresh=fresh)
+    assert tried[:4] == first

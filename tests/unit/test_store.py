@@ -25,8 +25,8 @@ def test_a_trial_comes_back_whole(tmp_path):
     with Store(tmp_path / "new/folder/db") as store:
         [found] = store.trials("key", "name")
         assert (found.trial, found.trial.config.knobs, found.elapsed_s) == (TRIAL, CONFIG.knobs, 1.5)
-        assert found.generator_version == "7" and not store.winners("family", "iree", 3)
-        assert store.winners("family", "toy", 3) == [CONFIG.knobs] and store.trials("other", "name") == []
+        assert found.generator_version == "7" and not store.leaders("key", "iree", 3)
+        assert store.leaders("key", "toy", 3) == [CONFIG.knobs] and store.trials("other", "name") == []
 
 
 @pytest.mark.parametrize("version", [1, 2])

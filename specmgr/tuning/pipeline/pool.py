@@ -16,7 +16,7 @@ from specmgr.generators import replaces_code, why_untunable
 from specmgr.measure.protocols import Expected
 from specmgr.search.cost_model.roofline import SUBMISSION_US, USUAL_TIME_OVER_FLOOR
 from specmgr.specs.build import Build
-from specmgr.store.cache import family
+from specmgr.store.neighbours import family
 from specmgr.tuning.baseline import with_known_repair
 from specmgr.tuning.pipeline.variants import Variant
 from specmgr.tuning.plan import Matched, match_dispatches, plan_tasks
