@@ -52,6 +52,8 @@ def compare(options: argparse.Namespace, folder: Path) -> float:
 
     run("first", first, options.trials, "kept", seed=0)
     results = {"fresh": run("fresh", doubled, options.trials, "fresh", seed=1)}
+    if not results["fresh"].spec:
+        raise SystemExit("the fresh run found nothing faster than the defaults, so there is no goal")
     made = trials_of(results["fresh"])
     quarter = max(sum(made) // len(made) // 4, 2)
     results["warm"] = run("warm", doubled, quarter, "kept", seed=2)
