@@ -267,11 +267,11 @@ def _refuse_known_miscompiles(run: Run, tuning: Tuning) -> None:
 def _refuse_failing_options(run: Run, tuning: Tuning) -> None:
     """Stop searching under options once they have broken a default for good, while there is time for others."""
     chosen = tuning.chosen
-    failed = [state for state in run.scheduler.trusted() if state.is_broken and not state.pending]
+    failed = [state for state in run.scheduler.trusted() if state.broken and not state.pending]
     if failed and chosen.build != chosen.baseline:
         # A dispatch that the baseline has too may only fail alone, on made-up inputs.
         shared = {dispatch.fingerprint for dispatch in run.context.lower(chosen.baseline).lowering.dispatches}
-        for state in (state for state in failed if state.task.representative.fingerprint not in shared):
+        for state in (state for state in failed if not shared >= {one.fingerprint for one in state.broken}):
             fault = f"for {state.task.representative.name}, {state.failure}"
             raise WrongDispatchError(fault, fault)
 

@@ -252,10 +252,14 @@ class TaskState:
         return None
 
     @property
-    def is_broken(self) -> bool:
-        """Whether a default fails in a way that more time would not mend."""
-        defaults = filter(None, (self.trials[member.id].get(DEFAULT) for member in self._called))
-        return any(default.status not in ("ok", "compiled", "compile_timeout") for default in defaults)
+    def broken(self) -> list[Dispatch]:
+        """The members whose default fails in a way that more time would not mend."""
+        defaults = ((member, self.trials[member.id].get(DEFAULT)) for member in self._called)
+        return [
+            member
+            for member, own in defaults
+            if own and own.status not in ("ok", "compiled", "compile_timeout")
+        ]
 
     @property
     def is_wrong(self) -> bool:

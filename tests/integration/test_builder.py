@@ -6,9 +6,10 @@ import subprocess
 import pytest
 from iree.compiler.tools.binaries import find_tool
 
-from specmgr.core.records import DEFAULT, Artifact
+from specmgr.core.errors import CompileError
+from specmgr.core.records import DEFAULT, Artifact, Kernel
 from specmgr.generators.rules import Candidate
-from specmgr.iree.code_objects import find_ptxas
+from specmgr.iree.code_objects import _assemble_ptx, find_ptxas
 from specmgr.iree.target import Target
 from specmgr.measure.builder import LocalBuilder
 from specmgr.measure.protocols import BuildSettings
@@ -92,3 +93,16 @@ def test_the_assembler_inherits_the_heap_s_settings_and_the_user_s_come_last(mon
     with started_builder("gfx942") as builder:
         settings = builder._worker(()).call(inherited, "GLIBC_TUNABLES").split(":")
     assert (settings[0], settings[-1]) == ("glibc.malloc.hugetlb=1", "glibc.malloc.hugetlb=0")
+
+
+def test_a_kernel_whose_stack_cuda_would_refuse_does_not_compile():
+    ptx = b""".version 8.0\n.target sm_80\n.address_size 64
+.visible .entry big(.param .u64 out) {
+  .local .align 4 .b8 stack[SIZE];
+  .reg .u64 %p, %q; .reg .u32 %v;
+  ld.param.u64 %p, [out]; ld.global.u64 %q, [%p];
+  st.local.u32 [stack], 1; ld.local.u32 %v, [%q]; st.global.u32 [%p], %v;
+}"""
+    assert _assemble_ptx(ptx.replace(b"SIZE", b"4096"), "sm_80", Kernel("big"))[1].registers
+    with pytest.raises(CompileError, match="each thread needs 600000 bytes of stack"):
+        _assemble_ptx(ptx.replace(b"SIZE", b"600000"), "sm_80", Kernel("big"))

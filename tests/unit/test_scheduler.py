@@ -226,3 +226,11 @@ def test_a_new_generator_gets_the_first_trials_after_a_stored_search_of_irees_co
     stored = [Trial("a", toy_space().config(tiling), "ok", 10.0) for tiling in toy_space().tilings[:8]]
     state.resume(state.task.representative, [Trial("a", DEFAULT, "ok", 100.0), *stored])
     assert [candidate.config.generator for candidate in state.ask(4)] == ["other"] * 4
+
+
+def test_only_the_member_whose_default_fails_is_broken():
+    sound, crashing = toy_dispatch("sound"), toy_dispatch("crashing")
+    state = new_state(toy_task(sound, crashing))
+    state.resume(crashing, [Trial(crashing.id, DEFAULT, "crash")])
+    state.resume(sound, [Trial(sound.id, DEFAULT, "ok", 1.0)])
+    assert state.broken == [crashing]

@@ -119,8 +119,11 @@ def _tune_by_forecast(run: Run, variants: Variants) -> Tuning | None:
                 _warn_if_own_flags_fail(run, variants.own, chosen)
             return tuning
         _abandon(run, tuning, fault)
-        failing = (state for state in tuning.states if state.is_broken or state.is_wrong)
-        variants.rule_out(chosen, fault, {identity(state.task.representative) for state in failing})
+        failing = [member for state in tuning.states for member in state.broken]
+        failing += (
+            state.task.representative for state in tuning.states if state.is_wrong and not state.broken
+        )
+        variants.rule_out(chosen, fault, set(map(identity, failing)))
     return None
 
 
