@@ -7,10 +7,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from specmgr.core.calls import SCOPE
-from specmgr.core.errors import DeviceError, InputError, printable
+from specmgr.core.errors import DeviceError, InputError
 from specmgr.core.files import Source, StrPath
 from specmgr.core.records import Backend
 from specmgr.core.signature import SIGNATURE, Signature, leaves_of, rebuilt
+from specmgr.iree.vmfb import read_module
 from specmgr.model.inputs import read_parameter_files
 from specmgr.results import BuiltModule, TuneResult
 
@@ -18,14 +19,17 @@ if TYPE_CHECKING:  # IREE's runtime takes a second to import, and the other comm
     from specmgr.devices.runtime import Model
     from specmgr.devices.tensors import Exchange
 
-_CODE_FORMATS: Mapping[bytes, Backend] = {b"cuda-nvptx-fb": "cuda", b"rocm-hsaco-fb": "hip"}
-
 
 class LoadedFunction:
     """One function of a loaded model."""
 
     def __init__(self, name: str, model: "Model", exchange: "Exchange", lock: threading.Lock) -> None:
-        self.__name__, self._run, self._exchange, self._lock = name, model.function(name), exchange, lock
+        self.__name__, self._start, self._exchange, self._lock = (
+            name,
+            exchange.starter(model, name),
+            exchange,
+            lock,
+        )
         stated = model.module.lookup_function(name).reflection.get(SIGNATURE)
         self.signature = Signature.read(stated) if stated else None
         """Only an imported model has one."""
@@ -39,14 +43,16 @@ class LoadedFunction:
             values = signature.flatten(arguments, keywords) if signature else arguments
             updated = signature.updated if signature else range(len(values))
             with self._lock:
-                results = self._exchange.call(self._run, values, updated, self._signed)
+                return self._exchange.call(self._start, values, updated, self._signed, self._structured)
         except (InputError, DeviceError) as error:
             # IREE itself checks the number of the arguments, their types and their static sizes.
             is_input = isinstance(error, InputError) or isinstance(error.__cause__, ValueError)
             kind = InputError if is_input else DeviceError
             raise kind(f"cannot call @{self.__name__}: {_without_place(error)}") from None
-        if signature:
-            return rebuilt(signature.results, iter(results))
+
+    def _structured(self, results: Sequence[Any]) -> Any:
+        if self.signature:
+            return rebuilt(self.signature.results, iter(results))
         return results[0] if len(results) == 1 else tuple(results) or None
 
 
@@ -89,7 +95,10 @@ def load(
     from specmgr.devices.tensors import Exchange
 
     built = _built(model)
-    backend: Backend = next((name for mark, name in _CODE_FORMATS.items() if mark in built.vmfb), "cpu")
+    targets = read_module(
+        "the result" if isinstance(model, TuneResult) else os.fspath(model), built.vmfb
+    ).targets
+    backend: Backend = targets[0][0] if targets else "cpu"
     ordinal, files = _ordinal(device, backend), [*_given_files(parameters), *built.parameters]
     runtime = Runtime(backend, ordinal, shares_results=True)
     runtime.provide_weights(index_parameters(files))
@@ -113,11 +122,7 @@ def _built(model: TuneResult | StrPath) -> BuiltModule:
         if built is None:
             raise InputError("this result has no module, since its run failed or did not run the model")
         return built
-    source = Source.open(model)
-    # A module is a FlatBuffer with this identifier, which may be wrapped in a zip archive.
-    if b"IREE" not in source.read(4096):
-        raise InputError(f"{printable(source.name)} is not a compiled module; `tune --vmfb FILE` writes one")
-    return BuiltModule(source.read(), ())
+    return BuiltModule(Source.open(model).read(), ())
 
 
 def _given_files(parameters: StrPath | Sequence[StrPath] | None) -> Iterator[tuple[str, str]]:

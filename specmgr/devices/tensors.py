@@ -1,6 +1,7 @@
 """Hand NumPy's arrays and PyTorch's tensors to IREE's runtime and back, with no copy where their memory allows."""
 
 import functools
+import itertools
 import math
 import sys
 from collections.abc import Callable, Container, Sequence
@@ -12,7 +13,7 @@ import numpy as np
 from specmgr.core import elements
 from specmgr.core.errors import InputError
 from specmgr.core.records import Backend
-from specmgr.devices.runtime import Runtime, element_of, hal_type
+from specmgr.devices.runtime import Model, Runtime, element_of, hal_type, runtime_errors
 
 # IREE's kernels may assume that each of their buffers starts at a multiple of this.
 _ALIGNMENT = 64
@@ -20,6 +21,8 @@ _DLPACK_DEVICES = {"cpu": 1, "cuda": 2, "hip": 10}
 _FLOATS = ("f16", "f32", "f64", "bf16", "f8E4M3FN", "f8E4M3FNUZ", "f8E5M2", "f8E5M2FNUZ", "f8E8M0FNU")
 _INTEGERS = tuple(f"{sign}{bits}" for sign in ("i", "ui") for bits in (8, 16, 32, 64))
 
+Start = Callable[[Any], tuple[Any, Callable[[], None]]]
+"""Takes a call's arguments, and returns its results with a function that waits until they have their values."""
 _WriteBack = Callable[[], object]
 """Copies what a call has left in the copy of an argument to the argument itself."""
 
@@ -29,13 +32,38 @@ class Exchange:
 
     def __init__(self, runtime: Runtime, backend: Backend, ordinal: int) -> None:
         self._runtime, self._device, self._ordinal = runtime, runtime.device, ordinal
+        self._allocates_at_once = backend == "cuda"
         self._is_gpu, self._dlpack_device = backend != "cpu", _DLPACK_DEVICES[backend]
         self._weights: dict[int, tuple[Any, int, Any, Any]] = {}
         """By position, the last `torch.nn.Parameter` that was an argument, with its address, its shape and its view."""
 
+    def starter(self, model: Model, name: str) -> Start:
+        """An imported function has an asynchronous twin. With it, results are wrapped while the device computes them.
+
+        That needs their addresses before the call has ended, which only CUDA's driver is sure to have.
+        """
+        if not (self._allocates_at_once and model.module.lookup_function(f"{name}$async")):
+            run = model.function(name)
+            return lambda arguments: (run(arguments), lambda: None)
+        enqueue, nothing = model.function(f"{name}$async"), rt.HalFence(0)
+
+        def start(arguments: Any) -> tuple[Any, Callable[[], None]]:
+            # A semaphore that has failed stays so, and therefore each call has its own.
+            done = rt.HalFence.create_at(self._device.create_semaphore(0), 1)
+            arguments.push_ref(nothing)
+            arguments.push_ref(done)
+            return enqueue(arguments), runtime_errors()(done.wait)
+
+        return start
+
     def call(
-        self, run: Callable[[Any], Any], values: Sequence[Any], updated: Container[int], signed: Sequence[str]
-    ) -> list[Any]:
+        self,
+        start: Start,
+        values: Sequence[Any],
+        updated: Container[int],
+        signed: Sequence[str],
+        structured: Callable[[Sequence[Any]], Any],
+    ) -> Any:
         """`updated` has the positions of the arguments that may change, and `signed` the results' types, if known."""
         torch, arguments, write_backs = sys.modules.get("torch"), rt.VmVariantList(len(values)), []
         home = None
@@ -58,13 +86,18 @@ class Exchange:
         # IREE has a stream of its own, and it may reuse the memory of results that PyTorch has let go of.
         if self._is_gpu and torch and torch.cuda.is_initialized():
             torch.cuda.current_stream(self._ordinal).synchronize()
-        results = run(arguments)
-        for write_back in write_backs:
-            write_back()
-        return [
-            self._result(results.get_variant(index), signed[index] if index < len(signed) else "", home)
-            for index in range(len(results))
-        ]
+        results, wait = start(arguments)
+        try:
+            if home is None or not self._is_here(home):  # The results have to be copied.
+                wait()
+            types = itertools.chain(signed, itertools.repeat(""))
+            return structured(
+                [self._result(results.get_variant(n), next(types), home) for n in range(len(results))]
+            )
+        finally:
+            wait()
+            for write_back in write_backs:
+                write_back()
 
     def _result(self, result: Any, element: str, home: Any) -> Any:
         """`home` is one of the tensors that were given, whose device the results get."""

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import json
+import shutil
 import subprocess
 import sys
 
@@ -10,6 +11,8 @@ import numpy as np
 import pytest
 
 from specmgr.api import InputError, Options, Timing, load, tune
+from specmgr.iree.target import Target
+from specmgr.model.open import open_model
 
 from support import served
 from support.models import write
@@ -83,7 +86,7 @@ def test_a_module_is_called_as_in_pytorch(tuned, tmp_path):
         load(vmfb)
     with pytest.raises(InputError, match="compiled for cpu, so it cannot run on the device 'cuda:0'"):
         load(vmfb, device=torch.device("cuda:0"))
-    with pytest.raises(InputError, match="is not a compiled module"):
+    with pytest.raises(InputError, match="is not a module that this release of IREE can load"):
         load(result.imported.mlir)
 
 
@@ -147,3 +150,27 @@ def test_a_graph_that_iree_cannot_stand_in_for_is_left_to_pytorch_with_one_warni
         assert sum(one.category is LeftToPyTorchWarning for one in caught) == 1
     with pytest.raises(InputError, match="'budget' is not a keyword"):
         torch.compile(lambda x: x.cos(), backend="specmgr", options={"budget": 5})(torch.ones(4))
+
+
+ON_CUDA = """
+import numpy as np
+from specmgr.api import load
+model = load("model.vmfb", parameters="weights.irpa")
+print([model(x=np.ones((4, 16), np.float32)).shape for _ in range(2)])
+"""
+
+
+def test_a_module_for_cuda_is_called_through_its_asynchronous_function(cuda, tmp_path):
+    model = open_model(save(linear(rows=4), tmp_path / "net.onnx"))
+    shutil.copy(model.archive, tmp_path / "weights.irpa")
+    stock(
+        "iree-compile",
+        model.folder / "model.mlir",
+        *Target.parse("sm_80").flags,
+        "-o",
+        tmp_path / "model.vmfb",
+    )
+    assert (
+        subprocess.check_output([sys.executable, "-c", ON_CUDA], cwd=tmp_path, text=True)
+        == "[(4, 16), (4, 16)]\n"
+    )
