@@ -231,6 +231,27 @@ def test_a_cache_in_an_argument_is_updated_in_place(torch, convert):
     np.testing.assert_array_equal(on_device.to_host(), cache)
 
 
+def test_a_layer_of_a_stacked_cache_is_updated_in_place(torch, convert):
+    class Layers(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("stack", torch.zeros(2, 2, 4, LENGTH, 16))
+
+        def forward(self, position, x):
+            for layer, half in [(0, 1), (1, 0), (-1, -1)]:
+                self.stack[layer, half, :, position] = x
+                x = x + self.stack[layer, half].sum(1, keepdim=True)
+            return x
+
+    layers, x = Layers(), torch.randn(4, 1, 16)
+    conversion = convert(torch.export.export(layers, (torch.tensor([3]), x)))
+
+    loaded = Loaded(conversion)
+    for position in torch.tensor([[3], [LENGTH - 1], [3]]):
+        loaded.agrees("main", layers, position, x)
+    assert most_bytes_allocated(conversion.mlir, "main") < layers.stack[0, 0].nbytes
+
+
 @pytest.mark.parametrize("mask_shape", [None, (1, 32), (2, 6, 1, 32)])
 def test_one_token_s_grouped_attention_does_not_repeat_its_keys(torch, convert, mask_shape):
     class Attend(torch.nn.Module):

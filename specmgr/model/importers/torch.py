@@ -27,7 +27,7 @@ from specmgr.model.importers.pt2 import load_programs
 from specmgr.model.importers.torch_attention import group_queries
 from specmgr.model.importers.torch_sharing import held_tensors, make_buffers, share
 from specmgr.model.importers.torch_signature import leave_out_constants, read_signature
-from specmgr.model.importers.torch_updates import UPDATES
+from specmgr.model.importers.torch_updates import UPDATES, update_stacks
 
 _EXPORTABLE = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -58,6 +58,7 @@ def convert(compiler: Compiler, path: Path, trusted: bool) -> Conversion:
         table = UPDATES | {by_name[op]: available[by_name[op]] for op in decomposed}
         functional = {function: program.run_decompositions(table) for function, program in programs.items()}
         for program in functional.values():
+            update_stacks(program)
             group_queries(program)
             leave_out_constants(program)
         signatures = (program.graph_signature for program in functional.values())

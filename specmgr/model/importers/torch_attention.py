@@ -6,12 +6,9 @@ tokens, but for a single one it copies the whole cache, once for each query head
 
 from typing import Any
 
-import torch
-from torch._guards import detect_fake_mode
 from torch.fx.operator_schemas import normalize_function
 
-aten = torch.ops.aten
-_RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.reshape.default)
+from specmgr.model.importers.torch_nodes import RESHAPES, add_call, aten, replace_node, static_shape
 
 
 def group_queries(program: Any) -> None:
@@ -22,38 +19,41 @@ def group_queries(program: Any) -> None:
             node.target, node.args, node.kwargs, normalize_to_only_use_kwargs=True
         )
         given = dict(normalized.kwargs) if normalized else {}
-        if not given or given["is_causal"] or len(_shape(given["query"])) != 4:
+        if not given or given["is_causal"] or len(static_shape(given["query"])) != 4:
             continue
         query, mask = given["query"], given["attn_mask"]
         key, value = _before_repeat(given["key"]), _before_repeat(given["value"])
-        if len(_shape(key)) != 4 or len(_shape(value)) != 4:
+        if len(static_shape(key)) != 4 or len(static_shape(value)) != 4:
             continue
-        heads, groups = _shape(query)[1], _shape(key)[1]
-        if _shape(query)[2] != 1 or not heads or not groups or groups >= heads or _shape(value)[1] != groups:
+        heads, groups = static_shape(query)[1], static_shape(key)[1]
+        if (
+            static_shape(query)[2] != 1
+            or not heads
+            or not groups
+            or groups >= heads
+            or static_shape(value)[1] != groups
+        ):
             continue
         with graph.inserting_before(node):
-            while mask is not None and len(_shape(mask)) < 4:
-                mask = _call(node, aten.unsqueeze.default, mask, 0)
-            if mask is not None and _shape(mask)[1] == heads:
+            while mask is not None and len(static_shape(mask)) < 4:
+                mask = add_call(node, aten.unsqueeze.default, mask, 0)
+            if mask is not None and static_shape(mask)[1] == heads:
                 mask = _grouped(mask, groups, heads, node)
             arguments = (_grouped(query, groups, heads, node), key, value, mask, given["dropout_p"])
-            result = _call(node, node.target, *arguments, scale=given["scale"])
-            result = _call(
-                node, aten.unsqueeze.default, _call(node, aten.flatten.using_ints, result, 1, 2), 2
+            result = add_call(node, node.target, *arguments, scale=given["scale"])
+            result = add_call(
+                node, aten.unsqueeze.default, add_call(node, aten.flatten.using_ints, result, 1, 2), 2
             )
-        name = node.name
-        node.replace_all_uses_with(result)
-        _erase_unused(node)
-        result.name = name  # The program's signature names its results.
+        replace_node(node, result)
 
 
 def _before_repeat(node: Any) -> Any:
     """Return the tensor of which this one repeats each head, or else this one."""
-    if len(shape := _shape(node)) != 4:
+    if len(shape := static_shape(node)) != 4:
         return node
     if node.target == aten.repeat_interleave.self_int and node.args[2:] in ((1,), (-3,)):
         return node.args[0]
-    if node.target not in _RESHAPES:
+    if node.target not in RESHAPES:
         return node
     expanded = _past_copies(node.args[0])
     if expanded.target != aten.expand.default:
@@ -83,28 +83,5 @@ def _past_copies(node: Any) -> Any:
 
 def _grouped(tensor: Any, groups: int, heads: int, origin: Any) -> Any:
     """Reshape `[..., heads, 1, size]` to `[..., groups, heads / groups, size]`."""
-    rows = _call(origin, aten.squeeze.dim, tensor, -2)
-    return _call(origin, aten.unflatten.int, rows, len(_shape(rows)) - 2, [groups, heads // groups])
-
-
-def _call(origin: Any, op: Any, *arguments: Any, **keywords: Any) -> Any:
-    """Add a node that has the layer and the line of another."""
-    node = origin.graph.call_function(op, arguments, keywords)
-    values = torch.fx.node.map_arg(arguments, lambda argument: argument.meta["val"])
-    with detect_fake_mode(values) or torch.no_grad():
-        node.meta = {**origin.meta, "val": op(*values, **keywords)}
-    node.meta.pop("tensor_meta", None)
-    return node
-
-
-def _erase_unused(node: Any) -> None:
-    if node.op == "call_function" and not node.users and not node._erased:
-        operands = node.all_input_nodes
-        node.graph.erase_node(node)
-        for operand in operands:
-            _erase_unused(operand)
-
-
-def _shape(node: Any) -> tuple[int | None, ...]:
-    """Return a tensor's sizes, with None for those that are dynamic."""
-    return tuple(size if isinstance(size, int) else None for size in node.meta["val"].shape)
+    rows = add_call(origin, aten.squeeze.dim, tensor, -2)
+    return add_call(origin, aten.unflatten.int, rows, len(static_shape(rows)) - 2, [groups, heads // groups])

@@ -10,6 +10,43 @@ from typing import Any
 
 import torch
 
+from specmgr.model.importers.torch_nodes import RESHAPES, add_call, aten, replace_node, static_shape
+
+
+def update_stacks(program: Any) -> None:
+    """In a functional program, make an update of rows of `stack[layer]` an update of the stack's own rows.
+
+    IREE would copy that layer out of the stack, update it, and copy it back.
+    """
+    for node in program.graph.find_nodes(op="call_function", target=aten.select_scatter.default):
+        stack, part, dim, layer = node.args
+        update, shape = _before_reshapes(part), static_shape(stack)
+        if not isinstance(layer, int) or not (layers := shape[dim]):
+            continue
+        node.update_arg(3, layer % layers)  # IREE drops an update at the index -1.
+        if dim != 0 or None in shape or update.target != aten.index_copy.default:
+            continue
+        matrix, _, rows, source = update.args
+        if _selections(_before_reshapes(matrix)) != [*_selections(stack), (0, layer)]:
+            continue
+        height, width = matrix.meta["val"].shape
+        with program.graph.inserting_before(node):
+            whole = add_call(node, aten.reshape.default, stack, [layers * height, width])
+            rows = add_call(node, aten.add.Scalar, rows, layer % layers * height)
+            updated = add_call(node, aten.index_copy.default, whole, 0, rows, source)
+            replace_node(node, add_call(node, aten.reshape.default, updated, list(shape)))
+
+
+def _selections(node: Any) -> list[Any]:
+    """Return a tensor, and each dimension and index that lead from it to this part. PyTorch repeats those nodes."""
+    return [*_selections(node.args[0]), node.args[1:]] if node.target == aten.select.int else [node]
+
+
+def _before_reshapes(node: Any) -> Any:
+    while node.target in RESHAPES:
+        node = node.args[0]
+    return node
+
 
 def _index_copy(target: Any, dim: int, index: Any, source: Any) -> Any:
     """View the target as a matrix, whose rows are all that comes after `dim`."""
@@ -61,7 +98,7 @@ def _copy(target: Any, source: Any, non_blocking: bool = False) -> Any:
 
 
 UPDATES = {
-    torch.ops.aten.index_copy.default: _index_copy,
-    torch.ops.aten.index_put.default: _index_put,
-    torch.ops.aten.copy.default: _copy,
+    aten.index_copy.default: _index_copy,
+    aten.index_put.default: _index_put,
+    aten.copy.default: _copy,
 }
