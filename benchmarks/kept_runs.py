@@ -3,6 +3,7 @@
 import json
 import subprocess
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from common import SPECMGR
@@ -10,7 +11,14 @@ from common import SPECMGR
 from specmgr.store import Store
 
 
-def tune(model: Path, budget_s: float, folder: Path, pipeline: bool = False, triton: bool = True) -> dict:
+def tune(
+    model: Path,
+    budget_s: float,
+    folder: Path,
+    pipeline: bool = False,
+    triton: bool = True,
+    calls: Sequence[str] = (),
+) -> dict:
     """Return the run's JSON with its wall time, its search's and its trials. One that is in the folder is reused.
 
     The search lasts from the end of the first trial to that of the last.
@@ -22,6 +30,7 @@ def tune(model: Path, budget_s: float, folder: Path, pipeline: bool = False, tri
         db, started = kept.with_suffix(".db"), time.monotonic()
         files = ["--db", db, "--fresh", "-o", kept.with_suffix(".spec.mlir")]
         command = [*SPECMGR, "tune", model, "--budget", f"{budget_s}s", *options, *files]
+        command += (f"--call={call}" for call in calls)
         result = json.loads(subprocess.run([*command, "--json"], stdout=subprocess.PIPE, check=True).stdout)
         result["label"] = " ".join([model.stem, *options])
         result["wall_s"] = time.monotonic() - started

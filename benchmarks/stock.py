@@ -23,19 +23,17 @@ ROUNDS, WARMUPS, SAMPLES = 15, 5, 15
 Run = Callable[[], object]
 
 
+def stock_build(model: Path, target: str, command: str | None) -> bytes:
+    """Compile the model with the command that a run printed. None stands for the untuned model."""
+    words = shlex.split(command)[:-2] if command else ["iree-compile", model, *Target.parse(target).flags]
+    words[words.index("iree-compile")] = find_tool("iree-compile")
+    return subprocess.run(words, stdout=subprocess.PIPE, check=True).stdout
+
+
 def stock_runs(model: Path, target: str, commands: Iterable[str | None]) -> list[Run]:
-    """Compile the model with each command that a run printed, and load it with synthetic weights and inputs.
-
-    None stands for the untuned model.
-    """
-
-    def build(command: str | None) -> bytes:
-        words = shlex.split(command)[:-2] if command else ["iree-compile", model, *Target.parse(target).flags]
-        words[words.index("iree-compile")] = find_tool("iree-compile")
-        return subprocess.run(words, stdout=subprocess.PIPE, check=True).stdout
-
+    """Compile the model with each command, and load it with synthetic weights and inputs."""
     with ThreadPoolExecutor() as pool:
-        modules = pool.map(build, commands)
+        modules = pool.map(functools.partial(stock_build, model, target), commands)
         lowering, runtime = read(model, target)[0], Runtime(Target.parse(target).backend, 0)
         runtime.provide_weights(weight_indexes(lowering.parameters, (), tameness=0))
         [bound] = runtime.bind([runtime.load(module) for module in modules], lowering.requests[0])
