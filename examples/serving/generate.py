@@ -1,0 +1,46 @@
+"""Generate greedily with the tuned `smollm.vmfb` on the CPU, and check that Transformers picks the same tokens."""
+
+import sys
+
+import iree.runtime as rt
+import numpy as np
+import torch
+from export import NAME
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+QUESTION, COUNT = "Why is the sky blue?", 32
+
+
+def load() -> rt.BoundModule:
+    config, weights = rt.Config("local-task"), rt.ParameterIndex()
+    weights.load("smollm.imported.irpa")
+    modules = (
+        rt.create_io_parameters_module(config.vm_instance, weights.create_provider(scope="model")),
+        rt.create_hal_module(config.vm_instance, config.device),
+        rt.VmModule.mmap(config.vm_instance, "smollm.vmfb"),
+    )
+    return rt.load_vm_modules(*modules, config=config)[-1]
+
+
+def generate(module: rt.BoundModule, prompt: list[int]) -> list[int]:
+    tokens = [int(module.prefill(np.array([prompt]), np.array([0])).to_host().argmax())]
+    for position in range(len(prompt), len(prompt) + COUNT - 1):
+        tokens.append(int(module.decode(np.array([tokens[-1:]]), np.array([position])).to_host().argmax()))
+    return tokens
+
+
+def main() -> None:
+    tokenizer, chat = AutoTokenizer.from_pretrained(NAME), [{"role": "user", "content": QUESTION}]
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
+    tokens = generate(load(), prompt)
+    print(tokenizer.decode(tokens))
+
+    model = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32, use_kernels=False)
+    expected = model.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=COUNT)[0, len(prompt) :]
+    if tokens != expected.tolist():
+        sys.exit(f"Transformers generates other tokens: {tokenizer.decode(expected)}")
+    print(f"Transformers generates the same {COUNT} tokens.")
+
+
+if __name__ == "__main__":
+    main()
