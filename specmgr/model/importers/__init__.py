@@ -31,6 +31,8 @@ FRONT_ENDS = {".onnx": "onnx", ".pt2": "torch"}
 """The front end for each suffix of a file. Each name is that of a package, of an extra, and of a module here."""
 
 _MLIR, _ARCHIVE, _MANIFEST = "model.mlir", "model.irpa", "manifest.json"
+_FORMAT = 2
+"""Raise this when the manifest changes, so that older imports in the cache are not read."""
 _LONGEST_REASON = 300
 
 
@@ -102,7 +104,7 @@ def import_file(name: str, front_end: str, trusted: bool) -> ImportedModel:
     """
     path = Path(name).absolute()  # A link is not followed, since external data is looked for beside it.
     prefix = _digest(os.fsencode(f"{path}\0{trusted}"))
-    versions = [__version__, COMPILER_VERSION, stamps([path])]
+    versions = [__version__, _FORMAT, COMPILER_VERSION, stamps([path])]
     folder = _cache() / f"{prefix}-{_digest(json.dumps(versions).encode())}"
     if not _is_current(folder):
         draft = _new_folder()
@@ -214,7 +216,7 @@ def _is_current(folder: Path) -> bool:
     try:
         manifest = json.loads((folder / _MANIFEST).read_text())
         unchanged: bool = manifest["files"] == stamps(manifest["files"])
-        return unchanged and manifest["own"] == _own_stamps(folder) and "state" in manifest
+        return unchanged and manifest["own"] == _own_stamps(folder)
     except (OSError, ValueError):
         return False
 
