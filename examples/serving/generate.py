@@ -2,37 +2,27 @@
 
 import sys
 
-import iree.runtime as rt
 import numpy as np
 import torch
 from export import NAME
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from specmgr.api import LoadedModel, load
+
 QUESTION, COUNT = "Why is the sky blue?", 32
 
 
-def load() -> rt.BoundModule:
-    config, weights = rt.Config("local-task"), rt.ParameterIndex()
-    weights.load("smollm.imported.irpa")
-    modules = (
-        rt.create_io_parameters_module(config.vm_instance, weights.create_provider(scope="model")),
-        rt.create_hal_module(config.vm_instance, config.device),
-        rt.VmModule.mmap(config.vm_instance, "smollm.vmfb"),
-    )
-    return rt.load_vm_modules(*modules, config=config)[-1]
-
-
-def generate(module: rt.BoundModule, prompt: list[int]) -> list[int]:
-    tokens = [int(module.prefill(np.array([prompt]), np.array([0])).to_host().argmax())]
+def generate(module: LoadedModel, prompt: list[int]) -> list[int]:
+    tokens = [int(module.prefill(np.array([prompt]), np.array([0])).argmax())]
     for position in range(len(prompt), len(prompt) + COUNT - 1):
-        tokens.append(int(module.decode(np.array([tokens[-1:]]), np.array([position])).to_host().argmax()))
+        tokens.append(int(module.decode(np.array([tokens[-1:]]), np.array([position])).argmax()))
     return tokens
 
 
 def main() -> None:
     tokenizer, chat = AutoTokenizer.from_pretrained(NAME), [{"role": "user", "content": QUESTION}]
     prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
-    tokens = generate(load(), prompt)
+    tokens = generate(load("smollm.vmfb", parameters="model=smollm.imported.irpa"), prompt)
     print(tokenizer.decode(tokens))
 
     model = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32, use_kernels=False)
