@@ -20,9 +20,8 @@ from stock import Run, medians_us, stock_build
 from torch.export.pt2_archive._package import package_pt2
 from transformers.integrations.executorch import TorchExportableModuleWithStaticCache
 
-from specmgr.core.calls import Call, Input, Slot
+from specmgr.core.calls import SCOPE, Call, Input, Slot
 from specmgr.devices.runtime import Runtime
-from specmgr.iree.importers import SCOPE
 from specmgr.iree.target import Target
 from specmgr.model.open import open_model
 
