@@ -4,7 +4,7 @@ import sys
 
 import numpy as np
 import torch
-from export import NAME
+from export import NAME, tokenized
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from specmgr.api import LoadedModel, load
@@ -20,8 +20,7 @@ def generate(module: LoadedModel, prompt: list[int]) -> list[int]:
 
 
 def main() -> None:
-    tokenizer, chat = AutoTokenizer.from_pretrained(NAME), [{"role": "user", "content": QUESTION}]
-    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
+    tokenizer, prompt = AutoTokenizer.from_pretrained(NAME), tokenized(QUESTION)
     tokens = generate(load("smollm.vmfb", parameters="model=smollm.imported.irpa"), prompt)
     print(tokenizer.decode(tokens))
 
