@@ -30,6 +30,8 @@ _NOISE_FACTOR, _FEW_VALUES = 4, 8
 _ROUNDINGS, _LEAST_TOLERANCE = 4, 5e-5
 # One element may be off by this many times what their mean may.
 _OUTLIER_FACTOR = 8
+# It may always be off by this much. In f32, a sum of huge activations that cancel can lose more than the jitter shows.
+_LEAST_OUTLIER = 4e-3
 # Beyond this tolerance, a wrong layer could pass.
 _MOST_TOLERANCE = 0.5
 _MOST_NANS = 0.75
@@ -183,7 +185,9 @@ class ExpectedOutput:
         noise = np.where(np.isfinite(noise), noise, 0)
         least = max(_ROUNDINGS * error, _LEAST_TOLERANCE if error else 0)
         mean = factor * _mean_size(noise) + least
-        return mean, max(factor * float(noise.max()) + least, _OUTLIER_FACTOR * mean)
+        return mean, max(
+            factor * float(noise.max()) + least, _OUTLIER_FACTOR * mean, _LEAST_OUTLIER if error else 0
+        )
 
 
 def _mean_size(errors: NDArray[np.float64]) -> float:

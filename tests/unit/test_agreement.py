@@ -113,3 +113,13 @@ def test_a_size_that_depends_on_the_data_may_move_only_as_far_as_rounding_moves_
     expected = ExpectedOutput(Sample.of(np.ones(100)), Sample.of(np.ones(99)), 2**-24)
     assert expected.mismatch(Sample.of(np.ones(98)), 2**-24) is None and not expected.is_evidence
     assert expected.mismatch(Sample.of(np.ones(0)), 2**-24) == "there are 0 elements, not 100"
+
+
+def test_one_f32_element_may_lose_more_than_the_jitter_shows_but_not_a_percent():
+    wanted = np.ones(50_000, np.float32)
+    expected = ExpectedOutput(Sample.of(wanted), Sample.of(wanted), 2**-24)
+
+    def mismatch(value):
+        return expected.mismatch(Sample.of(np.append(wanted[1:], np.float32(value))), 2**-24)
+
+    assert mismatch(1.002) is None and "is 1.01," in mismatch(1.01)
