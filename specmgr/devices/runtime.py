@@ -118,19 +118,22 @@ class Model:
     def has_state(self) -> bool:
         return self._wait is not None
 
-    def function(self, name: str) -> Callable[[Any], Any]:
-        """Return a function that makes a call and waits for it, as well as for what it writes to the globals."""
+    def function(self, name: str, waits_for_state: bool = True) -> Callable[[Any], Any]:
+        """Return a function that makes a call. What a call writes to the globals may go on after it has returned."""
         function, invoke = self.module.lookup_function(name), self.context.invoke
-        wait, nothing = self._wait, rt.VmVariantList(0)
 
         def run(arguments: Any) -> Any:
             with runtime_errors():
                 invoke(function, arguments, results := rt.VmVariantList(1))
-                if wait:
-                    invoke(wait, nothing, nothing)
+                if waits_for_state:
+                    self.wait_for_state()
             return results
 
         return run
+
+    def wait_for_state(self) -> None:
+        if self._wait:
+            self.context.invoke(self._wait, nothing := rt.VmVariantList(0), nothing)
 
     def bind(self, name: str, arguments: Any = None) -> Callable[[], Any]:
         return functools.partial(self.function(name), arguments or rt.VmVariantList(0))

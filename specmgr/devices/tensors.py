@@ -45,14 +45,19 @@ class Exchange:
         if not (self._allocates_at_once and model.module.lookup_function(f"{name}$async")):
             run = model.function(name)
             return lambda arguments: (run(arguments), lambda: None)
-        enqueue, nothing = model.function(f"{name}$async"), rt.HalFence(0)
+        enqueue, nothing = model.function(f"{name}$async", waits_for_state=False), rt.HalFence(0)
+
+        def wait(done: Any) -> None:
+            with runtime_errors():
+                done.wait()
+                model.wait_for_state()
 
         def start(arguments: Any) -> tuple[Any, Callable[[], None]]:
             # A semaphore that has failed stays so, and therefore each call has its own.
             done = rt.HalFence.create_at(self._device.create_semaphore(0), 1)
             arguments.push_ref(nothing)
             arguments.push_ref(done)
-            return enqueue(arguments), runtime_errors()(done.wait)
+            return enqueue(arguments), functools.partial(wait, done)
 
         return start
 
