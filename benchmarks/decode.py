@@ -10,7 +10,6 @@ import argparse
 import time
 from pathlib import Path
 
-import iree.runtime as rt
 import numpy as np
 import torch
 import transformers
@@ -20,9 +19,7 @@ from stock import Run, medians_us, stock_build
 from torch.export.pt2_archive._package import package_pt2
 from transformers.integrations.executorch import TorchExportableModuleWithStaticCache
 
-from specmgr.core.calls import SCOPE, Call, Input, Slot
-from specmgr.devices.runtime import Runtime
-from specmgr.iree.target import Target
+from specmgr.api import load
 from specmgr.model.open import open_model
 
 SMOLLM = {
@@ -70,21 +67,17 @@ def export(step: Step, path: Path) -> None:
     package_pt2(str(path), exported_programs=programs)
 
 
-def tuned_run(result: dict) -> tuple[Run, np.ndarray]:
+def tuned_run(result: dict, device: str) -> tuple[Run, np.ndarray]:
     """Return the decode step of the module that a run handed over, and its logits after the prefill."""
-    runtime, weights = Runtime(Target.parse(result["target"]).backend, 0), rt.ParameterIndex()
-    weights.load(result["imported"]["parameters"])
-    runtime.provide_weights({SCOPE: weights})
-    model = runtime.load(stock_build(Path(result["imported"]["mlir"]), result["target"], result["command"]))
-    prefill, decode = (
-        Call(name, tuple(Input("i64", tuple(one.shape), one.numpy()) for one in inputs))
-        for name, inputs in INPUTS.items()
-    )
-    output = runtime.outputs(model, (prefill, decode))[Slot("result", "decode", 1)]
-    logits = output.read(0, output.size_bytes, 0).view(output.element.replace("f", "float")).astype(float)
-    [[bound]] = runtime.bind([model], (decode,))
-    runtime.prepare_to_time()
-    return lambda: (bound.run(), runtime), logits  # The model needs its runtime to stay alive.
+    imported = result["imported"]
+    with scratch() as folder:
+        (vmfb := folder / "model.vmfb").write_bytes(
+            stock_build(Path(imported["mlir"]), result["target"], result["command"])
+        )
+        model = load(vmfb, parameters=imported["parameters"])
+    prefill, decode = ([one.to(device) for one in inputs] for inputs in INPUTS.values())
+    model.prefill(*prefill)
+    return lambda: model.decode(*decode), model.decode(*decode).double().cpu().numpy().ravel()
 
 
 @torch.no_grad()
@@ -110,7 +103,7 @@ def pytorch_run(step: Step, device: str) -> tuple[Run, np.ndarray]:
 
 
 def race(result: dict, step: Step, device: str) -> None:
-    (tuned, logits), (compiled, expected) = tuned_run(result), pytorch_run(step, device)
+    (tuned, logits), (compiled, expected) = tuned_run(result, device), pytorch_run(step, device)
     tuned_us, compiled_us = medians_us([tuned, compiled])
     error = np.linalg.norm(logits - expected) / np.linalg.norm(expected)
     print(

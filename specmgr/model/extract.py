@@ -29,7 +29,15 @@ from specmgr.model.kernels import Sites, read_kernels
 from specmgr.model.open import as_model, is_dump, parse_model
 from specmgr.model.other_sizes import OtherSizes
 from specmgr.model.real_run import RealRuns, Trace, WeightFiles
-from specmgr.model.requests import OpenCall, bind_request, bind_sizes, label, open_call, read_calls
+from specmgr.model.requests import (
+    OpenCall,
+    bind_request,
+    bind_sizes,
+    label,
+    open_call,
+    read_calls,
+    with_examples,
+)
 from specmgr.model.workload import Workload
 
 
@@ -177,7 +185,7 @@ def _read_dispatches(
 def _open_calls(
     source: Source, selection: Selection, signatures: Mapping[str, Sequence[Argument]]
 ) -> list[OpenCall]:
-    """Return the calls of a request. An imported function that is given no input takes its examples."""
+    """Return the calls of a request."""
     if selection.calls:
         texts = read_calls(selection.calls)
         names = [host_code.select_functions(list(signatures), text.function, True)[0] for text in texts]
@@ -188,11 +196,7 @@ def _open_calls(
         calls = [OpenCall(name, signatures[name], read_inputs(selection.inputs)) for name in names]
     if not isinstance(source, ImportedModel):
         return calls
-    examples = (source.examples.get(call.function, ()) for call in calls)
-    return [
-        call if call.given else replace(call, given=read_inputs(own))
-        for call, own in zip(calls, examples, strict=True)
-    ]
+    return [with_examples(call, source.examples.get(call.function, ())) for call in calls]
 
 
 class _Runs:

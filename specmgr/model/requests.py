@@ -76,6 +76,18 @@ def open_call(call: CallText, function: str, arguments: Sequence[Argument]) -> O
     return OpenCall(function, arguments, given, call.repeats, fixed)
 
 
+def with_examples(call: OpenCall, texts: Sequence[str]) -> OpenCall:
+    """Give an imported function its examples, if it has no input. Beside those of `--call`, it gets the static ones."""
+    if not any(call.given):
+        return replace(call, given=read_inputs(texts))
+    if not call.fixed:
+        return call
+    rows = itertools.zip_longest(call.given, read_inputs(texts), call.arguments)
+    return replace(
+        call, given=[own or (None if argument.dynamic else example) for own, example, argument in rows]
+    )
+
+
 def bind_request(calls: Sequence[OpenCall], assumed_size: int | None = None) -> Request:
     return tuple(
         replace(bind_inputs(one.function, one.arguments, one.given, assumed_size), repeats=one.repeats)

@@ -2,7 +2,7 @@ import pytest
 
 from specmgr.core.calls import Argument
 from specmgr.core.errors import InputError
-from specmgr.model.requests import bind_request, bind_sizes, open_call, read_calls
+from specmgr.model.requests import bind_request, bind_sizes, open_call, read_calls, with_examples
 from specmgr.options import ModelOptions
 
 SIGNATURES = {
@@ -32,6 +32,15 @@ def test_a_call_has_shapes_values_and_gaps():
 )
 def test_weights_become_whole_numbers(weights, repeats):
     assert [call.repeats for call in read_calls([f"f:{weight}" for weight in weights])] == repeats
+
+
+def test_a_call_keeps_the_examples_of_the_static_arguments_that_it_leaves_out():
+    examples = ["2xi64=5 6", "7", "3x4xf16"]
+    [plain], [sized] = (
+        bind_request([with_examples(*opened(text), examples)]) for text in ("decode", "decode,,8,9x4")
+    )
+    assert shapes([plain, sized]) == [[(2,), None, (3, 4)], [(2,), None, (9, 4)]]
+    assert [value.data.tolist() for value in sized.inputs[:2]] == [[5, 6], 8]
 
 
 def test_at_gives_the_sizes_that_the_calls_leave_open():
