@@ -243,7 +243,9 @@ class BuiltModule:
     """The module that a run has validated, and the files of its weights, by scope."""
 
     vmfb: bytes = field(repr=False)
-    parameters: tuple[tuple[str, str], ...]
+    parameters: tuple[tuple[str, str], ...] = ()
+    stamps: Mapping[str, list[int]] = field(default_factory=dict)
+    """By its path, what tells whether each file has changed since."""
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ A graph's weights stay its arguments, as Dynamo passes them, so the build is rig
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import importlib.metadata
 import os
@@ -17,16 +18,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 from specmgr import __version__
 from specmgr.commands.load import LoadedFunction, load
-from specmgr.core.errors import InputError, SpecmgrError, one_line
+from specmgr.core.errors import InputError, SpecmgrError
 from specmgr.core.files import cache_path, make_folder, unused_in_cache, write_atomically
 from specmgr.devices import visible_devices
+from specmgr.results import TuneResult, UnprovedError
 
 _USUAL_OPTIONS: Mapping[str, Any] = {"pipeline": True, "budget_s": 60.0}
-_MODULE, _WEIGHTS = "graph.vmfb", "graph.irpa"
+_MODULE, _WEIGHTS, _REFUSAL = "graph.vmfb", "graph.irpa", "refusal.txt"
+_UPDATES_STRIDED = "it may update an input that is not contiguous"
 _UNUSED_DAYS = 90
 
 
@@ -49,9 +51,22 @@ def compile_graph(
 
 
 def _in_pytorch(graph: Any, error: Exception) -> Callable[..., Any]:
-    warnings.warn(f"specmgr leaves a graph to PyTorch: {one_line(error)}", LeftToPyTorchWarning, stacklevel=2)
+    warnings.warn(f"specmgr leaves a graph to PyTorch: {_reason(error)}", LeftToPyTorchWarning, stacklevel=2)
     forward: Callable[..., Any] = graph.forward
     return forward
+
+
+def _reason(error: Exception) -> str:
+    """An error's later lines give advice for the command line."""
+    return str(error).partition("\n")[0]
+
+
+def _save(result: TuneResult, folder: Path) -> None:
+    if (built := vars(result)["built"]) is None:
+        raise SpecmgrError(result.error or "the run made no module")
+    write_atomically(folder / _MODULE, built.vmfb)
+    for _, path in built.parameters[:1]:
+        shutil.copyfile(path, folder / _WEIGHTS)
 
 
 class _TunedGraph:
@@ -63,6 +78,7 @@ class _TunedGraph:
         self._tensors = [index for index, value in enumerate(self._inputs) if isinstance(value, torch.Tensor)]
         self._device = _require_suited(graph, [self._inputs[index] for index in self._tensors])
         self._sizes = _size_sources(graph, self._inputs, self._tensors)
+        self._guards = _guards(self._inputs)
         self._run: Callable[..., Any] | None = None
 
     def __call__(self, *arguments: Any) -> Any:
@@ -72,20 +88,31 @@ class _TunedGraph:
         return self._run(*arguments)
 
     def _prepare(self, arguments: Sequence[Any]) -> Callable[..., Any]:
-        folder, tensors = cache_path() / "graphs" / self._key(), [arguments[index] for index in self._tensors]
+        folder = cache_path() / "graphs" / self._key()
         try:
-            if not (folder / _MODULE).exists():
-                self._tune(tensors, folder)
+            if not folder.exists():
+                self._tune([arguments[index] for index in self._tensors], folder)
             with contextlib.suppress(OSError):  # The cache may be read-only.
                 os.utime(folder)
+            if (folder / _REFUSAL).exists():
+                raise _UnsuitedError((folder / _REFUSAL).read_text())
             weights = [path for path in [folder / _WEIGHTS] if path.exists()]
             function = load(folder / _MODULE, parameters=weights, device=self._device).main
-            _require_own_memory(function, tensors)
+            # The graph was exported on contiguous tensors, of which `reshape` and `contiguous` make no copy.
+            updated = function.signature.updated if function.signature else ()
+            if not all(self._inputs[self._tensors[position]].is_contiguous() for position in updated):
+                raise _UnsuitedError(_UPDATES_STRIDED)
         except _BadOptionsError:
             raise
         except SpecmgrError as error:
             return _in_pytorch(self._graph, error)
-        return lambda *arguments: function([arguments[index] for index in self._tensors])
+        return functools.partial(self._call, function)
+
+    def _call(self, function: LoadedFunction, *arguments: Any) -> Any:
+        try:
+            return function([arguments[index] for index in self._tensors])
+        except InputError as error:  # Nothing has run yet.
+            return _in_pytorch(self._graph, error)(*arguments)
 
     def _tune(self, tensors: Sequence[Any], folder: Path) -> None:
         """Tune in a folder that gets its name last, since another process may be at the same graph."""
@@ -104,23 +131,32 @@ class _TunedGraph:
             # The export may update its examples, and a weight among them must be an argument like any other.
             examples = [tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in tensors]
             module = Graph(self._graph, self._sizes, self._tensors)
-            result = tune(module, options, example_inputs=(examples,), dynamic_shapes=(shapes,))
-            if (built := vars(result)["built"]) is None:
-                raise SpecmgrError(result.error or "the run made no module")
-            write_atomically(draft / _MODULE, built.vmfb)
-            for _, path in built.parameters[:1]:
-                shutil.copyfile(path, draft / _WEIGHTS)
+            try:
+                _save(tune(module, options, example_inputs=(examples,), dynamic_shapes=(shapes,)), draft)
+            except UnprovedError as error:  # It would take each later process as long to find that out.
+                write_atomically(draft / _REFUSAL, _reason(error))
             with contextlib.suppress(OSError):
                 draft.rename(folder)
 
     def _key(self) -> str:
         """Name all that the build depends on."""
         code = [part.code for part in self._graph.modules() if isinstance(part, torch.fx.GraphModule)]
-        inputs = [(one.dtype, one.shape) if isinstance(one, torch.Tensor) else one for one in self._inputs]
+        inputs = [
+            (one.dtype, one.shape, one.stride()) if isinstance(one, torch.Tensor) else one
+            for one in self._inputs
+        ]
         is_gpu = self._device.type == "cuda"
         product = torch.cuda.get_device_name(self._device) if is_gpu else visible_devices("cpu")[0].product
         versions = (__version__, torch.__version__, importlib.metadata.version("iree-base-runtime"))
-        settings = (code, inputs, sorted(self._options.items()), product, versions, torch.get_default_dtype())
+        settings = (
+            code,
+            inputs,
+            self._guards,
+            sorted(self._options.items()),
+            product,
+            versions,
+            torch.get_default_dtype(),
+        )
         return hashlib.sha256(repr(settings).encode()).hexdigest()[:32]
 
 
@@ -136,7 +172,8 @@ class Graph(torch.nn.Module):  # type: ignore[misc, unused-ignore]
     def forward(self, tensors: Sequence[Any]) -> Any:
         values = dict(zip(self._tensors, tensors, strict=True))
         values |= {
-            index: source and values[source[0]].shape[source[1]] for index, source in self._sizes.items()
+            index: values[source[0]].shape[source[1]] if source else None
+            for index, source in self._sizes.items()
         }
         return tuple(self.graph(*(values[index] for index in range(len(values)))))
 
@@ -159,6 +196,13 @@ def _options(given: Mapping[str, Any], device: Any, folder: Path) -> Any:
 
 def _example(node: Any) -> Any:
     return node.meta.get("example_value")
+
+
+def _guards(inputs: Sequence[Any]) -> list[str]:
+    """Return what Dynamo has assumed of the sizes. The same code means other things under other assumptions."""
+    sizes = [value.node for value in inputs if isinstance(value, torch.SymInt)]
+    bounds = [f"{size.expr} in {size.shape_env.bound_sympy(size.expr)}" for size in sizes]
+    return [*bounds, *(str(guard.expr) for size in sizes[:1] for guard in size.shape_env.guards)]
 
 
 def _dynamic_axes(tensor: Any) -> list[int]:
@@ -189,8 +233,8 @@ def _size_sources(
 
 def _require_suited(graph: Any, tensors: Sequence[Any]) -> Any:
     """Refuse a graph whose meaning a compiled module cannot keep. Return the device that it is on."""
-    nodes = pytree.tree_leaves(graph.graph.output_node().args)
-    results = [value for node in nodes if isinstance(value := node and _example(node), torch.Tensor)]
+    values = map(_example, graph.graph.output_node().all_input_nodes)
+    results = [value for value in values if isinstance(value, torch.Tensor)]
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (*tensors, *results)):
         raise _UnsuitedError("specmgr is for inference only, so call the model under `torch.no_grad()`")
     devices = {tensor.device for tensor in (*tensors, *results)}
@@ -203,18 +247,11 @@ def _require_suited(graph: Any, tensors: Sequence[Any]) -> Any:
         for tensor in tensors
     ):
         raise _UnsuitedError("it takes a sparse tensor, or one of a subclass")
+    if any(tensor._version and not tensor.is_contiguous() for tensor in tensors):
+        raise _UnsuitedError(_UPDATES_STRIDED)
     if graph.state_dict():
         raise _UnsuitedError("it holds weights of its own, which could change after it was built")
     storages = {tensor.untyped_storage()._cdata for tensor in tensors}
     if any(result.untyped_storage()._cdata in storages for result in results):
         raise _UnsuitedError("it returns a view of one of its inputs")
     return device
-
-
-def _require_own_memory(function: LoadedFunction, tensors: Sequence[Any]) -> None:
-    """IREE takes it that an argument which it updates overlaps no other."""
-    addresses = [tensor.untyped_storage().data_ptr() for tensor in tensors]
-    if function.signature and any(
-        addresses.count(addresses[index]) > 1 for index in function.signature.updated
-    ):
-        raise _UnsuitedError("it updates an input that shares its memory with another")

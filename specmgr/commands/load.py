@@ -4,11 +4,12 @@ import os
 import re
 import threading
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from specmgr.core.calls import SCOPE
 from specmgr.core.errors import DeviceError, InputError
-from specmgr.core.files import Source, StrPath
+from specmgr.core.files import Source, StrPath, stamps
 from specmgr.core.records import Backend
 from specmgr.core.signature import SIGNATURE, Signature, leaves_of, rebuilt
 from specmgr.iree.vmfb import read_module
@@ -24,16 +25,16 @@ class LoadedFunction:
     """One function of a loaded model."""
 
     def __init__(self, name: str, model: "Model", exchange: "Exchange", lock: threading.Lock) -> None:
-        self.__name__, self._start, self._exchange, self._lock = (
-            name,
-            exchange.starter(model, name),
-            exchange,
-            lock,
-        )
+        self.__name__ = name
+        self._start = exchange.starter(model, name)
+        self._exchange = exchange
+        self._lock = lock
         stated = model.module.lookup_function(name).reflection.get(SIGNATURE)
         self.signature = Signature.read(stated) if stated else None
         """Only an imported model has one."""
-        self._signed = [leaf.element for leaf in leaves_of(self.signature.results)] if self.signature else []
+        self._result_types = (
+            [leaf.element for leaf in leaves_of(self.signature.results)] if self.signature else []
+        )
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         signature = self.signature
@@ -41,9 +42,9 @@ class LoadedFunction:
             if keywords and not signature:
                 raise InputError("its arguments have no names, so give them in order")
             values = signature.flatten(arguments, keywords) if signature else arguments
-            updated = signature.updated if signature else range(len(values))
+            updated = signature.updated if signature else None
             with self._lock:
-                return self._exchange.call(self._start, values, updated, self._signed, self._structured)
+                return self._exchange.call(self._start, values, updated, self._result_types, self._structured)
         except (InputError, DeviceError) as error:
             # IREE itself checks the number of the arguments, their types and their static sizes.
             is_input = isinstance(error, InputError) or isinstance(error.__cause__, ValueError)
@@ -99,7 +100,10 @@ def load(
         "the result" if isinstance(model, TuneResult) else os.fspath(model), built.vmfb
     ).targets
     backend: Backend = targets[0][0] if targets else "cpu"
-    ordinal, files = _ordinal(device, backend), [*_given_files(parameters), *built.parameters]
+    ordinal, files = (
+        _ordinal(device, backend),
+        [*_given_files(parameters), *_unchanged_files(built, bool(parameters))],
+    )
     runtime = Runtime(backend, ordinal, shares_results=True)
     runtime.provide_weights(index_parameters(files))
     try:
@@ -122,7 +126,19 @@ def _built(model: TuneResult | StrPath) -> BuiltModule:
         if built is None:
             raise InputError("this result has no module, since its run failed or did not run the model")
         return built
-    return BuiltModule(Source.open(model).read(), ())
+    return BuiltModule(Source.open(model).read())
+
+
+def _unchanged_files(built: BuiltModule, has_others: bool) -> Iterator[tuple[str, str]]:
+    """A later run with the same output replaces the archive, and its weights may be another model's."""
+    for scope, path in built.parameters:
+        if Path(path).exists() and stamps([path])[path] == built.stamps[path]:
+            yield scope, path
+        elif not has_others:
+            raise InputError(
+                f"{path} has changed since this result's run. Give each model an `output` of its own, "
+                "or name the weights to use with `parameters`"
+            )
 
 
 def _given_files(parameters: StrPath | Sequence[StrPath] | None) -> Iterator[tuple[str, str]]:

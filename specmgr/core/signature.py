@@ -87,23 +87,27 @@ class Signature(msgspec.Struct):
                 _add_leaves(tree, given[name], name, flat)
             elif not isinstance(tree, Constant):
                 raise InputError(f"its argument {name} is missing")
-        if self.sizes:
-            self._check_sizes(flat)
+        if self.sizes and (problem := self.size_problem(flat)):
+            raise InputError(problem)
         return flat
 
-    def _check_sizes(self, flat: Sequence[Any]) -> None:
-        """A kernel would read outside a tensor whose size is not as the model states."""
+    def size_problem(self, flat: Sequence[Any]) -> str | None:
+        """Say which size is not as the model states. A kernel might then read outside a tensor."""
         symbols: dict[str, int] = {}
         for size in self.sizes:
-            if size.axis < len(shape := getattr(flat[size.argument], "shape", ())):
-                value = symbols.setdefault(size.symbol, (shape[size.axis] - size.offset) // size.scale)
-                length, tied = shape[size.axis], value * size.scale + size.offset
-                if length != tied or length < size.least or (size.most is not None and length > size.most):
+            if size.axis < len(shape := getattr(flat[size.argument], "shape", None) or ()):
+                length = shape[size.axis]
+                tied = (
+                    symbols.setdefault(size.symbol, (length - size.offset) // size.scale) * size.scale
+                    + size.offset
+                )
+                found = f"dimension {size.axis} of its tensor {size.argument} is {length}, but it was exported for"
+                if length != tied:
+                    return f"{found} {tied} here"
+                if length < size.least or (size.most is not None and length > size.most):
                     ends = f"{size.least} or more" if size.most is None else f"{size.least} to {size.most}"
-                    found = f"dimension {size.axis} of its tensor {size.argument} is {length}"
-                    raise InputError(
-                        f"{found}, but it was exported for {ends if length == tied else f'{tied} here'}"
-                    )
+                    return f"{found} {ends}. `torch.export.Dim` takes other bounds"
+        return None
 
 
 def leaves_of(tree: Tree) -> Iterator[Leaf]:

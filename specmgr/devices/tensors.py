@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 import sys
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import iree.runtime as rt
@@ -65,11 +65,11 @@ class Exchange:
         self,
         start: Start,
         values: Sequence[Any],
-        updated: Container[int],
-        signed: Sequence[str],
+        updated: Collection[int] | None,
+        result_types: Sequence[str],
         structured: Callable[[Sequence[Any]], Any],
     ) -> Any:
-        """`updated` has the positions of the arguments that may change, and `signed` the results' types, if known."""
+        """`updated` has the positions of the arguments that change, or is None if any may. A type may be blank."""
         torch, arguments, write_backs = sys.modules.get("torch"), rt.VmVariantList(len(values)), []
         home = None
         for position, value in enumerate(values):
@@ -86,8 +86,10 @@ class Exchange:
                     f"it takes tensors, arrays and numbers, but was given a {type(value).__name__}"
                 )
             arguments.push_ref(view)
-            if write_back and position in updated:
+            if write_back and (updated is None or position in updated):
                 write_backs.append(write_back)
+        if updated:
+            _require_own_memory(values, updated)
         # IREE has a stream of its own, and it may reuse the memory of results that PyTorch has let go of.
         if self._is_gpu and torch and torch.cuda.is_initialized():
             torch.cuda.current_stream(self._ordinal).synchronize()
@@ -95,10 +97,16 @@ class Exchange:
         try:
             if home is None or not self._is_here(home):  # The results have to be copied.
                 wait()
-            types = itertools.chain(signed, itertools.repeat(""))
-            return structured(
-                [self._result(results.get_variant(n), next(types), home) for n in range(len(results))]
-            )
+            types = itertools.chain(result_types, itertools.repeat(""))
+            found = [self._result(results.get_variant(n), next(types), home) for n in range(len(results))]
+            if home is not None:  # IREE drops a clone, so a result may be an argument or another result.
+                taken = list(map(_addresses, values))
+                for index, result in enumerate(found):
+                    if _overlaps(own := _addresses(result), taken):
+                        wait()
+                        found[index] = result.clone()
+                    taken.append(own)
+            return structured(found)
         finally:
             wait()
             for write_back in write_backs:
@@ -179,6 +187,35 @@ class Exchange:
         element = _elements_by_name()[str(tensor.dtype).removeprefix("torch.")]
         raw = tensor.detach().view(torch.int8) if tensor.numel() else tensor.new_empty(1, dtype=torch.int8)
         return rt.HalBufferView(self._view(raw).get_buffer(), list(tensor.shape), hal_type(element))
+
+
+def _addresses(value: Any) -> tuple[int, int]:
+    """Return where the memory of a tensor or an array starts and ends. A number has none."""
+    if isinstance(value, np.ndarray):
+        return np.lib.array_utils.byte_bounds(value)
+    if not hasattr(value, "data_ptr"):
+        return 0, 0
+    memory, size = (
+        (value, value.nbytes)
+        if value.is_contiguous()
+        else (storage := value.untyped_storage(), storage.nbytes())
+    )
+    return memory.data_ptr(), memory.data_ptr() + size
+
+
+def _overlaps(own: tuple[int, int], others: Sequence[tuple[int, int]]) -> bool:
+    start, end = own
+    return start < end and any(start < other_end and other_start < end for other_start, other_end in others)
+
+
+def _require_own_memory(values: Sequence[Any], updated: Collection[int]) -> None:
+    """IREE takes it that an argument which it updates overlaps no other."""
+    ranges = list(map(_addresses, values))
+    for position in updated:
+        if _overlaps(ranges[position], ranges[:position] + ranges[position + 1 :]):
+            raise InputError(
+                f"it updates its tensor {position}, which shares memory with another of its arguments"
+            )
 
 
 def _numpy_type(element: str) -> np.dtype[Any]:

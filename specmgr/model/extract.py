@@ -217,6 +217,7 @@ class _Runs:
         self.real_calls = Counter[str]()
         self.extra_submissions = self.assertions = 0
         self._workload, self._selection, self._calls = workload, selection, calls
+        self._stated = host_code.stated_signatures(module)
         self._tuned: list[Sites] = []
         self._others: list[Sites] = []
         self._follow()
@@ -228,7 +229,10 @@ class _Runs:
         self.by_size = [first, *rest, *self._others]
 
     def _allows(self, request: Request) -> bool:
-        return all(self._workload.alone(call).consistent for call in request)
+        """IREE drops a bound that it has used to fold an op away, so those that an importer states count too."""
+        stated = ((self._stated.get(call.function), call) for call in request)
+        in_bounds = not any(signature and signature.size_problem(call.inputs) for signature, call in stated)
+        return in_bounds and all(self._workload.alone(call).consistent for call in request)
 
     def _label(self, request: Request) -> str:
         return label(request, self._calls, only_open=False)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from specmgr.core.files import is_same_file
+from specmgr.core.files import is_same_file, stamps
 from specmgr.core.records import DEFAULT, Config, Dispatch, Knob
 from specmgr.generators.rules import ExistingRule, ExistingRules
 from specmgr.generators.triton import why_inexpressible
@@ -212,16 +212,11 @@ def _basis(run: Run, tuning: Tuning, written: Written) -> CheckBasis:
 
 def _built(run: Run, vmfb: bytes, written: Written) -> BuiltModule:
     """An imported model's archive in the cache may not outlast the run, so this names the one beside the spec."""
-    kept = written.imported and written.imported.parameters
-    moved = (
-        {str(run.context.source.archive): kept}
-        if isinstance(run.context.source, ImportedModel) and kept
-        else {}
-    )
-    files = (
-        (scope, str(Path(moved.get(file, file)).absolute())) for scope, file in run.context.parameter_keys
-    )
-    return BuiltModule(vmfb, tuple(files))
+    model, moved = run.context.source, {}
+    if isinstance(model, ImportedModel) and written.imported and written.imported.parameters:
+        moved[str(model.archive)] = str(Path(written.imported.parameters).absolute())
+    files = tuple((scope, moved.get(file, file)) for scope, file in run.context.parameter_keys)
+    return BuiltModule(vmfb, files, stamps(file for _, file in files))
 
 
 def _name(path: Path | None) -> str | None:

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -72,6 +73,9 @@ def test_a_module_is_called_as_in_pytorch(tuned, tmp_path):
     with pytest.raises(InputError, match=r"cannot call @main: tensor element type mismatch; expected f32"):
         model(x.double(), count)
 
+    with pytest.raises(InputError, match="it updates its tensor 1, which shares memory with another"):
+        model(x, x.view(-1)[16:19])
+
     flags = ["--iree-hal-target-device=local", "--iree-hal-local-target-device-backends=llvm-cpu"]
     stock(
         "iree-compile",
@@ -88,6 +92,23 @@ def test_a_module_is_called_as_in_pytorch(tuned, tmp_path):
         load(vmfb, device=torch.device("cuda:0"))
     with pytest.raises(InputError, match="is not a module that this release of IREE can load"):
         load(result.imported.mlir)
+    os.utime(result.imported.parameters)
+    with pytest.raises(InputError, match="has changed since this result's run"):
+        load(result)
+
+
+def test_a_result_has_its_own_memory_and_no_size_outside_the_export_s_bounds_is_checked(tuned):
+    import torch
+
+    class Net(torch.nn.Module):
+        def forward(self, x, weights):
+            y = x[:16] @ weights
+            return x.clone(), y, y.clone()
+
+    inputs, shapes = (torch.randn(40, 8), torch.randn(8, 7)), ({0: torch.export.Dim("rows", min=17)}, None)
+    outputs = load(tuned(Net(), example_inputs=inputs, dynamic_shapes=shapes))(*inputs)
+    torch.testing.assert_close(outputs, Net()(*inputs))
+    assert len({tensor.data_ptr() for tensor in (*inputs, *outputs)}) == 5
 
 
 def test_an_onnx_model_takes_its_inputs_by_name(tuned, tmp_path):
@@ -140,6 +161,7 @@ def test_a_graph_that_iree_cannot_stand_in_for_is_left_to_pytorch_with_one_warni
     cases = {
         "inference only": (lambda x: x.sin(), torch.ones(4, requires_grad=True)),
         "a view of one of its inputs": (lambda x: x[1:], torch.ones(4)),
+        "not contiguous": (lambda x: x.T.contiguous().mul_(1).sum(), torch.ones(4, 4).T),
         "IREE cannot import": (lambda x: torch.linalg.eigvals(x), torch.eye(4)),
     }
     for reason, (function, x) in cases.items():

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from specmgr.core.calls import OWN_FUNCTIONS, Argument, Call, Parameter
 from specmgr.core.errors import InputError
+from specmgr.core.signature import SIGNATURE, Signature
 from specmgr.iree.ir import mlir
 from specmgr.iree.ir.interpreter import Interpreter
 from specmgr.iree.ir.mlir import (
@@ -350,10 +351,19 @@ def _functions(module: Any) -> dict[str, Any]:
     return {symbol_name(op): op for op in mlir.top_level_ops(module) if op.name == "util.func"}
 
 
+def stated_signatures(module: Any) -> dict[str, Signature]:
+    """Return the signatures that an importer has stored, by their functions' names."""
+    stated = {name: _reflection(function).get(SIGNATURE) for name, function in _functions(module).items()}
+    return {name: Signature.read(text.value) for name, text in stated.items() if text is not None}
+
+
+def _reflection(function: Any) -> dict[str, Any]:
+    return {entry.name: entry.attr for entry in attribute(function, "iree.reflection") or ()}
+
+
 def _stated_repeats(function: Any) -> int:
     """Return how many times a run calls a function, which is once unless it has the attribute `REPEATS`."""
-    stated = {entry.name: entry.attr for entry in attribute(function, "iree.reflection") or ()}
-    if REPEATS not in stated:
+    if REPEATS not in (stated := _reflection(function)):
         return 1
     if not re.fullmatch("[1-9][0-9]*", text := str(getattr(stated[REPEATS], "value", ""))):
         raise InputError(f"{REPEATS} of @{symbol_name(function)} must be a whole number above 0")
