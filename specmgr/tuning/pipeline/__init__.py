@@ -84,7 +84,7 @@ def _choose(run: Run, variants: Variants, moves: Moves, usual: Sequence[OptionSe
 def _abandon(run: Run, tuning: Tuning, reason: str) -> None:
     """Get ready to tune under other options."""
     if tuning.chosen.build != run.context.own:
-        run.warn(f"the options that were chosen are not used: {reason}")
+        run.warn(f"the options that were tried first are not used: {reason}")
     run.scheduler.finish(hurried=run.deadline.hurry.is_set())
     run.proof.try_again()
 
