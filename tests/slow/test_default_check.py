@@ -21,7 +21,8 @@ MODEL = elementwise("512x1024xf32", ("mulf",))
 
 
 def only_output(outputs):
-    [[output]] = (own.values() for own in outputs.by_request.values())
+    """The first request is the one that is tuned, and any others are at other sizes."""
+    [output] = next(iter(outputs.by_request.values())).values()
     return output
 
 
