@@ -15,6 +15,7 @@ import torch
 import transformers
 from common import scratch
 from kept_runs import tune
+from models import graph_run
 from stock import Run, medians_us, stock_build
 from torch.export.pt2_archive._package import package_pt2
 from transformers.integrations.executorch import TorchExportableModuleWithStaticCache
@@ -90,16 +91,7 @@ def pytorch_run(step: Step, device: str) -> tuple[Run, np.ndarray]:
         logits = compiled(*decode).double().cpu().numpy().ravel()
     if device == "cpu":
         return torch.no_grad()(lambda: compiled(*decode)), logits
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        compiled(*decode)
-
-    def run() -> object:
-        graph.replay()
-        torch.cuda.synchronize()
-        return step, decode  # The graph reads their memory, so they have to stay alive.
-
-    return run, logits
+    return graph_run(compiled, decode), logits
 
 
 def race(result: dict, step: Step, device: str) -> None:

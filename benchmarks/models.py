@@ -37,6 +37,11 @@ def pytorch_run(name: str, compiled: bool) -> Run:
         model = torch.compile(model, dynamic=False)
     for _ in range(3):  # The libraries choose their kernels before the capture.
         model(*inputs)
+    return graph_run(model, inputs)
+
+
+def graph_run(model: torch.nn.Module, inputs: Sequence[torch.Tensor]) -> Run:
+    """Capture a call that has been warmed up as a CUDA graph, and return a function that replays it and waits."""
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         model(*inputs)
