@@ -16,6 +16,7 @@ from specmgr.cli.bench import bench
 from specmgr.cli.check import check
 from specmgr.cli.db import db
 from specmgr.cli.doctor import doctor
+from specmgr.cli.help import GroupedCommand
 from specmgr.cli.link import link
 from specmgr.cli.materialize import materialize
 from specmgr.cli.printing import warn
@@ -34,7 +35,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (tune, link, show, diff, materialize, check, bench, upgrade, report, doctor):
-    app.command()(command)
+    app.command(cls=GroupedCommand if command in (tune, bench) else None)(command)
 app.add_typer(db)
 
 

@@ -70,7 +70,13 @@ OutputOption = Annotated[
 ]
 SpecOutputOption = Annotated[
     Path | None,
-    Option("--output", "-o", parser=file_path, metavar="SPEC", help="[default: <model>.spec.mlir]"),
+    Option(
+        "--output",
+        "-o",
+        parser=file_path,
+        metavar="SPEC",
+        help="The spec to write. [default: <model>.spec.mlir]",
+    ),
 ]
 StoreOption = Annotated[
     Path | None, Option("--db", metavar="FILE", help="The results store. [default: the one that tune uses]")
@@ -90,10 +96,16 @@ SleepOption = Annotated[
 JobsOption = Annotated[
     int | None, Option("--jobs", "-j", metavar="N", help="Compile workers. [default: cores]")
 ]
-CompileTimeoutOption = Annotated[str, Option("--compile-timeout", metavar="TIME", help="For one candidate.")]
+CompileTimeoutOption = Annotated[
+    str, Option("--compile-timeout", metavar="TIME", help="The limit for compiling one candidate.")
+]
 RunTimeoutOption = Annotated[
     str | None,
-    Option("--run-timeout", metavar="TIME", help="For one launch. [default: 3s + 10x the default's time]"),
+    Option(
+        "--run-timeout",
+        metavar="TIME",
+        help="The limit for one launch. [default: 3s + 10x the default's time]",
+    ),
 ]
 
 

@@ -29,7 +29,12 @@ def tune(
     output: arguments.SpecOutputOption = None,
     target: arguments.TargetOption = "auto",
     budget: Annotated[
-        str | None, Option(metavar="TIME", help="Wall time for the whole run, as 90s or 1h30m. [default: 5m]")
+        str | None,
+        Option(
+            metavar="TIME",
+            help="Wall time for the whole run, as 90s or 1h30m. "
+            "[default: 5m; no limit with --trials or --search exhaustive]",
+        ),
     ] = None,
     pipeline: Annotated[
         bool,
@@ -43,7 +48,8 @@ def tune(
         list[str] | None,
         Option(
             metavar="NAME",
-            help="`unchecked`, or an option of --pipeline that changes results. May be repeated.",
+            help="`unchecked` writes a spec even if the model cannot be checked. The name of a compiler option "
+            "that changes results lets --pipeline try it. May be repeated.",
         ),
     ] = None,
     vmfb: Annotated[
@@ -55,7 +61,7 @@ def tune(
         Literal["guided", "quick", "full", "exhaustive", "random", "greedy"],
         Option(help="How candidates are chosen."),
     ] = "guided",
-    seed: Annotated[int, Option(metavar="N", help="For the search.")] = 0,
+    seed: Annotated[int, Option(metavar="N", help="The seed of the search's random choices.")] = 0,
     specs: Annotated[
         list[Path] | None, Option("--spec", metavar="SPEC", help="A spec to start from. May be repeated.")
     ] = None,
@@ -76,7 +82,8 @@ def tune(
     calls: arguments.CallsOption = None,
     parameters: arguments.ParametersOption = None,
     max_spill: Annotated[
-        int, Option(metavar="WORDS", help="Do not time what spills this much more than the default.")
+        int,
+        Option(metavar="WORDS", help="Do not time a candidate that spills this much more than the default."),
     ] = 32,
     flush_denormals: Annotated[
         bool, Option("--flush-denormals", help="Also try flushing f32 denormals, which changes results.")
