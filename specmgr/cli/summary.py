@@ -14,7 +14,7 @@ from rich.text import Text
 from specmgr.cli.printing import abridged, duration, speedup_words, verdict_words
 from specmgr.cli.tables import console, print_table, print_wrapped
 from specmgr.core.errors import counted, printable
-from specmgr.core.records import TRITON
+from specmgr.core.records import FAILURE_WORDS, TRITON
 from specmgr.options import Options
 from specmgr.results import (
     ADD_PIPELINE,
@@ -50,6 +50,15 @@ _MOST_UNIMPROVED_ROWS = 6
 _MOST_NAMES = 3
 _MOST_VARIANT_ROWS = 8
 
+# What became of one dispatch, and of several.
+_OUTCOMES = {
+    "improved": ("was improved", "were improved"),
+    "kept_default": ("kept the default", "kept the default"),
+    "kept_rule": ("kept an earlier rule", "kept earlier rules"),
+    "skipped": ("was skipped", "were skipped"),
+    "not_run": ("was not tuned", "were not tuned"),
+}
+
 _Fact = tuple[str, str]
 """A label and its text."""
 
@@ -81,7 +90,9 @@ class ProgressLine:
         for warning in progress.warnings:
             self._say_once(f"warning: {warning}")
         if self._stop.is_set():
-            self._say_once("interrupted: checking the best so far; Ctrl-C now quits, and keeps the trials")
+            self._say_once(
+                "interrupted: checking and writing the best so far; Ctrl-C again quits, and keeps the trials"
+            )
         line = _PHASES[progress.phase]
         if progress.phase != "reading":
             limit = f" of {self._limit_s:.0f}" if progress.elapsed_s <= self._limit_s < math.inf else ""
@@ -151,7 +162,7 @@ def _print_variants(pipeline: PipelineResult, timed: bool) -> None:
         print()
     for one in pipeline.tried:
         if one.status == "failed":
-            print(printable(f"Failed ({_variant_name(one)}): {one.reason}"))
+            print(printable(f"With {_variant_name(one)}, the model failed: {one.reason}"))
     counts = Counter(one.status.replace("_", " ") for one in pipeline.tried)
     print(f"Variants: {', '.join(f'{count} {status}' for status, count in counts.items())}\n")
 
@@ -243,8 +254,8 @@ def _print_reasons(dispatches: Sequence[DispatchResult]) -> None:
     names, reasons = short_names([dispatch.name for dispatch in dispatches]), defaultdict(list)
     for dispatch in sorted(dispatches, key=lambda dispatch: -dispatch.total_us):
         if dispatch.reason:
-            outcome = "Kept an earlier rule" if dispatch.kept_from else dispatch.outcome.replace("_", " ")
-            reasons[outcome.capitalize(), dispatch.reason].append(names[dispatch.name])
+            outcome = "kept_rule" if dispatch.kept_from else dispatch.outcome
+            reasons[outcome, dispatch.reason].append(names[dispatch.name])
     if reasons:
         print()
     for (outcome, reason), own in reasons.items():
@@ -252,7 +263,9 @@ def _print_reasons(dispatches: Sequence[DispatchResult]) -> None:
             listed = counted(len(own), "dispatch", "dispatches")
         else:
             listed = abridged(own, _MOST_NAMES)
-        print_wrapped(f"{outcome} ({reason}): {listed}", indent=2)
+        one, several = _OUTCOMES[outcome]
+        verb = f"{one}:" if len(own) == 1 else f"{several}. In each case,"
+        print_wrapped(f"{listed} {verb} {reason}", indent=2)
 
 
 def _print_facts(facts: Iterator[_Fact]) -> None:
@@ -279,11 +292,12 @@ def _run_facts(result: TuneResult, options: Options) -> Iterator[_Fact]:
     yield "Target", result.target + (f", on {result.device}" if result.device else "")
     if options.dry_run:
         return
-    counts = sum((Counter(dispatch.trials) for dispatch in result.dispatches), Counter[str]())
+    counts = Counter(
+        status for dispatch in result.dispatches for status in Counter(dispatch.trials).elements()
+    )
     reused = sum(dispatch.reused for dispatch in result.dispatches)
-    words = {"spills": "rejected for spilling", "regresses": "rejected as slower at another size"}
-    statuses = ", ".join(f"{count} {words.get(name, name)}" for name, count in counts.most_common()) or "none"
-    yield "Trials", f"{statuses}, in {result.elapsed_s:.0f} s"
+    statuses = ", ".join(f"{count} {FAILURE_WORDS.get(name, name)}" for name, count in counts.most_common())
+    yield "Trials", f"{statuses or 'none'}, in {result.elapsed_s:.0f} s"
     if reused:
         yield "", f"{reused} of these {counts.total()} came from earlier runs"
     if (search := result.search).effective != search.requested:
@@ -306,7 +320,7 @@ def _run_facts(result: TuneResult, options: Options) -> Iterator[_Fact]:
 
 def _file_lines(result: TuneResult, options: Options) -> Iterator[str]:
     if options.compile_only:
-        yield "Nothing was run, so no spec was written."
+        yield "Nothing was run, so no spec was written. To get one, run on the device without --compile-only."
         return
     if imported := result.imported:
         weights = f", and its weights are in {imported.parameters}" if imported.parameters else ""
@@ -325,11 +339,11 @@ def _file_lines(result: TuneResult, options: Options) -> Iterator[str]:
     elif result.spec:
         yield f"The spec is {result.spec}. To {'build the module again' if result.vmfb else 'apply it'}:"
     elif result.command:
-        yield "The earlier build stays, with its own options. For a spec without them, use -o. To build:"
+        yield "The earlier build stays, with its own options. For a spec without them, use another -o. To build:"
     elif result.model.speedup:
-        yield "This run's rules made the model slower, so no spec was written."
+        yield "This run's rules made the model slower, so no spec was written. Build the model without one."
     else:
-        yield "No spec was written."
+        yield "No spec was written." if result.error else "No spec was written. Build the model without one."
 
 
 def option_lines(pipeline: PipelineResult) -> list[str]:
@@ -354,7 +368,10 @@ def _remaining_facts(result: TuneResult, remaining: Remaining) -> Iterator[_Fact
     yield "Left", f"of the {whole} time, {', '.join(parts)}"
     if remaining.outside_kernels == 0:
         total = duration(result.model.kernel_us)
-        yield "", f"timed one by one, the kernels add up to {total}, which is more than the model takes"
+        yield (
+            "",
+            f"timed one by one from cold caches, the kernels add up to {total}, which is more than the model takes",
+        )
     names = short_names([dispatch.name for dispatch in result.dispatches])
     for d in sorted(result.dispatches, key=lambda dispatch: -dispatch.total_us)[:_MOST_LARGEST]:
         if d.total_us:

@@ -33,7 +33,7 @@ def tune(
         Option(
             metavar="TIME",
             help="Wall time for the whole run, as 90s or 1h30m. "
-            "[default: 5m; no limit with --trials or --search exhaustive]",
+            "[default: 5m; no limit with --trials, or with a --search that ends by itself]",
         ),
     ] = None,
     pipeline: Annotated[
@@ -191,13 +191,14 @@ def tune(
         except UnprovedError as error:
             assert error.result is not None
             result = error.result
-    warn(*(warning for warning in result.warnings if not progress.has_warned(warning)))
     try:
         if as_json:
             print_json(result)
         else:
             print_summary(result, options)
     finally:
+        # These speak of what the summary shows, so they follow it.
+        warn(*(warning for warning in result.warnings if not progress.has_warned(warning)))
         if report_file:
             from specmgr.commands.report import report
 

@@ -110,4 +110,4 @@ def drift_warning(subject: str, drift: float | None) -> list[str]:
     if drift is None or abs(math.log(drift)) < math.log1p(_NOTABLE_DRIFT):
         return []
     change = f"the baseline of {subject} drifted by {drift - 1:+.0%} during the run"
-    return [f"{change}; the device is busy, or its clock is changing"]
+    return [f"{change}; the device is busy or its clock is changing, so run again when it is idle"]

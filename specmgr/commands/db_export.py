@@ -197,7 +197,8 @@ def _nothing_for(store: Store, chip: Chip, timed: Sequence[StoredRun], on_chip: 
 
 
 NOT_TIMED = (
-    "each rule won on its own dispatch; the model compiles with them, but was not run or timed as a whole"
+    "each rule won on its own dispatch, but the model was not run or timed as a whole; "
+    "check it on the device with `specmgr bench`"
 )
 _UNKNOWN = "the store has no trial of it"
 
@@ -308,7 +309,9 @@ def db_export(
         written = destination.save(context.own.with_spec(spec) if spec else None, None, lowering)
         warnings = [*export.warnings(), *written.warnings]
         if written.kept:
-            warnings.append(f"what was at {written.replaced[0]} was not raced, and is kept in {written.kept}")
+            warnings.append(
+                f"the earlier {written.replaced[0]} was replaced without a race, and is kept in {written.kept}"
+            )
         return ExportResult(
             spec=str(written.spec) if written.spec else None,
             command=written.command,

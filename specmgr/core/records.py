@@ -22,6 +22,16 @@ Status = Literal[
     "crash",
     "run_timeout",
 ]
+FAILURE_WORDS: Mapping[Status, str] = {
+    "spills": "rejected for spilling",
+    "regresses": "rejected as slower at another size",
+    "compile_error": "failed to compile",
+    "compile_timeout": "took too long to compile",
+    "wrong_result": "gave wrong results",
+    "crash": "crashed",
+    "run_timeout": "took too long to run",
+}
+"""What follows a count of the trials that ended in each of these ways."""
 Knob = int | str | tuple[int, ...]
 Knobs = Mapping[str, Knob]
 """A point of a search space. Tile sizes have one entry for each loop of the root op."""

@@ -30,8 +30,8 @@ def race_dispatch(
 def not_finite_warning(dispatch: Dispatch) -> str:
     """Return the warning for a race whose check is weak, since the default's outputs were mostly NaN or infinite."""
     return (
-        f"most outputs of {dispatch.name} are not finite on made-up inputs, so the check of that dispatch alone "
-        "shows little"
+        f"most outputs of {dispatch.name} are not finite on made-up inputs, so a wrong config could pass that "
+        "dispatch's own check; rely on the check of the whole model"
     )
 
 

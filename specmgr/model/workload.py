@@ -94,7 +94,9 @@ class Workload:
                     "so its indices are made up, and a dispatch whose sizes depend on data is skipped"
                 )
             if unknown:
-                found.append(f"the number of calls is unknown for {_listed(unknown)}, so it is a guess")
+                found.append(
+                    f"the number of calls is unknown for {_listed(unknown)}, so the shares of time are a guess"
+                )
             if doubtful:
                 found.append(
                     f"the number of calls of {_listed(doubtful)} depends on data that was made up; "

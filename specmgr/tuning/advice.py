@@ -9,7 +9,7 @@ from rich import filesize
 from specmgr.core.calls import StateCopy
 from specmgr.core.errors import counted
 from specmgr.core.ops import Op
-from specmgr.core.records import DEFAULT, Dispatch, Status
+from specmgr.core.records import DEFAULT, FAILURE_WORDS, Dispatch, Status
 from specmgr.core.stats import USUAL_NOISE
 from specmgr.generators import triton
 from specmgr.iree.quirks.miscompiles import is_miscompiled
@@ -39,19 +39,21 @@ def commonest_failure(state: TaskState) -> Status | None:
     """Return the one way in which most of a task's candidates were rejected or failed, if there is one."""
     statuses = Counter(trial.status for trial in state.own_trials.values() if trial.config != DEFAULT)
     most = (status for status, count in statuses.items() if 2 * count > statuses.total())
-    return next((status for status in most if status not in ("ok", "compiled", "duplicate")), None)
+    return next((status for status in most if status in FAILURE_WORDS), None)
 
 
-def common_failure(state: TaskState) -> str | None:
-    """Describe a task's `commonest_failure`."""
+def common_failure(state: TaskState, has_winner: bool = False) -> str | None:
+    """Describe a task's `commonest_failure`, so that it is not taken to be the winner's."""
     if (status := commonest_failure(state)) is None:
         return None
     trials = [trial for trial in state.own_trials.values() if trial.config != DEFAULT]
     messages = Counter(trial.message for trial in trials if trial.status == status)
-    some = f"{messages.total()} of {len(trials)} candidates"
+    among = f"the {len(trials) - 1} candidates that lost" if has_winner else f"{len(trials)} candidates"
+    some = f"{messages.total()} of {among}"
     if status == "spills":
         return f"{some} were not timed, since they spill more than --max-spill allows"
-    return f"{some} ended in {status}: {messages.most_common(1)[0][0]}"
+    verb = "were " if status == "regresses" else ""
+    return f"{some} {verb}{FAILURE_WORDS[status]}: {messages.most_common(1)[0][0]}"
 
 
 def assertions_split_the_run(lowering: Lowering) -> bool:
@@ -66,10 +68,9 @@ def host_time_warnings(
     outside = 1 - kernels_us / model_us if model_us else 0
     if outside > _MUCH_HOST_TIME and assertions_split_the_run(lowering):
         yield (
-            f"{outside:.0%} of the model's time is outside its kernels. The likely cause is that its "
-            f"{lowering.assertions} assertions, such as checks of its inputs' shapes, split each run into "
-            f"{lowering.extra_submissions + 1} submissions to the device. If you can do without those checks, "
-            f"end the command with `-- {STRIP_ASSERTIONS_FLAG}`"
+            f"{outside:.0%} of the model's time is outside its kernels, probably since it waits for the device at "
+            f"its {lowering.assertions} assertions. If you can do without those checks, end the command with "
+            f"`-- {STRIP_ASSERTIONS_FLAG}`"
         )
 
 
@@ -86,8 +87,8 @@ def state_copy_warnings(lowering: Lowering) -> Iterator[str]:
         made = f"each call of @{function} makes {counted(len(copies), 'copy', 'copies')} ({size} in all) of"
         if of_globals:
             yield (
-                f"{made} mutable globals. IREE updates a global in place if its size is fixed, a slice of it is "
-                "written, and it is neither returned nor read as it was before"
+                f"{made} mutable globals. To have IREE update one in place, give it a fixed size, write a slice of "
+                "it, and neither return it nor read its old value afterwards"
             )
         else:
             positions = sorted({copy.argument or 0 for copy in copies})
@@ -112,9 +113,9 @@ def unsteady_speed_warnings(
     if sum(share for share, _, _ in changes) > _UNSTEADY_SHARE:
         _, factor, name = max(changes)
         yield (
-            f"this machine's speed varied during the run: two timings of the default of {name} differ by a factor "
-            f"of {factor:.1f}. So the times, floors and shares are rough, and the search may have missed "
-            "gains. The speedups' intervals allow for the noise"
+            f"this machine's speed varied during the run, by a factor of {factor:.1f} on {name}. The speedups' "
+            "intervals allow for that, but other figures are rough and gains may have been missed; "
+            "run again on a quieter machine"
         )
 
 
@@ -132,13 +133,13 @@ def wrong_default_warnings(
         evidence = f": {fault.message}" if (fault := faults.get(tasks[0])) else ""
         yield (
             f"DO NOT COMPILE THIS MODEL WITHOUT THE SPEC. {what} {names}{evidence}. "
-            "The spec has a rule that repairs each, and the times before tuning are those with the first repair"
+            "Always build with the spec, which repairs that. The untuned times include the repair"
         )
     mended = {member.id for task in repaired for member in task.members}
     if wrong := [d for d in dispatches if is_miscompiled(d, chip, d.default) and d.id not in mended]:
         yield (
             f"IREE's own config for {first_and_count(wrong)} is of a kind that gives WRONG RESULTS on NVIDIA, and "
-            "this run has not repaired it. A run that tunes it on a GPU writes a rule that is right"
+            "this run has not repaired it. Tune it on a GPU, which writes a rule that is right"
         )
 
 
@@ -163,7 +164,7 @@ def far_off_warnings(
                 cause = inherent or f"it was not tuned: {result.reason}"
             yield (
                 f"{dispatch.name} takes {share:.0%} of the kernels' time, and is {ratio:.0f} times off its floor "
-                f"of {result.floor_us:.1f} us. The likely cause is that {cause}"
+                f"({result.floor_us:.1f} us at the device's peak rates), probably since {cause}"
             )
 
 
@@ -178,7 +179,7 @@ def _of_search(state: TaskState, dispatch: Dispatch, chip: Chip) -> str:
         return f"only {count} of its configs were tried; give the run a larger --budget or more --trials"
     return _of_layout(dispatch) or (
         f"IREE generates slow code for this {dispatch.kind} under all {tried} configs that were tried; "
-        "other compiler options, such as those that --pipeline tries, may give it another form"
+        "other compiler options may help, so try --pipeline"
     )
 
 
@@ -236,28 +237,28 @@ _SHORT_SEARCH_TRIALS = 80
 
 _LIMITS = {"spills": "--max-spill", "compile_timeout": "--compile-timeout"}
 _NOTHING = (
-    "More search is not likely to gain much. What is left needs a change to the model, such as a "
-    "smaller element type, or to the compiler"
+    "More search is not likely to gain much. To go faster, change the model, as with a smaller element type, or "
+    "try a newer compiler"
 )
 _ONLY_OUTSIDE = (
-    "More search is not likely to gain much. The kernels are near their floors, and no spec changes the time "
-    "outside them, which goes to launching them and allocating memory"
+    "The kernels are near their floors, and no spec changes the time outside them, which goes to launches and "
+    "allocations. To go faster, give each call of the model more work, such as a larger batch"
 )
 _STRIP_ASSERTIONS = (
-    f"If you can do without the model's assertions, run again with `-- {STRIP_ASSERTIONS_FLAG}` at the end of the "
-    "command. That cuts the time outside the kernels"
+    "The model's assertions add time outside the kernels. If you can do without them, run again with "
+    f"`-- {STRIP_ASSERTIONS_FLAG}` at the end of the command"
 )
 _CANNOT_TELL = (
-    "Run again, on a quieter machine or with a larger --budget, since this run cannot tell whether the model is "
-    "faster"
+    "This run cannot tell whether the model is faster. "
+    "Run again, on a quieter machine or with a larger --budget"
 )
 _INSTALL_TRITON = (
-    "Install specmgr with its extra `triton`, and run again. The spec can then carry generated kernels, which are "
-    "often much faster than IREE's own"
+    "Triton is missing, and its kernels are often much faster than IREE's own. Install specmgr with its extra "
+    "`triton`, and run again"
 )
-_MEND = "Make the model work first, since it fails even untuned"
-
-_SEARCH_GOES_ON = "The search goes on from the stored trials"
+_NOISY = "Timing noise hid a likely gain. Run again, on a quieter machine if you can"
+_MORE_TRIALS = "Run again with more --trials, and it goes on from the stored ones"
+_MORE_TIME = "Run again, or with a larger --budget, and it goes on from the stored trials"
 
 
 def remaining(results: Mapping[str, DispatchResult], tuning: Tuning, options: Options) -> Remaining | None:
@@ -294,42 +295,47 @@ def _steps(
 
     def more_search(states: Sequence[TaskState]) -> Iterator[tuple[float, str]]:
         capped = [s for s in states if s.most_trials and s.most_trials <= s.stats.asked < s.task.space_size]
-        yield above_us(capped), f"Run again with more --trials. {_SEARCH_GOES_ON}"
+        yield above_us(capped), f"The search stopped at its limit of trials. {_MORE_TRIALS}"
         cut_short = (state for state in states if state not in tuning.finished)
-        yield above_us(cut_short), f"Run again, or with a larger --budget. {_SEARCH_GOES_ON}"
+        yield above_us(cut_short), f"The search was cut short. {_MORE_TIME}"
 
     if final.fails_untuned:
-        yield math.inf, f"{_MEND}. {how_to_mend(options)}"
+        yield math.inf, f"The model fails even untuned. {how_to_mend(pipeline)}"
     if final.model.conclusive is False:
         yield math.inf, _CANNOT_TELL
     for option, skip in (("--only", Skip.BY_ONLY), ("--knob", Skip.BY_KNOB)):
         left_out = (results[key] for key, reason in tuning.plan.skipped.items() if reason is skip)
         yield (
             _above_floors_us(left_out),
-            f"Run again without {option}, to tune the dispatches that it left out",
+            f"{option} left out dispatches that have much to gain. Run again without it",
         )
     expressible = [state for state in searched if not triton.why_inexpressible(state.task.representative)]
     if options.triton and expressible and not triton.installed():
         yield above_us(expressible), _INSTALL_TRITON
     noisy = (state for state in searched if (race := final.confirmations.get(state.task)) and race.unsettled)
-    yield above_us(noisy), "Run again, on a quieter machine if you can, since timing noise hid a likely gain"
+    yield above_us(noisy), _NOISY
     for status, option in _LIMITS.items():
         limited = (state for state in searched if commonest_failure(state) == status)
-        yield above_us(limited), f"Raise {option}, which kept most candidates of a dispatch from being timed"
+        yield above_us(limited), f"{option} kept most candidates of a dispatch from being timed. Raise it"
     if assertions_split_the_run(tuning.lowering):
         yield outside_us, _STRIP_ASSERTIONS
     yield from more_search([s for s in searched if s.stats.asked + s.stats.since_gain < _SHORT_SEARCH_TRIALS])
+    unfinished = [result for result in results.values() if result.outcome == "not_run" and result.calls]
+    how = _MORE_TRIALS if options.trials == 1 else _MORE_TIME
+    finish = f"The search did not get through {counted(len(unfinished), 'dispatch', 'dispatches')}. {how}"
+    # A dispatch that was never timed may hold any share of the model's time.
+    yield _above_floors_us(unfinished) if all(one.time_us for one in unfinished) else math.inf, finish
     if pipeline is None:
         # Other options can remove whole dispatches, so they may gain even where each is at its floor.
         yield math.inf, ADD_PIPELINE
         return
     above_all_us = _above_floors_us(results.values())
     if any(variant.status == "not_reached" for variant in pipeline.tried):
-        advice = (
-            "Run again with several times the --budget, since there was no time to try all compiler options"
-        )
+        advice = "There was no time to try all compiler options. Run again with several times the --budget"
         yield above_all_us + outside_us, advice
     yield from more_search(searched)
+    if unfinished:
+        yield math.inf, finish
     kernel_us = sum(result.total_us for result in results.values())
     yield math.inf, _ONLY_OUTSIDE if above_all_us < min(outside_us, kernel_us / 3) else _NOTHING
 

@@ -132,7 +132,8 @@ class Destination:
         if preserves and written.kept and self.flags_name_spec:
             changed[self.flags_file] = _content(written.kept / self.flags_file.name)
             written.warnings.append(
-                f"{self.flags_file} has other options, so it now names its specs in {written.kept}"
+                f"{self.flags_file} has other options than this spec is for, so it still gives the earlier build, "
+                f"whose specs are now in {written.kept}"
             )
         for path, content in changed.items():
             if content is None:
@@ -158,7 +159,8 @@ class Destination:
         given = (flag[1:] for flag in self._options.compiler_flags if flag.startswith("@"))
         if saved and any(is_same_file(path, self.flags_file) for path in given):
             written.warnings.append(
-                f"{self.flags_file} is an input, so it was not changed to name {self.spec}"
+                f"{self.flags_file} is an input, so it was not changed to name {self.spec}; "
+                "build with the command that is printed"
             )
             return False
         return saved is not None

@@ -246,7 +246,7 @@ class Proof:
             elif mended := compiles_with_a_rule(evaluator, self._scheduler, dispatch):
                 self.warnings.append(
                     f"IREE's own config for {_layer(dispatch)} does not compile, but others do. "
-                    "A run on the device writes a rule for it"
+                    "Tune on the device, which writes a rule for it"
                 )
             if not mended:
                 return Failure("compile_error", f"IREE cannot compile {_layer(dispatch)}: {failure.message}")

@@ -216,10 +216,13 @@ def tune_under(run: Run, chosen: ChosenOptions, plan: Plan | None = None) -> Tun
     return tuning
 
 
-def how_to_mend(options: Options) -> str:
-    if options.pipeline:
-        return "No option that was tried mends it, so change the model or your compiler flags"
-    return "Add --pipeline to look for compiler options under which it works"
+def how_to_mend(pipeline: PipelineResult | None) -> str:
+    """Say what to do about a model that fails untuned."""
+    if pipeline is None:
+        return "Add --pipeline to look for compiler options under which it works"
+    if any(variant.status == "not_reached" for variant in pipeline.tried):
+        return "There was no time to try all compiler options on it, so run again with a larger --budget"
+    return "No option that was tried mends it, so change the model or your compiler flags"
 
 
 def refuse_embedded_spec(context: TuneContext, lowering: Lowering) -> None:
@@ -382,9 +385,12 @@ def _require_proof(run: Run, tuning: Tuning) -> None:
     if fault := chosen.build != chosen.baseline and run.proof.baseline_fault(tuning.untuned):
         tuning.chosen = chosen.as_own_baseline(fault.message)
         tuning.untuned = _baseline(run, tuning.chosen, tuning.plan)
-    run.proof.require(tuning.untuned, tuning.lowering, how_to_mend(run.options))
+    run.proof.require(tuning.untuned, tuning.lowering, how_to_mend(tuning.chosen.pipeline))
     if fault:
-        run.warn(f"the model fails with your flags alone, but works with the chosen options: {fault.message}")
+        run.warn(
+            f"the model fails with your flags alone, but works with the chosen options, so build it with "
+            f"those. The failure was: {fault.message}"
+        )
 
 
 def _confirm(run: Run, tuning: Tuning, confirmer: Confirmer, budget: Budget) -> list[Confirmation]:
@@ -418,7 +424,7 @@ def _validate(run: Run, tuning: Tuning, confirmations: Sequence[Confirmation], b
         validator = Validator(selection, run.proof, budget, tuning.untuned(), tuning.rivals, needs_module)
         final = validator.validate()
         if final.unsound and (old := tuning.old.without_incumbent):
-            run.warn(f"the rules of {run.destination.spec} break this model, so they are not used")
+            run.warn(f"the earlier rules in {run.destination.spec} break this model, so they are not used")
             tuning.old = old
             final = replace(
                 validator, selection=replace(selection, specs=old.sources, existing=old.rules)

@@ -141,8 +141,8 @@ def _save(run: Run, tuning: Tuning) -> Written:
     if final.beaten_by:
         name = final.beaten_by.name
         written.warnings.append(
-            f"{name} stays, since the model is faster with it than with what this run found. The model's time is "
-            f"that with {name}, but the dispatches are listed as this run found them"
+            f"this run did not beat the earlier build, so {name} stays; go on using it. The whole model's time is "
+            "that build's, but the dispatches' times are this run's"
         )
         if not pipeline and build.untuned != run.context.own:  # It is no spec for the user's own flags.
             written.spec, written.spec_unchanged = None, False
@@ -151,7 +151,9 @@ def _save(run: Run, tuning: Tuning) -> Written:
             f"{destination.spec} was removed, since none of its rules is of use; build without it"
         )
     if others := sorted(file for file in harmful if Path(file).exists()):
-        written.warnings.append(f"the rules that are named above are still in {' and '.join(others)}")
+        written.warnings.append(
+            f"the rules that were left out are still in {' and '.join(others)}; do not build with them"
+        )
     raced = [path for rival in final.raced for path in rival.files]
     if raced and written.vmfb:  # The old module is taken to be that of the build beside it.
         raced.append(written.vmfb)
@@ -160,11 +162,12 @@ def _save(run: Run, tuning: Tuning) -> Written:
     unraced = [path for path in written.replaced if not any(is_same_file(path, one) for one in raced)]
     if unraced:
         written.warnings.append(
-            f"what was at {unraced[0]} did not race as it was built, so see {written.kept}"
+            f"the earlier {unraced[0]} was replaced, though it did not race against this run's result; "
+            f"if it was better, take it back from {written.kept}"
         )
     elif written.kept and any(final.left_out.values()):
         written.warnings.append(
-            f"the rules that were left out of {destination.spec} are kept in {written.kept}"
+            f"some rules were left out of {destination.spec}; if you need them, they are kept in {written.kept}"
         )
     return written
 
@@ -176,7 +179,8 @@ def _summary(run: Run, tuning: Tuning) -> "Summary":
     if run.context.target.backend != "cpu":
         summary.add_missing_kernels(tuning.plan)
     for state in tuning.states:
-        summary.add_search(state, timed)
+        race = tuning.validation.confirmations.get(state.task)
+        summary.add_search(state, timed, has_winner=bool(race and race.winner))
         if timed:
             has_finalist = bool(finalists(state, tuning.states, run.context.target.backend, 1))
             summary.add_outcome(state, tuning.validation, tuning.old.rules, has_finalist)
@@ -268,9 +272,9 @@ class Summary:
             for key, reason in reasons.items():
                 self._set(key, no_kernel=reason or shared)
 
-    def add_search(self, state: TaskState, timed: bool) -> None:
+    def add_search(self, state: TaskState, timed: bool, has_winner: bool) -> None:
         """Add the counts of a task's trials, and what went wrong in its search as the reason."""
-        failure, check = state.failure or advice.common_failure(state), state.check
+        failure, check = state.failure or advice.common_failure(state, has_winner), state.check
         # That the default agrees with the CPU is worth saying only where most candidates failed.
         finding = check.finding if check and (failure or not check.cleared) else None
         for key, trials in state.trials.items():
@@ -295,14 +299,14 @@ class Summary:
                 self._add_race(key, race, final, existing.get(key))
             elif (old := existing.get(key)) or has_finalist:
                 stays = f", so the rule @{old.name[1]} of {old.name[0]} stays" if old else ""
-                self._set(key, reason=f"the run ended before its race{stays}")
+                self._set(key, reason=f"the run ended before its best configs were confirmed{stays}")
                 if old:
                     self._set_config(key, old.candidate.config, kept_from=old.name[0])
             elif state.time_us(DEFAULT) and state.stats.ended > 1:
                 self._keep_default(key, reason or _NO_WINNER)
             else:
                 message = next((trial.message for trial in trials.values() if trial.message), None)
-                self._set(key, reason=reason or message or "the run ended before its turn")
+                self._set(key, reason=reason or message or "the run ended before it was searched")
             if (baseline := state.task.baseline).is_repair and final.spec:
                 self._set(key, outcome="improved", reason=baseline.reason, best_us=self.results[key].time_us)
                 if not self.results[key].config:
@@ -364,7 +368,8 @@ class Summary:
             reason = self.results[key].reason or f"{_NO_WINNER}{failed}"
             if race.unsettled:
                 reason = (
-                    f"a config seemed {race.unsettled:.2f} times as fast, but the race was too noisy to tell"
+                    f"a config seemed {race.unsettled:.2f} times as fast, but the timings were too noisy to tell; "
+                    "run again on a quieter machine"
                 )
             elif race.untimed:
                 reason = (
@@ -373,8 +378,8 @@ class Summary:
                 )
             elif race.slowdown:
                 reason = (
-                    f"its best config {race.slowdown}, another size that the model accepts; give that size with "
-                    "--at, so that the search counts it, or use --pipeline and a long budget to keep a config off it"
+                    f"its best config {race.slowdown}, another size that the model accepts; tune for that size too "
+                    "with --at, or use --pipeline and a long --budget, which can give each size its own config"
                 )
             self._keep_default(key, final.rejected.get(race, reason))
 

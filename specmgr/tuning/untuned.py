@@ -52,10 +52,13 @@ class UntunedTimes:
     def warnings(self) -> list[str]:
         found = []
         if self._problem and not self.peaks:
-            found.append(f"the device's peaks are not known, so neither are floors: {self._problem}")
+            found.append(
+                f"the device's peak rates could not be measured, so no dispatch has a floor: {self._problem}"
+            )
         if self._cut_off:
             found.append(
-                f"the run ended before {self._cut_off} skipped dispatches were timed, so no share counts them"
+                f"the run ended before {self._cut_off} skipped dispatches were timed, so the shares leave them out; "
+                "a larger --budget would time them"
             )
         return found
 

@@ -1,7 +1,5 @@
 """Which line, node and weights of a model each dispatch is tied to."""
 
-import re
-
 import pytest
 from onnx import TensorProto, helper
 
@@ -49,7 +47,7 @@ def test_a_weight_keeps_its_name_through_work_at_load_time_and_does_not_pass_to_
 def test_the_summary_names_weights_and_only_counts_the_dispatches_of_load_time(cli, tmp_path):
     summary = cli("tune", write(tmp_path, scaled_at_load_time()), "--target", "gfx942", "--dry-run").stdout
     assert "head.weight" in summary and "_initializer" not in summary
-    assert re.search(r"Skipped \(it runs only when the model loads[^)]*\):\s+1\s+dispatch\n", summary)
+    assert "\n1 dispatch was skipped: it runs only when the model loads" in summary
 
 
 def test_a_dispatch_of_an_onnx_model_has_its_node_s_name(tmp_path):

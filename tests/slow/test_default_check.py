@@ -79,7 +79,7 @@ def test_a_default_that_agrees_with_the_cpu_stays(run_tune, miscompile):
     result = run_tune(MODEL, "cpu", trials=5)
     [dispatch] = result.dispatches
     assert (dispatch.outcome, result.spec) == ("kept_default", None)
-    assert dispatch.reason.startswith("4 of 4 candidates ended in wrong_result")
+    assert dispatch.reason.startswith("4 of 4 candidates gave wrong results")
     assert dispatch.reason.endswith("the default agrees with the CPU")
 
 

@@ -40,7 +40,7 @@ def test_a_way_in_which_most_candidates_fail_is_the_reason(hip, run_tune):
     hip.set(only="main", kernels="-256,fault")
     [dispatch] = run_tune(matmul(512, 512, 256), trials=8).dispatches
     assert dispatch.outcome == "kept_default"
-    assert dispatch.reason.startswith(f"{dispatch.trials['crash']} of 7 candidates ended in crash")
+    assert dispatch.reason.startswith(f"{dispatch.trials['crash']} of 7 candidates crashed")
 
 
 def test_the_configs_of_other_heuristics_are_rules_that_need_no_flag():

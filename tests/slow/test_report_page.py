@@ -222,7 +222,7 @@ def test_what_is_left_ends_the_summary_and_is_on_the_page(timed, open_page):
             [100 * s for s in shares], abs=0.51
         )
         assert text.count("times its floor") == 2 and left["next_step"] in " ".join(text.split())
-    assert re.search(r"Skipped \(.*--only.*\): 1 dispatch\n", timed.summary)
+    assert "\n1 dispatch was skipped: --only leaves it out\n" in timed.summary
 
 
 def test_the_roofline_has_each_dispatch_and_leads_to_it(timed, open_page):

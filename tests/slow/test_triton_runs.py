@@ -72,7 +72,7 @@ def test_the_command_line_says_what_the_spec_carries_or_how_to_get_triton(hip, c
     assert result["dispatches"][0]["generator"] != "triton"
     monkeypatch.setenv("PYTHONPATH", str(NO_TRITON), prepend=":")
     hip.set(only="main", kernels="256,slow")  # Triton is named only where there is much to gain.
-    assert "Install specmgr with its extra `triton`" in cli(*brief, "-o", "without.mlir", "--fresh").stdout
+    assert "Triton is missing" in cli(*brief, "-o", "without.mlir", "--fresh").stdout
 
 
 def test_a_dry_run_lists_both_generators_knobs_and_why_a_dispatch_has_no_kernel(run_tune):

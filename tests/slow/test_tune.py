@@ -140,7 +140,7 @@ def test_later_runs_keep_the_rules_of_the_spec_that_is_there(hip, run_tune, tmp_
     second = run_tune(model, only=["g_*"], db=tmp_path / "second.db")
     assert [rule.name[:7] for rule in check([spec]).rules] == ["match_g", "match_f"]
     [of_the_other_flags] = second.warnings
-    assert second.model.incumbent_us and "did not race as it was built" in of_the_other_flags
+    assert second.model.incumbent_us and "did not race against" in of_the_other_flags
 
     text, third = spec.read_text(), run_tune(model, trials=1, db=tmp_path / "third.db")
     assert [d.outcome for d in third.dispatches] == ["improved"] * 2 and spec.read_text() == text
@@ -269,7 +269,7 @@ def test_a_model_whose_weights_were_stripped_is_checked_by_its_dispatches_if_tha
     )
     assert result.spec and result.model.verdict == "not_run"
     assert result.model.unchecked.startswith("even untuned, the model does not compile")
-    assert result.remaining.next_step.startswith("Make the model work first")
+    assert result.remaining.next_step.startswith("The model fails even untuned. Add --pipeline")
 
 
 def test_a_causal_mask_s_infinities_get_no_warning(tmp_path):

@@ -60,7 +60,7 @@ def test_a_run_that_finds_nothing_better_leaves_the_file_as_it_is(tmp_path, spec
     assert (result.spec, result.model.verdict, spec.read_text()) == (str(spec), "faster", text)
     print_summary(result, Options())
     printed = capsys.readouterr().out
-    assert "Kept an earlier rule (nothing clearly beat" in printed and f"{spec} is unchanged" in printed
+    assert "\na kept an earlier rule: nothing clearly beat" in printed and f"{spec} is unchanged" in printed
 
 
 def test_a_rule_whose_replacement_slows_the_model_is_said_to_be_kept(tmp_path, spec, capsys):
@@ -69,7 +69,7 @@ def test_a_rule_whose_replacement_slows_the_model_is_said_to_be_kept(tmp_path, s
     result = run(tmp_path, "a", compiler=compiler)
     assert result.spec_unchanged and result.dispatches[0].outcome == "improved"
     print_summary(result, Options())
-    assert "Kept an earlier rule (a config was faster on the dispatch alone" in capsys.readouterr().out
+    assert "a kept an earlier rule: a config was faster on the dispatch alone" in capsys.readouterr().out
 
 
 def test_noise_cannot_count_against_a_spec_that_leaves_the_module_as_it_is(tmp_path, spec, monkeypatch):

@@ -11,14 +11,14 @@ from specmgr.measure.records import Failure, Race, RaceEntry
 from specmgr.measure.replay import Recorded, ReplayRunner
 from specmgr.model.extract import Lowering
 from specmgr.options import Options
-from specmgr.results import DispatchResult, ModelResult, PipelineResult
+from specmgr.results import DispatchResult, ModelResult, PipelineResult, VariantResult
 from specmgr.specs.build import Build
 from specmgr.tuning.advice import remaining
 from specmgr.tuning.plan import Plan
-from specmgr.tuning.run import ChosenOptions, Tuning
+from specmgr.tuning.run import ChosenOptions, Tuning, how_to_mend
 from specmgr.tuning.validate import Validation
 
-from support.toys import DEFAULT_US, GRID, replay_run, toy_dispatch, toy_recording, toy_task
+from support.toys import DEFAULT_US, GRID, replay_run, toy_config, toy_dispatch, toy_recording, toy_task
 
 
 def next_step(results, final, pipeline=None):
@@ -75,12 +75,46 @@ def test_a_limit_that_stopped_most_candidates_is_named(tmp_path):
 
 @pytest.mark.parametrize(
     ("floor_us", "model_us", "words"),
-    [(90, 150, "time outside them"), (90, 105, "change to the model"), (20, 300, "change to the model")],
+    [(90, 150, "time outside them"), (90, 105, "change the model"), (20, 300, "change the model")],
 )
 def test_where_no_step_is_left_the_larger_cause_is_named(floor_us, model_us, words):
     results = {"a": DispatchResult("a", "contraction", 1, "improved", best_us=100, floor_us=floor_us)}
     final = Validation(model=ModelResult(tuned_us=model_us))
     assert words in next_step(results, final, PipelineResult(None, (), ()))
+
+
+@pytest.mark.parametrize(
+    ("default_us", "pipeline"),
+    [(1, PipelineResult(None, (), ())), (None, PipelineResult(None, (), ())), (None, None)],
+)
+def test_a_dispatch_that_was_never_searched_is_the_next_step(default_us, pipeline):
+    results = {
+        "a": DispatchResult("a", "contraction", 1, "improved", best_us=100, floor_us=90),
+        "b": DispatchResult("b", "contraction", 1, "not_run", baseline_us=default_us),
+    }
+    step = next_step(results, Validation(model=ModelResult(tuned_us=105)), pipeline)
+    assert step.startswith("The search did not get through 1 dispatch. Run again")
+
+
+@pytest.mark.parametrize(("status", "words"), [("failed", "No option"), ("not_reached", "no time to try")])
+def test_no_option_is_said_to_mend_a_model_only_once_all_were_tried(status, words):
+    assert words in how_to_mend(PipelineResult(None, (), (VariantResult(("--some-flag",), status),)))
+
+
+def test_the_failures_of_other_candidates_are_not_laid_on_the_winner(tmp_path):
+    def recording(dispatch, config):
+        return (
+            toy_recording(dispatch, config)
+            if config in (DEFAULT, toy_config(32))
+            else Recorded(failure=Failure("crash", "no"))
+        )
+
+    [dispatch] = replay_run(tmp_path, [toy_task()], recording, trials=None, search="exhaustive").dispatches
+    lost = dispatch.trials["crash"]
+    assert (dispatch.outcome, dispatch.reason) == (
+        "improved",
+        f"{lost} of the {lost} candidates that lost crashed: no",
+    )
 
 
 @pytest.mark.parametrize("conclusive", [False, True, None])
