@@ -11,7 +11,7 @@ from specmgr.core.calls import SCOPE
 from specmgr.core.errors import DeviceError, InputError
 from specmgr.core.files import Source, StrPath, stamps
 from specmgr.core.records import Backend
-from specmgr.core.signature import SIGNATURE, Signature, leaves_of, rebuilt
+from specmgr.core.signature import SIGNATURE, Leaf, Signature, leaves_of, rebuilt
 from specmgr.iree.vmfb import read_module
 from specmgr.model.inputs import read_parameter_files
 from specmgr.results import BuiltModule, TuneResult
@@ -35,13 +35,20 @@ class LoadedFunction:
         self._result_types = (
             [leaf.element for leaf in leaves_of(self.signature.results)] if self.signature else []
         )
+        self._flat_forms = _flat_forms(self.signature) if self.signature else {}
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         signature = self.signature
         try:
-            if keywords and not signature:
+            values: Sequence[Any]
+            if self._flat_forms.get(len(arguments)) == tuple(keywords):
+                values = (*arguments, *keywords.values())
+            elif signature:
+                values = signature.flatten(arguments, keywords)
+            elif keywords:
                 raise InputError("its arguments have no names, so give them in order")
-            values = signature.flatten(arguments, keywords) if signature else arguments
+            else:
+                values = arguments
             updated = signature.updated if signature else None
             with self._lock:
                 return self._exchange.call(self._start, values, updated, self._result_types, self._structured)
@@ -55,6 +62,14 @@ class LoadedFunction:
         if self.signature:
             return rebuilt(self.signature.results, iter(results))
         return results[0] if len(results) == 1 else tuple(results) or None
+
+
+def _flat_forms(signature: Signature) -> dict[int, tuple[str, ...]]:
+    """By the number of positional arguments, return the keywords of a call that has nothing to flatten or check."""
+    if signature.sizes or not all(isinstance(tree, Leaf) for tree in signature.arguments.values()):
+        return {}
+    names = tuple(signature.arguments)
+    return {count: names[count:] for count in range(len(names[: signature.positional]) + 1)}
 
 
 class LoadedModel:

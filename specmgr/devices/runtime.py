@@ -43,13 +43,21 @@ _ELEMENTS = {
 _LOAD = Path("/proc/loadavg")
 
 
+RUNTIME_ERRORS = (RuntimeError, ValueError, IndexError)
+"""The built-in exceptions that IREE's runtime raises."""
+
+
+def device_error(error: Exception) -> DeviceError:
+    return DeviceError(one_line(error)[:600])
+
+
 @contextlib.contextmanager
 def runtime_errors() -> Iterator[None]:
-    """Turn the built-in exceptions that IREE's runtime raises into `DeviceError`."""
+    """Turn `RUNTIME_ERRORS` into `DeviceError`. This takes a microsecond, so a model's calls catch them directly."""
     try:
         yield
-    except (RuntimeError, ValueError, IndexError) as error:
-        raise DeviceError(one_line(error)[:600]) from error
+    except RUNTIME_ERRORS as error:
+        raise device_error(error) from error
 
 
 def yield_to_workers() -> None:
@@ -123,10 +131,12 @@ class Model:
         function, invoke = self.module.lookup_function(name), self.context.invoke
 
         def run(arguments: Any) -> Any:
-            with runtime_errors():
+            try:
                 invoke(function, arguments, results := rt.VmVariantList(1))
                 if waits_for_state:
                     self.wait_for_state()
+            except RUNTIME_ERRORS as error:
+                raise device_error(error) from error
             return results
 
         return run

@@ -3,7 +3,9 @@
 import functools
 import itertools
 import math
+import os
 import sys
+import time
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -13,10 +15,14 @@ import numpy as np
 from specmgr.core import elements
 from specmgr.core.errors import InputError
 from specmgr.core.records import Backend
-from specmgr.devices.runtime import Model, Runtime, element_of, hal_type, runtime_errors
+from specmgr.devices.runtime import RUNTIME_ERRORS, Model, Runtime, device_error, element_of, hal_type
 
 # IREE's kernels may assume that each of their buffers starts at a multiple of this.
 _ALIGNMENT = 64
+# A thread that has slept wakes tens of microseconds late, which matters little to a call that is longer than this.
+_POLL_S = 0.002
+# IREE launches kernels from one thread and waits for them in another, and polling must take a core from neither.
+_CORES_TO_POLL = 4
 _DLPACK_DEVICES = {"cpu": 1, "cuda": 2, "hip": 10}
 _FLOATS = ("f16", "f32", "f64", "bf16", "f8E4M3FN", "f8E4M3FNUZ", "f8E5M2", "f8E5M2FNUZ", "f8E8M0FNU")
 _INTEGERS = tuple(f"{sign}{bits}" for sign in ("i", "ui") for bits in (8, 16, 32, 64))
@@ -27,6 +33,42 @@ _WriteBack = Callable[[], object]
 """Copies what a call has left in the copy of an argument to the argument itself."""
 
 
+class TorchStream:
+    """Waits for PyTorch's current stream on one GPU.
+
+    Making a `torch.cuda.Stream` costs more than waiting for an idle one, so it is kept while it is the current one.
+    """
+
+    def __init__(self, ordinal: int) -> None:
+        self._ordinal = ordinal
+        self._handle: int | None = None
+        self._stream: Any = None
+
+    def wait(self, torch: Any) -> None:
+        if self._handle is None and not torch.cuda.is_initialized():
+            return
+        if (handle := torch._C._cuda_getCurrentRawStream(self._ordinal)) != self._handle:
+            self._stream, self._handle = torch.cuda.current_stream(self._ordinal), handle
+        self._stream.synchronize()
+
+
+def wait_for_fence(fence: Any, poll_s: float) -> None:
+    """Poll a fence for some time, as CUDA does for a stream, and then sleep until it is reached."""
+    end = time.perf_counter() + poll_s
+    try:
+        while time.perf_counter() < end:
+            if fence.wait(0):  # Unlike a semaphore's `query`, this lets Python's other threads run.
+                return
+    except KeyboardInterrupt:  # The device may still be writing to the caller's tensors.
+        fence.wait()
+        raise
+    fence.wait()
+
+
+def _usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 class Exchange:
     """Calls functions on one device with a user's values, and returns their results as values of the same kind."""
 
@@ -34,6 +76,7 @@ class Exchange:
         self._runtime, self._device, self._ordinal = runtime, runtime.device, ordinal
         self._allocates_at_once = backend == "cuda"
         self._is_gpu, self._dlpack_device = backend != "cpu", _DLPACK_DEVICES[backend]
+        self._torch_stream = TorchStream(ordinal)
         self._weights: dict[int, tuple[Any, int, Any, Any]] = {}
         """By position, the last `torch.nn.Parameter` that was an argument, with its address, its shape and its view."""
 
@@ -46,11 +89,14 @@ class Exchange:
             run = model.function(name)
             return lambda arguments: (run(arguments), lambda: None)
         enqueue, nothing = model.function(f"{name}$async", waits_for_state=False), rt.HalFence(0)
+        poll_s = _POLL_S if _usable_cores() >= _CORES_TO_POLL else 0.0
 
         def wait(done: Any) -> None:
-            with runtime_errors():
-                done.wait()
+            try:
+                wait_for_fence(done, poll_s)
                 model.wait_for_state()
+            except RUNTIME_ERRORS as error:
+                raise device_error(error) from error
 
         def start(arguments: Any) -> tuple[Any, Callable[[], None]]:
             # A semaphore that has failed stays so, and therefore each call has its own.
@@ -91,8 +137,8 @@ class Exchange:
         if updated:
             _require_own_memory(values, updated)
         # IREE has a stream of its own, and it may reuse the memory of results that PyTorch has let go of.
-        if self._is_gpu and torch and torch.cuda.is_initialized():
-            torch.cuda.current_stream(self._ordinal).synchronize()
+        if self._is_gpu and torch:
+            self._torch_stream.wait(torch)
         results, wait = start(arguments)
         try:
             if home is None or not self._is_here(home):  # The results have to be copied.
@@ -181,7 +227,7 @@ class Exchange:
 
     def _view(self, tensor: Any) -> Any:
         torch = sys.modules["torch"]
-        if tensor.numel() and not (tensor.element_size() == 1 and tensor.is_floating_point()):
+        if tensor.numel() and not _is_float8(tensor.dtype):
             return self._device.from_dlpack_capsule(torch._C._to_dlpack(tensor))
         # IREE takes no empty tensor and no 8-bit float through DLPack.
         element = _elements_by_name()[str(tensor.dtype).removeprefix("torch.")]
@@ -216,6 +262,11 @@ def _require_own_memory(values: Sequence[Any], updated: Collection[int]) -> None
             raise InputError(
                 f"it updates its tensor {position}, which shares memory with another of its arguments"
             )
+
+
+@functools.cache
+def _is_float8(kind: Any) -> bool:
+    return bool(kind.is_floating_point and kind.itemsize == 1)
 
 
 def _numpy_type(element: str) -> np.dtype[Any]:

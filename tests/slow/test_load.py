@@ -116,7 +116,10 @@ def test_an_onnx_model_takes_its_inputs_by_name(tuned, tmp_path):
 
     session = onnxruntime.InferenceSession(path := save(linear(rows=4), tmp_path / "net.onnx"))
     inputs = {one.name: np.ones(one.shape, np.float32) for one in session.get_inputs()}
-    np.testing.assert_allclose(load(tuned(path))(**inputs), session.run(None, inputs)[0], atol=1e-4)
+    model = load(tuned(path))
+    np.testing.assert_allclose(model(**inputs), session.run(None, inputs)[0], atol=1e-4)
+    with pytest.raises(InputError, match=r"it takes \(x\), but was given \(y\)"):
+        model(y=inputs["x"])
 
 
 def test_each_function_is_an_attribute_and_state_lasts(tuned, tmp_path):
