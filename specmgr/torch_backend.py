@@ -20,7 +20,7 @@ from typing import Any
 import torch
 
 from specmgr import __version__
-from specmgr.commands.load import LoadedFunction, load
+from specmgr.commands.load import LoadedFunction, built_module, load
 from specmgr.core.errors import InputError, SpecmgrError
 from specmgr.core.files import cache_path, make_folder, unused_in_cache, write_atomically
 from specmgr.devices import visible_devices
@@ -62,8 +62,7 @@ def _reason(error: Exception) -> str:
 
 
 def _save(result: TuneResult, folder: Path) -> None:
-    if (built := vars(result)["built"]) is None:
-        raise SpecmgrError(result.error or "the run made no module")
+    built = built_module(result)
     write_atomically(folder / _MODULE, built.vmfb)
     for _, path in built.parameters[:1]:
         shutil.copyfile(path, folder / _WEIGHTS)

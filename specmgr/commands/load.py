@@ -7,12 +7,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from specmgr.core.calls import SCOPE
+from specmgr.core.calls import SCOPE, user_functions
 from specmgr.core.errors import DeviceError, InputError
 from specmgr.core.files import Source, StrPath, stamps
 from specmgr.core.records import Backend
 from specmgr.core.signature import SIGNATURE, Leaf, Signature, leaves_of, rebuilt
-from specmgr.iree.vmfb import read_module
+from specmgr.iree.vmfb import aligned_copy, read_module
 from specmgr.model.inputs import read_parameter_files
 from specmgr.results import BuiltModule, TuneResult
 
@@ -110,38 +110,39 @@ def load(
     from specmgr.devices.runtime import Runtime
     from specmgr.devices.tensors import Exchange
 
-    built = _built(model)
-    targets = read_module(
-        "the result" if isinstance(model, TuneResult) else os.fspath(model), built.vmfb
-    ).targets
+    if isinstance(model, TuneResult):
+        name, built = "the result", built_module(model)
+    else:
+        name, built = os.fspath(model), BuiltModule(Source.open(model).read())
+    vmfb = aligned_copy(built.vmfb)
+    targets = read_module(name, vmfb).targets
     backend: Backend = targets[0][0] if targets else "cpu"
-    ordinal, files = (
-        _ordinal(device, backend),
-        [*_given_files(parameters), *_unchanged_files(built, bool(parameters))],
-    )
+    ordinal = _ordinal(device, backend)
+    files = [*_given_files(parameters), *_unchanged_files(built, bool(parameters))]
     runtime = Runtime(backend, ordinal, shares_results=True)
     runtime.provide_weights(index_parameters(files))
     try:
-        loaded = runtime.load(built.vmfb, can_reset=False)
+        loaded = runtime.load(vmfb, can_reset=False)
     except DeviceError as error:
         if re.search(r"NOT_FOUND;.*io_parameters", str(error)):
             raise InputError(
                 f"the model lacks its weights ({_without_place(error)}); give their files as `parameters`"
             ) from None
         raise
-    names, lock = filter(_is_public, loaded.module.function_names), threading.Lock()
+    names, lock = user_functions(loaded.module.function_names), threading.Lock()
     return LoadedModel(
         {name: LoadedFunction(name, loaded, Exchange(runtime, backend, ordinal), lock) for name in names}
     )
 
 
-def _built(model: TuneResult | StrPath) -> BuiltModule:
-    if isinstance(model, TuneResult):
-        built: BuiltModule | None = vars(model)["built"]
-        if built is None:
-            raise InputError("this result has no module, since its run failed or did not run the model")
-        return built
-    return BuiltModule(Source.open(model).read())
+def built_module(result: TuneResult) -> BuiltModule:
+    """Return the module that a run has validated."""
+    # Type checkers do not know that a result keeps this `InitVar` as an attribute.
+    built: BuiltModule | None = result.built  # type: ignore[attr-defined]
+    if built is None:
+        reason = f"failed: {result.error}" if result.error else "did not run the model"
+        raise InputError(f"the run made no module, since it {reason}")
+    return built
 
 
 def _unchanged_files(built: BuiltModule, has_others: bool) -> Iterator[tuple[str, str]]:
@@ -168,10 +169,6 @@ def _ordinal(device: object, backend: Backend) -> int:
     if not found or (found[1] and (found[1] == "cpu") != (backend == "cpu")):
         raise InputError(f"the model was compiled for {backend}, so it cannot run on the device '{device}'")
     return int(found[2] or 0)
-
-
-def _is_public(name: str) -> bool:
-    return not name.startswith("__") and not name.endswith("$async")
 
 
 def _without_place(error: Exception) -> str:

@@ -22,6 +22,14 @@ WAIT, GET, SET, BUFFERS = (OWN_FUNCTIONS + name for name in ("wait", "get", "set
 """`WAIT` returns once the globals have been written. `GET` returns the values and handles that `SET` takes back,
 and `BUFFERS` returns the memory that calls may write."""
 
+_RUNTIME_FUNCTIONS = ("__init", "__deinit")
+
+
+def user_functions(public: Sequence[str]) -> list[str]:
+    """Leave out of a module's public functions the asynchronous twins that imported ones have, IREE's own and ours."""
+    others = {*_RUNTIME_FUNCTIONS, *(f"{name}$async" for name in public)}
+    return [name for name in public if name not in others and not name.startswith(OWN_FUNCTIONS)]
+
 
 @dataclass(frozen=True)
 class Argument:

@@ -21,6 +21,7 @@ from specmgr.core.records import Backend
 from specmgr.devices import rocm
 from specmgr.devices.base import PIECE_BYTES, Bytes, Run
 from specmgr.devices.model_data import input_pattern
+from specmgr.iree.vmfb import open_module
 
 _HAL_FLOATS = {
     "f16": "FLOAT_16",
@@ -227,10 +228,10 @@ class Runtime:
             rt.create_hal_module(self._instance, self.device),
         ]
 
-    def load(self, vmfb: bytes, can_reset: bool = True) -> Model:
+    def load(self, vmfb: bytes | memoryview, can_reset: bool = True) -> Model:
         """Load a model. One that `can_reset` keeps a copy of its initial state."""
         with runtime_errors():
-            module = rt.VmModule.copy_buffer(self._instance, vmfb)
+            module = open_module(self._instance, vmfb)
             model = Model(module, rt.VmContext(self._instance, [*self._modules, module]))
         return replace(model, reset=self._snapshot(model)) if can_reset else model
 

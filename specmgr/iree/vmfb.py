@@ -1,7 +1,10 @@
 """Read what a compiled module says of itself, without a device."""
 
+import ctypes
+import mmap
 import re
 from dataclasses import dataclass
+from typing import Any
 
 from specmgr.core.errors import InputError, one_line
 from specmgr.core.records import Backend
@@ -21,12 +24,28 @@ class ModuleInfo:
     """The back end and the chip of each, where the module names them. The CPU's chip is `cpu`."""
 
 
-def read_module(name: str, vmfb: bytes) -> ModuleInfo:
-    """Describe a module, or refuse one that this release of IREE's runtime cannot load."""
+def aligned_copy(vmfb: bytes) -> memoryview:
+    """Copy a module to the start of a page, from where it can be opened many times with no further copy."""
+    memory = bytearray(len(vmfb) + mmap.PAGESIZE)
+    start = -ctypes.addressof(ctypes.c_char.from_buffer(memory)) % mmap.PAGESIZE
+    copy = memoryview(memory)[start : start + len(vmfb)]
+    copy[:] = vmfb
+    return copy.toreadonly()
+
+
+def open_module(instance: Any, vmfb: bytes | memoryview) -> Any:
+    """Return a module of IREE's runtime, which takes only aligned memory. A `memoryview` has to be aligned."""
     import iree.runtime as rt  # It takes a second to import.
 
+    return rt.VmModule.wrap_buffer(instance, vmfb if isinstance(vmfb, memoryview) else aligned_copy(vmfb))
+
+
+def read_module(name: str, vmfb: bytes | memoryview) -> ModuleInfo:
+    """Describe a module, or refuse one that this release of IREE's runtime cannot load."""
+    import iree.runtime as rt
+
     try:
-        functions = frozenset(rt.VmModule.copy_buffer(rt.VmInstance(), vmfb).function_names)
+        functions = frozenset(open_module(rt.VmInstance(), vmfb).function_names)
     except (RuntimeError, ValueError, IndexError) as error:
         cause = one_line(error).rpartition("; ")[2]
         raise InputError(f"{name} is not a module that this release of IREE can load: {cause}") from error

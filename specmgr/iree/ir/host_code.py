@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from specmgr.core.calls import OWN_FUNCTIONS, Argument, Call, Parameter
+from specmgr.core.calls import Argument, Call, Parameter, user_functions
 from specmgr.core.errors import InputError
 from specmgr.core.signature import SIGNATURE, Signature
 from specmgr.iree.ir import mlir
@@ -254,12 +254,11 @@ def successor_operands(terminator: Any, operands: list[Any]) -> list[Sequence[An
 
 
 def entry_points(module: Any) -> list[str]:
-    """List the public functions, without the asynchronous versions that torch models have, and without our own."""
+    """List the functions that a user can call."""
     defined = {name: op for name, op in _functions(module).items() if len(op.regions[0].blocks)}
     visibility = {name: attribute(op, "sym_visibility") for name, op in defined.items()}
     public = [name for name, stated in visibility.items() if stated is None or stated.value == "public"]
-    twins = {f"{name}$async" for name in public}
-    return [name for name in public if name not in twins and not name.startswith(OWN_FUNCTIONS)]
+    return user_functions(public)
 
 
 def select_functions(names: list[str], function: str | None, needs_one: bool) -> list[str]:
