@@ -1,6 +1,6 @@
 """Replay a search on recorded spaces, and print the mean of the best time over the best found.
 
-Each FILE is a gzipped space (see docs/cost-model.md). Unless it holds its kernel, that is the .mlir of the same
+Each FILE is a gzipped space (see CONTRIBUTING.md). Unless it holds its kernel, that is the .mlir of the same
 name, beside it or in ../kernels. The compiler's default counts as one of the trials. Beside the searches of `tune`,
 `estimate` goes by the analytic estimate alone, and `forest` is `guided` without the pretrained model.
 """

@@ -107,7 +107,7 @@ def keys_in(value):
 def test_tune_prints_the_json_that_its_page_shows(cli):
     arguments = "tune", ROOT / "examples/mlp.mlir", "--target", "cpu", "--dry-run", "--json"
     printed = json.loads(cli(*arguments).stdout)
-    shown = re.search(r"(?s)\ntune   (.*?)\ncheck ", (ROOT / "docs/commands.md").read_text())[1]
+    shown = re.search(r"(?s)\ntune   (.*?)\ncheck ", (ROOT / "docs/reference.md").read_text())[1]
     words = set(re.findall(r"\w+", shown))
     knobs = {name for dispatch in printed["dispatches"] for name in dispatch["knobs"] or ()}
     assert keys_in(printed) - knobs - words == set()

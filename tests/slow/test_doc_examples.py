@@ -33,7 +33,7 @@ def test_the_readme_s_commands_run_as_written(beside_examples, tmp_path):
 
 
 def test_the_api_s_example_runs_and_every_public_name_is_listed(beside_examples):
-    page = (ROOT / "docs/api.md").read_text()
+    page = (ROOT / "docs/reference.md").read_text()
     [example] = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     done = subprocess.run([sys.executable, "-c", example], **beside_examples)
     assert done.returncode == 0 and "main_dispatch_1" in done.stdout, done.stderr

@@ -10,7 +10,7 @@ import pytest
 from support.paths import ROOT, TOOLS
 from support.spec_kit import EXAMPLES
 
-PAGE = (ROOT / "docs/project.md").read_text()
+PAGE = (ROOT / "docs/ci.md").read_text()
 LAYER = '[models.layer]\nfile = "examples/layer.mlir"\n'
 MLP = '[models.mlp]\nfile = "examples/mlp.mlir"\n'
 UP = (EXAMPLES / "specs/up_projection.mlir").read_text()

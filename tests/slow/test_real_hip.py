@@ -1,4 +1,4 @@
-"""Checks that need AMD's real software, or a real AMD GPU. docs/timing.md says how to run them."""
+"""Checks that need AMD's real software, or a real AMD GPU. CONTRIBUTING.md says how to run them."""
 
 import contextlib
 import io

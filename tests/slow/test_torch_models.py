@@ -197,7 +197,7 @@ def test_what_cannot_be_imported_gets_one_short_line(torch, tmp_path):
 
 
 def test_the_example_in_the_docs_runs_and_the_command_line_takes_its_file(torch, cli, tmp_path):
-    [example] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/frontends.md").read_text(), re.DOTALL)
+    [example] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/models.md").read_text(), re.DOTALL)
     done = subprocess.run([sys.executable, "-c", example], cwd=tmp_path, capture_output=True, text=True)
     assert "--input=32x64xf32" in done.stdout, done.stderr
     assert "contraction" in cli("tune", "mlp.pt2", "--target", "gfx942", "--dry-run").stdout

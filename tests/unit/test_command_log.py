@@ -341,7 +341,7 @@ def test_each_library_s_target_is_the_product_where_it_knows_that(product, arch,
 
 
 def test_the_docs_have_the_libraries_flags_and_a_file_that_can_be_read():
-    page = (ROOT / "docs/miopen.md").read_text()
+    page = (ROOT / "docs/amd.md").read_text()
     flags = [library_flags(["BOO", "fusilli"], Target.parse(name)) for name in ("gfx942", "rx9070xt", "cpu")]
     assert set(re.findall(r"`(--iree-[^`]*)`", page)) == set().union(*flags)
     assert len(flags[1]) == len(flags[0]) + 1

@@ -1,4 +1,4 @@
-"""The rules of docs/architecture.md that the import linter cannot check."""
+"""The rules of CONTRIBUTING.md that the import linter cannot check."""
 
 import ast
 import re
@@ -18,7 +18,7 @@ def test_each_module_and_class_has_a_docstring():
 
 
 def test_the_architecture_page_names_only_files_that_exist_and_every_package():
-    named = set(re.findall(r"`([\w/]+(?:\.py|/))`", (ROOT / "docs/architecture.md").read_text()))
+    named = set(re.findall(r"`([\w/]+(?:\.py|/))`", (ROOT / "CONTRIBUTING.md").read_text()))
     files = [f"/{path}" for path in MODULES]
     assert [
         name for name in named if not (any(f"/{name}" in file for file in files) or (ROOT / name).exists())
