@@ -55,12 +55,12 @@ class ModelResult:
 
 
 @dataclass(frozen=True)
-class SizeResult:
-    """The whole model's time at one of the sizes of `--at`, without the spec and with it."""
+class PartTimes:
+    """The time of one part of the whole model's race, without the spec and with it.
 
-    at: str
-    weight: float
-    """Its share of all the sizes' weights."""
+    A dataclass starts with the fields of its last base, so a result names this one first to print its label first.
+    """
+
     baseline_us: float | None = None
     tuned_us: float | None = None
     speedup: float | None = None
@@ -70,18 +70,31 @@ class SizeResult:
 
 
 @dataclass(frozen=True)
-class FunctionResult:
-    """The time of one of the calls of `--call`, without the spec and with it."""
+class _SizeLabel:
+    """Which size a result is for."""
+
+    at: str
+    weight: float
+    """Its share of all the sizes' weights."""
+
+
+@dataclass(frozen=True)
+class SizeResult(PartTimes, _SizeLabel):
+    """The whole model's time at one of the sizes of `--at`, without the spec and with it."""
+
+
+@dataclass(frozen=True)
+class _FunctionLabel:
+    """Which call a result is for."""
 
     function: str
     calls: int
     """How many times it counts in the whole model's time."""
-    baseline_us: float | None = None
-    tuned_us: float | None = None
-    speedup: float | None = None
-    verdict: Literal["faster", "same", "slower", "not_run"] = "not_run"
-    conclusive: bool | None = None
-    interval: tuple[float, float] | None = None
+
+
+@dataclass(frozen=True)
+class FunctionResult(PartTimes, _FunctionLabel):
+    """The time of one of the calls of `--call`, without the spec and with it."""
 
 
 @dataclass(frozen=True)

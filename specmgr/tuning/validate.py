@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TypeVar
 
 from specmgr.core import stats
 from specmgr.core.worker import in_background
@@ -11,7 +11,7 @@ from specmgr.measure.model_bench import bisect
 from specmgr.measure.protocols import Expected
 from specmgr.measure.race import not_finite_warning
 from specmgr.measure.records import CompiledModel, Failure, ModelRace
-from specmgr.results import FunctionResult, ModelResult, SizeResult
+from specmgr.results import FunctionResult, ModelResult, PartTimes, SizeResult
 from specmgr.specs.build import Build
 from specmgr.specs.link import RuleName
 from specmgr.store.run_log import Winner
@@ -21,6 +21,8 @@ from specmgr.tuning.earlier import Rival
 from specmgr.tuning.proof import Proof
 from specmgr.tuning.rules import RuleSelection
 from specmgr.tuning.task import Task
+
+_Part = TypeVar("_Part", bound=PartTimes)
 
 # The places in a race of the whole model. The rivals follow.
 _BASELINE, _TUNED = 0, 1
@@ -225,19 +227,27 @@ class Validator:
         """Add the times at each size and of each call, and warn of any that the spec makes slower."""
         lowering = self.selection.context.lower(self.selection.build).lowering
 
-        def judged(own: ModelRace, where: str) -> tuple[Any, ...]:
+        def judged(part: _Part, own: ModelRace, where: str) -> _Part:
             if stats.is_slower_at_a_size(own.rounds[_BASELINE], own.rounds[_TUNED]):
                 result.warnings.append(
                     f"the model took {1 / own.compare(_TUNED).speedup:.2f} times as long {where}"
                 )
-            found, times_us = own.compare(place), (own.time_us(_BASELINE), own.time_us(place))
-            return *times_us, found.speedup, found.verdict, found.conclusive, found.interval
+            found = own.compare(place)
+            return replace(
+                part,
+                baseline_us=own.time_us(_BASELINE),
+                tuned_us=own.time_us(place),
+                speedup=found.speedup,
+                verdict=found.verdict,
+                conclusive=found.conclusive,
+                interval=found.interval,
+            )
 
         for size, own in zip(lowering.sizes, map(race.part, race.by_size), strict=False):
-            result.sizes += (SizeResult(size.at, size.weight, *judged(own, f"at {size.at}")),)
+            result.sizes += (judged(SizeResult(size.at, size.weight), own, f"at {size.at}"),)
         for call, own in zip(lowering.named_calls, map(race.part, race.by_call), strict=False):
             result.functions += (
-                FunctionResult(call.function, call.repeats, *judged(own, f"in @{call.function}")),
+                judged(FunctionResult(call.function, call.repeats), own, f"in @{call.function}"),
             )
 
     def _rule_warnings(self, winners: Sequence[Confirmation]) -> list[str]:
