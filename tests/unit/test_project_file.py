@@ -52,6 +52,13 @@ def test_paths_start_at_the_project_file_wherever_the_command_runs(write, monkey
     assert options.output == Path("../../net.gfx942.spec.mlir")
 
 
+def test_a_signed_number_among_a_call_s_values_is_no_path(write, monkeypatch):
+    write("specmgr.toml", MODEL + 'calls = ["step,2xf32=[1,+2],@x.npy:4"]')
+    write("down/empty")
+    monkeypatch.chdir("down")
+    assert load_project().options("net").calls == ("step,2xf32=[1,+2],@../x.npy:4",)
+
+
 def test_pyproject_holds_a_project_unless_there_is_a_file_of_our_own(write):
     write("pyproject.toml", "[tool.other]\nx = 1\n[tool.specmgr.models.a]\nfile = 'a.mlir'")
     assert list(load_project().models) == ["a"]

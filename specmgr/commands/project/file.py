@@ -17,6 +17,7 @@ from specmgr.core.deadline import seconds
 from specmgr.core.errors import Diagnostic, InputError, printable
 from specmgr.core.files import StrPath, is_same_file
 from specmgr.iree.flags import only_when_typed, require_flag_first, typed_only_among
+from specmgr.model.requests import split_parts
 
 OWN_FILE, PYPROJECT = "specmgr.toml", "pyproject.toml"
 
@@ -265,7 +266,7 @@ def _rooted_input(root: Path, text: str) -> str:
 
 def _rooted_parts(root: Path, text: str) -> str:
     """The parts of a size or of a call are spelt as inputs are, so they may be files."""
-    return ",".join(_rooted_input(root, shape) for shape in text.split(","))
+    return ",".join(_rooted_input(root, part) for part in split_parts(text))
 
 
 def _rooted_parameters(root: Path, text: str) -> str:
