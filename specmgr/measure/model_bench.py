@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from specmgr.core import agreement, numerics
+from specmgr.core.calls import Argument, Input, Request
 from specmgr.core.errors import LoweringError, SpecmgrError, one_line
 from specmgr.core.stats import Rounds
 from specmgr.core.worker import in_background
@@ -30,6 +31,8 @@ class ModelBench:
     def __init__(self, context: TuneContext) -> None:
         self._context = context
         self._compiled: dict[Build, Future[CompiledModel]] = {}
+        self._dropped: set[Request] = set()
+        """The other sizes at which the untuned model crashes."""
         self.expected: ModelOutputs | None = None
         """Once this is set, every model that races has to agree with it."""
         self.tameness = 0
@@ -71,6 +74,7 @@ class ModelBench:
 
         Equal modules share one entry, so noise cannot make either lose. `lowering` says how to call the model.
         Models that have each been `checked` against one baseline may differ by twice the tolerance.
+        Otherwise the first is that baseline, and a crash of it at a size that is not tuned only drops that size.
         """
         job = self._job(lowering, timed, time_s, checked)
         failed: dict[bytes, Failure] = {}
@@ -83,6 +87,9 @@ class ModelBench:
             race = self._run(job, modules)
             if race.crash:
                 race = self._after_crash(job, modules)
+            elif not checked and _first_crashed(race) and self._drop_crashing_sizes(job, modules[0]):
+                job = self._job(lowering, timed, time_s, checked)
+                continue
             if any(race.faults):
                 failed |= {one: fault for one, fault in zip(modules, race.faults, strict=False) if fault}
                 continue
@@ -114,7 +121,7 @@ class ModelBench:
         return ModelJob(
             modules=(),
             requests=lowering.requests,
-            other_requests=lowering.other_requests,
+            other_requests=tuple(one for one in lowering.other_requests if one not in self._dropped),
             parameters=lowering.parameters,
             parameter_files=tuple(self._context.parameter_keys),
             tolerance=(2 if checked else 1) * numerics.tolerance(lowering.dispatches),
@@ -130,6 +137,23 @@ class ModelBench:
         own = replace(job, modules=tuple(modules))
         return self._context.evaluator.on_device(lambda runner: runner.race_models(own))
 
+    def _drop_crashing_sizes(self, job: ModelJob, baseline: bytes) -> bool:
+        """Run a baseline that has crashed at each other size in turn. Return whether any of those was to blame.
+
+        A model need not state all that it assumes of its sizes, so such a size may be one that it never gets.
+        """
+        alone = replace(job, other_requests=(), timed=False)
+        if not job.other_requests or _first_crashed(self._run(alone, [baseline])):
+            return False
+        for request in job.other_requests:
+            if crash := _first_crashed(self._run(replace(alone, other_requests=(request,)), [baseline])):
+                self._dropped.add(request)
+                self._context.evaluator.warnings.append(
+                    f"the whole model is not checked at {_shapes(request)}, a size that you did not give, "
+                    f"since even untuned {crash.message}"
+                )
+        return not self._dropped.isdisjoint(job.other_requests)
+
     def _after_crash(self, job: ModelJob, modules: Sequence[bytes]) -> ModelRace:
         """Find whose crash it was by timing the first module alone, and then each other beside it."""
         first, *others = modules
@@ -142,6 +166,17 @@ class ModelBench:
                 f"the models cannot be raced together, although each runs: {again.crash.message}"
             )
         return again
+
+
+def _first_crashed(race: ModelRace) -> Failure | None:
+    return next((fault for fault in race.faults[:1] if fault and fault.status == "crash"), None)
+
+
+def _shapes(request: Request) -> str:
+    def shapes(inputs: Sequence[Input]) -> str:
+        return ", ".join(str(Argument(one.element, one.shape)) for one in inputs)
+
+    return " and ".join(f"@{call.function}({shapes(call.inputs)})" for call in request)
 
 
 def bisect(

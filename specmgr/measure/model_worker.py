@@ -1,6 +1,5 @@
 """Run whole compiled models in IREE's runtime: compare their outputs, and race them."""
 
-import contextlib
 import functools
 import itertools
 import math
@@ -84,8 +83,12 @@ class ModelWorker:
         self._models = [runtime.load(job.modules[0])]
         self._expected = {request: runtime.outputs(self._models[0], request) for request in job.requests}
         for request in job.other_requests:
-            with contextlib.suppress(DeviceError):  # The model need not take these sizes.
+            try:
                 self._expected[request] = runtime.outputs(self._models[0], request)
+            except DeviceError:
+                # The model need not take these sizes. But after a bad address a GPU fails every later call,
+                # and that has to show here, where no contestant is blamed for it.
+                runtime.outputs(self._models[0], job.requests[0])
 
     def add(self, module: bytes) -> str | None:
         """Load a contestant, and say how its outputs differ from the reference's or the baseline's, if they do."""
