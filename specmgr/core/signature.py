@@ -27,6 +27,14 @@ class DynamicSize(msgspec.Struct, array_like=True):
     most: int | None
     """These bound the length, and IREE takes them on trust."""
 
+    def length(self, symbol: int) -> int:
+        return self.scale * symbol + self.offset
+
+    def symbol_near(self, length: int) -> int:
+        """Return the symbol's value for this length. One that is not allowed goes up to the next, or to a bound."""
+        bounded = max(length if self.most is None else min(length, self.most), self.least)
+        return -((self.offset - bounded) // self.scale)
+
 
 class Leaf(msgspec.Struct, tag=True, omit_defaults=True):
     """One argument or result of the compiled function."""
@@ -87,27 +95,32 @@ class Signature(msgspec.Struct):
                 _add_leaves(tree, given[name], name, flat)
             elif not isinstance(tree, Constant):
                 raise InputError(f"its argument {name} is missing")
-        if self.sizes and (problem := self.size_problem(flat)):
+        if self.sizes and (problem := size_problem(self.sizes, flat)):
             raise InputError(problem)
         return flat
 
-    def size_problem(self, flat: Sequence[Any]) -> str | None:
-        """Say which size is not as the model states. A kernel might then read outside a tensor."""
-        symbols: dict[str, int] = {}
-        for size in self.sizes:
-            if size.axis < len(shape := getattr(flat[size.argument], "shape", None) or ()):
-                length = shape[size.axis]
-                tied = (
-                    symbols.setdefault(size.symbol, (length - size.offset) // size.scale) * size.scale
-                    + size.offset
-                )
-                found = f"dimension {size.axis} of its tensor {size.argument} is {length}, but it was exported for"
-                if length != tied:
-                    return f"{found} {tied} here"
-                if length < size.least or (size.most is not None and length > size.most):
-                    ends = f"{size.least} or more" if size.most is None else f"{size.least} to {size.most}"
-                    return f"{found} {ends}. `torch.export.Dim` takes other bounds"
-        return None
+
+def size_problem(sizes: Sequence[DynamicSize], flat: Sequence[Any]) -> str | None:
+    """Say which size of a call's arguments is not as the model states. A kernel might then read outside a tensor."""
+    firsts: dict[str, tuple[DynamicSize, int]] = {}
+    for size in sizes:
+        if size.axis >= len(shape := getattr(flat[size.argument], "shape", None) or ()):
+            continue
+        length = shape[size.axis]
+        found = f"{_place(size)} is {length}, but it was exported for"
+        first, symbol = firsts.setdefault(size.symbol, (size, size.symbol_near(length)))
+        if size is not first and length != size.length(symbol):
+            return f"{found} {size.length(symbol)} here, since {_place(first)} is {first.length(symbol)}"
+        if length < size.least or (size.most is not None and length > size.most):
+            ends = f"{size.least} or more" if size.most is None else f"{size.least} to {size.most}"
+            return f"{found} {ends}. `torch.export.Dim` takes other bounds"
+        if length != size.length(symbol):
+            return f"{found} steps of {size.scale}, such as {size.length(symbol)}"
+    return None
+
+
+def _place(size: DynamicSize) -> str:
+    return f"dimension {size.axis} of its tensor {size.argument}"
 
 
 def leaves_of(tree: Tree) -> Iterator[Leaf]:

@@ -12,6 +12,7 @@ from specmgr.core.calls import ASSUMED_SIZES, Argument, Call, Parameter, Request
 from specmgr.core.errors import CompileError, InputError, LoweringError
 from specmgr.core.files import Source, write_atomically
 from specmgr.core.records import Dispatch, Flags
+from specmgr.core.signature import DynamicSize, size_problem
 from specmgr.iree.compiler import Compiler
 from specmgr.iree.configs import has_config
 from specmgr.iree.ir import executables, host_code, state
@@ -20,6 +21,7 @@ from specmgr.iree.ir.data_flow import DataFlow, tag_data_uses
 from specmgr.iree.ir.host_code import CallSite
 from specmgr.iree.ir.mlir import serialized
 from specmgr.iree.ir.origins import read_origins
+from specmgr.iree.ir.symbolic_shapes import bound_sizes
 from specmgr.iree.probes import probe_model
 from specmgr.iree.release import EMBEDDED_SPEC
 from specmgr.iree.target import Chip
@@ -31,6 +33,7 @@ from specmgr.model.other_sizes import OtherSizes
 from specmgr.model.real_run import RealRuns, Trace, WeightFiles
 from specmgr.model.requests import (
     OpenCall,
+    assume_sizes,
     bind_request,
     bind_sizes,
     label,
@@ -102,15 +105,13 @@ def lower_model(
     try:
         if is_dump(module):
             module = as_model(compiler, module, source.name, chip)
-        declared = host_code.declared_tensors(module)
+        declared, stated = host_code.declared_tensors(module), bound_sizes(module)
         compiler.run(module, stop="abi")
         parameters, updated = host_code.parameters(module), state.updated_arguments(module)
-        defined = state.defined_globals(module)
-        compiler.run(module, "abi", "flow")
+        defined = state.lower_to_flow(compiler, module)
         origins = read_origins(module)
         at_flow = module.clone(ip=False).operation if tag_data_uses(module) else None
-        state.add_readers(compiler, module, defined)
-        compiler.run(module, "flow", "executable-sources")
+        has_state = state.lower_from_flow(compiler, module, defined)
     except CompileError as error:
         message = f"{error}\nIREE cannot compile this model, so there is nothing to tune."
         raise LoweringError(message) from error
@@ -122,6 +123,7 @@ def lower_model(
         ]
         for name in host_code.entry_points(module)
     }
+    stated |= {name: stored.sizes for name, stored in host_code.stated_signatures(module).items()}
     calls, real_runs = _open_calls(source, selection, signatures), None
     with contextlib.ExitStack() as owned:
         if at_flow is not None:
@@ -129,7 +131,7 @@ def lower_model(
             real_runs = RealRuns(compiler, flow, parameters, selection.weight_files, traces or {})
             owned.callback(real_runs.close)
         workload = Workload(module, real_runs)
-        runs = _Runs(module, workload, selection, signatures, calls)
+        runs = _Runs(module, workload, selection, signatures, stated, calls)
         found = _read_dispatches(compiler, chip, module, flags, runs.by_size)
         warnings, traces = (*runs.warnings, *workload.warnings()), real_runs.traces if real_runs else {}
     dispatches = tuple(
@@ -140,7 +142,6 @@ def lower_model(
     if is_late_dump:  # A kernel's rule would be for a function that its model never has when specs run.
         reason = "it was dumped after specs run; give the model, or a dump of its sources"
         dispatches = tuple(replace(dispatch, graph=reason) for dispatch in dispatches)
-    has_state = state.add_snapshot_functions(compiler, module)
     write_atomically(path, serialized(module))
     return Lowering(
         flags=flags,
@@ -208,6 +209,7 @@ class _Runs:
         workload: Workload,
         selection: Selection,
         signatures: Mapping[str, Sequence[Argument]],
+        stated: Mapping[str, Sequence[DynamicSize]],
         calls: Sequence[OpenCall],
     ) -> None:
         self.requests: list[Request] = []
@@ -217,7 +219,7 @@ class _Runs:
         self.real_calls = Counter[str]()
         self.extra_submissions = self.assertions = 0
         self._workload, self._selection, self._calls = workload, selection, calls
-        self._stated = host_code.stated_signatures(module)
+        self._stated = stated
         self._tuned: list[Sites] = []
         self._others: list[Sites] = []
         self._follow()
@@ -229,18 +231,31 @@ class _Runs:
         self.by_size = [first, *rest, *self._others]
 
     def _allows(self, request: Request) -> bool:
-        """IREE drops a bound that it has used to fold an op away, so those that an importer states count too."""
-        stated = ((self._stated.get(call.function), call) for call in request)
-        in_bounds = not any(signature and signature.size_problem(call.inputs) for signature, call in stated)
-        return in_bounds and all(self._workload.alone(call).consistent for call in request)
+        return not any(map(self._size_problem, request)) and all(
+            self._workload.alone(call).consistent for call in request
+        )
+
+    def _size_problem(self, call: Call) -> str | None:
+        """IREE drops all ties, and a bound that it has used to fold an op away, so the stated ones count too."""
+        return size_problem(self._stated.get(call.function, ()), call.inputs)
+
+    def _require_allowed(self, size: Size) -> None:
+        selection = self._selection
+        option = f"--at {size.at}" if selection.sizes else "--call" if selection.calls else "--input"
+        for call in size.request:
+            if (problem := self._size_problem(call)) or not self._workload.alone(call).consistent:
+                unmet = f"@{call.function} assumes a range, a divisor or a tie of its sizes that {option} does not meet"
+                raise InputError(f"{unmet}: {problem}" if problem else unmet)
 
     def _label(self, request: Request) -> str:
         return label(request, self._calls, only_open=False)
 
     def _assume_sizes(self, calls: Sequence[OpenCall]) -> Request:
         def assumed(call: OpenCall) -> Call:
-            choices = [bind_request([call], size) for size in ASSUMED_SIZES]
-            return next(filter(self._allows, choices), choices[0])[0]
+            choices = [
+                assume_sizes(call, size, self._stated.get(call.function, ())) for size in ASSUMED_SIZES
+            ]
+            return next((one for one in choices if self._allows((one,))), choices[0])
 
         return tuple(map(assumed, calls))
 
@@ -262,14 +277,9 @@ class _Runs:
             sizes = [Size(self._label(request), 1.0, request)]
         smaller: list[Sites] = []
         for size in sizes:
+            if not missing:
+                self._require_allowed(size)
             runs = list(map(self._workload.alone, size.request))
-            for call in (
-                call for call, run in zip(size.request, runs, strict=True) if not (run.consistent or missing)
-            ):
-                option = f"--at {size.at}" if selection.sizes else "--call" if selection.calls else "--input"
-                raise InputError(
-                    f"@{call.function} assumes a range or a divisor of its sizes that {option} does not meet"
-                )
             followed = self._workload.tuned(size.request)
             pairs = zip(followed.request, runs, strict=True)
             self.requests.append(
@@ -288,7 +298,7 @@ class _Runs:
 
     def _follow_others(self, tuned: Sequence[Request], with_extremes: bool) -> None:
         """Find the launches at sizes that are not tuned, at which winners are checked and timed."""
-        sizes = OtherSizes([call.arguments for call in self._calls], self._allows)
+        sizes = OtherSizes([call.arguments for call in self._calls], self._allows, self._stated)
         for request in tuned:
             others = [other for other in sizes.near(request) if other not in self.requests]
             if new := next((other for other in others if other not in self.other_requests), None):

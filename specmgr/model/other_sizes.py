@@ -1,14 +1,17 @@
 """Choose the few requests that stand for all the sizes which a dynamic model allows, besides those that are tuned.
 
 Dynamic dimensions that have the same length in a request are taken to be one, and keep a common length.
+Those that the model ties to each other, as tokens are to the blocks that hold them, change together.
 """
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from specmgr.core.calls import Argument, Input, Request
+from specmgr.core.signature import DynamicSize
 
 # The larger sizes have about this many times the elements, and at least this many in their dynamic dimensions.
 _GROWTH, _LARGE = 8, 2048
@@ -28,6 +31,8 @@ class OtherSizes:
     """Those of each call."""
     allowed: Callable[[Request], bool]
     """Whether the model accepts a request."""
+    stated: Mapping[str, Sequence[DynamicSize]] = field(default_factory=dict)
+    """The bounds and ties of each function's sizes."""
 
     def near(self, request: Request) -> list[Request]:
         """Return requests at which outputs are checked: unaligned ones first, and none that is much larger."""
@@ -94,7 +99,28 @@ class OtherSizes:
     def _elements(self, request: Request) -> int:
         return max(map(math.prod, self._dynamic_shapes(request)), default=1)
 
-    def _resized(self, request: Request, lengths: Mapping[int, int]) -> Request:
+    def _ties(self, request: Request) -> list[dict[int, DynamicSize]]:
+        """Return the lengths that depend on each symbol. The symbols that decide the most lengths come first."""
+        ties: dict[tuple[int, str], dict[int, DynamicSize]] = defaultdict(dict)
+        for place, call in enumerate(request):
+            for size in self.stated.get(call.function, ()):
+                if size.axis < len(shape := call.inputs[size.argument].shape or ()):
+                    ties[place, size.symbol][shape[size.axis]] = size
+        return sorted(ties.values(), key=len, reverse=True)
+
+    def _as_stated(self, request: Request, lengths: Mapping[int, int]) -> dict[int, int]:
+        """Move new lengths to the nearest that the model states. The shortest of a tie decides the others."""
+        settled: dict[int, int] = {}
+        for tie in self._ties(request):
+            lead = min(tie.keys() & settled.keys() or tie)
+            wanted = tie[lead].symbol_near(settled.get(lead, lengths.get(lead, lead)))
+            symbol = max(wanted, *(size.symbol_near(1) for size in tie.values()))  # No tensor may be empty.
+            settled = {n: size.length(symbol) for n, size in tie.items()} | settled
+        return {**lengths, **settled}
+
+    def _resized(self, request: Request, wanted: Mapping[int, int]) -> Request:
+        lengths = self._as_stated(request, wanted)
+
         def resized(argument: Argument, value: Input) -> Input:
             if not (argument.dynamic and value.shape):
                 return value

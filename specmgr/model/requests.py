@@ -8,8 +8,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 
-from specmgr.core.calls import Argument, Request, Size
+from specmgr.core.calls import Argument, Call, Request, Size
 from specmgr.core.errors import InputError, counted
+from specmgr.core.signature import DynamicSize
 from specmgr.model.inputs import GivenInput, bind_inputs, read_inputs
 
 _BARE_SHAPE = re.compile(r"\d+(x\d+)*")
@@ -93,6 +94,20 @@ def bind_request(calls: Sequence[OpenCall], assumed_size: int | None = None) -> 
         replace(bind_inputs(one.function, one.arguments, one.given, assumed_size), repeats=one.repeats)
         for one in calls
     )
+
+
+def assume_sizes(call: OpenCall, length: int, stated: Sequence[DynamicSize]) -> Call:
+    """Give each dynamic size that is missing this length, or the nearest that the model's bounds and ties allow."""
+    [bound] = bind_request([call], length)
+    inputs, symbols = list(bound.inputs), dict[str, int]()
+    given = {index for index, value in enumerate(call.given) if value}
+    for size in sorted(stated, key=lambda size: (size.argument not in given, -size.scale)):
+        if size.axis < len(shape := list(inputs[size.argument].shape or ())):
+            symbol = symbols.setdefault(size.symbol, size.symbol_near(shape[size.axis]))
+            if size.argument not in given:
+                shape[size.axis] = size.length(symbol)
+                inputs[size.argument] = replace(inputs[size.argument], shape=tuple(shape))
+    return replace(bound, inputs=tuple(inputs))
 
 
 def bind_sizes(calls: Sequence[OpenCall], texts: Sequence[str]) -> list[Size]:

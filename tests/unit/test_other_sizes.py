@@ -8,6 +8,7 @@ import pytest
 from specmgr.core.calls import Argument
 from specmgr.core.deadline import Deadline
 from specmgr.core.records import DEFAULT
+from specmgr.core.signature import DynamicSize, size_problem
 from specmgr.measure.replay import Recorded, ReplayRunner
 from specmgr.model.other_sizes import OtherSizes
 from specmgr.model.requests import OpenCall, bind_sizes
@@ -58,6 +59,22 @@ def test_with_several_sizes_the_extremes_lie_beyond_all_of_them():
 def test_the_sizes_keep_to_the_model_s_bounds_and_still_reach_them(tuned, allowed, expected):
     found = other_shapes(tuned, allowed=allowed)
     assert expected <= set(found) and all(allowed(*shape) for shape in found)
+
+
+@pytest.mark.parametrize(
+    ("tuned", "stated", "expected"),
+    [
+        ("2x64", [(1, 0, 2, 3), (32, 0, 64, 96)], {(3, 96)}),
+        ("4x128", [(1, 0, 0, None), (32, 0, 0, None)], {(1, 32), (9, 288), (2, 64), (16, 512), (64, 2048)}),
+        ("8x7", [(1, 0, 0, 9), (1, -1, -1, 8)], {(2, 1), (4, 3), (9, 8)}),
+    ],
+)
+def test_sizes_that_the_model_ties_change_together(tuned, stated, expected):
+    ties = [DynamicSize(0, axis, "n", *numbers) for axis, numbers in enumerate(stated)]
+    sizes = OtherSizes([ARGUMENTS], lambda request: not size_problem(ties, request[0].inputs), {"f": ties})
+    [size] = bind_sizes([OpenCall("f", ARGUMENTS)], [tuned])
+    near, extremes = sizes.near(size.request), sizes.extremes([size.request])
+    assert near and {call.inputs[0].shape for [call] in (*near, *extremes)} == expected
 
 
 def confirmed(task, times, policy=POLICY, limit_s=math.inf):

@@ -30,7 +30,21 @@ def updated_arguments(module: Any) -> set[tuple[str, int]]:
     return {(symbol_name(value.owner.owner).removesuffix("$async"), value.arg_number) for value in arguments}
 
 
-def defined_globals(module: Any) -> set[str]:
+def lower_to_flow(compiler: Compiler, module: Any) -> set[str]:
+    """Lower a module from the phase `abi` to `flow`. Return the globals that `lower_from_flow` may add readers for."""
+    defined = _defined_globals(module)
+    compiler.run(module, "abi", "flow")
+    return defined
+
+
+def lower_from_flow(compiler: Compiler, module: Any, defined: Collection[str]) -> bool:
+    """Lower a module to `executable-sources`, and add the functions for its state. Return whether it has state."""
+    _add_readers(compiler, module, defined)
+    compiler.run(module, "flow", "executable-sources")
+    return _add_snapshot_functions(compiler, module)
+
+
+def _defined_globals(module: Any) -> set[str]:
     """Name the mutable globals that start with defined values, at the phase `abi`. Only those can be compared."""
     values = {symbol_name(op): attribute(op, "initial_value") for op in _globals(module) if _is_mutable(op)}
     # Inline values have a class of their own, so this never prints them.
@@ -45,7 +59,7 @@ def defined_globals(module: Any) -> set[str]:
     return values.keys() - (undefined - written)
 
 
-def add_readers(compiler: Compiler, module: Any, names: Collection[str]) -> None:
+def _add_readers(compiler: Compiler, module: Any, names: Collection[str]) -> None:
     """Add a `READ` function for each of these globals that is still mutable at the phase `flow`."""
     types = {symbol_name(op): _type(op) for op in _globals(module)}
     readers = []
@@ -64,7 +78,7 @@ def add_readers(compiler: Compiler, module: Any, names: Collection[str]) -> None
     _append(compiler, module, readers)
 
 
-def add_snapshot_functions(compiler: Compiler, module: Any) -> bool:
+def _add_snapshot_functions(compiler: Compiler, module: Any) -> bool:
     """Add `WAIT`, `GET`, `SET` and `BUFFERS` to a module that has state, at the phase `executable-sources`.
 
     By then IREE has packed the tensors into buffers. One that is updated in place may be in an immutable global.

@@ -51,10 +51,7 @@ def compiled(compiler: Compiler, module: Any, as_reference: bool = False) -> byt
     compiler.run(module, stop="abi")
     if as_reference:
         make_reference(compiler, module)
-    defined = state.defined_globals(module)
-    compiler.run(module, "abi", "flow")
-    state.add_readers(compiler, module, defined)
-    compiler.run(module, "flow", "executable-sources")
-    state.add_snapshot_functions(compiler, module)
+    defined = state.lower_to_flow(compiler, module)
+    state.lower_from_flow(compiler, module, defined)
     compiler.run(module, "executable-sources")
     return compiler.vmfb(module)
