@@ -106,7 +106,7 @@ class CheckBasis:
     given_inputs: int = 0
     synthetic_inputs: int = 0
     tamed: bool = False
-    """Whether the floats among the inputs were replaced by positive ones, since the outputs showed nothing."""
+    """Whether floats and made-up lengths among the inputs were made positive, since the outputs showed nothing."""
 
     def __str__(self) -> str:
         counts = {"given input": self.given_inputs, "synthetic input": self.synthetic_inputs}
@@ -114,7 +114,7 @@ class CheckBasis:
         parts += (f"{counted(count, 'weight')} from {file}" for file, count in self.weights_by_file.items())
         if self.synthetic_weights:
             parts.append(counted(self.synthetic_weights, "synthetic weight"))
-        tamed = ", with the floats tamed" if self.tamed else ""
+        tamed = ", with the inputs tamed" if self.tamed else ""
         return (", ".join(parts) or "the model's own constants") + tamed
 
 

@@ -1,7 +1,8 @@
 """The inputs and the weights that a whole model runs on. The device and the reference get the same from here.
 
 If a model's outputs are not finite, it is run again at a higher `tameness`. From 1 on, its inputs of floats are made
-up and positive, as a logarithm or a root needs. Each further step makes those and the synthetic matrices smaller.
+up and positive, as a logarithm or a root needs, and made-up lengths are not 0. Each further step makes the floats and
+the synthetic matrices smaller.
 """
 
 import math
@@ -31,6 +32,10 @@ def input_pattern(given: Input, seed: int, tameness: int) -> NDArray[Any]:
     values = numerics.random_values(
         given.element, numerics.PATTERN_LENGTH, seed, indices=True, positive=is_float and tameness > 0
     )
+    # A list of integers may hold each sequence's length, and attention over no tokens gives NaNs.
+    # Those of a higher rank stay mixed, since they may be the pages that a sequence is written to.
+    if tameness and not is_float and len(given.shape or ()) <= 1:
+        return np.where(values == 0, np.ones_like(values), values)
     return (values / 8 ** (tameness - 1)).astype(values.dtype) if is_float and tameness > 1 else values
 
 
