@@ -88,6 +88,8 @@ class TrialCache:
         self._flags = conditions.setup.get("flags", [])
         self._run: int | None = None
         self._described: dict[str, Dispatch | None] = {}
+        self._written: set[str] = set()
+        """The keys of the dispatches that this run has described."""
 
     def record_dispatches(self, log: RunLog, dispatches: Sequence[Dispatch]) -> None:
         """Record the dispatches that a run is now working on. The first call adds the run to the store."""
@@ -95,20 +97,31 @@ class TrialCache:
             conditions = self._conditions
             more = {"environment": dict(conditions.environment), "chip": dict(conditions.chip)}
             self._run = log.run = self._store.begin_run(log.model, conditions.setup, **more)
-        listed, described = [], []
+        listed = []
         for dispatch in dispatches:
             log.keys[dispatch.id] = self.keys(dispatch)
-            keys = {"key": log.keys[dispatch.id][0], "repaired_key": self.keys(dispatch, repaired=True)[0]}
+            keys = self._both_keys(dispatch)
             old = {f"format_1_{name}": self._format_1_keys(dispatch, name != "key")[0] for name in keys}
             old = {name: key for name, key in old.items() if self._store.has_trials(key)}
             entry = {"name": dispatch.name, "kind": dispatch.kind, "calls": dispatch.calls}
             listed.append(entry | {"default": dispatch.default.text} | keys | old)
-            if dispatch.ops:
-                described.append(
+        self._store.set_dispatches(log.run, listed)
+        self.describe(log, dispatches)
+
+    def describe(self, log: RunLog, dispatches: Iterable[Dispatch]) -> None:
+        """Store the ops and sizes of dispatches, from which a later run tells how near they are to its own."""
+        rows = []
+        for dispatch in (dispatch for dispatch in dispatches if dispatch.ops):
+            if (keys := self._both_keys(dispatch))["key"] not in self._written:
+                self._written.update(keys.values())
+                rows.append(
                     keys | {"kind": dispatch.kind, "run": log.run, "description": description(dispatch)}
                 )
-        self._store.set_dispatches(log.run, listed)
-        self._store.insert("dispatches", described)
+        if rows:
+            self._store.insert("dispatches", rows)
+
+    def _both_keys(self, dispatch: Dispatch) -> dict[str, str]:
+        return {"key": self.keys(dispatch)[0], "repaired_key": self.keys(dispatch, repaired=True)[0]}
 
     def keys(self, dispatch: Dispatch, repaired: bool = False) -> tuple[str, str]:
         """Return the key of a dispatch's trials, and that of its family."""
@@ -154,7 +167,7 @@ class TrialCache:
             for key, count in counts.items()
             if key not in (own, old_own)
         )
-        return sorted(others, key=lambda neighbour: neighbour.distance)
+        return sorted(others, key=lambda neighbour: neighbour.rank)
 
     def leaders_near(
         self, dispatch: Dispatch, generators: Iterable[str]

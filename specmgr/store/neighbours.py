@@ -9,6 +9,8 @@ from specmgr.core.records import Dispatch
 _OTHER_OPS = 0.25
 # Doubling a length doubles two loops of an attention. Much further off, the leaders do worse than the estimate's picks.
 _CLOSE = 2.5
+# A variant that `--pipeline` drops early has fewer trials than this, and its leaders are only the first guesses.
+_SEARCHED = 8
 
 
 @dataclass(frozen=True)
@@ -19,13 +21,18 @@ class Neighbour:
     timed: int
     """How many of its trials have a time."""
     dispatch: Dispatch | None
-    """The store does not describe those of format 1, nor those of a variant that was not chosen."""
+    """The store does not describe those of format 1."""
     distance: float
 
     @property
     def is_close(self) -> bool:
         """Whether its fastest configs are likely to be among the other's fastest."""
         return self.distance <= _CLOSE
+
+    @property
+    def rank(self) -> tuple[bool, float]:
+        """The nearest goes first, but a close one that has been searched goes before any that has hardly been."""
+        return not (self.is_close and self.timed >= _SEARCHED), self.distance
 
 
 def family(dispatch: Dispatch) -> tuple[object, ...]:

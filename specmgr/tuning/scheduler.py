@@ -133,6 +133,8 @@ class Scheduler:
         for member in task.members:
             self._by_id[member.id], self._log.keys[member.id] = state, self._cache.keys(member)
             self._by_identity[identity(member)].append((state, member))
+        # Under `--pipeline`, a task may be of a variant whose dispatches the run never records.
+        self._cache.describe(self._log, task.members)
         if replaces_code(repair := task.baseline.config):
             # `db export` has to know which release of its generator wrote the kernel that was checked.
             self._log.record([Trial(member.id, repair, "compiled") for member in task.runnable])

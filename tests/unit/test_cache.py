@@ -12,9 +12,20 @@ from specmgr.options import Options
 from specmgr.search.space import Estimate
 from specmgr.store import Store
 from specmgr.store.cache import Conditions, TrialCache
+from specmgr.tuning.scheduler import Scheduler
 
 from support.stored_runs import begin_run
-from support.toys import GRID, SIZES, replay_run, toy_config, toy_dispatch, toy_recording, toy_space, toy_task
+from support.toys import (
+    GRID,
+    SIZES,
+    replay_context,
+    replay_run,
+    toy_config,
+    toy_dispatch,
+    toy_recording,
+    toy_space,
+    toy_task,
+)
 
 CONFIG = toy_config(32)
 HERE = {"specmgr": "1", "assembler": "13.0", "driver": 1, "memory_gib": 16}
@@ -125,3 +136,29 @@ def test_a_search_starts_from_the_leaders_of_the_nearest_size_if_that_is_close(t
     task, recording, tried = sized_task(size, 64)
     replay_run(tmp_path, [task], recording, search="guided", trials=5, fresh=fresh)
     assert tried[:4] == first
+
+
+def search_as_a_variant(db, size, best_rows, trials):
+    """Search a task as `--pipeline` does one of a variant that it does not choose, whose run lists no such dispatch."""
+    (task, recording, _), options = (
+        sized_task(size, best_rows),
+        Options(search="guided", trials=trials, fresh=True),
+    )
+    with Store(db) as store, replay_context(task.members, recording) as context:
+        conditions = Conditions.of(
+            context.target, context.chip, context.flags, context.device, options.timing
+        )
+        cache = TrialCache(store, conditions, options)
+        scheduler = Scheduler(context.evaluator, cache, begin_run(store, cache, []), options)
+        scheduler.focus([scheduler.add(task)])
+        while scheduler.step():
+            pass
+        scheduler.finish()
+
+
+def test_a_search_starts_from_a_variant_that_was_not_chosen_unless_that_was_hardly_searched(tmp_path):
+    search_as_a_variant(tmp_path / "trials.db", 64, best_rows=32, trials=12)
+    search_as_a_variant(tmp_path / "trials.db", 100, best_rows=32, trials=3)
+    task, recording, tried = sized_task(128, 64)
+    replay_run(tmp_path, [task], recording, search="guided", trials=5)
+    assert tried[:4] == [32, 16, 64, 8]
