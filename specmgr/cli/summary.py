@@ -314,7 +314,7 @@ def _run_facts(result: TuneResult, options: Options) -> Iterator[_Fact]:
             old += ", which is not clearly faster"
         yield "Model", f"{change}, {_gain(model)}{old}"
     else:
-        yield "Model", f"not timed, since {model.reason}"
+        yield "Model", "not timed" if model.reason == model.unchecked else f"not timed, since {model.reason}"
     yield "Check", check_words(model, result.basis)
 
 
@@ -379,5 +379,5 @@ def _remaining_facts(result: TuneResult, remaining: Remaining) -> Iterator[_Fact
             calls = f" in {d.calls} calls" if d.calls > 1 else ""
             yield "", f"{names[d.name]} takes {duration(d.total_us)}{calls}{off}"
     yield "Next", remaining.next_step
-    if not result.pipeline and remaining.next_step != ADD_PIPELINE:
+    if not (result.pipeline or result.model.unchecked) and remaining.next_step != ADD_PIPELINE:
         yield "Tip", "--pipeline tunes the compiler's options too, which can gain more"

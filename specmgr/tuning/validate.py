@@ -110,7 +110,10 @@ class Validator:
             if selection.repaired or selection.specs or may_do_alone:
                 self.budget.need(self._attempt_s, "to check the model again without the new rules")
                 result = self._validate([], result.rejected)
-                result.warnings.append(f"the new rules were dropped, since they made the model slower{than}")
+                result.warnings.append(
+                    f"this run's configs won on their own dispatches but made the whole model slower{than}, so they "
+                    "were dropped; the result has only the earlier rules, repairs and options"
+                )
         if result.beaten_by:
             result.spec = None
         elif result.loses_to_baseline and not selection.repaired:
@@ -118,7 +121,10 @@ class Validator:
         if result.loses_to_baseline and selection.specs:
             verb = "is" if result.model.conclusive else "seems"
             names = (spec.name for spec in selection.specs)
-            result.warnings.append(f"the model {verb} slower with {' and '.join(names)} than with no spec")
+            result.warnings.append(
+                f"the model {verb} slower with {' and '.join(names)} than with no spec; "
+                "use those rules only where they repair a dispatch"
+            )
         return result
 
     def _validate(self, winners: list[Confirmation], rejected: dict[Confirmation, str]) -> Validation:
@@ -136,7 +142,10 @@ class Validator:
             return replace(result, unsound=_described(attempt.fault))
         for culprit, failure in culprits.items():
             result.rejected[culprit] = cause = _described(failure)
-            result.warnings.append(f"the winner for {culprit.task.representative.name} was dropped: {cause}")
+            result.warnings.append(
+                f"the best config for {culprit.task.representative.name} broke the whole model, "
+                f"so it was dropped: {cause}"
+            )
         result.spec, result.left_out, result.vmfb = attempt.spec, selection.left_out(winners), attempt.vmfb
         result.warnings += [*self._rule_warnings(winners), *filter(None, result.left_out.values())]
         build = selection.build.with_spec(result.spec)
@@ -218,10 +227,14 @@ class Validator:
         unknown, rounds = "cannot tell whether the whole model is faster", len(race.rounds[place])
         if rounds < stats.FEWEST_ROUNDS and not found.conclusive:
             needed = f"{stats.FEWEST_ROUNDS} rounds that a verdict needs"
-            result.warnings.append(f"{unknown}: there was time for {rounds} of the {needed}")
+            result.warnings.append(
+                f"{unknown}: there was time for {rounds} of the {needed}; use a larger --budget"
+            )
         elif found.unsettled:
             seemed = f"it seemed {found.speedup:.2f} times as fast"
-            result.warnings.append(f"{unknown}: {seemed}, but {rounds} rounds were too noisy to be sure")
+            result.warnings.append(
+                f"{unknown}: {seemed}, but {rounds} rounds were too noisy to be sure; run again on a quieter machine"
+            )
 
     def _judge_parts(self, race: ModelRace, place: int, result: Validation) -> None:
         """Add the times at each size and of each call, and warn of any that the spec makes slower."""
@@ -230,7 +243,8 @@ class Validator:
         def judged(part: _Part, own: ModelRace, where: str) -> _Part:
             if stats.is_slower_at_a_size(own.rounds[_BASELINE], own.rounds[_TUNED]):
                 result.warnings.append(
-                    f"the model took {1 / own.compare(_TUNED).speedup:.2f} times as long {where}"
+                    f"with this run's rules, the model took {1 / own.compare(_TUNED).speedup:.2f} times as long "
+                    f"{where}; if that matters, give it more weight in --at or --call"
                 )
             found = own.compare(place)
             return replace(
