@@ -235,6 +235,16 @@ class Store:
         )
         return [StoredWinner(*row) for row in rows]
 
+    def winning_spec(self, dispatch_key: str, config: Config, last_run: int) -> str | None:
+        """Return a spec with only the rule of a config, from the latest run up to `last_run` in which that won."""
+        rows = self._query(
+            "SELECT spec FROM winners WHERE dispatch_key = ? AND config_key = ? AND run <= ? ORDER BY run DESC LIMIT 1",
+            dispatch_key,
+            config_key(config),
+            last_run,
+        )
+        return rows[0]["spec"] if rows else None
+
     def variant_flags(self) -> dict[int, list[Flags]]:
         """Return the flags that each run's variants added to its own."""
         found = defaultdict(list)

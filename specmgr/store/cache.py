@@ -91,20 +91,25 @@ class TrialCache:
         self._written: set[str] = set()
         """The keys of the dispatches that this run has described."""
 
-    def record_dispatches(self, log: RunLog, dispatches: Sequence[Dispatch]) -> None:
-        """Record the dispatches that a run is now working on. The first call adds the run to the store."""
+    def record_dispatches(
+        self, log: RunLog, dispatches: Sequence[Dispatch], generators: Iterable[str] = ()
+    ) -> None:
+        """Record the dispatches that a run is now working on. The first call adds the run to the store.
+
+        The versions of its `generators` tell a report which stored trials it could reuse.
+        """
         if not log.run:
             conditions = self._conditions
             more = {"environment": dict(conditions.environment), "chip": dict(conditions.chip)}
             self._run = log.run = self._store.begin_run(log.model, conditions.setup, **more)
-        listed = []
+        listed, versions = [], {name: version_of(name) for name in generators}
         for dispatch in dispatches:
             log.keys[dispatch.id] = self.keys(dispatch)
             keys = self._both_keys(dispatch)
             old = {f"format_1_{name}": self._format_1_keys(dispatch, name != "key")[0] for name in keys}
             old = {name: key for name, key in old.items() if self._store.has_trials(key)}
             entry = {"name": dispatch.name, "kind": dispatch.kind, "calls": dispatch.calls}
-            listed.append(entry | {"default": dispatch.default.text} | keys | old)
+            listed.append(entry | {"default": dispatch.default.text, "versions": versions} | keys | old)
         self._store.set_dispatches(log.run, listed)
         self.describe(log, dispatches)
 

@@ -8,7 +8,7 @@ _RUNS = """CREATE TABLE runs (
     started TEXT NOT NULL,      -- ISO 8601, UTC
     model TEXT NOT NULL,
     setup TEXT NOT NULL,        -- JSON: the compiler, target, flags, device and timer
-    dispatches TEXT NOT NULL,   -- JSON: for each dispatch, its name, kind, calls, keys and default config
+    dispatches TEXT NOT NULL,   -- JSON: for each dispatch, its name, kind, calls, keys, default config and generators
     result TEXT,                -- JSON: what `tune --json` printed, or NULL if the run did not end
     environment TEXT,           -- JSON: what else can make a config fail: specmgr, assembler, driver and memory
     chip TEXT,                  -- JSON: the chip's limits and instructions, and what the device says of itself

@@ -12,7 +12,7 @@ from typing import Any
 from specmgr.core.deadline import Deadline
 from specmgr.core.errors import InputError
 from specmgr.core.files import Source
-from specmgr.core.records import DEFAULT, Config, Dispatch
+from specmgr.core.records import DEFAULT, IREE, Config, Dispatch
 from specmgr.generators.iree import build_space, replacement_for
 from specmgr.iree.quirks.miscompiles import is_miscompiled
 from specmgr.measure.context import TuneContext, unused_file_warnings
@@ -313,7 +313,8 @@ def _budget(run: Run, tuning: Tuning, confirmer: Confirmer) -> Budget:
 def _search(run: Run, tuning: Tuning, confirmer: Confirmer, budget: Budget) -> None:
     context, scheduler = run.context, run.scheduler
     representatives = [task.representative for task in tuning.plan.tasks]
-    run.cache.record_dispatches(run.log, tuning.lowering.dispatches)
+    generators = {IREE, *(name for task in tuning.plan.tasks for name in task.spaces)}
+    run.cache.record_dispatches(run.log, tuning.lowering.dispatches, sorted(generators))
     probes = scheduler.untuned.probe(tuning.compiler) if context.device else None
     scheduler.untuned.set_peaks_for(representatives)
     if scheduler.checks:

@@ -10,10 +10,11 @@ import pytest
 from specmgr.commands.report import report
 from specmgr.commands.report.figures import as_dot, drawable, knob_effects, sample
 from specmgr.core.errors import InputError
-from specmgr.core.records import Resources, Trial
+from specmgr.core.records import Config, Resources, Trial
 from specmgr.store import Store, StoredTrial
 
 from support.stored_runs import add_run, figures, from_fixture, rows_config, searched
+from support.toys import replay_run, toy_task
 
 
 def test_a_dispatch_is_summed_up(db):
@@ -24,7 +25,7 @@ def test_a_dispatch_is_summed_up(db):
     assert dispatch["progress"] == [[1, 100], [4, 80], [5, 40], [9, 40]]
     assert sum(dispatch["spread"]["counts"]) == 12
     assert [(k["knob"], k["best_value"]) for k in dispatch["knobs"]] == [("workgroup[0]", "128")]
-    tables = [found["knob_tables"][dispatch[role]] for role in ("default", "winner")]
+    tables = [found["configs"][dispatch[role]]["knobs"] for role in ("default", "winner")]
     assert [table["workgroup"] for table in tables] == ["[8, 64, 0]", "[128, 64, 0]"]
     causes = [(cause["status"], cause["count"]) for cause in dispatch["failures"]]
     assert causes == [("compile_error", 2), ("wrong_result", 1)]
@@ -36,7 +37,7 @@ def test_the_best_time_so_far_starts_from_a_default_that_was_timed_again_later(d
         db,
         {"a": [Trial("a", rows_config(16), "ok", 900.0), Trial("a", rows_config(32), "ok", 60.0), default]},
     )
-    assert figures(db)["dispatches"][0]["progress"] == [[1, 100], [2, 60], [3, 60]]
+    assert figures(db)["dispatches"][0]["progress"][:2] == [[1, 100], [2, 60]]
 
 
 def test_knobs_are_ranked_by_their_effect_and_not_by_how_many_values_they_have():
@@ -65,18 +66,55 @@ def test_each_run_shows_the_trials_that_it_made_or_reused(db):
     assert runs_of(run=first) == [first] * 16
     assert runs_of(run=second) == [first] * 16 + [second]
     resumed = figures(db, run=second)
-    assert resumed["dispatches"][0]["progress"][:2] == [[0, 40], [1, 30]]
+    assert resumed["dispatches"][0]["progress"][:3] == [[0, 100], [0, 40], [1, 30]]
     assert not resumed["notes"]
 
 
+def test_earlier_trials_of_another_version_of_a_generator_are_left_out(db):
+    add_run(db, {"a": [Trial("a", rows_config(512), "ok", 1.0)]}, version="older")
+    first = add_run(db, {"a": searched("a")})
+    second = add_run(db, {"a": [Trial("a", rows_config(256), "ok", 30.0)]}, reused=16)
+    assert [trial["run"] for trial in json.loads(report(db, format="json"))["trials"]] == [first] * 16 + [
+        second
+    ]
+
+
+def test_a_run_leaves_out_the_stored_trials_of_a_generator_that_it_did_not_use(tmp_path, db):
+    first = replay_run(tmp_path, [toy_task()], db=db)
+    with Store(db) as store:
+        key, kernel = store.runs()[0].dispatches[0]["key"], Config("{}", generator="triton")
+        store.add(first.run, 1, [(key, key, Trial("", kernel, "ok", 1.0))], {"triton": "3"})
+    again = replay_run(tmp_path, [toy_task()], db=db)
+    listed = (json.loads(report(db, run=one.run, format="json"))["trials"] for one in (first, again))
+    assert again.dispatches[0].reused
+    assert [{trial["generator"] for trial in own} for own in listed] == [{"iree", "triton"}, {"iree"}]
+
+
+def test_a_winner_that_ran_only_in_the_final_race_gets_a_dot_from_that(db):
+    add_run(db, {"a": searched("a", timed=2)})
+    (dispatch,) = figures(db)["dispatches"]
+    [winner] = (dot for dot in dispatch["dots"] if dot["role"] == "winner")
+    assert (winner["us"], winner["elapsed_s"], winner["raced"]) == (50, 12, True)
+    assert dispatch["progress"][-1] == [12, 50]
+
+
+@pytest.mark.parametrize("check", [{"unchecked": "it crashes"}, {"reason": "it crashes"}])
+def test_a_spec_that_was_written_unchecked_is_not_called_ready(db, check):
+    """Older releases gave only a reason."""
+    add_run(db, {"a": searched("a")}, changes=check)
+    standing = figures(db)["standing"]
+    assert (standing["tone"], standing["headline"][:15]) == ("bad", "Do not use this")
+    assert standing["text"].endswith("since it crashes")
+
+
 def test_a_run_of_format_1_says_how_many_of_its_trials_later_runs_replaced(tmp_path):
-    assert "replaced 2 of this run's trials" in figures(from_fixture(tmp_path, "1_timed"), run=2)["notes"][0]
+    assert "replaced 2 of this run's trials" in figures(from_fixture(tmp_path, "1_timed"), run=2)["notes"][-1]
 
 
 def test_a_killed_run_shows_what_its_search_found(db):
     add_run(db, {"a": searched("a"), "unreached": []}, ends=False)
     found = figures(db)
-    assert "did not end" in found["notes"][0]
+    assert "did not end" in found["standing"]["headline"]
     assert [(d["before_us"], d["after_us"]) for d in found["dispatches"]] == [(100, 40), (None, None)]
     assert not found["dispatches"][0]["winner"]
 

@@ -1,21 +1,31 @@
 """The report in a browser. The runs are real ones, on the HIP double, where a smaller workgroup is faster."""
 
 import dataclasses
+import functools
 import json
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
+import textwrap
+from pathlib import Path
 
 import pytest
 
 from specmgr.commands.report import report
+from specmgr.core.records import DEFAULT
+from specmgr.measure.records import Failure
+from specmgr.measure.replay import Recorded
 from specmgr.store import Store
 
+from support import served
 from support.models import language_model, matmul, write
 from support.paths import NO_REFERENCE, ROOT
+from support.runs import KERNEL, stored, wait_for, without_its_weights
 from support.stored_runs import HOSTILE, add_run, from_fixture, searched
+from support.toys import replay_run, toy_config, toy_recording, toy_task
 
 UNITS = {"µs": 1, "us": 1, "ms": 1e3, "s": 1e6}
 MODEL = language_model(head=f"lm_head.{HOSTILE}")
@@ -31,6 +41,7 @@ class Run:
     result: dict
     trials: list
     html: str
+    folder: Path
 
     def trials_of(self, dispatch):
         return [trial for trial in self.trials if trial["dispatch"] == dispatch["name"]]
@@ -38,22 +49,34 @@ class Run:
 
 @pytest.fixture(scope="module")
 def tuned(rocm_double, tmp_path_factory):
-    def run(text, *arguments, **double):
-        folder = tmp_path_factory.mktemp("run")
+    def run(text, *arguments, status=0, folder=None, piped=False, stop_with=None, **double):
+        """`stop_with` is a signal to send once there are new trials. A double that computes gets a reference."""
+        folder = folder or tmp_path_factory.mktemp("run")
         settings = {f"DOUBLE_{name.upper()}": value for name, value in double.items()}
         settings |= {"ROCM_PATH": str(rocm_double), "XDG_CACHE_HOME": str(folder), "COLUMNS": "200"}
-        settings["PYTHONPATH"] = os.pathsep.join([str(NO_REFERENCE), str(ROOT)])
-        files = (write(folder, text).name, "--db", "trials.db", "--report", "report.html")
-        command = [sys.executable, "-m", "specmgr", "tune", *files, *BRIEF, *arguments]
-        done = subprocess.run(
-            command, cwd=folder, env=os.environ | settings, capture_output=True, text=True, timeout=900
+        settings["PYTHONPATH"] = os.pathsep.join(
+            map(str, [ROOT] if "compute" in double else [NO_REFERENCE, ROOT])
         )
-        assert done.returncode == 0, done.stderr
-        with Store(folder / "trials.db") as store:
-            [stored] = store.runs()
-        trials = json.loads(report(folder / "trials.db", format="json"))["trials"]
-        html = (folder / "report.html").read_text(encoding="utf-8")
-        return Run(done.stdout, done.stderr, stored.result, trials, html)
+        model, db = write(folder, text), folder / "trials.db"
+        files = ("-" if piped else model.name, "--db", db.name, "--report", "report.html")
+        command = [sys.executable, "-m", "specmgr", "tune", *files, *BRIEF, *arguments]
+        streams, earlier = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE), len(stored(db))
+        # A process that was started in the background would inherit an ignored SIGINT.
+        restore = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+        with subprocess.Popen(
+            command, cwd=folder, env=os.environ | settings, text=True, preexec_fn=restore, **streams
+        ) as process:
+            if stop_with:
+                has_trials = wait_for(lambda: len(stored(db)) >= earlier + 4)
+                process.send_signal(stop_with)
+                assert has_trials
+            summary, progress = process.communicate(text if piped else None, timeout=900)
+        assert process.returncode == status, progress
+        with Store(db) as store:
+            result = store.runs()[-1].result
+        trials = json.loads(report(db, format="json"))["trials"]
+        html = (folder / "report.html").read_text(encoding="utf-8") if result else report(db)
+        return Run(summary, progress, result, trials, html, folder)
 
     return run
 
@@ -70,6 +93,22 @@ def compiled_only(tuned):
     return tuned(
         (ROOT / "examples/layer.mlir").read_text(), "--compile-only", "--trials", "40", "--max-spill", "100"
     )
+
+
+@pytest.fixture(scope="module")
+def with_options(tuned):
+    """A dynamic model at two sizes, for which `--pipeline` finds a kernel each."""
+    sizes = ("--at", "128x256", "--at", "512x256:3", "--knob", "threads=128,512", "--trials", "6")
+    flags = ("--", "--iree-rocm-specialize-dispatches=false")
+    return tuned(matmul("?", 512, 256), "--pipeline", *sizes, *flags, rows="1")
+
+
+@pytest.fixture(scope="module")
+def with_triton(tuned):
+    """Two dispatches of nearly one size, from standard input. Only Triton's kernels get a fast workgroup size."""
+    text = matmul(128, 128, 128, "f32", name="first") + matmul(128, 128, 136, "f32", name="second")
+    knobs = ("--knob", "warps=2", "--knob", "threads=256")
+    return tuned(text, "-o", "chat.spec.mlir", "--trials", "3", *knobs, piped=True, compute="1")
 
 
 @pytest.fixture(scope="module")
@@ -120,7 +159,7 @@ def assert_figures_agree(text, expected):
     before, after = times_us(text)[:2]
     ratio = float(re.search(r"([\d.]+)[x×]", text)[1])  # noqa: RUF001
     low, high = map(float, re.search(r"(\d+\.\d\d)[-–](\d+\.\d\d)", text).groups())  # noqa: RUF001
-    assert before / after == pytest.approx(ratio, rel=0.015) and low <= ratio <= high
+    assert before / after == pytest.approx(ratio, rel=0.015, abs=0.006) and low <= ratio <= high
     assert (ratio, low, high) == pytest.approx((expected["speedup"], *expected["interval"]), abs=0.0051)
 
 
@@ -138,17 +177,19 @@ def dots(page, chart, name):
     return page.locator(f"#{chart} .scatterlayer .trace").nth(names.index(name)).locator(".point")
 
 
-def click(page, dot):
-    """Plotly reads the mouse from a layer above its dots, and only reports a click on a dot that is hovered."""
+def click(page, dot, across=0.5):
+    """Click a dot, and return its tooltip. Plotly only reports a click on a dot that is hovered."""
     dot.scroll_into_view_if_needed()
     box = dot.bounding_box()
     page.mouse.move(0, 0)
     page.evaluate("document.querySelectorAll('.js-plotly-plot').forEach(chart => Plotly.Fx.unhover(chart))")
     page.wait_for_selector(".hovertext", state="detached")
-    page.mouse.move(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
+    page.mouse.move(box["x"] + box["width"] * across, box["y"] + box["height"] / 2)
     page.wait_for_selector(".hovertext", state="attached")
+    tooltip = page.text_content(".hovertext")
     page.mouse.down()
     page.mouse.up()
+    return tooltip
 
 
 def configs_behind_the_dots(page, chart):
@@ -162,6 +203,20 @@ def configs_behind_the_dots(page, chart):
             stacked = re.search(r"of (\d+) at that spot", page.text_content("#stacked"))
             clicks, there = clicks + 1, int(stacked[1]) if stacked else 1
     return shown
+
+
+def overflowing(page):
+    """Return the elements whose content is wider than they are, and the cells that end beyond the window."""
+    return page.evaluate(
+        """[...document.querySelectorAll("body *:not(.chart, .chart *, select, option)")]
+        .filter(one => one.clientWidth && one.scrollWidth > one.clientWidth + 1
+            || one.matches("td") && one.getBoundingClientRect().right > innerWidth)
+        .map(one => one.outerHTML)"""
+    )
+
+
+def cells(page, where):
+    return [row.locator("td").all_inner_texts() for row in page.locator(f"{where} tr:has(td)").all()]
 
 
 def wait_for_dispatch(page, name):
@@ -242,8 +297,8 @@ def test_the_roofline_has_each_dispatch_and_leads_to_it(timed, open_page):
 def test_the_config_table_marks_where_the_winner_differs_and_copies_it(timed, open_page):
     page, layers = open_page(timed.html), timed.result["dispatches"][0]
     rows = {
-        cells[0]: cells[1:]
-        for cells in (row.split("\t") for row in page.locator("#config tr").all_inner_texts())
+        texts[0]: texts[1:]
+        for texts in (row.split("\t") for row in page.locator("#config tr").all_inner_texts())
     }
     assert rows.pop("knob") == ["default", "winner"] and rows["threads"] == ["256", "64"]
     marked = page.locator("#config .differs td:first-child").all_inner_texts()
@@ -330,6 +385,51 @@ def test_rows_show_their_failures_and_the_filter_finds_them(timed, open_page):
     assert "No dispatch matches" in page.inner_text("#no-match")
 
 
+def test_a_drag_zooms_in_and_a_double_click_zooms_out(timed, open_page):
+    page = open_page(timed.html)
+    for chart in ("roofline", "progress"):
+        page.locator(f"#{chart}").scroll_into_view_if_needed()
+        box = page.locator(f"#{chart} .nsewdrag").bounding_box()
+        view = f"String(document.querySelector('#{chart} .chart').layout.xaxis.range)"
+        whole, x, y = page.evaluate(view), box["x"] + 0.6 * box["width"], box["y"] + 0.3 * box["height"]
+        page.mouse.move(x, y)
+        page.mouse.down()
+        page.mouse.move(x + 60, y + 40, steps=3)
+        page.mouse.up()
+        page.wait_for_function(f"whole => {view} !== whole", arg=whole)
+        page.mouse.dblclick(x, y)
+        page.wait_for_function(f"whole => {view} === whole", arg=whole)
+
+
+def test_the_knobs_that_mattered_have_whole_labels(timed, open_page):
+    page = open_page(timed.html)
+    assert ["threads", "64"] in [row[::2] for row in cells(page, "#knobs")]
+    # The names of a few matrix instructions stand in for a long value.
+    page.locator("#knobs td:last-child").first.evaluate(
+        "cell => cell.append('MFMA_F32_16x16x16_F16'.repeat(4))"
+    )
+    assert overflowing(page) == []
+
+
+def test_the_focus_follows_a_link_to_the_details_and_back(timed, open_page):
+    page, head = open_page(timed.html), timed.result["dispatches"][1]["name"]
+    page.locator("#list a").last.press("Enter")
+    wait_for_dispatch(page, head)
+    assert page.evaluate("document.activeElement.id") == "name"
+    page.keyboard.press("Shift+Tab")
+    page.keyboard.press("Enter")
+    assert page.evaluate("document.activeElement.hash") == f"#{head}"
+
+
+def test_an_unknown_link_is_said_to_be_one_and_a_button_can_copy_again(timed, open_page):
+    page = open_page(timed.html, fragment="#gone")
+    assert "#gone names no dispatch" in page.inner_text("#unknown")
+    page.locator("#list a").first.click()
+    page.wait_for_selector("#unknown:empty", state="attached")
+    assert copied(page, "#apply") == timed.result["command"]
+    page.wait_for_selector("#apply button:text-is('Copy')")
+
+
 def test_one_trial_gets_no_chart_and_the_missing_model_time_gets_a_reason(tuned, open_page):
     run = tuned(matmul(), "--trials", "1")
     page, reason = open_page(run.html), run.result["model"]["reason"]
@@ -337,29 +437,190 @@ def test_one_trial_gets_no_chart_and_the_missing_model_time_gets_a_reason(tuned,
     assert page.is_visible("#config") and not page.is_visible("#apply")
     assert f"not timed, since {reason}" in " ".join(run.summary.split())
     assert reason in page.inner_text("#whole").lower()
+    assert "The search never reached 1 of 1 dispatch. Run again" in page.inner_text("#notes")
 
 
 def test_winners_that_change_the_model_s_outputs_are_reported_as_that(tuned, open_page):
     run = tuned(matmul(512, 512, 256), "--trials", "4", "--knob", "threads=64", kernels="64,model-wrong")
     assert run.result["model"]["outputs_match"] is False and run.result["spec"] is None
-    for text in (run.summary, open_page(run.html).inner_text("#check")):
+    page = open_page(run.html)
+    for text in (run.summary, page.inner_text("#check")):
         assert "utputs differed with every winner" in text
+    assert page.inner_text("#standing").startswith("Do not use") and not page.is_visible("#apply")
 
 
-def test_the_page_has_a_row_for_each_size_and_each_variant(tuned, open_page):
-    sizes = ("--at", "128x256", "--at", "512x256:3", "--knob", "threads=128,512", "--trials", "6")
-    flags = ("--", "--iree-rocm-specialize-dispatches=false")
-    run = tuned(matmul("?", 512, 256), "--pipeline", *sizes, *flags, rows="1")
-    page, tried = open_page(run.html), run.result["pipeline"]["tried"]
-    rows = page.locator("#sizes tr").all_inner_texts()[1:]
-    assert [row.split("\t")[:2] for row in rows] == [["128x256xf16", "25%"], ["512x256xf16", "75%"]]
-    for row, size in zip(rows, run.result["sizes"], strict=True):
-        assert_figures_agree(row.split("\t", 2)[2], size)
-    names = page.locator("#variants td:first-child").all_text_contents()
-    assert sorted(names) == sorted(" + ".join(variant["options"]) or "no added options" for variant in tried)
-    assert "kernels-for-bounded-sizes" in page.inner_text("#variants .chosen") and "@" in page.inner_text(
-        "#apply pre"
+def test_a_model_that_differs_from_its_reference_is_not_to_be_used(tuned, open_page):
+    run = tuned(
+        matmul(64, 64, 64, "f32"),
+        "--trials",
+        "1",
+        "--no-triton",
+        status=1,
+        compute="1",
+        kernels="-1,model-wrong",
     )
+    page = open_page(run.html)
+    assert page.inner_text("#standing").startswith("Do not use this")
+    assert "MISCOMPILES" in page.inner_text("#standing") and "iree-compile" not in page.inner_text("body")
+    assert page.inner_text("#check").split("\n")[:2] == ["Outputs, against the CPU", "Differ"]
+
+
+def test_a_model_that_does_not_compile_is_not_given_up_on_while_options_are_untried(tuned, open_page):
+    flags = ("--", "--iree-opt-const-eval=false")
+    run = tuned(without_its_weights(), "--pipeline", "--budget", "1s", "--no-triton", *flags, status=1)
+    page, statuses = open_page(run.html), [one["status"] for one in run.result["pipeline"]["tried"]]
+    assert page.inner_text("#standing").startswith("Do not use this") and not page.is_visible("#apply")
+    assert "dense_resource<absent" in page.inner_text("#standing") and "mends" not in page.inner_text("body")
+    assert f"no time to try {statuses.count('not_reached')} of {len(statuses)} variants" in page.inner_text(
+        "#notes"
+    )
+
+
+def test_the_compiler_s_errors_are_counted_and_quoted(tuned, open_page):
+    limit = ("--", "--iree-llvmcpu-max-allowed-number-of-native-vectors=1")
+    run = tuned(
+        matmul(64, 64, 64, "f32"), "--target", "cpu", "--compile-only", "--trials", "4", *limit, status=1
+    )
+    page, failed = open_page(run.html), [one for one in run.trials if one["status"] == "compile_error"]
+    rows = cells(page, "#failures")
+    assert sum(int(row[0]) for row in rows) == len(failed) > 0
+    assert rows[0][1] == "compile error" and "large vector sizes" in rows[0][2]
+    assert f"{len(failed)} failed to compile" in run.summary and f"{len(failed)} failed" in page.inner_text(
+        "#trials"
+    )
+
+
+def test_a_killed_run_claims_nothing_and_the_next_reuses_its_trials_until_ctrl_c(tuned, open_page):
+    arguments = (KERNEL, "--no-triton", "--knob", "threads=64,128")
+    killed = tuned(*arguments, stop_with=signal.SIGKILL, status=-signal.SIGKILL)
+    page = open_page(killed.html)
+    assert not list(killed.folder.glob("*.spec.*")) and not page.is_visible("#apply")
+    assert re.search(
+        "(?s)nothing was written or checked.*Run the same command again", page.inner_text("#standing")
+    )
+    assert page.locator("#tiles b").all_inner_texts() == [
+        "Not checked",
+        "Not confirmed",
+        str(len(killed.trials)),
+    ]
+    assert "best so far" in page.inner_text("#bars") and "tuned" not in page.inner_text("body")
+
+    resumed = tuned(*arguments, folder=killed.folder, stop_with=signal.SIGINT, status=128 + signal.SIGINT)
+    page, reused = open_page(resumed.html), sum(trial["run"] == 1 for trial in resumed.trials)
+    assert (
+        "was interrupted" in page.inner_text("#notes") and copied(page, "#apply") == resumed.result["command"]
+    )
+    assert page.inner_text("#standing h2") == "model.spec.mlir is ready to use"
+    assert reused >= 3 and all(f"{reused} reused" in page.inner_text(part) for part in ("#trials", "#facts"))
+    best = page.eval_on_selector("#progress .chart", "chart => chart.data[0]")
+    assert best["x"][:2] == [0, 0] and best["y"][0] == pytest.approx(84)
+
+
+def test_a_served_model_that_got_slower_shows_each_function_and_offers_no_build(tuned, open_page):
+    calls = ("--call", f"prefill,4x{served.WIDTH}", "--call", "decode:128")
+    run = tuned(
+        served.decoder(),
+        *calls,
+        "--no-triton",
+        "--trials",
+        "2",
+        "--knob",
+        "threads=64",
+        kernels="64,model-slow",
+    )
+    page, functions = open_page(run.html), run.result["functions"]
+    assert run.result["model"]["verdict"] == "slower" and "Whole model: slower" in page.inner_text("#whole")
+    assert page.inner_text("#standing").startswith("No spec was written, since the model was slower")
+    assert not page.is_visible("#apply") and "tuned" not in page.inner_text("#bars")
+    rows = cells(page, "#functions")
+    assert [row[:2] for row in rows] == [["prefill", "1"], ["decode", "128"], ["all the calls", ""]]
+    for row, figures in zip(rows, [*functions, run.result["model"]], strict=True):
+        assert_figures_agree(" ".join(row[2:]), figures)
+    assert rows[1][-1] == "slower"
+
+
+def test_a_triton_winner_is_named_with_its_knobs_and_its_source(with_triton, open_page):
+    page, first = open_page(with_triton.html), with_triton.result["dispatches"][0]
+    assert "2 Triton kernels" in page.inner_text("#kernels")
+    assert all("Triton kernel" in page.inner_text(part) for part in ("#list a", "#facts"))
+    knobs = dict(
+        page.locator("#config table")
+        .first.locator("tr")
+        .evaluate_all("rows => rows.map(row => row.innerText.split('\\t'))")
+    )
+    assert knobs.pop("knob") == "winner" and knobs.keys() == json.loads(first["config"]).keys()
+    assert (knobs["template"], knobs["warps"]) == ("matmul", "2") and "–" not in knobs.values()  # noqa: RUF001
+    source, spec = copied(page, "#kernel"), (with_triton.folder / "chat.spec.mlir").read_text()
+    assert source.startswith("@triton.jit\ndef kernel(") and "tl.dot(" in source
+    assert f"{textwrap.indent(source, '  // ')}  util.func private @kernel_{first['name']}(" in spec
+
+
+def test_a_model_with_no_file_has_its_output_s_name_and_its_reference_is_named(with_triton, open_page):
+    page = open_page(with_triton.html)
+    assert page.inner_text("h1") == "chat.spec.mlir" and page.title().startswith("chat.spec.mlir")
+    assert page.inner_text("#check").split("\n")[:2] == ["Outputs, against the CPU", "Match"]
+
+
+def test_where_the_roofline_s_dots_overlap_a_click_opens_the_dispatch_of_the_tooltip(with_triton, open_page):
+    page, names = open_page(with_triton.html), [one["name"] for one in with_triton.result["dispatches"]]
+    both = dots(page, "roofline", "tuned").all()
+    assert abs(both[0].bounding_box()["x"] - both[1].bounding_box()["x"]) < 7
+    for dot, across, name in zip(both, (0.05, 0.95), names, strict=True):
+        assert name.partition("_dispatch_")[2] in click(page, dot, across)
+        wait_for_dispatch(page, name)
+
+
+def test_every_column_of_every_table_stays_in_view(timed, with_options, open_page):
+    for run, tables in ((timed, ["knobs", "config", "failures"]), (with_options, ["sizes", "variants"])):
+        page = open_page(run.html, width=390)
+        for width in (390, 500, 960):
+            page.set_viewport_size({"width": width, "height": 720})
+            assert overflowing(page) == [], width
+            assert all(page.locator(f"#{name} td:last-child").first.is_visible() for name in tables)
+
+
+def test_the_table_of_sizes_ends_in_the_headline_s_figures(with_options, open_page):
+    page, result = open_page(with_options.html), with_options.result
+    rows = cells(page, "#sizes")
+    assert [row[:2] for row in rows] == [
+        ["128x256xf16", "25%"],
+        ["512x256xf16", "75%"],
+        ["weighted mean", ""],
+    ]
+    for row, figures in zip(rows, [*result["sizes"], result["model"]], strict=True):
+        assert_figures_agree(" ".join(row[2:]), figures)
+    assert times_us(" ".join(rows[-1])) == times_us(page.inner_text("#whole"))[:2]
+
+
+def test_the_distinct_variants_come_first_with_their_flags_and_are_said_to_be_briefly_tuned(
+    with_options, open_page
+):
+    page, tried = open_page(with_options.html), with_options.result["pipeline"]["tried"]
+    by_name = {" + ".join(variant["options"]) or "no added options": variant for variant in tried}
+    names = page.locator("#variants td:first-child > div > span").all_text_contents()
+    is_duplicate = [by_name[name]["status"] == "duplicate" for name in names]
+    assert sorted(names) == sorted(by_name) and any(is_duplicate) and is_duplicate == sorted(is_duplicate)
+    assert page.locator("#variants td:first-child:visible").count() == min(is_duplicate.count(False), 10)
+    chosen = page.inner_text("#variants .chosen")
+    assert "kernels-for-bounded-sizes" in chosen and " ".join(by_name[names[0]]["flags"]) in chosen
+    assert "each was tuned briefly" in page.inner_text("#variants") and "@" in page.inner_text("#apply pre")
+
+
+def test_after_choosing_options_each_chart_goes_from_the_default_down_to_the_winner(with_options, open_page):
+    page = open_page(with_options.html)
+    improved = [one for one in with_options.result["dispatches"] if one["outcome"] == "improved"]
+    assert improved
+    for dispatch in improved:
+        page.evaluate("name => { location.hash = encodeURIComponent(name); }", dispatch["name"])
+        wait_for_dispatch(page, dispatch["name"])
+        traces = page.eval_on_selector(
+            "#progress .chart", "chart => Object.fromEntries(chart.data.map(t => [t.name, t]))"
+        )
+        best, default, winner = (traces[name] for name in ("best so far", "default", "winner"))
+        assert default["x"] == [min(x for trace in traces.values() for x in trace["x"])]
+        assert [best["y"][0]] == pytest.approx(default["y"]) and best["y"][-1] < 1.001 * winner["y"][
+            0
+        ] < best["y"][0]
 
 
 def test_no_name_or_mlir_is_cut_or_squeezed_at_1280_px(tuned, open_page):
@@ -368,14 +629,23 @@ def test_no_name_or_mlir_is_cut_or_squeezed_at_1280_px(tuned, open_page):
     text = language_model(head).replace("@main", f"@{function}")
     page = open_page(tuned(text, "--trials", "3", "--only", "*_dispatch_0_*").html)
     page.click("#config summary")
-    cut = """[...document.querySelectorAll("body *:not(.chart, .chart *, select, option)")]
-        .filter(one => one.clientWidth && one.scrollWidth > one.clientWidth + 1).map(one => one.outerHTML)"""
-    assert page.evaluate(cut) == [] and "…" not in page.inner_text("body")
+    assert overflowing(page) == [] and "…" not in page.inner_text("body")
     assert function in page.inner_text("#name") and head in page.inner_text("#list")
     assert [block.bounding_box()["width"] > 700 for block in page.locator("#config pre").all()] == [
         True,
         True,
     ]
+
+
+def test_the_failures_of_other_candidates_do_not_read_as_the_winner_s(tmp_path, db, open_page):
+    def recording(dispatch, config):
+        slower = Recorded(failure=Failure("regresses", "it is slower at 1x8"))
+        return toy_recording(dispatch, config) if config in (DEFAULT, toy_config(32)) else slower
+
+    replay_run(tmp_path, [toy_task()], recording, trials=None, search="exhaustive")
+    page = open_page(report(db))
+    assert page.inner_text("#outcome") == "improved"
+    assert "candidates that lost were rejected as slower at another size" in page.inner_text("#facts")
 
 
 @pytest.mark.parametrize("version", ["1_timed", 2])

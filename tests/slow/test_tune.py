@@ -18,7 +18,7 @@ from specmgr.store import Store
 from support import models
 from support.models import CHAIN, matmul, matmul_then, read, write
 from support.paths import TOOLS
-from support.runs import DEFAULT_THREADS, KERNEL, SLOW_DEFAULT, spec_with, threads
+from support.runs import DEFAULT_THREADS, KERNEL, SLOW_DEFAULT, spec_with, threads, without_its_weights
 
 
 def test_a_model_gets_a_spec_that_stock_iree_applies(hip, cli, tmp_path):
@@ -260,10 +260,8 @@ def test_tune_writes_the_report_of_its_run(cli, tmp_path):
 
 
 def test_a_model_whose_weights_were_stripped_is_checked_by_its_dispatches_if_that_is_allowed(hip, run_tune):
-    rhs = "tensor<256x512xf16>"
-    head, brace, body = KERNEL.replace(f", %b: {rhs})", ")", 1).partition("{\n")
     result = run_tune(
-        f"{head}{brace}%b = arith.constant dense_resource<absent> : {rhs}\n{body}",
+        without_its_weights(),
         compiler_flags=["--iree-opt-const-eval=false"],
         allow=["unchecked"],
     )

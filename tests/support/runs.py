@@ -22,6 +22,13 @@ DEFAULT_THREADS = 256
 SLOW_DEFAULT = ("--iree-llvmcpu-distribution-size=1",)
 
 
+def without_its_weights():
+    """Return the kernel with a constant whose data was stripped. Its dispatch compiles, but the model does not."""
+    rhs = "tensor<256x512xf16>"
+    head, brace, body = KERNEL.replace(f", %b: {rhs})", ")", 1).partition("{\n")
+    return f"{head}{brace}%b = arith.constant dense_resource<absent> : {rhs}\n{body}"
+
+
 def threads(config):
     return int(re.search(r"workgroup_size = \[(\d+)", config)[1])
 

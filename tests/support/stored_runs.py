@@ -49,8 +49,11 @@ def searched(name, timed=12):
     ]
 
 
-def add_run(db, trials, ends=True, reused=0, model="model.mlir"):
-    """`trials` has a list for each dispatch's name. Each trial ends a second after the one before."""
+def add_run(db, trials, ends=True, reused=0, model="model.mlir", version="", changes=None):
+    """`trials` has a list for each dispatch's name. Each trial ends a second after the one before.
+
+    `version` is that of IREE's generator, and `changes` are to the whole model's result.
+    """
     with Store(db) as store:
         listed = [
             {"name": n, "kind": "contraction", "calls": 3, "key": n, "default": rows_config(8).text}
@@ -59,14 +62,15 @@ def add_run(db, trials, ends=True, reused=0, model="model.mlir"):
         store.set_dispatches(run := store.begin_run(model, SETUP), listed)
         rows = [(name, name, trial) for name, own in trials.items() for trial in own]
         for second, row in enumerate(rows[:8], 1):
-            store.add(run, second, [row], {})
-        store.add(run, 9, rows[8:], {})
+            store.add(run, second, [row], {"iree": version})
+        store.add(run, 9, rows[8:], {"iree": version})
         won = {"baseline_us": 102.0, "best_us": 51.0, "config": rows_config(128, 4).text, "reused": reused}
         dispatches = tuple(
             DispatchResult(name, "contraction", 3, "improved", trials={"ok": len(own) + reused}, **won)
             for name, own in trials.items()
         )
-        search, whole = SearchResult("guided", "guided"), ModelResult(400.0, 250.0, 1.59, "faster")
+        search = SearchResult("guided", "guided")
+        whole = ModelResult(400.0, 250.0, 1.59, "faster", **changes or {"outputs_match": True})
         result = TuneResult("spec.mlir", None, "gfx942", "Test GPU", 12.0, search, whole, dispatches)
         if ends:
             store.end_run(run, dataclasses.asdict(result))

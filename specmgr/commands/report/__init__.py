@@ -5,20 +5,21 @@ import io
 import json
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, replace
 from importlib import resources
-from pathlib import Path, PurePath
+from pathlib import Path
 from string import Template
 from typing import Any, Literal
 
+from specmgr.commands.report import standing
+from specmgr.commands.report.configs import describe_configs, kernel_source
 from specmgr.commands.report.figures import FEWEST_TRIALS, DispatchTrials, config_texts, summarize
 from specmgr.core.errors import InputError, require_choice
 from specmgr.core.files import StrPath
 from specmgr.core.privacy import without_homes
 from specmgr.core.records import DEFAULT, IREE
-from specmgr.iree.configs import knob_tables
-from specmgr.results import CheckBasis, ModelResult, check_words, short_names
-from specmgr.search.space import spelt_values
+from specmgr.results import short_names
 from specmgr.store import Store, StoredRun, StoredTrial, StoredWinner, default_path, latest_trials
 from specmgr.store.cache import calibrated
 
@@ -50,7 +51,16 @@ _FEWEST_DOTS, _MOST_DOTS = 30, 300
 # A spreadsheet takes text that starts like this for a formula, a number or a date.
 _NOT_PLAIN_TEXT = re.compile(r"[=+\-@\s\d.']")
 # Each script uses those before it.
-_SCRIPTS = ("text.js", "charts.js", "roofline.js", "overview.js", "config.js", "detail.js", "page.js")
+_SCRIPTS = (
+    "text.js",
+    "charts.js",
+    "roofline.js",
+    "overview.js",
+    "tables.js",
+    "config.js",
+    "detail.js",
+    "page.js",
+)
 
 
 def report(
@@ -79,20 +89,32 @@ def _read_run(store: Store, number: int | None) -> tuple[StoredRun, list[Dispatc
         name, result = listed["name"], results.get(listed["name"], {})
         reuses = result.get("reused", True)  # A run that did not end does not say, and most runs do.
         repaired, plain = (
-            [
-                found
-                for key in (listed.get(f"format_1_{which}", ""), listed.get(which, ""))
-                for found in store.trials(key, name)
-                if found.run == run.id or (reuses and found.run < run.id)
-            ]
-            for which in ("repaired_key", "key")
+            _seen_trials(store, run, listed, which, reuses) for which in ("repaired_key", "key")
         )
+        key = listed.get("repaired_key" if repaired else "key", "")
         # Show what the run saw: earlier runs' times as their races corrected them, and its own uncorrected.
-        raced = winners[listed.get("repaired_key" if repaired else "key", "")]
-        stored = latest_trials(calibrated(repaired or plain, raced))
-        kind, calls, default = listed["kind"], listed["calls"], listed["default"]
-        dispatches.append(DispatchTrials(name, kind, calls, default, result, stored))
+        stored = latest_trials(calibrated(repaired or plain, winners[key]))
+        dispatch = DispatchTrials(name, listed["kind"], listed["calls"], listed["default"], result, stored)
+        if (winner := dispatch.winner) and winner.generator != IREE:
+            dispatch = replace(dispatch, kernel=kernel_source(store.winning_spec(key, winner, run.id)))
+        dispatches.append(dispatch)
     return run, dispatches
+
+
+def _seen_trials(
+    store: Store, run: StoredRun, listed: Mapping[str, Any], which: str, reuses: bool
+) -> list[StoredTrial]:
+    """Return a run's own trials under one of a dispatch's keys, and the earlier ones of its generators' versions."""
+    keys = (listed.get(f"format_1_{which}", ""), listed.get(which, ""))
+    stored = [found for key in keys for found in store.trials(key, listed["name"]) if found.run <= run.id]
+    # Where a run did not record the versions, they are taken to be those of the latest trials.
+    versions = listed.get("versions") or {s.trial.config.generator: s.generator_version for s in stored}
+    return [
+        found
+        for found in stored
+        if found.run == run.id
+        or (reuses and found.generator_version == versions.get(found.trial.config.generator))
+    ]
 
 
 def _choose_run(store: Store, number: int | None) -> StoredRun:
@@ -139,20 +161,21 @@ def _to_html(run: StoredRun, dispatches: Sequence[DispatchTrials]) -> str:
     charts = sum(len(dispatch.stored) > 1 for dispatch in dispatches)
     most_dots = min(max(_MOST_DOTS_ON_A_PAGE // max(charts, 1), _FEWEST_DOTS), _MOST_DOTS)
     labels = short_names([dispatch.name for dispatch in dispatches])
-    summaries = [summarize(d, run.id, most_dots) | {"label": labels[d.name]} for d in dispatches]
+    summaries = [summarize(d, run, most_dots) | {"label": labels[d.name]} for d in dispatches]
     data = {
         "id": run.id,
         "started": run.started,
-        "title": PurePath(run.model).name,
+        "title": standing.title(run),
         "model": run.model,
         "setup": run.setup,
         "peaks": run.peaks,
         "result": run.result and {key: value for key, value in run.result.items() if key != "dispatches"},
-        "check": run.result and _check(run.result),
-        "notes": _notes(run, dispatches),
+        "standing": asdict(standing.standing(run)),
+        "check": run.result and standing.check(run.result),
+        "notes": list(standing.notes(run, dispatches)),
         "fewest_for_knobs": FEWEST_TRIALS,
         "dispatches": summaries,
-        "knob_tables": _knob_tables(dispatches, {text for one in summaries for text in config_texts(one)}),
+        "configs": describe_configs(dispatches, {text for one in summaries for text in config_texts(one)}),
     }
     return Template(_asset("page.html")).substitute(
         style=_asset("page.css"),
@@ -161,38 +184,6 @@ def _to_html(run: StoredRun, dispatches: Sequence[DispatchTrials]) -> str:
         # With no `<`, no name can end the script.
         data=json.dumps(without_homes(data), separators=(",", ":")).replace("<", "\\u003c"),
     )
-
-
-def _knob_tables(dispatches: Sequence[DispatchTrials], texts: Set[str]) -> dict[str, dict[str, str]]:
-    """List the settings of each of these configs. Those of other generators than IREE's are just their knobs."""
-    configs = (stored.trial.config for dispatch in dispatches for stored in dispatch.stored)
-    others = {
-        config.text: {"generator": config.generator}
-        | {n: spelt_values([v])[0] for n, v in config.knobs.items()}
-        for config in configs
-        if config.generator != IREE and config.text in texts
-    }
-    return knob_tables(texts - others.keys()) | others
-
-
-def _check(result: Mapping[str, Any]) -> str:
-    basis = CheckBasis(**result["basis"]) if "basis" in result else None
-    return check_words(ModelResult(**result["model"]), basis)
-
-
-def _notes(run: StoredRun, dispatches: Sequence[DispatchTrials]) -> list[str]:
-    if run.result is None:
-        return ["This run did not end. Its times are the search's own, which no final race has confirmed."]
-    notes = [f"Warning: {warning}" for warning in run.result["warnings"]]
-    if error := run.result.get("error"):
-        notes.insert(0, f"Error: {error}")
-    if run.result["interrupted"]:
-        notes.append("This run was interrupted, so its search ended early.")
-    if run.setup["device"] is None:
-        notes.append("This run only compiled, so there are no times.")
-    if gone := sum(max(sum(d.result["trials"].values()) - len(d.stored), 0) for d in dispatches):
-        notes.append(f"Later runs have replaced {gone:,} of this run's trials, which are not shown.")
-    return notes
 
 
 def _asset(name: str) -> str:

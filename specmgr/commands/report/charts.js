@@ -8,6 +8,7 @@ const plain = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;");
 const SPOT_PIXELS = 7;
 
 // A trace's `customdata` has a number for each dot. A click calls `onClick` with those of all the dots at that spot.
+// The first is that of the dot whose tooltip is shown.
 function draw(section, chart, onClick) {
   const element = section.querySelector(".chart");
   section.hidden = !chart;
@@ -31,19 +32,25 @@ function draw(section, chart, onClick) {
     yaxis: axis(chart.layout.yaxis),
   };
   element.style.height = `${layout.height}px`;
-  Plotly.newPlot(element, chart.traces, layout, { displayModeBar: false, responsive: true, doubleClickDelay: 0 });
-  element.on("plotly_click", ({ points: [{ x, y, xaxis, yaxis }] }) => {
+  const settings = { displayModeBar: false, responsive: true, doubleClickDelay: 0 };
+  Plotly.newPlot(element, chart.traces, structuredClone(layout), settings);
+  // Plotly's own double-click is off, since it would swallow the second of two quick clicks on a spot.
+  let isZoomed = false;
+  element.on("plotly_relayout", () => (isZoomed = true));
+  element.onclick = ({ detail: clicks }) => isZoomed && clicks === 2 && draw(section, chart, onClick);
+  element.on("plotly_click", ({ points: [{ x, y, xaxis, yaxis, customdata }] }) => {
     const pixels = (otherX, otherY) => Math.hypot(xaxis.d2p(otherX) - xaxis.d2p(x), yaxis.d2p(otherY) - yaxis.d2p(y));
     const here = (trace) => (trace.customdata ?? []).filter((_, i) => pixels(trace.x[i], trace.y[i]) <= SPOT_PIXELS);
     const numbers = chart.traces.toReversed().flatMap(here); // The last trace is drawn on top.
-    if (numbers.length) onClick(numbers);
+    if (customdata !== undefined) onClick([customdata, ...numbers]);
   });
 }
 
 function dotWords(dot) {
   return joined(
     dot.role !== "candidate" && dot.role,
-    dot.us && `${duration(dot.us)} in the search`,
+    dot.us && `${duration(dot.us)} ${dot.raced ? "by the final race" : "in the search"}`,
+    generatorOf(dot.config) !== "iree" && generatorWords(generatorOf(dot.config)),
     dot.registers !== null && `${dot.registers} registers`,
     dot.spill_bytes && `spilled ${count(dot.spill_bytes)} bytes`,
     REJECTIONS[dot.status],
@@ -172,33 +179,6 @@ function spreadChart(dispatch) {
       shapes: defaultLine(dispatch, scale, "x", true),
       xaxis: scale.axis,
       yaxis: { title: "candidates", dtick: Math.max(...counts) < 6 ? 1 : undefined },
-    },
-  };
-}
-
-function knobChart({ knobs }) {
-  if (!knobs.length) return null;
-  const rows = knobs.map((_, index) => index);
-  const ticktext = knobs.map((effect) => plain(effect.knob));
-  return {
-    traces: [
-      {
-        type: "bar",
-        orientation: "h",
-        marker: { color: colour("tuned") },
-        y: rows,
-        x: knobs.map((effect) => effect.share),
-        text: knobs.map((effect) => (effect.share >= 0.05 ? `best on average: ${plain(effect.best_value)}` : "")),
-        textposition: "auto",
-        textangle: 0,
-        constraintext: "none",
-        cliponaxis: false,
-        hovertemplate: "%{x:.0%}<extra></extra>",
-      },
-    ],
-    layout: {
-      xaxis: { title: "share of variance", range: [0, 1.04], tickformat: ".0%" },
-      yaxis: { tickvals: rows, ticktext, autorange: "reversed", showgrid: false, ticklabelstandoff: 6 },
     },
   };
 }

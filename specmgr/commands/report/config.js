@@ -20,20 +20,28 @@ function choicesOf(d) {
   ].filter(Boolean);
 }
 
-function showConfig(d, { config, header }) {
-  const texts = header ? [d.default, config] : [d.default];
-  const tables = texts.map((text) => run.knob_tables[text] ?? {});
+// `columns` has a config for each header. Where there are two, the rows in which they differ are marked.
+function knobTable(columns) {
+  const tables = Object.values(columns).map((text) => run.configs[text]?.knobs ?? {});
   const rows = [...new Set(tables.flatMap(Object.keys))].map((knob) => {
     const values = tables.map((own) => own[knob] ?? "–");
     return row([knob, ...values], values[0] === values.at(-1) ? "" : "differs");
   });
-  const theDefault = element("details", "", element("summary", "", "The default as MLIR"), copyable(d.default));
+  return rows.length && table(["knob", ...Object.keys(columns)], rows);
+}
+
+function showConfig(d, { config, header }) {
+  const theDefault = { default: d.default };
+  if (!header) return fill("config", knobTable(theDefault), copyable(config));
+  // A generated kernel has none of IREE's knobs, so there is nothing to compare row by row.
+  const isComparable = generatorOf(config) === "iree";
+  const knobs = knobTable({ ...(isComparable && theDefault), [header]: config });
   fill(
     "config",
-    rows.length && table(["knob", "default", header].filter(Boolean), rows),
-    rows.length && header && element("p", "quiet small", TABLE_NOTE),
+    knobs,
+    knobs && isComparable && element("p", "quiet small", TABLE_NOTE),
     copyable(config),
-    header && d.default && theDefault,
+    d.default && fold("The default", !isComparable && knobTable(theDefault), copyable(d.default)),
   );
 }
 

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from specmgr.core.records import DEFAULT, Knobs, Trial
+from specmgr.core.records import DEFAULT, IREE, Config, Knobs, Trial
 from specmgr.results import origin_label
-from specmgr.store import StoredTrial
+from specmgr.store import StoredRun, StoredTrial
 
 FEWEST_TRIALS = 8
 """With fewer timed trials, no knob's effect is estimated."""
@@ -26,7 +26,7 @@ _NUMBER = re.compile(r"-?\b(0x[\da-f]+|\d+(\.\d+)?(e[-+]?\d+)?)\b")
 # The result of a run that an older release stored lacks some of these.
 _FROM_RESULT = (
     *("reason", "kept_from", "space_size", "interval"),
-    *("floor_us", "flops", "moved_bytes", "source", "node"),
+    *("floor_us", "flops", "moved_bytes", "source", "node", "no_kernel"),
 )
 
 
@@ -49,6 +49,14 @@ class DispatchTrials:
     result: Mapping[str, Any]
     """Its `DispatchResult`, which is empty if the run did not end."""
     stored: Sequence[StoredTrial]
+    kernel: str | None = None
+    """The source of its winner, if that is a generated kernel."""
+
+    @property
+    def winner(self) -> Config | None:
+        """The config that the spec gives it, without its knobs."""
+        text = self.result.get("config")
+        return Config(text, generator=self.result.get("generator") or IREE) if text else None
 
 
 @dataclass(frozen=True)
@@ -62,7 +70,7 @@ class Effect:
     """The value whose trials have the lowest mean."""
 
 
-def summarize(dispatch: DispatchTrials, run: int, most_dots: int) -> dict[str, Any]:
+def summarize(dispatch: DispatchTrials, run: StoredRun, most_dots: int) -> dict[str, Any]:
     """Return the data that the page has for one dispatch, with at most `most_dots` trials to draw."""
     result, trials = dispatch.result, [stored.trial for stored in dispatch.stored]
     timed = [(trial, trial.median_us) for trial in trials if trial.median_us]
@@ -71,8 +79,14 @@ def summarize(dispatch: DispatchTrials, run: int, most_dots: int) -> dict[str, A
     before_us = result.get("baseline_us") or default_us
     # With no result there was no final race, so the search's own figures are all that there is.
     after_us = result.get("best_us") if result else min((time_us for _, time_us in timed), default=None)
-    effects = knob_effects([(trial.config.knobs, time_us) for trial, time_us in candidates])
-    winner, weights, all_dots = result.get("config"), result.get("weights", ()), drawable(dispatch.stored)
+    # Generators have different knobs, so only those of the fastest candidate's are ranked.
+    leader = min(candidates, key=lambda pair: pair[1])[0].config.generator if candidates else None
+    effects = knob_effects(
+        [(trial.config.knobs, us) for trial, us in candidates if trial.config.generator == leader]
+    )
+    raced = _winner_from_the_race(dispatch, run, default_us)
+    charted = _default_first([*dispatch.stored, *filter(None, [raced])], run.id)
+    winner, weights, all_dots = result.get("config"), result.get("weights", ()), drawable(charted)
     dots = sample(all_dots, winner, most_dots)
     return {key: result.get(key) for key in _FROM_RESULT} | {
         "name": dispatch.name,
@@ -87,14 +101,19 @@ def summarize(dispatch: DispatchTrials, run: int, most_dots: int) -> dict[str, A
         "after_us": before_us and (after_us or before_us),
         "default_us": default_us,
         "statuses": dict(Counter(trial.status for trial in trials).most_common()),
-        "reused": sum(stored.run != run for stored in dispatch.stored),
-        "progress": _progress(dispatch.stored, run),
-        "dots": [as_dot(stored, run, dispatch.default_config, winner) for stored in dots],
+        "reused": sum(stored.run != run.id for stored in dispatch.stored),
+        "progress": _progress(charted, run.id),
+        "dots": [
+            as_dot(one, run.id, dispatch.default_config, winner) | {"raced": one is raced} for one in dots
+        ],
         "sampled": len(dots) < len(all_dots),
         "spread": _spread([time_us for _, time_us in candidates]),
         "knobs": [dataclasses.asdict(effect) for effect in effects[:_MOST_KNOBS]],
         "default": dispatch.default_config,
+        "knobs_of": leader,
         "winner": winner,
+        "generator": dispatch.winner and dispatch.winner.generator,
+        "kernel": dispatch.kernel,
         "failures": _failures(trials),
     }
 
@@ -170,12 +189,36 @@ def _elapsed_s(stored: StoredTrial, run: int) -> float:
     return round(stored.elapsed_s, 2) if stored.run == run else 0.0
 
 
+def _winner_from_the_race(
+    dispatch: DispatchTrials, run: StoredRun, default_us: float | None
+) -> StoredTrial | None:
+    """Return a trial for a winner that this dispatch ran only in the final race, on the scale of the search's times.
+
+    Such a winner comes from an earlier spec, or from a dispatch that shares its rule.
+    """
+    winner, result = dispatch.winner, dispatch.result
+    before_us, after_us = result.get("baseline_us"), result.get("best_us")
+    if not (run.result and winner and default_us and before_us and after_us) or after_us == before_us:
+        return None
+    if any(stored.trial.config == winner and stored.trial.median_us for stored in dispatch.stored):
+        return None
+    trial = Trial(dispatch.name, winner, "ok", default_us * after_us / before_us)
+    return StoredTrial(trial, run.id, run.result["elapsed_s"])
+
+
+def _default_first(trials: Sequence[StoredTrial], run: int) -> list[StoredTrial]:
+    """Move the default to the start. It is timed before any candidate, but only its latest timing is kept."""
+    start_s = min((_elapsed_s(stored, run) for stored in trials if stored.trial.median_us), default=0)
+    return [dataclasses.replace(s, elapsed_s=start_s) if s.trial.config == DEFAULT else s for s in trials]
+
+
 def _progress(trials: Sequence[StoredTrial], run: int) -> list[tuple[float, float]]:
-    """Return the best time so far, at each moment that it fell, and at the last trial."""
-    timed = sorted((_elapsed_s(s, run), s.trial.median_us) for s in trials if s.trial.median_us)
-    # The default is timed before any candidate, but only its latest timing is kept, and --pipeline times it twice.
-    defaults = [(timed[0][0], us) for s in trials if s.trial.config == DEFAULT and (us := s.trial.median_us)]
-    steps = sorted([*defaults, *timed])[:1]
+    """Return the default's time, and then the best so far, at each moment that it fell and at the last trial."""
+    in_order = sorted(
+        trials, key=lambda s: (_elapsed_s(s, run), s.trial.config != DEFAULT, s.trial.median_us or 0)
+    )
+    timed = [(_elapsed_s(s, run), s.trial.median_us) for s in in_order if s.trial.median_us]
+    steps = timed[:1]
     for at_s, time_us in timed:
         if time_us < steps[-1][1]:
             steps.append((at_s, time_us))

@@ -9,6 +9,10 @@ function showHeader() {
   const started = `${run.started.slice(0, 16).replace("T", " ")} UTC`;
   const elapsed = run.result && `${run.result.elapsed_s.toFixed(0)} s`;
   byId("subtitle").append(joined(run.setup.device, `specmgr run ${run.id}`, started, elapsed));
+  const [headline, text] = byId("standing").children;
+  byId("standing").style.setProperty("--hue", `var(--${run.standing.tone}, var(--default))`);
+  headline.append(run.standing.headline);
+  text.append(...withWholeFlags(run.standing.text));
   byId("notes").append(...run.notes.map((note) => element("p", "", ...withWholeFlags(note))));
 }
 
@@ -33,27 +37,36 @@ function showModelTiles({ model, sizes }) {
   } else {
     addTile("whole", "Whole model", "Not timed", "", model.reason && sentence(model.reason));
   }
-  const matches = model.reference_matches ?? model.outputs_match;
+  const { matches, words: basis, reference } = run.check;
+  const label = reference ? `Outputs, against ${reference}` : "Outputs";
   const outputs = { true: ["Match", "good"], false: ["Differ", "bad"] }[matches] ?? ["Not compared", ""];
-  if (model.unchecked) addTile("check", "Outputs", "Not checked", "bad", sentence(model.unchecked));
-  else addTile("check", "Outputs", ...outputs, matches != null && sentence(run.check));
+  if (model.unchecked) addTile("check", label, "Not checked", "bad", sentence(model.unchecked));
+  else addTile("check", label, ...outputs, matches != null && sentence(basis));
+}
+
+function showKernelTile() {
+  const [before, after] = totals(dispatches);
+  if (!before) return;
+  if (!run.result) return addTile("kernels", "Kernels", "Not confirmed", "", `${change(before, after)} so far`);
+  const improved = dispatches.filter((d) => d.outcome === "improved");
+  const winners = Object.entries(Object.groupBy(improved, (d) => generatorWords(d.generator ?? "iree")));
+  const skipped = dispatches.filter((d) => d.outcome === "skipped").length;
+  addTile(
+    "kernels",
+    run.result.pipeline?.flags.length ? "Kernels, under the chosen options" : "Kernels, each timed alone",
+    speedup(before, after),
+    "",
+    change(before, after),
+    `${count(improved.length)} of ${counted(dispatches.length, "dispatch", "dispatches")} improved`,
+    joined(...winners.map(([noun, own]) => counted(own.length, noun)), skipped && `${count(skipped)} skipped`),
+  );
 }
 
 function showTiles() {
   if (run.result) showModelTiles(run.result);
-  const [before, after] = totals(dispatches);
+  else addTile("whole", "Whole model", "Not checked", "bad", "It was neither run nor timed with these configs.");
+  showKernelTile();
   const tried = dispatches.filter(trials).length;
-  if (before) {
-    const improved = dispatches.filter((d) => d.outcome === "improved").length;
-    addTile(
-      "kernels",
-      run.result?.pipeline?.flags.length ? "Kernels, under the chosen options" : "Kernels, each timed alone",
-      speedup(before, after),
-      "",
-      change(before, after),
-      run.result && `${count(improved)} of ${counted(dispatches.length, "dispatch", "dispatches")} improved`,
-    );
-  }
   const reused = sum(dispatches.map((d) => d.reused));
   const all = count(sum(dispatches.map(trials)));
   const spread = joined(`on ${counted(tried, "dispatch", "dispatches")}`, reused && `${count(reused)} reused`);
@@ -61,7 +74,8 @@ function showTiles() {
 }
 
 function showApply() {
-  const { command, imported } = run.result ?? {};
+  if (run.standing.tone !== "good") return fill("apply");
+  const { command, imported } = run.result;
   const runs = imported?.run_command;
   fill("apply", command && copyable(command), runs && element("h3", "", "To run it"), runs && copyable(runs));
 }
@@ -99,61 +113,23 @@ function showLeft() {
   );
 }
 
-function showSizes() {
-  const sizes = run.result?.sizes ?? [];
-  const rows = sizes.map((size) => {
-    const { baseline_us: before, tuned_us: after } = size;
-    const ratio = size.speedup ? joined(speedup(before, after), intervalWords(size.interval)) : "–";
-    return row([size.at, percent(size.weight), duration(before), duration(after), ratio, verdictWords(size)]);
-  });
-  fill("sizes", rows.length && table(["size", "weight", "untuned", "tuned", "speedup", "verdict"], rows));
-}
-
-function showVariants() {
-  const { tried = [], options = [] } = run.result?.pipeline ?? {};
-  const variantRow = (variant) => {
-    const name = element("span", "", variant.options.join(" + ") || "no added options");
-    name.title = variant.flags.join("\n");
-    const times = [variant.untuned_us, variant.tuned_us, variant.model_us].map(duration);
-    const outcome = joined(words(variant.status), variant.reason);
-    return row([name, String(variant.launches ?? "–"), ...times, outcome], variant.status === "chosen" ? "chosen" : "");
-  };
-  const headers = ["options", "launches", "kernels, untuned", "briefly tuned", "whole model", "outcome"];
-  const place = (variant) => (variant.status === "chosen" ? 0 : (variant.tuned_us ?? Number.MAX_VALUE));
-  const sorted = tried.toSorted((a, b) => place(a) - place(b));
-  const { shown = [], folded = [] } = Object.groupBy(sorted, (variant, index) =>
-    variant.status === "failed" || !variant.options.length || (index < MOST_BARS && variant.status !== "duplicate")
-      ? "shown"
-      : "folded",
-  );
-  const more = element("summary", "", counted(folded.length, "more variant"));
-  fill(
-    "variants",
-    ...options.map((option) => element("p", "", "Chosen: ", element("b", "", option.name), `. ${sentence(option.reason)}`)),
-    shown.length && table(headers, shown.map(variantRow)),
-    folded.length && element("details", "", more, table(headers, folded.map(variantRow))),
-  );
-}
-
 function showBars(side) {
   const timed = ranked(side).filter((d) => total(d, side));
   const rest = timed.splice(MOST_BARS);
   const longest = Math.max(...timed.flatMap((d) => totals([d])));
-  const bar = (name, us) => {
-    const style = `background: var(--${name}); --share: ${us / longest}`;
-    return element("div", "bar", Object.assign(element("i", ""), { style }), `${name} ${duration(us)}`);
-  };
+  const timeBar = (hue, name, us) => bar(hue, us / longest, `${name} ${duration(us)}`);
   const bars = timed.map((d) => {
     const [before, after] = totals([d]);
     const about = element("p", "quiet small", joined(d.origin, counted(d.calls, "call")));
-    const tuned = d.outcome === "skipped" || d.outcome === "not_run" ? "" : bar("tuned", after);
-    return linkTo(d, element("div", "", breakable(d.label), about), element("div", "", bar("default", before), tuned));
+    const times = [timeBar("default", "default", before), (d.winner || gain(d)) && timeBar("tuned", TUNED, after)];
+    return linkTo(d, element("div", "", breakable(d.label), about), element("div", "", ...times));
   });
   const untimed = dispatches.filter((d) => !d.before_us && d.calls).length;
   const leftOut = joined(
     rest.length && `${count(rest.length)} smaller (${change(...totals(rest))})`,
     untimed && `${count(untimed)} not timed`,
   );
+  byId("rank-after").replaceChildren(run.result ? "tuned time" : "best time so far");
   byId("model").hidden = !bars.length;
   byId("bars").replaceChildren(...bars);
   const scope = "Each time is of all the calls in one run of the model.";
@@ -171,6 +147,7 @@ function showSetup() {
     Timer: timing && `${timing.timer}, ${timing.warmup_ms} ms warm-up, ${timing.rep_ms} ms timed${flush}`,
     Search: result?.search.effective,
     Model: run.model,
+    Reference: run.check && (run.check.reference ?? "none besides the untuned model"),
     Spec: result && (result.spec ?? "none written"),
     Flags: setup.flags.join("\n"),
   });

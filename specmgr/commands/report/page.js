@@ -11,15 +11,15 @@ function listRow(d) {
     breakable(d.label),
     element("b", tone(d), gain(d)),
     line("quiet", d.origin),
-    line("quiet", joined(before && `default ${duration(before)}`, before && gain(d) && `tuned ${duration(after)}`)),
-    line("quiet", joined(outcomeWords(d), trials(d) && counted(trials(d), "trial"))),
+    line("quiet", joined(before && `default ${duration(before)}`, before && gain(d) && `${TUNED} ${duration(after)}`)),
+    line("quiet", joined(outcomeWords(d), generatorWords(d.generator), trials(d) && counted(trials(d), "trial"))),
     line("bad", failureWords([d])),
   );
 }
 
 function filterText(d) {
   const failures = d.failures.flatMap(({ status, message }) => [status, words(status), message]);
-  const facts = [d.name, d.kind, d.source, d.node, d.origin, ...d.weights, outcomeWords(d), d.reason];
+  const facts = [d.name, d.kind, d.source, d.node, d.origin, ...d.weights, outcomeWords(d), d.generator, d.reason];
   return joined(...facts, failureWords([d]), ...failures).toLowerCase();
 }
 
@@ -41,13 +41,17 @@ function showChosen() {
   byId("detail").parentNode.hidden = !chosen;
   if (!chosen) return;
   for (const d of dispatches) d.row.ariaCurrent = String(d === chosen);
+  const unknown = `The link ${location.hash} names no dispatch of this run. This is the largest.`;
+  byId("unknown").replaceChildren(location.hash && !linkedDispatch() ? unknown : "");
+  byId("back").onclick = () => (chosen.row.hidden ? byId("filter") : chosen.row).focus();
   showDispatch(chosen);
 }
 
 function followLink() {
   showChosen();
-  if (!linkedDispatch()) return;
-  linkedDispatch().row.scrollIntoView({ block: "nearest" });
+  if (!location.hash) return;
+  linkedDispatch()?.row.scrollIntoView({ block: "nearest" });
+  byId("name").focus({ preventScroll: true });
   byId("detail").scrollIntoView();
 }
 
@@ -59,7 +63,8 @@ function goTo(d) {
 
 history.scrollRestoration = "manual";
 for (const d of dispatches) Object.assign(d, { row: listRow(d), filterText: filterText(d) });
-for (const show of [showHeader, showTiles, showApply, showLeft, showSizes, showVariants, showSetup]) show();
+const sections = [showHeader, showTiles, showApply, showLeft, showSizes, showFunctions, showVariants, showSetup];
+for (const show of sections) show();
 showRanking();
 showRoofline();
 followLink();

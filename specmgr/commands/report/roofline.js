@@ -52,7 +52,7 @@ function rooflineChart(drawn) {
       ...roofs(run.peaks, Math.min(...drawn.map(intensity)), Math.max(...drawn.map(intensity))),
       gains,
       trace("default", "before_us", drawn, { color: colour("default") }),
-      trace("tuned", "after_us", improved, { color: colour("tuned") }),
+      trace(TUNED, "after_us", improved, { color: colour("tuned") }),
     ],
     layout: {
       height: 280,

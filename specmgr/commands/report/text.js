@@ -5,6 +5,11 @@ const run = JSON.parse(byId("data").textContent);
 const dispatches = run.dispatches;
 
 const REJECTIONS = { spills: "rejected for spilling", regresses: "rejected as slower at another size" };
+// Until a run ends, its best times are only the search's own.
+const TUNED = run.result ? "tuned" : "best so far";
+const GENERATORS = { iree: "IREE config", triton: "Triton kernel" };
+const COPIED_MS = 2000;
+const OUTCOMES = { not_run: "not tuned" };
 const SUCCESSES = ["ok", "compiled", "duplicate"];
 
 const sum = (numbers) => numbers.reduce((total, number) => total + number, 0);
@@ -38,7 +43,9 @@ const totals = (some) => ["before_us", "after_us"].map((side) => sum(some.map((d
 const ranked = (side) => dispatches.toSorted((a, b) => total(b, side) - total(a, side) || trials(b) - trials(a));
 const trials = (d) => sum(Object.values(d.statuses));
 const gain = (d) => (d.after_us < d.before_us ? speedup(d.before_us, d.after_us) : "");
-const outcomeWords = (d) => (d.kept_from ? "kept an earlier rule" : words(d.outcome));
+const generatorOf = (config) => run.configs[config]?.generator ?? "iree";
+const generatorWords = (name) => GENERATORS[name] ?? name;
+const outcomeWords = (d) => (d.kept_from ? "kept an earlier rule" : (OUTCOMES[d.outcome] ?? words(d.outcome)));
 const tone = (d) => (d.outcome === "improved" ? "good" : "");
 const floorWords = (d) => d.floor_us && d.after_us && `${(d.after_us / d.floor_us).toFixed(1)} times its floor`;
 const hashOf = (d) => `#${encodeURIComponent(d.name)}`;
@@ -73,7 +80,15 @@ const row = (cells, className = "") => element("tr", className, ...cells.map((ce
 
 function table(headers, rows) {
   const head = element("tr", "", ...headers.map((header) => element("th", "", header)));
-  return element("div", "table", element("table", "", head, ...rows));
+  for (const { cells } of rows) headers.forEach((header, index) => (cells[index].dataset.label = header));
+  return element("div", "table", element("table", headers.length > 3 ? "wide" : "", head, ...rows));
+}
+
+const fold = (summary, ...children) => element("details", "", element("summary", "", summary), ...children);
+
+function bar(hue, share, text) {
+  const style = `background: var(--${hue}); --share: ${share}`;
+  return element("div", "bar", Object.assign(element("i", ""), { style }), text);
 }
 
 // Puts the children into a section's last element, and hides the section if there are none.
@@ -99,6 +114,7 @@ function copyable(text) {
       getSelection().selectAllChildren(block);
       button.textContent = "Press Ctrl-C";
     }
+    setTimeout(() => (button.textContent = "Copy"), COPIED_MS);
   });
   return element("div", "copyable", block, button);
 }

@@ -1,0 +1,99 @@
+"""What the top of the page says: whether a run left anything to use, and what else a reader has to know first.
+
+The result of a run that an older release stored lacks some keys.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import PurePath
+from typing import Any, Literal
+
+from specmgr.commands.report.figures import DispatchTrials
+from specmgr.core.errors import counted
+from specmgr.results import REFERENCE_WORDS, CheckBasis, ModelResult, check_words
+from specmgr.store import StoredRun
+
+_RESUME = "Run the same command again, and it goes on from the stored trials."
+_DO_WITHOUT = "Build the model without one."
+
+
+@dataclass(frozen=True)
+class Standing:
+    """What a run has left its user with."""
+
+    tone: Literal["good", "bad", "plain"]
+    """Only a `good` run has commands to offer."""
+    headline: str
+    text: str
+
+
+def standing(run: StoredRun) -> Standing:
+    if (result := run.result) is None:
+        return Standing(
+            "bad",
+            "This run did not end, so nothing was written or checked",
+            f"It was killed, or is still running. No race has confirmed the times below. {_RESUME}",
+        )
+    model, options = ModelResult(**result["model"]), result.get("pipeline") or {}
+    if result.get("error") or result.get("failed"):
+        return Standing(
+            "bad", "Do not use this: the run failed", f"Error: {result.get('error') or model.reason}"
+        )
+    if run.setup["device"] is None:
+        text = "To get one, run on the device without --compile-only."
+        return Standing("plain", "This run only compiled, so there are no times and no spec", text)
+    if model.outputs_match is False:
+        text = f"Every winner was dropped, and no spec was written. {_DO_WITHOUT}"
+        return Standing("bad", "Do not use this run's winners: they change the model's outputs", text)
+    # A flags file with no option and no spec only repeats the user's own flags.
+    if not (result["spec"] or options.get("flags") or (result["command"] and not options)):
+        if model.speedup and model.speedup < 1:
+            return Standing("bad", "No spec was written, since the model was slower with it", _DO_WITHOUT)
+        return Standing("plain", "No spec was written", "This run found no rule to keep.")
+    file = options.get("file") or result["spec"] or "The earlier build"
+    if model.unchecked or not (model.outputs_match or model.reference_matches):
+        cause = model.unchecked or model.reason or "its outputs were not compared"
+        text = f"{file} was written all the same. The model could not be checked, since {cause}"
+        return Standing("bad", "Do not use this until you have checked the model yourself", text)
+    slower = " The model is slower with it, so read the warnings first." if model.verdict == "slower" else ""
+    return Standing("good", f"{file} is ready to use", f"It passed the check of the whole model.{slower}")
+
+
+def title(run: StoredRun) -> str:
+    """Name a model by its file. One that has none, such as a PyTorch module, is known by what the run wrote."""
+    result, model = run.result or {}, PurePath(run.model)
+    written = result.get("spec") or result.get("vmfb") or (result.get("imported") or {}).get("mlir")
+    return model.name if model.suffix else PurePath(written or model).name
+
+
+def check(result: Mapping[str, Any]) -> dict[str, object]:
+    """Return whether the tuned model's outputs were right, the words for that, and the name of the reference."""
+    model = ModelResult(**result["model"])
+    reference = model.reference and REFERENCE_WORDS[model.reference]
+    if model.outputs_match is False:  # It was only the untuned model that agreed with the reference.
+        model = replace(model, reference_matches=None)
+    return {
+        "matches": model.outputs_match if model.reference_matches is None else model.reference_matches,
+        "words": check_words(model, CheckBasis(**result["basis"]) if "basis" in result else None),
+        "reference": reference,
+    }
+
+
+def notes(run: StoredRun, dispatches: Sequence[DispatchTrials]) -> Iterator[str]:
+    if (result := run.result) is None:
+        return
+    if result["interrupted"]:
+        yield f"This run was interrupted, so its search ended early. {_RESUME}"
+    unsearched = sum(
+        d.result["outcome"] == "not_run" and sum(d.result["trials"].values()) < 2 for d in dispatches
+    )
+    if unsearched and not result.get("failed"):
+        some = f"{unsearched} of {counted(len(dispatches), 'dispatch', 'dispatches')}"
+        yield f"The search never reached {some}. Run again, with a larger --budget or more --trials."
+    tried = (result.get("pipeline") or {}).get("tried", ())
+    if untried := sum(variant["status"] == "not_reached" for variant in tried):
+        some = f"{untried} of {counted(len(tried), 'variant')}"
+        yield f"There was no time to try {some} of the compiler's options. Run again with a larger --budget."
+    yield from (f"Warning: {warning}" for warning in result["warnings"])
+    if gone := sum(max(sum(d.result["trials"].values()) - len(d.stored), 0) for d in dispatches):
+        yield f"Later runs have replaced {gone:,} of this run's trials, which are not shown."
