@@ -57,6 +57,8 @@ class Space:
     """Only for a space whose estimate is good enough to pick the first trials. Tilings of one group run much alike."""
     tile_knobs: tuple[str, ...] = ()
     """Knobs that tell tilings apart and are never fine knobs. The first that a tiling has is its main tile."""
+    for_other_sizes: Callable[[Knobs], Sequence[Knobs]] = lambda knobs: ()
+    """Gives changes to a config that act only at sizes that are not tuned, so that a search cannot judge them."""
 
     @functools.cached_property
     def size(self) -> int:

@@ -157,7 +157,9 @@ def far_off_warnings(
         if not (result.floor_us and result.time_us and share > LARGE_SHARE):
             continue
         if (ratio := result.time_us / result.floor_us) > FAR_OFF:
-            if dispatch.id in searched:
+            if dispatch.id in searched and result.reason and _loses_at_other_sizes(searched[dispatch.id]):
+                cause = result.reason
+            elif dispatch.id in searched:
                 cause = _of_search(searched[dispatch.id], dispatch, chip)
             else:
                 inherent = dispatch.op.sizes and _of_op(dispatch, chip, has_mma=True)
@@ -166,6 +168,10 @@ def far_off_warnings(
                 f"{dispatch.name} takes {share:.0%} of the kernels' time, and is {ratio:.0f} times off its floor "
                 f"({result.floor_us:.1f} us at the device's peak rates), probably since {cause}"
             )
+
+
+def _loses_at_other_sizes(state: TaskState) -> bool:
+    return any(trial.status == "regresses" for trial in state.own_trials.values())
 
 
 def _of_search(state: TaskState, dispatch: Dispatch, chip: Chip) -> str:
@@ -256,6 +262,10 @@ _INSTALL_TRITON = (
     "Triton is missing, and its kernels are often much faster than IREE's own. Install specmgr with its extra "
     "`triton`, and run again"
 )
+_OTHER_SIZES = (
+    "Faster configs were refused, since they lose at a size that you did not give. State the model's bounds as you "
+    "export it, or add that size with --at"
+)
 _NOISY = "Timing noise hid a likely gain. Run again, on a quieter machine if you can"
 _MORE_TRIALS = "Run again with more --trials, and it goes on from the stored ones"
 _MORE_TIME = "Run again, or with a larger --budget, and it goes on from the stored trials"
@@ -314,6 +324,8 @@ def _steps(
         yield above_us(expressible), _INSTALL_TRITON
     noisy = (state for state in searched if (race := final.confirmations.get(state.task)) and race.unsettled)
     yield above_us(noisy), _NOISY
+    refused = (state for state in searched if (race := final.confirmations.get(state.task)) and race.slowdown)
+    yield above_us(refused), _OTHER_SIZES
     for status, option in _LIMITS.items():
         limited = (state for state in searched if commonest_failure(state) == status)
         yield above_us(limited), f"{option} kept most candidates of a dispatch from being timed. Raise it"

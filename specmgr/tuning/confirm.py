@@ -13,7 +13,7 @@ import numpy as np
 
 from specmgr.core import stats
 from specmgr.core.deadline import Deadline
-from specmgr.core.records import DEFAULT, Artifact, Backend, Config, Dispatch, Trial
+from specmgr.core.records import DEFAULT, Artifact, Backend, Config, Dispatch, Knobs, Trial
 from specmgr.core.worker import in_background
 from specmgr.generators.rules import Candidate, ExistingRules
 from specmgr.measure.evaluator import Evaluator, regression
@@ -127,6 +127,19 @@ def fallbacks(state: TaskState) -> list[Config]:
         return ranked
     skipped = np.geomspace(1, len(ranked) - most + 1, most).round().astype(int) - 1
     return [ranked[index + count] for index, count in enumerate(skipped)]
+
+
+def _varied_for_other_sizes(task: Task, configs: Sequence[Config]) -> list[Config]:
+    """Follow each config with its forms that differ only at other sizes. Each such change is tried on one config."""
+    found, tried = list[Config](), list[Knobs]()
+    for config in configs:
+        found.append(config)
+        space = task.spaces[config.generator]
+        for change in space.for_other_sizes(config.knobs):
+            if change not in tried and space.allows(knobs := {**config.knobs, **change}):
+                tried.append(change)
+                found.append(space.config(knobs))
+    return list(dict.fromkeys(found))
 
 
 def other_sizes_s(state: TaskState) -> float:
@@ -243,7 +256,8 @@ class Confirmer:
         Each is first tried where the finalists lost, which costs far less than a race.
         """
         task, attempts = state.task, 0
-        for config, default, built in self._built_in_turn(task, fallbacks(state), deadline):
+        configs = _varied_for_other_sizes(task, fallbacks(state))
+        for config, default, built in self._built_in_turn(task, configs, deadline):
             screened = {task.representative.id: (default, built)}
             if objected := self._objection(task, found.default, screened, deadline, found.losing_sizes):
                 found = _with_objection(found, config, *objected)

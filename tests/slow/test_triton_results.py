@@ -263,7 +263,9 @@ def test_a_dynamic_matmul_is_right_on_both_sides_of_its_path_for_few_rows(worker
     tuned, run_at = (triton_task(text, "sm_80", inputs=(f"{m}x64xf32", "64x48xf32"))[0] for m in (512, rows))
     knobs = next(own for own in tuned.spaces["triton"].tilings if own["template"] == "matmul")
     assert "few_rows(" in write_kernel(run_at.representative, knobs).text
-    assert worker.call(mismatches, run_at.representative, [knobs]) == []
+    forms = [{**knobs, **change} for change in tuned.spaces["triton"].for_other_sizes(knobs)]
+    assert forms[0] == knobs and len({form["few_rows_block"][0] for form in forms}) == len(forms) > 2
+    assert worker.call(mismatches, run_at.representative, forms if rows == 1 else [knobs]) == []
     built = compiled(run_at.candidate(run_at.representative, tuned.spaces["triton"].config(knobs)), "sm_80")
     tiles = math.ceil(rows / knobs["block"][0]) * math.ceil(48 / knobs["block"][1])
     few = math.ceil(rows * 48 / knobs["few_rows_block"][0])

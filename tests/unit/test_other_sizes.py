@@ -7,7 +7,7 @@ import pytest
 
 from specmgr.core.calls import Argument
 from specmgr.core.deadline import Deadline
-from specmgr.core.records import DEFAULT
+from specmgr.core.records import DEFAULT, IREE
 from specmgr.core.signature import DynamicSize, size_problem
 from specmgr.measure.replay import Recorded, ReplayRunner
 from specmgr.model.other_sizes import OtherSizes
@@ -23,6 +23,7 @@ from support.toys import (
     replay_run,
     searched_state,
     toy_config,
+    toy_space,
     toy_task,
     toy_time,
 )
@@ -110,6 +111,7 @@ def test_where_none_holds_up_the_default_stays_and_the_reason_says_what_to_do(tm
     assert all(
         part in dispatch.reason for part in ("3.00 times as long as the default at 1x8", "--at", "--pipeline")
     )
+    assert "lose at a size that you did not give" in result.remaining.next_step
 
 
 def test_a_config_far_behind_the_finalists_wins_if_it_holds_up_and_few_are_tried(tmp_path):
@@ -123,6 +125,20 @@ def test_a_config_far_behind_the_finalists_wins_if_it_holds_up_and_few_are_tried
     [dispatch] = result.dispatches
     assert dispatch.outcome == "improved" and 14 <= dispatch.best_us < 18
     assert dispatch.trials["regresses"] <= Pace().finalists + POLICY.fallbacks
+
+
+def test_a_knob_for_other_sizes_is_varied_where_every_config_loses_at_one(tmp_path):
+    def recording(dispatch, config):
+        if config == DEFAULT:
+            return Recorded([100, 10])
+        return Recorded([toy_time(config.knobs), 10 if config.knobs.get("small") == 2 else 30])
+
+    space = replace(toy_space(), for_other_sizes=lambda knobs: [{"small": 1}, {"small": 2}])
+    task = replace(toy_task(dynamic_dispatch()), spaces={IREE: space})
+    result = replay_run(tmp_path, [task], recording, search="exhaustive", trials=len(GRID))
+    [dispatch] = result.dispatches
+    assert dispatch.outcome == "improved" and dispatch.best_us < 12
+    assert "('small', 2)" in dispatch.config and result.spec
 
 
 @pytest.mark.parametrize(

@@ -91,14 +91,26 @@ class TritonKernels:
         tilings = [tiling for cost, own in best if cost <= most_cost for tiling in own]
         if blocks := _few_rows_blocks(dispatch, setting):
             tilings = [
-                {**own, few_rows.KNOB: blocks[warps]}
+                {**own, few_rows.KNOB: blocks[warps][0]}
                 if own["template"] == Matmul.name and warps in blocks
                 else own
                 for own in tilings
                 for warps in [number(own, "warps")]
             ]
-        tile_knobs = ("block", "template", "warps")
-        return Space(tilings, _config, estimate, fine, group_of=_group, tile_knobs=tile_knobs)
+
+        def for_other_sizes(knobs: Knobs) -> list[Knobs]:
+            others = blocks.get(number(knobs, "warps"), ()) if few_rows.KNOB in knobs else ()
+            return [{"warps": knobs["warps"], few_rows.KNOB: block} for block in others]
+
+        return Space(
+            tilings,
+            _config,
+            estimate,
+            fine,
+            group_of=_group,
+            tile_knobs=("block", "template", "warps"),
+            for_other_sizes=for_other_sizes,
+        )
 
     def action(self, rule: TunedRule) -> Action:
         if not installed():  # This may be a node of a cluster.
@@ -151,7 +163,7 @@ def write_kernel(dispatch: Dispatch, knobs: Knobs) -> Kernel:
     return kernel
 
 
-def _few_rows_blocks(dispatch: Dispatch, setting: Setting) -> Mapping[int, Knob]:
+def _few_rows_blocks(dispatch: Dispatch, setting: Setting) -> Mapping[int, Sequence[Knob]]:
     """Return the blocks of a second path, if a matmul is tuned for many rows and IREE's default suits a few."""
     templates = templates_for(setting.graph)
     matmul, rows = templates.get(Matmul.name), templates.get(Rows.name)
