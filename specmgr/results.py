@@ -58,7 +58,7 @@ class ModelResult:
 class PartTimes:
     """The time of one part of the whole model's race, without the spec and with it.
 
-    A dataclass starts with the fields of its last base, so a result names this one first to print its label first.
+    Dataclasses order their fields from the last base. A result names this base first, so its label leads its JSON.
     """
 
     baseline_us: float | None = None

@@ -370,7 +370,7 @@ def _remaining_facts(result: TuneResult, remaining: Remaining) -> Iterator[_Fact
         total = duration(result.model.kernel_us)
         yield (
             "",
-            f"timed one by one from cold caches, the kernels add up to {total}, which is more than the model takes",
+            f"timed one by one, the kernels add up to {total}, which is more than the model takes",
         )
     names = short_names([dispatch.name for dispatch in result.dispatches])
     for d in sorted(result.dispatches, key=lambda dispatch: -dispatch.total_us)[:_MOST_LARGEST]:

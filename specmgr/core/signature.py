@@ -30,10 +30,13 @@ class DynamicSize(msgspec.Struct, array_like=True):
     def length(self, symbol: int) -> int:
         return self.scale * symbol + self.offset
 
+    def symbol_for(self, length: int) -> int:
+        """Return the symbol's value for this length. A length between two steps goes up to the next."""
+        return -((self.offset - length) // self.scale)
+
     def symbol_near(self, length: int) -> int:
-        """Return the symbol's value for this length. One that is not allowed goes up to the next, or to a bound."""
-        bounded = max(length if self.most is None else min(length, self.most), self.least)
-        return -((self.offset - bounded) // self.scale)
+        """Return the symbol's value for the nearest length within the bounds."""
+        return self.symbol_for(max(length if self.most is None else min(length, self.most), self.least))
 
 
 class Leaf(msgspec.Struct, tag=True, omit_defaults=True):
@@ -100,18 +103,22 @@ class Signature(msgspec.Struct):
         return flat
 
 
-def size_problem(sizes: Sequence[DynamicSize], flat: Sequence[Any]) -> str | None:
-    """Say which size of a call's arguments is not as the model states. A kernel might then read outside a tensor."""
+def size_problem(sizes: Sequence[DynamicSize], flat: Sequence[Any], strict: bool = False) -> str | None:
+    """Say which size of a call's arguments is not as the model states. A kernel might then read outside a tensor.
+
+    PyTorch states a lower bound of 2 for most symbols, but takes 1 too, and so does IREE. Only `strict` refuses that.
+    """
     firsts: dict[str, tuple[DynamicSize, int]] = {}
     for size in sizes:
         if size.axis >= len(shape := getattr(flat[size.argument], "shape", None) or ()):
             continue
         length = shape[size.axis]
         found = f"{_place(size)} is {length}, but it was exported for"
-        first, symbol = firsts.setdefault(size.symbol, (size, size.symbol_near(length)))
+        first, symbol = firsts.setdefault(size.symbol, (size, size.symbol_for(length)))
         if size is not first and length != size.length(symbol):
             return f"{found} {size.length(symbol)} here, since {_place(first)} is {first.length(symbol)}"
-        if length < size.least or (size.most is not None and length > size.most):
+        is_too_short = length < size.least and (strict or symbol != 1 or size.least != size.length(2))
+        if is_too_short or (size.most is not None and length > size.most):
             ends = f"{size.least} or more" if size.most is None else f"{size.least} to {size.most}"
             return f"{found} {ends}. `torch.export.Dim` takes other bounds"
         if length != size.length(symbol):

@@ -69,15 +69,17 @@ class ModelBench:
         time_s: float = math.inf,
         needed: int = 1,
         checked: bool = False,
+        first_is_tuned: bool = False,
     ) -> ModelRace:
         """Compare models with the first, and time those that agree with it, unless one of the first `needed` fails.
 
         Equal modules share one entry, so noise cannot make either lose. `lowering` says how to call the model.
         Models that have each been `checked` against one baseline may differ by twice the tolerance.
-        Otherwise the first is that baseline, and a crash of it at a size that is not tuned only drops that size.
+        Otherwise the first is that baseline. If it is untuned, a crash of it at another size only drops that size.
         """
         job = self._job(lowering, timed, time_s, checked)
         failed: dict[bytes, Failure] = {}
+        may_drop_sizes = not (checked or first_is_tuned)
 
         def fault_of(model: CompiledModel) -> Failure | None:
             return failed.get(model.vmfb) if model.vmfb else Failure("compile_error", model.fault or "")
@@ -87,7 +89,7 @@ class ModelBench:
             race = self._run(job, modules)
             if race.crash:
                 race = self._after_crash(job, modules)
-            elif not checked and _first_crashed(race) and self._drop_crashing_sizes(job, modules[0]):
+            elif may_drop_sizes and _first_crashed(race) and self._drop_crashing_sizes(job, modules[0]):
                 job = self._job(lowering, timed, time_s, checked)
                 continue
             if any(race.faults):
@@ -141,11 +143,14 @@ class ModelBench:
         """Run a baseline that has crashed at each other size in turn. Return whether any of those was to blame.
 
         A model need not state all that it assumes of its sizes, so such a size may be one that it never gets.
+        One that its framework has run is valid, so there the crash is a fault.
         """
         alone = replace(job, other_requests=(), timed=False)
-        if not job.other_requests or _first_crashed(self._run(alone, [baseline])):
+        valid = job.expected.by_request if job.expected and job.expected.reference != "cpu" else {}
+        doubtful = [request for request in job.other_requests if request not in valid]
+        if not doubtful or _first_crashed(self._run(alone, [baseline])):
             return False
-        for request in job.other_requests:
+        for request in doubtful:
             if crash := _first_crashed(self._run(replace(alone, other_requests=(request,)), [baseline])):
                 self._dropped.add(request)
                 self._context.evaluator.warnings.append(

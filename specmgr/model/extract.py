@@ -231,19 +231,21 @@ class _Runs:
         self.by_size = [first, *rest, *self._others]
 
     def _allows(self, request: Request) -> bool:
-        return not any(map(self._size_problem, request)) and all(
+        return not any(self._size_problem(call, strict=True) for call in request) and all(
             self._workload.alone(call).consistent for call in request
         )
 
-    def _size_problem(self, call: Call) -> str | None:
+    def _size_problem(self, call: Call, strict: bool) -> str | None:
         """IREE drops all ties, and a bound that it has used to fold an op away, so the stated ones count too."""
-        return size_problem(self._stated.get(call.function, ()), call.inputs)
+        return size_problem(self._stated.get(call.function, ()), call.inputs, strict)
 
     def _require_allowed(self, size: Size) -> None:
         selection = self._selection
         option = f"--at {size.at}" if selection.sizes else "--call" if selection.calls else "--input"
         for call in size.request:
-            if (problem := self._size_problem(call)) or not self._workload.alone(call).consistent:
+            if (problem := self._size_problem(call, strict=False)) or not self._workload.alone(
+                call
+            ).consistent:
                 unmet = f"@{call.function} assumes a range, a divisor or a tie of its sizes that {option} does not meet"
                 raise InputError(f"{unmet}: {problem}" if problem else unmet)
 

@@ -83,9 +83,13 @@ class OtherSizes:
         return next(filter(self.allowed, self._in_step(request, choices)), request)
 
     def _in_step(self, request: Request, choices: _Choices) -> Iterator[Request]:
-        """Yield the request with the first choice of every dimension, then with the second, and so on."""
-        for lengths in zip(*choices.values(), strict=False):
-            yield self._resized(request, dict(zip(choices, lengths, strict=True)))
+        """Yield the request with the first choice of every dimension, then with the second, and so on.
+
+        Then yield those again with their lengths moved within the bounds, which are seldom unaligned.
+        """
+        for clamp in (False, True):
+            for lengths in zip(*choices.values(), strict=False):
+                yield self._resized(request, dict(zip(choices, lengths, strict=True)), clamp)
 
     def _dynamic_shapes(self, request: Request) -> Iterator[list[int]]:
         for arguments, call in zip(self.arguments, request, strict=True):
@@ -108,18 +112,20 @@ class OtherSizes:
                     ties[place, size.symbol][shape[size.axis]] = size
         return sorted(ties.values(), key=len, reverse=True)
 
-    def _as_stated(self, request: Request, lengths: Mapping[int, int]) -> dict[int, int]:
-        """Move new lengths to the nearest that the model states. The shortest of a tie decides the others."""
+    def _as_stated(self, request: Request, lengths: Mapping[int, int], clamp: bool) -> dict[int, int]:
+        """Move new lengths to the steps that the model states. The shortest of a tie decides the others."""
         settled: dict[int, int] = {}
+        symbol_of = DynamicSize.symbol_near if clamp else DynamicSize.symbol_for
         for tie in self._ties(request):
-            lead = min(tie.keys() & settled.keys() or tie)
-            wanted = tie[lead].symbol_near(settled.get(lead, lengths.get(lead, lead)))
-            symbol = max(wanted, *(size.symbol_near(1) for size in tie.values()))  # No tensor may be empty.
+            shared = tie.keys() & settled.keys()
+            lead = min(shared) if shared else min(tie)
+            wanted = symbol_of(tie[lead], settled.get(lead, lengths.get(lead, lead)))
+            symbol = max(wanted, *(symbol_of(size, 1) for size in tie.values()))  # No tensor may be empty.
             settled = {n: size.length(symbol) for n, size in tie.items()} | settled
         return {**lengths, **settled}
 
-    def _resized(self, request: Request, wanted: Mapping[int, int]) -> Request:
-        lengths = self._as_stated(request, wanted)
+    def _resized(self, request: Request, wanted: Mapping[int, int], clamp: bool = False) -> Request:
+        lengths = self._as_stated(request, wanted, clamp)
 
         def resized(argument: Argument, value: Input) -> Input:
             if not (argument.dynamic and value.shape):

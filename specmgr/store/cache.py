@@ -155,7 +155,7 @@ class TrialCache:
         return next((trial.median_us for trial in trials if trial.config == DEFAULT), None)
 
     def _neighbours(self, dispatch: Dispatch) -> list[Neighbour]:
-        """Return the stored dispatches that differ from this one only in size or epilogue, the nearest first."""
+        """Return the stored dispatches that differ from this one only in size or epilogue, the most useful first."""
         if self._options.fresh:
             return []
         (own, family_key), (old_own, old_family_key) = self.keys(dispatch), self._format_1_keys(dispatch)
@@ -190,7 +190,7 @@ class TrialCache:
     def trials_like(
         self, dispatches: Sequence[Dispatch], most: int, fewest_trials: int
     ) -> Iterator[tuple[Dispatch, list[Trial]]]:
-        """Yield stored dispatches that differ from these only in size, the nearest first, with their trials."""
+        """Yield stored dispatches that differ from these only in size, the most useful first, with their trials."""
         own = {self.keys(dispatch, repaired)[0] for dispatch in dispatches for repaired in (False, True)}
         nearest = (
             [one.dispatch for one in self._neighbours(d) if one.timed >= fewest_trials and one.key not in own]

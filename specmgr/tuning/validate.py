@@ -244,7 +244,7 @@ class Validator:
             if stats.is_slower_at_a_size(own.rounds[_BASELINE], own.rounds[_TUNED]):
                 result.warnings.append(
                     f"with this run's rules, the model took {1 / own.compare(_TUNED).speedup:.2f} times as long "
-                    f"{where}; if that matters, give it more weight in --at or --call"
+                    f"{where}"
                 )
             found = own.compare(place)
             return replace(
@@ -261,7 +261,11 @@ class Validator:
             result.sizes += (judged(SizeResult(size.at, size.weight), own, f"at {size.at}"),)
         for call, own in zip(lowering.named_calls, map(race.part, race.by_call), strict=False):
             result.functions += (
-                judged(FunctionResult(call.function, call.repeats), own, f"in @{call.function}"),
+                judged(
+                    FunctionResult(call.function, call.repeats),
+                    own,
+                    f"in @{call.function}; if that matters, give it more weight in --call",
+                ),
             )
 
     def _rule_warnings(self, winners: Sequence[Confirmation]) -> list[str]:

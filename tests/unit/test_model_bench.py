@@ -6,7 +6,7 @@ import pytest
 
 from specmgr.core.calls import Call, Input
 from specmgr.measure.model_bench import ModelBench
-from specmgr.measure.records import CompiledModel, Failure, ModelRace
+from specmgr.measure.records import CompiledModel, Failure, ModelOutputs, ModelRace
 from specmgr.measure.replay import ReplayRunner
 
 from support.toys import replay_context
@@ -23,7 +23,7 @@ def request_at(rows):
 def raced(monkeypatch):
     """Race twice, where each module crashes at the given rows. Return the faults, the warnings and the last job."""
 
-    def race(crashes, **options):
+    def race(crashes, expected=None, **options):
         jobs = []
 
         def race_models(_, job):
@@ -35,6 +35,7 @@ def raced(monkeypatch):
         monkeypatch.setattr(ReplayRunner, "race_models", race_models)
         with replay_context([]) as context:
             bench, lowering = ModelBench(context), context.lower(context.own).lowering
+            bench.expected = expected
             others = (request_at(19), request_at(96))
             lowering = replace(lowering, requests=(request_at(64),), other_requests=others)
             [faults] = {bench.race(MODELS, lowering, timed=False, **options).faults for _ in range(2)}
@@ -53,9 +54,15 @@ def test_a_crash_at_a_tuned_size_is_a_fault(raced):
     assert raced({b"untuned": [64, 19]})[:2] == ((CRASH, None), [])
 
 
+def test_a_crash_at_a_size_that_the_framework_runs_is_a_fault(raced):
+    expected = ModelOutputs("pytorch", {request_at(19): {}}, 0)
+    assert raced({b"untuned": [19]}, expected)[:2] == ((CRASH, None), [])
+
+
 def test_a_crash_of_a_tuned_model_at_another_size_is_a_fault(raced):
     assert raced({b"tuned": [19]})[:2] == ((None, CRASH), [])
 
 
-def test_no_size_is_dropped_where_the_first_model_is_tuned_too(raced):
-    assert raced({b"untuned": [19]}, checked=True)[:2] == ((CRASH, None), [])
+@pytest.mark.parametrize("keyword", ["checked", "first_is_tuned"])
+def test_no_size_is_dropped_where_the_first_model_is_tuned_too(raced, keyword):
+    assert raced({b"untuned": [19]}, **{keyword: True})[:2] == ((CRASH, None), [])

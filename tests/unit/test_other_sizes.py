@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from specmgr.core.calls import Argument
+from specmgr.core.calls import Argument, Input
 from specmgr.core.deadline import Deadline
 from specmgr.core.records import DEFAULT, IREE
 from specmgr.core.signature import DynamicSize, size_problem
@@ -67,15 +67,42 @@ def test_the_sizes_keep_to_the_model_s_bounds_and_still_reach_them(tuned, allowe
     [
         ("2x64", [(1, 0, 2, 3), (32, 0, 64, 96)], {(3, 96)}),
         ("4x128", [(1, 0, 0, None), (32, 0, 0, None)], {(1, 32), (9, 288), (2, 64), (16, 512), (64, 2048)}),
-        ("8x7", [(1, 0, 0, 9), (1, -1, -1, 8)], {(2, 1), (4, 3), (9, 8)}),
+        ("8x7", [(1, 0, 0, 9), (1, -1, -1, 8)], {(2, 1), (3, 2), (4, 3), (9, 8)}),
     ],
 )
 def test_sizes_that_the_model_ties_change_together(tuned, stated, expected):
     ties = [DynamicSize(0, axis, "n", *numbers) for axis, numbers in enumerate(stated)]
-    sizes = OtherSizes([ARGUMENTS], lambda request: not size_problem(ties, request[0].inputs), {"f": ties})
+    sizes = OtherSizes(
+        [ARGUMENTS], lambda request: not size_problem(ties, request[0].inputs, strict=True), {"f": ties}
+    )
     [size] = bind_sizes([OpenCall("f", ARGUMENTS)], [tuned])
     near, extremes = sizes.near(size.request), sizes.extremes([size.request])
     assert near and {call.inputs[0].shape for [call] in (*near, *extremes)} == expected
+
+
+@pytest.mark.parametrize(
+    ("least", "most", "first", "barely_aligned"), [(2, 128, 37, 123), (64, 512, 133, 133)]
+)
+def test_a_bound_does_not_take_the_place_of_the_unaligned_sizes(least, most, first, barely_aligned):
+    bounds = [DynamicSize(0, 1, "n", 1, 0, least, most)]
+    sizes = OtherSizes(
+        [ARGUMENTS], lambda request: not size_problem(bounds, request[0].inputs, strict=True), {"f": bounds}
+    )
+    [size] = bind_sizes([OpenCall("f", ARGUMENTS)], ["1x128"])
+    near, extremes = (
+        [call.inputs[0].shape[1] for [call] in found]
+        for found in (sizes.near(size.request), sizes.extremes([size.request]))
+    )
+    assert near[0] == first and barely_aligned in extremes
+
+
+@pytest.mark.parametrize(
+    ("least", "batch", "is_taken"), [(2, 1, True), (2, 0, False), (3, 1, False), (3, 2, False)]
+)
+def test_a_user_may_give_1_for_a_lower_bound_of_2_as_in_pytorch(least, batch, is_taken):
+    bounds, inputs = [DynamicSize(0, 0, "n", 1, 0, least, None)], [Input("f32", (batch, 8))]
+    assert (size_problem(bounds, inputs) is None) == is_taken
+    assert f"exported for {least} or more" in size_problem(bounds, inputs, strict=True)
 
 
 def confirmed(task, times, policy=POLICY, limit_s=math.inf):

@@ -29,7 +29,7 @@ function showModelTiles({ model, sizes }) {
       "whole",
       `Whole model: ${verdictWords(model)}`,
       speedup(before, after),
-      { faster: "good", slower: "bad" }[model.verdict] ?? "",
+      { faster: run.standing.tone === "good" ? "good" : "", slower: "bad" }[model.verdict] ?? "",
       `${change(before, after)}${sizes?.length > 1 ? " on the weighted mean" : ""}`,
       intervalWords(model.interval),
       model.incumbent_us && `${duration(model.incumbent_us)} with the old rules`,

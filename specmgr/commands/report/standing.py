@@ -47,13 +47,16 @@ def standing(run: StoredRun) -> Standing:
         return Standing("bad", "Do not use this run's winners: they change the model's outputs", text)
     # A flags file with no option and no spec only repeats the user's own flags.
     if not (result["spec"] or options.get("flags") or (result["command"] and not options)):
-        if model.speedup and model.speedup < 1:
-            return Standing("bad", "No spec was written, since the model was slower with it", _DO_WITHOUT)
+        if model.speedup not in (None, 1):
+            where = " at one of its sizes" if model.speedup > 1 else ""
+            return Standing(
+                "bad", f"No spec was written, since the model was slower with it{where}", _DO_WITHOUT
+            )
         return Standing("plain", "No spec was written", "This run found no rule to keep.")
     file = options.get("file") or result["spec"] or "The earlier build"
     if model.unchecked or not (model.outputs_match or model.reference_matches):
         cause = model.unchecked or model.reason or "its outputs were not compared"
-        text = f"{file} was written all the same. The model could not be checked, since {cause}"
+        text = f"{file} is in place, but the model could not be checked, since {cause}"
         return Standing("bad", "Do not use this until you have checked the model yourself", text)
     slower = " The model is slower with it, so read the warnings first." if model.verdict == "slower" else ""
     return Standing("good", f"{file} is ready to use", f"It passed the check of the whole model.{slower}")

@@ -97,7 +97,9 @@ class WholeModels:
         lowering = self._run.context.lower(variant.build).lowering
         if not self._baseline and not model.fault:
             self._run.proof.await_reference(lowering)
-        race = self._run.bench.race([self._baseline or model, model], lowering, timed=False)
+        race = self._run.bench.race(
+            [self._baseline or model, model], lowering, timed=False, first_is_tuned=bool(self._own.failure)
+        )
         if not (fault := next(filter(None, race.faults), None)):
             self._baseline = self._baseline or model
         return fault
