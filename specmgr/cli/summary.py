@@ -146,12 +146,19 @@ def print_summary(result: TuneResult, options: Options) -> None:
 def _print_variants(pipeline: PipelineResult, timed: bool) -> None:
     """Print the distinct variants, or the fastest of them, and why any failed."""
     if timed:
-        shown = [one for one in pipeline.tried if one.status in ("chosen", "not_faster") and one.tuned_us]
+        compared = (one for one in pipeline.tried if one.status in ("chosen", "not_faster"))
+        shown = [one for one in compared if one.tuned_us or one.model_us]
         shown.sort(key=lambda one: (one.status != "chosen", bool(one.options), one.tuned_us or 0))
-        header, rows = ["variant", "launches", "kernels, untuned", "briefly tuned", "whole model"], []
+        by_kernels = any(one.tuned_us for one in shown)
+        columns = (
+            ["kernels, untuned", "briefly tuned", "whole model"] if by_kernels else ["whole model, untuned"]
+        )
+        header, rows = ["variant", "launches", *columns], []
         for one in shown[:_MOST_VARIANT_ROWS]:
             name = f"{_variant_name(one)} (chosen)" if one.status == "chosen" else _variant_name(one)
-            times = map(duration, (one.untuned_us, one.tuned_us, one.model_us))
+            times = map(
+                duration, (one.untuned_us, one.tuned_us, one.model_us) if by_kernels else [one.model_us]
+            )
             rows.append([name, str(one.launches), *times])
     else:
         shown = [one for one in pipeline.tried if one.status in ("distinct", "compiled")]

@@ -215,6 +215,8 @@ USUAL_WITH_TRITON: Sequence[tuple[str, ...]] = (
     (*_FUSIONS, "reshape-movement", "channels-last"),
 )
 """The sets of options that most often win where Triton writes the kernels, since those can take any fusion."""
+USUAL_ON_THE_CPU: Sequence[tuple[str, ...]] = (("data-tiling", "im2col"), ("channels-last-hwcf",), _O3)
+"""The sets of options that gain most on a CPU with no tuning, the likeliest first."""
 
 _HOPPER = {"arch": '"sm_90a"', "features": '"+ptx83"', "max_workgroup_memory_bytes": 227 << 10}
 

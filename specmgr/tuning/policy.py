@@ -87,6 +87,11 @@ class Policy:
     # Choosing options. A step's end is a share of the budget.
     comparing_s_per_dispatch: float = 120.0
     """Comparing variants with Triton's kernels takes a builder about this long for each of a model's dispatches."""
+    cpu_comparing_s_per_dispatch: float = 8.0
+    cpu_racing_s_per_dispatch: float = 1.5
+    """The same on the CPU, for comparing variants by their tuned kernels, and for racing a few whole and untuned."""
+    fewest_raced: int = 2
+    """That race has so many variants besides the user's own, or one for each builder if that is more."""
     most_forecasts: int = 2
     """Once this many variants that were chosen by their forecasts have failed, the others are timed."""
     first_round_end: float = 0.24

@@ -13,7 +13,7 @@ import pytest
 from specmgr.api import InputError, Options, tune
 from specmgr.core.errors import LoweringError, SpecmgrError
 from specmgr.core.records import DEFAULT
-from specmgr.iree.pipeline_options import available_options
+from specmgr.iree.pipeline_options import USUAL_WITH_TRITON, available_options
 from specmgr.iree.target import Chip
 from specmgr.measure.records import CompiledModel, ModelRace
 from specmgr.measure.replay import Recorded, ReplayCompiler, ReplayRunner
@@ -376,6 +376,30 @@ def test_with_no_time_limit_only_a_few_variants_are_built_if_all_fail_as_whole_m
 
 def test_the_options_that_the_user_allows_join_the_usual_sets_and_only_one_demotion_does():
     allowed = ["strip-assertions", "demote-to-f16", "demote-to-bf16"]
-    sets = Moves(available_options("cuda", ["contraction"], (), allowed)).usual_with_triton()
+    sets = Moves(available_options("cuda", ["contraction"], (), allowed)).usual(USUAL_WITH_TRITON)
     risky = [{option.name for option in own if option.risk} for own in sets]
     assert risky == [set(), set(), *[{"strip-assertions", "demote-to-f16"}] * 2]
+
+
+@pytest.fixture
+def short_run(run, policy):
+    """The budget is too short to compare variants by their kernels."""
+    policy(cpu_comparing_s_per_dispatch=1e6)
+    return lambda *model: run(*model, budget_s=300)
+
+
+def test_a_short_run_on_the_cpu_races_whole_variants_and_tunes_only_the_winner(short_run, tmp_path):
+    result = short_run(needs_both)
+    assert chosen(result) == {"im2col", "data-tiling"}
+    assert (result.model.baseline_us, round(result.model.tuned_us, -1)) == (530, 90)
+    own, *others = result.pipeline.tried
+    assert (own.status, own.model_us, own.tuned_us) == ("not_faster", 530, None)
+    assert "not_reached" in {one.status for one in others}
+    with contextlib.closing(sqlite3.connect(tmp_path / "trials.db")) as db:
+        assert db.execute("select count(*) from trials").fetchone()[0] <= 2 * (12 + 1)
+
+
+@pytest.mark.parametrize("compiler", [WrongAsAWhole, NotCompiling, SlowAsAWhole])
+def test_a_short_run_on_the_cpu_keeps_the_user_s_flags_if_the_likely_variant_is_bad(short_run, compiler):
+    result = short_run(needs_both, lambda on: compiler if "data-tiling" in on else ReplayCompiler)
+    assert chosen(result) == set() and round(result.model.tuned_us, -2) == 400

@@ -48,7 +48,9 @@ function variantTable(variants) {
     const figures = [String(variant.launches ?? "–"), ...times.map((key) => duration(variant[key]))];
     return row([element("div", "name", name, flags), ...figures, outcome], variant.status === "chosen" ? "chosen" : "");
   };
-  return table(["options", "launches", ...times.map((key) => VARIANT_TIMES[key]), "outcome"], variants.map(variantRow));
+  const byKernels = run.result.pipeline.tried.some((variant) => variant.tuned_us);
+  const headers = times.map((key) => (byKernels ? VARIANT_TIMES[key] : "model, untuned"));
+  return table(["options", "launches", ...headers, "outcome"], variants.map(variantRow));
 }
 
 function showVariants() {

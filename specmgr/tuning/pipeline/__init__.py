@@ -9,11 +9,18 @@ from specmgr.core.graph import Graph
 from specmgr.core.stats import KERNEL_MARGIN
 from specmgr.generators import triton
 from specmgr.generators.gpu_model import compute_units
-from specmgr.iree.pipeline_options import PipelineOption, available_options, flags_of, hopper_option
+from specmgr.iree.pipeline_options import (
+    USUAL_ON_THE_CPU,
+    USUAL_WITH_TRITON,
+    PipelineOption,
+    available_options,
+    flags_of,
+    hopper_option,
+)
 from specmgr.results import OptionResult, PipelineResult, VariantResult, VariantStatus, WrongDispatchError
 from specmgr.specs.build import Build
 from specmgr.specs.spec import Stage
-from specmgr.tuning.pipeline.forecast import forecasts_us, has_time_to_compare
+from specmgr.tuning.pipeline.forecast import forecasts_us
 from specmgr.tuning.pipeline.halving import Halving
 from specmgr.tuning.pipeline.pool import KernelTimes, TaskPool
 from specmgr.tuning.pipeline.specialize import Specializer, first_grouping, range_option
@@ -30,6 +37,7 @@ _Times = Mapping[Variant, KernelTimes]
 _BY_FORECAST = (
     "chosen for leaving the kernels the least work, since timing other options needs a far larger --budget"
 )
+_BY_RACE = "chosen in a race of a few variants, untuned, since comparing more needs a larger --budget"
 _FOR_THE_CHIP = "it lets Triton's kernels use this chip's own matrix instructions"
 
 
@@ -37,11 +45,8 @@ def tune_with_options(run: Run) -> Tuning:
     """Choose options and tune under them. If they fail the last check, tune under the user's own flags."""
     variants = Variants(run)
     moves, usual = _prepare(run, variants)
-    builders, limit_s = len(run.context.evaluator.builders), run.deadline.limit_s
     tuning = None
-    if usual and not (
-        variants.own.failure or has_time_to_compare(variants.own, builders, limit_s, run.policy)
-    ):
+    if usual and not (variants.own.failure or _has_time(run, variants, run.policy.comparing_s_per_dispatch)):
         tuning = _tune_by_forecast(run, variants)
     tuning = tuning or tune_under(run, _choose(run, variants, moves, usual))
     if reason := tuning.why_options_lose:
@@ -66,19 +71,61 @@ def _prepare(run: Run, variants: Variants) -> tuple[Moves, list[OptionSet]]:
     run.proof.wait_for_quiet()
     if context.device:  # Some options crash IREE on the probes, so those are made under the first flags.
         run.scheduler.untuned.probe(compiler)
-    usual = moves.usual_with_triton() if uses_triton and context.device else []
+    usual = moves.usual(USUAL_WITH_TRITON) if uses_triton and context.device else []
     if usual:
         _lower_usual(run, variants, usual)
     return moves, usual
 
 
+def _has_time(run: Run, variants: Variants, s_per_dispatch: float) -> bool:
+    """Whether the time for choosing allows a step that takes a builder so long for each of the model's dispatches."""
+    needed_s = len(variants.own.called) * s_per_dispatch / len(run.context.evaluator.builders)
+    return needed_s <= run.policy.improving_end * run.deadline.limit_s
+
+
 def _choose(run: Run, variants: Variants, moves: Moves, usual: Sequence[OptionSet]) -> ChosenOptions:
     """Search the sets of options or, in a run that times nothing, only list those that differ."""
     context = run.context
+    if _suits_a_race(run, variants) and (chosen := _race_usual(run, variants, moves)):
+        return chosen
     if Stage.SPLIT not in context.own.specs:  # IREE takes only one preprocessing spec.
         ops = context.lower(variants.first.build).splittable_ops(context.source)
         moves.available += split_options(ops, compute_units(context.chip))
     return _search(run, variants, moves, usual) if context.device else _list(run, variants, moves)
+
+
+def _suits_a_race(run: Run, variants: Variants) -> bool:
+    """Whether there is time on the CPU to race a few variants whole, but not to compare many by their kernels."""
+    context, policy = run.context, run.policy
+    if not (context.device and context.target.backend == "cpu") or variants.own.failure:
+        return False
+    return (
+        _has_time(run, variants, policy.cpu_racing_s_per_dispatch)
+        and not _has_time(run, variants, policy.cpu_comparing_s_per_dispatch)
+        and not first_grouping(context, variants.own)
+    )
+
+
+def _race_usual(run: Run, variants: Variants, moves: Moves) -> ChosenOptions | None:
+    """Race the user's own flags against the likeliest variants, untuned. Return None if the model fails under all.
+
+    A CPU takes far less time to compile a model once than to compile and time each of its dispatches.
+    """
+    own, policy = variants.own, run.policy
+    earlier = (moves.among(run.destination.added_flags(one)) for one in run.earlier.saved)
+    sets = (*earlier, *moves.usual(USUAL_ON_THE_CPU), *moves.seeds().values())
+    likeliest = [variant for variant in dict.fromkeys(map(variants.get, sets)) if variant is not own]
+    rivals = likeliest[: max(len(run.context.evaluator.builders), policy.fewest_raced)]
+    variants.lower(rivals, run.deadline.share(policy.halving_end, at_least=policy.shortest_step))
+    distinct = [one for one in rivals if one.dispatches is not None and not (one.failure or one.same_as)]
+    models = WholeModels(run, TaskPool(run, own), own)
+    if run.deadline.interrupted or not (sound := models.check([own, *distinct])):
+        return None
+    chosen = models.fastest(sound, policy.variant_race * run.deadline.limit_s)
+    _log.info("%s is chosen by a race, at %.1f s", chosen.name, run.deadline.elapsed_s)
+    _warn_if_own_flags_fail(run, own, chosen)
+    options = (OptionResult(option.name, flags_of([option]), _BY_RACE) for option in chosen.options)
+    return _chosen(run, variants, chosen, {}, tuple(options))
 
 
 def _abandon(run: Run, tuning: Tuning, reason: str) -> None:
@@ -239,7 +286,7 @@ def _variant_result(
         status, reason = "duplicate", f"it has the same dispatches as {chosen.name}"
     elif variant.same_as:
         status, reason = "duplicate", f"it has the same dispatches as {variant.same_as.name}"
-    elif own:
+    elif own or variant.model_us:
         status = "not_faster"
     elif untimed == "not_reached":
         reason = "there was no time to time its dispatches"

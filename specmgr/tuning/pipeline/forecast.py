@@ -10,16 +10,10 @@ from specmgr.core.records import Dispatch
 from specmgr.generators.triton import why_inexpressible
 from specmgr.search.cost_model.roofline import SUBMISSION_US, USUAL_PEAKS
 from specmgr.tuning.pipeline.variants import Variant
-from specmgr.tuning.policy import Policy
 
 # A matmul or a convolution takes so many times as long with IREE's own kernel, or if it cannot load vectors.
 _WITHOUT_TRITON, _WITHOUT_VECTORS = 3, 2
 _VECTOR_LENGTH = 8
-
-
-def has_time_to_compare(variant: Variant, builders: int, limit_s: float, policy: Policy) -> bool:
-    """Whether the budget would let variants with about as many dispatches as this one be tuned side by side."""
-    return len(variant.called) * policy.comparing_s_per_dispatch / builders <= policy.improving_end * limit_s
 
 
 def forecasts_us(variants: Iterable[Variant]) -> dict[Variant, float]:

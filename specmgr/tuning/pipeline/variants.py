@@ -14,7 +14,7 @@ from specmgr.core.records import Dispatch, Flags
 from specmgr.core.worker import in_background
 from specmgr.iree.flags import passes_in
 from specmgr.iree.ir.split_ops import Split, SplittableOp
-from specmgr.iree.pipeline_options import OPTIONS, USUAL_WITH_TRITON, PipelineOption, flags_of
+from specmgr.iree.pipeline_options import OPTIONS, PipelineOption, flags_of
 from specmgr.iree.release import COMPILER_VERSION
 from specmgr.measure.protocols import ModelCompiler
 from specmgr.specs.build import Build
@@ -192,9 +192,9 @@ class Moves:
         sets = (self.with_option(options, option) for option in ordered if option not in but)
         return [one for one in dict.fromkeys(sets) if one != frozenset(options)]
 
-    def usual_with_triton(self) -> list[OptionSet]:
-        """Return the sets that most often win, as they are and with the risky options that the user allows."""
-        sets = [frozenset(one for one in self.available if one.name in names) for names in USUAL_WITH_TRITON]
+    def usual(self, named: Iterable[Collection[str]]) -> list[OptionSet]:
+        """Return some sets of options by their names, as they are and with the risky ones that the user allows."""
+        sets = [frozenset(one for one in self.available if one.name in names) for names in named]
         risky = [option for option in reversed(self.available) if option.risk]
         return list(dict.fromkeys([*sets, *(functools.reduce(self.with_option, risky, own) for own in sets)]))
 
