@@ -1,7 +1,7 @@
 """Integer arithmetic on named values, for the sizes of tensors and the indices into them."""
 
+import functools
 import math
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
@@ -16,6 +16,11 @@ class Division:
     divisor: "Index"
 
     def __str__(self) -> str:
+        return self._text
+
+    @functools.cached_property
+    def _text(self) -> str:
+        """Every sum sorts its terms by their text, and divisions nest deeply."""
         return f"({self.dividend.operand} {self.operator} {self.divisor.operand})"
 
 
@@ -32,7 +37,9 @@ class Index:
     def of(cls, value: "Index | Division | str | int") -> "Index":
         if isinstance(value, Index):
             return value
-        return _sum([((), value)] if isinstance(value, int) else [((value,), 1)])
+        if isinstance(value, int):
+            return cls((((), int(value)),) if value else ())
+        return cls((((value,), 1),))
 
     def __add__(self, other: "Index | int") -> "Index":
         return _sum([*self.terms, *Index.of(other).terms])
@@ -124,11 +131,14 @@ class Index:
 
 
 def _sum(terms: Iterable[tuple[Factors, int]]) -> Index:
-    scales: Counter[Factors] = Counter()
+    scales: dict[Factors, int] = {}
     for factors, scale in terms:
-        scales[tuple(sorted(factors, key=str))] += scale
-    kept = (term for term in scales.items() if term[1])
-    return Index(tuple(sorted(kept, key=lambda term: (not term[0], -abs(term[1]), list(map(str, term[0]))))))
+        ordered = tuple(sorted(factors, key=str)) if len(factors) > 1 else factors
+        scales[ordered] = scales.get(ordered, 0) + scale
+    kept = [term for term in scales.items() if term[1]]
+    if len(kept) > 1:
+        kept.sort(key=lambda term: (not term[0], -abs(term[1]), list(map(str, term[0]))))
+    return Index(tuple(kept))
 
 
 ZERO, ONE = Index.of(0), Index.of(1)
