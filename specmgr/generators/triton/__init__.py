@@ -68,25 +68,27 @@ class TritonKernels:
             template = templates.get(str(knobs["template"]))
             return template.usage(setting, knobs) if template else _UNKNOWN_USAGE
 
-        def fits(knobs: Knobs) -> bool:
-            own = usage(knobs)
+        def fits(own: Usage) -> bool:
             registers = _MOST_REGISTER_PRESSURE * gpu_model.register_limit(chip, int(own.threads))
             has_room = own.shared_bytes <= chip.shared_memory_bytes and own.registers <= registers
             return bool(own.threads <= chip.max_threads and has_room)
 
+        def estimate_from(usages: Sequence[Usage]) -> Estimate:
+            return gpu_model.estimate(chip, gpu_model.Demand(*np.array(usages, float).T))
+
         def estimate(points: Sequence[Knobs]) -> Estimate:
-            columns = np.array([usage(knobs) for knobs in points], float).T
-            return gpu_model.estimate(chip, gpu_model.Demand(*columns))
+            return estimate_from(list(map(usage, points)))
 
         def fine(tiling: Knobs) -> Choices:
             shared = {"waves_per_eu": (1, 2, 4, 8)} if whole.target.is_amd else {}
             return {**templates[str(tiling["template"])].fine(setting, tiling), **shared}
 
-        fitting = (
-            list(filter(fits, ({"template": name, **own} for own in template.tilings(setting))))
-            for name, template in templates.items()
-        )
-        best = [(estimate(own).cost.min(), own) for own in fitting if own]
+        best: list[tuple[float, list[Knobs]]] = []
+        for name, template in templates.items():
+            offered: list[Knobs] = [{"template": name, **own} for own in template.tilings(setting)]
+            if fitting := [(own, used) for own in offered if fits(used := usage(own))]:
+                least_cost = estimate_from([used for _, used in fitting]).cost.min()
+                best.append((least_cost, [own for own, _ in fitting]))
         most_cost = _MOST_TEMPLATE_COST * min((cost for cost, _ in best), default=0)
         tilings = [tiling for cost, own in best if cost <= most_cost for tiling in own]
         if blocks := _few_rows_blocks(dispatch, setting):

@@ -42,6 +42,7 @@ class Rows:
             self._stores[tuple(pair for pair in own.items() if pair[0] not in self._rows)].append(store)
         if whole.in_place and len(self._stores) > 1:
             raise InexpressibleError("it updates a tensor in place, and has results of other shapes")
+        self._counted: tuple[Setting | None, list[int]] = None, []
 
     def write(self, knobs: Knobs) -> Kernel:
         (rows, length), size = tiles(knobs, "block"), volume(self._rows.values())
@@ -96,6 +97,10 @@ class Rows:
         )
 
     def _passes(self, setting: Setting) -> list[int]:
-        """Return the length of each reduction, and of each store that has columns."""
-        stored = (setting.count(size for _, size in columns) for columns in self._stores if columns)
-        return [*(setting.count_loops(nest, nest.reductions) for nest in self._nests), *stored]
+        """Return the length of each reduction, and of each store that has columns. Every tiling asks for them."""
+        asked, passes = self._counted
+        if asked is not setting:
+            stored = (setting.count(size for _, size in columns) for columns in self._stores if columns)
+            passes = [*(setting.count_loops(nest, nest.reductions) for nest in self._nests), *stored]
+            self._counted = setting, passes
+        return passes
