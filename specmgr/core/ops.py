@@ -1,9 +1,12 @@
 """The records that describe a compute op, for spaces, matchers and lint."""
 
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
+
+from specmgr.core import elements
 
 ARGMAX = "iree_linalg_ext.arg_compare"
 GATHER, SCATTER = "iree_linalg_ext.gather", "iree_linalg_ext.scatter"
@@ -71,14 +74,21 @@ class Op:
     k_multiple: int = 1
     """What the length of its last reduction is known to be a multiple of, where that is dynamic."""
 
-    @property
+    # Each of a space's thousands of tilings asks for these, so they are cached.
+    @functools.cached_property
     def parallel(self) -> tuple[int, ...]:
         return tuple(loop for loop in range(len(self.sizes)) if loop not in self.reductions)
 
-    @property
+    @functools.cached_property
     def factors(self) -> tuple[Operand, Operand, Operand]:
         """The left operand, the right operand and the accumulator of a contraction or a convolution."""
         return self.operands[0], self.operands[1], self.operands[-self.outputs]
+
+    @functools.cached_property
+    def widths(self) -> tuple[int, int, int]:
+        """The bytes of an element of each of the `factors`. A packed type counts as one."""
+        lhs, rhs, accumulator = (max(elements.bits(operand.element) // 8, 1) for operand in self.factors)
+        return lhs, rhs, accumulator
 
     def extent(self, role: str) -> int:
         return math.prod(self.sizes[loop] for loop in self.roles[role])

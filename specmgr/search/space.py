@@ -70,7 +70,7 @@ class Space:
         return self.tilings[int(self.estimate(self.tilings).cost.argmin())]
 
     def variant_count(self, tiling: Knobs) -> int:
-        return math.prod(len(values) + 1 for values in self.fine(tiling).values())
+        return math.prod([len(values) + 1 for values in self.fine(tiling).values()])
 
     def variants(self, tiling: Knobs) -> Iterator[Knobs]:
         """Yield every setting of the fine knobs, the tiling's own first."""
@@ -179,13 +179,11 @@ def knob_values(space: Space) -> Mapping[str, set[Knob | None]]:
     """Return the values of each knob that some config sets. None stands for the configs that do not."""
     found: dict[str, set[Knob | None]] = defaultdict(set)
     for tiling in space.tilings:
-        for name, value in tiling.items():
-            found[name].add(value or None)
         for name, values in space.fine(tiling).items():
-            found[name].update(value or None for value in values)
-    for name, own in found.items():
-        if any(name not in tiling for tiling in space.tilings):
-            own.add(None)
+            found[name].update(values)
+    for name in set(found).union(*space.tilings):
+        given = found[name] | {tiling.get(name) for tiling in space.tilings}
+        found[name] = {value or None for value in given}
     return {name: found[name] for name in sorted(found) if found[name] != {None}}
 
 

@@ -178,7 +178,7 @@ def _keeps_scores_in_registers(pv: Mma, chip: Chip) -> bool:
 def _can_promote(op: Op, operand: Operand, tile: Mapping[int, int], threads: int) -> bool:
     """Whether the threads can copy an operand's tile. One that is longer than its loop shrinks to the loop."""
     loops = [dim[-1] for dim in operand.loops if dim and dim[-1] in tile]
-    shape = [tile[loop] if op.dynamic[loop] else min(tile[loop], op.sizes[loop]) for loop in loops]
+    shape = tuple(tile[loop] if op.dynamic[loop] else min(tile[loop], op.sizes[loop]) for loop in loops)
     return 1 not in shape and can_share_copy(shape, elements.bits(operand.element), threads)
 
 

@@ -1,12 +1,14 @@
 """Which tiles IREE can copy to shared memory."""
 
+import functools
 import math
 from collections.abc import Sequence
 
 _VECTOR_BITS = 128
 
 
-def can_share_copy(shape: Sequence[int], element_bits: int, threads: int) -> bool:
+@functools.lru_cache(1 << 14)
+def can_share_copy(shape: tuple[int, ...], element_bits: int, threads: int) -> bool:
     """Whether IREE finds a layout in which the threads copy a tile of this shape together.
 
     It cuts the tile into vectors, and distributes the threads over the dimensions from the innermost one. At each

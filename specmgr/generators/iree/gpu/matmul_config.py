@@ -7,7 +7,7 @@ from dataclasses import replace
 from specmgr.core.ops import Op
 from specmgr.core.records import Config, Knobs, tiles
 from specmgr.generators.gpu_model import CACHE_LINE_BYTES
-from specmgr.generators.iree.gpu.matmul_tilings import COPY_BYTES, mma_tilings, widths
+from specmgr.generators.iree.gpu.matmul_tilings import COPY_BYTES, mma_tilings
 from specmgr.generators.iree.tiles import is_power_of_two
 from specmgr.iree.knobs import (
     DIRECT_LOAD,
@@ -28,12 +28,15 @@ _DECIDING_KNOBS = ("pipeline", "threads", "workgroup", "reduction", "mma_kind", 
 def fine_knobs(op: Op, chip: Chip) -> Callable[[Knobs], Choices]:
     """Return a function that gives a tiling's fine knobs. It caches them, since many tilings have the same."""
     known: dict[Hashable, Choices] = {}
+    # Only a few dozen differ. A copy for each tiling would take memory, and the garbage collector's time.
+    distinct: dict[Hashable, Choices] = {}
 
     def choices(tiling: Knobs) -> Choices:
         key = tuple(map(tiling.get, _DECIDING_KNOBS))
-        if key not in known:
-            known[key] = _choices(op, chip, tiling)
-        return known[key]
+        if (found := known.get(key)) is None:
+            own = _choices(op, chip, tiling)
+            found = known[key] = distinct.setdefault(tuple(own.items()), own)
+        return found
 
     return choices
 
@@ -56,8 +59,8 @@ def _choices(op: Op, chip: Chip, tiling: Knobs) -> Choices:
     choices: Choices = {
         "unpadded_banks": (1,),
         "reorder": (1,) if _transposes(op, tiling) else (),
-        "promote_operands": promoted,
-        "promotion": promotions,
+        "promote_operands": tuple(promoted),
+        "promotion": tuple(promotions),
         # Only the ROCDL pipeline prefetches.
         "prefetch": _other_stage_counts(op, chip, tiling) if chip.backend == "hip" else (),
     }
@@ -66,11 +69,12 @@ def _choices(op: Op, chip: Chip, tiling: Knobs) -> Choices:
 
 def _other_stage_counts(op: Op, chip: Chip, tiling: Knobs) -> tuple[int, ...]:
     """List the other prefetch depths. IREE often crashes on three stages if threads copy unequal shares."""
-    sizes = _tile_sizes(op, chip, tiling)
-    m, n, k = (math.prod(sizes[loop] for loop in op.roles[role]) for role in "mnk")
-    even = tiling["pipeline"] != "TileAndFuse" or math.gcd(m, n) * k % int(str(tiling["threads"])) == 0
     other = 0 if tiling.get("prefetch") else 2
-    return (other, 3) if even else (other,)
+    if tiling["pipeline"] != "TileAndFuse":
+        return other, 3
+    sizes = _tile_sizes(op, chip, tiling)
+    m, n, k = (math.prod([sizes[loop] for loop in op.roles[role]]) for role in "mnk")
+    return (other, 3) if math.gcd(m, n) * k % int(str(tiling["threads"])) == 0 else (other,)
 
 
 def config(op: Op, chip: Chip, knobs: Knobs) -> Config:
@@ -100,14 +104,15 @@ def _result_fits(op: Op, chip: Chip, tiling: Knobs) -> bool:
     """Whether shared memory also has room for the result, of which IREE may keep two copies."""
     sizes = _tile_sizes(op, chip, tiling)
     total = 0
-    for operand, width, copies in zip(op.factors, widths(op), (1, 1, 2), strict=True):
+    for operand, width, copies in zip(op.factors, op.widths, (1, 1, 2), strict=True):
         *rows, row = [sizes[dim[-1]] for dim in operand.loops if dim] or [1]
         total += copies * shared_bytes(math.prod(rows), row * width)
     return total <= chip.shared_memory_bytes
 
 
 def _grid(op: Op, tiling: Knobs) -> list[int]:
-    return [op.sizes[loop] // tiles(tiling, "workgroup")[loop] for loop in op.parallel]
+    workgroup = tiles(tiling, "workgroup")
+    return [op.sizes[loop] // workgroup[loop] for loop in op.parallel]
 
 
 def _transposes(op: Op, tiling: Knobs) -> bool:
@@ -126,7 +131,7 @@ def _promotion(op: Op, chip: Chip, knobs: Knobs, operand: int) -> str:
         return PLAIN_COPY
     if knobs["promotion"] == "direct_load":
         return DIRECT_LOAD
-    sizes, width = _tile_sizes(op, chip, knobs), widths(op)[operand]
+    sizes, width = _tile_sizes(op, chip, knobs), op.widths[operand]
     shape = [sizes[dim[-1]] for dim in op.operands[operand].loops if dim]
     # Permute vectors within a row of banks, or within a row of the tile where that is longer.
     row = max(shape[-1], CACHE_LINE_BYTES // width)

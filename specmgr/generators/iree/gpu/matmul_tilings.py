@@ -63,8 +63,9 @@ class TileShape(NamedTuple):
 
 def left_out(op: Op, chip: Chip, shape: TileShape) -> str | None:
     """Say why a tiling is not worth compiling, or return None if it is."""
-    lhs, rhs, accumulator = widths(op)
-    shape = shape._replace(n=shape.n * op.outputs)  # Horizontally fused matmuls lie side by side.
+    lhs, rhs, accumulator = op.widths
+    if op.outputs > 1:  # Horizontally fused matmuls lie side by side.
+        shape = shape._replace(n=shape.n * op.outputs)
     if shape.threads > chip.max_threads:
         return "too many threads"
     words = shape.batch * shape.m * shape.n * max(accumulator, 2) // (4 * shape.threads)
@@ -98,17 +99,20 @@ def mma_tilings(op: Op, chip: Chip, distributed: bool, **fixed: int) -> Iterator
         steps = [(n, n * mma.k) for n in k_counts if suits(op, k_loop, n * mma.k, mma.k)]
         in_instructions = {n: spread(op, {k_loop: n}, reduction=1) for n, _ in steps}
         in_elements = {k: spread(op, {k_loop: k}, reduction=1) for _, k in steps}
+        # Many pairs of sides differ only in how they share the same tile among the same threads.
+        steps_by_shape: dict[tuple[int, int, int], list[tuple[int, int]]] = {}
         for m, n in itertools.product(sides_of(op, "m", mma.m), sides_of(op, "n", mma.n)):
             threads = m.workers * n.workers * subgroup_size
             if threads > chip.max_threads or _cannot_store(op, chip, n):
                 continue
-            allowed = [
-                (count, k)
-                for count, k in steps
-                if (any_count or _is_regular(m, n, count))
-                and not left_out(op, chip, TileShape(m.tile, n.tile, k, threads, mma.batch))
-            ]
-            if not allowed:
+            if (shape := (m.tile, n.tile, threads)) not in steps_by_shape:
+                steps_by_shape[shape] = [
+                    (count, k)
+                    for count, k in steps
+                    if (any_count or _is_regular(m, n, count))
+                    and not left_out(op, chip, TileShape(m.tile, n.tile, k, threads, mma.batch))
+                ]
+            if not (allowed := steps_by_shape[shape]):
                 continue
             workgroup = spread(op, batch | m.workgroup | n.workgroup, parallel=1)
             common: Knobs = {
@@ -173,11 +177,6 @@ def thread_tilings(op: Op, chip: Chip, **fixed: int) -> Iterator[Knobs]:
 def can_pad(op: Op) -> bool:
     """Whether K is static. IREE pads a dynamic K to its upper bound, usually 2**53, and the kernel never ends."""
     return not any(op.dynamic[loop] for loop in op.reductions)
-
-
-def widths(op: Op) -> tuple[int, int, int]:
-    lhs, rhs, accumulator = (max(elements.bits(operand.element) // 8, 1) for operand in op.factors)
-    return lhs, rhs, accumulator
 
 
 def _usable_mmas(op: Op, chip: Chip) -> list[Mma]:
@@ -303,7 +302,7 @@ def _distributes(op: Op, mma: Mma, m: _Side, n: _Side, k: int, threads: int) -> 
         return False
     if any(operand.computed for operand in op.operands):
         return False  # It cannot copy a tile that another op computes, as a dequantized weight is.
-    for operand, tile, width in zip(op.operands, (m.tile, n.tile), widths(op), strict=False):
+    for operand, tile, width in zip(op.operands, (m.tile, n.tile), op.widths, strict=False):
         shape = (tile, k) if set(operand.loops[-1]) & set(op.reductions) else (k, tile)
         if tile * k * width % (threads * COPY_BYTES // 2) or not can_share_copy(shape, 8 * width, threads):
             return False
