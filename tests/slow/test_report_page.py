@@ -21,7 +21,7 @@ from specmgr.measure.replay import Recorded
 from specmgr.store import Store
 
 from support import served
-from support.models import language_model, matmul, write
+from support.models import elementwise, language_model, matmul, write
 from support.paths import NO_REFERENCE, ROOT
 from support.runs import KERNEL, stored, wait_for, without_its_weights
 from support.stored_runs import HOSTILE, add_run, from_fixture, searched
@@ -477,10 +477,14 @@ def test_a_model_that_does_not_compile_is_not_given_up_on_while_options_are_untr
 
 
 def test_the_compiler_s_errors_are_counted_and_quoted(tuned, open_page):
-    limit = ("--", "--iree-llvmcpu-max-allowed-number-of-native-vectors=1")
-    run = tuned(
-        matmul(64, 64, 64, "f32"), "--target", "cpu", "--compile-only", "--trials", "4", *limit, status=1
+    # The default has to compile. Otherwise the whole model's failure may end the run before any trial has ended.
+    limit = (
+        "--",
+        "--iree-llvmcpu-target-cpu=haswell",
+        "--iree-llvmcpu-max-allowed-number-of-native-vectors=2",
     )
+    too_wide = ("--knob", "vector_common_parallel=32")
+    run = tuned(elementwise(), "--target", "cpu", "--compile-only", "--trials", "4", *too_wide, *limit)
     page, failed = open_page(run.html), [one for one in run.trials if one["status"] == "compile_error"]
     rows = cells(page, "#failures")
     assert sum(int(row[0]) for row in rows) == len(failed) > 0

@@ -226,7 +226,10 @@ def test_a_dry_run_lists_spaces_and_reasons_and_stores_nothing(cli, tmp_path):
         "cpu",
         stdin=matmul("?") + models.elementwise("1x1xf32", name='"[red]x"'),
     )
-    assert re.search(r"contraction +1 +[\d,]{4,}", done.stdout) and "a single element): 0_elem" in done.stdout
+    assert (
+        re.search(r"contraction +1 +[\d,]{4,}", done.stdout)
+        and "0_elementwise was skipped: it computes a single element" in done.stdout
+    )
     assert "argument 0 (?x128xf16)" in done.stderr and not list(tmp_path.iterdir())
 
 
