@@ -156,10 +156,8 @@ def _print_variants(pipeline: PipelineResult, timed: bool) -> None:
         header, rows = ["variant", "launches", *columns], []
         for one in shown[:_MOST_VARIANT_ROWS]:
             name = f"{_variant_name(one)} (chosen)" if one.status == "chosen" else _variant_name(one)
-            times = map(
-                duration, (one.untuned_us, one.tuned_us, one.model_us) if by_kernels else [one.model_us]
-            )
-            rows.append([name, str(one.launches), *times])
+            times = (one.untuned_us, one.tuned_us, one.model_us) if by_kernels else (one.model_us,)
+            rows.append([name, str(one.launches), *map(duration, times)])
     else:
         shown = [one for one in pipeline.tried if one.status in ("distinct", "compiled")]
         header = ["variant", "status", "launches"]

@@ -243,9 +243,8 @@ class _Runs:
         selection = self._selection
         option = f"--at {size.at}" if selection.sizes else "--call" if selection.calls else "--input"
         for call in size.request:
-            if (problem := self._size_problem(call, strict=False)) or not self._workload.alone(
-                call
-            ).consistent:
+            problem = self._size_problem(call, strict=False)
+            if problem or not self._workload.alone(call).consistent:
                 unmet = f"@{call.function} assumes a range, a divisor or a tie of its sizes that {option} does not meet"
                 raise InputError(f"{unmet}: {problem}" if problem else unmet)
 

@@ -260,13 +260,8 @@ class Validator:
         for size, own in zip(lowering.sizes, map(race.part, race.by_size), strict=False):
             result.sizes += (judged(SizeResult(size.at, size.weight), own, f"at {size.at}"),)
         for call, own in zip(lowering.named_calls, map(race.part, race.by_call), strict=False):
-            result.functions += (
-                judged(
-                    FunctionResult(call.function, call.repeats),
-                    own,
-                    f"in @{call.function}; if that matters, give it more weight in --call",
-                ),
-            )
+            where = f"in @{call.function}; if that matters, give it more weight in --call"
+            result.functions += (judged(FunctionResult(call.function, call.repeats), own, where),)
 
     def _rule_warnings(self, winners: Sequence[Confirmation]) -> list[str]:
         """Warn of rules whose check was weak."""
