@@ -6,8 +6,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from specmgr.core import elements
-
 ARGMAX = "iree_linalg_ext.arg_compare"
 GATHER, SCATTER = "iree_linalg_ext.gather", "iree_linalg_ext.scatter"
 
@@ -83,12 +81,6 @@ class Op:
     def factors(self) -> tuple[Operand, Operand, Operand]:
         """The left operand, the right operand and the accumulator of a contraction or a convolution."""
         return self.operands[0], self.operands[1], self.operands[-self.outputs]
-
-    @functools.cached_property
-    def widths(self) -> tuple[int, int, int]:
-        """The bytes of an element of each of the `factors`. A packed type counts as one."""
-        lhs, rhs, accumulator = (max(elements.bits(operand.element) // 8, 1) for operand in self.factors)
-        return lhs, rhs, accumulator
 
     def extent(self, role: str) -> int:
         return math.prod(self.sizes[loop] for loop in self.roles[role])

@@ -7,7 +7,7 @@ from dataclasses import replace
 from specmgr.core.ops import Op
 from specmgr.core.records import Config, Knobs, tiles
 from specmgr.generators.gpu_model import CACHE_LINE_BYTES
-from specmgr.generators.iree.gpu.matmul_tilings import COPY_BYTES, mma_tilings
+from specmgr.generators.iree.gpu.matmul_tilings import COPY_BYTES, mma_tilings, widths
 from specmgr.generators.iree.tiles import is_power_of_two
 from specmgr.iree.knobs import (
     DIRECT_LOAD,
@@ -104,7 +104,7 @@ def _result_fits(op: Op, chip: Chip, tiling: Knobs) -> bool:
     """Whether shared memory also has room for the result, of which IREE may keep two copies."""
     sizes = _tile_sizes(op, chip, tiling)
     total = 0
-    for operand, width, copies in zip(op.factors, op.widths, (1, 1, 2), strict=True):
+    for operand, width, copies in zip(op.factors, widths(op), (1, 1, 2), strict=True):
         *rows, row = [sizes[dim[-1]] for dim in operand.loops if dim] or [1]
         total += copies * shared_bytes(math.prod(rows), row * width)
     return total <= chip.shared_memory_bytes
@@ -131,7 +131,7 @@ def _promotion(op: Op, chip: Chip, knobs: Knobs, operand: int) -> str:
         return PLAIN_COPY
     if knobs["promotion"] == "direct_load":
         return DIRECT_LOAD
-    sizes, width = _tile_sizes(op, chip, knobs), op.widths[operand]
+    sizes, width = _tile_sizes(op, chip, knobs), widths(op)[operand]
     shape = [sizes[dim[-1]] for dim in op.operands[operand].loops if dim]
     # Permute vectors within a row of banks, or within a row of the tile where that is longer.
     row = max(shape[-1], CACHE_LINE_BYTES // width)

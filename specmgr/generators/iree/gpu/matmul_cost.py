@@ -13,7 +13,7 @@ import numpy as np
 from specmgr.core.ops import Op
 from specmgr.core.records import Knobs
 from specmgr.generators import gpu_model
-from specmgr.generators.iree.gpu.matmul_tilings import COPY_BYTES
+from specmgr.generators.iree.gpu.matmul_tilings import COPY_BYTES, widths
 from specmgr.generators.iree.tiles import Table, divides
 from specmgr.iree.target import Chip, Mma
 from specmgr.search.space import Column, Estimate
@@ -31,7 +31,7 @@ _MOST_KEYS = 64
 
 def estimate(op: Op, chip: Chip, points: Sequence[Knobs]) -> Estimate:
     table = Table(op, points)
-    lhs, rhs, accumulator = op.widths
+    lhs, rhs, accumulator = widths(op)
     known = {mma.name: (mma.m, mma.n, mma.k) for mma in chip.mmas}
     unit_m, unit_n, unit_k = np.array([known.get(str(p.get("mma_kind")), (1, 1, 1)) for p in points], float).T
     matrix, distributed = table.has("mma_kind"), table.has("subgroup_basis")
@@ -113,7 +113,7 @@ def _matmul_factors(op: Op, chip: Chip, points: Sequence[Knobs], traits: Mapping
     # accumulators over many threads, but seldom over more than 512.
     trends = (
         (traits["shared_bytes"] / _USUAL_SHARED_BYTES) ** 0.37,
-        np.maximum(_SECTOR_BYTES / (traits["tile_k"] * op.widths[0]), 1) ** 0.23,
+        np.maximum(_SECTOR_BYTES / (traits["tile_k"] * widths(op)[0]), 1) ** 0.23,
         np.maximum(traits["held"] / _MOST_ACCUMULATORS, 1) ** 0.5,
         (traits["threads"] / _USUAL_THREADS) ** -0.24,
         np.maximum(traits["threads"] / _MOST_THREADS, 1) ** 0.8,

@@ -1,5 +1,6 @@
 """GPU tilings of anything with the loops of a matmul: contractions, and convolutions seen as one."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -63,7 +64,7 @@ class TileShape(NamedTuple):
 
 def left_out(op: Op, chip: Chip, shape: TileShape) -> str | None:
     """Say why a tiling is not worth compiling, or return None if it is."""
-    lhs, rhs, accumulator = op.widths
+    lhs, rhs, accumulator = widths(op)
     if op.outputs > 1:  # Horizontally fused matmuls lie side by side.
         shape = shape._replace(n=shape.n * op.outputs)
     if shape.threads > chip.max_threads:
@@ -177,6 +178,18 @@ def thread_tilings(op: Op, chip: Chip, **fixed: int) -> Iterator[Knobs]:
 def can_pad(op: Op) -> bool:
     """Whether K is static. IREE pads a dynamic K to its upper bound, usually 2**53, and the kernel never ends."""
     return not any(op.dynamic[loop] for loop in op.reductions)
+
+
+def widths(op: Op) -> tuple[int, int, int]:
+    """Return the bytes of an element of each of an op's factors."""
+    lhs, rhs, accumulator = op.factors
+    return _width(lhs.element), _width(rhs.element), _width(accumulator.element)
+
+
+@functools.cache
+def _width(element: str) -> int:
+    """A packed type counts as one byte."""
+    return max(elements.bits(element) // 8, 1)
 
 
 def _usable_mmas(op: Op, chip: Chip) -> list[Mma]:
@@ -302,7 +315,7 @@ def _distributes(op: Op, mma: Mma, m: _Side, n: _Side, k: int, threads: int) -> 
         return False
     if any(operand.computed for operand in op.operands):
         return False  # It cannot copy a tile that another op computes, as a dequantized weight is.
-    for operand, tile, width in zip(op.operands, (m.tile, n.tile), op.widths, strict=False):
+    for operand, tile, width in zip(op.operands, (m.tile, n.tile), widths(op), strict=False):
         shape = (tile, k) if set(operand.loops[-1]) & set(op.reductions) else (k, tile)
         if tile * k * width % (threads * COPY_BYTES // 2) or not can_share_copy(shape, 8 * width, threads):
             return False
