@@ -48,12 +48,13 @@ def test_a_call_that_is_not_like_the_example_is_refused(arguments, keywords, mes
 
 @pytest.mark.parametrize(
     ("lengths", "message"),
-    [((1, 3), "is 1, but .* 2 to 8"), ((9, 19), "is 9, but"), ((4, 8), "is 8, but .* 9 here")],
+    [((0, 1), "is 0, but .* 2 to 8"), ((9, 19), "is 9, but"), ((4, 8), "is 8, but .* 9 here")],
 )
 def test_sizes_have_to_be_as_the_export_assumed(lengths, message):
     sizes = [DynamicSize(0, 0, "n", 1, 0, 2, 8), DynamicSize(1, 0, "n", 2, 1, 5, None)]
     signature = Signature({"x": Leaf(), "y": Leaf()}, Leaf(), sizes=sizes)
     assert len(signature.flatten([np.zeros(4), np.zeros(9)], {})) == 2
+    assert len(signature.flatten([np.zeros(1), np.zeros(3)], {})) == 2  # PyTorch takes 1 for a bound of 2.
     with pytest.raises(InputError, match=message):
         signature.flatten(list(map(np.zeros, lengths)), {})
 
