@@ -112,8 +112,7 @@ def _race_usual(run: Run, variants: Variants, moves: Moves) -> ChosenOptions | N
     A CPU takes far less time to compile a model once than to compile and time each of its dispatches.
     """
     own, policy = variants.own, run.policy
-    earlier = (moves.among(run.destination.added_flags(one)) for one in run.earlier.saved)
-    sets = (*earlier, *moves.usual(USUAL_ON_THE_CPU), *moves.seeds().values())
+    sets = (*_earlier_options(run, moves), *moves.usual(USUAL_ON_THE_CPU), *moves.seeds().values())
     likeliest = [variant for variant in dict.fromkeys(map(variants.get, sets)) if variant is not own]
     rivals = likeliest[: max(len(run.context.evaluator.builders), policy.fewest_raced)]
     variants.lower(rivals, run.deadline.share(policy.halving_end, at_least=policy.shortest_step))
@@ -126,6 +125,11 @@ def _race_usual(run: Run, variants: Variants, moves: Moves) -> ChosenOptions | N
     _warn_if_own_flags_fail(run, own, chosen)
     options = (OptionResult(option.name, flags_of([option]), _BY_RACE) for option in chosen.options)
     return _chosen(run, variants, chosen, {}, tuple(options))
+
+
+def _earlier_options(run: Run, moves: Moves) -> list[OptionSet]:
+    """Return the options of each build that the user already has."""
+    return [moves.among(run.destination.added_flags(one)) for one in run.earlier.saved]
 
 
 def _abandon(run: Run, tuning: Tuning, reason: str) -> None:
@@ -212,8 +216,7 @@ def _search(run: Run, variants: Variants, moves: Moves, usual: Sequence[OptionSe
         deadline = deadline.share(run.policy.other_options)
     halving = Halving(variants, moves, pool, models, deadline, context.target.backend, run.policy)
     checks.own_faults_only = context.target.backend == "cpu"  # There, a repair can take minutes.
-    earlier = (moves.among(run.destination.added_flags(one)) for one in run.earlier.saved)
-    if winner := halving.choose([variants.common, *earlier, *usual]):
+    if winner := halving.choose([variants.common, *_earlier_options(run, moves), *usual]):
         winner, range_reason = Specializer(run, variants, pool, models).choose(winner)
     checks.own_faults_only = False
     chosen, times = winner or first, pool.times(variants.all)
