@@ -279,3 +279,8 @@ def serve(descriptor: str, lifeline: str) -> NoReturn:
         except Exception as error:
             error.add_note(f"In a worker:\n{traceback.format_exc()}")
             connection.send((False, error))
+
+
+def usable_cores() -> int:
+    """Count the cores that this process may run on."""
+    return len(os.sched_getaffinity(0)) if psutil.LINUX else os.cpu_count() or 1

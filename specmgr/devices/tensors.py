@@ -3,7 +3,6 @@
 import functools
 import itertools
 import math
-import os
 import sys
 import time
 from collections.abc import Callable, Collection, Sequence
@@ -15,6 +14,7 @@ import numpy as np
 from specmgr.core import elements
 from specmgr.core.errors import InputError
 from specmgr.core.records import Backend
+from specmgr.core.worker import usable_cores
 from specmgr.devices.runtime import RUNTIME_ERRORS, Model, Runtime, device_error, element_of, hal_type
 
 # IREE's kernels may assume that each of their buffers starts at a multiple of this.
@@ -65,10 +65,6 @@ def wait_for_fence(fence: Any, poll_s: float) -> None:
     fence.wait()
 
 
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 class Exchange:
     """Calls functions on one device with a user's values, and returns their results as values of the same kind."""
 
@@ -89,7 +85,7 @@ class Exchange:
             run = model.function(name)
             return lambda arguments: (run(arguments), lambda: None)
         enqueue, nothing = model.function(f"{name}$async", waits_for_state=False), rt.HalFence(0)
-        poll_s = _POLL_S if _usable_cores() >= _CORES_TO_POLL else 0.0
+        poll_s = _POLL_S if usable_cores() >= _CORES_TO_POLL else 0.0
 
         def wait(done: Any) -> None:
             try:

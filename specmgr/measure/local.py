@@ -1,15 +1,13 @@
 """The `Executor` for this machine: a builder for each core, and a runner for each chosen device."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Literal, TypeVar
 
-import psutil
-
 from specmgr.core.errors import InputError
 from specmgr.core.files import require_temporary_space
 from specmgr.core.records import DeviceInfo
+from specmgr.core.worker import usable_cores
 from specmgr.devices import DeviceChoice, find_devices
 from specmgr.iree.target import Target
 from specmgr.measure import rocprof
@@ -39,8 +37,7 @@ class LocalExecutor:
 
     def builders(self, settings: BuildSettings, jobs: int | None) -> list[Builder]:
         require_temporary_space()
-        cores = len(os.sched_getaffinity(0)) if psutil.LINUX else psutil.cpu_count()
-        return [LocalBuilder(settings) for _ in range(jobs or cores)]
+        return [LocalBuilder(settings) for _ in range(jobs or usable_cores())]
 
     def runners(self, settings: RunSettings) -> list[Runner]:
         if settings.timing.timer == "rocprof":
