@@ -9,7 +9,7 @@ from specmgr.commands.bench_results import BASELINE, Measurement, ProfileTotal, 
 from specmgr.core import stats
 from specmgr.core.calls import SizeUse
 from specmgr.core.files import Source
-from specmgr.core.records import Dispatch
+from specmgr.core.records import Dispatch, failure_phrase
 from specmgr.core.stats import KERNEL_MARGIN
 from specmgr.generators.rules import Candidate, ExistingRules
 from specmgr.measure.context import TuneContext
@@ -92,7 +92,8 @@ def _settled_race(evaluator: Evaluator, dispatch: Dispatch, launch: int, built: 
 
 def _rows(names: Sequence[str | None], race: Race) -> Iterator[Measurement]:
     for name, entry in zip(names, race.entries, strict=True):
-        problem = f"{entry.failure.status}: {entry.failure.message}" if entry.failure else None
+        failure = entry.failure
+        problem = f"it {failure_phrase(failure.status)}: {failure.message}" if failure else None
         found = measurement(name, entry.rounds, race.entries[0].rounds, KERNEL_MARGIN, problem)
         yield replace(found, bank_conflicts=entry.bank_conflicts)
 

@@ -32,6 +32,8 @@ FAILURE_WORDS: Mapping[Status, str] = {
     "run_timeout": "took too long to run",
 }
 """What follows a count of the trials that ended in each of these ways."""
+REJECTIONS: tuple[Status, ...] = ("spills", "regresses")
+"""The ways in which specmgr turns down a candidate that may well work."""
 Knob = int | str | tuple[int, ...]
 Knobs = Mapping[str, Knob]
 """A point of a search space. Tile sizes have one entry for each loop of the root op."""
@@ -344,3 +346,9 @@ class DeviceInfo:
     """Whether it shares its memory and its power with the host's CPU, as an APU does."""
     partition_of: str = ""
     """For a partition of a chip, the chip's PCI address."""
+
+
+def failure_phrase(status: Status) -> str:
+    """Say what became of one config that has no time, in words that follow its name."""
+    words = FAILURE_WORDS.get(status, "was not timed")
+    return f"was {words}" if status in REJECTIONS else words

@@ -9,7 +9,7 @@ from rich import filesize
 from specmgr.core.calls import StateCopy
 from specmgr.core.errors import counted
 from specmgr.core.ops import Op
-from specmgr.core.records import DEFAULT, FAILURE_WORDS, Dispatch, Status
+from specmgr.core.records import DEFAULT, FAILURE_WORDS, REJECTIONS, Dispatch, Status
 from specmgr.core.stats import USUAL_NOISE
 from specmgr.generators import triton
 from specmgr.iree.quirks.miscompiles import is_miscompiled
@@ -52,7 +52,7 @@ def common_failure(state: TaskState, has_winner: bool = False) -> str | None:
     some = f"{messages.total()} of {among}"
     if status == "spills":
         return f"{some} were not timed, since they spill more than --max-spill allows"
-    verb = "were " if status == "regresses" else ""
+    verb = "were " if status in REJECTIONS else ""
     return f"{some} {verb}{FAILURE_WORDS[status]}: {messages.most_common(1)[0][0]}"
 
 

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 
-from specmgr.core.records import DEFAULT, Config, Dispatch
+from specmgr.core.records import DEFAULT, Config, Dispatch, failure_phrase
 from specmgr.core.worker import in_background
 from specmgr.generators import replaces_code
 from specmgr.generators.iree import replacement_for
@@ -163,4 +163,4 @@ def check_default(
     if fault.status == "wrong_result":
         finding = "IREE MISCOMPILES it: with its own config, it disagrees with the CPU"
         return DefaultCheck(finding, repair, fault)
-    return DefaultCheck(f"IREE's own config ends in {fault.status}: {fault.message}", repair, fault)
+    return DefaultCheck(f"IREE's own config {failure_phrase(fault.status)}: {fault.message}", repair, fault)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from specmgr.core.errors import counted
 from specmgr.core.files import Source
-from specmgr.core.records import DEFAULT, Config, Dispatch
+from specmgr.core.records import DEFAULT, Config, Dispatch, failure_phrase
 from specmgr.generators import replaces_code
 from specmgr.generators.base import TunedRule
 from specmgr.generators.rules import ExistingRule, ExistingRules, emit_spec
@@ -95,7 +95,7 @@ class RuleSelection:
                 if not (failure.status in ("wrong_result", "regresses") and may_be_right):
                     is_slow = failure.status == "regresses"
                     reasons[name] = (
-                        f"{subject}: {failure.message if is_slow else f'it ends in {failure.status}'}"
+                        f"{subject}: {failure.message if is_slow else f'it {failure_phrase(failure.status)}'}"
                     )
             elif useless and beaten:
                 reasons[name] = f"{subject}: the default now beats it"

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from specmgr.core.files import is_same_file, stamps
-from specmgr.core.records import DEFAULT, Config, Dispatch, Knob
+from specmgr.core.records import DEFAULT, Config, Dispatch, Knob, failure_phrase
 from specmgr.generators.rules import ExistingRule, ExistingRules
 from specmgr.generators.triton import why_inexpressible
 from specmgr.measure.context import check_basis
@@ -344,7 +344,7 @@ class Summary:
 
     def _add_race(self, key: str, race: Confirmation, final: Validation, old: ExistingRule | None) -> None:
         if failure := race.default.failure:
-            reason = f"its default config ends in {failure.status}: {failure.message}"
+            reason = f"its default config {failure_phrase(failure.status)}: {failure.message}"
             return self._set(key, outcome="skipped", reason=reason)
         self._set(key, baseline_us=race.default.times_us.get(key))
         stays = final.spec and old and old.name not in final.left_out
@@ -364,7 +364,9 @@ class Summary:
             self._set_config(key, old.candidate.config, best_us=race.existing.times_us.get(key))
             self._set(key, interval=race.existing.interval(race.default, key), kept_from=old.name[0])
         else:
-            failed = "".join(f"; a finalist ended in {t.status}: {t.message}" for t in race.failures[:1])
+            failed = "".join(
+                f"; a finalist {failure_phrase(t.status)}: {t.message}" for t in race.failures[:1]
+            )
             reason = self.results[key].reason or f"{_NO_WINNER}{failed}"
             if race.unsettled:
                 reason = (

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from specmgr.core.records import DEFAULT, HEURISTIC, IREE, Baseline, Config, Dispatch, Trial
+from specmgr.core.records import DEFAULT, HEURISTIC, IREE, Baseline, Config, Dispatch, Trial, failure_phrase
 from specmgr.generators.base import TunedRule
 from specmgr.generators.rules import Candidate, emit_spec
 from specmgr.iree.pipeline_options import flags_acting_on
@@ -248,7 +248,7 @@ class TaskState:
             if default and default.status not in ("ok", "compiled"):
                 only = len(self._called) == 1
                 whose = "its default config" if only else f"the default config of {member.name}"
-                return f"{whose} ends in {default.status}: {default.message}"
+                return f"{whose} {failure_phrase(default.status)}: {default.message}"
         return None
 
     @property

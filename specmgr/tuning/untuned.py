@@ -6,7 +6,7 @@ from concurrent.futures import Future
 
 from specmgr.core.errors import SpecmgrError
 from specmgr.core.graph import Graph
-from specmgr.core.records import Dispatch, Trial
+from specmgr.core.records import Dispatch, Trial, failure_phrase
 from specmgr.core.worker import in_background
 from specmgr.generators.rules import Candidate
 from specmgr.measure.evaluator import Evaluator
@@ -127,7 +127,7 @@ class UntunedTimes:
         if not self.is_probe(trial.dispatch):
             return
         if trial.median_us is None:
-            self._problem = f"a probe ends in {trial.status}: {trial.message}"
+            self._problem = f"a probe {failure_phrase(trial.status)}: {trial.message}"
         if not any(map(self.is_probe, self._pending)):
             self._probed = read_peaks(self._probes, self.times_us)
 

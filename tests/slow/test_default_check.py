@@ -53,7 +53,7 @@ def has_no_rule(candidate):
 
 @pytest.mark.parametrize(
     ("failure", "finding"),
-    [(None, "IREE MISCOMPILES it"), (Failure("compile_error", "no way"), "ends in compile_error: no way")],
+    [(None, "IREE MISCOMPILES it"), (Failure("compile_error", "no way"), "failed to compile: no way")],
 )
 def test_a_bad_default_is_reported_and_always_gets_a_rule(run_tune, miscompile, failure, finding):
     miscompile(has_no_rule, failure)

@@ -111,7 +111,7 @@ def test_a_default_that_crashes_the_model_is_repaired(tmp_path):
         return Recorded(failure=Failure("crash", "no")) if crashes else toy_recording(dispatch, config)
 
     result = replay_run(tmp_path, [toy_task()], recording)
-    assert result.spec and not result.model.unchecked and "ends in crash" in result.dispatches[0].reason
+    assert result.spec and not result.model.unchecked and "crashed" in result.dispatches[0].reason
 
 
 def test_a_run_stores_its_ops_chip_winners_and_model_times(tmp_path):

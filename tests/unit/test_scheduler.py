@@ -155,7 +155,7 @@ def test_a_task_whose_default_fails_gets_no_more_candidates(schedule):
     [state] = schedule(
         [toy_task()], lambda d, config: crash if config == DEFAULT else toy_recording(d, config)
     )
-    assert state.failure == "its default config ends in crash: it broke" and len(state.own_trials) <= 5
+    assert state.failure == "its default config crashed: it broke" and len(state.own_trials) <= 5
 
 
 def test_a_config_from_the_heuristics_goes_ahead_of_the_space(schedule):

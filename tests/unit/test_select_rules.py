@@ -63,7 +63,7 @@ def test_a_winner_gets_a_rule_with_its_times_and_the_others_keep_their_default()
         ("theirs", 20, 50, None),  # Another model may need it.
         ("match_a", 20, 50, "replaced"),
         ("theirs", None, 150, "is left out: the default now beats it"),
-        ("theirs", None, WRONG_TRIAL, "is left out: it ends in wrong_result"),
+        ("theirs", None, WRONG_TRIAL, "is left out: it gave wrong results"),
     ],
 )
 def test_an_existing_rule_goes_only_if_it_fails_or_is_of_no_more_use(name, new_us, old_us, fate):

@@ -178,7 +178,7 @@ def test_an_option_that_changes_results_is_tried_only_when_it_is_allowed_by_name
     ("trouble", "reason"),
     [
         ("lowering", "IREE's compiler hung"),
-        ("kernel", "crashing_1_0 ends in crash: an illegal address"),
+        ("kernel", "crashing_1_0 crashed: an illegal address"),
         (NotCompiling, "it does not compile: out of stack"),
         (WrongAsAWhole, "element 0 differs"),
     ],

@@ -11,7 +11,7 @@ import numpy as np
 
 from specmgr.core.deadline import Deadline
 from specmgr.core.ops import Kind
-from specmgr.core.records import DEFAULT, Config, Dispatch
+from specmgr.core.records import DEFAULT, Config, Dispatch, failure_phrase
 from specmgr.generators import replaces_code, why_untunable
 from specmgr.measure.protocols import Expected
 from specmgr.search.cost_model.roofline import SUBMISSION_US, USUAL_TIME_OVER_FLOOR
@@ -170,7 +170,9 @@ class TaskPool:
             return None
         trial = state.trials[pooled.id].get(DEFAULT) if state else self._untuned.failures.get(pooled.id)
         failed = trial and trial.status not in ("ok", "compiled")
-        return f"{dispatch.name} ends in {trial.status}: {trial.message}" if trial and failed else None
+        return (
+            f"{dispatch.name} {failure_phrase(trial.status)}: {trial.message}" if trial and failed else None
+        )
 
     def _backlog(self) -> int:
         """Count the defaults that have yet to be timed."""
