@@ -488,7 +488,7 @@ def test_the_compiler_s_errors_are_counted_and_quoted(tuned, open_page):
     page, failed = open_page(run.html), [one for one in run.trials if one["status"] == "compile_error"]
     rows = cells(page, "#failures")
     assert sum(int(row[0]) for row in rows) == len(failed) > 0
-    assert rows[0][1] == "compile error" and "large vector sizes" in rows[0][2]
+    assert rows[0][1] == "failed to compile" and "large vector sizes" in rows[0][2]
     assert f"{len(failed)} failed to compile" in run.summary and f"{len(failed)} failed" in page.inner_text(
         "#trials"
     )

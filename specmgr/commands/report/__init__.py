@@ -13,12 +13,13 @@ from string import Template
 from typing import Any, Literal
 
 from specmgr.commands.report import standing
-from specmgr.commands.report.configs import describe_configs, kernel_source
+from specmgr.commands.report.configs import describe_configs
 from specmgr.commands.report.figures import FEWEST_TRIALS, DispatchTrials, config_texts, summarize
 from specmgr.core.errors import InputError, require_choice
 from specmgr.core.files import StrPath
 from specmgr.core.privacy import without_homes
-from specmgr.core.records import DEFAULT, IREE
+from specmgr.core.records import DEFAULT, FAILURE_WORDS, REJECTIONS, TRITON
+from specmgr.generators.triton.rule import kernel_source
 from specmgr.results import short_names
 from specmgr.store import Store, StoredRun, StoredTrial, StoredWinner, default_path, latest_trials
 from specmgr.store.cache import calibrated
@@ -95,8 +96,8 @@ def _read_run(store: Store, number: int | None) -> tuple[StoredRun, list[Dispatc
         # Show what the run saw: earlier runs' times as their races corrected them, and its own uncorrected.
         stored = latest_trials(calibrated(repaired or plain, winners[key]))
         dispatch = DispatchTrials(name, listed["kind"], listed["calls"], listed["default"], result, stored)
-        if (winner := dispatch.winner) and winner.generator != IREE:
-            dispatch = replace(dispatch, kernel=kernel_source(store.winning_spec(key, winner, run.id)))
+        if (winner := dispatch.winner) and winner.generator == TRITON:
+            dispatch = replace(dispatch, kernel=kernel_source(store.winning_spec(key, winner, run.id) or ""))
         dispatches.append(dispatch)
     return run, dispatches
 
@@ -173,6 +174,8 @@ def _to_html(run: StoredRun, dispatches: Sequence[DispatchTrials]) -> str:
         "standing": asdict(standing.standing(run)),
         "check": run.result and standing.check(run.result),
         "notes": list(standing.notes(run, dispatches)),
+        "failure_words": FAILURE_WORDS,
+        "rejections": REJECTIONS,
         "fewest_for_knobs": FEWEST_TRIALS,
         "dispatches": summaries,
         "configs": describe_configs(dispatches, {text for one in summaries for text in config_texts(one)}),

@@ -15,7 +15,7 @@ function choicesOf(d) {
       const header = `candidate ${index + 1}`;
       return { config: dot.config, header, label: joined(header, dotWords(dot)) };
     }),
-    ...examples.map(({ config, status }) => ({ config, header: words(status), label: `example of ${words(status)}` })),
+    ...examples.map(({ config, status }) => ({ config, header: words(status), label: `example: ${words(status)}` })),
     d.default && { config: d.default, label: "default" },
   ].filter(Boolean);
 }

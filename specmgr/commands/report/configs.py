@@ -1,6 +1,5 @@
-"""What the page shows of a config: its settings by name and, for a generated kernel, its source."""
+"""What the page shows of a config: its generator, and its settings by name."""
 
-import re
 from collections.abc import Sequence, Set
 from typing import Any
 
@@ -8,9 +7,6 @@ from specmgr.commands.report.figures import DispatchTrials
 from specmgr.core.records import IREE
 from specmgr.iree.configs import knob_tables
 from specmgr.search.space import spelt_values
-
-# A rule has its kernel's source in the comment above the function that calls the compiled code.
-_SOURCE = re.compile(r"(?:^ *//.*\n)+(?= *util\.func )", re.MULTILINE)
 
 
 def describe_configs(dispatches: Sequence[DispatchTrials], texts: Set[str]) -> dict[str, dict[str, Any]]:
@@ -25,9 +21,3 @@ def describe_configs(dispatches: Sequence[DispatchTrials], texts: Set[str]) -> d
                     generated[config.text] = {"generator": config.generator, "knobs": knobs}
     tables = knob_tables(texts - generated.keys())
     return {text: {"generator": IREE, "knobs": knobs} for text, knobs in tables.items()} | generated
-
-
-def kernel_source(spec: str | None) -> str | None:
-    """Return the source of the kernel that a spec of one rule carries, if it has one."""
-    found = _SOURCE.search(spec or "")
-    return re.sub(r"(?m)^ *// ?", "", found[0]) if found else None

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from specmgr.core.records import DEFAULT, IREE, Config, Knobs, Trial
+from specmgr.core.records import DEFAULT, FAILURE_WORDS, IREE, Config, Knobs, Trial
 from specmgr.results import origin_label
 from specmgr.store import StoredRun, StoredTrial
 
@@ -21,7 +21,6 @@ FEWEST_TRIALS = 8
 _MOST_BINS = 40
 _MOST_KNOBS = 8
 _MOST_CAUSES = 12
-_NO_FAILURE = ("ok", "compiled", "duplicate")
 _NUMBER = re.compile(r"-?\b(0x[\da-f]+|\d+(\.\d+)?(e[-+]?\d+)?)\b")
 # The result of a run that an older release stored lacks some of these.
 _FROM_RESULT = (
@@ -238,7 +237,7 @@ def _failures(trials: Sequence[Trial]) -> list[dict[str, Any]]:
     """Return each cause with its first trial as the example. Messages that differ only in numbers have one cause."""
     causes: dict[tuple[str, str], list[Trial]] = defaultdict(list)
     for trial in trials:
-        if trial.status not in _NO_FAILURE:
+        if trial.status in FAILURE_WORDS:
             causes[trial.status, _NUMBER.sub("N", trial.message.partition("\n")[0])].append(trial)
     groups = sorted(causes.values(), key=lambda own: -len(own))
     rows = [_cause(g[0].status, len(g), g[0].message, g[0].config.text) for g in groups[:_MOST_CAUSES]]

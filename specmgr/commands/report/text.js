@@ -4,13 +4,11 @@ const byId = (id) => document.getElementById(id);
 const run = JSON.parse(byId("data").textContent);
 const dispatches = run.dispatches;
 
-const REJECTIONS = { spills: "rejected for spilling", regresses: "rejected as slower at another size" };
 // Until a run ends, its best times are only the search's own.
 const TUNED = run.result ? "tuned" : "best so far";
 const GENERATORS = { iree: "IREE config", triton: "Triton kernel" };
 const COPIED_MS = 2000;
 const OUTCOMES = { not_run: "not tuned" };
-const SUCCESSES = ["ok", "compiled", "duplicate"];
 
 const sum = (numbers) => numbers.reduce((total, number) => total + number, 0);
 const count = (number) => number.toLocaleString("en-US");
@@ -18,7 +16,7 @@ const counted = (number, noun, plural = `${noun}s`) => `${count(number)} ${numbe
 const percent = (share) => `${(100 * share).toFixed(0)}%`;
 const joined = (...parts) => parts.filter(Boolean).join(" · ");
 const sentence = (text) => `${text[0].toUpperCase()}${text.slice(1)}.`;
-const words = (key) => REJECTIONS[key] ?? key.replaceAll("_", " ");
+const words = (key) => run.failure_words[key] ?? key.replaceAll("_", " ");
 const unitFor = (us) => (us >= 1e6 ? ["s", 1e6] : us >= 1e3 ? ["ms", 1e3] : ["µs", 1]);
 
 function duration(us) {
@@ -58,8 +56,8 @@ function failureWords(some) {
     return number && `${count(number)} ${label}`;
   };
   return joined(
-    tally((status) => !SUCCESSES.includes(status) && !REJECTIONS[status], "failed"),
-    ...Object.entries(REJECTIONS).map(([rejection, label]) => tally((status) => status === rejection, label)),
+    tally((status) => status in run.failure_words && !run.rejections.includes(status), "failed"),
+    ...run.rejections.map((rejection) => tally((status) => status === rejection, words(rejection))),
   );
 }
 

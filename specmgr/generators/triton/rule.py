@@ -1,5 +1,6 @@
 """Print the rule that puts a compiled kernel in the place of a dispatch's ops."""
 
+import itertools
 import textwrap
 from collections.abc import Iterator
 from typing import Any
@@ -21,6 +22,7 @@ from specmgr.iree.target.attributes import target_checks
 from specmgr.specs.write import PARAM, sequence
 
 _CONFIG = "triton_config"
+_FUNCTION = "util.func private @"
 _ON_OP, _ANY_VALUE = f"({ANY_OP}) -> {ANY_OP}", "!transform.any_value"
 
 
@@ -34,9 +36,8 @@ def kernel_action(symbol: str, whole: Graph, config: Config, kernel: Kernel, com
         "waves_per_eu": number(config.knobs, "waves_per_eu"),
     }
     info = gpu_config(knobs, "#iree_gpu.lowering_config<{}>").text
-    source = textwrap.indent(kernel.text.rstrip(), "// ").replace("\n\n", "\n//\n")
     definitions = [
-        f"{source}\n{_call(f'kernel_{symbol}', whole, config, kernel, compiled)}",
+        f"{_as_comment(kernel.text)}\n{_call(f'kernel_{symbol}', whole, config, kernel, compiled)}",
         sequence(
             name, list(_replacing(f"kernel_{symbol}", whole, compiled)), {"%op": ANY_OP, "%info": PARAM}
         ),
@@ -48,6 +49,18 @@ def config_text(function: Any) -> str | None:
     """Return the text of the config whose kernel a function calls, if it calls one."""
     values = (attribute(op, _CONFIG) for op in find_ops(function, KERNEL_CALL))
     return next((value.value for value in values if value is not None), None)
+
+
+def kernel_source(spec: str) -> str | None:
+    """Return the source of the kernel in a spec of one rule. It is the comment above the kernel's function."""
+    before, found, _ = spec.partition(_FUNCTION)
+    upwards = (line.lstrip() for line in reversed(before.rstrip().splitlines()))
+    comment = list(itertools.takewhile(lambda line: line.startswith("//"), upwards)) if found else []
+    return "".join(f"{line.removeprefix('//').removeprefix(' ')}\n" for line in reversed(comment)) or None
+
+
+def _as_comment(source: str) -> str:
+    return textwrap.indent(source.rstrip(), "// ").replace("\n\n", "\n//\n")
 
 
 def _conditions(symbol: str, whole: Graph) -> dict[str, str]:
@@ -90,7 +103,7 @@ def _call(name: str, whole: Graph, config: Config, kernel: Kernel, compiled: Com
         body += _no_elements(store, place) if store.copies_to else _undefined(whole, store, place)
     results = [(f"%unset{place}", store.type) for place, store in enumerate(whole.stores)]
     arguments = ", ".join(f"{own}: {kind}" for own, kind in [*buffers, *scalars])
-    head = f"util.func private @{name}({arguments}) -> ({', '.join(kind for _, kind in results)}) {{"
+    head = f"{_FUNCTION}{name}({arguments}) -> ({', '.join(kind for _, kind in results)}) {{"
     return "\n".join([head, *(f"  {line}" for line in [*body, f"util.return {_operands(results)}"]), "}"])
 
 
