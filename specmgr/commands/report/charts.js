@@ -53,7 +53,7 @@ function dotWords(dot) {
     generatorOf(dot.config) !== "iree" && generatorWords(generatorOf(dot.config)),
     dot.registers !== null && `${dot.registers} registers`,
     dot.spill_bytes && `spilled ${count(dot.spill_bytes)} bytes`,
-    REJECTIONS[dot.status],
+    run.failure_words[dot.status],
   );
 }
 
@@ -146,11 +146,11 @@ function resourceChart(dispatch) {
     dispatch,
     dots,
     (dot) => [dot.registers, scale ? scale.of(dot.us) : (dot.spill_bytes ?? 0)],
-    (dot) => (dot.status === "spills" ? REJECTIONS.spills : dot.spill_bytes ? "spilled" : "no spills"),
+    (dot) => (dot.status === "spills" ? words("spills") : dot.spill_bytes ? "spilled" : "no spills"),
     {
       "no spills": { color: colour("dot"), size: 6 },
       spilled: { color: colour("spill"), size: 7, symbol: "triangle-up" },
-      [REJECTIONS.spills]: { color: colour("bad"), size: 7, symbol: "x" },
+      [words("spills")]: { color: colour("bad"), size: 7, symbol: "x" },
     },
   );
   return { traces, layout: { showlegend: true, xaxis: { title: "registers" }, yaxis } };
