@@ -27,6 +27,7 @@ from specmgr.measure.reference.dispatches import cpu_references
 from specmgr.model.extract import Lowering, Selection
 from specmgr.model.importers import ImportedModel
 from specmgr.model.inputs import read_parameter_files
+from specmgr.model.preview import Preview
 from specmgr.options import ModelOptions, Options
 from specmgr.results import CheckBasis
 from specmgr.specs.build import Build
@@ -54,6 +55,9 @@ class TuneContext:
     release: Callable[[Build], None] = lambda build: None
     """Stops a lowering, and frees what it holds."""
     lowerings_at_once: Callable[[], int] = lambda: 1
+    preview: Callable[[], Preview | None] = lambda: None
+    lower_ahead: Callable[[Build], None] = lambda build: None
+    """Starts a variant's lowering, which `lower` then waits for, or `release` stops."""
     references: References | None = None
     """The outputs of the whole model that its builds are compared with. None where nothing is to run."""
 
@@ -138,6 +142,8 @@ def open_context(
             reference_of=owned.enter_context(cpu_references(backend, max(len(builders) // 2, 1), limit_s)),
             parameter_keys=keys,
             release=lowerings.release,
+            preview=lowerings.preview,
+            lower_ahead=lowerings.lower_ahead,
             references=references if device else None,
             lowerings_at_once=lambda: min(lowerings.how_many_at_once(), options.jobs or sys.maxsize),
         )

@@ -65,7 +65,7 @@ class KernelWorker:
         try:
             buffers = Buffers(self._device, dispatch, index)
         except DeviceError:  # Other programs hold memory too.
-            self._discard_all()
+            self.discard_all()
             buffers = Buffers(self._device, dispatch, index)
         self._buffers[dispatch.key, index] = buffers
         buffers.fill_inputs()
@@ -136,11 +136,11 @@ class KernelWorker:
         return [rocprof.bank_conflicts(self._job(artifact)) for artifact in self._artifacts]
 
     def close(self) -> None:
-        self._discard_all()
+        self.discard_all()
         self._timer.close()
         self._device.close()
 
-    def _discard_all(self) -> None:
+    def discard_all(self) -> None:
         for key in list(self._buffers):
             self.discard(key)
 

@@ -1,7 +1,9 @@
 """Compile builds of a whole model, compare their outputs, race them, and find what is to blame for a fault."""
 
 import concurrent.futures
+import logging
 import math
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
@@ -17,6 +19,8 @@ from specmgr.measure.protocols import Expected
 from specmgr.measure.records import CompiledModel, Failure, ModelJob, ModelOutputs, ModelRace
 from specmgr.model.extract import Lowering
 from specmgr.specs.build import Build
+
+_log = logging.getLogger(__name__)
 
 _Suspect = TypeVar("_Suspect")
 _Fault = TypeVar("_Fault")
@@ -136,8 +140,11 @@ class ModelBench:
         )
 
     def _run(self, job: ModelJob, modules: Sequence[bytes]) -> ModelRace:
-        own = replace(job, modules=tuple(modules))
-        return self._context.evaluator.on_device(lambda runner: runner.race_models(own))
+        own, started = replace(job, modules=tuple(modules)), time.monotonic()
+        race = self._context.evaluator.on_device(lambda runner: runner.race_models(own))
+        what = "race" if job.timed else "check"
+        _log.info("the %s of %d whole models took %.1f s", what, len(modules), time.monotonic() - started)
+        return race
 
     def _drop_crashing_sizes(self, job: ModelJob, baseline: bytes) -> bool:
         """Run a baseline that has crashed at each other size in turn. Return whether any of those was to blame.

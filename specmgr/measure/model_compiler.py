@@ -1,11 +1,14 @@
 """Lower a model under each build's flags, in a compiler of its own, and compile it whole."""
 
+import functools
 import hashlib
+import logging
 import os
 import tempfile
 import threading
 import uuid
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,7 +19,7 @@ import psutil
 from specmgr.core.errors import CompileError, LoweringError, WorkerError, WorkerTimeoutError, one_line
 from specmgr.core.files import Source, write_atomically
 from specmgr.core.records import DEFAULT, Dispatch, Flags
-from specmgr.core.worker import Worker
+from specmgr.core.worker import Worker, in_background
 from specmgr.generators import Generators
 from specmgr.generators.iree.heuristics import Heuristics, ask_heuristics
 from specmgr.generators.rules import ExistingRules, find_existing_rules, took_effect
@@ -32,12 +35,15 @@ from specmgr.measure.records import CompiledModel
 from specmgr.model.dynamic_ops import DynamicOp, dynamic_ops
 from specmgr.model.extract import Lowering, Selection, lower_model, make_probes
 from specmgr.model.open import parse_model
+from specmgr.model.preview import Preview, preview
 from specmgr.specs.apply import apply_spec, match_each_rule
 from specmgr.specs.build import Build
 from specmgr.specs.link import RuleName, link_sources
 from specmgr.specs.lint.static import other_options
 from specmgr.specs.read import read_spec
 from specmgr.specs.spec import Finding
+
+_log = logging.getLogger(__name__)
 
 _Result = TypeVar("_Result")
 _Args = TypeVarTuple("_Args")
@@ -68,6 +74,7 @@ class LocalModelCompiler:
                 vmfb, fault = None, f"the model does not compile: {error.first}"
             except WorkerError as error:
                 vmfb, fault = None, f"the compiler failed on the model: {one_line(error)}"
+            _log.info("the whole model took %.1f s to compile", self.worker.last_call_s)
             return CompiledModel(vmfb, fault, self.worker.last_call_s)
 
     def existing_rules(self, specs: Sequence[Source]) -> ExistingRules:
@@ -146,6 +153,8 @@ def _build(
 _SLOWEST, _FEWEST_TIMEOUTS = 20, 4
 # A compiler is expected to need this many times the memory that the first one holds after its lowering.
 _MEMORY_GROWTH = 2
+# A larger file holds weights, so it is slow to parse twice, and its lowerings need memory that is not yet known.
+_MOST_PREVIEWED_BYTES = 16 << 20
 
 
 class Lowerings:
@@ -165,17 +174,31 @@ class Lowerings:
         self._own, self._first = Build.of(settings.flags), first
         self._workers = {self._own: first}
         self._results: dict[Build, LocalModelCompiler | LoweringError] = {}
+        self._ahead: dict[Build, Future[LocalModelCompiler]] = {}
         self._limit_s = _FEWEST_TIMEOUTS * settings.timeout_s
 
     def lower(self, build: Build) -> ModelCompiler:
         if (build := build.untuned) not in self._results:
             try:
-                self._results[build] = self._lower(build)
+                self._results[build] = self._lowered_ahead(build) or self._lower(build)
             except LoweringError as error:
                 self._results[build] = error
         if isinstance(found := self._results[build], LoweringError):
             raise found
         return found
+
+    def preview(self) -> Preview | None:
+        """Guess what the model holds, unless it is large or crashes the parser, which its lowering will report."""
+        if len(self._source.read(_MOST_PREVIEWED_BYTES)) == _MOST_PREVIEWED_BYTES:
+            return None
+        try:
+            return self._first.call(preview, self._source)
+        except WorkerError:
+            return None
+
+    def lower_ahead(self, build: Build) -> None:
+        """Start on a variant that `lower` will probably be asked for."""
+        self._ahead[build] = in_background(functools.partial(self._lower, build))
 
     def how_many_at_once(self) -> int:
         """Return how many more compilers the cores and the memory have room for."""
@@ -184,15 +207,25 @@ class Lowerings:
 
     def release(self, build: Build) -> None:
         """End a variant's compiler, even in the middle of its work, and delete its copy of the model."""
+        if ahead := self._ahead.pop(build, None):
+            ahead.add_done_callback(_delete_copy)
         if build != self._own and (worker := self._workers.pop(build, None)):
             worker.close()
             if isinstance(found := self._results.pop(build, None), LocalModelCompiler):
                 found.lowering.path.unlink()
 
     def close(self) -> None:
-        for worker in list(self._workers.values()):
+        workers, self._workers = self._workers, {}
+        for worker in list(workers.values()):
             worker.close()
         self._folder.cleanup()
+
+    def _lowered_ahead(self, build: Build) -> LocalModelCompiler | None:
+        """Wait for a variant that was started ahead. Its time limit was a guess, so a failure gets another attempt."""
+        ahead = self._ahead.pop(build, None)
+        if ahead is None or (ahead.exception() and build in self._workers):
+            return None
+        return ahead.result()
 
     def _added_flags(self, build: Build) -> Flags:
         """Return what a build adds to the run's flags. Its specs get files that are named by their content."""
@@ -228,4 +261,10 @@ class Lowerings:
                 worker.kill()
             else:
                 self._limit_s = max(self._limit_s, _SLOWEST * worker.last_call_s)
+        _log.info("a lowering with %d more flags took %.1f s", len(added), worker.last_call_s)
         return LocalModelCompiler(lowering, worker, self._chip, self._settings)
+
+
+def _delete_copy(lowered: Future[LocalModelCompiler]) -> None:
+    if not lowered.exception():
+        lowered.result().lowering.path.unlink(missing_ok=True)

@@ -1,5 +1,6 @@
 """Check and time compiled code in child processes, so that a kernel that faults or hangs costs one trial."""
 
+import contextlib
 import math
 import socket
 from collections.abc import Callable, Sequence
@@ -110,12 +111,19 @@ class LocalRunner:
         self._models.start()
 
     def race_models(self, job: ModelJob) -> ModelRace:
-        self._kernels.kill()  # The model needs the memory that the dispatches' buffers hold.
+        self._free_buffers(keep_worker=not job.timed and self._settings.backend != "cpu")
         return race_in_worker(self._models, job, self._settings.timing)
 
     def close(self) -> None:
         self._kernels.close()
         self._models.close()
+
+    def _free_buffers(self, keep_worker: bool) -> None:
+        """Give a model the memory that the dispatches hold. A search that goes on then need not wait for a worker."""
+        if keep_worker and self._kernels.memory_bytes():
+            with contextlib.suppress(DeviceError, WorkerError):
+                return self._call(KernelWorker.discard_all)
+        self._kernels.kill()
 
     def _call(self, method: Callable[[KernelWorker, *_Args], _Result], *args: *_Args) -> _Result:
         return self._kernels.call(method, *args, timeout_s=_PREPARATION_TIMEOUT_S)

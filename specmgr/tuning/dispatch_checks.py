@@ -1,6 +1,7 @@
 """Compare every dispatch's default with the CPU, and not only those that seem wrong, without holding up the search."""
 
 import functools
+import logging
 from collections.abc import Hashable, Sequence
 from concurrent.futures import Future
 
@@ -12,6 +13,8 @@ from specmgr.tuning.baseline import check_default
 from specmgr.tuning.scheduler import Scheduler
 from specmgr.tuning.task import DefaultCheck, TaskState, identity
 
+_log = logging.getLogger(__name__)
+
 
 class DispatchChecks:
     """Checks each kernel once, in the background. A task whose default fails goes to the scheduler for a repair."""
@@ -22,7 +25,7 @@ class DispatchChecks:
 
     @property
     def is_idle(self) -> bool:
-        return all(check.done() for check in self._checks.values())
+        return all(check.done() for check in list(self._checks.values()))
 
     def start(self, dispatches: Sequence[Dispatch]) -> None:
         context = self._context
@@ -34,6 +37,11 @@ class DispatchChecks:
             if context.can_run(member) and _key(member) not in self._checks and not is_taken_care_of:
                 check = functools.partial(check_default, context.evaluator, context.reference_of, [member])
                 self._checks[_key(member)] = in_background(check)
+                self._checks[_key(member)].add_done_callback(self._log_if_last)
+
+    def _log_if_last(self, _: Future[DefaultCheck]) -> None:
+        if self.is_idle:
+            _log.info("%d defaults have been compared with the CPU", len(self._checks))
 
     def doubts(self, dispatches: Sequence[Dispatch]) -> list[tuple[Dispatch, DefaultCheck]]:
         """Wait for these dispatches' checks, and repair what can be. Return those that are still in doubt."""

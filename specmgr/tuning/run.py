@@ -66,6 +66,8 @@ class Run:
 
     def report(self, phase: Phase, speedup: float | None = None) -> None:
         elapsed_s, trials, warnings = self.deadline.elapsed_s, self.scheduler.ended, tuple(self.warnings)
+        if phase != self._latest.phase:
+            _log.info("%s begins at %.1f s, after %d trials", phase, elapsed_s, trials)
         self._latest = Progress(phase, elapsed_s, trials, speedup, self.context.product, warnings)
         self.on_progress(self._latest)
 
@@ -369,6 +371,9 @@ def _prove_early(run: Run, tuning: Tuning, probes: Future[Any] | None) -> bool:
     if run.context.target.backend == "cpu" and not run.deadline.hurry.is_set():
         _prove(run, tuning)
         return True
+    if not run.context.evaluator.pauses_builders:
+        # The search stands still while the untuned model is checked, so the worker for that starts now.
+        run.context.evaluator.on_device(lambda runner: runner.prepare_models())
     _compile_ahead(run, tuning, after=probes)
     run.proof.start_dispatches(tuning.lowering)
     run.proof.wait_for_quiet()

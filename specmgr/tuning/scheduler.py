@@ -281,6 +281,8 @@ class Scheduler:
         self._log.record([trial for trial in trials if not self.untuned.is_probe(trial.dispatch)])
         for trial in trials:
             if state := self._by_id.get(trial.dispatch):
+                if not self.ended:
+                    _log.info("the first trial has ended")
                 self.ended += 1
                 if state.tell(trial):
                     self._share(state, trial.config)

@@ -15,7 +15,7 @@ from specmgr.core.errors import DeviceError
 from specmgr.core.worker import Worker
 from specmgr.measure import rocprof
 from specmgr.measure.kernel_worker import KernelWorker
-from specmgr.measure.records import RunSettings
+from specmgr.measure.records import ModelJob, RunSettings
 from specmgr.measure.runner import LocalRunner
 
 from support.doubles import install_profiler
@@ -175,6 +175,19 @@ def test_slow_preparation_is_outside_the_time_limit_and_the_estimate(hip, timer)
         default, contestant = runner.race(dispatch, 0, [artifact, artifact], False).entries
     assert default.failure is contestant.failure is None
     assert timer == "legacy" or sum(map(len, default.rounds)) >= 7000 // (20 + FLUSH_US)
+
+
+def test_the_check_of_a_model_takes_the_kernels_memory_and_leaves_their_worker(hip, monkeypatch):
+    monkeypatch.setattr("specmgr.measure.runner.race_in_worker", lambda *_: None)
+    [dispatch] = read(matmul()).dispatches
+    artifact = default_artifact(dispatch)
+    with contextlib.closing(
+        LocalRunner(RunSettings("hip", Timing(warmup_ms=1, rep_ms=7), None), 0)
+    ) as runner:
+        runner.trial(dispatch, 0, artifact, artifact, 0)
+        runner.race_models(ModelJob((b"",), (), (), (), (), 0, timed=False))
+        assert not runner._call(KernelWorker.holds, (dispatch.key, 0))
+    assert Counter(hip.calls())["create stream"] == 1
 
 
 def test_tensors_are_filled_on_the_device_and_compared_in_pieces(hip):

@@ -9,6 +9,7 @@ import pytest
 from specmgr.api import UnprovedError, check, db_export, diff, link, report, show, upgrade
 from specmgr.measure import reference
 from specmgr.measure.builder import LocalBuilder
+from specmgr.measure.model_compiler import Lowerings
 from specmgr.measure.records import Failure
 
 from support.models import SQUARE, matmul, matmul_then, square, write
@@ -108,6 +109,26 @@ def test_the_pipeline_compiles_for_hopper_and_every_command_takes_the_result(
     exported = db_export(model, "sm_80", db=db, output=tmp_path / "exported.mlir", compiler_flags=flags)
     assert not diff(spec, exported.spec).changed
     assert not db_export(model, "sm_80", db=db, output=tmp_path / "plain.mlir").spec
+
+
+def test_the_usual_variants_are_lowered_once_and_beside_the_users_flags(
+    cuda, run_tune, only_options, policy, monkeypatch
+):
+    only_options("separate-constants", "channels-last")
+    policy(comparing_s_per_dispatch=1e6)
+    started, started_during_own, real = [], [], Lowerings._lower
+
+    def lower(lowerings, build):
+        started.append(build)
+        lowered = real(lowerings, build)
+        started_during_own.extend([] if lowered.lowering.flags else started)
+        return lowered
+
+    monkeypatch.setattr(Lowerings, "_lower", lower)
+    monkeypatch.setattr(Lowerings, "how_many_at_once", lambda _: 16)
+    text = matmul(128, 128, 64, "f32")
+    result = run_tune(text, "auto", pipeline=True, budget_s=300, jobs=3, **FAVORING_TRITON)
+    assert len(started) == len(result.pipeline.tried) == 3 and started_during_own == started
 
 
 def failing(monkeypatch, which, status="compile_error"):

@@ -150,7 +150,17 @@ def test_the_model_s_process_does_not_start_up_during_a_race_on_the_cpu(
     monkeypatch.setattr(ReplayRunner, "prepare_models", lambda self: steps.append("start"))
     monkeypatch.setattr(Confirmer, "race_early", lambda *arguments: None)
     replay_run(tmp_path, [toy_task()], chip=dataclasses.replace(CHIP, backend=backend))
-    assert steps == order
+    assert list(dict.fromkeys(steps)) == order
+
+
+def test_beside_a_gpu_the_model_s_process_starts_before_the_untuned_model_is_checked(tmp_path, monkeypatch):
+    steps, true_race = [], ReplayRunner.race_models
+    monkeypatch.setattr(
+        ReplayRunner, "race_models", lambda *arguments: steps.append("check") or true_race(*arguments)
+    )
+    monkeypatch.setattr(ReplayRunner, "prepare_models", lambda self: steps.append("start"))
+    replay_run(tmp_path, [toy_task()])
+    assert steps[:2] == ["start", "check"]
 
 
 def test_one_slow_timing_of_the_default_does_not_flatter_the_stored_trials_in_later_runs(

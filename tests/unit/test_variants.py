@@ -268,6 +268,8 @@ def test_the_choice_and_the_budget_are_logged(run, caplog):
         run(needs_both, budget_s=60)
     assert {"specmgr.tuning.scheduler", "specmgr.tuning.budget"} <= {record.name for record in caplog.records}
     assert any("is chosen" in line and "im2col" in line for line in caplog.messages)
+    for step in ("searching begins", "first trial", "racing begins", "race of 2 whole models"):
+        assert any(step in line for line in caplog.messages)
 
 
 def test_a_model_that_no_variant_can_lower_is_an_error_that_names_the_cause(run):

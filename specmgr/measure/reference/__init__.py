@@ -4,6 +4,7 @@ A PyTorch model runs in PyTorch, an ONNX model in ONNX Runtime, and MLIR for a G
 """
 
 import contextlib
+import logging
 from collections.abc import Iterator
 from concurrent.futures import Future
 from typing import TypeAlias
@@ -25,6 +26,8 @@ from specmgr.measure.reference.job import NoReferenceError, ReferenceJob, comput
 from specmgr.model.extract import Lowering
 from specmgr.model.importers import ImportedModel, brief
 from specmgr.results import REFERENCE_WORDS, ReferenceName
+
+_log = logging.getLogger(__name__)
 
 Computed: TypeAlias = Future[ModelOutputs | Weakness]
 """It raises `NoReferenceError` if the reference cannot run the model."""
@@ -65,6 +68,7 @@ class References:
                 raise NoReferenceError(
                     f"{REFERENCE_WORDS[name]} cannot run the model: {brief(reason)}"
                 ) from error
+            _log.info("the reference took %.1f s", worker.last_call_s)
             if isinstance(found, ModelOutputs):
                 cached.write(found)
             return found

@@ -2,10 +2,11 @@
 
 import logging
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from specmgr.core.errors import InputError
 from specmgr.core.graph import Graph
+from specmgr.core.ops import Kind
 from specmgr.core.stats import KERNEL_MARGIN
 from specmgr.generators import triton
 from specmgr.generators.gpu_model import compute_units
@@ -24,7 +25,7 @@ from specmgr.tuning.pipeline.forecast import forecasts_us
 from specmgr.tuning.pipeline.halving import Halving
 from specmgr.tuning.pipeline.pool import KernelTimes, TaskPool
 from specmgr.tuning.pipeline.specialize import Specializer, first_grouping, range_option
-from specmgr.tuning.pipeline.variants import Moves, OptionSet, Variant, Variants, split_options
+from specmgr.tuning.pipeline.variants import Moves, OptionSet, Variant, Variants, split_options, variant_with
 from specmgr.tuning.pipeline.whole_models import WholeModels
 from specmgr.tuning.plan import check_knobs
 from specmgr.tuning.run import ChosenOptions, Run, Tuning, refuse_embedded_spec, tune_under
@@ -43,8 +44,11 @@ _FOR_THE_CHIP = "it lets Triton's kernels use this chip's own matrix instruction
 
 def tune_with_options(run: Run) -> Tuning:
     """Choose options and tune under them. If they fail the last check, tune under the user's own flags."""
+    guessed = _lower_ahead(run)
     variants = Variants(run)
     moves, usual = _prepare(run, variants)
+    for build in guessed - {variant.build for variant in variants.all}:
+        run.context.release(build)
     tuning = None
     if usual and not (variants.own.failure or _has_time(run, variants, run.policy.comparing_s_per_dispatch)):
         tuning = _tune_by_forecast(run, variants)
@@ -55,13 +59,39 @@ def tune_with_options(run: Run) -> Tuning:
     return tuning
 
 
+def _uses_triton(run: Run) -> bool:
+    return bool(run.options.triton and run.context.target.backend != "cpu" and triton.installed())
+
+
+def _moves(run: Run, kinds: Collection[Kind] | None) -> Moves:
+    available = available_options(run.context.target.backend, kinds, run.context.flags, run.options.allow)
+    return Moves([option for option in available if not option.for_triton or _uses_triton(run)])
+
+
+def _lower_ahead(run: Run) -> set[Build]:
+    """Start lowering the usual variants beside the user's own flags, if there are cores to spare, and return them.
+
+    Which they are depends on the model's dispatches, so here they are guessed.
+    """
+    context = run.context
+    if not (context.device and _uses_triton(run) and (preview := context.preview())):
+        return set()
+    is_hopper = context.device.arch == "sm_90" and context.chip.arch != "sm_90a"
+    common = frozenset([hopper_option(preview.target_attribute)] if is_hopper else [])
+    sets = {common | one for one in (frozenset(), *_moves(run, preview.kinds).usual(USUAL_WITH_TRITON))}
+    builds = {variant_with(context, options).build for options in sets if options}
+    if len(builds) >= context.lowerings_at_once():
+        return set()
+    for build in builds:
+        context.lower_ahead(build)
+    return builds
+
+
 def _prepare(run: Run, variants: Variants) -> tuple[Moves, list[OptionSet]]:
     """Return the options that are open to this model and, with Triton on a device, the sets that usually win."""
     context = run.context
     kinds = None if variants.own.dispatches is None else {dispatch.kind for dispatch in variants.own.called}
-    available = available_options(context.target.backend, kinds, context.flags, run.options.allow)
-    uses_triton = run.options.triton and context.target.backend != "cpu" and triton.installed()
-    moves = Moves([option for option in available if uses_triton or not option.for_triton])
+    moves = _moves(run, kinds)
     if variants.own.dispatches is None:
         variants.first = _any_that_lowers(run, variants, moves)
     compiler = context.lower(variants.first.build)
@@ -71,7 +101,7 @@ def _prepare(run: Run, variants: Variants) -> tuple[Moves, list[OptionSet]]:
     run.proof.wait_for_quiet()
     if context.device:  # Some options crash IREE on the probes, so those are made under the first flags.
         run.scheduler.untuned.probe(compiler)
-    usual = moves.usual(USUAL_WITH_TRITON) if uses_triton and context.device else []
+    usual = moves.usual(USUAL_WITH_TRITON) if _uses_triton(run) and context.device else []
     if usual:
         _lower_usual(run, variants, usual)
     return moves, usual

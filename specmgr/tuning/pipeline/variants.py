@@ -16,6 +16,7 @@ from specmgr.iree.flags import passes_in
 from specmgr.iree.ir.split_ops import Split, SplittableOp
 from specmgr.iree.pipeline_options import OPTIONS, PipelineOption, flags_of
 from specmgr.iree.release import COMPILER_VERSION
+from specmgr.measure.context import TuneContext
 from specmgr.measure.protocols import ModelCompiler
 from specmgr.specs.build import Build
 from specmgr.specs.preprocessing import emit_split_spec
@@ -63,6 +64,20 @@ class Variant:
         return always + max(by_size.values(), default=0)
 
 
+def variant_with(context: TuneContext, options: Iterable[PipelineOption]) -> Variant:
+    ordered = sorted(
+        options, key=lambda one: (OPTIONS.index(one) if one in OPTIONS else len(OPTIONS), one.name)
+    )
+    own = context.own
+    build = own.with_flags(flags_of(ordered, own.flags))
+    if splits := [option.split for option in ordered if option.split]:
+        header = {"compiler": COMPILER_VERSION, "target": context.target.name}
+        build = build.with_spec(emit_split_spec(splits, header), Stage.SPLIT)
+    for option in (option for option in ordered if option.range_spec):
+        build = build.with_spec(option.range_spec, Stage.RANGES)
+    return Variant(tuple(ordered), build)
+
+
 class Variants:
     """All the variants of a run, in the order in which they were first asked for."""
 
@@ -85,17 +100,7 @@ class Variants:
     def get(self, options: Iterable[PipelineOption]) -> Variant:
         key = frozenset(options)
         if (key := key | self.common if key else key) not in self._by_options:
-            ordered = sorted(
-                key, key=lambda one: (OPTIONS.index(one) if one in OPTIONS else len(OPTIONS), one.name)
-            )
-            own = self._context.own
-            build = own.with_flags(flags_of(ordered, own.flags))
-            if splits := [option.split for option in ordered if option.split]:
-                header = {"compiler": COMPILER_VERSION, "target": self._context.target.name}
-                build = build.with_spec(emit_split_spec(splits, header), Stage.SPLIT)
-            for option in (option for option in ordered if option.range_spec):
-                build = build.with_spec(option.range_spec, Stage.RANGES)
-            self._by_options[key] = Variant(tuple(ordered), build)
+            self._by_options[key] = variant_with(self._context, key)
         return self._by_options[key]
 
     def lower(self, variants: Iterable[Variant], deadline: Deadline, one_is_enough: bool = False) -> None:
