@@ -358,7 +358,7 @@ def option_lines(pipeline: PipelineResult) -> list[str]:
     if pipeline.flags:
         return [f"Options: {' '.join(pipeline.flags)}"]
     if untried := sum(one.status == "not_reached" for one in pipeline.tried):
-        return [f"Options: none was chosen, and there was no time to try {counted(untried, 'variant')}"]
+        return [f"Options: none was chosen, and timing {counted(untried, 'variant')} needs a larger --budget"]
     return ["Options: none was found that makes the model faster"]
 
 

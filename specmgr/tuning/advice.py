@@ -343,7 +343,7 @@ def _steps(
         return
     above_all_us = _above_floors_us(results.values())
     if any(variant.status == "not_reached" for variant in pipeline.tried):
-        advice = "There was no time to try all compiler options. Run again with several times the --budget"
+        advice = "Timing more compiler options needs several times the --budget. Run again with that"
         yield above_all_us + outside_us, advice
     yield from more_search(searched)
     if unfinished:

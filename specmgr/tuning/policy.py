@@ -42,6 +42,8 @@ class Policy:
     longest_patience: int = 256
     shortest_patience: int = 24
     """A task stops after so many trials with no gain. In between, it goes by the square root of its share."""
+    straggler_s: float = 3.0
+    """Once all tasks have stopped, the search waits only so long for their next trial to end."""
     least_gap: float = 0.1
     """A floor is an estimate, so a task that has reached it is still taken to have this share left to gain."""
     trials_to_gain: int = 8
@@ -97,6 +99,8 @@ class Policy:
     first_round_end: float = 0.24
     halving_end: float = 0.32
     improving_end: float = 0.5
+    racing_end: float = 0.7
+    """Variants are raced as whole models only if that is likely to end by then."""
     building_end: float = 0.7
     """With `--compile-only`, variants are built whole until then."""
     shortest_step: float = 0.04

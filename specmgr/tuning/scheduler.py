@@ -3,6 +3,7 @@
 import itertools
 import logging
 import math
+import time
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
@@ -92,6 +93,9 @@ class Scheduler:
         self._heuristics: Heuristics = []
         self._offers: dict[Hashable, list[Config]] = defaultdict(list)
         self._idle: set[TaskState] = set()
+        self._stopped: set[TaskState] = set()
+        """The idle tasks that have run out of patience."""
+        self._last_trial_s = time.monotonic()
         self._batches = itertools.count(1)
 
     def learn_from_store(self, dispatches: Sequence[Dispatch], chip: Chip) -> None:
@@ -180,7 +184,7 @@ class Scheduler:
         self._check_defaults([state for state in self.states if not state.pending])
         self._feed()
         # The queue may be full of the candidates of tasks that are no longer in focus.
-        pending = any(state.pending for state in self._by_id.values())
+        pending = any(state.pending and not self._only_lags(state) for state in self._by_id.values())
         if not (pending or self._heuristics or not self.has_sound_defaults()) and self.untuned.is_done:
             return False
         self._take(self._evaluator.completed(_TICK_S))
@@ -207,6 +211,15 @@ class Scheduler:
         while any(state.pending for state in states):
             self._take(self._evaluator.completed(_TICK_S))
         self._check_defaults(list(dict.fromkeys(states)), wait=True)
+
+    def _only_lags(self, state: TaskState) -> bool:
+        """Whether a task has stopped, and only waits for candidates that are very slow to compile, which seldom win.
+
+        With a fixed number of trials, which ones are made must not depend on time.
+        """
+        if state not in self._stopped or state.most_trials or state.missing_trials():
+            return False
+        return time.monotonic() - self._last_trial_s > self._policy.straggler_s
 
     def _earlier_trials(self, member: Dispatch, task: Task) -> list[Trial]:
         """Take those of the same kernel in another of this run's tasks, or else the store's."""
@@ -265,6 +278,7 @@ class Scheduler:
         if batch := state.ask(count, searching=not stopped):
             _log.debug("%s gets %d trials, each expected to save %.3g us", name, len(batch), gain_us)
             self._idle.discard(state)
+            self._stopped.discard(state)
             return batch
         if state not in self._idle:
             why = (
@@ -275,11 +289,14 @@ class Scheduler:
             _log.info("%s rests after %d trials: %s", name, state.stats.asked, why)
         active.remove(state)
         self._idle.add(state)
+        if stopped:
+            self._stopped.add(state)
         return []
 
     def _take(self, trials: Sequence[Trial]) -> None:
         self._log.record([trial for trial in trials if not self.untuned.is_probe(trial.dispatch)])
         for trial in trials:
+            self._last_trial_s = time.monotonic()
             if state := self._by_id.get(trial.dispatch):
                 if not self.ended:
                     _log.info("the first trial has ended")

@@ -230,10 +230,12 @@ class TaskState:
         """Note that the candidates under way were cancelled. If the search goes on, the needed ones are due again."""
         if self.pending:
             self.pending, self.stats.asked = 0, self.stats.ended
-            needed = itertools.product(self._called, dict.fromkeys([DEFAULT, self.best_config]))
-            self._due = [
-                (member, config) for member, config in needed if config not in self.trials[member.id]
-            ]
+            self._due = self.missing_trials()
+
+    def missing_trials(self) -> list[tuple[Dispatch, Config]]:
+        """Return each member that has yet to try the default or the best config, with that config."""
+        needed = itertools.product(self._called, dict.fromkeys([DEFAULT, self.best_config]))
+        return [(member, config) for member, config in needed if config not in self.trials[member.id]]
 
     def reject(self, trial: Trial) -> None:
         """Rule out a config that passed its first check, but failed a fuller one."""

@@ -94,9 +94,11 @@ def searched_state(task, *configs, recording=toy_recording):
 
 
 @contextlib.contextmanager
-def replay_context(dispatches, recording=toy_recording, compiler=ReplayCompiler, chip=CHIP):
+def replay_context(dispatches, recording=toy_recording, compiler=ReplayCompiler, chip=CHIP, builders=1):
     model = compiler(Lowering((), Path(), tuple(dispatches), ((),), (), (), False, ()), recording)
-    with contextlib.closing(Evaluator([ReplayBuilder(recording)], [ReplayRunner()])) as evaluator:
+    with contextlib.closing(
+        Evaluator([ReplayBuilder(recording) for _ in range(builders)], [ReplayRunner()])
+    ) as evaluator:
         target, device = Target(chip.backend, chip.arch), ReplayRunner.info
         lower, reference_of = lambda build: model, lambda dispatch: DispatchOutputs((), positive=False)
         yield TuneContext(Source("model.mlir"), target, chip, (), device, evaluator, lower, reference_of)

@@ -1,5 +1,6 @@
 """Which task gets the next trials, and when a search stops."""
 
+import itertools
 import threading
 from concurrent.futures import Future
 from dataclasses import replace
@@ -88,6 +89,29 @@ def schedule(db):
         return scheduler.states
 
     return run
+
+
+def test_a_search_that_has_stopped_does_not_wait_for_a_candidate_that_is_slow_to_compile(db):
+    task, options = toy_task(), Options(search="guided")
+    started, released = itertools.count(1), threading.Event()
+
+    def recording(dispatch, config):
+        if next(started) == 3:
+            released.wait(20)
+        return Recorded([100.0])
+
+    policy = replace(POLICY, longest_patience=8, shortest_patience=8, straggler_s=0.2)
+    with Store(db) as store, replay_context(task.members, recording, builders=2) as context:
+        cache = TrialCache(store, Conditions(), options)
+        log = begin_run(store, cache, task.members)
+        scheduler = Scheduler(context.evaluator, cache, log, options, policy=policy)
+        scheduler.focus([state := scheduler.add(task)])
+        while scheduler.step():
+            pass
+        left = state.pending
+        scheduler.finish()
+        released.set()
+    assert left == 1 and scheduler.finished() == [state]
 
 
 def test_the_search_goes_on_while_the_queue_is_full_of_the_candidates_of_a_task_out_of_focus(db):

@@ -5,8 +5,10 @@ import json
 import shlex
 import sqlite3
 import threading
+import time
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -354,6 +356,32 @@ def test_with_few_trials_options_are_added_in_one_step(run, trials, steps):
         return [kernel("link", 1000 // 2**count)]
 
     assert chosen(run(dispatches, trials=trials)) == set(chain[:steps])
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Give a run's clock, as a list of one reading, which moves only if the test moves it."""
+    now = [time.monotonic()]
+    monkeypatch.setattr("specmgr.core.deadline.time", SimpleNamespace(monotonic=lambda: now[0]))
+    return now
+
+
+@pytest.mark.parametrize(("load_s", "is_raced"), [(1, True), (16, False)])
+def test_variants_race_as_whole_models_only_if_the_budget_has_room(run, clock, monkeypatch, load_s, is_raced):
+    def race_models(self, job, real=ReplayRunner.race_models):
+        clock[0] += load_s
+        return real(self, job)
+
+    monkeypatch.setattr(ReplayRunner, "race_models", race_models)
+    result = run(needs_both, events={"started": clock[0]}, budget_s=60)
+    assert chosen(result) == {"im2col", "data-tiling"} and result.model.outputs_match
+    assert any(one.model_us for one in result.pipeline.tried) == is_raced and result.elapsed_s <= 66
+
+
+def test_a_leader_that_had_no_race_is_withdrawn_if_the_model_is_wrong_with_it(run, monkeypatch):
+    monkeypatch.setattr("specmgr.tuning.pipeline.halving.Halving._has_time_to_race", lambda *_: False)
+    result = run(needs_both, lambda on: WrongAsAWhole if on else ReplayCompiler)
+    assert not chosen(result) and result.model.outputs_match
 
 
 def test_with_no_time_limit_only_a_few_variants_are_built_if_all_fail_as_whole_models(run):

@@ -322,7 +322,7 @@ def _variant_result(
     elif own or variant.model_us:
         status = "not_faster"
     elif untimed == "not_reached":
-        reason = "there was no time to time its dispatches"
+        reason = "timing its dispatches needs a larger --budget"
     return VariantResult(
         flags=run.destination.added_flags(variant.build),
         status=status,

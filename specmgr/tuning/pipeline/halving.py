@@ -78,7 +78,7 @@ class Halving:
         policy, trials, added_to = self.policy, self.pool.most_trials, set[Variant]()
         deadline, step_s = self.deadline.share(policy.improving_end), 0.0
         most_adding = max(trials // policy.trials_per_step, 1) if trials else policy.most_improving_steps
-        for _ in range(policy.most_improving_steps):
+        for _ in range(0 if deadline.passed else policy.most_improving_steps):
             started_s, additions = deadline.elapsed_s, []
             if deadline.left_s > step_s and leader.original not in added_to and len(added_to) < most_adding:
                 additions = self.moves.additions(leader.options, hopeless)
@@ -120,7 +120,7 @@ class Halving:
     def _race(self, leader: Variant) -> Variant | None:
         """Race the leader, its closest rival and the user's own flags as whole models. If all fail, try the next."""
         own, time_s = self.variants.own, self.policy.variant_race * self.deadline.limit_s
-        failed: list[Variant] = []
+        racing, failed = self.deadline.share(self.policy.racing_end), list[Variant]()
         most_failures = self.policy.most_failed_leaders if time_s == math.inf else math.inf
         while scores := self._scores([leader]) | self._scores(self._ranked(self.variants.all)):
             # A variant with the dispatches of one that has failed is likely to fail too, so those come last.
@@ -135,26 +135,42 @@ class Halving:
             rival = [] if self.deadline.interrupted else sorted(close, key=lambda v: times[v].tuned_us)[:1]
             if leader.original is own and not rival and not own.failure:
                 return own
-            finalists = self.models.check(list(dict.fromkeys([leader, *rival, own])))
+            contestants, started_s = list(dict.fromkeys([leader, *rival, own])), racing.elapsed_s
+            if not (failed or self._has_time_to_race(len(contestants), racing)):
+                _log.info("there is no time for that race, so only the last check will race the leader")
+                return own if leader.original is own else leader
+            finalists = self.models.check(contestants)
             if not leader.failure and finalists:
                 winner = self.models.fastest(finalists, time_s)
                 is_short = winner is own or (winner is leader and not failed)
-                return winner if is_short else self._pruned(winner, time_s)
+                # Pruning ends in another race like this one.
+                is_late = racing.left_s < racing.elapsed_s - started_s
+                return winner if is_short or is_late else self._pruned(winner, time_s, racing)
             failed.append(leader.original)
             if self.deadline.passed or len(failed) == most_failures:
                 break
         return None
 
-    def _pruned(self, winner: Variant, time_s: float) -> Variant:
+    def _has_time_to_race(self, contestants: int, deadline: Deadline) -> bool:
+        """Check the baseline, which a run needs in any case. Each contestant is taken to need as long as that.
+
+        If the baseline fails or the run is interrupted, there is no falling back later, so the race is always held.
+        """
+        started_s = deadline.elapsed_s
+        self.models.check_baseline()
+        needed_s = contestants * (deadline.elapsed_s - started_s)
+        return bool(self.variants.own.failure) or deadline.interrupted or needed_s < deadline.left_s
+
+    def _pruned(self, winner: Variant, time_s: float, deadline: Deadline) -> Variant:
         """Drop the options of a variant that won the race unexpectedly, unless the whole model then gets slower."""
-        shorter = self._shortened(winner)
+        shorter = self._shortened(winner, deadline)
         if shorter is winner or not self.models.check([shorter]):
             return winner
         return self.models.fastest([shorter, winner], time_s)
 
-    def _shortened(self, variant: Variant) -> Variant:
+    def _shortened(self, variant: Variant, deadline: Deadline) -> Variant:
         """Drop the options without which the kernels are no slower."""
-        while not self.deadline.passed and (shorter := self._step(variant, [])) is not variant:
+        while not deadline.passed and (shorter := self._step(variant, [])) is not variant:
             variant = shorter
         return variant
 

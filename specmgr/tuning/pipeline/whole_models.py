@@ -25,16 +25,20 @@ class WholeModels:
         own = self._own
         return None if own.failure else self._run.bench.compile_once(*self._pool.build(own, tuned=False))
 
+    def check_baseline(self) -> None:
+        """Prove the untuned model under the user's own flags, or else give that variant its `failure`."""
+        if not self._own.failure:
+            fault = self._run.proof.baseline_fault(lambda: self._pool.build(self._own, tuned=False))
+            self._own.failure = fault.message if fault else None
+            self._baseline = future.result() if (future := self.start_baseline()) else None
+
     def check(self, variants: Sequence[Variant]) -> list[Variant]:
         """Return those that compile, run and give the right outputs. The others get their `failure`."""
         self.start_baseline()
         started = {
             v: self._start(v, tuned=True) for v in variants if v not in self._compiled and not v.failure
         }
-        if not self._own.failure:
-            fault = self._run.proof.baseline_fault(lambda: self._pool.build(self._own, tuned=False))
-            self._own.failure = fault.message if fault else None
-            self._baseline = future.result() if (future := self.start_baseline()) else None
+        self.check_baseline()
         compiled = {variant: future.result() for variant, future in started.items()}
         for variant, model in ((v, model) for v, model in compiled.items() if not v.failure):
             self._compiled[variant], fault = self._mended(variant, model)
