@@ -62,6 +62,13 @@ class LocalModelCompiler:
     settings: BuildSettings
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
+    def start(self) -> None:
+        if self._lock.acquire(blocking=False):  # Otherwise its worker is at work already.
+            try:
+                self.worker.start()
+            finally:
+                self._lock.release()
+
     def build(
         self, spec: str | None, expected: Expected = (), finish: bool = True, timeout_s: float | None = None
     ) -> CompiledModel:

@@ -123,6 +123,9 @@ class ModelCompiler(Protocol):
 
     lowering: Lowering
 
+    def start(self) -> None:
+        """Start what `build` will need, without waiting for it."""
+
     def build(
         self, spec: str | None, expected: Expected = (), finish: bool = True, timeout_s: float | None = None
     ) -> CompiledModel:

@@ -184,6 +184,9 @@ class ReplayCompiler:
     lowering: Lowering
     recording: Recording
 
+    def start(self) -> None:
+        """Do nothing, since there is no process."""
+
     def build(
         self, spec: str | None, expected: Expected = (), finish: bool = True, timeout_s: float | None = None
     ) -> CompiledModel:

@@ -403,6 +403,7 @@ def _confirm(run: Run, tuning: Tuning, confirmer: Confirmer, budget: Budget) -> 
     run.report("racing", _speedup_so_far(run, tuning))
     evaluator, states = run.context.evaluator, tuning.states
     if states and run.context.target.backend != "cpu":
+        tuning.compiler.start()
         _compile_ahead(run, tuning)
         evaluator.on_device(lambda runner: runner.prepare_models())
     known = confirmer.early_results(0 if run.deadline.hurry.is_set() else None)

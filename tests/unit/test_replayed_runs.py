@@ -153,6 +153,17 @@ def test_the_model_s_process_does_not_start_up_during_a_race_on_the_cpu(
     assert list(dict.fromkeys(steps)) == order
 
 
+def test_beside_a_gpu_the_model_s_compiler_starts_before_the_finalists_race(tmp_path, monkeypatch):
+    steps, true_race = [], ReplayRunner.race
+    monkeypatch.setattr(
+        ReplayRunner, "race", lambda *arguments: steps.append("race") or true_race(*arguments)
+    )
+    monkeypatch.setattr("specmgr.measure.replay.ReplayCompiler.start", lambda self: steps.append("start"))
+    monkeypatch.setattr(Confirmer, "race_early", lambda *arguments: None)
+    replay_run(tmp_path, [toy_task()])
+    assert steps == ["start", "race"]
+
+
 def test_beside_a_gpu_the_model_s_process_starts_before_the_untuned_model_is_checked(tmp_path, monkeypatch):
     steps, true_race = [], ReplayRunner.race_models
     monkeypatch.setattr(
