@@ -3,7 +3,6 @@
 Commands import the rest of specmgr when they run, so that `--help` answers at once.
 """
 
-import re
 import sys
 from collections import Counter
 from typing import Annotated
@@ -19,7 +18,7 @@ from specmgr.cli.doctor import doctor
 from specmgr.cli.help import GroupedCommand
 from specmgr.cli.link import link
 from specmgr.cli.materialize import materialize
-from specmgr.cli.printing import warn
+from specmgr.cli.printing import tell, warn, with_error_prefix
 from specmgr.cli.process import Interruption, survive_closed_streams
 from specmgr.cli.report import report
 from specmgr.cli.show import diff, show
@@ -79,6 +78,5 @@ def main() -> None:
             raise
         known = isinstance(error, SpecmgrError | OSError)
         message = str(error) if known else f"internal error: {error!r}; --verbose shows the traceback"
-        located = re.match(r"(.*: )?error: ", message)
-        print(message if located else f"error: {message}", file=sys.stderr)
+        tell(with_error_prefix(message))
         sys.exit(error.exit_code if isinstance(error, SpecmgrError) else 1)

@@ -104,7 +104,9 @@ def _run(
     from specmgr.commands.project.file import find_project, load_project
 
     if not (project_file := project_file or find_project()):
-        raise InputError("give the specs to check, or list models and their specs in a specmgr.toml")
+        raise InputError(
+            "there is nothing to check; give the specs to check, or list models and their specs in a specmgr.toml"
+        )
     files, names = [path for path in specs if path not in named], list(map(str, named))
     project = load_project(project_file)
     return check_project(project, names, specs=files, targets=targets, compiler_flags=flags, trust=trust)

@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+import os
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,6 +22,15 @@ def print_json(result: Any) -> None:
 
 def warn(*warnings: str) -> None:
     tell(*(f"warning: {printable(warning)}" for warning in warnings))
+
+
+def with_error_prefix(message: str) -> str:
+    """Start a message with `error:`, unless it is itself a diagnostic, and does not merely quote one."""
+    place, found, _ = message.partition(": error: ")
+    file = re.sub(r":\d+:\d+$", "", place)
+    # Unlike `Path.exists`, this takes a value that is too long for a path.
+    is_placed = found and (" " not in file or os.path.exists(file))  # noqa: PTH110
+    return message if is_placed or message.startswith("error: ") else f"error: {message}"
 
 
 def tell(*lines: object) -> None:

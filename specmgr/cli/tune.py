@@ -125,7 +125,8 @@ def tune(
     """Find a spec that makes a model faster, and check it. Flags after -- go to the compiler."""
     started = time.monotonic()
     if (source := model or commands) is None or (model and commands):
-        raise InputError("give either a MODEL or --commands FILE")
+        problem = "a MODEL and --commands cannot be tuned together" if model else "there is nothing to tune"
+        raise InputError(f"{problem}; give either a MODEL or --commands FILE")
     if verbose:
         logging.basicConfig(format="%(relativeCreated)6.0f ms  %(message)s")
         logging.getLogger("specmgr").setLevel(logging.DEBUG)

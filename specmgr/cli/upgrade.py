@@ -52,7 +52,7 @@ def upgrade(
     from specmgr.iree.ir.mlir import BYTECODE_MAGIC
 
     if in_place and output:
-        raise InputError("choose one of -o and --in-place")
+        raise InputError("-o and --in-place both say where to write; choose one of them")
     for path in specs:
         if in_place and (str(path) == "-" or Source(str(path)).read(4) == BYTECODE_MAGIC):
             raise InputError(f"--in-place needs a text file, which {printable(str(path))} is not; use -o")
@@ -69,7 +69,11 @@ def upgrade(
             cause = f"without {', '.join(repairs)} IREE's own config is wrong or does not compile"
             raise SpecmgrError(printable(f"wrote nothing, since {cause}; tune the model again"))
         if hopeless := [s.file for s in dead if all(rule.status == "retune" for rule in s.rules)]:
-            raise SpecmgrError(printable(f"wrote nothing: no rule of {', '.join(hopeless)} can be saved"))
+            raise SpecmgrError(
+                printable(
+                    f"wrote nothing: no rule of {', '.join(hopeless)} can be saved; tune the model again"
+                )
+            )
         raise SpecmgrError("wrote nothing, since some rules need tuning again; --drop-dead writes the rest")
     if diff:
         write_output(None, _encoded("".join(spec.diff for spec in result.specs)))
