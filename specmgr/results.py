@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import InitVar, dataclass, field
 from typing import Literal
 
@@ -11,7 +11,7 @@ from specmgr.core.errors import SpecmgrError, counted
 from specmgr.core.ops import Kind
 from specmgr.core.records import Status
 
-ADD_PIPELINE = "Add --pipeline to tune the compiler's options too, which can gain more"
+ADD_PIPELINE = "This run did not tune the compiler's options, which can gain more. Add --pipeline"
 
 ReferenceName = Literal["pytorch", "onnxruntime", "cpu"]
 REFERENCE_WORDS: Mapping[ReferenceName, str] = {
@@ -339,6 +339,16 @@ def time_shares(results: Iterable[DispatchResult]) -> dict[str, float]:
     times_us = {result.name: result.total_us for result in results if result.time_us}
     total_us = sum(times_us.values())
     return {name: time_us / total_us if total_us else 0.0 for name, time_us in times_us.items()}
+
+
+def unfinished(results: Iterable[DispatchResult]) -> list[DispatchResult]:
+    """Return the dispatches that the model launches, and that the run ended before it had searched and raced."""
+    return [result for result in results if result.outcome == "not_run" and result.calls]
+
+
+def unfinished_words(results: Collection[DispatchResult]) -> str:
+    total = counted(len(results), "dispatch", "dispatches")
+    return f"The search did not get through {len(unfinished(results))} of {total}"
 
 
 def check_words(model: ModelResult, basis: CheckBasis | None) -> str:

@@ -6,6 +6,7 @@ import re
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 from typing import Self
 
 from rich.status import Status
@@ -32,6 +33,7 @@ from specmgr.results import (
     short_names,
     time_shares,
 )
+from specmgr.tuning.delivery import NO_BUILD_WORDS, Delivery, delivery_of
 from specmgr.tuning.plan import Skip
 
 _LOG_EVERY_S = 10.0
@@ -132,7 +134,7 @@ def print_summary(result: TuneResult, options: Options) -> None:
     _print_facts(_run_facts(result, options))
     if not options.dry_run:
         print()
-        for line in _file_lines(result, options):
+        for line in _file_lines(result):
             print(printable(line))
     if result.command:
         print(f"\n  {result.command}")
@@ -323,10 +325,7 @@ def _run_facts(result: TuneResult, options: Options) -> Iterator[_Fact]:
     yield "Check", check_words(model, result.basis)
 
 
-def _file_lines(result: TuneResult, options: Options) -> Iterator[str]:
-    if options.compile_only:
-        yield "Nothing was run, so no spec was written. To get one, run on the device without --compile-only."
-        return
+def _file_lines(result: TuneResult) -> Iterator[str]:
     if imported := result.imported:
         weights = f", and its weights are in {imported.parameters}" if imported.parameters else ""
         yield f"The imported model is {imported.mlir}{weights}."
@@ -338,17 +337,17 @@ def _file_lines(result: TuneResult, options: Options) -> Iterator[str]:
         yield f"The spec carries the code of {counted(kernels, 'Triton kernel')}, which stock IREE builds."
     if result.vmfb:
         yield f"The compiled module is {result.vmfb}{', with the spec applied' if result.spec else ''}."
+    delivery = delivery_of(asdict(result))
+    if delivery in NO_BUILD_WORDS:
+        yield ". ".join(NO_BUILD_WORDS[delivery])
+    elif delivery is Delivery.SPEC:
+        yield f"The spec is {result.spec}. To {'build the module again' if result.vmfb else 'apply it'}:"
+    elif delivery is Delivery.EARLIER_BUILD:
+        yield "The earlier build stays, with its own options. For a spec without them, use another -o. To build:"
     if result.pipeline and result.pipeline.file:
         yield from option_lines(result.pipeline)
-        yield f"The flags file is {result.pipeline.file}. To build:"
-    elif result.spec:
-        yield f"The spec is {result.spec}. To {'build the module again' if result.vmfb else 'apply it'}:"
-    elif result.command:
-        yield "The earlier build stays, with its own options. For a spec without them, use another -o. To build:"
-    elif result.model.speedup:
-        yield "This run's rules made the model slower, so no spec was written. Build the model without one."
-    else:
-        yield "No spec was written." if result.error else "No spec was written. Build the model without one."
+        only_own = "" if delivery is Delivery.FLAGS_FILE else ", which has only your own flags"
+        yield f"The flags file is {result.pipeline.file}{only_own}. To build:"
 
 
 def option_lines(pipeline: PipelineResult) -> list[str]:
@@ -385,4 +384,4 @@ def _remaining_facts(result: TuneResult, remaining: Remaining) -> Iterator[_Fact
             yield "", f"{names[d.name]} takes {duration(d.total_us)}{calls}{off}"
     yield "Next", remaining.next_step
     if not (result.pipeline or result.model.unchecked) and remaining.next_step != ADD_PIPELINE:
-        yield "Tip", "--pipeline tunes the compiler's options too, which can gain more"
+        yield "Tip", ADD_PIPELINE

@@ -17,7 +17,7 @@ from specmgr.iree.release import IM2COL_FLAG, SPLIT_REDUCTION_FLAG, STRIP_ASSERT
 from specmgr.iree.target import Chip
 from specmgr.model.extract import Lowering
 from specmgr.options import Options
-from specmgr.results import ADD_PIPELINE, DispatchResult, Remaining, time_shares
+from specmgr.results import ADD_PIPELINE, DispatchResult, Remaining, time_shares, unfinished, unfinished_words
 from specmgr.search.cost_model.roofline import FAR_OFF, LARGE_SHARE
 from specmgr.tuning.plan import Skip
 from specmgr.tuning.run import Tuning, how_to_mend
@@ -332,11 +332,11 @@ def _steps(
     if assertions_split_the_run(tuning.lowering):
         yield outside_us, _STRIP_ASSERTIONS
     yield from more_search([s for s in searched if s.stats.asked + s.stats.since_gain < _SHORT_SEARCH_TRIALS])
-    unfinished = [result for result in results.values() if result.outcome == "not_run" and result.calls]
+    left = unfinished(results.values())
     how = _MORE_TRIALS if options.trials == 1 else _MORE_TIME
-    finish = f"The search did not get through {counted(len(unfinished), 'dispatch', 'dispatches')}. {how}"
+    finish = f"{unfinished_words(results.values())}. {how}"
     # A dispatch that was never timed may hold any share of the model's time.
-    yield _above_floors_us(unfinished) if all(one.time_us for one in unfinished) else math.inf, finish
+    yield _above_floors_us(left) if all(one.time_us for one in left) else math.inf, finish
     if pipeline is None:
         # Other options can remove whole dispatches, so they may gain even where each is at its floor.
         yield math.inf, ADD_PIPELINE
@@ -346,7 +346,7 @@ def _steps(
         advice = "Timing more compiler options needs several times the --budget. Run again with that"
         yield above_all_us + outside_us, advice
     yield from more_search(searched)
-    if unfinished:
+    if left:
         yield math.inf, finish
     kernel_us = sum(result.total_us for result in results.values())
     yield math.inf, _ONLY_OUTSIDE if above_all_us < min(outside_us, kernel_us / 3) else _NOTHING

@@ -93,7 +93,7 @@ def test_a_dispatch_that_was_never_searched_is_the_next_step(default_us, pipelin
         "b": DispatchResult("b", "contraction", 1, "not_run", baseline_us=default_us),
     }
     step = next_step(results, Validation(model=ModelResult(tuned_us=105)), pipeline)
-    assert step.startswith("The search did not get through 1 dispatch. Run again")
+    assert step.startswith("The search did not get through 1 of 2 dispatches. Run again")
 
 
 @pytest.mark.parametrize(("status", "words"), [("failed", "No option"), ("not_reached", "no time to try")])

@@ -10,11 +10,19 @@ from typing import Any, Literal
 
 from specmgr.commands.report.figures import DispatchTrials
 from specmgr.core.errors import counted
-from specmgr.results import REFERENCE_WORDS, CheckBasis, ModelResult, check_words
+from specmgr.results import (
+    REFERENCE_WORDS,
+    CheckBasis,
+    DispatchResult,
+    ModelResult,
+    check_words,
+    unfinished,
+    unfinished_words,
+)
 from specmgr.store import StoredRun
+from specmgr.tuning.delivery import NO_BUILD_WORDS, Delivery, delivery_of
 
 _RESUME = "Run the same command again, and it goes on from the stored trials."
-_DO_WITHOUT = "Build the model without one."
 
 
 @dataclass(frozen=True)
@@ -34,26 +42,22 @@ def standing(run: StoredRun) -> Standing:
             "This run did not end, so nothing was written or checked",
             f"It was killed, or is still running. No race has confirmed the times below. {_RESUME}",
         )
-    model, options = ModelResult(**result["model"]), result.get("pipeline") or {}
+    model, delivery = ModelResult(**result["model"]), delivery_of(result)
     if result.get("error") or result.get("failed"):
         return Standing(
             "bad", "Do not use this: the run failed", f"Error: {result.get('error') or model.reason}"
         )
-    if run.setup["device"] is None:
-        text = "To get one, run on the device without --compile-only."
-        return Standing("plain", "This run only compiled, so there are no times and no spec", text)
-    if model.outputs_match is False:
-        text = f"Every winner was dropped, and no spec was written. {_DO_WITHOUT}"
-        return Standing("bad", "Do not use this run's winners: they change the model's outputs", text)
-    # A flags file with no option and no spec only repeats the user's own flags.
-    if not (result["spec"] or options.get("flags") or (result["command"] and not options)):
-        if model.speedup not in (None, 1):
-            where = " at one of its sizes" if model.speedup > 1 else ""
-            return Standing(
-                "bad", f"No spec was written, since the model was slower with it{where}", _DO_WITHOUT
-            )
-        return Standing("plain", "No spec was written", "This run found no rule to keep.")
-    file = options.get("file") or result["spec"] or "The earlier build"
+    if delivery in NO_BUILD_WORDS:
+        happened, advice = NO_BUILD_WORDS[delivery]
+        if delivery is Delivery.WRONG_WINNERS:
+            return Standing("bad", "Do not use this run's winners", f"{happened}. {advice}")
+        is_harmless = delivery in (Delivery.ONLY_COMPILED, Delivery.NO_RULE)
+        return Standing("plain" if is_harmless else "bad", happened, advice)
+    file = (
+        result["pipeline"]["file"]
+        if delivery is Delivery.FLAGS_FILE
+        else result["spec"] or "The earlier build"
+    )
     if model.unchecked or not (model.outputs_match or model.reference_matches):
         cause = model.unchecked or model.reason or "its outputs were not compared"
         text = f"{file} is in place, but the model could not be checked, since {cause}"
@@ -87,12 +91,9 @@ def notes(run: StoredRun, dispatches: Sequence[DispatchTrials]) -> Iterator[str]
         return
     if result["interrupted"]:
         yield f"This run was interrupted, so its search ended early. {_RESUME}"
-    unsearched = sum(
-        d.result["outcome"] == "not_run" and sum(d.result["trials"].values()) < 2 for d in dispatches
-    )
-    if unsearched and not result.get("failed"):
-        some = f"{unsearched} of {counted(len(dispatches), 'dispatch', 'dispatches')}"
-        yield f"The search never reached {some}. Run again, with a larger --budget or more --trials."
+    outcomes = [DispatchResult(**dispatch.result) for dispatch in dispatches]
+    if unfinished(outcomes) and delivery_of(result) not in (Delivery.FAILED, Delivery.ONLY_COMPILED):
+        yield f"{unfinished_words(outcomes)}. Run again, with a larger --budget or more --trials."
     tried = (result.get("pipeline") or {}).get("tried", ())
     if untried := sum(variant["status"] == "not_reached" for variant in tried):
         some = f"{untried} of {counted(len(tried), 'variant')}"
