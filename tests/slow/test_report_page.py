@@ -1,5 +1,6 @@
 """The report in a browser. The runs are real ones, on the HIP double, where a smaller workgroup is faster."""
 
+import contextlib
 import dataclasses
 import functools
 import json
@@ -7,6 +8,7 @@ import os
 import re
 import shutil
 import signal
+import sqlite3
 import subprocess
 import sys
 import textwrap
@@ -14,10 +16,8 @@ from pathlib import Path
 
 import pytest
 
+from specmgr.api import Options, Timing, tune
 from specmgr.commands.report import report
-from specmgr.core.records import DEFAULT
-from specmgr.measure.records import Failure
-from specmgr.measure.replay import Recorded
 from specmgr.store import Store
 
 from support import served
@@ -25,10 +25,12 @@ from support.models import elementwise, language_model, matmul, write
 from support.paths import NO_REFERENCE, ROOT
 from support.runs import KERNEL, stored, wait_for, without_its_weights
 from support.stored_runs import HOSTILE, add_run, from_fixture, searched
-from support.toys import replay_run, toy_config, toy_recording, toy_task
 
 UNITS = {"µs": 1, "us": 1, "ms": 1e3, "s": 1e6}
-MODEL = language_model(head=f"lm_head.{HOSTILE}")
+FUNCTION = "prefill_with_a_paged_cache_for_a_batch_of_four_sequences_of_five_hundred_and_twelve_tokens"
+HEAD = f"transformer.decoder.output_projection.lm_head.dense_projection.{HOSTILE}"
+MODEL = language_model(HEAD).replace("@main", f"@{FUNCTION}")
+TWO_MATMULS = matmul(128, 128, 128, "f32", name="first") + matmul(128, 128, 136, "f32", name="second")
 BRIEF = ("--target", "gfx942", "--search", "random", "--rep", "10", "--warmup", "1", "-j2")
 
 
@@ -106,9 +108,26 @@ def with_options(tuned):
 @pytest.fixture(scope="module")
 def with_triton(tuned):
     """Two dispatches of nearly one size, from standard input. Only Triton's kernels get a fast workgroup size."""
-    text = matmul(128, 128, 128, "f32", name="first") + matmul(128, 128, 136, "f32", name="second")
     knobs = ("--knob", "warps=2", "--knob", "threads=256")
-    return tuned(text, "-o", "chat.spec.mlir", "--trials", "3", *knobs, piped=True, compute="1")
+    return tuned(TWO_MATMULS, "-o", "chat.spec.mlir", "--trials", "3", *knobs, piped=True, compute="1")
+
+
+@pytest.fixture(scope="module")
+def after_an_upgrade(tuned, with_triton, tmp_path_factory):
+    """That run again, as if another Triton had made its kernels. They stay in the spec, since new ones are slower."""
+    folder = shutil.copytree(with_triton.folder, tmp_path_factory.mktemp("again"), dirs_exist_ok=True)
+    with contextlib.closing(sqlite3.connect(folder / "trials.db")) as db, db:
+        db.execute("UPDATE trials SET generator_version = 'older' WHERE generator = 'triton'")
+    knobs = ("--knob", "warps=4", "--knob", "threads=256")
+    return tuned(TWO_MATMULS, "-o", "chat.spec.mlir", "--trials", "3", *knobs, folder=folder, compute="1")
+
+
+@pytest.fixture(scope="module")
+def got_slower(tuned):
+    """A served model, whose winners are faster alone but slow it down."""
+    calls = ("--call", f"prefill,4x{served.WIDTH}", "--call", "decode:128")
+    search = ("--no-triton", "--trials", "2", "--knob", "threads=64")
+    return tuned(served.decoder(), *calls, *search, kernels="64,model-slow")
 
 
 @pytest.fixture(scope="module")
@@ -258,7 +277,7 @@ def test_each_dispatch_is_tied_to_its_line_and_its_weights_which_stay_text(timed
         ["layers.0.weight", "layers.1.weight"],
     )
     page = open_page(timed.html)
-    for label in (f"model.mlir:{lines[0]}, layers.*.weight", f"model.mlir:{lines[2]}, lm_head.{HOSTILE}"):
+    for label in (f"model.mlir:{lines[0]}, layers.*.weight", f"model.mlir:{lines[2]}, {HEAD}"):
         assert all(
             label in text for text in (timed.summary, page.inner_text("#list"), page.inner_text("#bars"))
         )
@@ -325,6 +344,7 @@ def test_a_run_that_only_compiled_says_so_and_its_dots_lead_to_configs(compiled_
     assert "--compile-only runs nothing" in page.inner_text("#whole") and "Not compared" in page.inner_text(
         "#check"
     )
+    assert "did not get through" not in page.inner_text("#notes") and not page.is_visible("#apply")
     charts = ("model", "roofline", "progress", "resources")
     assert [chart for chart in charts if page.is_visible(f"#{chart}")] == ["resources"]
     built = {t["config"] for t in compiled_only.trials_of(dispatch) if t["status"] in ("compiled", "spills")}
@@ -387,7 +407,7 @@ def test_rows_show_their_failures_and_the_filter_finds_them(timed, open_page):
 
 def test_a_drag_zooms_in_and_a_double_click_zooms_out(timed, open_page):
     page = open_page(timed.html)
-    for chart in ("roofline", "progress"):
+    for chart in ("roofline", "progress", "resources", "spread"):
         page.locator(f"#{chart}").scroll_into_view_if_needed()
         box = page.locator(f"#{chart} .nsewdrag").bounding_box()
         view = f"String(document.querySelector('#{chart} .chart').layout.xaxis.range)"
@@ -437,7 +457,7 @@ def test_one_trial_gets_no_chart_and_the_missing_model_time_gets_a_reason(tuned,
     assert page.is_visible("#config") and not page.is_visible("#apply")
     assert f"not timed, since {reason}" in " ".join(run.summary.split())
     assert reason in page.inner_text("#whole").lower()
-    assert "The search never reached 1 of 1 dispatch. Run again" in page.inner_text("#notes")
+    assert "The search did not get through 1 of 1 dispatch. Run again" in page.inner_text("#notes")
 
 
 def test_winners_that_change_the_model_s_outputs_are_reported_as_that(tuned, open_page):
@@ -471,6 +491,7 @@ def test_a_model_that_does_not_compile_is_not_given_up_on_while_options_are_untr
     page, statuses = open_page(run.html), [one["status"] for one in run.result["pipeline"]["tried"]]
     assert page.inner_text("#standing").startswith("Do not use this") and not page.is_visible("#apply")
     assert "dense_resource<absent" in page.inner_text("#standing") and "mends" not in page.inner_text("body")
+    assert run.progress.count("\nerror: the model does not compile") == 1
     assert f"no time to try {statuses.count('not_reached')} of {len(statuses)} variants" in page.inner_text(
         "#notes"
     )
@@ -520,21 +541,12 @@ def test_a_killed_run_claims_nothing_and_the_next_reuses_its_trials_until_ctrl_c
     assert best["x"][:2] == [0, 0] and best["y"][0] == pytest.approx(84)
 
 
-def test_a_served_model_that_got_slower_shows_each_function_and_offers_no_build(tuned, open_page):
-    calls = ("--call", f"prefill,4x{served.WIDTH}", "--call", "decode:128")
-    run = tuned(
-        served.decoder(),
-        *calls,
-        "--no-triton",
-        "--trials",
-        "2",
-        "--knob",
-        "threads=64",
-        kernels="64,model-slow",
-    )
+def test_a_served_model_that_got_slower_shows_each_function_and_offers_no_build(got_slower, open_page):
+    run = got_slower
     page, functions = open_page(run.html), run.result["functions"]
     assert run.result["model"]["verdict"] == "slower" and "Whole model: slower" in page.inner_text("#whole")
-    assert page.inner_text("#standing").startswith("No spec was written, since the model was slower")
+    for text in (run.summary, page.inner_text("#standing")):
+        assert "No spec was written, since the model was slower with it" in text
     assert not page.is_visible("#apply") and "tuned" not in page.inner_text("#bars")
     rows = cells(page, "#functions")
     assert [row[:2] for row in rows] == [["prefill", "1"], ["decode", "128"], ["all the calls", ""]]
@@ -565,6 +577,30 @@ def test_a_model_with_no_file_has_its_output_s_name_and_its_reference_is_named(w
     assert page.inner_text("#check").split("\n")[:2] == ["Outputs, against the CPU", "Match"]
 
 
+def test_the_trials_of_another_version_of_a_generator_are_left_out(with_triton, after_an_upgrade, open_page):
+    first = after_an_upgrade.result["dispatches"][0]
+    page = open_page(after_an_upgrade.html, fragment=f"#{first['name']}")
+    assert any(trial["generator"] == "triton" for trial in with_triton.trials)
+    assert {trial["generator"] for trial in after_an_upgrade.trials if trial["run"] == 1} == {"iree"}
+    count = sum(sum(dispatch["trials"].values()) for dispatch in after_an_upgrade.result["dispatches"])
+    assert page.inner_text("#trials b") == str(count) and "reused" in page.inner_text("#trials")
+    older = {trial["config"] for trial in with_triton.trials_of(first) if trial["generator"] == "triton"}
+    assert configs_behind_the_dots(page, "progress") & older == {first["config"]}
+
+
+def test_a_winner_that_was_timed_only_in_the_final_race_has_a_dot_from_that(after_an_upgrade, open_page):
+    first = after_an_upgrade.result["dispatches"][0]
+    assert first["config"] not in {trial["config"] for trial in after_an_upgrade.trials_of(first)}
+    page = open_page(after_an_upgrade.html, fragment=f"#{first['name']}")
+    assert page.inner_text("#outcome").startswith("kept an earlier rule")
+    tooltip = click(page, dots(page, "progress", "winner"))
+    assert "by the final race" in tooltip and times_us(tooltip) == pytest.approx([first["best_us"]], rel=0.01)
+    assert page.locator("#config pre").first.inner_text() == first["config"]
+    best = page.eval_on_selector("#progress .chart", "chart => chart.data[0].y")
+    assert [best[0], best[-1]] == pytest.approx([first["baseline_us"], first["best_us"]], rel=0.01)
+    assert copied(page, "#kernel").startswith("@triton.jit")
+
+
 def test_where_the_roofline_s_dots_overlap_a_click_opens_the_dispatch_of_the_tooltip(with_triton, open_page):
     page, names = open_page(with_triton.html), [one["name"] for one in with_triton.result["dispatches"]]
     both = dots(page, "roofline", "tuned").all()
@@ -574,11 +610,20 @@ def test_where_the_roofline_s_dots_overlap_a_click_opens_the_dispatch_of_the_too
         wait_for_dispatch(page, name)
 
 
-def test_every_column_of_every_table_stays_in_view(timed, with_options, open_page):
-    for run, tables in ((timed, ["knobs", "config", "failures"]), (with_options, ["sizes", "variants"])):
+def test_every_column_of_every_table_stays_in_view(timed, with_options, got_slower, open_page):
+    for run, tables in (
+        (timed, ["knobs", "config", "failures"]),
+        (with_options, ["sizes", "variants"]),
+        (got_slower, ["functions"]),
+    ):
         page = open_page(run.html, width=390)
         for width in (390, 500, 960):
             page.set_viewport_size({"width": width, "height": 720})
+            # Plotly draws its charts again a moment after the window has changed.
+            page.wait_for_function(
+                """() => [...document.querySelectorAll(".chart .main-svg")]
+                .every(svg => svg.clientWidth <= svg.closest(".chart").clientWidth + 1)"""
+            )
             assert overflowing(page) == [], width
             assert all(page.locator(f"#{name} td:last-child").first.is_visible() for name in tables)
 
@@ -627,29 +672,59 @@ def test_after_choosing_options_each_chart_goes_from_the_default_down_to_the_win
         ] < best["y"][0]
 
 
-def test_no_name_or_mlir_is_cut_or_squeezed_at_1280_px(tuned, open_page):
-    function = "prefill_with_a_paged_cache_for_a_batch_of_four_sequences_of_five_hundred_and_twelve_tokens"
-    head = "transformer.decoder.output_projection.language_model_head.dense_projection.weight"
-    text = language_model(head).replace("@main", f"@{function}")
-    page = open_page(tuned(text, "--trials", "3", "--only", "*_dispatch_0_*").html)
+def test_no_name_or_mlir_is_cut_or_squeezed_at_1280_px(timed, open_page):
+    page = open_page(timed.html)
     page.click("#config summary")
     assert overflowing(page) == [] and "…" not in page.inner_text("body")
-    assert function in page.inner_text("#name") and head in page.inner_text("#list")
+    assert FUNCTION in page.inner_text("#name") and HEAD in page.inner_text("#list")
     assert [block.bounding_box()["width"] > 700 for block in page.locator("#config pre").all()] == [
         True,
         True,
     ]
 
 
-def test_the_failures_of_other_candidates_do_not_read_as_the_winner_s(tmp_path, db, open_page):
-    def recording(dispatch, config):
-        slower = Recorded(failure=Failure("regresses", "it is slower at 1x8"))
-        return toy_recording(dispatch, config) if config in (DEFAULT, toy_config(32)) else slower
+def test_candidates_that_lose_at_another_size_do_not_read_as_the_winner(tuned, open_page):
+    """Workgroups of 128 threads win at every size. The larger ones lose to the default where there are few rows."""
+    search = ("--no-triton", "--trials", "8", "--knob", "threads=128,512,1024")
+    sizes = ("--at", "128x256", "--at", "1024x256", "--", "--iree-rocm-specialize-dispatches=false")
+    run = tuned(matmul("?", 512, 256), *search, *sizes, rows="1", kernels="-128,slow")
+    page, lost = open_page(run.html), run.result["dispatches"][0]["trials"]["regresses"]
+    assert page.inner_text("#outcome") == "improved" and "is ready to use" in page.inner_text("#standing")
+    words = "rejected as slower at another size"
+    assert re.search(rf"{lost} of the \d+ candidates that lost were {words}", page.inner_text("#facts"))
+    assert all(f"{lost} {words}" in text for text in (run.summary, page.inner_text("#trials")))
+    assert "regresses" not in run.summary + page.inner_text("body") and "failed" not in page.inner_text(
+        "#list"
+    )
 
-    replay_run(tmp_path, [toy_task()], recording, trials=None, search="exhaustive")
+
+def test_a_module_s_run_has_its_output_s_name_and_its_unchecked_spec_is_not_offered(
+    hip, db, tmp_path, open_page
+):
+    torch = pytest.importorskip("torch", reason="`make test-all` installs PyTorch")
+
+    class Wrapper(torch.nn.Module):
+        def forward(self, x, y):
+            """Every output is NaN, so no comparison can show anything."""
+            return torch.sqrt(-1 - (x @ y).abs())
+
+    hip.compute()
+    search = {"trials": 3, "knobs": ["threads=64"], "jobs": 2, "timing": Timing(warmup_ms=1, rep_ms=10)}
+    options = Options(
+        target="gfx942", output=tmp_path / "chat.spec.mlir", db=db, allow=["unchecked"], **search
+    )
+    result = tune(Wrapper(), options, example_inputs=(torch.ones(256, 256), torch.ones(256, 256)))
+    assert result.spec and result.command and result.imported.run_command and result.model.unchecked
     page = open_page(report(db))
-    assert page.inner_text("#outcome") == "improved"
-    assert "candidates that lost were rejected as slower at another size" in page.inner_text("#facts")
+    assert page.inner_text("h1") == "chat.spec.mlir" and page.title().startswith("chat.spec.mlir")
+    assert "Wrapper" in page.text_content("#setup")
+    assert page.inner_text("#standing h2") == "Do not use this until you have checked the model yourself"
+    assert (
+        result.model.unchecked in page.inner_text("#standing")
+        and page.inner_text("#check b") == "Not checked"
+    )
+    assert not re.search("iree-compile|iree-run-module", page.inner_text("body"))
+    assert page.locator("#whole .good, #check .good").count() == 0
 
 
 @pytest.mark.parametrize("version", ["1_timed", 2])
