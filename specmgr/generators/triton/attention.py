@@ -2,18 +2,18 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 
 from specmgr.core import elements
 from specmgr.core.graph import Graph, InexpressibleError
 from specmgr.core.index import ZERO, Index
 from specmgr.core.records import Knobs, tiles
 from specmgr.generators.gpu_model import BASE_REGISTERS
-from specmgr.generators.triton import dots
+from specmgr.generators.triton import dots, functions
 from specmgr.generators.triton.axes import Axes, in_memory_order, loop_indices
 from specmgr.generators.triton.scalars import cast
 from specmgr.generators.triton.source import Value, literal
-from specmgr.generators.triton.template import Setting, Usage, ceil_div, covering, lengths, number
+from specmgr.generators.triton.template import Setting, Usage, ceil_div, lengths, number
 from specmgr.generators.triton.writer import Kernel, Writer, all_of
 from specmgr.search.space import Choices
 
@@ -44,7 +44,7 @@ class Attention:
         sizes = [nest.size_of(loops).constant for loops in (self._head, self._width)]
         if not all(size and size <= _WIDEST_HEAD for size in sizes):
             raise InexpressibleError(f"the size of its heads is dynamic, or over {_WIDEST_HEAD}")
-        self._depth, self._columns = (max(covering(size or 1), dots.LEAST_SIDE) for size in sizes)
+        self._depth, self._columns = (dots.covering_side(size or 1) for size in sizes)
         types = {operand.element for operand in nest.operands[:_SCALE]}
         sums = {operand.element for operand in nest.operands[nest.inputs :]}
         if types - {self._element} or self._element not in ("f16", "bf16", "f32") or sums != {"f32"}:
@@ -59,34 +59,34 @@ class Attention:
         program, down = writer.program_id(), nest.size_of(queries).ceil_div(rows)
         batch = writer.named(program // down, "batch")
         m = writer.tile("m", program % down, rows, nest.size_of(queries), side=0)
-        n = writer.tile("n", ZERO, self._columns, nest.size_of(self._width), side=1)
-        loops = (
-            loop_indices(batch, nest, batched)
-            | loop_indices(m, nest, queries)
-            | loop_indices(n, nest, self._width)
-        )
-        head = writer.tile("h", ZERO, self._depth, nest.size_of(self._head), side=1)
-        query = dots.factor(
-            writer, writer.operand(nest, _QUERY, loops | loop_indices(head, nest, self._head)), m, head
-        )
-        starts = [
-            writer.operand(nest, output, loops).constant for output in range(nest.inputs, len(nest.operands))
+        loops = loop_indices(batch, nest, batched) | loop_indices(m, nest, queries)
+        query = [
+            dots.factor(writer, writer.operand(nest, _QUERY, loops | loop_indices(h, nest, self._head)), m, h)
+            for h in writer.pieces("h", ZERO, self._depth, nest.size_of(self._head), side=1)
         ]
-        for name, shape, start in zip(
-            ("out", "top", "total"), ([rows, self._columns], [rows], [rows]), starts, strict=True
-        ):
+        outs = {
+            writer.fresh("out"): n
+            for n in writer.pieces("n", ZERO, self._columns, nest.size_of(self._width), side=1)
+        }
+        first, *others = (
+            writer.operand(nest, output, loops).constant for output in range(nest.inputs, len(nest.operands))
+        )
+        starts = [(name, writer.shape(writer.varies(m, n)), first) for name, n in outs.items()]
+        starts += ((name, [rows], start) for name, start in zip(("top", "total"), others, strict=True))
+        for name, shape, start in starts:
             if start is None:
                 raise InexpressibleError("its attention goes on from an earlier one")
             writer.emit(f"{name} = tl.full({shape}, {literal(start)}, tl.float32)")
         with writer.loop("step", "") as (step, scope):
-            end = self._step(writer, loops, query, m, n, step, length)
+            end = self._weigh(writer, loops, query, m, step, length)
+            self._gather(writer, loops, outs, step, length)
             scope.header = f"range({end.ceil_div(length)})"
-        varies = writer.varies(program, m)
-        results = [Value("out", "f32", varies | writer.varies(n))]
-        writer.provide(
-            nest, loops, results + [Value(f"{name}[:, None]", "f32", varies) for name in ("top", "total")]
-        )
-        writer.store(self._axes.stores_at(nest, loops))
+        varies, points = writer.varies(program, m), []
+        of_rows = [Value(f"{name}[:, None]", "f32", varies) for name in ("top", "total")]
+        for name, n in outs.items():
+            points.append(point := loops | loop_indices(n, nest, self._width))
+            writer.provide(nest, point, [Value(name, "f32", varies | writer.varies(n)), *of_rows])
+        writer.store(*(self._axes.stores_at(nest, point) for point in points))
         return writer.kernel(nest.size_of(batched) * down)
 
     def tilings(self, setting: Setting) -> Iterator[Knobs]:
@@ -94,10 +94,9 @@ class Attention:
         blocks = itertools.product(
             lengths(queries, dots.LEAST_SIDE, 256), lengths(keys, dots.LEAST_SIDE, 256)
         )
-        for block, warps, stages in itertools.product(
-            blocks, (1, 2, 4, 8), dots.stage_counts(self._graph.target)
-        ):
-            yield {"block": block, "warps": warps, "stages": stages}
+        for block, warps in itertools.product(blocks, (1, 2, 4, 8)):
+            for stages in dots.stage_counts(self._graph.target, ceil_div(keys, block[1])):
+                yield {"block": block, "warps": warps, "stages": stages}
 
     def fine(self, setting: Setting, tiling: Knobs) -> Choices:
         return dots.vendor_knobs(setting, self.usage(setting, tiling).shared_bytes)
@@ -112,7 +111,7 @@ class Attention:
         step_bytes = elements.size_bytes(element, length * (self._depth + self._columns))
         # Triton gives each warp its own queries, so warps beyond one for every 16 repeat the others' work.
         busy_rows = max(rows, dots.LEAST_SIDE * warps)
-        multiplying = dots.cycles(target, element, warps, busy_rows, length, self._depth + self._columns)
+        multiplying = dots.cycles(target, element, warps, busy_rows, [length], self._depth + self._columns)
         step_cycles = max(
             multiplying + busy_rows * length * _SOFTMAX_CYCLES, step_bytes / dots.CACHED_BYTES_PER_CYCLE
         )
@@ -132,51 +131,54 @@ class Attention:
             return [*self._batch, *self._queries[:-1]], self._queries[-1:]
         return self._batch, self._queries
 
-    def _step(
+    def _weigh(
         self,
         writer: Writer,
         loops: dict[int, Index],
-        query: Value,
+        query: Sequence[Value],
         m: Index,
-        n: Index,
         step: Index,
         length: int,
     ) -> Index:
-        """Write the work on one block of keys, and return how many keys the program has to go through."""
+        """Write the weights of one block of keys, and return how many keys the program has to go through."""
         nest, end = self._nest, self._nest.size_of(self._keys)
-        score_columns, value_rows = (writer.tile("key", step, length, end, side) for side in (1, 0))
-        head = writer.tile("h", ZERO, self._depth, nest.size_of(self._head), side=0)
-        at = loops | loop_indices(score_columns, nest, self._keys)
-        keys = dots.factor(
-            writer, writer.operand(nest, _KEY, at | loop_indices(head, nest, self._head)), score_columns, head
-        )
+        key = writer.tile("key", step, length, end, side=1)
+        at, products = loops | loop_indices(key, nest, self._keys), ""
+        heads = writer.pieces("h", ZERO, self._depth, nest.size_of(self._head), side=0)
+        for piece, h in zip(query, heads, strict=True):
+            keys = writer.operand(nest, _KEY, at | loop_indices(h, nest, self._head))
+            products = dots.dot(piece, dots.factor(writer, keys, key, h), products)
         scale = cast(writer.operand(nest, _SCALE, loops), "f32")
         scale = writer.let(f"{scale.text} * {_LOG2_E}", "f32", scale, hint="scale")
-        writer.emit(f"scores = {dots.dot(query, keys)} * {scale.text}")
-        seen = writer.in_range(writer.varies(score_columns))
+        writer.emit(f"scores = {products} * {scale.text}")
+        seen = writer.in_range(writer.varies(key))
         if nest.inputs > _MASK:
             mask = writer.operand(nest, _MASK, at)
             if elements.is_float(mask.element):
                 writer.emit(f"scores += {cast(mask, 'f32').text} * {_LOG2_E}")
             else:
                 seen.append(cast(mask, "i1"))
-            end = _last_seen(writer, mask, score_columns, m, end)
+            end = _last_seen(writer, mask, key, m, end)
         if seen:
             writer.emit(f'scores = tl.where({all_of(seen)}, scores, float("-inf"))')
+        exp2 = functions.define(writer, "quick_exp2", self._graph.target)
         writer.emit("new_top = tl.maximum(top, tl.max(scores, 1))")
-        writer.emit("weights = tl.exp2(scores - new_top[:, None])")
-        writer.emit("rescale = tl.exp2(top - new_top)")
+        writer.emit(f"weights = {exp2}(scores - new_top[:, None])")
+        writer.emit(f"rescale = {exp2}(top - new_top)")
         writer.emit("top = new_top")
         writer.emit("total = total * rescale + tl.sum(weights, 1)")
-        values = dots.factor(
-            writer,
-            writer.operand(nest, _VALUE, loops | loop_indices(value_rows, nest, self._keys)),
-            n,
-            value_rows,
-        )
-        weights = cast(Value("weights", "f32"), self._element)
-        writer.emit(f"out = {dots.dot(weights, values, 'out * rescale[:, None]')}")
         return end
+
+    def _gather(
+        self, writer: Writer, loops: dict[int, Index], outs: Mapping[str, Index], step: Index, length: int
+    ) -> None:
+        """Add one block of weighted values to each piece of the result."""
+        nest, weights = self._nest, cast(Value("weights", "f32"), self._element)
+        key = writer.tile("key", step, length, nest.size_of(self._keys), side=0)
+        for name, n in outs.items():
+            at = loops | loop_indices(key, nest, self._keys) | loop_indices(n, nest, self._width)
+            values = dots.factor(writer, writer.operand(nest, _VALUE, at), n, key)
+            writer.emit(f"{name} = {dots.dot(weights, values, f'{name} * rescale[:, None]')}")
 
 
 def _last_seen(writer: Writer, mask: Value, key: Index, query: Index, keys: Index) -> Index:

@@ -52,6 +52,10 @@ class Axes:
         point = {self.of_loop(nest, loop): loops[loop] for loop in nest.parallel}
         return {store: self.index(store, point) for store in self._stores}
 
+    def loops_at(self, nest: Nest, point: Mapping[Axis, Index]) -> dict[int, Index]:
+        """Return the indices of a nest's parallel loops at a point of the stores."""
+        return {loop: point.get(self.of_loop(nest, loop), ZERO) for loop in nest.parallel}
+
     def _of_dimension(self, tensor: graph.Tensor, dimension: int) -> Axis:
         if not isinstance(tensor, graph.Result):
             return tensor, dimension

@@ -19,10 +19,9 @@ from specmgr.core.index import volume
 from specmgr.core.records import Knobs
 from specmgr.generators.triton.bitcode import bitcode
 from specmgr.generators.triton.source import type_of
-from specmgr.generators.triton.writer import ENTRY
+from specmgr.generators.triton.writer import ENTRY, VECTOR_BYTES
 
 _OPTIONS = {"warps": "num_warps", "stages": "num_stages", "mfma": "matrix_instr_nonkdim", "kpack": "kpack"}
-_MOST_DIVISIBILITY = 16
 _OLDEST_TRITON, _OLDEST_LLVMLITE = (3, 6), (0, 50)
 
 
@@ -99,14 +98,14 @@ def signature_of(whole: Graph) -> dict[str, tuple[str, dict[str, int]]]:
     """Return each argument's type, and what Triton may assume of it."""
     found = {}
     for buffer in whole.buffers:
-        facts = {"tt.divisibility": min(buffer.alignment_bytes, _MOST_DIVISIBILITY)}
+        facts = {"tt.divisibility": min(buffer.alignment_bytes, VECTOR_BYTES)}
         count = volume(buffer.shape).constant
         # AMD's buffer instructions need fewer registers, and reach 2 GB.
         if whole.target.is_amd and count and elements.size_bytes(buffer.element, count) < 1 << 31:
             facts["tt.pointer_range"] = 32
         found[buffer.name] = f"*{_stored_type(buffer)}", facts
     for name, (_, multiple) in whole.sizes.items():
-        found[name] = "i64", {"tt.divisibility": min(multiple & -multiple, _MOST_DIVISIBILITY)}
+        found[name] = "i64", {"tt.divisibility": min(multiple & -multiple, VECTOR_BYTES)}
     return found | {name: ("i32", {}) for name in whole.constants}
 
 

@@ -8,7 +8,7 @@ from specmgr.core.graph import GpuTarget, InexpressibleError
 from specmgr.core.index import Index
 from specmgr.generators.gpu_model import GLOBAL_BYTES_PER_CYCLE, SHARED_BYTES_PER_CYCLE
 from specmgr.generators.triton.source import Value
-from specmgr.generators.triton.template import Setting
+from specmgr.generators.triton.template import Setting, covering
 from specmgr.generators.triton.writer import Writer
 from specmgr.search.space import Choices
 
@@ -47,12 +47,19 @@ def dot(left: Value, right: Value, total: str = "") -> str:
     return f"tl.dot({', '.join(filter(None, [left.text, right.text, total]))}{options})"
 
 
+def covering_side(size: int) -> int:
+    """Return the shortest side of a product that covers a size, in at most two pieces."""
+    first = max(covering(size) // 2, LEAST_SIDE)
+    return first if size <= first else first + max(covering(size - first), LEAST_SIDE)
+
+
 def least_depth(element: str) -> int:
     return 2 * LEAST_SIDE if elements.bits(element) == 8 else LEAST_SIDE
 
 
-def stage_counts(target: GpuTarget) -> Sequence[int]:
-    return (2,) if target.is_amd else (2, 3, 4, 5)
+def stage_counts(target: GpuTarget, steps: int) -> Sequence[int]:
+    """Return the depths of a loop's pipeline that are worth trying. Only a long loop can fill a deep one."""
+    return (2,) if target.is_amd else [count for count in (2, 3, 4, 5, 6, 8) if count <= max(steps // 2, 3)]
 
 
 def buffer_count(target: GpuTarget, warps: int, rows: int, stages: int) -> int:
@@ -77,17 +84,23 @@ def vendor_knobs(setting: Setting, shared_bytes: float) -> Choices:
     return {"stages": stages, "mfma": (16, 32)} | ({} if target.arch == "gfx950" else {"kpack": (2,)})
 
 
-def cycles(target: GpuTarget, element: str, warps: int, rows: int, columns: int, depth: int) -> float:
-    """Estimate one product of tiles. Its warps either wait for the multipliers, or for shared memory."""
-    size = elements.bits(element) / 8
+def cycles(
+    target: GpuTarget, element: str, warps: int, rows: int, widths: Sequence[int], depth: int
+) -> float:
+    """Estimate the products of one tile with some others. Its warps wait for the multipliers or for shared memory."""
+    size, columns = elements.bits(element) / 8, sum(widths)
     grouped = _uses_warp_groups(target, warps, rows)
     rate = (_HOPPER_RATE if grouped else _RATE) * 2 / size
     if element == "f32":
         rate = _RATE / 8
-    # Each warp reads the rows and the columns of its own part, which is taken to be square.
-    readers = warps / _HOPPER_WARPS if grouped else warps
-    read_bytes = 2 * (rows * columns * readers) ** 0.5 * depth * size
-    return float(max(rows * columns * depth / rate, read_bytes / SHARED_BYTES_PER_CYCLE))
+    if (
+        grouped
+    ):  # Each instruction reads its rows and all of its columns, and the next tiles arrive meanwhile.
+        slabs = max(rows // _HOPPER_ROWS, warps // _HOPPER_WARPS)
+        lines = slabs * _HOPPER_ROWS * len(widths) + rows // _HOPPER_ROWS * columns + rows + columns
+    else:  # Each warp reads the rows and the columns of its own part, which is taken to be square.
+        lines = sum(int(2 * (rows * width * warps) ** 0.5) for width in widths)
+    return float(max(rows * columns * depth / rate, lines * depth * size / SHARED_BYTES_PER_CYCLE))
 
 
 def operand_registers(target: GpuTarget, element: str, per_thread: float, depth: int) -> float:

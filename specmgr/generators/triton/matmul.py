@@ -2,7 +2,8 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from specmgr.core import elements, graph
 from specmgr.core.graph import Graph, InexpressibleError, Nest, Scalar
@@ -13,7 +14,7 @@ from specmgr.generators.triton import dots
 from specmgr.generators.triton.axes import Axes, in_memory_order, loop_indices
 from specmgr.generators.triton.reductions import term_of
 from specmgr.generators.triton.scalars import apply, cast
-from specmgr.generators.triton.source import Side, Value, type_of
+from specmgr.generators.triton.source import Side, Value, piece_lengths, type_of
 from specmgr.generators.triton.template import Setting, Usage, ceil_div, lengths, number
 from specmgr.generators.triton.writer import Kernel, Writer
 from specmgr.search.space import Choices
@@ -25,6 +26,17 @@ _ELEMENTS_PER_THREAD = range(2, 129)
 _EPILOGUE_CYCLES = 0.15
 _BARRIER_CYCLES = 30
 _FEW_ROWS, _FEW_ROWS_IN_A_BATCH = 32, 4
+_LONGEST_SIDE = 256
+# A tile of these widths has two pieces. It wins where it gives every compute unit the same work.
+_PIECED_WIDTHS, _LEAST_PIECED_SIDE = (96, 160, 192), 32
+
+
+class _Product(NamedTuple):
+    """One `tl.dot` of each step: the variable that it adds to, its columns, and the results that they belong to."""
+
+    total: str
+    n: Index
+    outputs: tuple[int, ...]
 
 
 class Matmul:
@@ -52,6 +64,12 @@ class Matmul:
             raise InexpressibleError("it is no product of matrices")
         self._axes.require_stores_along(self._axes.of_loops(nest, parallel))
         self._counted: tuple[Setting | None, list[int]] = None, []
+        self._can_join = whole.target.has_wgmma and nest.outputs > 1
+        try:
+            if self._can_join:
+                self.write(self.simplest)
+        except InexpressibleError:
+            self._can_join = False
 
     @property
     def rows(self) -> Index:
@@ -77,16 +95,19 @@ class Matmul:
 
     def tilings(self, setting: Setting) -> Iterator[Knobs]:
         _, m, n, k = self._counts(setting)
-        least = dots.least_depth(self._element)
-        blocks = itertools.product(
-            lengths(m, dots.LEAST_SIDE, 256), lengths(n, dots.LEAST_SIDE, 256), lengths(k, least, 256)
-        )
-        for block, warps, stages in itertools.product(
-            blocks, (2, 4, 8), dots.stage_counts(self._graph.target)
-        ):
-            knobs: Knobs = {"block": block, "warps": warps, "stages": stages}
-            if self._nest.outputs * block[0] * block[1] // setting.threads(knobs) in _ELEMENTS_PER_THREAD:
-                yield knobs
+        widths = [*lengths(n, dots.LEAST_SIDE, _LONGEST_SIDE), *(own for own in _PIECED_WIDTHS if own <= n)]
+        heights = lengths(m, dots.LEAST_SIDE, _LONGEST_SIDE)
+        depths = lengths(k, dots.least_depth(self._element), _LONGEST_SIDE)
+        for block, warps in itertools.product(itertools.product(heights, widths, depths), (2, 4, 8)):
+            rows, columns, depth = block
+            if columns in _PIECED_WIDTHS and min(rows, depth) < _LEAST_PIECED_SIDE:
+                continue
+            if (
+                self._nest.outputs * rows * columns // setting.threads({"warps": warps})
+                in _ELEMENTS_PER_THREAD
+            ):
+                for stages in dots.stage_counts(self._graph.target, ceil_div(k, depth)):
+                    yield {"block": block, "warps": warps, "stages": stages}
 
     def fine(self, setting: Setting, tiling: Knobs) -> Choices:
         (batch, m, n, _), (rows, columns, _) = self._counts(setting), tiles(tiling, "block")
@@ -104,7 +125,9 @@ class Matmul:
         target, outputs, threads = self._graph.target, self._nest.outputs, setting.threads(knobs)
         warps, stages, steps = number(knobs, "warps"), number(knobs, "stages"), ceil_div(k, depth)
         step_bytes = self._step_bytes(knobs)
-        multiplying = outputs * dots.cycles(target, self._element, warps, rows, columns, depth)
+        joined = outputs // 2 if self._joins(columns) else 0
+        widths = [2 * columns] * joined + piece_lengths(columns) * (outputs - 2 * joined)
+        multiplying = dots.cycles(target, self._element, warps, rows, widths, depth)
         step_cycles = _BARRIER_CYCLES + max(multiplying, step_bytes / dots.CACHED_BYTES_PER_CYCLE)
         epilogue_cycles = outputs * rows * columns * _EPILOGUE_CYCLES
         # AMD's chips hold the next step's tiles in registers.
@@ -154,38 +177,89 @@ class Matmul:
             )
         row, column = _grouped(writer, tile, down, across, number(knobs, "group", _USUAL_GROUP))
         m = writer.tile("m", row, rows, nest.size_of(self._m), side=0)
-        n = writer.tile("n", column, columns, nest.size_of(self._n), side=1)
-        loops = (
-            loop_indices(batch, nest, self._batch)
-            | loop_indices(m, nest, self._m)
-            | loop_indices(n, nest, self._n)
-        )
+        shared = loop_indices(batch, nest, self._batch) | loop_indices(m, nest, self._m)
+        pieces = writer.pieces("n", column, columns, nest.size_of(self._n), side=1)
+        points = {n: shared | loop_indices(n, nest, self._n) for n in pieces}
+        outputs = range(nest.outputs)
+        pairs = list(zip(outputs[::2], outputs[1::2], strict=False)) if self._joins(columns) else []
+        products = [
+            _Product(writer.fresh("total"), n, (one,)) for n in pieces for one in outputs[2 * len(pairs) :]
+        ]
+        if pairs:
+            lanes = writer.tile("lane", ZERO, 2 * columns, Index.of(2 * columns), side=1)
+            points[lanes] = shared | loop_indices(column * columns + lanes % columns, nest, self._n)
+            products += (_Product(writer.fresh("total"), lanes, pair) for pair in pairs)
         wide = "i32" if self._element == "i8" else "f32"
-        totals = [writer.fresh("total") for _ in self._factors]
-        for total in totals:
-            writer.emit(f"{total} = tl.zeros([{rows}, {columns}], {type_of(wide)})")
+        for product in products:
+            writer.emit(
+                f"{product.total} = tl.zeros({writer.shape(writer.varies(m, product.n))}, {type_of(wide)})"
+            )
         with writer.loop("step", f"range({nest.size_of(self._k).ceil_div(depth)})") as (step, _):
             (k_left, left_loops), (k_right, right_loops) = (
                 self._tile_of_k(writer, step, depth, side) for side in (1, 0)
             )
-            for total, (a, b) in zip(totals, self._factors, strict=True):
-                left, right = dots.narrowest(
-                    writer.scalar(a, nest, loops | left_loops), writer.scalar(b, nest, loops | right_loops)
+            for product in products:
+                loops = points[product.n]
+                left, right = self._factors_of(writer, product, loops | left_loops, loops | right_loops)
+                left, right = (
+                    dots.factor(writer, left, m, k_left),
+                    dots.factor(writer, right, product.n, k_right),
                 )
-                left, right = dots.factor(writer, left, m, k_left), dots.factor(writer, right, n, k_right)
-                writer.emit(f"{total} = {dots.dot(left, right, total)}")
-        results = []
-        for output, total in enumerate(totals, nest.inputs):
-            value, start = (
-                Value(total, wide, writer.varies(batch, m, n, tile)),
-                writer.operand(nest, output, loops),
+                writer.emit(f"{product.total} = {dots.dot(left, right, product.total)}")
+        totals = {(one.n, *one.outputs): one.total for one in products}
+        for product in products[len(products) - len(pairs) :]:
+            first, second = halves = writer.fresh("total"), writer.fresh("total")
+            writer.emit(
+                f"{first}, {second} = {product.total}.reshape({rows}, 2, {columns}).permute(0, 2, 1).split()"
             )
-            if start.constant != 0:
+            totals |= {
+                (pieces[0], output): half for output, half in zip(product.outputs, halves, strict=True)
+            }
+        for n in pieces:
+            varies = writer.varies(batch, m, n, tile)
+            self._provide(writer, points[n], [Value(totals[n, output], wide, varies) for output in outputs])
+        writer.store(*(self._axes.stores_at(nest, points[n]) for n in pieces))
+
+    def _factors_of(
+        self,
+        writer: Writer,
+        product: _Product,
+        left_loops: Mapping[int, Index],
+        right_loops: Mapping[int, Index],
+    ) -> tuple[Value, Value]:
+        """Write one step's factors. Those of two results lie side by side."""
+        (left, right), *others = (
+            dots.narrowest(
+                writer.scalar(a, self._nest, left_loops), writer.scalar(b, self._nest, right_loops)
+            )
+            for a, b in (self._factors[output] for output in product.outputs)
+        )
+        for same, second in others:
+            half = writer.shape(writer.varies(product.n))[1] // 2
+            both = writer.either(
+                writer.let(f"{product.n} >= {half}", "i1", product.n, hint="is_second"), second, right
+            )
+            if same != left or not both:
+                raise InexpressibleError("its products cannot be joined")
+            right = both
+        return left, right
+
+    def _joins(self, columns: int) -> bool:
+        """Whether two results come from one product of twice the width, which reads the left tile only once."""
+        is_whole = len(piece_lengths(columns)) == 1 and self._nest.size_of(self._n) % columns == ZERO
+        return self._can_join and is_whole and 2 * columns <= _LONGEST_SIDE
+
+    def _provide(self, writer: Writer, loops: Mapping[int, Index], totals: Sequence[Value]) -> None:
+        """Add the results' initial values to the sums."""
+        results = []
+        for output, total in enumerate(totals, self._nest.inputs):
+            start, wide = writer.operand(self._nest, output, loops), total.element
+            # If a sum is rounded at once, ptxas moves that before the wait for it, and then waits for every product.
+            if start.constant != 0 or self._graph.target.has_wgmma:
                 add = graph.Apply(wide, "addi" if wide == "i32" else "addf", ())
-                value = apply(writer, add, [value, cast(start, wide)])
-            results.append(cast(value, start.element))
-        writer.provide(nest, loops, results)
-        writer.store(self._axes.stores_at(nest, loops))
+                total = apply(writer, add, [total, cast(start, wide)], self._graph)
+            results.append(cast(total, start.element))
+        writer.provide(self._nest, loops, results)
 
     def _tile_of_k(
         self, writer: Writer, step: Index, depth: int, side: Side

@@ -3,24 +3,38 @@
 Each lane computes whole elements of the results, so it runs through a reduction by itself.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from specmgr.core import elements, graph
-from specmgr.core.graph import Graph, InexpressibleError
+from specmgr.core.graph import Graph, InexpressibleError, Nest
 from specmgr.core.index import Index, unflattened, volume
 from specmgr.core.records import Knobs, tiles
 from specmgr.generators.gpu_model import BASE_REGISTERS, GLOBAL_BYTES_PER_CYCLE, SHARED_BYTES_PER_CYCLE
-from specmgr.generators.triton.axes import Axes
+from specmgr.generators.triton.axes import Axes, Axis
 from specmgr.generators.triton.reductions import Reducer
-from specmgr.generators.triton.template import Setting, Usage, ceil_div, lengths
+from specmgr.generators.triton.template import Setting, Usage, ceil_div, lengths, number
 from specmgr.generators.triton.traffic import slowdown, term_bytes
 from specmgr.generators.triton.writer import Kernel
 from specmgr.search.space import Choices
 
 _MOST_ELEMENTS, _MOST_PER_THREAD = 8192, 64
 _MOST_SERIAL_TERMS = 256
+_MOST_UNROLLED, _WIDEST_WINDOW = 8, 11
+_VECTOR_LENGTH = 2
+# What a warp's term costs a compute unit, with its conversions.
+_TERM_CYCLES = 0.5
+
+
+class _Window(NamedTuple):
+    """A reduction whose loop slides along an axis of the results, so that neighbours there read much the same."""
+
+    nest: Nest
+    axis: Axis
+    loop: int
 
 
 class Pointwise:
@@ -44,60 +58,115 @@ class Pointwise:
         crossing = [order.index(axis) for axis in self._contiguous_axes() if axis in order[:-1]]
         self._transposes = bool(crossing)
         self._row_axes = crossing[0] + 1 if crossing else len(order) - 1
+        self._window = self._find_window()
 
     def write(self, knobs: Knobs) -> Kernel:
-        writer, block = Reducer(self._graph, None).writer, tiles(knobs, "block")
-        parts = self._parts(len(block))
+        reducer, block, unroll = Reducer(self._graph, None), tiles(knobs, "block"), self._unroll(knobs)
+        writer, parts = reducer.writer, self._parts(len(block), unroll)
         counts = [volume(part).ceil_div(length) for part, length in zip(parts, block, strict=True)]
         places = unflattened(writer.program_id(), counts)
         index = unflattened(writer.tile("x", places[-1], block[-1], volume(parts[-1]), side=1), parts[-1])
         if len(block) == 2:
             y = writer.tile("y", places[0], block[0], volume(parts[0]), side=0)
             index = (*unflattened(y, parts[0]), *index)
-        point = dict(zip(self._sizes, index, strict=True))
-        writer.store({store: self._axes.index(store, point) for store in self._graph.stores})
+        points = [dict(zip(self._sizes, index, strict=True))]
+        if unroll > 1 and (window := self._window):
+            first = writer.named(points[0][window.axis] * unroll, "first")
+            points = [points[0] | {window.axis: first + place} for place in range(unroll)]
+            loops = [self._axes.loops_at(window.nest, point) for point in points]
+            reducer.reduce_together(window.nest, loops, window.loop)
+        stores = self._graph.stores
+        writer.store(*({store: self._axes.index(store, point) for store in stores} for point in points))
         return writer.kernel(volume(counts))
 
     def tilings(self, setting: Setting) -> Iterator[Knobs]:
-        blocks: list[tuple[int, ...]] = [
-            (n,) for n in lengths(setting.count(self._sizes.values()), 32, _MOST_ELEMENTS)
-        ]
-        if self._row_axes > 0:
-            rows, columns = map(setting.count, self._parts(2))
-            blocks += itertools.product(lengths(rows, 2, 256), lengths(columns, 8, 512))
-        for block, warps in itertools.product(blocks, (1, 2, 4, 8, 16)):
-            knobs: Knobs = {"block": block, "warps": warps}
-            count = math.prod(block)
-            each = count / setting.threads(knobs)
-            if count <= _MOST_ELEMENTS and each <= _MOST_PER_THREAD and (each >= 1 or warps == 1):
-                yield knobs
+        for unroll in self._unrolls:
+            unrolled: Knobs = {"unroll": unroll} if unroll > 1 else {}
+            lanes = setting.count(self._sizes.values()) // unroll
+            blocks: list[tuple[int, ...]] = [(n,) for n in lengths(lanes, 32, _MOST_ELEMENTS)]
+            if self._row_axes > 0:
+                rows, columns = map(setting.count, self._parts(2, unroll))
+                blocks += itertools.product(lengths(rows, 2, 256), lengths(columns, 8, 512))
+            for block, warps in itertools.product(blocks, (1, 2, 4, 8, 16)):
+                knobs: Knobs = {"block": block, "warps": warps, **unrolled}
+                count = math.prod(block)
+                each = count / setting.threads(knobs)
+                if (
+                    count <= _MOST_ELEMENTS
+                    and each * unroll <= _MOST_PER_THREAD
+                    and (each >= 1 or warps == 1)
+                ):
+                    yield knobs
 
     def fine(self, setting: Setting, tiling: Knobs) -> Choices:
         return {}
 
     def usage(self, setting: Setting, knobs: Knobs) -> Usage:
-        block, threads = tiles(knobs, "block"), setting.threads(knobs)
+        block, threads, unroll = tiles(knobs, "block"), setting.threads(knobs), self._unroll(knobs)
         rows, columns = (1, *block)[-2:]
-        counts = map(ceil_div, map(setting.count, self._parts(len(block))), block)
+        counts = map(ceil_div, map(setting.count, self._parts(len(block), unroll)), block)
         programs, each = math.prod(counts), rows * columns / threads
         size = elements.bits(self._graph.stores[0].value.element) / 8
         runs = [columns, rows] if self._transposes else [columns]
         waste = sum(slowdown(run, each, size) for run in runs) / len(runs)
-        moved = setting.moved_bytes / setting.count(self._sizes.values()) * rows * columns
+        moved = setting.moved_bytes / setting.count(self._sizes.values()) * rows * columns * unroll
         terms = {nest: setting.count_loops(nest, nest.reductions) for nest in self._nests}
         cached = rows * columns * sum(count * term_bytes(nest) for nest, count in terms.items())
+        busy_cycles = waste * (moved / GLOBAL_BYTES_PER_CYCLE + cached / SHARED_BYTES_PER_CYCLE)
+        width = 1
+        if window := self._window:
+            width = setting.count_loops(window.nest, [window.loop]) if unroll > 1 else 1
+            loads = terms[window.nest] / width * self._lines(window.nest, columns, each, width, unroll)
+            sums = terms[window.nest] * unroll * each * _TERM_CYCLES
+            busy_cycles = moved / GLOBAL_BYTES_PER_CYCLE + number(knobs, "warps") * max(loads, sums)
         return Usage(
             workgroups=programs,
             threads=threads,
-            registers=BASE_REGISTERS + 2 * each,
+            registers=BASE_REGISTERS + 2 * each * (unroll + width - 1),
             shared_bytes=rows * columns * size if self._transposes else 0,
-            steps=1 + sum(terms.values()) / 16,
-            busy_cycles=waste * (moved / GLOBAL_BYTES_PER_CYCLE + cached / SHARED_BYTES_PER_CYCLE),
+            steps=1 + sum(terms.values()) / width / 16,
+            busy_cycles=busy_cycles,
         )
 
-    def _parts(self, count: int) -> list[list[Index]]:
+    def _lines(self, nest: Nest, columns: int, each: float, width: int, unroll: int) -> float:
+        """Estimate how many cache lines a warp reads in one step. Neighbours share the weights and much else."""
+        lanes, last, total = self._graph.target.subgroup_size, list(self._sizes)[-1], 0.0
+        across = min(columns, lanes)
+        for operand in range(nest.inputs):
+            inner = graph.dimensions_in(nest.maps[operand][-1:])
+            is_contiguous = last in (self._axes.of_loop(nest, loop) for loop in inner)
+            # Beyond the length of a vector, a lane's elements take a load each.
+            lines = lanes / across * max(each / _VECTOR_LENGTH, 1) if is_contiguous else across * each
+            total += lines * (width + unroll - 1 if operand == 0 else width)
+        return total
+
+    @functools.cached_property
+    def _unrolls(self) -> list[int]:
+        """How many neighbours a lane may compute. They divide their axis, so that none needs a mask."""
+        size = self._sizes[self._window.axis].constant if self._window else None
+        return [1, *[count for count in range(2, _MOST_UNROLLED + 1) if not (size or 1) % count][-2:]]
+
+    def _unroll(self, knobs: Knobs) -> int:
+        """A config from another dispatch may have a number that does not divide this one's axis."""
+        return unroll if (unroll := number(knobs, "unroll", 1)) in self._unrolls else 1
+
+    def _find_window(self) -> _Window | None:
+        """Find the innermost axis along which a window slides, apart from that along which lanes read side by side."""
+        if len(self._nests) != 1:
+            return None
+        [nest], found = self._nests, None
+        for result in nest.maps[0][:-1]:
+            loops = graph.dimensions_in([result])
+            match list(loops & set(nest.parallel)), list(loops & set(nest.reductions)):
+                case [outer], [inner] if 1 < (nest.sizes[inner].constant or 0) <= _WIDEST_WINDOW:
+                    if (axis := self._axes.of_loop(nest, outer)) in self._sizes:
+                        found = _Window(nest, axis, inner)
+        return found
+
+    def _parts(self, count: int, unroll: int) -> list[list[Index]]:
         """Return the sizes of the axes that each side of a block runs through."""
-        sizes = list(self._sizes.values())
+        sliding = self._window.axis if self._window else None
+        sizes = [size // unroll if axis == sliding else size for axis, size in self._sizes.items()]
         return [sizes] if count == 1 else [sizes[: self._row_axes], sizes[self._row_axes :]]
 
     def _contiguous_axes(self) -> Iterator[object]:

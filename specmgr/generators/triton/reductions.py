@@ -1,6 +1,7 @@
 """Write a reduction, as a loop over tiles or over single elements."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -40,6 +41,23 @@ _COMBINERS = {
 }
 
 
+@dataclass(frozen=True)
+class _Sum:
+    """One result of a reduction, as it gathers its terms with the op of that name."""
+
+    total: Value
+    op: str
+    term: Scalar
+
+    @property
+    def identity(self) -> float:
+        identity, element = _COMBINERS[self.op].identity, self.total.element
+        if elements.is_float(element):
+            return float(identity)
+        most = (1 << elements.bits(element) - 1) - 1
+        return int(min(max(identity, -most - 1), most))
+
+
 def term_of(nest: Nest, output: int) -> tuple[str, Scalar]:
     """Return the op that combines one result of a reduction with each new term, and that term."""
     last = nest.yields[output]
@@ -76,36 +94,58 @@ class Reducer:
         with writer.loop("step", header) as (step, _):
             yield writer.tile("r", step, length, size, side=1) if length else step
 
+    def reduce_together(self, nest: Nest, points: Sequence[Mapping[int, Index]], unrolled: int) -> None:
+        """Write a reduction at several points. A step covers the loop `unrolled`, so that they share its loads."""
+        for point, results in zip(points, self._at_points(nest, points, (), unrolled), strict=True):
+            self.writer.provide(nest, point, results)
+
     def _reduce(self, nest: Nest, loops: Mapping[int, Index], guards: Guards) -> Sequence[Value]:
+        return self._at_points(nest, [loops], guards)[0]
+
+    def _at_points(
+        self, nest: Nest, points: Sequence[Mapping[int, Index]], guards: Guards, unrolled: int | None = None
+    ) -> list[list[Value]]:
         if nest.kind != "generic":
             raise InexpressibleError("it has more than an attention and elementwise ops")
         writer = self.writer
-        varies = writer.varies(*loops.values(), *guards)
+        varies = writer.varies(*(index for point in points for index in point.values()), *guards)
         shape = writer.shape(varies)
         if self._length:
             if shape and shape[1] > 1:
                 raise InexpressibleError("it has a reduction within another")
             shape = [shape[0] if shape else 1, self._length]
         terms = [term_of(nest, output) for output in range(nest.outputs)]
-        types = [_accumulator(term.element) for _, term in terms]
-        identities = [_identity(name, element) for (name, _), element in zip(terms, types, strict=True)]
-        totals = [writer.fresh("total") for _ in terms]
+        sums = [
+            [
+                _Sum(Value(writer.fresh("total"), _accumulator(term.element), varies), name, term)
+                for name, term in terms
+            ]
+            for _ in points
+        ]
+        stepped = in_memory_order(nest, 0, (loop for loop in nest.reductions if loop != unrolled))
+        within: list[dict[int, Index]] = [{}]
+        if unrolled is not None:
+            within = [{unrolled: Index.of(place)} for place in range(nest.sizes[unrolled].constant or 0)]
         with writer.hoisted(varies):
-            for total, element, identity in zip(totals, types, identities, strict=True):
-                writer.emit(f"{total} = tl.full({shape}, {literal(identity)}, {type_of(element)})")
-            with self.steps(nest.size_of(nest.reductions)) as flat:
-                point = {**loops, **loop_indices(flat, nest, in_memory_order(nest, 0, nest.reductions))}
-                for total, (name, term), element, identity in zip(
-                    totals, terms, types, identities, strict=True
-                ):
-                    value = cast(writer.scalar(term, nest, point, guards), element)
-                    value = writer.masked(value, writer.in_range(writer.varies(flat)), identity)
-                    writer.emit(f"{total} = {_COMBINERS[name].form.format(total, value.text)}")
+            for one in itertools.chain(*sums):
+                writer.emit(
+                    f"{one.total.text} = tl.full({shape}, {literal(one.identity)}, {type_of(one.total.element)})"
+                )
+            with self.steps(nest.size_of(stepped)) as flat:
+                for inner, (point, own) in itertools.product(within, zip(points, sums, strict=True)):
+                    at = {**point, **loop_indices(flat, nest, stepped), **inner}
+                    for one in own:
+                        value = cast(writer.scalar(one.term, nest, at, guards), one.total.element)
+                        value = writer.masked(value, writer.in_range(writer.varies(flat)), one.identity)
+                        writer.emit(
+                            f"{one.total.text} = {_COMBINERS[one.op].form.format(one.total.text, value.text)}"
+                        )
         return [
-            self._finish(name, Value(total, element, varies), writer.operand(nest, output, loops, guards))
-            for output, (total, (name, _), element) in enumerate(
-                zip(totals, terms, types, strict=True), nest.inputs
-            )
+            [
+                self._finish(one.op, one.total, writer.operand(nest, output, point, guards))
+                for output, one in enumerate(own, nest.inputs)
+            ]
+            for point, own in zip(points, sums, strict=True)
         ]
 
     def _finish(self, name: str, total: Value, start: Value) -> Value:
@@ -128,11 +168,3 @@ def _accumulator(element: str) -> str:
     if elements.bits(element) >= 32:
         return element
     return "f32" if elements.is_float(element) else "i32"
-
-
-def _identity(name: str, element: str) -> float:
-    identity = _COMBINERS[name].identity
-    if elements.is_float(element):
-        return float(identity)
-    most = (1 << elements.bits(element) - 1) - 1
-    return int(min(max(identity, -most - 1), most))

@@ -5,6 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 
+from specmgr.core import graph
 from specmgr.core.graph import Graph, InexpressibleError, Store
 from specmgr.core.index import Index, unflattened, volume
 from specmgr.core.records import Knobs, tiles
@@ -19,6 +20,8 @@ from specmgr.search.space import Choices
 _MOST_ELEMENTS, _MOST_PER_THREAD = 16384, 64
 # What it costs a warp to combine its lanes' results.
 _SHUFFLE_CYCLES = 12
+# Lanes that share a sliding window each read from a cache line of their own.
+_WINDOW_SLOWDOWN = 16
 
 
 class Rows:
@@ -87,6 +90,8 @@ class Rows:
         combining = len(self._nests) * _SHUFFLE_CYCLES * number(knobs, "warps")
         # Even what comes from the cache is read again for each row, as a matrix is by each of several vectors.
         cached = sum(map(term_bytes, self._nests)) * rows * max(steps) * length / SHARED_BYTES_PER_CYCLE
+        if any(len(graph.dimensions_in([result])) > 1 for result in first.maps[0]):
+            cached *= _WINDOW_SLOWDOWN
         return Usage(
             workgroups=programs,
             threads=threads,

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from specmgr.core import elements
-from specmgr.core.graph import Apply, InexpressibleError
+from specmgr.core.graph import Apply, Graph, InexpressibleError
 from specmgr.core.index import Index
+from specmgr.generators.triton import functions
 from specmgr.generators.triton.source import Source, Value, type_of
 
 # These are computed in f32, and then rounded to the op's type.
@@ -18,9 +19,9 @@ _FLOAT = {
     **{"maxnumf": "tl.maximum({}, {})", "minnumf": "tl.minimum({}, {})"},
     "maximumf": "tl.maximum({}, {}, tl.PropagateNan.ALL)",
     "minimumf": "tl.minimum({}, {}, tl.PropagateNan.ALL)",
-    **{name: f"{name}({{}})" for name in ("tanh", "log1p", "roundeven")},
-    "powf": "powf({}, {})",
 }
+_DEFINED = ("tanh", "log1p", "roundeven", "powf")
+_QUICK = ("erf", "tanh")
 _SIGNED = {
     **{"addi": "{} + {}", "subi": "{} - {}", "muli": "{} * {}", "divsi": "{} // {}", "remsi": "{} % {}"},
     **{"andi": "{} & {}", "ori": "{} | {}", "xori": "{} ^ {}", "shli": "{} << {}", "shrsi": "{} >> {}"},
@@ -40,31 +41,13 @@ _FLOAT_TESTS = (
 )
 _FIRST_UNSIGNED_TEST = 6
 
-# Triton has these only from each vendor's library, which its interpreter cannot call.
-_HELPERS = {
-    "tanh": """def tanh(x):
-    near_zero = x + x * x * x * (-1 / 3 + x * x * (2 / 15 - x * x * (17 / 315)))
-    return tl.where(tl.abs(x) < 0.2, near_zero, 1 - 2 / (tl.exp(2 * x) + 1))""",
-    "log1p": """def log1p(x):
-    near_zero = x + x * x * (-1 / 2 + x * (1 / 3 + x * (-1 / 4 + x * (1 / 5 - x * (1 / 6)))))
-    return tl.where(tl.abs(x) < 0.1, near_zero, tl.log(1 + x))""",
-    "roundeven": """def roundeven(x):
-    below = tl.floor(x)
-    is_odd = tl.floor(below * 0.5) * 2 != below
-    return tl.where((x - below > 0.5) | ((x - below == 0.5) & is_odd), below + 1, below)""",
-    "powf": """def powf(x, y):
-    size = tl.where((y == 0) | (tl.abs(x) == 1), 1.0, tl.exp2(y * tl.log2(tl.abs(x))))
-    of_fraction = tl.where(x == float("-inf"), 1.0, float("nan"))
-    sign = tl.where(tl.floor(y) != y, of_fraction, tl.where(tl.floor(y * 0.5) * 2 != y, -1.0, 1.0))
-    return tl.where(x < 0, sign * size, size)""",
-}
 _MOST_MULTIPLIED_POWER = 8
 # Indices may be computed in 32 bits, so a sum with a factor or with a larger constant is computed in 64.
 _MOST_OFFSET = 1 << 29
 
 
-def apply(source: Source, op: Apply, inputs: Sequence[Value], exact_division: bool = False) -> Value:
-    """Write one op. Unless `exact_division` is set, a quotient of floats may be off in its last two bits."""
+def apply(source: Source, op: Apply, inputs: Sequence[Value], whole: Graph) -> Value:
+    """Write one op of a graph. Unless that rounds to integers, a quotient of floats may be off in its last two bits."""
     name, element = op.name, op.element
     if name in _SIGNED_CASTS:
         return cast(inputs[0], element)
@@ -85,11 +68,14 @@ def apply(source: Source, op: Apply, inputs: Sequence[Value], exact_division: bo
         return _integer(source, name, *inputs)
     if name in ("powf", "fpowi") and inputs[1].constant in range(2, _MOST_MULTIPLIED_POWER + 1):
         form = " * ".join(["{0}"] * int(inputs[1].constant or 0))
-    elif name == "divf" and exact_division:
+    elif name == "divf" and whole.rounds_to_integers:
         form = "tl.div_rn({}, {})"
-    elif (name := "powf" if name == "fpowi" else name) in _FLOAT:
+    elif name in _QUICK and _keeps_16_bits(whole):
+        form = functions.define(source, f"quick_{name}", whole.target) + "({})"
+    elif (name := "powf" if name == "fpowi" else name) in _DEFINED:
+        form = f"{functions.define(source, name, whole.target)}({', '.join('{}' for _ in inputs)})"
+    elif name in _FLOAT:
         form = _FLOAT[name]
-        source.helpers |= {name: _HELPERS[name]} if name in _HELPERS else {}
     else:
         raise InexpressibleError(f"it has the op {name}")
     if element == "f32" or (element == "f16" and name in ("addf", "subf", "mulf")):
@@ -119,6 +105,13 @@ def cast(value: Value, element: str) -> Value:
     limit = value.limit if is_exact and elements.is_float(own) else None
     text = f"{text}.to({type_of(element)})"
     return Value(text, element, value.varies, limit=limit, zero_unless=value.zero_unless, narrow=narrow)
+
+
+def _keeps_16_bits(whole: Graph) -> bool:
+    """Whether all results are rounded so much that the last bits of an f32 do not matter."""
+    return not whole.rounds_to_integers and all(
+        store.value.element in ("f16", "bf16") for store in whole.stores
+    )
 
 
 def _as_f32(values: Sequence[Value]) -> list[str]:

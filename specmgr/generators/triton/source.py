@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from specmgr.core.graph import InexpressibleError
+from specmgr.core.graph import Buffer, InexpressibleError
 from specmgr.core.index import ZERO, Index
 
 Side = Literal[0, 1]
@@ -37,8 +37,23 @@ def type_of(element: str) -> str:
     return f"tl.{_TYPES[element]}"
 
 
+def piece_lengths(length: int) -> list[int]:
+    """Return the powers of two that add up to a length, the longest first. Triton's tiles can have no other length."""
+    return [1 << bit for bit in reversed(range(length.bit_length())) if length >> bit & 1]
+
+
 def literal(number: float) -> str:
     return repr(number) if math.isfinite(number) else f'float("{number}")'
+
+
+@dataclass(frozen=True)
+class Load:
+    """Where a value is read from."""
+
+    buffer: Buffer
+    offset: Index
+    mask: str
+    """The rest of the arguments of `tl.load`."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +73,7 @@ class Value:
     """It is zero wherever one of these conditions is false."""
     narrow: "Value | None" = None
     """The same number in a narrower type."""
+    load: Load | None = None
 
 
 @dataclass(eq=False)
@@ -169,14 +185,23 @@ class Source:
 
     def tile(self, hint: str, number: Index, length: int, size: Index, side: Side) -> Index:
         """Declare the indices of one of the tiles that cover a dimension of this size."""
-        name, scope = self.fresh(hint), self._scopes[self._depth(self.varies(number))]
-        lanes = self._widened(f"tl.arange(0, {length})") + ("[:, None]" if side == 0 else "[None, :]")
-        scope.lines.append(f"{name} = {lanes}" if number == ZERO else f"{name} = {number * length} + {lanes}")
-        in_range = None
-        if size % length != ZERO:
-            in_range = Value(f"({name} < {size})", "i1", frozenset([name]))
-        shape = (length, 1) if side == 0 else (1, length)
-        return self._declare(name, _Variable(scope, shape, in_range))
+        [whole] = self.pieces(hint, number, length, size, side)
+        return whole
+
+    def pieces(self, hint: str, number: Index, length: int, size: Index, side: Side) -> list[Index]:
+        """Declare a tile of any length, as one range for each of its `piece_lengths`."""
+        scope, start, found = self._scopes[self._depth(self.varies(number))], number * length, []
+        for count in piece_lengths(length):
+            name = self.fresh(hint)
+            lanes = self._widened(f"tl.arange(0, {count})") + ("[:, None]" if side == 0 else "[None, :]")
+            scope.lines.append(f"{name} = {lanes}" if start == ZERO else f"{name} = {start} + {lanes}")
+            start += count
+            spare = (size - start).constant
+            is_within = size % length == ZERO or (spare is not None and spare >= 0)
+            in_range = None if is_within else Value(f"({name} < {size})", "i1", frozenset([name]))
+            shape = (count, 1) if side == 0 else (1, count)
+            found.append(self._declare(name, _Variable(scope, shape, in_range)))
+        return found
 
     @contextlib.contextmanager
     def loop(self, hint: str, steps: str) -> Iterator[tuple[Index, Scope]]:

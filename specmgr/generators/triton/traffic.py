@@ -5,9 +5,10 @@ from collections.abc import Mapping
 
 from specmgr.core import elements, graph
 from specmgr.core.graph import Nest
+from specmgr.generators.triton.writer import VECTOR_BYTES
 
-# Memory is read in sectors of this size, and fastest in loads of the second size from each thread.
-_SECTOR_BYTES, _VECTOR_BYTES = 32, 16
+# Memory is read in sectors of this size.
+_SECTOR_BYTES = 32
 # With more elements for each thread, fewer warps are left to wait for memory side by side.
 _USUAL_PER_THREAD = 8
 
@@ -25,7 +26,7 @@ def waste(nest: Nest, runs: Mapping[int, int], per_thread: float) -> float:
 def slowdown(run: int, per_thread: float, element_bytes: float) -> float:
     """Return how many times longer a tensor takes to read than it could, in runs of so many contiguous elements."""
     scattered = max(_SECTOR_BYTES / (run * element_bytes), 1)
-    narrow = max(_VECTOR_BYTES / (min(run, per_thread) * element_bytes), 1)
+    narrow = max(VECTOR_BYTES / (min(run, per_thread) * element_bytes), 1)
     return float(scattered * (narrow * max(per_thread / _USUAL_PER_THREAD, 1)) ** 0.25)
 
 

@@ -13,7 +13,7 @@ from specmgr.core import elements, graph
 from specmgr.core.graph import Graph, Indices, InexpressibleError, Nest, Scalar, Tensor, mapped
 from specmgr.core.index import ONE, ZERO, Index, flattened, unflattened, volume
 from specmgr.generators.triton import scalars
-from specmgr.generators.triton.source import Source, Value, type_of
+from specmgr.generators.triton.source import Load, Source, Value, type_of
 
 Guards = tuple[Value, ...]
 """The conditions under which an index is within the tensor that is being padded."""
@@ -22,6 +22,8 @@ Reduce = Callable[[Nest, Mapping[int, Index], Guards], Sequence[Value]]
 
 ENTRY = "kernel"
 JIT = "@triton.jit\n"
+VECTOR_BYTES = 16
+"""The most that a lane reads in one load."""
 # Below this many elements, an index and the tile around it fit in 32 bits.
 _MOST_NARROW_ELEMENTS = 1 << 30
 _ATOMICS = {
@@ -126,7 +128,7 @@ class Writer(Source):
                 case graph.Extract():
                     return self.at(node.tensor, tuple(map(self.as_index, inputs)), guards)
             assert isinstance(node, graph.Apply)
-            return scalars.apply(self, node, inputs, self.graph.rounds_to_integers)
+            return scalars.apply(self, node, inputs, self.graph)
 
         return visit(node)
 
@@ -140,6 +142,27 @@ class Writer(Source):
         text = f"tl.where({all_of(tests)}, {value.text}, {other.text})"
         return self.let(text, value.element, value, other, *tests)
 
+    def either(self, test: Value, chosen: Value, other: Value) -> Value | None:
+        """Choose between two values with one load, if they are read at the same place in two aligned tensors."""
+        first, second = other.load, chosen.load
+        if not (first and second and (first.mask, other.element) == (second.mask, chosen.element)):
+            return None
+        distance = (second.offset - first.offset).constant
+        if distance is None or any(
+            bytes_ % VECTOR_BYTES
+            for bytes_ in (
+                distance * elements.bits(other.element) // 8,
+                first.buffer.alignment_bytes,
+                second.buffer.alignment_bytes,
+            )
+        ):
+            return None
+        choice = f"tl.where({test.text}, {second.buffer.name} + {distance}, {first.buffer.name})"
+        # Triton forgets the alignment of a pointer that is chosen, and would then load single elements.
+        start = self.let(f"tl.multiple_of({choice}, {[VECTOR_BYTES] * 2})", "i64", test, hint="start")
+        text = f"tl.load({start.text} + {first.offset.operand}{first.mask})"
+        return replace(self.let(text, other.element, other, test, hint="x"), zero_unless=other.zero_unless)
+
     def broadcast(self, value: Value, *tiles: Index) -> Value:
         """Broadcast a value to the shape of these tiles."""
         varies = self.varies(value, *tiles)
@@ -147,10 +170,11 @@ class Writer(Source):
             return value
         return Value(f"tl.broadcast_to({value.text}, {shape})", value.element, varies)
 
-    def store(self, indices: Mapping[graph.Store, Indices]) -> None:
-        """Write these stores. All loads come first, since a buffer may be updated in place."""
-        values = {store: self.at(store.value, index) for store, index in indices.items()}
-        lines = [self._storing(store, index, values[store]) for store, index in indices.items()]
+    def store(self, *points: Mapping[graph.Store, Indices]) -> None:
+        """Write the stores at these indices. All loads come first, since a buffer may be updated in place."""
+        places = [place for point in points for place in point.items()]
+        values = [self.at(store.value, index) for store, index in places]
+        lines = [self._storing(*place, value) for place, value in zip(places, values, strict=True)]
         for line in lines:
             self.emit(line)
 
@@ -235,6 +259,7 @@ class Writer(Source):
             loaded = self.let(
                 f"tl.load({buffer.name} + {offset.operand}{mask})", buffer.element, offset, hint="x"
             )
+            loaded = replace(loaded, load=Load(buffer, offset, mask))
         return replace(loaded, zero_unless=frozenset(test.text for test in tests))
 
 
