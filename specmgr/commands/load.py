@@ -26,7 +26,7 @@ class LoadedFunction:
 
     def __init__(self, name: str, model: "Model", exchange: "Exchange", lock: threading.Lock) -> None:
         self.__name__ = name
-        self._start = exchange.starter(model, name)
+        self._start = model.starter(name)
         self._exchange = exchange
         self._lock = lock
         stated = model.module.lookup_function(name).reflection.get(SIGNATURE)
@@ -119,7 +119,7 @@ def load(
     backend: Backend = targets[0][0] if targets else "cpu"
     ordinal = _ordinal(device, backend)
     files = [*_given_files(parameters), *_unchanged_files(built, bool(parameters))]
-    runtime = Runtime(backend, ordinal, shares_results=True)
+    runtime = Runtime(backend, ordinal)
     runtime.provide_weights(index_parameters(files))
     try:
         loaded = runtime.load(vmfb, can_reset=False)

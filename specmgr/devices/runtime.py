@@ -5,6 +5,7 @@ import ctypes
 import functools
 import math
 import os
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,6 +19,7 @@ from specmgr.core.agreement import FLIPPED_INTEGERS, Sample, stride
 from specmgr.core.calls import BUFFERS, GET, READ, SET, WAIT, Call, Input, Request, Slot
 from specmgr.core.errors import DeviceError, one_line
 from specmgr.core.records import Backend
+from specmgr.core.worker import usable_cores
 from specmgr.devices import rocm
 from specmgr.devices.base import PIECE_BYTES, Bytes, Run
 from specmgr.devices.model_data import input_pattern
@@ -41,8 +43,15 @@ _ELEMENTS = {
     int(getattr(rt.HalElementType, name)): ours for ours, name in {**_HAL_FLOATS, "i1": "BOOL_8"}.items()
 }
 
+_PUSHES = {int: rt.VmVariantList.push_int, float: rt.VmVariantList.push_float}
 _LOAD = Path("/proc/loadavg")
+# A thread that has slept wakes tens of microseconds late, which matters little to a call that is longer than this.
+_POLL_S = 0.002
+# IREE launches kernels from one thread and waits for them in another, and polling must take a core from neither.
+_CORES_TO_POLL = 4
 
+Start = Callable[[Any], tuple[Any, Callable[[], None]]]
+"""Takes a call's arguments, and returns its results with a function that waits until they have their values."""
 
 RUNTIME_ERRORS = (RuntimeError, ValueError, IndexError)
 """The built-in exceptions that IREE's runtime raises."""
@@ -74,6 +83,19 @@ def yield_to_workers() -> None:
         runnable = int(_LOAD.read_text().split()[3].partition("/")[0])
         policy = os.SCHED_OTHER if runnable > (os.cpu_count() or 1) else os.SCHED_BATCH
         os.sched_setscheduler(0, policy, os.sched_param(0))
+
+
+def wait_for_fence(fence: Any, poll_s: float) -> None:
+    """Poll a fence for some time, as CUDA does for a stream, and then sleep until it is reached."""
+    end = time.perf_counter() + poll_s
+    try:
+        while time.perf_counter() < end:
+            if fence.wait(0):  # Unlike a semaphore's `query`, this lets Python's other threads run.
+                return
+    except KeyboardInterrupt:  # The device may still be writing to the caller's tensors.
+        fence.wait()
+        raise
+    fence.wait()
 
 
 @dataclass(frozen=True)
@@ -115,6 +137,8 @@ class Model:
 
     module: Any
     context: Any
+    gpu: Any = None
+    """Its device, unless that is the CPU."""
     reset: Run = lambda: None
     """Puts its globals back as they were when it was loaded."""
 
@@ -127,27 +151,61 @@ class Model:
     def has_state(self) -> bool:
         return self._wait is not None
 
-    def function(self, name: str, waits_for_state: bool = True) -> Callable[[Any], Any]:
-        """Return a function that makes a call. What a call writes to the globals may go on after it has returned."""
-        function, invoke = self.module.lookup_function(name), self.context.invoke
+    def starter(self, name: str) -> Start:
+        """Return the fastest way to call a function. On a GPU, that is to poll for the end of its asynchronous twin."""
+        twin = self._twin(name)
+        function, invoke, nothing = (
+            twin or self.module.lookup_function(name),
+            self.context.invoke,
+            rt.HalFence(0),
+        )
+        poll_s = _POLL_S if usable_cores() >= _CORES_TO_POLL else 0.0
 
-        def run(arguments: Any) -> Any:
+        def wait(done: Any) -> None:
             try:
-                invoke(function, arguments, results := rt.VmVariantList(1))
-                if waits_for_state:
-                    self.wait_for_state()
+                if done:
+                    wait_for_fence(done, poll_s)
+                if self._wait:  # What a call writes to the globals may go on after it has returned.
+                    invoke(self._wait, none := rt.VmVariantList(0), none)
             except RUNTIME_ERRORS as error:
                 raise device_error(error) from error
+
+        def start(arguments: Any) -> tuple[Any, Callable[[], None]]:
+            done = None
+            try:
+                if twin:  # A semaphore that has failed stays so, and therefore each call has its own.
+                    arguments.push_ref(nothing)
+                    arguments.push_ref(done := rt.HalFence.create_at(self.gpu.create_semaphore(0), 1))
+                invoke(function, arguments, results := rt.VmVariantList(1))
+            except RUNTIME_ERRORS as error:
+                raise device_error(error) from error
+            return results, functools.partial(wait, done)
+
+        return start
+
+    def bind(self, name: str, arguments: Any = None) -> Callable[[], Any]:
+        """Return a function that makes a call with these arguments, waits for its end, and returns its results."""
+        start, given = self.starter(name), arguments or rt.VmVariantList(0)
+        # A twin's fences are appended to its arguments, so it needs a new list each time.
+        values = [given.get_variant(place) for place in range(len(given))] if self._twin(name) else None
+
+        def run() -> Any:
+            results, wait = start(given if values is None else _listed(values))
+            wait()
             return results
 
         return run
 
-    def wait_for_state(self) -> None:
-        if self._wait:
-            self.context.invoke(self._wait, nothing := rt.VmVariantList(0), nothing)
+    def _twin(self, name: str) -> Any:
+        """Only an imported function has one."""
+        return self.gpu and self.module.lookup_function(f"{name}$async")
 
-    def bind(self, name: str, arguments: Any = None) -> Callable[[], Any]:
-        return functools.partial(self.function(name), arguments or rt.VmVariantList(0))
+
+def _listed(values: Sequence[Any]) -> Any:
+    listed = rt.VmVariantList(len(values) + 2)
+    for value in values:
+        _PUSHES.get(type(value), rt.VmVariantList.push_ref)(listed, value)
+    return listed
 
 
 @dataclass(frozen=True)
@@ -168,7 +226,9 @@ def open_driver(backend: Backend) -> Any:
 
 
 @functools.cache
-def _device(backend: Backend, ordinal: int, is_cached: bool) -> Any:
+def _device(backend: Backend, ordinal: int) -> Any:
+    # With its own pool, CUDA's driver sleeps until each call has ended, and cannot export a result.
+    is_cached = backend == "cuda"
     driver = _without_pool(backend) if is_cached else open_driver(backend)
     with runtime_errors():
         if not 0 <= ordinal < len(devices := driver.query_available_devices()):
@@ -205,10 +265,8 @@ def element_of(view: Any) -> str:
 class Runtime:
     """Loads compiled models on one device, and calls them."""
 
-    def __init__(self, backend: Backend, ordinal: int, shares_results: bool = False) -> None:
-        """With `shares_results`, a result's memory can be handed to another library."""
-        # CUDA's driver cannot export what it takes from its own pool, so a caching allocator stands in for that.
-        self.device = _device(backend, ordinal, is_cached=shares_results and backend == "cuda")
+    def __init__(self, backend: Backend, ordinal: int) -> None:
+        self.device = _device(backend, ordinal)
         self._backend = backend
         self._instance = rt.VmInstance()
         self._modules: list[Any] = []
@@ -230,9 +288,11 @@ class Runtime:
 
     def load(self, vmfb: bytes | memoryview, can_reset: bool = True) -> Model:
         """Load a model. One that `can_reset` keeps a copy of its initial state."""
+        gpu = None if self._backend == "cpu" else self.device
         with runtime_errors():
+            self.device.allocator.trim()  # The weights of earlier models may be in its cache.
             module = open_module(self._instance, vmfb)
-            model = Model(module, rt.VmContext(self._instance, [*self._modules, module]))
+            model = Model(module, rt.VmContext(self._instance, [*self._modules, module]), gpu)
         return replace(model, reset=self._snapshot(model)) if can_reset else model
 
     def bind(self, models: Sequence[Model], request: Request) -> list[list[BoundCall]]:

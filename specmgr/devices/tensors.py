@@ -4,7 +4,6 @@ import functools
 import itertools
 import math
 import sys
-import time
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -14,21 +13,14 @@ import numpy as np
 from specmgr.core import elements
 from specmgr.core.errors import InputError
 from specmgr.core.records import Backend
-from specmgr.core.worker import usable_cores
-from specmgr.devices.runtime import RUNTIME_ERRORS, Model, Runtime, device_error, element_of, hal_type
+from specmgr.devices.runtime import Runtime, Start, element_of, hal_type
 
 # IREE's kernels may assume that each of their buffers starts at a multiple of this.
 _ALIGNMENT = 64
-# A thread that has slept wakes tens of microseconds late, which matters little to a call that is longer than this.
-_POLL_S = 0.002
-# IREE launches kernels from one thread and waits for them in another, and polling must take a core from neither.
-_CORES_TO_POLL = 4
 _DLPACK_DEVICES = {"cpu": 1, "cuda": 2, "hip": 10}
 _FLOATS = ("f16", "f32", "f64", "bf16", "f8E4M3FN", "f8E4M3FNUZ", "f8E5M2", "f8E5M2FNUZ", "f8E8M0FNU")
 _INTEGERS = tuple(f"{sign}{bits}" for sign in ("i", "ui") for bits in (8, 16, 32, 64))
 
-Start = Callable[[Any], tuple[Any, Callable[[], None]]]
-"""Takes a call's arguments, and returns its results with a function that waits until they have their values."""
 _WriteBack = Callable[[], object]
 """Copies what a call has left in the copy of an argument to the argument itself."""
 
@@ -52,56 +44,17 @@ class TorchStream:
         self._stream.synchronize()
 
 
-def wait_for_fence(fence: Any, poll_s: float) -> None:
-    """Poll a fence for some time, as CUDA does for a stream, and then sleep until it is reached."""
-    end = time.perf_counter() + poll_s
-    try:
-        while time.perf_counter() < end:
-            if fence.wait(0):  # Unlike a semaphore's `query`, this lets Python's other threads run.
-                return
-    except KeyboardInterrupt:  # The device may still be writing to the caller's tensors.
-        fence.wait()
-        raise
-    fence.wait()
-
-
 class Exchange:
     """Calls functions on one device with a user's values, and returns their results as values of the same kind."""
 
     def __init__(self, runtime: Runtime, backend: Backend, ordinal: int) -> None:
         self._runtime, self._device, self._ordinal = runtime, runtime.device, ordinal
         self._allocates_at_once = backend == "cuda"
+        """Whether results have their addresses before a call has ended, and so can be wrapped meanwhile."""
         self._is_gpu, self._dlpack_device = backend != "cpu", _DLPACK_DEVICES[backend]
         self._torch_stream = TorchStream(ordinal)
         self._weights: dict[int, tuple[Any, int, Any, Any]] = {}
         """By position, the last `torch.nn.Parameter` that was an argument, with its address, its shape and its view."""
-
-    def starter(self, model: Model, name: str) -> Start:
-        """An imported function has an asynchronous twin. With it, results are wrapped while the device computes them.
-
-        That needs their addresses before the call has ended, which only CUDA's driver is sure to have.
-        """
-        if not (self._allocates_at_once and model.module.lookup_function(f"{name}$async")):
-            run = model.function(name)
-            return lambda arguments: (run(arguments), lambda: None)
-        enqueue, nothing = model.function(f"{name}$async", waits_for_state=False), rt.HalFence(0)
-        poll_s = _POLL_S if usable_cores() >= _CORES_TO_POLL else 0.0
-
-        def wait(done: Any) -> None:
-            try:
-                wait_for_fence(done, poll_s)
-                model.wait_for_state()
-            except RUNTIME_ERRORS as error:
-                raise device_error(error) from error
-
-        def start(arguments: Any) -> tuple[Any, Callable[[], None]]:
-            # A semaphore that has failed stays so, and therefore each call has its own.
-            done = rt.HalFence.create_at(self._device.create_semaphore(0), 1)
-            arguments.push_ref(nothing)
-            arguments.push_ref(done)
-            return enqueue(arguments), functools.partial(wait, done)
-
-        return start
 
     def call(
         self,
@@ -137,7 +90,7 @@ class Exchange:
             self._torch_stream.wait(torch)
         results, wait = start(arguments)
         try:
-            if home is None or not self._is_here(home):  # The results have to be copied.
+            if not (self._allocates_at_once and home is not None and self._is_here(home)):
                 wait()
             types = itertools.chain(result_types, itertools.repeat(""))
             found = [self._result(results.get_variant(n), next(types), home) for n in range(len(results))]

@@ -95,6 +95,8 @@ NO_DIRECT_LOAD_FLAG = "--iree-llvmgpu-use-direct-load=false"
 ONE_THREAD_FLAG = "--mlir-disable-threading"
 GENERIC_CPU_FLAG = "--iree-llvmcpu-target-cpu=generic"
 CPU_STACK_FLAG = "--iree-llvmcpu-stack-allocation-limit"
+CUDA_RUNTIME_FLAGS = ("--cuda_async_allocations=false", "--device_allocator=caching")
+"""The allocation with which a model runs fastest on CUDA, as the tools of IREE's runtime take it."""
 PASSES_FLAG = "--iree-preprocessing-pass-pipeline"
 SPLIT_SPEC_FLAG = "--iree-preprocessing-transform-spec-filename"
 RANGE_SPEC_FLAG = "--iree-hal-preprocess-executables-with"

@@ -36,7 +36,7 @@ from specmgr.iree.flags import (
     typed_only_among,
     with_paths_changed,
 )
-from specmgr.iree.release import PASSES_FLAG
+from specmgr.iree.release import CUDA_RUNTIME_FLAGS, PASSES_FLAG
 from specmgr.measure.context import TuneContext
 from specmgr.model.extract import Lowering
 from specmgr.model.importers import ImportedModel
@@ -346,5 +346,6 @@ def _run_command(context: TuneContext, lowering: Lowering, vmfb: str, archive: P
         f"--module={vmfb}",
         f"--device={'local-task' if backend == 'cpu' else backend}",
     ]
+    command += CUDA_RUNTIME_FLAGS if backend == "cuda" else ()
     command += [f"--parameters={SCOPE}={archive}"] if archive else []
     return shlex.join([*command, f"--function={call.function}", *(f"--input={one}" for one in inputs)])

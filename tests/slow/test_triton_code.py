@@ -1,6 +1,7 @@
 """Each kind of kernel compiles for each chip, and IREE makes of it what Triton's own back end would."""
 
 import re
+import subprocess
 from collections import Counter
 
 import pytest
@@ -8,12 +9,12 @@ import pytest
 from specmgr.api import Options
 from specmgr.generators.triton import write_kernel
 from specmgr.generators.triton.compile import load_kernel, signature_of, triton_options
-from specmgr.iree.pipeline_options import hopper_option
+from specmgr.iree.code_objects import find_ptxas
 
-from support import indexed_models
+from support import indexed_models, special_models
 from support.models import compiled, matmul
 from support.spec_kit import compiler
-from support.triton_models import MODELS, likeliest, triton_task
+from support.triton_models import MODELS, for_chip, likeliest, triton_task
 
 pytestmark = pytest.mark.triton
 
@@ -37,17 +38,8 @@ TILINGS = {
 MATRIX_INSTRUCTION = re.compile(r"\b(?:v_mfma|v_wmma|mma\.sync|wgmma\.mma_async)[\w.]*")
 
 
-def flags_for(chip):
-    """Return the target and the flags for a chip."""
-    if chip != "sm_90a":
-        return chip, ()
-    return "sm_80", hopper_option(
-        triton_task(matmul(), "sm_80")[0].representative.graph.target.attribute
-    ).flags
-
-
 def builds(name, chip):
-    (text, flags), (target, more) = MODELS[name], flags_for(chip)
+    (text, flags), (target, more) = MODELS[name], for_chip(chip)
     return compiled(likeliest(text, target, (*flags, *more)), target, (*flags, *more))
 
 
@@ -83,7 +75,7 @@ def own_build(_, candidate):
 @pytest.mark.parametrize("name", TILINGS)
 @pytest.mark.parametrize("chip", [*AMD, "sm_80", "sm_90a"])
 def test_the_code_has_the_shared_memory_threads_and_instructions_of_triton_s_own(chip, name, tmp_path):
-    target, flags = flags_for(chip)
+    target, flags = for_chip(chip)
     candidate = likeliest(MODELS[name][0], target, flags, **TILINGS[name])
     dumping = (*flags, f"--iree-hal-dump-executable-files-to={tmp_path}")
     artifact = compiled(candidate, target, dumping)
@@ -122,7 +114,7 @@ def test_nothing_but_the_kernel_writes_a_tensor_that_is_updated_in_place(chip, n
 
 @pytest.mark.parametrize("chip", ["gfx942", "sm_90a"])
 def test_every_fine_knob_compiles_and_changes_the_code(chip):
-    (target, flags), text = flags_for(chip), matmul(4096, 4096, 512)
+    (target, flags), text = for_chip(chip), matmul(4096, 4096, 512)
     tiling = {"template": "matmul", "block": (128, 128, 32), "warps": 4, "stages": 2}
     fine = triton_task(text, target, flags)[1].fine(tiling)
     assert {"group", "persistent", *(("mfma", "kpack", "waves_per_eu") if chip in AMD else ())} <= fine.keys()
@@ -134,3 +126,37 @@ def test_every_fine_knob_compiles_and_changes_the_code(chip):
     assert [
         knob for knob, values in fine.items() if all(digest(**{knob: own}) == plain for own in values)
     ] == []
+
+
+def hopper_ptx(text, flags, knobs, folder):
+    target, more = for_chip("sm_90a")
+    flags = (*flags, *more)
+    compiled(
+        likeliest(text, target, flags, **knobs),
+        target,
+        (*flags, f"--iree-hal-dump-executable-files-to={folder}"),
+    )
+    [ptx] = folder.glob("*.ptx")
+    return ptx
+
+
+def test_ptxas_lets_the_products_of_a_sum_that_is_rounded_overlap(tmp_path):
+    text = """func.func @main(%a: !torch.vtensor<[1000,2048],f16>, %b: !torch.vtensor<[2048,256],f16>)
+    -> !torch.vtensor<[1000,256],f16> {
+  %c = torch.aten.mm %a, %b : !torch.vtensor<[1000,2048],f16>, !torch.vtensor<[2048,256],f16>
+      -> !torch.vtensor<[1000,256],f16>
+  %d = torch.aten.relu %c : !torch.vtensor<[1000,256],f16> -> !torch.vtensor<[1000,256],f16>
+  return %d : !torch.vtensor<[1000,256],f16>
+}"""
+    ptx = hopper_ptx(text, (), {"block": (64, 64, 128), "warps": 4, "stages": 4}, tmp_path)
+    command = [find_ptxas(), "-arch=sm_90a", "-v", ptx, "-o", tmp_path / "cubin"]
+    assert "wgmma" in ptx.read_text()
+    assert "serialized" not in subprocess.run(command, capture_output=True, text=True, check=True).stderr
+
+
+def test_the_weights_of_a_joined_product_are_copied_in_whole_vectors(tmp_path):
+    knobs = {"template": "matmul", "block": (64, 64, 64), "warps": 4, "stages": 3}
+    ptx = hopper_ptx(
+        special_models.shared_left_operand(), special_models.HORIZONTAL, knobs, tmp_path
+    ).read_text()
+    assert "m64n128k16" in ptx and "cp.async.cg" in ptx and "ld.global" not in ptx

@@ -9,15 +9,18 @@ import pytest
 from specmgr.generators.triton import templates_for, write_kernel
 from specmgr.generators.triton.template import Setting
 
-from support import indexed_models
+from support import indexed_models, special_models
 from support.interpreted import interpreter, mismatches, outputs
-from support.models import MMT, compiled, contract, matmul
+from support.models import MMT, attention, compiled, contract, convolution, matmul
 from support.spec_kit import compiler
 from support.triton_models import (
     CAUSAL,
     FUSING,
     MODELS,
+    PADDING,
+    for_chip,
     masked_attention,
+    padded_convolution,
     random_model,
     row_reduction,
     scalar_model,
@@ -88,6 +91,77 @@ def test_each_part_of_a_split_matmul_has_all_of_its_tiles(worker):
     assert worker.call(mismatches, task.representative, [knobs, {**knobs, "persistent": 4}]) == []
     built = compiled(task.candidate(task.representative, space.config(knobs)))
     assert built.kernels[0].grid == (3 * 2 * 4, 1, 1)
+
+
+@pytest.mark.parametrize("columns", [96, 160, 192])
+def test_a_tile_in_two_pieces_covers_each_column_once(worker, columns):
+    dispatch = triton_task(MODELS["accumulating"][0].replace("36", "270"))[0].representative
+    knobs = {"template": "matmul", "block": (32, columns, 16), "warps": 1}
+    assert write_kernel(dispatch, knobs).text.count("tl.dot") == 2
+    assert worker.call(mismatches, dispatch, [knobs, {**knobs, "persistent": 3}]) == []
+
+
+@pytest.mark.parametrize(("head", "products"), [(24, 2), (40, 4), (80, 4), (112, 2)])
+def test_a_head_is_covered_by_two_pieces_where_that_saves_work(worker, head, products):
+    dispatch = triton_task(attention(40, keys=50).replace("x64x", f"x{head}x"))[0].representative
+    knobs = {"template": "attention", "block": (32, 32), "warps": 1}
+    assert write_kernel(dispatch, knobs).text.count("tl.dot") == products
+    assert worker.call(mismatches, dispatch, [knobs]) == []
+
+
+@pytest.mark.parametrize(("columns", "products"), [(32, 1), (64, 1), (96, 4), (128, 2)])
+def test_on_hopper_two_results_come_from_one_product_if_its_tile_is_whole(worker, columns, products):
+    target, flags = for_chip("sm_90a")
+    task = triton_task(special_models.shared_left_operand(), target, (*flags, *special_models.HORIZONTAL))[0]
+    knobs = {"template": "matmul", "block": (64, columns, 64), "warps": 4}
+    assert write_kernel(task.representative, knobs).text.count("tl.dot") == products
+    assert worker.call(mismatches, task.representative, [knobs]) == []
+
+
+WINDOWS = {
+    "channels last": convolution(
+        "depthwise_conv_2d_nhwc_hwc", "2x9x16x12xf32", "3x5x12xf32", "2x7x12x12xf32"
+    ),
+    "channels first": convolution("depthwise_conv_2d_nchw_chw", "2x3x14x9xf32", "3x3x3xf32", "2x3x12x7xf32"),
+    "strided": convolution(
+        "depthwise_conv_2d_nhwc_hwc", "1x7x13x8xf32", "3x3x8xf32", "1x3x6x8xf32", stride=2
+    ),
+    "dilated": convolution(
+        "depthwise_conv_2d_nhwc_hwc", "1x7x10x8xf32", "3x3x8xf32", "1x3x6x8xf32", dilation=2
+    ),
+    "pool": convolution("pooling_nhwc_max", "2x9x13x12xf32", "3x3xf32", "2x4x6x12xf32", stride=2),
+    "padded": padded_convolution().replace("x32x", "x4x"),
+}
+
+
+@pytest.mark.parametrize("name", WINDOWS)
+def test_neighbours_in_one_lane_share_the_loads_of_their_windows(worker, name):
+    task = triton_task(WINDOWS[name], flags=PADDING)[0]
+    setting = Setting(graph := task.representative.graph, compiler()[1], {})
+    unrolls = {own.get("unroll") for own in templates_for(graph)["pointwise"].tilings(setting)} - {None}
+    points = [
+        {"template": "pointwise", "block": block, "unroll": unroll}
+        for block in [(64,), (8, 8)]
+        for unroll in [*unrolls, 5]  # Five divides none of these.
+    ]
+    assert unrolls and worker.call(mismatches, task.representative, points) == []
+    text = write_kernel(task.representative, points[0]).text
+    assert text.count("tl.store") == points[0]["unroll"] and text.count("for step") == 1
+
+
+@pytest.mark.parametrize(("op", "exact"), [("erf", np.vectorize(math.erf)), ("tanh", np.tanh)])
+def test_a_quick_function_is_all_but_rightly_rounded_for_every_f16(worker, op, exact):
+    every = np.arange(1 << 16).astype(np.uint16).view(np.float16)
+    text = scalar_model(f"%y = math.{op} %x0 : f16", "f16", "f16", every.size)
+    dispatch, knobs = triton_task(text)[0].representative, {"template": "pointwise", "block": (8192,)}
+    assert f"quick_{op}" in write_kernel(dispatch, knobs).text
+    [actual] = worker.call(outputs, dispatch, knobs, [every])
+    with np.errstate(invalid="ignore"):
+        wanted = exact(every.astype(np.float64))
+        np.testing.assert_array_equal(np.isnan(actual), np.isnan(every))
+        assert np.nanmax(abs(actual - wanted) / np.spacing(abs(wanted).astype(np.float16))) < 0.6
+    precise = triton_task(scalar_model(f"%y = math.{op} %x0 : f32"))[0].representative
+    assert "quick" not in write_kernel(precise, knobs).text
 
 
 def test_each_update_of_a_scatter_counts_where_all_are_the_same(worker):

@@ -108,14 +108,14 @@ def _launch(dispatch, launch, kernel, places):
         for buffer, place in zip(graph.buffers, places, strict=True)
     ]
     constants = [int(np.uint32(own).view(np.int32)) for own in launch.constants] if graph.constants else []
-    with _strict_interpreter(places), np.errstate(all="ignore"):
+    with _strict_interpreter(places, "is_second" in kernel.text), np.errstate(all="ignore"):
         few = kernel.shortcut and kernel.shortcut.size.where(sizes).constant <= kernel.shortcut.limit
         grid = ((kernel.shortcut if few else kernel).programs.where(sizes).constant,)
         load_kernel(kernel.text)[grid](*tensors, *sizes.values(), *constants)
 
 
 @contextlib.contextmanager
-def _strict_interpreter(places):
+def _strict_interpreter(places, is_joined):
     """Make the interpreter refuse an access outside the tensors, and treat bf16 and NaNs as a GPU does."""
     from unittest import mock
 
@@ -125,11 +125,15 @@ def _strict_interpreter(places):
 
     def checked(name, mask_place):
         def access(self, pointers, *others, **options):
-            used = pointers.data[np.broadcast_to(others[mask_place].data, pointers.data.shape)]
-            within = (
-                ((used >= one.ctypes.data) & (used < one.ctypes.data + one.size)).all() for one in places
-            )
-            assert any(within), f"{name} goes out of bounds"
+            addresses, mask = pointers.data, np.broadcast_to(others[mask_place].data, pointers.data.shape)
+            # A joined product reads each half of its tile from a tensor of its own.
+            parts = 2 if is_joined and name.endswith("load") and addresses.shape[-1] > 1 else 1
+            for own, used in zip(*(np.split(whole, parts, -1) for whole in (addresses, mask)), strict=True):
+                within = (
+                    ((own[used] >= one.ctypes.data) & (own[used] < one.ctypes.data + one.size)).all()
+                    for one in places
+                )
+                assert any(within), f"{name} goes out of bounds"
             return original(self, pointers, *others, **options)
 
         original = getattr(InterpreterBuilder, name)

@@ -5,6 +5,7 @@ import random
 from specmgr.core.records import TRITON
 from specmgr.generators.triton.rule import config_text
 from specmgr.iree.ir.executables import dispatch_functions
+from specmgr.iree.pipeline_options import hopper_option
 from specmgr.iree.release import SPLIT_REDUCTION_FLAG
 from specmgr.specs.apply import apply_spec
 
@@ -207,6 +208,15 @@ def triton_task(text, target="gfx942", flags=(), inputs=()):
     )
     assert TRITON in task.spaces, task.representative.graph
     return task, task.spaces[TRITON]
+
+
+def for_chip(chip):
+    """Return the target and the flags for a chip."""
+    if chip != "sm_90a":
+        return chip, ()
+    return "sm_80", hopper_option(
+        triton_task(matmul(), "sm_80")[0].representative.graph.target.attribute
+    ).flags
 
 
 def likeliest(text, target="gfx942", flags=(), **knobs):

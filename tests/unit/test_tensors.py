@@ -4,7 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from specmgr.devices.tensors import TorchStream, wait_for_fence
+from specmgr.devices.runtime import wait_for_fence
+from specmgr.devices.tensors import TorchStream
 
 
 class Torch:
