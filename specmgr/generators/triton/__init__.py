@@ -201,8 +201,8 @@ def _templates(whole: Graph) -> tuple[Mapping[str, Template], str]:
 
 
 def _group(tiling: Knobs) -> Hashable:
-    """Return a tiling's template, and its block without a matmul's K."""
-    return tiling["template"], tiles(tiling, "block")[:2]
+    """Return a tiling's template, and how far it is unrolled or else its block without a matmul's K."""
+    return tiling["template"], tiling.get("unroll") or tiles(tiling, "block")[:2]
 
 
 def _config(knobs: Knobs) -> Config:

@@ -23,6 +23,8 @@ _RATE = 1024
 _HOPPER_RATE = 2 * _RATE
 # Hopper's fastest instruction takes four warps and 64 rows.
 _HOPPER_WARPS, _HOPPER_ROWS = 4, 64
+# On Hopper, a smaller tile takes so many times as long as its instructions alone would.
+_UNGROUPED_SLOWDOWN = 1.7
 
 
 def narrowest(left: Value, right: Value) -> tuple[Value, Value]:
@@ -69,7 +71,7 @@ def buffer_count(target: GpuTarget, warps: int, rows: int, stages: int) -> int:
 
 def waits(steps: int, stages: int) -> float:
     """Estimate how often a program waits for memory. More stages hide more of its steps' loads."""
-    return 2 + 2 * steps * math.pow(max(stages - 1, 1), -1.5)
+    return 3.5 + 1.8 * steps * math.pow(max(stages - 1, 1), -2.5)
 
 
 def vendor_knobs(setting: Setting, shared_bytes: float) -> Choices:
@@ -100,7 +102,8 @@ def cycles(
         lines = slabs * _HOPPER_ROWS * len(widths) + rows // _HOPPER_ROWS * columns + rows + columns
     else:  # Each warp reads the rows and the columns of its own part, which is taken to be square.
         lines = sum(int(2 * (rows * width * warps) ** 0.5) for width in widths)
-    return float(max(rows * columns * depth / rate, lines * depth * size / SHARED_BYTES_PER_CYCLE))
+    slowdown = _UNGROUPED_SLOWDOWN if target.has_wgmma and not grouped else 1
+    return slowdown * max(rows * columns * depth / rate, lines * depth * size / SHARED_BYTES_PER_CYCLE)
 
 
 def operand_registers(target: GpuTarget, element: str, per_thread: float, depth: int) -> float:

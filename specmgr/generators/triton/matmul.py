@@ -24,7 +24,8 @@ _USUAL_GROUP = 8
 _ELEMENTS_PER_THREAD = range(2, 129)
 # What the epilogue costs for each element of a tile.
 _EPILOGUE_CYCLES = 0.15
-_BARRIER_CYCLES = 30
+# What each step costs beside its products, and each product beside its instructions.
+_STEP_CYCLES, _PRODUCT_CYCLES = 25, 25
 _FEW_ROWS, _FEW_ROWS_IN_A_BATCH = 32, 4
 _LONGEST_SIDE = 256
 # A tile of these widths has two pieces. It wins where it gives every compute unit the same work.
@@ -128,7 +129,8 @@ class Matmul:
         joined = outputs // 2 if self._joins(columns) else 0
         widths = [2 * columns] * joined + piece_lengths(columns) * (outputs - 2 * joined)
         multiplying = dots.cycles(target, self._element, warps, rows, widths, depth)
-        step_cycles = _BARRIER_CYCLES + max(multiplying, step_bytes / dots.CACHED_BYTES_PER_CYCLE)
+        step_cycles = max(multiplying, step_bytes / dots.CACHED_BYTES_PER_CYCLE)
+        step_cycles += _STEP_CYCLES + len(widths) * _PRODUCT_CYCLES
         epilogue_cycles = outputs * rows * columns * _EPILOGUE_CYCLES
         # AMD's chips hold the next step's tiles in registers.
         staged = step_bytes / 4 if target.is_amd else step_bytes / 16

@@ -3,38 +3,25 @@
 Each lane computes whole elements of the results, so it runs through a reduction by itself.
 """
 
-import functools
 import itertools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from specmgr.core import elements, graph
-from specmgr.core.graph import Graph, InexpressibleError, Nest
+from specmgr.core.graph import Graph, InexpressibleError
 from specmgr.core.index import Index, unflattened, volume
 from specmgr.core.records import Knobs, tiles
 from specmgr.generators.gpu_model import BASE_REGISTERS, GLOBAL_BYTES_PER_CYCLE, SHARED_BYTES_PER_CYCLE
-from specmgr.generators.triton.axes import Axes, Axis
+from specmgr.generators.triton.axes import Axes
 from specmgr.generators.triton.reductions import Reducer
 from specmgr.generators.triton.template import Setting, Usage, ceil_div, lengths, number
 from specmgr.generators.triton.traffic import slowdown, term_bytes
+from specmgr.generators.triton.windows import find_window
 from specmgr.generators.triton.writer import Kernel
 from specmgr.search.space import Choices
 
 _MOST_ELEMENTS, _MOST_PER_THREAD = 8192, 64
 _MOST_SERIAL_TERMS = 256
-_MOST_UNROLLED, _WIDEST_WINDOW = 8, 11
-_VECTOR_LENGTH = 2
-# What a warp's term costs a compute unit, with its conversions.
-_TERM_CYCLES = 0.5
-
-
-class _Window(NamedTuple):
-    """A reduction whose loop slides along an axis of the results, so that neighbours there read much the same."""
-
-    nest: Nest
-    axis: Axis
-    loop: int
 
 
 class Pointwise:
@@ -58,7 +45,8 @@ class Pointwise:
         crossing = [order.index(axis) for axis in self._contiguous_axes() if axis in order[:-1]]
         self._transposes = bool(crossing)
         self._row_axes = crossing[0] + 1 if crossing else len(order) - 1
-        self._window = self._find_window()
+        self._window = find_window(self._nests[0], self._axes, order[:-1]) if len(self._nests) == 1 else None
+        self._unrolls = self._window.unrolls if self._window else [1]
 
     def write(self, knobs: Knobs) -> Kernel:
         reducer, block, unroll = Reducer(self._graph, None), tiles(knobs, "block"), self._unroll(knobs)
@@ -115,10 +103,11 @@ class Pointwise:
         busy_cycles = waste * (moved / GLOBAL_BYTES_PER_CYCLE + cached / SHARED_BYTES_PER_CYCLE)
         width = 1
         if window := self._window:
-            width = setting.count_loops(window.nest, [window.loop]) if unroll > 1 else 1
-            loads = terms[window.nest] / width * self._lines(window.nest, columns, each, width, unroll)
-            sums = terms[window.nest] * unroll * each * _TERM_CYCLES
-            busy_cycles = moved / GLOBAL_BYTES_PER_CYCLE + number(knobs, "warps") * max(loads, sums)
+            width, lanes = window.width if unroll > 1 else 1, self._graph.target.subgroup_size
+            cycles = window.cycles_per_term(unroll, each, lanes, run=rows if self._transposes else columns)
+            busy_cycles = (
+                waste * moved / GLOBAL_BYTES_PER_CYCLE + threads / lanes * terms[window.nest] * cycles
+            )
         return Usage(
             workgroups=programs,
             threads=threads,
@@ -128,40 +117,9 @@ class Pointwise:
             busy_cycles=busy_cycles,
         )
 
-    def _lines(self, nest: Nest, columns: int, each: float, width: int, unroll: int) -> float:
-        """Estimate how many cache lines a warp reads in one step. Neighbours share the weights and much else."""
-        lanes, last, total = self._graph.target.subgroup_size, list(self._sizes)[-1], 0.0
-        across = min(columns, lanes)
-        for operand in range(nest.inputs):
-            inner = graph.dimensions_in(nest.maps[operand][-1:])
-            is_contiguous = last in (self._axes.of_loop(nest, loop) for loop in inner)
-            # Beyond the length of a vector, a lane's elements take a load each.
-            lines = lanes / across * max(each / _VECTOR_LENGTH, 1) if is_contiguous else across * each
-            total += lines * (width + unroll - 1 if operand == 0 else width)
-        return total
-
-    @functools.cached_property
-    def _unrolls(self) -> list[int]:
-        """How many neighbours a lane may compute. They divide their axis, so that none needs a mask."""
-        size = self._sizes[self._window.axis].constant if self._window else None
-        return [1, *[count for count in range(2, _MOST_UNROLLED + 1) if not (size or 1) % count][-2:]]
-
     def _unroll(self, knobs: Knobs) -> int:
         """A config from another dispatch may have a number that does not divide this one's axis."""
         return unroll if (unroll := number(knobs, "unroll", 1)) in self._unrolls else 1
-
-    def _find_window(self) -> _Window | None:
-        """Find the innermost axis along which a window slides, apart from that along which lanes read side by side."""
-        if len(self._nests) != 1:
-            return None
-        [nest], found = self._nests, None
-        for result in nest.maps[0][:-1]:
-            loops = graph.dimensions_in([result])
-            match list(loops & set(nest.parallel)), list(loops & set(nest.reductions)):
-                case [outer], [inner] if 1 < (nest.sizes[inner].constant or 0) <= _WIDEST_WINDOW:
-                    if (axis := self._axes.of_loop(nest, outer)) in self._sizes:
-                        found = _Window(nest, axis, inner)
-        return found
 
     def _parts(self, count: int, unroll: int) -> list[list[Index]]:
         """Return the sizes of the axes that each side of a block runs through."""
