@@ -134,7 +134,7 @@ def _tokens(count: int) -> Tensor:
 
 
 def _classifier(name: str) -> Example:
-    """The library's default configs are those of ResNet-50, ViT-Base and ConvNeXt-Tiny."""
+    """The library's default configs are those of ResNet-50, ViT-Base, ConvNeXt-Tiny, Swin-Tiny and so on."""
     config = getattr(transformers, f"{name}Config")(num_labels=1000)
     model = getattr(transformers, f"{name}ForImageClassification")(config)
     return Output(model, "logits"), (_random(8, 3, 224, 224),)
@@ -170,6 +170,12 @@ def _qwen2() -> Example:
     return _shipped("Qwen2", (1, 512), hidden_size=896, intermediate_size=4864, num_hidden_layers=8, **heads)
 
 
+def _t5_encoder() -> Example:
+    """The library's default config is that of T5-Small."""
+    model = transformers.T5EncoderModel(transformers.T5Config())
+    return Output(model, "last_hidden_state"), (torch.randint(1000, (8, 256)),)
+
+
 ARCHITECTURES: dict[str, Callable[[], Example]] = {
     "resnet50_b8_f16": lambda: _classifier("ResNet"),
     "vit_base_b8_f16": lambda: _classifier("ViT"),
@@ -181,8 +187,11 @@ ARCHITECTURES: dict[str, Callable[[], Example]] = {
     "bert_base_b8_f16": lambda: _shipped("Bert", (8, 128)),
     "gpt2_b2_f16": lambda: _shipped("GPT2", (2, 512)),
     "qwen2_prefill512_bf16": _qwen2,
+    "swin_tiny_b8_f16": lambda: _classifier("Swin"),
+    "t5_small_encoder_b8_f16": _t5_encoder,
+    "mobilenet_v2_b8_f16": lambda: _classifier("MobileNetV2"),
 }
-CONVOLUTIONAL = ("resnet50_b8_f16", "convnext_tiny_b8_f16", "diffusion_block_f16")
+CONVOLUTIONAL = ("resnet50_b8_f16", "convnext_tiny_b8_f16", "diffusion_block_f16", "mobilenet_v2_b8_f16")
 """The others are transformers."""
 
 
