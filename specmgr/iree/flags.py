@@ -145,6 +145,14 @@ def range_spec_in(flags: Sequence[str]) -> str | None:
     return found[1] if (found := re.fullmatch(pattern, value)) else None
 
 
+def split_off_rewrites(passes: str) -> tuple[str | None, str]:
+    """Return the path of the rewrite spec that some passes start with, if they do, and the other passes."""
+    pattern = (
+        rf"""{release.PREPROCESSING_SPEC_PASS}{{transform-spec-path=["'](.*?rewrites\.mlir)["']}}(?:, |$)"""
+    )
+    return (found[1], passes[found.end() :]) if (found := re.match(pattern, passes)) else (None, passes)
+
+
 def without_flags(flags: Sequence[str], *names: str) -> Flags:
     return spelled(pair for pair in named_values(flags) if pair[0] not in names)
 

@@ -15,6 +15,7 @@ from specmgr.iree.flags import (
     passes_flag,
     passes_in,
     range_spec_in,
+    split_off_rewrites,
 )
 from specmgr.iree.ir.split_ops import Split
 
@@ -42,6 +43,8 @@ class PipelineOption:
     """For an option that acts after the dispatches are made, which of them it can change, if not all."""
     split: Split | None = None
     range_spec: str | None = field(default=None, repr=False)
+    rewrites: bool = False
+    """Whether it applies the rewrite spec that is written for the model."""
     for_triton: bool = False
     """Whether it helps only Triton's kernels."""
     since: str = ""
@@ -164,6 +167,14 @@ OPTIONS: Sequence[PipelineOption] = (
         major=True,
         for_triton=True,
     ),
+    PipelineOption(
+        "rewrites",
+        backends=_GPU,
+        partners=(*_O3, "horizontal-fusion"),
+        major=True,
+        rewrites=True,
+        for_triton=True,
+    ),
     PipelineOption("strip-assertions", (release.STRIP_ASSERTIONS_FLAG,), risk="drops the model's assertions"),
     PipelineOption(
         "reassociate-sums",
@@ -209,10 +220,11 @@ _FUSIONS = (
     "separate-constants",
 )
 USUAL_WITH_TRITON: Sequence[tuple[str, ...]] = (
-    _FUSIONS,
-    (*_FUSIONS, "reshape-movement"),
-    (*_FUSIONS, "channels-last"),
-    (*_FUSIONS, "reshape-movement", "channels-last"),
+    (*_FUSIONS, "rewrites"),
+    (*_FUSIONS, "rewrites", "reshape-movement"),
+    (*_FUSIONS, "rewrites", "channels-last"),
+    (*_FUSIONS, "rewrites", "reshape-movement", "channels-last"),
+    (*_FUSIONS, "channels-last"),  # This is left if the rewrites fail, or do harm.
 )
 """The sets of options that most often win where Triton writes the kernels, since those can take any fusion."""
 USUAL_ON_THE_CPU: Sequence[tuple[str, ...]] = (("data-tiling", "im2col"), ("channels-last-hwcf",), _O3)
@@ -291,7 +303,11 @@ def _settings(flags: Flags) -> dict[str, str]:
     implied = {flag: "" for option in OPTIONS if option.name in names for flag in option.flags}
     booleans = {"": "true", "1": "true", "0": "false"}
     values = implied | given
-    # A split spec or a range spec may have been moved or linked, so its path says nothing.
+    # A spec may have been moved or linked, so its path says nothing.
+    rewrite_spec, passes = split_off_rewrites(passes_in(flags))
+    if rewrite_spec:
+        del values[release.PASSES_FLAG]
+        values |= {"a rewrite spec": "", **dict(named_values(passes_flag(passes)))}
     if release.SPLIT_SPEC_FLAG in given:
         values[release.SPLIT_SPEC_FLAG] = ""
     if arch := re.search(r'\barch = "(\w+)"', given.get(DEVICE_FLAG, "")):

@@ -56,6 +56,8 @@ class TuneContext:
     """Stops a lowering, and frees what it holds."""
     lowerings_at_once: Callable[[], int] = lambda: 1
     preview: Callable[[], Preview | None] = lambda: None
+    rewrite_spec: Callable[[], str | None] = lambda: None
+    """Returns the model's rewrite spec, if it has anything to rewrite."""
     lower_ahead: Callable[[Build], None] = lambda build: None
     """Starts a variant's lowering, which `lower` then waits for, or `release` stops."""
     references: References | None = None
@@ -143,6 +145,7 @@ def open_context(
             parameter_keys=keys,
             release=lowerings.release,
             preview=lowerings.preview,
+            rewrite_spec=lambda: lowerings.rewrite_spec,
             lower_ahead=lowerings.lower_ahead,
             references=references if device else None,
             lowerings_at_once=lambda: min(lowerings.how_many_at_once(), options.jobs or sys.maxsize),

@@ -34,13 +34,14 @@ from specmgr.measure.protocols import BuildSettings, Expected, ModelCompiler
 from specmgr.measure.records import CompiledModel
 from specmgr.model.dynamic_ops import DynamicOp, dynamic_ops
 from specmgr.model.extract import Lowering, Selection, lower_model, make_probes
-from specmgr.model.open import parse_model
+from specmgr.model.open import is_dump, parse_model
 from specmgr.model.preview import Preview, preview
 from specmgr.specs.apply import apply_spec, match_each_rule
 from specmgr.specs.build import Build
 from specmgr.specs.link import RuleName, link_sources
 from specmgr.specs.lint.static import other_options
 from specmgr.specs.read import read_spec
+from specmgr.specs.rewrites import write_rewrite_spec
 from specmgr.specs.spec import Finding
 
 _log = logging.getLogger(__name__)
@@ -140,6 +141,17 @@ def _splittable_ops(compiler: Compiler, source: Source) -> list[SplittableOp]:
         module.erase()
 
 
+def _rewrite_spec(compiler: Compiler, source: Source) -> str | None:
+    module = parse_model(compiler, source)
+    try:
+        if is_dump(module):
+            return None
+        compiler.run(module, stop="abi", verify=False)
+        return write_rewrite_spec(compiler, module)
+    finally:
+        module.erase()
+
+
 def _build(
     compiler: Compiler, path: Path, spec: str | None, expected: Expected, finish: bool, generators: Generators
 ) -> tuple[bytes | None, str | None]:
@@ -203,6 +215,14 @@ class Lowerings:
         except WorkerError:
             return None
 
+    @functools.cached_property
+    def rewrite_spec(self) -> str | None:
+        """The model's rewrite spec. It has none if the compiler fails on it, which its lowering will report."""
+        try:
+            return self._first.call(_rewrite_spec, self._source, timeout_s=self._limit_s)
+        except (CompileError, WorkerError):
+            return None
+
     def lower_ahead(self, build: Build) -> None:
         """Start on a variant that `lower` will probably be asked for."""
         self._ahead[build] = in_background(functools.partial(self._lower, build))
@@ -236,7 +256,7 @@ class Lowerings:
 
     def _added_flags(self, build: Build) -> Flags:
         """Return what a build adds to the run's flags. Its specs get files that are named by their content."""
-        added = build.added_to(self._own)
+        added = build.overriding(self._own)
         paths = {}
         for stage, spec in added.specs.items():
             paths[stage] = Path(

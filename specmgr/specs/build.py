@@ -44,13 +44,16 @@ class Build:
     def of(cls, flags: Sequence[str]) -> "Build":
         """Take the specs out of some flags. Each is read only once it is needed."""
         values, passes = dict(iree.named_values(flags)), iree.passes_in(flags)
-        names = {stage: values.get(stage.flag) for stage in Stage} | {Stage.RANGES: iree.range_spec_in(flags)}
+        names = {stage: values.get(stage.flag) for stage in (Stage.SPLIT, Stage.TUNING)}
+        names[Stage.RANGES] = iree.range_spec_in(flags)
         if taken := [stage.flag for stage, name in names.items() if name]:
             flags = iree.without_flags(flags, *taken, *([ONE_THREAD_FLAG] if names[Stage.TUNING] else []))
         if embedding := _EMBEDDING.search(passes):
-            names[Stage.TUNING] = embedding[1]
-            flags = (*iree.without_flags(flags, PASSES_FLAG), *iree.passes_flag(passes[: embedding.start()]))
-        return cls(tuple(flags), {stage: Source(name) for stage, name in names.items() if name})
+            names[Stage.TUNING], passes = embedding[1], passes[: embedding.start()]
+        names[Stage.REWRITES], passes = iree.split_off_rewrites(passes)
+        if embedding or names[Stage.REWRITES]:
+            flags = (*iree.without_flags(flags, PASSES_FLAG), *iree.passes_flag(passes))
+        return cls(tuple(flags), {stage: Source(name) for stage in Stage if (name := names[stage])})
 
     @classmethod
     def load(cls, file: StrPath, typed: Sequence[str] = ()) -> "Build":
@@ -89,13 +92,25 @@ class Build:
             flags, {stage: one for stage, one in self.specs.items() if one.read() != contents.get(stage)}
         )
 
+    def overriding(self, other: "Build") -> "Build":
+        """Return what makes the other into this one. Passes and a rewrite spec share a flag, so they go together."""
+        added = self.added_to(other)
+        if iree.passes_in(added.flags) or Stage.REWRITES in added.specs:
+            added = added.with_flags(iree.passes_flag(iree.passes_in(self.flags)))
+            return added.with_spec(self.specs.get(Stage.REWRITES), Stage.REWRITES)
+        return added
+
     def naming(self, paths: Mapping[Stage, StrPath] | None = None) -> Flags:
         """Return all that `iree-compile` needs, with the specs at these paths, or else where they were read."""
         flags = self.flags
         for stage, path in (
             {s: one.name for s, one in self.specs.items()} if paths is None else paths
         ).items():
-            if stage is Stage.RANGES:
+            if stage is Stage.REWRITES:
+                flags = iree.with_flags(
+                    flags, iree.passes_flag(iree.transform_pass(path), iree.passes_in(flags))
+                )
+            elif stage is Stage.RANGES:
                 flags += (f"{stage.flag}=builtin.module({iree.transform_pass(path)})",)
             elif stage is Stage.TUNING:
                 flags = iree.with_flags(flags, _tuning_spec_flags(flags, path))
@@ -183,18 +198,22 @@ def unpack_flags_files(
 ) -> tuple[tuple[Source, ...], Flags]:
     """Open the specs and check the flags, where a flags file may stand in place of a spec, or after an `@`.
 
-    The specs that the flags name follow the others. A preprocessing spec of any other kind stays in the flags.
+    The specs that the flags name follow the others. A rewrite spec has no configs, so it goes into the flags, where
+    a preprocessing spec of an unknown kind also stays.
     """
     paths = [spec for spec in specs if not is_flags_file(spec)]
     files = [spec for spec in specs if is_flags_file(spec)]
     build, named = read_flags([*(f"@{os.fspath(file)}" for file in files), *flags])
     for stage, spec in build.specs.items():
-        if stage_of(spec) is stage:
+        if stage is not Stage.REWRITES and stage_of(spec) is stage:
             build = build.with_spec(None, stage)
             named.append(spec.name)
     paths += (name for name in named if not any(is_same_file(name, path) for path in paths))
     # A flags file names no spec where its options alone were the gain.
-    return open_specs(paths) if paths or not (files or may_be_empty) else (), build.naming()
+    opened = open_specs(paths) if paths or not (files or may_be_empty) else ()
+    for spec in (spec for spec in opened if stage_of(spec) is Stage.REWRITES):
+        build = build.with_spec(spec, Stage.REWRITES)
+    return tuple(spec for spec in opened if stage_of(spec) is not Stage.REWRITES), build.naming()
 
 
 def read_flags(flags: Sequence[str]) -> tuple[Build, list[str]]:

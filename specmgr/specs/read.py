@@ -56,7 +56,7 @@ def open_specs(paths: Iterable[StrPath]) -> tuple[Source, ...]:
 
 
 def stage_of(source: Source) -> Stage:
-    """Tell a split spec or a range spec, in text or bytecode, from a tuning spec."""
+    """Tell a spec for an earlier stage, in text or bytecode, from a tuning spec."""
     content = source.read(MAX_SPEC_BYTES)
     if ENTRY.encode() in content or ENTRY_MARK.encode() in content:
         return Stage.TUNING

@@ -34,6 +34,13 @@ FLAGS_SUFFIX = ".flags"
 class Stage(enum.Enum):
     """A place in IREE's pipeline at which a spec runs. They are listed in the order in which IREE reaches them."""
 
+    REWRITES = (
+        "rewrite spec",
+        release.PASSES_FLAG,
+        PREPROCESSING_ENTRY,
+        "specmgr_rewrites",
+        ".rewrites.mlir",
+    )
     SPLIT = ("split spec", release.SPLIT_SPEC_FLAG, PREPROCESSING_ENTRY, SPLIT_SIZES, ".split.mlir")
     RANGES = (
         "range spec",
@@ -45,7 +52,7 @@ class Stage(enum.Enum):
     TUNING = ("tuning spec", release.SPEC_PATH_FLAG, release.ENTRY, "compilation_info", ".mlir")
 
     def __init__(self, noun: str, flag: str, entry: str, annotation: str, suffix: str) -> None:
-        """`annotation` is what its rules set, and `suffix` ends the name of its file in a saved build."""
+        """`annotation` is what its rules set, or else its module's name. `suffix` ends its file's name in a build."""
         self.noun, self.flag, self.entry, self.annotation, self.suffix = noun, flag, entry, annotation, suffix
 
 

@@ -98,7 +98,7 @@ class Destination:
 
     def added_flags(self, build: Build) -> Flags:
         """Return what a build adds to the user's flags, but for its tuning spec, with its specs as they are saved."""
-        added = build.untuned.added_to(self._context.own)
+        added = build.untuned.overriding(self._context.own)
         return added.naming({stage: self._paths[stage] for stage in added.specs})
 
     def save(

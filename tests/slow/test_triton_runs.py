@@ -3,10 +3,12 @@
 import json
 import shlex
 import sys
+from pathlib import Path
 
 import pytest
 
 from specmgr.api import UnprovedError, check, db_export, diff, link, report, show, upgrade
+from specmgr.iree.flags import passes_flag
 from specmgr.measure import reference
 from specmgr.measure.builder import LocalBuilder
 from specmgr.measure.model_compiler import Lowerings
@@ -14,6 +16,7 @@ from specmgr.measure.records import Failure
 
 from support.models import SQUARE, matmul, matmul_then, square, write
 from support.paths import NO_TRITON
+from support.rewritable_models import rolled
 from support.runs import KERNEL, configured, spec_with, stock
 from support.triton_models import scalar_model
 
@@ -224,3 +227,20 @@ def test_options_that_were_not_timed_give_the_baseline_if_the_model_fails_withou
 def test_doctor_runs_a_kernel(cuda, cli):
     [line] = (line for line in cli("doctor").stdout.splitlines() if "cuda:0 triton" in line)
     assert line.startswith("ok") and "results equal NumPy's" in line
+
+
+def test_a_rewrite_spec_is_chosen_saved_built_and_resumed(hip, run_tune, only_options, policy, tmp_path):
+    only_options("rewrites", "separate-constants")
+    policy(comparing_s_per_dispatch=1e6)
+    settings = {"pipeline": True, "budget_s": 300, "compiler_flags": passes_flag("cse"), **FAVORING_TRITON}
+    result = run_tune(text := KERNEL + rolled().replace("@main", "@other"), **settings)
+    [option] = (option for option in result.pipeline.options if option.name == "rewrites")
+    assert "spec.rewrites.mlir" in option.flags[0] and result.model.outputs_match
+    built = configured(result.command, tmp_path)
+    assert built.count("iree_codegen.ukernel.generic") == 1 and "slow_memcpy" not in built
+    assert '.rewrites.mlir\\"}, cse, ' in Path(result.pipeline.file).read_text()
+
+    model = tmp_path / "model.mlir"
+    assert check([result.pipeline.file], model=model).findings == ()
+    assert "without a rewrite spec" in check([tmp_path / "spec.mlir"], model=model).findings[0].message
+    assert run_tune(text, **settings).spec_unchanged

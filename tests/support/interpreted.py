@@ -103,8 +103,10 @@ def _launch(dispatch, launch, kernel, places):
     graph = dispatch.graph
     sizes = {name: launch.workload[place] for name, (place, _) in graph.sizes.items()}
     assert all(sizes[name] % multiple == 0 for name, (_, multiple) in graph.sizes.items())
+    # The interpreter tells tensors apart by their addresses, so those that start together get one storage.
+    longest = {place.ctypes.data: torch.from_numpy(place) for place in sorted(places, key=len)}
     tensors = [
-        torch.from_numpy(place).view(getattr(torch, TORCH_TYPES[buffer.element]))
+        longest[place.ctypes.data][: len(place)].view(getattr(torch, TORCH_TYPES[buffer.element]))
         for buffer, place in zip(graph.buffers, places, strict=True)
     ]
     constants = [int(np.uint32(own).view(np.int32)) for own in launch.constants] if graph.constants else []

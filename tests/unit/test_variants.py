@@ -408,7 +408,7 @@ def test_the_options_that_the_user_allows_join_the_usual_sets_and_only_one_demot
     allowed = ["strip-assertions", "demote-to-f16", "demote-to-bf16"]
     sets = Moves(available_options("cuda", ["contraction"], (), allowed)).usual(USUAL_WITH_TRITON)
     risky = [{option.name for option in own if option.risk} for own in sets]
-    assert risky == [set(), set(), *[{"strip-assertions", "demote-to-f16"}] * 2]
+    assert risky == [set()] * 3 + [{"strip-assertions", "demote-to-f16"}] * 3
 
 
 @pytest.fixture

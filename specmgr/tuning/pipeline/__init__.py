@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from specmgr.core.errors import InputError
 from specmgr.core.graph import Graph
 from specmgr.core.ops import Kind
+from specmgr.core.records import Flags
 from specmgr.core.stats import KERNEL_MARGIN
 from specmgr.generators import triton
 from specmgr.generators.gpu_model import compute_units
@@ -65,7 +66,8 @@ def _uses_triton(run: Run) -> bool:
 
 def _moves(run: Run, kinds: Collection[Kind] | None) -> Moves:
     available = available_options(run.context.target.backend, kinds, run.context.flags, run.options.allow)
-    return Moves([option for option in available if not option.for_triton or _uses_triton(run)])
+    usable = (option for option in available if not option.for_triton or _uses_triton(run))
+    return Moves([option for option in usable if not option.rewrites or run.context.rewrite_spec()])
 
 
 def _lower_ahead(run: Run) -> set[Build]:
@@ -219,7 +221,9 @@ def _fault(run: Run, tuning: Tuning) -> str | None:
 def _untimed_choice(run: Run, variants: Variants, chosen: Variant) -> ChosenOptions:
     options = (
         OptionResult(
-            option.name, flags_of([option]), _FOR_THE_CHIP if option in variants.common else _BY_FORECAST
+            option.name,
+            _flags(run, option, chosen),
+            _FOR_THE_CHIP if option in variants.common else _BY_FORECAST,
         )
         for option in chosen.options
     )
@@ -343,14 +347,15 @@ def _option_result(
     times: _Times,
     range_reason: str,
 ) -> OptionResult:
-    stage = Stage.RANGES if option.range_spec else Stage.SPLIT if option.split else None
-    flags = (
-        run.destination.added_flags(Build((), {stage: chosen.build.specs[stage]}))
-        if stage
-        else flags_of([option])
-    )
     reason = range_reason if option.range_spec else _reason(option, chosen, variants, times)
-    return OptionResult(option.name, flags, reason)
+    return OptionResult(option.name, _flags(run, option, chosen), reason)
+
+
+def _flags(run: Run, option: PipelineOption, chosen: Variant) -> Flags:
+    """Return the flags of one of the chosen options, with its spec as that will be saved."""
+    specs = {Stage.REWRITES: option.rewrites, Stage.SPLIT: option.split, Stage.RANGES: option.range_spec}
+    own = {stage: chosen.build.specs[stage] for stage, is_used in specs.items() if is_used}
+    return run.destination.added_flags(Build((), own)) if own else flags_of([option])
 
 
 def _reason(option: PipelineOption, chosen: Variant, variants: Sequence[Variant], times: _Times) -> str:

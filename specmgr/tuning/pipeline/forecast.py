@@ -14,6 +14,8 @@ from specmgr.tuning.pipeline.variants import Variant
 # A matmul or a convolution takes so many times as long with IREE's own kernel, or if it cannot load vectors.
 _WITHOUT_TRITON, _WITHOUT_VECTORS = 3, 2
 _VECTOR_LENGTH = 8
+# A reduction to one element runs on one workgroup, which reads so many times more slowly than the whole chip.
+_ON_ONE_WORKGROUP = 30
 
 
 def forecasts_us(variants: Iterable[Variant]) -> dict[Variant, float]:
@@ -28,6 +30,8 @@ def forecasts_us(variants: Iterable[Variant]) -> dict[Variant, float]:
 
 def _forecast_us(dispatch: Dispatch) -> float:
     time_us = USUAL_PEAKS.floor_us(dispatch.work)
+    if dispatch.kind == "reduction" and all(dispatch.op.sizes[loop] == 1 for loop in dispatch.op.parallel):
+        return time_us + (time_us - USUAL_PEAKS.latency_us) * _ON_ONE_WORKGROUP
     if not dispatch.work.matmul_flops:
         return time_us
     if why_inexpressible(dispatch):

@@ -12,7 +12,7 @@ from specmgr.core.deadline import Deadline
 from specmgr.core.errors import LoweringError
 from specmgr.core.records import Dispatch, Flags
 from specmgr.core.worker import in_background
-from specmgr.iree.flags import passes_in
+from specmgr.iree.flags import passes_in, split_off_rewrites
 from specmgr.iree.ir.split_ops import Split, SplittableOp
 from specmgr.iree.pipeline_options import OPTIONS, PipelineOption, flags_of
 from specmgr.iree.release import COMPILER_VERSION
@@ -70,6 +70,8 @@ def variant_with(context: TuneContext, options: Iterable[PipelineOption]) -> Var
     )
     own = context.own
     build = own.with_flags(flags_of(ordered, own.flags))
+    if any(option.rewrites for option in ordered):
+        build = build.with_spec(context.rewrite_spec(), Stage.REWRITES)
     if splits := [option.split for option in ordered if option.split]:
         header = {"compiler": COMPILER_VERSION, "target": context.target.name}
         build = build.with_spec(emit_split_spec(splits, header), Stage.SPLIT)
@@ -182,9 +184,8 @@ class Moves:
         """Switch an option on with its partners, and switch off any that it rules out."""
         partners = (option for option in self.available if option.name in added.partners)
         # A row with nothing of its own only names a group.
-        return merged(
-            options, [*partners, added] if added.flags or added.passes or added.split else [*partners]
-        )
+        has_effect = added.flags or added.passes or added.split or added.rewrites
+        return merged(options, [*partners, added] if has_effect else [*partners])
 
     def seeds(self) -> dict[PipelineOption, OptionSet]:
         return {option: self.with_option((), option) for option in self.available if option.major}
@@ -206,9 +207,9 @@ class Moves:
     def among(self, flags: Flags) -> OptionSet:
         """Return the options that some flags have switched on, but for splits."""
         listed = (option for option in self.available if option.flags or option.passes)
-        return frozenset(
-            one for one in listed if set(one.flags) <= set(flags) and one.passes in passes_in(flags)
-        )
+        rewrite_spec, passes = split_off_rewrites(passes_in(flags))
+        found = (one for one in listed if set(one.flags) <= set(flags) and one.passes in passes)
+        return frozenset([*found, *(one for one in self.available if one.rewrites and rewrite_spec)])
 
 
 def merged(options: Iterable[PipelineOption], added: Collection[PipelineOption]) -> OptionSet:

@@ -1,0 +1,92 @@
+"""Find the ops of a model that IREE gives needless dispatches, and write equivalent ops that need fewer.
+
+Each file has one kind of rewrite. They work on a model at the phase `abi`, and only on tensors of static size.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from specmgr.iree.ir.mlir import ir, walk
+from specmgr.iree.release import ATTENTION
+from specmgr.iree.rewrites import concats, pads, projections, reductions, slices
+from specmgr.iree.rewrites.replacement import NotRewritableError, Replacement, Rewrite
+
+__all__ = ["KINDS", "Rewrite", "RewriteKind"]
+
+
+@dataclass(frozen=True)
+class RewriteKind:
+    """One way to rewrite a model."""
+
+    name: str
+    purpose: str
+    anchor: str
+    """The name of the ops from which it looks for a pattern."""
+    rewrite: Callable[[Any, Replacement], Rewrite]
+    """Fills in the replacement for one such op, or raises `NotRewritableError`."""
+    lowers_pads: bool = False
+    """Whether its patterns are of a model in which `pads.gathered_pads` have become fills and insertions."""
+
+    def find(self, module: Any) -> list[Rewrite]:
+        """Return the distinct rewrites of this kind for a model, which is left as it is."""
+        with module.context, ir.Location.unknown():
+            return list(dict.fromkeys(self._each(module)))
+
+    def _each(self, module: Any) -> Iterator[Rewrite]:
+        for op in (op for op in walk(module) if op.name == self.anchor):
+            replacement = Replacement()
+            try:
+                yield self.rewrite(op, replacement)
+            except NotRewritableError:
+                continue
+            finally:
+                replacement.close()
+
+
+KINDS: Sequence[RewriteKind] = (
+    RewriteKind(
+        "join_projections",
+        "One matmul computes the queries, keys and values, and one op rotates the queries and keys.",
+        ATTENTION,
+        projections.join,
+    ),
+    RewriteKind(
+        "slice_weights",
+        "Each half of a gated projection gets its own half of the weights, so that the gate becomes an epilogue.",
+        "tensor.extract_slice",
+        slices.slice_weights,
+    ),
+    RewriteKind(
+        "reshape_before_slice",
+        "A tensor is reshaped before it is sliced, so that the slice's consumer reads it in place.",
+        "tensor.expand_shape",
+        slices.reshape_first,
+    ),
+    RewriteKind(
+        "gather_concat",
+        "One op reads the pieces of a concatenation, where IREE would transpose and copy each.",
+        "tensor.concat",
+        concats.gather,
+    ),
+    RewriteKind(
+        "read_through_pad",
+        "A gather tests its indices, so that no padded copy is made for it.",
+        "tensor.extract",
+        pads.read_source,
+        lowers_pads=True,
+    ),
+    RewriteKind(
+        "share_sum",
+        "A sum is rounded from the wider sum of the same terms, which the model computes anyway.",
+        "linalg.generic",
+        reductions.share_wider_sum,
+    ),
+    RewriteKind(
+        "reduce_in_steps",
+        "A whole tensor is reduced in two steps, since one would run on a single workgroup.",
+        "linalg.generic",
+        reductions.in_two_steps,
+    ),
+)
+"""They are applied in this order, each to what the earlier ones have left."""

@@ -1,0 +1,79 @@
+"""Which models get which rewrites, and how a rewrite spec is part of a build."""
+
+import pytest
+
+from specmgr.api import check, materialize, show
+from specmgr.core.files import Source
+from specmgr.iree.flags import passes_flag, passes_in, transform_pass
+from specmgr.iree.pipeline_options import option_differences
+from specmgr.specs.build import Build
+from specmgr.specs.spec import Stage
+
+from support import rewritable_models as models
+from support.models import matmul, write
+from support.rewrites import kinds_in, rewrite_spec
+
+WITH_PASS = Build(passes_flag("cse"))
+SPEC = Source("a.rewrites.mlir", b"text")
+
+
+@pytest.mark.parametrize(
+    ("text", "kinds"),
+    [
+        (models.fused_attention(), {"reshape_before_slice"}),
+        (models.gated(), {"slice_weights"}),
+        (models.grouped_attention(), {"join_projections", "gather_concat"}),
+        (models.rolled(), {"gather_concat"}),
+        (models.pooled(), {"read_through_pad"}),
+        (models.group_norm(), {"share_sum"}),
+        (models.total(), {"reduce_in_steps"}),
+    ],
+    ids=lambda value: "" if isinstance(value, str) else min(value),
+)
+def test_each_kind_finds_its_ops(text, kinds):
+    assert kinds_in(text) == kinds
+
+
+NOTHING_TO_GAIN = {
+    "a matmul": matmul(),
+    "a projection that is also returned whole": models.gated(returns_whole=True),
+    "projections that IREE fuses itself": models.grouped_attention(key_heads=4),
+    "an outer concatenation": models.concatenated(dimension=0),
+    "too many pieces": models.concatenated(sizes=[2] * 5),
+    "a dynamic size": models.concatenated().replace("[3, ", "[?, "),
+    "a short reduction": models.total(rows=8),
+}
+
+
+@pytest.mark.parametrize("name", NOTHING_TO_GAIN)
+def test_a_model_with_nothing_to_gain_has_no_spec(name):
+    assert rewrite_spec(NOTHING_TO_GAIN[name]) is None
+
+
+def test_the_spec_runs_before_other_passes_and_is_found_again_among_them():
+    flags = WITH_PASS.naming({Stage.REWRITES: SPEC.name, Stage.TUNING: "a.mlir"})
+    assert passes_in(flags).startswith(f"{transform_pass(SPEC.name)}, cse, ")
+    found = Build.of(flags)
+    assert found.flags == WITH_PASS.flags and found.naming() == flags
+    assert [spec.name for spec in found.specs.values()] == [SPEC.name, "a.mlir"]
+    assert not Build.of(passes_flag(transform_pass("users.mlir"))).specs
+
+
+def test_neither_the_passes_nor_the_spec_override_the_other():
+    both, only_spec = (build.with_spec(SPEC, Stage.REWRITES) for build in (WITH_PASS, Build()))
+    assert both.overriding(WITH_PASS) == both.overriding(only_spec) == both
+    assert both.overriding(both) == Build()
+
+
+def test_only_the_absence_of_the_spec_counts_as_other_options():
+    here, moved = (WITH_PASS.naming({Stage.REWRITES: f"{name}.rewrites.mlir"}) for name in ("a", "b/c"))
+    assert option_differences(here, moved) == []
+    assert option_differences(here, WITH_PASS.flags) == ["without a rewrite spec"]
+
+
+def test_commands_take_the_spec_itself(tmp_path):
+    model = write(tmp_path, text := models.concatenated())
+    spec = write(tmp_path, rewrite_spec(text), "spec.rewrites.mlir")
+    assert len(materialize(model, [spec], target="gfx942").choices) == 1
+    assert check([spec], model=model, target="gfx942").findings == ()
+    assert [rule.config for rule in show([spec]).rules if rule.config] == []

@@ -1,0 +1,84 @@
+"""A rewritten model gives the same results in fewer launches, and Triton can write all its kernels."""
+
+import numpy as np
+import pytest
+
+from specmgr.core.records import DEFAULT, TRITON, Artifact
+from specmgr.generators.triton import why_inexpressible
+from specmgr.iree.pipeline_options import hopper_option
+from specmgr.iree.target import target_attribute
+from specmgr.specs.build import Build
+from specmgr.tuning.pipeline.forecast import forecasts_us
+from specmgr.tuning.pipeline.variants import Variant
+from specmgr.tuning.plan import make_plan
+
+from support.interpreted import interpreter, mismatches
+from support.models import compiled, compiler, read
+from support.rewritable_models import REWRITABLE, grouped_attention, total
+from support.rewrites import USUAL, lowered, rewriting, run_on_cpu
+
+
+def assert_same_results(folder, text, flags):
+    for before, after in zip(run_on_cpu(folder, text), run_on_cpu(folder, text, flags), strict=True):
+        tolerance = 1e-2 if before.dtype == np.float16 else 1e-4
+        assert np.abs(before).max() > 0.1
+        np.testing.assert_allclose(after, before, rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.parametrize("name", REWRITABLE)
+def test_the_results_stay_the_same(name, tmp_path):
+    text = REWRITABLE[name]("f32")
+    assert_same_results(tmp_path, text, rewriting(tmp_path, text))
+
+
+def test_a_rule_leaves_alone_a_model_in_which_its_patterns_do_not_share_their_inputs(tmp_path):
+    assert_same_results(
+        tmp_path, grouped_attention(own_angles=True), rewriting(tmp_path, grouped_attention())
+    )
+
+
+@pytest.mark.parametrize("name", [name for name in REWRITABLE if name not in ("maximum", "sum")])
+def test_there_are_fewer_launches(name, tmp_path):
+    text = REWRITABLE[name]("f16")
+    before, after = read(text, flags=USUAL), lowered(text, rewriting(tmp_path, text, USUAL))
+    assert sum(one.calls for one in after.dispatches) < sum(one.calls for one in before.dispatches)
+
+
+def test_the_forecast_prefers_two_steps_for_a_large_reduction_to_one_element(tmp_path):
+    text = total("f16", rows=1024)
+    lowerings = read(text, flags=USUAL), lowered(text, rewriting(tmp_path, text, USUAL))
+    one, two = variants = [Variant((), Build(), lowering.dispatches) for lowering in lowerings]
+    assert (one.launches, two.launches) == (1, 2) and forecasts_us(variants)[two] < forecasts_us(variants)[
+        one
+    ]
+
+
+@pytest.fixture(scope="module")
+def worker():
+    pytest.importorskip("torch")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("PYTHONPATH", raising=False)
+        with interpreter() as started:
+            started.start()
+            yield started
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize("target", ["gfx942", "sm_80"])
+@pytest.mark.parametrize(
+    "name", [name for name in REWRITABLE if "pooled" not in name]
+)  # IREE's own kernel pools.
+def test_each_dispatch_compiles_by_itself_and_with_a_kernel_that_is_right(name, target, tmp_path, worker):
+    text, flags = REWRITABLE[name]("f16"), USUAL
+    if target == "sm_80":
+        flags += hopper_option(compiler(target)[0].call(target_attribute)).flags
+    dispatches = [
+        one for one in lowered(text, rewriting(tmp_path, text, flags), target).dispatches if one.calls
+    ]
+    assert [why_inexpressible(one) for one in dispatches if one.op.sizes] == [None] * len(dispatches)
+    for task in make_plan(dispatches, compiler(target)[1]).tasks:
+        space, dispatch = task.spaces[TRITON], task.representative
+        for config in (DEFAULT, space.config(space.likeliest)):
+            assert isinstance(compiled(task.candidate(dispatch, config), target, flags), Artifact)
+        if target == "gfx942":
+            assert worker.call(mismatches, dispatch, [space.likeliest]) == []
