@@ -19,6 +19,8 @@ from support.triton_models import (
     MODELS,
     PADDING,
     for_chip,
+    generic,
+    main,
     masked_attention,
     padded_convolution,
     random_model,
@@ -116,6 +118,22 @@ def test_on_hopper_two_results_come_from_one_product_if_its_tile_is_whole(worker
     knobs = {"template": "matmul", "block": (64, columns, 64), "warps": 4}
     assert write_kernel(task.representative, knobs).text.count("tl.dot") == products
     assert worker.call(mismatches, task.representative, [knobs]) == []
+
+
+def test_a_bias_is_loaded_before_the_loop_and_a_residual_after_it(worker):
+    product = (
+        "%sum = linalg.matmul ins(%a, %b : tensor<20x64xf32>, tensor<64x24xf32>) outs(%c : tensor<20x24xf32>)"
+    )
+    whole, body = ("20x24xf32", "mn"), "%y = arith.addf %x0, %x1 : f32"
+    biased = generic("result", "mn", [("sum", *whole), ("bias", "24xf32", "n")], whole, body)
+    kinds = {"a": "20x64xf32", "b": "64x24xf32", "c": whole[0], "bias": "24xf32"}
+    dispatch = triton_task(main(kinds, whole[0], f"{product} -> tensor<{whole[0]}>", biased))[
+        0
+    ].representative
+    knobs = {"template": "matmul", "block": (16, 16, 16), "warps": 1}
+    before, _, after = write_kernel(dispatch, knobs).text.partition("for step")
+    assert (before.count("tl.load"), after.count("tl.load")) == (1, 3)
+    assert worker.call(mismatches, dispatch, [knobs]) == []
 
 
 WINDOWS = {

@@ -221,6 +221,7 @@ class Matmul:
             varies = writer.varies(batch, m, n, tile)
             self._provide(writer, points[n], [Value(totals[n, output], wide, varies) for output in outputs])
         writer.store(*(self._axes.stores_at(nest, points[n]) for n in pieces))
+        writer.load_vectors_early()
 
     def _factors_of(
         self,

@@ -224,6 +224,19 @@ class Source:
         yield
         self._scopes = scopes
 
+    def move_before_loop(self, values: Iterable[Value]) -> None:
+        """Compute these values before the loop that has just ended, unless they need something from after its start."""
+        lines, names = self._scopes[-1].lines, {value.text for value in values}
+        start = max(place for place, line in enumerate(lines) if line.startswith("for "))
+        words = [re.findall(r"\w+", line) for line in lines[start:]]
+        later = {first for first, *_ in words} - {"tl"}
+        moved = [
+            line
+            for line, (first, *others) in zip(lines[start:], words, strict=True)
+            if first in names and line.startswith(first) and later.isdisjoint(others)
+        ]
+        lines[start:] = [*moved, *(line for line in lines[start:] if line not in moved)]
+
     def _declare(self, name: str, variable: _Variable) -> Index:
         self._variables[name], self._varies[name] = variable, frozenset([name])
         return Index.of(name)
