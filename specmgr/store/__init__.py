@@ -195,6 +195,15 @@ class Store:
         )
         return [_read_knobs(row["knobs"]) for row in rows]
 
+    def best_share(self, dispatch_key: str, generator: str) -> float | None:
+        """Return the time of a generator's fastest config for a dispatch, as a share of its default's."""
+        [(share,)] = self._query(
+            "SELECT MIN(median_us / default_us) FROM trials WHERE dispatch_key = ? AND generator = ? AND config != ''",
+            dispatch_key,
+            generator,
+        )
+        return share and float(share)
+
     def searched_in(self, family_key: str) -> dict[str, int]:
         """Count the timed configs of each of a family's dispatches that has any, by its key, the latest first."""
         rows = self._query(

@@ -5,7 +5,7 @@ import itertools
 import json
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -186,6 +186,16 @@ class TrialCache:
                 if (leaders := self._store.leaders(neighbour.key, generator, _MOST_LEADERS))
             )
             yield from itertools.islice(found, _MOST_NEIGHBOURS)
+
+    def shares_near(self, dispatch: Dispatch, generators: Collection[str]) -> dict[str, float]:
+        """Return each generator's `best_share` on the nearest close dispatch that all of them were tried on."""
+        for neighbour in (one for one in self._neighbours(dispatch) if one.is_close):
+            shares = {
+                name: own for name in generators if (own := self._store.best_share(neighbour.key, name))
+            }
+            if len(shares) == len(generators):
+                return shares
+        return {}
 
     def trials_like(
         self, dispatches: Sequence[Dispatch], most: int, fewest_trials: int

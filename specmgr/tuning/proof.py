@@ -83,8 +83,10 @@ class Proof:
         """Start whatever `require` will need, and return whether all of that is done."""
         compiled = self.bench.compile_once(*repaired())
         self.start_dispatches(tuned)
-        has_reference = not self._running or self._running[1].done() or self._patience_s == 0
-        is_all_done = has_reference and self.dispatches.is_idle
+        has_reference = not self._running or self._running[1].done()
+        if is_late := not has_reference and self._patience_s == 0:
+            self.dispatches.start(self._context.lower(repaired()[0]).lowering.dispatches)
+        is_all_done = (has_reference or is_late) and self.dispatches.is_idle
         return compiled.done() and (is_all_done or bool(compiled.result().fault))
 
     def require(self, repaired: Repaired, tuned: Lowering, advice: str) -> None:

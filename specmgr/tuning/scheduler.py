@@ -125,6 +125,7 @@ class Scheduler:
         }
         state = TaskState(task, strategies, most, self._policy)
         state.check = check and replace(check, repair_is_untested=True)
+        state.likely_shares = self._cache.shares_near(task.representative, strategies)
         # The latest hint is tried first, so the nearest dispatch comes last.
         for generator, leaders, is_close in reversed(
             [*self._cache.leaders_near(task.representative, strategies)]

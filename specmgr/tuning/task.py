@@ -144,6 +144,8 @@ class TaskState:
         self.pending = 0
         self.check: DefaultCheck | None = None
         self.offered: list[Config] = []
+        self.likely_shares: Mapping[str, float] = {}
+        """By generator, the share of the default's time that it reached on a stored dispatch of nearly these sizes."""
         self._untried: list[Config] = []
         self._proposed: Counter[str] = Counter()
         self._rejected: set[Config] = set()
@@ -321,8 +323,10 @@ class TaskState:
             if config != DEFAULT and config.generator == generator
         ]
         guess_us = self._times_us.get(DEFAULT, 1.0)
-        # The default shows what IREE's configs are like, and says nothing of a kernel that replaces IREE's.
-        if generator != IREE and DEFAULT in self._times_us:
+        if generator in self.likely_shares:
+            guess_us *= self.likely_shares[generator]
+        elif generator != IREE and DEFAULT in self._times_us:
+            # The default shows what IREE's configs are like, and says nothing of a kernel that replaces IREE's.
             usual_us = USUAL_TIME_OVER_FLOOR * (self.stats.floor_us or math.inf) / self._calls
             guess_us = min(usual_us, *self._times_us.values())
         failures = sum(trial.status not in ("ok", "compiled", "duplicate") for trial in own)

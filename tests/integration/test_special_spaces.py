@@ -313,3 +313,19 @@ def test_iree_cannot_reduce_across_a_wave64_on_rdna():
     wide = {**tiling, "threads": 64, "subgroup_size": 64, "lane_basis": (1, 64), "thread": (0, 1)}
     with pytest.raises(CompileError, match="cluster size 64"):
         compiled(task.candidate(task.representative, gpu_config(wide)), "gfx1100")
+
+
+def test_a_reduction_has_configs_where_iree_gives_a_fused_op_an_empty_one():
+    whole, flags, one = (
+        "!torch.vtensor<[8,256,512],f16>",
+        "!torch.vtensor<[8,256,512],i1>",
+        "!torch.vtensor<[],i1>",
+    )
+    text = f"""func.func @main(%x: {whole}) -> {one} {{
+  %infinite = torch.aten.isinf %x : {whole} -> {flags}
+  %any = torch.aten.any %infinite : {flags} -> {one}
+  return %any : {one}
+}}"""
+    task = heaviest(text, "sm_80", ("--iree-dispatch-creation-enable-aggressive-fusion",))
+    assert {} in [follower.knobs for follower in task.representative.followers]
+    assert len({task.space.config(tiling) for tiling in task.space.tilings}) > 1

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from specmgr.core.records import DEFAULT, IREE, Trial
+from specmgr.core.records import DEFAULT, IREE, TRITON, Config, Trial
 from specmgr.measure.replay import Recorded
 from specmgr.options import Options
 from specmgr.search.space import Estimate
@@ -162,3 +162,24 @@ def test_a_search_starts_from_a_variant_that_was_not_chosen_unless_that_was_hard
     task, recording, tried = sized_task(128, 64)
     replay_run(tmp_path, [task], recording, search="guided", trials=5)
     assert tried[:4] == [32, 16, 64, 8]
+
+
+def test_a_generator_that_lost_by_far_at_nearly_the_same_size_gets_few_of_the_first_trials(db):
+    def first_generators(size):
+        task = sized_task(size, 32)[0]
+        other = replace(toy_space(), config=lambda knobs: Config(repr(knobs), knobs, TRITON))
+        task, options = replace(task, spaces={IREE: toy_space(), TRITON: other}), Options()
+        with Store(db) as store, replay_context(task.members) as context:
+            cache = TrialCache(store, Conditions({}, HERE), options)
+            log = begin_run(store, cache, task.members)
+            asked = Scheduler(context.evaluator, cache, log, options).add(task).ask(12)
+            times_us = {IREE: 90.0, TRITON: 30.0}
+            log.record(
+                [
+                    Trial(one.dispatch.id, one.config, "ok", times_us[one.config.generator], default_us=100.0)
+                    for one in asked
+                ]
+            )
+        return [one.config.generator for one in asked]
+
+    assert [first_generators(size).count(IREE) for size in (64, 128, 1 << 14)] == [6, 0, 6]

@@ -146,7 +146,8 @@ def _follow(dispatch: Dispatch, knobs: Knobs, follower: Annotation) -> Knobs:
     layout |= {name: tiles(knobs, name) for name in ("thread", "lane_basis", "subgroup_basis")}
     if dispatch.ops[follower.op].sizes == dispatch.op.sizes:
         return layout
-    steps = tiles(usual, level)
+    if not (steps := tiles(usual, level)):  # It has only the rows, as an op on the reduction's results does.
+        return usual
     loop, last = steps.index(max(steps)), dispatch.op.reductions[-1]
     if dispatch.ops[follower.op].sizes[loop] != dispatch.op.sizes[last]:
         return usual
