@@ -1,4 +1,4 @@
-"""Express gathers, scatters and argmaxes as plain loop nests, so that a generator needs no case for each."""
+"""Express gathers, scatters, argmaxes and tests as plain loop nests, so that a generator needs no case for each."""
 
 import math
 from collections.abc import Sequence
@@ -88,6 +88,24 @@ def gather(lookup: Lookup, initial: Tensor) -> Result:
     if enabled := lookup.enabled():
         value = select(enabled, value, Argument(initial.element, 0))
     return elementwise(lookup.sizes, lookup.operands(initial), [value])[0]
+
+
+def with_wide_booleans(nest: Nest) -> Nest:
+    """Restate an `any` or an `all` on the bytes in which IREE keeps its result, so that it is a plain reduction."""
+
+    def widened(value: Scalar, output: int) -> Scalar:
+        start, total = nest.operands[output], Argument(value.element, output)
+        if not (isinstance(start, Splat) and isinstance(start.fill, Constant) and start.fill.value in (0, 1)):
+            return value
+        match value:
+            case Apply(name="extui", inputs=(Apply(element="i1", name="ori" | "andi") as step,)):
+                for old, term in (step.inputs, step.inputs[::-1]):
+                    match old:
+                        case Apply(name="trunci", inputs=(Argument() as own,)) if own.operand == output:
+                            return Apply(value.element, step.name, (total, replace(value, inputs=(term,))))
+        return value
+
+    return replace(nest, yields=tuple(widened(one, n) for n, one in enumerate(nest.yields, nest.inputs)))
 
 
 def is_argmax(nest: Nest) -> bool:

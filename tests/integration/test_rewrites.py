@@ -39,7 +39,7 @@ NOTHING_TO_GAIN = {
     "a projection that is also returned whole": models.gated(returns_whole=True),
     "projections that IREE fuses itself": models.grouped_attention(key_heads=4),
     "an outer concatenation": models.concatenated(dimension=0),
-    "too many pieces": models.concatenated(sizes=[2] * 5),
+    "too many pieces": models.concatenated(sizes=[2] * 7),
     "a dynamic size": models.concatenated().replace("[3, ", "[?, "),
     "a short reduction": models.total(rows=8),
 }

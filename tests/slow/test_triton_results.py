@@ -307,6 +307,20 @@ def test_a_reduction_keeps_nans_and_its_initial_value(worker, combiner, start, r
         np.testing.assert_allclose(actual, reduce(rows, 1, initial=start), rtol=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("combiner", "start", "reduce"), [("ori", "false", np.any), ("andi", "true", np.all)]
+)
+def test_a_reduction_of_booleans(worker, combiner, start, reduce):
+    first = f"%b = arith.constant {start}\n%e = tensor.empty() : tensor<6xi1>"
+    first += "\n%start = linalg.fill ins(%b : i1) outs(%e : tensor<6xi1>) -> tensor<6xi1>"
+    body = f"%t = arith.cmpf ord, %x0, %x0 : f32\n%y = arith.{combiner} %t, %total : i1"
+    tests = generic("result", "ij", [("a", "6x70xf32", "ij")], ("6xi1", "i"), body, "start")
+    rows = np.ones((6, 70), np.float32)
+    rows[1, 69], rows[2:4], rows[3, 0] = NAN, NAN, 1
+    results = run(worker, main({"a": "6x70xf32"}, "6xi1", first, tests), rows)
+    assert results and all(actual.tolist() == reduce(~np.isnan(rows), 1).tolist() for actual in results)
+
+
 def test_a_maximum_that_ignores_nans_is_a_nan_only_if_all_are(worker):
     rows = np.full((6, 70), NAN, np.float32)
     rows[1:, 69] = -INF, -1, 0, 1, INF

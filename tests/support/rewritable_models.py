@@ -140,6 +140,14 @@ def grouped_attention(
     return model.text(model.attention(query, *seen), *[key, value] * returns_heads)
 
 
+def partly_rotated(element="f32"):
+    model = Model(element)
+    x, angles = model.input(2, 3, 10, 64), [model.input(10, 16) for _ in range(2)]
+    return model.text(
+        model.cat([model.rotated(model.slice(x, 3, 0, 16), *angles), model.slice(x, 3, 16, 64)], 3)
+    )
+
+
 def rolled(element="f32"):
     model = Model(element)
     x = model.input(2, 14, 10, 16)
@@ -187,6 +195,10 @@ REWRITABLE = {
     "one key head": lambda element: grouped_attention(element, batch=2, key_heads=1, returns_heads=False),
     "decode": lambda element: grouped_attention(element, length=1, key_heads=4, cached=63),
     "grouped decode": lambda element: grouped_attention(element, length=1, cached=63),
+    "batched decode": lambda element: grouped_attention(
+        element, batch=2, length=1, cached=63, returns_heads=False
+    ),
+    "partly rotated": partly_rotated,
     "rolled": rolled,
     "merged patches": merged_patches,
     "concatenated": concatenated,

@@ -283,7 +283,11 @@ class _Reader:
         for number, argument in enumerate(block.arguments):
             self._scalars[argument] = graph.Argument(_element(str(argument.type)), number)
         nest = graph.Nest("generic", sizes, operands, maps, outputs, tuple(map(self._scalar, yielded)))
-        return graph_ops.argmax(nest) if graph_ops.is_argmax(nest) else nest.results()
+        return (
+            graph_ops.argmax(nest)
+            if graph_ops.is_argmax(nest)
+            else graph_ops.with_wide_booleans(nest).results()
+        )
 
     def _arg_compare(self, op: Any) -> Sequence[graph.Result]:
         """Its inputs are the values and perhaps their indices. After its outputs, it may have a first index."""

@@ -67,6 +67,12 @@ KINDS: Sequence[RewriteKind] = (
         "gather_concat",
         "One op reads the pieces of a concatenation, where IREE would transpose and copy each.",
         "tensor.concat",
+        concats.gather_last,
+    ),
+    RewriteKind(
+        "gather_other_concat",
+        "One op reads the pieces of a concatenation that no later gather has taken in.",
+        "tensor.concat",
         concats.gather,
     ),
     RewriteKind(

@@ -106,7 +106,7 @@ class Replacement:
 
     def copy(self, op: Any, operands: Iterable[Any], kind: Any = None) -> Any:
         """Add a copy of an op, with other operands and perhaps another type, and return its result."""
-        require(len(op.results) == 1 and not _uses_outer_values(op))
+        require(len(op.results) == 1 and not uses_outer_values(op))
         operands = list(operands)
         copy = op.clone(ip=ir.InsertionPoint(self._block))
         for number, operand in enumerate(operands):
@@ -182,7 +182,7 @@ class Replacement:
         return op_text(self._function).partition(f"@{_NAME}")[2].rstrip()
 
 
-def _uses_outer_values(op: Any) -> bool:
+def uses_outer_values(op: Any) -> bool:
     """Whether an op's body reads a value from outside. No DAG matcher can match such an op."""
     inner = walk(op)[1:]
     own = {result for one in inner for result in one.results}
