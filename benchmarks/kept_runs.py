@@ -32,7 +32,7 @@ def tune(
         command = [*SPECMGR, "tune", model, "--budget", f"{budget_s}s", *options, *files]
         command += (f"--call={call}" for call in calls)
         result = json.loads(subprocess.run([*command, "--json"], stdout=subprocess.PIPE, check=True).stdout)
-        result["label"] = " ".join([model.stem, *options])
+        result["label"] = " ".join([model.stem, f"{budget_s:g}s", *options])
         result["wall_s"] = time.monotonic() - started
         with Store(db, read_only=True) as store:
             keys = {d[key] for d in store.runs()[-1].dispatches for key in ("key", "repaired_key")}

@@ -1,11 +1,13 @@
 """Export whole models from PyTorch, tune each with no compiler flags, and race it against PyTorch.
 
-PyTorch runs as a CUDA graph, both as it is and after `torch.compile`.
-Stock `iree-compile` builds the tuned model, with the command that `tune` printed.
+PyTorch runs as a CUDA graph, both as it is and after `torch.compile`. Stock `iree-compile` builds the tuned model, with
+the command that `tune` printed, and it is called as `load` calls it. Both sides reuse their inputs, and poll for the end.
+The time outside the kernels is the rest of a call, once the profiler's durations of its kernels are taken off.
 Exporting needs PyTorch, transformers and iree-turbine, and no GPU. The race needs an NVIDIA GPU.
 """
 
 import argparse
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import geometric_mean
@@ -19,6 +21,9 @@ from stock import Run, medians_us, stock_runs
 from specmgr.results import DispatchResult, time_shares
 from specmgr.search.cost_model.roofline import LARGE_SHARE
 
+MAX_AUTOTUNE = "max-autotune-no-cudagraphs"
+PROFILED_CALLS = 10
+
 
 def export(example: Example, path: Path) -> None:
     """The weights become external parameters, which specmgr makes up as it runs the model."""
@@ -30,13 +35,16 @@ def export(example: Example, path: Path) -> None:
 
 
 @torch.no_grad()
-def pytorch_run(name: str, compiled: bool) -> Run:
-    model, inputs = build(name, "cuda")
-    if compiled:
+def pytorch_run(name: str, mode: str | None) -> Run:
+    """`mode` is that of `torch.compile`, or None for no compiling. The time that it takes depends on PyTorch's cache."""
+    (model, inputs), started = build(name, "cuda"), time.monotonic()
+    if mode:
         torch.compiler.reset()  # Otherwise the models would use up its limit of recompilations.
-        model = torch.compile(model, dynamic=False)
+        model = torch.compile(model, dynamic=False, mode=mode)
     for _ in range(3):  # The libraries choose their kernels before the capture.
         model(*inputs)
+    if mode == MAX_AUTOTUNE:
+        print(f"{name}: max-autotune took {time.monotonic() - started:.0f} s to compile", flush=True)
     return graph_run(model, inputs)
 
 
@@ -62,14 +70,26 @@ def farthest_off(result: dict) -> float:
     return max((d.time_us / d.floor_us for d in large), default=1)
 
 
-def race(name: str, graph: Path, results: Sequence[dict]) -> list[float]:
-    """Time what each run handed over, and PyTorch, in one race. Return the runs' times, and then `torch.compile`'s.
+def kernels_us(run: Run) -> float:
+    """Return how long the GPU's kernels and copies take in one call."""
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True
+    ) as profile:
+        for _ in range(PROFILED_CALLS):
+            run()
+    on_gpu = (one for one in profile.events() if one.device_type == torch.autograd.DeviceType.CUDA)
+    return sum(one.device_time_total for one in on_gpu) / PROFILED_CALLS
 
-    The untuned time is the run's own.
+
+def race(name: str, graph: Path, results: Sequence[dict], max_autotune: bool) -> tuple[Run, list[float]]:
+    """Time what each run handed over, and PyTorch, in one race.
+
+    Return the first run's model, and the runs' times followed by `torch.compile`'s. The untuned time is the run's own.
     """
-    target = results[0]["target"]
-    runs = stock_runs(graph, target, [result["command"] for result in results])
-    *times_us, eager_us, compiled_us = medians_us([*runs, pytorch_run(name, False), pytorch_run(name, True)])
+    runs = stock_runs(graph, results[0]["target"], [result["command"] for result in results])
+    modes = [None, "default", *[MAX_AUTOTUNE] * max_autotune]
+    all_us = medians_us([*runs, *(pytorch_run(name, mode) for mode in modes)])
+    times_us, (eager_us, compiled_us, *autotuned_us) = all_us[: len(runs)], all_us[len(runs) :]
     for result, tuned_us in zip(results, times_us, strict=True):
         label, untuned_us = result["label"], result["model"]["baseline_us"]
         if untuned_us is None:
@@ -80,17 +100,21 @@ def race(name: str, graph: Path, results: Sequence[dict]) -> list[float]:
                 f"{tuned_us / eager_us:14.2f} {tuned_us / compiled_us:15.2f} {farthest_off(result):12.1f}"
             )
             print(f"{label:49}{times} {ratios} {result['wall_s']:8.0f}", flush=True)
-        for option in result["pipeline"]["options"] if result["pipeline"] else ():
-            print(f"  {option['name']}: {option['reason']}")
+        if result["pipeline"]:
+            print("  options:", ", ".join(option["name"] for option in result["pipeline"]["options"]))
         for warning in result["warnings"]:
             print(f"  warning: {warning}", flush=True)
-    return [*times_us, compiled_us]
+    for own_us in autotuned_us:
+        print(f"  max-autotune: {own_us / 1000:.3f}, and tuned/max-autotune is {times_us[0] / own_us:.2f}")
+    return runs[0], [*times_us, compiled_us]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=list(ARCHITECTURES), help=", ".join(ARCHITECTURES))
-    parser.add_argument("--budget", type=float, default=90, help="seconds for each model")
+    parser.add_argument(
+        "--budget", type=float, nargs="+", default=[60], help="seconds for each model; several are raced"
+    )
     parser.add_argument(
         "--graphs", type=Path, help="keep the exported models here, and use those that are here"
     )
@@ -102,6 +126,7 @@ def main() -> None:
         default="with",
         help="tune with Triton's kernels, with --no-triton, or in both ways for one race",
     )
+    parser.add_argument("--max-autotune", action="store_true", help="race that mode of torch.compile too")
     parser.add_argument("--export-only", action="store_true")
     options = parser.parse_args()
     with scratch() as folder:
@@ -116,11 +141,15 @@ def main() -> None:
         ratios = "tuned/PyTorch  tuned/compiled  tuned/floor"
         print(f"{'model':49}  untuned    tuned  PyTorch compiled  {ratios}  seconds")
         ways = {"with": [True], "without": [False], "both": [True, False]}[options.triton]
-        kept, times = options.results or folder, {}
+        kept, tuned, times = options.results or folder, {}, {}
         for name, path in graphs.items():
-            times[name] = race(
-                name, path, [tune(path, options.budget, kept, options.pipeline, way) for way in ways]
-            )
+            results = [
+                tune(path, budget, kept, options.pipeline, way) for budget in options.budget for way in ways
+            ]
+            tuned[name], times[name] = race(name, path, results, options.max_autotune)
+    for name, run in tuned.items():  # This comes last, since the profiler leaves launches slower.
+        outside_us = times[name][0] - kernels_us(run)
+        print(f"{name}: {outside_us:.0f} us, or {outside_us / times[name][0]:.0%}, is outside the kernels")
     print(
         f"Geometric mean over torch.compile's time: {geometric_mean(own[0] / own[-1] for own in times.values()):.2f}"
     )

@@ -15,7 +15,7 @@ from specmgr.generators.triton.axes import Axes, in_memory_order, loop_indices
 from specmgr.generators.triton.reductions import term_of
 from specmgr.generators.triton.scalars import apply, cast
 from specmgr.generators.triton.source import Side, Value, piece_lengths, type_of
-from specmgr.generators.triton.template import Setting, Usage, ceil_div, lengths, number
+from specmgr.generators.triton.template import Setting, Usage, ceil_div, covering, lengths, number
 from specmgr.generators.triton.writer import Kernel, Writer
 from specmgr.search.space import Choices
 
@@ -127,7 +127,7 @@ class Matmul:
         warps, stages, steps = number(knobs, "warps"), number(knobs, "stages"), ceil_div(k, depth)
         step_bytes = self._step_bytes(knobs)
         joined = outputs // 2 if self._joins(columns) else 0
-        widths = [2 * columns] * joined + piece_lengths(columns) * (outputs - 2 * joined)
+        widths = (2 * columns,) * joined + piece_lengths(columns) * (outputs - 2 * joined)
         multiplying = dots.cycles(target, self._element, warps, rows, widths, depth)
         step_cycles = max(multiplying, step_bytes / dots.CACHED_BYTES_PER_CYCLE)
         step_cycles += _STEP_CYCLES + len(widths) * _PRODUCT_CYCLES
@@ -249,8 +249,9 @@ class Matmul:
 
     def _joins(self, columns: int) -> bool:
         """Whether two results come from one product of twice the width, which reads the left tile only once."""
-        is_whole = len(piece_lengths(columns)) == 1 and self._nest.size_of(self._n) % columns == ZERO
-        return self._can_join and is_whole and 2 * columns <= _LONGEST_SIDE
+        if not self._can_join or 2 * columns > _LONGEST_SIDE or columns != covering(columns):
+            return False
+        return self._nest.size_of(self._n) % columns == ZERO
 
     def _provide(self, writer: Writer, loops: Mapping[int, Index], totals: Sequence[Value]) -> None:
         """Add the results' initial values to the sums."""

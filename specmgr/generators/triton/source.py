@@ -5,6 +5,7 @@ So a kernel can ask for any value anywhere.
 """
 
 import contextlib
+import functools
 import itertools
 import math
 import re
@@ -37,9 +38,10 @@ def type_of(element: str) -> str:
     return f"tl.{_TYPES[element]}"
 
 
-def piece_lengths(length: int) -> list[int]:
+@functools.cache
+def piece_lengths(length: int) -> tuple[int, ...]:
     """Return the powers of two that add up to a length, the longest first. Triton's tiles can have no other length."""
-    return [1 << bit for bit in reversed(range(length.bit_length())) if length >> bit & 1]
+    return tuple(1 << bit for bit in reversed(range(length.bit_length())) if length >> bit & 1)
 
 
 def literal(number: float) -> str:
