@@ -1,7 +1,7 @@
 """Export whole models from PyTorch, tune each with no compiler flags, and race it against PyTorch.
 
 PyTorch runs as a CUDA graph, both as it is and after `torch.compile`. Stock `iree-compile` builds the tuned model, with
-the command that `tune` printed, and it is called as `load` calls it. Both sides reuse their inputs, and poll for the end.
+the command that `tune` printed, and it is called as `load` calls it. Both sides reuse their inputs and poll.
 The time outside the kernels is the rest of a call, once the profiler's durations of its kernels are taken off.
 Exporting needs PyTorch, transformers and iree-turbine, and no GPU. The race needs an NVIDIA GPU.
 """
@@ -36,7 +36,7 @@ def export(example: Example, path: Path) -> None:
 
 @torch.no_grad()
 def pytorch_run(name: str, mode: str | None) -> Run:
-    """`mode` is that of `torch.compile`, or None for no compiling. The time that it takes depends on PyTorch's cache."""
+    """`mode` is that of `torch.compile`, or None for no compiling. Its compile time depends on PyTorch's cache."""
     (model, inputs), started = build(name, "cuda"), time.monotonic()
     if mode:
         torch.compiler.reset()  # Otherwise the models would use up its limit of recompilations.
