@@ -10,8 +10,9 @@ from specmgr.specs.build import Build
 from specmgr.specs.spec import Stage
 
 from support import rewritable_models as models
-from support.models import matmul, write
+from support.models import matmul, read, write
 from support.rewrites import kinds_in, rewrite_spec
+from support.triton_models import generic, main
 
 WITH_PASS = Build(passes_flag("cse"))
 SPEC = Source("a.rewrites.mlir", b"text")
@@ -32,6 +33,22 @@ SPEC = Source("a.rewrites.mlir", b"text")
 )
 def test_each_kind_finds_its_ops(text, kinds):
     assert kinds_in(text) == kinds
+
+
+def whole_sum(around="{}", attributes=""):
+    kind = "256x1024xf32"
+    op = generic("result", "ij", [("a", kind, "ij")], ("f32", ""), "%y = arith.addf %x0, %total : f32")
+    return main(
+        {"a": kind}, "f32", around.format(op.replace("{indexing_maps", f"{{{attributes}indexing_maps"))
+    )
+
+
+def test_an_op_stays_as_it_is_if_the_model_splits_it_or_makes_it_a_dispatch():
+    region = "%result = flow.dispatch.region -> (tensor<f32>) {{ {} flow.return %inner : tensor<f32> }}"
+    in_dispatch = whole_sum(region).replace("%result = linalg.generic", "%inner = linalg.generic")
+    split = whole_sum(attributes="iree_linalg_ext.split_reduction = [16 : index, 1024 : index], ")
+    assert kinds_in(whole_sum()) == {"reduce_in_steps"} and not kinds_in(split) and not kinds_in(in_dispatch)
+    assert read(split).dispatches and read(in_dispatch).dispatches
 
 
 NOTHING_TO_GAIN = {

@@ -34,14 +34,22 @@ class RewriteKind:
             return list(dict.fromkeys(self._each(module)))
 
     def _each(self, module: Any) -> Iterator[Rewrite]:
-        for op in (op for op in walk(module) if op.name == self.anchor):
+        for op in (op for op in walk(module) if op.name == self.anchor and not _is_in_dispatch(op)):
             replacement = Replacement()
             try:
                 yield self.rewrite(op, replacement)
-            except NotRewritableError:
-                continue
+            except (NotRewritableError, ir.MLIRError, LookupError, ValueError, AttributeError):
+                continue  # The model can still be tuned with ops that no rewrite can read.
             finally:
                 replacement.close()
+
+
+def _is_in_dispatch(op: Any) -> bool:
+    """Whether the model has made a dispatch of an op itself."""
+    while op := op.parent:
+        if op.name.startswith("flow.dispatch") or op.name.endswith(".executable"):
+            return True
+    return False
 
 
 KINDS: Sequence[RewriteKind] = (

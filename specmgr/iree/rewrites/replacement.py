@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from specmgr.iree.ir.mlir import ir, op_text, producer_name, shape_and_element, top_level_ops, walk
+from specmgr.iree.release import CONFIG_ANNOTATIONS, SPLIT_SIZES
 
 Path = tuple[int, ...]
 """The operands that lead from an op to one of its ancestors."""
@@ -107,6 +108,8 @@ class Replacement:
     def copy(self, op: Any, operands: Iterable[Any], kind: Any = None) -> Any:
         """Add a copy of an op, with other operands and perhaps another type, and return its result."""
         require(len(op.results) == 1 and not uses_outer_values(op))
+        # What the model itself says of an op's tiles is for the op as it is.
+        require(not any(name in op.attributes for name in (SPLIT_SIZES, *CONFIG_ANNOTATIONS)))
         operands = list(operands)
         copy = op.clone(ip=ir.InsertionPoint(self._block))
         for number, operand in enumerate(operands):
