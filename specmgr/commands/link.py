@@ -20,7 +20,7 @@ from specmgr.iree.target.attributes import chip_name, named_chip
 from specmgr.specs.analysis import analyze
 from specmgr.specs.build import Build, flags_in
 from specmgr.specs.link import LeftOutRule, Linker, LinkResult, link_findings, link_result
-from specmgr.specs.read import open_specs, read_header, read_spec, stage_of
+from specmgr.specs.read import open_specs, read_header, read_spec, refuse_rewrite_specs, stage_of
 from specmgr.specs.rule_targets import (
     ChipSeparation,
     RuleTargets,
@@ -42,6 +42,7 @@ def link(specs: Sequence[StrPath], *, target: str | None = None, drop: Sequence[
     """
     require_working_release()
     sources, name = open_specs(specs), None if target is None else resolve_target(target).name
+    refuse_rewrite_specs(sources, "linked")
     with Worker(Compiler) as worker, compiling(source.name for source in sources):
         return worker.call(link_library, sources, name, [drop] if isinstance(drop, str) else drop)
 

@@ -1,5 +1,6 @@
 """The commands `show` and `diff`: what each rule of a spec matches, sets and gained, and how two specs differ."""
 
+import hashlib
 import json
 import re
 from collections import defaultdict, deque
@@ -18,7 +19,7 @@ from specmgr.iree.flags import named_values
 from specmgr.iree.ir.mlir import top_level_ops
 from specmgr.search.space import spelt_values
 from specmgr.specs.analysis import analyze
-from specmgr.specs.build import unpack_flags_files
+from specmgr.specs.build import Build, unpack_flags_files
 from specmgr.specs.describe import describe_matcher, rule_settings, short_config
 from specmgr.specs.matcher import Matcher
 from specmgr.specs.read import read_spec
@@ -119,10 +120,18 @@ def diff(old: StrPath, new: StrPath) -> DiffResult:
     (before, old_flags), (after, new_flags) = (unpack_flags_files([path], ()) for path in (old, new))
     with Worker(Compiler) as worker:
         result = worker.call(diff_sources, before, after)
-    was = {name: value or "true" for name, value in named_values(old_flags)}
-    now = {name: value or "true" for name, value in named_values(new_flags)}
+    was, now = _options(old_flags), _options(new_flags)
     differing = {name: (was.get(name), now.get(name)) for name in was | now if was.get(name) != now.get(name)}
     return replace(result, options=differing if was and now else {})
+
+
+def _options(flags: Sequence[str]) -> dict[str, str]:
+    """Return each flag's value. A rewrite spec goes by a hash of its text, since its path says nothing."""
+    build = Build.of(flags)
+    names = {stage: spec.name for stage, spec in build.specs.items()}
+    if spec := build.specs.get(Stage.REWRITES):
+        names[Stage.REWRITES] = hashlib.sha256(spec.read()).hexdigest()[:12] + Stage.REWRITES.suffix
+    return {name: value or "true" for name, value in named_values(build.naming(names))}
 
 
 def show_sources(compiler: Compiler, sources: Sequence[Source]) -> ShowResult:

@@ -147,10 +147,9 @@ def range_spec_in(flags: Sequence[str]) -> str | None:
 
 def split_off_rewrites(passes: str) -> tuple[str | None, str]:
     """Return the path of the rewrite spec that some passes start with, if they do, and the other passes."""
-    pattern = (
-        rf"""{release.PREPROCESSING_SPEC_PASS}{{transform-spec-path=["'](.*?rewrites\.mlir)["']}}(?:, |$)"""
-    )
-    return (found[1], passes[found.end() :]) if (found := re.match(pattern, passes)) else (None, passes)
+    path = r"""(["'])(?P<path>(?:(?!\1).)*\.rewrites\.mlir)\1"""
+    found = re.match(rf"{release.PREPROCESSING_SPEC_PASS}{{transform-spec-path={path}}}(?:, |$)", passes)
+    return (found["path"], passes[found.end() :]) if found else (None, passes)
 
 
 def without_flags(flags: Sequence[str], *names: str) -> Flags:

@@ -64,6 +64,14 @@ def stage_of(source: Source) -> Stage:
     return next(found, Stage.TUNING)
 
 
+def refuse_rewrite_specs(sources: Iterable[Source], verb: str) -> None:
+    for source in (one for one in sources if stage_of(one) is Stage.REWRITES):
+        raise InputError(
+            f"{printable(source.name)} is a rewrite spec, which cannot be {verb}; "
+            "leave it out, and run `tune --pipeline` for a new one"
+        )
+
+
 def spec_text(source: Source) -> str:
     """Return a spec's text, which is empty for bytecode. Bytes that are not UTF-8 survive a round trip."""
     content = source.read()

@@ -1,20 +1,25 @@
 """Write the rewrite spec of a model, which replaces some of its ops with equivalent ones that need fewer dispatches.
 
-Each rule matches all the ops that it replaces, with their sizes. In another model it is either right or does nothing.
+Each rule matches all the ops that it replaces, with their sizes. It is therefore right in any model that it matches.
 """
 
+import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from specmgr.core.errors import CompileError
 from specmgr.iree.compiler import Compiler
-from specmgr.iree.ir.mlir import ANY_OP
+from specmgr.iree.ir.mlir import ANY_OP, find_ops, ir
 from specmgr.iree.release import COMPILER_VERSION, DAG_MATCH
 from specmgr.iree.rewrites import KINDS, Rewrite, RewriteKind
 from specmgr.iree.rewrites.pads import has_gathered_pads
 from specmgr.specs.spec import Stage
 from specmgr.specs.write import comment, foreach_match, include, print_spec, sequence
 
+_log = logging.getLogger(__name__)
+
+# IREE writes an updated argument in place, even from a dispatch that still reads it. A rewrite can make such a one.
+_UPDATE = "hal.tensor.alias"
 _VALUE, _COUNT = "!transform.any_value", "!transform.param<i64>"
 _OP_TO_OP = f"({ANY_OP}) -> {ANY_OP}"
 # What a matcher hands to its action: the function's arguments, the values to replace, and the op to call it after.
@@ -24,21 +29,33 @@ _FOUND = {"%inputs": _VALUE, "%outputs": _VALUE, "%last": ANY_OP}
 _Step = tuple[list[str], list[tuple[str, str]]]
 
 
-def write_rewrite_spec(compiler: Compiler, module: Any) -> str | None:
-    """Rewrite a model that is at the phase `abi`, and return the spec that does so, if there is anything to do."""
-    steps: list[_Step] = []
-    for kind in KINDS:
-        before = [_lowering_of_pads()] if kind.lowers_pads and has_gathered_pads(module) else []
-        try:
-            if before:
-                compiler.run_transform(module, _print(before))
-            steps += before
-            if rewrites := kind.find(module):
-                compiler.run_transform(module, _print([step := _step(kind, rewrites)]))
-                steps.append(step)
-        except CompileError:  # The module may be half rewritten, but the steps so far are known to work.
-            break
+def write_rewrite_spec(compiler: Compiler, module: Any, kinds: Sequence[RewriteKind] = KINDS) -> str | None:
+    """Return the spec for a model that is at the phase `abi`, if it has anything to rewrite."""
+    if find_ops(module, _UPDATE):
+        return None
+    rewritten, steps = module.clone(), list[_Step]()
+    try:
+        for kind in kinds:
+            steps += _apply(compiler, rewritten, kind)
+    except (
+        CompileError,
+        ir.MLIRError,
+    ) as error:  # The copy may be half rewritten, so the others start again.
+        _log.info("%s is left out, since it fails: %s", kind.name, error)
+        return write_rewrite_spec(compiler, module, [other for other in kinds if other is not kind])
+    finally:
+        rewritten.erase()
     return _print(steps) if steps else None
+
+
+def _apply(compiler: Compiler, module: Any, kind: RewriteKind) -> Iterator[_Step]:
+    """Make one kind's rewrites, and yield the steps that did so."""
+    if kind.lowers_pads and has_gathered_pads(module):
+        compiler.run_transform(module, _print([step := _lowering_of_pads()]))
+        yield step
+    if rewrites := kind.find(module):
+        compiler.run_transform(module, _print([step := _step(kind, rewrites)]))
+        yield step
 
 
 def _print(steps: Sequence[_Step]) -> str:
@@ -94,6 +111,11 @@ def _finder(name: str, rewrite: Rewrite) -> str:
         body.append(f"{', '.join(inputs)} = transform.split_handle %ins{part} : {types}")
         for argument, value in zip(pattern.arguments, inputs, strict=True):
             found.setdefault(argument, []).append(value)
+    body += [
+        f"%model = transform.util.get_nearest_symbol_table %op : {_OP_TO_OP}",
+        f'%updates = transform.structured.match ops{{["{_UPDATE}"]}} in %model : {_OP_TO_OP}',
+        *_count_check("updates", ANY_OP, 0),
+    ]
     body += _same_value_checks([values for values in found.values() if len(values) > 1])
     inputs = [found[argument][0] for argument in sorted(found)]
     outputs = [f"%outs{part}" for part in range(len(roots))]
@@ -105,12 +127,15 @@ def _finder(name: str, rewrite: Rewrite) -> str:
 
 def _same_value_checks(groups: Sequence[Sequence[str]]) -> Iterator[str]:
     """Check that the handles of each group are for one value, where several patterns share an input."""
-    if groups:
-        yield f"%one = transform.param.constant 1 : i64 -> {_COUNT}"
     for number, handles in enumerate(groups):
         yield f"%shared{number} = transform.merge_handles deduplicate {', '.join(handles)} : {_VALUE}"
-        yield f"%count{number} = transform.num_associations %shared{number} : ({_VALUE}) -> {_COUNT}"
-        yield f"transform.match.param.cmpi eq %count{number}, %one : {_COUNT}"
+        yield from _count_check(f"shared{number}", _VALUE, 1)
+
+
+def _count_check(handle: str, kind: str, wanted: int) -> Iterator[str]:
+    yield f"%{handle}_count = transform.num_associations %{handle} : ({kind}) -> {_COUNT}"
+    yield f"%{handle}_wanted = transform.param.constant {wanted} : i64 -> {_COUNT}"
+    yield f"transform.match.param.cmpi eq %{handle}_count, %{handle}_wanted : {_COUNT}"
 
 
 def _action(name: str) -> str:

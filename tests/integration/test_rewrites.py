@@ -1,8 +1,11 @@
 """Which models get which rewrites, and how a rewrite spec is part of a build."""
 
+import shlex
+
 import pytest
 
-from specmgr.api import check, materialize, show
+from specmgr.api import check, diff, link, materialize, show, upgrade
+from specmgr.core.errors import InputError
 from specmgr.core.files import Source
 from specmgr.iree.flags import passes_flag, passes_in, transform_pass
 from specmgr.iree.pipeline_options import option_differences
@@ -11,7 +14,7 @@ from specmgr.specs.spec import Stage
 
 from support import rewritable_models as models
 from support.models import matmul, read, write
-from support.rewrites import kinds_in, rewrite_spec
+from support.rewrites import kinds_in, lowered, rewrite_spec, rewriting
 from support.triton_models import generic, main
 
 WITH_PASS = Build(passes_flag("cse"))
@@ -73,7 +76,8 @@ def test_the_spec_runs_before_other_passes_and_is_found_again_among_them():
     found = Build.of(flags)
     assert found.flags == WITH_PASS.flags and found.naming() == flags
     assert [spec.name for spec in found.specs.values()] == [SPEC.name, "a.mlir"]
-    assert not Build.of(passes_flag(transform_pass("users.mlir"))).specs
+    for names in (["users.mlir"], ["my_rewrites.mlir"], ["first.mlir", "second.rewrites.mlir"]):
+        assert not Build.of(passes_flag(*map(transform_pass, names))).specs
 
 
 def test_neither_the_passes_nor_the_spec_override_the_other():
@@ -94,3 +98,53 @@ def test_commands_take_the_spec_itself(tmp_path):
     assert len(materialize(model, [spec], target="gfx942").choices) == 1
     assert check([spec], model=model, target="gfx942").findings == ()
     assert [rule.config for rule in show([spec]).rules if rule.config] == []
+
+
+@pytest.mark.parametrize("command", [link, upgrade])
+def test_a_rewrite_spec_is_neither_linked_nor_upgraded(tmp_path, command):
+    with pytest.raises(InputError, match="is a rewrite spec"):
+        command([write(tmp_path, rewrite_spec(models.concatenated()), "spec.rewrites.mlir")])
+
+
+def test_diff_goes_by_the_text_of_a_rewrite_spec_and_not_by_its_path(tmp_path):
+    def build(name, text):
+        (folder := tmp_path / name).mkdir()
+        return write(folder, "\n".join(map(shlex.quote, rewriting(folder, text))), "a.spec.flags")
+
+    first, same, other = map(build, "abc", [models.concatenated()] * 2 + [models.rolled()])
+    assert not diff(first, same).options and diff(first, other).options
+
+
+def rolled_in_place():
+    model = models.Model()
+    x = model.input(4, 64, 32)
+    rolled, mutable = model.op("roll", x.shape, x, [3], [1]), x.type.replace("vtensor", "tensor")
+    plain = model.text(rolled)
+    head, *body, returning, end = plain.splitlines()
+    reading = f"{x.name} = torch.copy.to_vtensor %updated : {x.type}"
+    writing = f"torch.overwrite.tensor.contents {rolled.name} overwrites %updated : {x.type}, {mutable}"
+    head = head.replace(f"{x.name}: {x.type}", f"%updated: {mutable}")
+    return plain, "\n".join([head, reading, *body, writing, returning, end])
+
+
+def test_a_model_that_updates_an_argument_is_not_rewritten_even_by_an_older_spec(tmp_path):
+    def names(text, flags=()):
+        return [dispatch.name for dispatch in lowered(text, flags).dispatches]
+
+    plain, updating = rolled_in_place()
+    assert rewrite_spec(updating) is None
+    assert names(plain, older := rewriting(tmp_path, plain)) != names(plain)
+    assert names(updating, older) == names(updating)
+
+
+def test_a_kind_that_fails_leaves_the_others():
+    model = models.Model()
+
+    def layer(reads_queries_early):
+        query = model.heads(model.linear(x := model.input(1, 32, 128), 128), 32)
+        early = [model.op("relu", query.shape, query)] if reads_queries_early else []
+        key, value = (model.heads(model.linear(x, 64), 32) for _ in "kv")
+        return [model.attention(query, key, value), *early]
+
+    joined = model.cat([model.input(3, 4, 16), model.input(3, 5, 16)], 1)
+    assert kinds_in(model.text(*layer(False), *layer(True), joined)) == {"gather_concat"}

@@ -127,7 +127,10 @@ def _strict_interpreter(places, is_joined):
 
     def checked(name, mask_place):
         def access(self, pointers, *others, **options):
-            addresses, mask = pointers.data, np.broadcast_to(others[mask_place].data, pointers.data.shape)
+            addresses, mask = (
+                pointers.data,
+                np.broadcast_to(others[mask_place].data != 0, pointers.data.shape),
+            )
             # A joined product reads each half of its tile from a tensor of its own.
             parts = 2 if is_joined and name.endswith("load") and addresses.shape[-1] > 1 else 1
             for own, used in zip(*(np.split(whole, parts, -1) for whole in (addresses, mask)), strict=True):

@@ -20,7 +20,7 @@ from specmgr.iree.flags import checked_flags, named_target
 from specmgr.iree.target import Target, start_compiler
 from specmgr.model.open import open_model
 from specmgr.specs.link import link_sources
-from specmgr.specs.read import comment_above, open_specs, read_header, spec_text
+from specmgr.specs.read import comment_above, open_specs, read_header, refuse_rewrite_specs, spec_text
 from specmgr.specs.spec import RuleNote
 
 __all__ = ["RuleReport", "UpgradeResult", "UpgradedSpec", "upgrade"]
@@ -118,6 +118,7 @@ def upgrade(
     """
     require_working_release()
     sources, flags = open_specs(specs), checked_flags(compiler_flags)
+    refuse_rewrite_specs(sources, "upgraded")
     model_source = None if model is None else open_model(model, trust=trust)
     target = target or named_target(flags)
     chosen = resolve_target(target, flags) if target else None

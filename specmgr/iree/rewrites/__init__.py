@@ -26,7 +26,7 @@ class RewriteKind:
     rewrite: Callable[[Any, Replacement], Rewrite]
     """Fills in the replacement for one such op, or raises `NotRewritableError`."""
     lowers_pads: bool = False
-    """Whether its patterns are of a model in which `pads.gathered_pads` have become fills and insertions."""
+    """Whether its patterns are of a model whose gathered pads have become fills and insertions."""
 
     def find(self, module: Any) -> list[Rewrite]:
         """Return the distinct rewrites of this kind for a model, which is left as it is."""

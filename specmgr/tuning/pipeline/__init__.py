@@ -21,6 +21,7 @@ from specmgr.iree.pipeline_options import (
 )
 from specmgr.results import OptionResult, PipelineResult, VariantResult, VariantStatus, WrongDispatchError
 from specmgr.specs.build import Build
+from specmgr.specs.read import stage_of
 from specmgr.specs.spec import Stage
 from specmgr.tuning.pipeline.forecast import forecasts_us
 from specmgr.tuning.pipeline.halving import Halving
@@ -67,7 +68,13 @@ def _uses_triton(run: Run) -> bool:
 def _moves(run: Run, kinds: Collection[Kind] | None) -> Moves:
     available = available_options(run.context.target.backend, kinds, run.context.flags, run.options.allow)
     usable = (option for option in available if not option.for_triton or _uses_triton(run))
-    return Moves([option for option in usable if not option.rewrites or run.context.rewrite_spec()])
+    return Moves([option for option in usable if not option.rewrites or _can_rewrite(run)])
+
+
+def _can_rewrite(run: Run) -> bool:
+    """A spec of the user's own may have the name of a rewrite spec, and must not be replaced."""
+    given = run.context.own.specs.get(Stage.REWRITES)
+    return (given is None or stage_of(given) is Stage.REWRITES) and run.context.rewrite_spec() is not None
 
 
 def _lower_ahead(run: Run) -> set[Build]:
