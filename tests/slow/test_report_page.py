@@ -492,7 +492,7 @@ def test_a_model_that_does_not_compile_is_not_given_up_on_while_options_are_untr
     assert page.inner_text("#standing").startswith("Do not use this") and not page.is_visible("#apply")
     assert "dense_resource<absent" in page.inner_text("#standing") and "mends" not in page.inner_text("body")
     assert run.progress.count("\nerror: the model does not compile") == 1
-    assert f"no time to try {statuses.count('not_reached')} of {len(statuses)} variants" in page.inner_text(
+    assert f"did not time {statuses.count('not_reached')} of {len(statuses)} variants" in page.inner_text(
         "#notes"
     )
 

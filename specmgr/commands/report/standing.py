@@ -97,7 +97,7 @@ def notes(run: StoredRun, dispatches: Sequence[DispatchTrials]) -> Iterator[str]
     tried = (result.get("pipeline") or {}).get("tried", ())
     if untried := sum(variant["status"] == "not_reached" for variant in tried):
         some = f"{untried} of {counted(len(tried), 'variant')}"
-        yield f"There was no time to try {some} of the compiler's options. Run again with a larger --budget."
+        yield f"The run did not time {some} of the compiler's options, which needs a larger --budget."
     yield from (f"Warning: {warning}" for warning in result["warnings"])
     if gone := sum(max(sum(d.result["trials"].values()) - len(d.stored), 0) for d in dispatches):
         yield f"Later runs have replaced {gone:,} of this run's trials, which are not shown."
