@@ -103,10 +103,8 @@ class Matmul:
             rows, columns, depth = block
             if columns in _PIECED_WIDTHS and min(rows, depth) < _LEAST_PIECED_SIDE:
                 continue
-            if (
-                self._nest.outputs * rows * columns // setting.threads({"warps": warps})
-                in _ELEMENTS_PER_THREAD
-            ):
+            each = self._nest.outputs * rows * columns // setting.threads({"warps": warps})
+            if each in _ELEMENTS_PER_THREAD:
                 for stages in dots.stage_counts(self._graph.target, ceil_div(k, depth)):
                     yield {"block": block, "warps": warps, "stages": stages}
 
@@ -126,8 +124,8 @@ class Matmul:
         target, outputs, threads = self._graph.target, self._nest.outputs, setting.threads(knobs)
         warps, stages, steps = number(knobs, "warps"), number(knobs, "stages"), ceil_div(k, depth)
         step_bytes = self._step_bytes(knobs)
-        joined = outputs // 2 if self._joins(columns) else 0
-        widths = (2 * columns,) * joined + piece_lengths(columns) * (outputs - 2 * joined)
+        pairs = self._pairs(columns)
+        widths = (2 * columns,) * pairs + piece_lengths(columns) * (outputs - 2 * pairs)
         multiplying = dots.cycles(target, self._element, warps, rows, widths, depth)
         step_cycles = max(multiplying, step_bytes / dots.CACHED_BYTES_PER_CYCLE)
         step_cycles += _STEP_CYCLES + len(widths) * _PRODUCT_CYCLES
@@ -154,6 +152,11 @@ class Matmul:
         if others:
             raise InexpressibleError("its products have different types")
         return first
+
+    @property
+    def _wide(self) -> str:
+        """The type in which the products are summed."""
+        return "i32" if self._element == "i8" else "f32"
 
     def _step_bytes(self, knobs: Knobs) -> int:
         rows, columns, depth = tiles(knobs, "block")
@@ -182,46 +185,52 @@ class Matmul:
         shared = loop_indices(batch, nest, self._batch) | loop_indices(m, nest, self._m)
         pieces = writer.pieces("n", column, columns, nest.size_of(self._n), side=1)
         points = {n: shared | loop_indices(n, nest, self._n) for n in pieces}
-        outputs = range(nest.outputs)
-        pairs = list(zip(outputs[::2], outputs[1::2], strict=False)) if self._joins(columns) else []
-        products = [
-            _Product(writer.fresh("total"), n, (one,)) for n in pieces for one in outputs[2 * len(pairs) :]
-        ]
+        outputs, pairs = range(nest.outputs), self._pairs(columns)
+        single = itertools.product(pieces, outputs[2 * pairs :])
+        products = [_Product(writer.fresh("total"), n, (output,)) for n, output in single]
         if pairs:
             lanes = writer.tile("lane", ZERO, 2 * columns, Index.of(2 * columns), side=1)
             points[lanes] = shared | loop_indices(column * columns + lanes % columns, nest, self._n)
-            products += (_Product(writer.fresh("total"), lanes, pair) for pair in pairs)
-        wide = "i32" if self._element == "i8" else "f32"
+            products += (_Product(writer.fresh("total"), lanes, (2 * i, 2 * i + 1)) for i in range(pairs))
+        self._multiply(writer, products, m, points, depth)
+        totals = {}
         for product in products:
-            writer.emit(
-                f"{product.total} = tl.zeros({writer.shape(writer.varies(m, product.n))}, {type_of(wide)})"
-            )
-        with writer.loop("step", f"range({nest.size_of(self._k).ceil_div(depth)})") as (step, _):
+            if len(product.outputs) == 1:
+                totals[product.n, *product.outputs] = product.total
+                continue
+            halves = [writer.fresh("total") for _ in product.outputs]
+            paired = f"{product.total}.reshape({rows}, 2, {columns}).permute(0, 2, 1)"
+            writer.emit(f"{', '.join(halves)} = {paired}.split()")
+            totals |= {(pieces[0], own): half for own, half in zip(product.outputs, halves, strict=True)}
+        for n in pieces:
+            varies = writer.varies(batch, m, n, tile)
+            self._provide(writer, points[n], [Value(totals[n, own], self._wide, varies) for own in outputs])
+        writer.store(*(self._axes.stores_at(nest, points[n]) for n in pieces))
+        writer.load_vectors_early()
+
+    def _multiply(
+        self,
+        writer: Writer,
+        products: Sequence[_Product],
+        m: Index,
+        points: Mapping[Index, dict[int, Index]],
+        depth: int,
+    ) -> None:
+        """Write the loop over K. `points` has the indices of the parallel loops, by a product's columns."""
+        for product in products:
+            shape = writer.shape(writer.varies(m, product.n))
+            writer.emit(f"{product.total} = tl.zeros({shape}, {type_of(self._wide)})")
+        with writer.loop("step", f"range({self._nest.size_of(self._k).ceil_div(depth)})") as (step, _):
             (k_left, left_loops), (k_right, right_loops) = (
                 self._tile_of_k(writer, step, depth, side) for side in (1, 0)
             )
             for product in products:
-                loops = points[product.n]
-                left, right = self._factors_of(writer, product, loops | left_loops, loops | right_loops)
-                left, right = (
-                    dots.factor(writer, left, m, k_left),
-                    dots.factor(writer, right, product.n, k_right),
+                total, n = product.total, product.n
+                left, right = self._factors_of(
+                    writer, product, points[n] | left_loops, points[n] | right_loops
                 )
-                writer.emit(f"{product.total} = {dots.dot(left, right, product.total)}")
-        totals = {(one.n, *one.outputs): one.total for one in products}
-        for product in products[len(products) - len(pairs) :]:
-            first, second = halves = writer.fresh("total"), writer.fresh("total")
-            writer.emit(
-                f"{first}, {second} = {product.total}.reshape({rows}, 2, {columns}).permute(0, 2, 1).split()"
-            )
-            totals |= {
-                (pieces[0], output): half for output, half in zip(product.outputs, halves, strict=True)
-            }
-        for n in pieces:
-            varies = writer.varies(batch, m, n, tile)
-            self._provide(writer, points[n], [Value(totals[n, output], wide, varies) for output in outputs])
-        writer.store(*(self._axes.stores_at(nest, points[n]) for n in pieces))
-        writer.load_vectors_early()
+                left, right = dots.factor(writer, left, m, k_left), dots.factor(writer, right, n, k_right)
+                writer.emit(f"{total} = {dots.dot(left, right, total)}")
 
     def _factors_of(
         self,
@@ -247,11 +256,11 @@ class Matmul:
             right = both
         return left, right
 
-    def _joins(self, columns: int) -> bool:
-        """Whether two results come from one product of twice the width, which reads the left tile only once."""
+    def _pairs(self, columns: int) -> int:
+        """Count the pairs of results that share a product of twice the width, which reads the left tile only once."""
         if not self._can_join or 2 * columns > _LONGEST_SIDE or columns != covering(columns):
-            return False
-        return self._nest.size_of(self._n) % columns == ZERO
+            return 0
+        return self._nest.outputs // 2 if self._nest.size_of(self._n) % columns == ZERO else 0
 
     def _provide(self, writer: Writer, loops: Mapping[int, Index], totals: Sequence[Value]) -> None:
         """Add the results' initial values to the sums."""

@@ -11,6 +11,7 @@ from specmgr.iree.rewrites.dimensions import (
     resized_copy,
     unchanged,
 )
+from specmgr.iree.rewrites.gathers import SLICE
 from specmgr.iree.rewrites.replacement import (
     Replacement,
     Rewrite,
@@ -21,7 +22,6 @@ from specmgr.iree.rewrites.replacement import (
     users,
 )
 
-SLICE = "tensor.extract_slice"
 FEWEST_FUSED_ROWS = 16
 """IREE fuses matmuls side by side only if they have this many rows."""
 
