@@ -290,7 +290,6 @@ class Runtime:
         """Load a model. One that `can_reset` keeps a copy of its initial state."""
         gpu = None if self._backend == "cpu" else self.device
         with runtime_errors():
-            self.device.allocator.trim()  # The weights of earlier models may be in its cache.
             module = open_module(self._instance, vmfb)
             model = Model(module, rt.VmContext(self._instance, [*self._modules, module]), gpu)
         return replace(model, reset=self._snapshot(model)) if can_reset else model
@@ -324,6 +323,10 @@ class Runtime:
     def outputs(self, model: Model, request: Request) -> dict[Slot, Output]:
         """Run a request from the model's initial state."""
         found = {}
+        # Each model and size leaves buffers of its own in the cache. IREE frees those twice, which CUDA ignores unless
+        # another thread allocates meanwhile, so `load` does not do this in a user's process.
+        with runtime_errors():
+            self.device.allocator.trim()
         model.reset()
         for place, call in enumerate(request):
             results = model.bind(call.function, arguments := self._arguments(call))()

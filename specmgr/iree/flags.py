@@ -147,7 +147,7 @@ def range_spec_in(flags: Sequence[str]) -> str | None:
 
 def split_off_rewrites(passes: str) -> tuple[str | None, str]:
     """Return the path of the rewrite spec that some passes start with, if they do, and the other passes."""
-    path = r"""(["'])(?P<path>(?:(?!\1).)*\.rewrites\.mlir)\1"""
+    path = r"""(["'])(?P<path>(?:(?:(?!\1).)*[./])?rewrites\.mlir)\1"""
     found = re.match(rf"{release.PREPROCESSING_SPEC_PASS}{{transform-spec-path={path}}}(?:, |$)", passes)
     return (found["path"], passes[found.end() :]) if found else (None, passes)
 

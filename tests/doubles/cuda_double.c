@@ -9,6 +9,8 @@
 #include <cuda.h>
 #include <dlfcn.h>
 #include <elf.h>
+#include <pthread.h>
+#include <search.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -25,6 +27,11 @@ static int setting(const char *name, int otherwise) { return getenv(name) ? atoi
 static int most_shared_bytes(void) { return (setting("DOUBLE_SM", 90) == 86 ? 99 : 227) << 10; }
 
 CUresult cuDriverGetVersion(int *out) { *out = setting("DOUBLE_CUDA", 13000); return CUDA_SUCCESS; }
+CUresult cuGetErrorName(CUresult error, const char **out) {
+  *out = error == CUDA_ERROR_NO_DEVICE ? "CUDA_ERROR_NO_DEVICE" : "CUDA_ERROR_INVALID_VALUE";
+  return CUDA_SUCCESS;
+}
+CUresult cuGetErrorString(CUresult error, const char **out) { return cuGetErrorName(error, out); }
 CUresult cuInit(unsigned flags) {
   const char *visible = getenv("CUDA_VISIBLE_DEVICES");
   return visible && *visible != '0' ? CUDA_ERROR_NO_DEVICE : CUDA_SUCCESS;
@@ -55,12 +62,29 @@ CUresult cuStreamDestroy(CUstream s) { free(s); return CUDA_SUCCESS; }
 CUresult cuStreamSynchronize(CUstream s) { return CUDA_SUCCESS; }
 CUresult cuLaunchHostFunc(CUstream s, CUhostFn function, void *data) { function(data); return CUDA_SUCCESS; }
 
-CUresult cuMemAlloc(CUdeviceptr *out, size_t size) { *out = (CUdeviceptr)calloc(1, size); return CUDA_SUCCESS; }
+// As CUDA does, this refuses to free what is not allocated.
+static void *allocations;
+static pthread_mutex_t allocating = PTHREAD_MUTEX_INITIALIZER;
+static int by_address(const void *a, const void *b) { return (a > b) - (a < b); }
+
+CUresult cuMemAlloc(CUdeviceptr *out, size_t size) {
+  *out = (CUdeviceptr)calloc(1, size);
+  pthread_mutex_lock(&allocating);
+  tsearch((void *)*out, &allocations, by_address);
+  pthread_mutex_unlock(&allocating);
+  return CUDA_SUCCESS;
+}
 CUresult cuMemAllocManaged(CUdeviceptr *out, size_t size, unsigned flags) { return cuMemAlloc(out, size); }
 CUresult cuMemAllocHost(void **out, size_t size) { return cuMemAlloc((CUdeviceptr *)out, size); }
 CUresult cuMemHostAlloc(void **out, size_t size, unsigned flags) { return cuMemAllocHost(out, size); }
-CUresult cuMemFree(CUdeviceptr address) { free((void *)address); return CUDA_SUCCESS; }
-CUresult cuMemFreeHost(void *address) { free(address); return CUDA_SUCCESS; }
+CUresult cuMemFree(CUdeviceptr address) {
+  pthread_mutex_lock(&allocating);
+  void *found = tdelete((void *)address, &allocations, by_address);
+  pthread_mutex_unlock(&allocating);
+  if (found) free((void *)address);
+  return found ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+CUresult cuMemFreeHost(void *address) { return cuMemFree((CUdeviceptr)address); }
 CUresult cuMemHostGetDevicePointer(CUdeviceptr *out, void *address, unsigned flags) {
   *out = (CUdeviceptr)address;
   return CUDA_SUCCESS;
