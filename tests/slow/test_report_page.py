@@ -108,7 +108,7 @@ def with_options(tuned):
 @pytest.fixture(scope="module")
 def with_triton(tuned):
     """Two dispatches of nearly one size, from standard input. Only Triton's kernels get a fast workgroup size."""
-    knobs = ("--knob", "warps=2", "--knob", "threads=256")
+    knobs = ("--knob", "warps=2", "--knob", "threads=256", "--knob", "block=32x32x*")
     return tuned(TWO_MATMULS, "-o", "chat.spec.mlir", "--trials", "3", *knobs, piped=True, compute="1")
 
 

@@ -160,3 +160,8 @@ def test_the_weights_of_a_joined_product_are_copied_in_whole_vectors(tmp_path):
         special_models.shared_left_operand(), special_models.HORIZONTAL, knobs, tmp_path
     ).read_text()
     assert "m64n128k16" in ptx and "cp.async.cg" in ptx and "ld.global" not in ptx
+
+
+def test_even_a_small_matmul_is_offered_the_matrix_instructions():
+    tilings = triton_task(matmul(128, 128, 128, "f32"))[1].tilings
+    assert "matmul" in {tiling["template"] for tiling in tilings}

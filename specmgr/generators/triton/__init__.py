@@ -35,7 +35,8 @@ TEMPLATES: Sequence[type[Template]] = (Attention, Matmul, Pointwise, Rows)
 NOT_INSTALLED = "Triton is not installed"
 # A tiling is kept unless its estimate of registers is this many times the limit, since that estimate is rough.
 _MOST_REGISTER_PRESSURE = 1.2
-# A template is left out if its best estimate is this many times that of another.
+# A template is left out if its best estimate is this many times that of another. That for matmuls never is, since its
+# estimate alone has the time that any program takes to start, which is most of a small one's.
 _MOST_TEMPLATE_COST = 3
 _UNKNOWN_USAGE = Usage(workgroups=1, threads=64, registers=64, shared_bytes=0, steps=1, busy_cycles=1)
 
@@ -90,7 +91,8 @@ class TritonKernels:
                 least_cost = estimate_from([used for _, used in fitting]).cost.min()
                 best.append((least_cost, [own for own, _ in fitting]))
         most_cost = _MOST_TEMPLATE_COST * min((cost for cost, _ in best), default=0)
-        tilings = [tiling for cost, own in best if cost <= most_cost for tiling in own]
+        kept = (own for cost, own in best if cost <= most_cost or own[0]["template"] == Matmul.name)
+        tilings = [tiling for own in kept for tiling in own]
         if blocks := _few_rows_blocks(dispatch, setting):
             tilings = [
                 {**own, few_rows.KNOB: blocks[warps][0]}
