@@ -9,6 +9,7 @@ import pytest
 from specmgr.api import Options
 from specmgr.generators.triton import write_kernel
 from specmgr.generators.triton.compile import load_kernel, signature_of, triton_options
+from specmgr.iree import release
 from specmgr.iree.code_objects import find_ptxas
 
 from support import indexed_models, special_models
@@ -46,6 +47,9 @@ def builds(name, chip):
 @pytest.mark.parametrize("chip", [*AMD, "sm_80", "sm_90a"])
 def test_each_kind_compiles_and_its_likeliest_tiling_is_not_rejected_for_spilling(chip):
     names = {"gfx942": MODELS, "sm_90a": MODELS}.get(chip, ONE_OF_EACH)
+    if chip == "sm_90a" and not release.is_at_least("3.14"):
+        # Its LLVM aborts on most tilings of this convolution, whose indices are small enough to be divided in pairs.
+        names = names.keys() - {"padded"}
     # Triton 3.6 unpacks four-bit weights badly on RDNA 3.
     spills = {name: builds(name, chip).resources.spill_bytes for name in names}
     assert {name: size for name, size in spills.items() if size > Options().max_spill_bytes}.keys() <= {
