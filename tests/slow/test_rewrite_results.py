@@ -5,17 +5,16 @@ import pytest
 
 from specmgr.core.records import DEFAULT, TRITON, Artifact
 from specmgr.generators.triton import why_inexpressible
-from specmgr.iree.pipeline_options import hopper_option
-from specmgr.iree.target import target_attribute
 from specmgr.specs.build import Build
 from specmgr.tuning.pipeline.forecast import forecasts_us
 from specmgr.tuning.pipeline.variants import Variant
 from specmgr.tuning.plan import make_plan
 
-from support.interpreted import interpreter, mismatches
+from support.interpreted import mismatches
 from support.models import compiled, compiler, read
 from support.rewritable_models import REWRITABLE, grouped_attention, total
 from support.rewrites import USUAL, lowered, rewriting, run_on_cpu
+from support.triton_models import for_chip
 
 
 def assert_same_results(folder, text, flags):
@@ -53,16 +52,6 @@ def test_the_forecast_prefers_two_steps_for_a_large_reduction_to_one_element(tmp
     ]
 
 
-@pytest.fixture(scope="module")
-def worker():
-    pytest.importorskip("torch")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.delenv("PYTHONPATH", raising=False)
-        with interpreter() as started:
-            started.start()
-            yield started
-
-
 @pytest.mark.triton
 @pytest.mark.parametrize("target", ["gfx942", "sm_80"])
 @pytest.mark.parametrize(
@@ -71,7 +60,7 @@ def worker():
 def test_each_dispatch_compiles_by_itself_and_with_a_kernel_that_is_right(name, target, tmp_path, worker):
     text, flags = REWRITABLE[name]("f16"), USUAL
     if target == "sm_80":
-        flags += hopper_option(compiler(target)[0].call(target_attribute)).flags
+        flags += for_chip("sm_90a")[1]
     dispatches = [
         one for one in lowered(text, rewriting(tmp_path, text, flags), target).dispatches if one.calls
     ]

@@ -10,7 +10,7 @@ from specmgr.generators.triton import templates_for, write_kernel
 from specmgr.generators.triton.template import Setting
 
 from support import indexed_models, special_models
-from support.interpreted import interpreter, mismatches, outputs
+from support.interpreted import mismatches, outputs
 from support.models import MMT, attention, compiled, contract, convolution, matmul
 from support.spec_kit import compiler
 from support.triton_models import (
@@ -31,16 +31,6 @@ from support.triton_models import (
 
 pytestmark = pytest.mark.triton
 NAN, INF = math.nan, math.inf
-
-
-@pytest.fixture(scope="module")
-def worker():
-    pytest.importorskip("torch")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.delenv("PYTHONPATH", raising=False)
-        with interpreter() as started:
-            started.start()
-            yield started
 
 
 def some_points(dispatch, seed):

@@ -147,14 +147,12 @@ class Writer(Source):
         first, second = other.load, chosen.load
         if not (first and second and (first.mask, other.element) == (second.mask, chosen.element)):
             return None
-        distance = (second.offset - first.offset).constant
-        if distance is None or any(
-            bytes_ % VECTOR_BYTES
-            for bytes_ in (
-                distance * elements.bits(other.element) // 8,
-                first.buffer.alignment_bytes,
-                second.buffer.alignment_bytes,
-            )
+        if (distance := (second.offset - first.offset).constant) is None:
+            return None
+        distance_bytes = distance * elements.bits(other.element) // 8
+        if (
+            math.gcd(distance_bytes, first.buffer.alignment_bytes, second.buffer.alignment_bytes)
+            % VECTOR_BYTES
         ):
             return None
         choice = f"tl.where({test.text}, {second.buffer.name} + {distance}, {first.buffer.name})"
