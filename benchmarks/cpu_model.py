@@ -1,7 +1,6 @@
 """Tune ResNet-18 with --pipeline on the CPU, and race it against untuned IREE, PyTorch and ONNX Runtime.
 
-Stock `iree-compile` builds both of IREE's modules. This needs PyTorch, transformers, onnxscript and onnxruntime,
-and iree-turbine unless the exported model is given.
+Stock `iree-compile` builds both of IREE's modules. This needs PyTorch, transformers, onnxscript and onnxruntime.
 """
 
 import argparse

@@ -3,7 +3,7 @@
 PyTorch runs as a CUDA graph, both as it is and after `torch.compile`. Stock `iree-compile` builds the tuned model, with
 the command that `tune` printed, and it is called as `load` calls it. Both sides reuse their inputs and poll.
 The time outside the kernels is the rest of a call, once the profiler's durations of its kernels are taken off.
-Exporting needs PyTorch, transformers and iree-turbine, and no GPU. The race needs an NVIDIA GPU.
+Exporting needs PyTorch and transformers, and no GPU. The race needs an NVIDIA GPU.
 """
 
 import argparse
@@ -18,6 +18,7 @@ from common import scratch
 from kept_runs import tune
 from stock import Run, medians_us, stock_runs
 
+from specmgr.model.importers import import_object
 from specmgr.results import DispatchResult, time_shares
 from specmgr.search.cost_model.roofline import LARGE_SHARE
 
@@ -26,12 +27,8 @@ PROFILED_CALLS = 10
 
 
 def export(example: Example, path: Path) -> None:
-    """The weights become external parameters, which specmgr makes up as it runs the model."""
-    from iree.turbine import aot
-
-    model, inputs = example
-    aot.externalize_module_parameters(model, external_scope="model")
-    aot.export(model, *inputs).save_mlir(path)
+    """Import a model as `tune` does, and keep it without its weights, which specmgr then makes up."""
+    path.write_bytes(import_object(*example, dynamic_shapes=None).read())
 
 
 @torch.no_grad()
