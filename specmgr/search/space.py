@@ -5,7 +5,7 @@ import fnmatch
 import functools
 import itertools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -62,7 +62,15 @@ class Space:
 
     @functools.cached_property
     def size(self) -> int:
-        return 1 + sum(map(self.variant_count, self.tilings))
+        return 1 + sum(count * _combinations(choices) for choices, count in self.distinct_choices)
+
+    @functools.cached_property
+    def distinct_choices(self) -> Sequence[tuple[Choices, int]]:
+        """Each set of fine knobs, and how many tilings have it. Thousands of tilings share a few dozen."""
+        counts = Counter(
+            (tuple(own), tuple(map(tuple, own.values()))) for own in map(self.fine, self.tilings)
+        )
+        return [(dict(zip(names, values, strict=True)), count) for (names, values), count in counts.items()]
 
     @property
     def likeliest(self) -> Knobs:
@@ -70,7 +78,7 @@ class Space:
         return self.tilings[int(self.estimate(self.tilings).cost.argmin())]
 
     def variant_count(self, tiling: Knobs) -> int:
-        return math.prod([len(values) + 1 for values in self.fine(tiling).values()])
+        return _combinations(self.fine(tiling))
 
     def variants(self, tiling: Knobs) -> Iterator[Knobs]:
         """Yield every setting of the fine knobs, the tiling's own first."""
@@ -104,6 +112,10 @@ class Space:
         for tiling in self.tilings:
             found.setdefault(self._tiles(tiling), []).append(tiling)
         return found
+
+
+def _combinations(choices: Choices) -> int:
+    return math.prod([len(values) + 1 for values in choices.values()])
 
 
 def key(knobs: Knobs) -> Hashable:
@@ -178,12 +190,13 @@ class KnobFilter:
 def knob_values(space: Space) -> Mapping[str, set[Knob | None]]:
     """Return the values of each knob that some config sets. None stands for the configs that do not."""
     found: dict[str, set[Knob | None]] = defaultdict(set)
-    for tiling in space.tilings:
-        for name, values in space.fine(tiling).items():
+    for choices, _ in space.distinct_choices:
+        for name, values in choices.items():
             found[name].update(values)
-    for name in set(found).union(*space.tilings):
-        given = found[name] | {tiling.get(name) for tiling in space.tilings}
-        found[name] = {value or None for value in given}
+    in_tilings = set[str]().union(*space.tilings)
+    for name in in_tilings.union(found):
+        own = {tiling.get(name) for tiling in space.tilings} if name in in_tilings else {None}
+        found[name] = {value or None for value in found[name] | own}
     return {name: found[name] for name in sorted(found) if found[name] != {None}}
 
 

@@ -39,7 +39,7 @@ def covers(op: Op, loop: int, tile: int, unit: int) -> bool:
 
 def spread(op: Op, sizes: Mapping[int, int], parallel: int = 0, reduction: int = 0) -> tuple[int, ...]:
     """Return one entry for each loop: from `sizes`, or else `parallel` or `reduction`, by the kind of loop."""
-    return tuple(sizes.get(i, reduction if i in op.reductions else parallel) for i in range(len(op.sizes)))
+    return tuple([sizes.get(i, reduction if i in op.reductions else parallel) for i in range(len(op.sizes))])
 
 
 def key_step(op: Op, keys: int) -> tuple[int, ...]:

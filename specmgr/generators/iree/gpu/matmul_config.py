@@ -1,11 +1,12 @@
 """The config that a matmul's knobs stand for, the fine knobs of each tiling, and the interchange of its loops."""
 
+import functools
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from specmgr.core.ops import Op
-from specmgr.core.records import Config, Knobs, tiles
+from specmgr.core.records import Config, Knob, Knobs, tiles
 from specmgr.generators.gpu_model import CACHE_LINE_BYTES
 from specmgr.generators.iree.gpu.matmul_tilings import COPY_BYTES, mma_tilings, widths
 from specmgr.generators.iree.tiles import is_power_of_two
@@ -22,59 +23,71 @@ from specmgr.iree.target import Chip, shared_bytes
 from specmgr.search.space import Choices
 
 _RESULT = 2
-_DECIDING_KNOBS = ("pipeline", "threads", "workgroup", "reduction", "mma_kind", "promote_operands", "padding")
 
 
 def fine_knobs(op: Op, chip: Chip) -> Callable[[Knobs], Choices]:
-    """Return a function that gives a tiling's fine knobs. It caches them, since many tilings have the same."""
-    known: dict[Hashable, Choices] = {}
-    # Only a few dozen differ. A copy for each tiling would take memory, and the garbage collector's time.
-    distinct: dict[Hashable, Choices] = {}
+    """Return a function that gives a tiling's fine knobs. It caches each step, since many tilings share a tile."""
+    choices = functools.cache(functools.partial(_choices, op, chip))
+    transposes = functools.cache(functools.partial(_transposes, op))
 
-    def choices(tiling: Knobs) -> Choices:
-        key = tuple(map(tiling.get, _DECIDING_KNOBS))
-        if (found := known.get(key)) is None:
-            own = _choices(op, chip, tiling)
-            found = known[key] = distinct.setdefault(tuple(own.items()), own)
-        return found
+    @functools.cache
+    def of_tile(workgroup: Knob, reduction: Knob, mma_kind: Knob) -> tuple[bool, int]:
+        """Return whether the result can be promoted, and the greatest common divisor of the operands' tiles."""
+        sizes = _tile_sizes(op, chip, {"workgroup": workgroup, "reduction": reduction, "mma_kind": mma_kind})
+        m, n, k = [math.prod([sizes[loop] for loop in op.roles[role]]) for role in "mnk"]
+        return bool(mma_kind) and _result_fits(op, chip, sizes), math.gcd(m, n) * k
 
-    return choices
+    def fine(tiling: Knobs) -> Choices:
+        if "promote_operands" not in tiling:
+            return {}
+        fused, padded = tiling["pipeline"] == "TileAndFuse", "padding" in tiling
+        result_fits, three_stages = False, True
+        if fused:
+            result_fits, copied = of_tile(
+                tiling["workgroup"], tiling["reduction"], tiling.get("mma_kind", "")
+            )
+            # IREE often crashes on three stages if threads copy unequal shares.
+            three_stages = copied % int(str(tiling["threads"])) == 0
+        other_stages = 0 if tiling.get("prefetch") else 2
+        stages = (other_stages, 3) if three_stages else (other_stages,)
+        # TileAndFuse gets partial tiles wrong on a transposed grid.
+        reorders = not padded and transposes(tiles(tiling, "workgroup"), fused)
+        return choices(fused, padded, "mma_kind" in tiling, "igemm" in tiling, result_fits, reorders, stages)
+
+    return fine
 
 
-def _choices(op: Op, chip: Chip, tiling: Knobs) -> Choices:
-    if "promote_operands" not in tiling:
-        return {}
-    fused, padded, matrix = tiling["pipeline"] == "TileAndFuse", "padding" in tiling, "mma_kind" in tiling
+def _choices(
+    op: Op,
+    chip: Chip,
+    fused: bool,
+    padded: bool,
+    matrix: bool,
+    igemm: bool,
+    result_fits: bool,
+    reorders: bool,
+    stages: tuple[int, ...],
+) -> Choices:
     promoted: list[tuple[int, ...]] = [] if padded or op.outputs > 1 else [(0,), (1,)]
     # An operand that another op computes would otherwise be kept whole in shared memory.
     promoted = [only for only in promoted if not op.operands[1 - only[0]].computed]
-    if "igemm" in tiling:  # The image is gathered as it is promoted.
+    if igemm:  # The image is gathered as it is promoted.
         promoted = [only for only in promoted if only == (0,)]
-    if fused and matrix and _result_fits(op, chip, tiling):
+    if result_fits:
         promoted.append((0, 1, _RESULT))  # The result is then written in whole rows.
     # A swizzle moves whole vectors. NVIDIA's instructions read narrower pieces, so IREE then ignores it.
     promotions = ["swizzle"] if fused and (chip.backend == "hip" or not matrix) else []
-    if fused and matrix and chip.direct_loads and not padded and "igemm" not in tiling:
+    if fused and matrix and chip.direct_loads and not padded and not igemm:
         promotions.append("direct_load")
     choices: Choices = {
         "unpadded_banks": (1,),
-        "reorder": (1,) if _transposes(op, tiling) else (),
+        "reorder": (1,) if reorders else (),
         "promote_operands": tuple(promoted),
         "promotion": tuple(promotions),
         # Only the ROCDL pipeline prefetches.
-        "prefetch": _other_stage_counts(op, chip, tiling) if chip.backend == "hip" else (),
+        "prefetch": stages if chip.backend == "hip" else (),
     }
     return {name: values for name, values in choices.items() if values}
-
-
-def _other_stage_counts(op: Op, chip: Chip, tiling: Knobs) -> tuple[int, ...]:
-    """List the other prefetch depths. IREE often crashes on three stages if threads copy unequal shares."""
-    other = 0 if tiling.get("prefetch") else 2
-    if tiling["pipeline"] != "TileAndFuse":
-        return other, 3
-    sizes = _tile_sizes(op, chip, tiling)
-    m, n, k = (math.prod([sizes[loop] for loop in op.roles[role]]) for role in "mnk")
-    return (other, 3) if math.gcd(m, n) * k % int(str(tiling["threads"])) == 0 else (other,)
 
 
 def config(op: Op, chip: Chip, knobs: Knobs) -> Config:
@@ -85,7 +98,7 @@ def config(op: Op, chip: Chip, knobs: Knobs) -> Config:
         if knobs.get("reorder"):
             # IREE transposes the grid only if it reckons that this saves a fifth of the tile loads, on a chip
             # with the stated number of compute units. The square of the grid's rows maximizes that saving.
-            more.append(conditional_transpose(compute_units=_grid(op, knobs)[0] ** 2))
+            more.append(conditional_transpose(compute_units=_grid(op, tiles(knobs, "workgroup"))[0] ** 2))
     if "promotion" in knobs:
         types = (_promotion(op, chip, knobs, operand) for operand in tiles(knobs, "promote_operands"))
         more.append(f"promotion_types = [{', '.join(types)}]")
@@ -100,9 +113,8 @@ def _tile_sizes(op: Op, chip: Chip, knobs: Knobs) -> list[int]:
     return sizes
 
 
-def _result_fits(op: Op, chip: Chip, tiling: Knobs) -> bool:
+def _result_fits(op: Op, chip: Chip, sizes: Sequence[int]) -> bool:
     """Whether shared memory also has room for the result, of which IREE may keep two copies."""
-    sizes = _tile_sizes(op, chip, tiling)
     total = 0
     for operand, width, copies in zip(op.factors, widths(op), (1, 1, 2), strict=True):
         *rows, row = [sizes[dim[-1]] for dim in operand.loops if dim] or [1]
@@ -110,20 +122,19 @@ def _result_fits(op: Op, chip: Chip, tiling: Knobs) -> bool:
     return total <= chip.shared_memory_bytes
 
 
-def _grid(op: Op, tiling: Knobs) -> list[int]:
-    workgroup = tiles(tiling, "workgroup")
+def _grid(op: Op, workgroup: Sequence[int]) -> list[int]:
     return [op.sizes[loop] // workgroup[loop] for loop in op.parallel]
 
 
-def _transposes(op: Op, tiling: Knobs) -> bool:
-    """Whether IREE would transpose the grid, which needs two loops. TileAndFuse gets partial tiles wrong."""
-    if len(op.sizes) - len(op.reductions) != 2 or "padding" in tiling or min(grid := _grid(op, tiling)) < 2:
+def _transposes(op: Op, workgroup: Sequence[int], fused: bool) -> bool:
+    """Whether IREE would transpose the grid, which needs two loops."""
+    if len(op.parallel) != 2 or min(grid := _grid(op, workgroup)) < 2:
         return False
     rows, columns = grid
     # This is IREE's own estimate of the tile loads, for the number of compute units that `config` states.
     first = min(columns, rows**2)
     plain_loads, transposed_loads = first + math.ceil(rows**2 / first), 2 * rows
-    return tiling["pipeline"] == "VectorDistribute" or transposed_loads < plain_loads * 4 // 5
+    return not fused or transposed_loads < plain_loads * 4 // 5
 
 
 def _promotion(op: Op, chip: Chip, knobs: Knobs, operand: int) -> str:

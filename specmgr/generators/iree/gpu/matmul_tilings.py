@@ -1,9 +1,10 @@
 """GPU tilings of anything with the loops of a matmul: contractions, and convolutions seen as one."""
 
+import bisect
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -52,6 +53,18 @@ class _Side(NamedTuple):
     """Whether the tile divides all of these loops."""
 
 
+class _Step(NamedTuple):
+    """A step along K."""
+
+    instructions: int
+    length: int
+    in_instructions: tuple[int, ...]
+    """The reduction tile as TileAndFuse takes it. VectorDistribute takes `in_elements`."""
+    in_elements: tuple[int, ...]
+    whole: bool
+    """Whether it divides K."""
+
+
 class TileShape(NamedTuple):
     """What the pruning rules need to know of a tiling."""
 
@@ -64,9 +77,19 @@ class TileShape(NamedTuple):
 
 def left_out(op: Op, chip: Chip, shape: TileShape) -> str | None:
     """Say why a tiling is not worth compiling, or return None if it is."""
-    lhs, rhs, accumulator = widths(op)
-    if op.outputs > 1:  # Horizontally fused matmuls lie side by side.
-        shape = shape._replace(n=shape.n * op.outputs)
+    shape = shape._replace(n=shape.n * op.outputs)  # Horizontally fused matmuls lie side by side.
+    if reason := _why_too_large(chip, widths(op), shape):
+        return reason
+    return "a sliver reuses too little" if _is_sliver(op, shape.m, shape.n) else None
+
+
+def _is_sliver(op: Op, m: int, n: int) -> bool:
+    short, long = (m, n) if m < n else (n, m)
+    return long > 16 * short and min(op.extent("m"), op.extent("n")) > 2 * short
+
+
+def _why_too_large(chip: Chip, element_bytes: tuple[int, int, int], shape: TileShape) -> str | None:
+    lhs, rhs, accumulator = element_bytes
     if shape.threads > chip.max_threads:
         return "too many threads"
     words = shape.batch * shape.m * shape.n * max(accumulator, 2) // (4 * shape.threads)
@@ -79,41 +102,56 @@ def left_out(op: Op, chip: Chip, shape: TileShape) -> str | None:
         return "too much shared memory"
     if shape.batch * (shape.m * lhs + shape.n * rhs) * shape.k > 4 * 128 * shape.threads:
         return "the copies to shared memory would spill"
-    short, long = sorted((shape.m, shape.n))
-    if long > 16 * short and min(op.extent("m"), op.extent("n")) > 2 * short:
-        return "a sliver reuses too little"
     return None
+
+
+@functools.lru_cache(64)
+def _most_instructions(
+    chip: Chip, element_bytes: tuple[int, int, int], mma: Mma
+) -> Callable[[int, int, int], int]:
+    """Return a function of a tile's M, N and threads, which gives how many instructions a step along K has room for.
+
+    It does not depend on an op's sizes, so all of a model's matmuls share its answers.
+    """
+
+    @functools.cache
+    def most(m: int, n: int, threads: int) -> int:
+        def is_too_large(count: int) -> bool:
+            return bool(
+                _why_too_large(chip, element_bytes, TileShape(m, n, count * mma.k, threads, mma.batch))
+            )
+
+        fitting = bisect.bisect_left(K_INSTRUCTIONS, True, key=is_too_large)
+        return K_INSTRUCTIONS[fitting - 1] if fitting else 0
+
+    return most
 
 
 def mma_tilings(op: Op, chip: Chip, distributed: bool, **fixed: int) -> Iterator[Knobs]:
     """Yield tiles in units of a matrix instruction, padded where they do not divide."""
-    subgroup_size = chip.subgroup_sizes[0]
-    k_loop = op.roles["k"][-1]
+    subgroup_size, promoted = chip.subgroup_sizes[0], tuple(range(op.outputs + 1))
     prefetch = {"prefetch": 2} if chip.backend == "hip" and "prefetch" not in fixed else {}
     # AMD's published winners have all manner of counts, often with odd factors in several directions.
-    any_count = chip.backend == "hip"
+    any_count, pads = chip.backend == "hip", can_pad(op)
     common_sides = partial(_sides_from, per_worker=_COMMON_INSTRUCTIONS, workers=_COMMON_SUBGROUPS)
-    sides_of = _all_subgroup_sides if any_count else common_sides
-    k_counts, suits = (K_INSTRUCTIONS, covers) if any_count else (_COMMON_K_INSTRUCTIONS, fits)
+    sides_of = functools.cache(partial(_all_subgroup_sides if any_count else common_sides, op))
+    threads_can_copy = _copy_check(op)
     for mma in _usable_mmas(op, chip):
         batch = dict.fromkeys(op.roles["batch"][-1:], mma.batch)
-        steps = [(n, n * mma.k) for n in k_counts if suits(op, k_loop, n * mma.k, mma.k)]
-        in_instructions = {n: spread(op, {k_loop: n}, reduction=1) for n, _ in steps}
-        in_elements = {k: spread(op, {k_loop: k}, reduction=1) for _, k in steps}
-        # Many pairs of sides differ only in how they share the same tile among the same threads.
-        steps_by_shape: dict[tuple[int, int, int], list[tuple[int, int]]] = {}
-        for m, n in itertools.product(sides_of(op, "m", mma.m), sides_of(op, "n", mma.n)):
-            threads = m.workers * n.workers * subgroup_size
-            if threads > chip.max_threads or _cannot_store(op, chip, n):
+        each_batch = dict.fromkeys(batch, 1) if mma.batch > 1 else {}
+        steps, most_instructions = _steps(op, mma, any_count), _most_instructions(chip, widths(op), mma)
+        fuses, distributes = op.outputs == 1 and _fuses(mma), distributed and _distributes(op, mma)
+        n_sides = [n for n in sides_of("n", mma.n) if not _cannot_store(op, chip, n)]
+        for m, n in itertools.product(sides_of("m", mma.m), n_sides):
+            threads, all_n = m.workers * n.workers * subgroup_size, n.tile * op.outputs
+            if threads > chip.max_threads or not (most := most_instructions(m.tile, all_n, threads)):
                 continue
-            if (shape := (m.tile, n.tile, threads)) not in steps_by_shape:
-                steps_by_shape[shape] = [
-                    (count, k)
-                    for count, k in steps
-                    if (any_count or _is_regular(m, n, count))
-                    and not left_out(op, chip, TileShape(m.tile, n.tile, k, threads, mma.batch))
-                ]
-            if not (allowed := steps_by_shape[shape]):
+            allowed = [
+                step
+                for step in steps
+                if step.instructions <= most and (any_count or _is_regular(m, n, step.instructions))
+            ]
+            if not allowed or _is_sliver(op, m.tile, all_n):
                 continue
             workgroup = spread(op, batch | m.workgroup | n.workgroup, parallel=1)
             common: Knobs = {
@@ -121,23 +159,40 @@ def mma_tilings(op: Op, chip: Chip, distributed: bool, **fixed: int) -> Iterator
                 "subgroup_size": subgroup_size,
                 "mma_kind": mma.name,
                 "workgroup": workgroup,
-                "promote_operands": tuple(range(op.outputs + 1)),
+                "promote_operands": promoted,
                 **prefetch,
                 **fixed,
             }
-            subgroup = spread(op, (dict.fromkeys(batch, 1) if mma.batch > 1 else {}) | m.each | n.each)
-            counts = spread(op, m.counts | n.counts, parallel=1, reduction=1)
-            for count, k in allowed:
-                whole = m.whole and n.whole and divides(op, k_loop, k)
-                if op.outputs == 1 and _fuses(mma) and (whole or can_pad(op)):
-                    padding = {} if whole else {"padding": tuple(map(max, workgroup, in_elements[k]))}
-                    levels: Knobs = {"reduction": in_instructions[count], "subgroup": subgroup}
+            subgroup, whole_sides = spread(op, each_batch | m.each | n.each), m.whole and n.whole
+            counts = None
+            if distributes and whole_sides and len(m.workgroup) + len(n.workgroup) <= 2:
+                counts = spread(op, m.counts | n.counts, parallel=1, reduction=1)
+            for _, k, in_instructions, in_elements, whole_k in allowed:
+                whole = whole_sides and whole_k
+                if fuses and (whole or pads):
+                    padding = {} if whole else {"padding": tuple(map(max, workgroup, in_elements))}
+                    levels: Knobs = {"reduction": in_instructions, "subgroup": subgroup}
                     yield {"pipeline": "TileAndFuse", **levels, **common, **padding}
                 # TileAndFuse spills a whole tile of a dynamic K, even of one that is known to be a multiple.
-                known = m.whole and n.whole and op.k_multiple % k == 0
-                if distributed and (whole or known) and _distributes(op, mma, m, n, k, threads):
-                    levels = {"reduction": in_elements[k], "subgroup_basis": counts}
+                if (
+                    counts
+                    and (whole or op.k_multiple % k == 0)
+                    and threads_can_copy(m.tile, n.tile, k, threads)
+                ):
+                    levels = {"reduction": in_elements, "subgroup_basis": counts}
                     yield {"pipeline": "VectorDistribute", **levels, **common}
+
+
+def _steps(op: Op, mma: Mma, any_count: bool) -> list[_Step]:
+    loop = op.roles["k"][-1]
+    counts, suits = (K_INSTRUCTIONS, covers) if any_count else (_COMMON_K_INSTRUCTIONS, fits)
+    return [
+        _Step(
+            n, k, spread(op, {loop: n}, reduction=1), spread(op, {loop: k}, reduction=1), divides(op, loop, k)
+        )
+        for n in counts
+        if suits(op, loop, k := n * mma.k, mma.k)
+    ]
 
 
 def thread_tilings(op: Op, chip: Chip, **fixed: int) -> Iterator[Knobs]:
@@ -309,14 +364,24 @@ def _fuses(mma: Mma) -> bool:
     return not (mma.name.startswith("VMFMA") and (mma.m == 32 or mma.types[0].startswith("f8")))
 
 
-def _distributes(op: Op, mma: Mma, m: _Side, n: _Side, k: int, threads: int) -> bool:
-    """Whether VectorDistribute takes a tiling. Each thread must copy at least half a vector of each operand."""
-    if mma.batch > 1 or mma.name.startswith("VD") or len(m.workgroup) + len(n.workgroup) > 2:
+def _distributes(op: Op, mma: Mma) -> bool:
+    """Whether VectorDistribute takes an instruction for an op."""
+    if mma.batch > 1 or mma.name.startswith("VD"):
         return False
-    if any(operand.computed for operand in op.operands):
-        return False  # It cannot copy a tile that another op computes, as a dequantized weight is.
-    for operand, tile, width in zip(op.operands, (m.tile, n.tile), widths(op), strict=False):
-        shape = (tile, k) if set(operand.loops[-1]) & set(op.reductions) else (k, tile)
-        if tile * k * width % (threads * COPY_BYTES // 2) or not can_share_copy(shape, 8 * width, threads):
+    # It cannot copy a tile that another op computes, as a dequantized weight is.
+    return not any(operand.computed for operand in op.operands)
+
+
+def _copy_check(op: Op) -> Callable[[int, int, int, int], bool]:
+    """Return a function of a tile's M, N, K and threads, which says whether VectorDistribute can copy its operands."""
+
+    @functools.cache
+    def can_copy(operand: int, side: int, k: int, threads: int) -> bool:
+        width, innermost = widths(op)[operand], op.operands[operand].loops[-1]
+        if side * k * width % (threads * COPY_BYTES // 2):  # Each thread must copy at least half a vector.
             return False
-    return True
+        return can_share_copy(
+            (side, k) if set(innermost) & set(op.reductions) else (k, side), 8 * width, threads
+        )
+
+    return lambda m, n, k, threads: can_copy(0, m, k, threads) and can_copy(1, n, k, threads)
