@@ -109,7 +109,7 @@ class _TunedGraph:
 
     def _call(self, function: LoadedFunction, *arguments: Any) -> Any:
         try:
-            return function([arguments[index] for index in self._tensors])
+            return function(*[arguments[index] for index in self._tensors])
         except InputError as error:  # Nothing has run yet.
             return _in_pytorch(self._graph, error)(*arguments)
 
@@ -131,7 +131,10 @@ class _TunedGraph:
             examples = [tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in tensors]
             module = Graph(self._graph, self._sizes, self._tensors)
             try:
-                _save(tune(module, options, example_inputs=(examples,), dynamic_shapes=(shapes,)), draft)
+                _save(
+                    tune(module, options, example_inputs=tuple(examples), dynamic_shapes=(tuple(shapes),)),
+                    draft,
+                )
             except UnprovedError as error:  # It would take each later process as long to find that out.
                 write_atomically(draft / _REFUSAL, _reason(error))
             with contextlib.suppress(OSError):
@@ -168,7 +171,7 @@ class Graph(torch.nn.Module):  # type: ignore[misc, unused-ignore]
         super().__init__()
         self.graph, self._sizes, self._tensors = graph, sizes, tensors
 
-    def forward(self, tensors: Sequence[Any]) -> Any:
+    def forward(self, *tensors: Any) -> Any:
         values = dict(zip(self._tensors, tensors, strict=True))
         values |= {
             index: values[source[0]].shape[source[1]] if source else None

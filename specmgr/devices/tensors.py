@@ -5,6 +5,7 @@ import itertools
 import math
 import sys
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import iree.runtime as rt
@@ -23,6 +24,27 @@ _INTEGERS = tuple(f"{sign}{bits}" for sign in ("i", "ui") for bits in (8, 16, 32
 
 _WriteBack = Callable[[], object]
 """Copies what a call has left in the copy of an argument to the argument itself."""
+_Addresses = tuple[int, int]
+"""Where some memory starts and ends."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Weight:
+    """A `torch.nn.Parameter` as it was in an earlier call, and the buffer view that was made of it then."""
+
+    tensor: Any
+    shape: Any
+    addresses: _Addresses
+    view: Any
+
+    def is_still(self, value: Any) -> bool:
+        """Whether a value is this weight, and has been neither moved nor reshaped since."""
+        return bool(
+            value is self.tensor
+            and value.data_ptr() == self.addresses[0]
+            and value.shape == self.shape
+            and value.is_contiguous()
+        )
 
 
 class TorchStream:
@@ -53,8 +75,8 @@ class Exchange:
         """Whether results have their addresses before a call has ended, and so can be wrapped meanwhile."""
         self._is_gpu, self._dlpack_device = backend != "cpu", _DLPACK_DEVICES[backend]
         self._torch_stream = TorchStream(ordinal)
-        self._weights: dict[int, tuple[Any, int, Any, Any]] = {}
-        """By position, the last `torch.nn.Parameter` that was an argument, with its address, its shape and its view."""
+        self._weights: dict[int, _Weight] = {}
+        """The last weight at each position. A graph of `torch.compile` gets hundreds of them in every call."""
 
     def call(
         self,
@@ -66,8 +88,14 @@ class Exchange:
     ) -> Any:
         """`updated` has the positions of the arguments that change, or is None if any may. A type may be blank."""
         torch, arguments, write_backs = sys.modules.get("torch"), rt.VmVariantList(len(values)), []
-        home = None
+        home, taken = None, []
         for position, value in enumerate(values):
+            if (weight := self._weights.get(position)) and weight.is_still(value):
+                home = value if home is None or self._is_gpu else home
+                taken.append(weight.addresses)
+                arguments.push_ref(weight.view)
+                continue
+            taken.append(_addresses(value))
             if torch and isinstance(value, torch.Tensor):
                 home = value if home is None or value.is_cuda else home
                 view, write_back = self._from_tensor(torch, value, position)
@@ -84,7 +112,7 @@ class Exchange:
             if write_back and (updated is None or position in updated):
                 write_backs.append(write_back)
         if updated:
-            _require_own_memory(values, updated)
+            _require_own_memory(taken, updated)
         # IREE has a stream of its own, and it may reuse the memory of results that PyTorch has let go of.
         if self._is_gpu and torch:
             self._torch_stream.wait(torch)
@@ -95,7 +123,6 @@ class Exchange:
             types = itertools.chain(result_types, itertools.repeat(""))
             found = [self._result(results.get_variant(n), next(types), home) for n in range(len(results))]
             if home is not None:  # IREE drops a clone, so a result may be an argument or another result.
-                taken = list(map(_addresses, values))
                 for index, result in enumerate(found):
                     if _overlaps(own := _addresses(result), taken):
                         wait()
@@ -124,20 +151,11 @@ class Exchange:
 
     def _from_tensor(self, torch: Any, tensor: Any, position: int) -> tuple[Any, _WriteBack | None]:
         """Return a buffer view of a PyTorch tensor, or else of a copy of it."""
-        address, known = tensor.data_ptr(), self._weights.get(position)
-        if (
-            known
-            and known[0] is tensor
-            and known[1] == address
-            and known[2] == tensor.shape
-            and tensor.is_contiguous()
-        ):
-            return known[3], None
         is_plain = tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
-        if is_plain and self._is_here(tensor) and not address % _ALIGNMENT:
+        if is_plain and self._is_here(tensor) and not tensor.data_ptr() % _ALIGNMENT:
             view = self._view(tensor)
             if type(tensor) is torch.nn.Parameter:
-                self._weights[position] = tensor, address, tensor.shape, view
+                self._weights[position] = _Weight(tensor, tensor.shape, _addresses(tensor), view)
             return view, None
         copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=self._torch_device).copy_(tensor.detach())
         can_write = 0 not in tensor.stride()
@@ -184,7 +202,7 @@ class Exchange:
         return rt.HalBufferView(self._view(raw).get_buffer(), list(tensor.shape), hal_type(element))
 
 
-def _addresses(value: Any) -> tuple[int, int]:
+def _addresses(value: Any) -> _Addresses:
     """Return where the memory of a tensor or an array starts and ends. A number has none."""
     if isinstance(value, np.ndarray):
         return np.lib.array_utils.byte_bounds(value)
@@ -198,14 +216,13 @@ def _addresses(value: Any) -> tuple[int, int]:
     return memory.data_ptr(), memory.data_ptr() + size
 
 
-def _overlaps(own: tuple[int, int], others: Sequence[tuple[int, int]]) -> bool:
+def _overlaps(own: _Addresses, others: Sequence[_Addresses]) -> bool:
     start, end = own
     return start < end and any(start < other_end and other_start < end for other_start, other_end in others)
 
 
-def _require_own_memory(values: Sequence[Any], updated: Collection[int]) -> None:
+def _require_own_memory(ranges: list[_Addresses], updated: Collection[int]) -> None:
     """IREE takes it that an argument which it updates overlaps no other."""
-    ranges = list(map(_addresses, values))
     for position in updated:
         if _overlaps(ranges[position], ranges[:position] + ranges[position + 1 :]):
             raise InputError(

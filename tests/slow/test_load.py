@@ -143,6 +143,9 @@ with torch.no_grad():
     torch.testing.assert_close(fast(x), net(x))
     net[0].weight.data.mul_(2)
     torch.testing.assert_close(fast(longer := torch.randn(9, 32)), net(longer))
+    net[0].weight.data = torch.randn(16, 32)
+    net[0].bias = torch.nn.Parameter(torch.randn(16))
+    torch.testing.assert_close(fast(x), net(x))
 print("iree.runtime" in sys.modules, "iree.compiler" in sys.modules)
 """
 
