@@ -103,6 +103,37 @@ def test_an_op_that_iree_knows_but_cannot_lower_is_decomposed(torch, tmp_path, h
     np.testing.assert_allclose(actual, module(x), atol=1e-5)
 
 
+@pytest.mark.parametrize("element", ["float16", "bfloat16"])
+def test_long_sums_of_16_bit_floats_are_as_exact_as_in_pytorch(torch, tmp_path, element):
+    functional = torch.nn.functional
+
+    class Sums(torch.nn.Module):
+        def forward(self, x):
+            x = x.to(getattr(torch, element))
+            rows, ones = x.flatten(2), torch.ones(4, dtype=x.dtype)
+            results = (
+                *(
+                    x.sum((2, 3)),
+                    x.mean(),
+                    rows.cumsum(-1),
+                    rows.log_softmax(-1),
+                    functional.normalize(rows, dim=-1),
+                ),
+                *(functional.layer_norm(rows, rows.shape[2:]), functional.rms_norm(rows, rows.shape[2:])),
+                *(functional.group_norm(x, 2), functional.instance_norm(x)),
+                functional.instance_norm(x, ones, 2 * ones, use_input_stats=False),
+                *(functional.adaptive_avg_pool2d(x, size) for size in (1, 3)),
+                *(functional.avg_pool2d(x, 48), functional.avg_pool2d(x, 5000, ceil_mode=True)),
+                functional.avg_pool2d(x, 96, divisor_override=96),
+            )
+            return [result.float() for result in results]
+
+    module, x = Sums(), torch.randn(1, 4, 96, 96) + 1
+    actual = run_imported(open_model(module, x), tmp_path, x.numpy(), results=len(expected := module(x)))
+    for ours, theirs in zip(actual, expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=0.02 * theirs.abs().max().item())
+
+
 def test_a_small_bf16_weight_compiles_for_the_cpu(torch, tmp_path):
     class Rotary(torch.nn.Module):
         def __init__(self):

@@ -27,6 +27,7 @@ from specmgr.model.importers.pt2 import load_programs
 from specmgr.model.importers.torch_attention import group_queries
 from specmgr.model.importers.torch_sharing import held_tensors, make_buffers, share
 from specmgr.model.importers.torch_signature import leave_out_constants, read_signature
+from specmgr.model.importers.torch_sums import SUMS
 from specmgr.model.importers.torch_updates import UPDATES, update_stacks
 
 _EXPORTABLE = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -55,7 +56,7 @@ def convert(compiler: Compiler, path: Path, trusted: bool) -> Conversion:
     for program in programs.values():
         make_buffers(program)
     while True:
-        table = UPDATES | {by_name[op]: available[by_name[op]] for op in decomposed}
+        table = UPDATES | SUMS | {by_name[op]: available[by_name[op]] for op in decomposed}
         functional = {function: program.run_decompositions(table) for function, program in programs.items()}
         for program in functional.values():
             update_stacks(program)
