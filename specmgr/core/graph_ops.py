@@ -15,6 +15,7 @@ from specmgr.core.graph import (
     InexpressibleError,
     LoopIndex,
     Nest,
+    Parameter,
     Result,
     Scalar,
     Splat,
@@ -88,6 +89,21 @@ def gather(lookup: Lookup, initial: Tensor) -> Result:
     if enabled := lookup.enabled():
         value = select(enabled, value, Argument(initial.element, 0))
     return elementwise(lookup.sizes, lookup.operands(initial), [value])[0]
+
+
+def with_uniform_result(nest: Nest) -> list[Tensor]:
+    """Split off a last result that has one value throughout, as the size of an adaptive pool's windows may."""
+    *kept, last = nest.yields
+    read = (node.operand for one in kept for node in scalars_in(one) if isinstance(node, Argument))
+    if len(kept) != 1 or not isinstance(last, Constant | Parameter) or len(nest.operands) - 1 in read:
+        raise InexpressibleError("one of its ops has results with different loops")
+    uniform = Splat(last.element, nest.operands[-1].shape, last)
+    return [
+        *replace(
+            nest, operands=nest.operands[:-1], maps=nest.maps[:-1], outputs=1, yields=(*kept,)
+        ).results(),
+        uniform,
+    ]
 
 
 def with_wide_booleans(nest: Nest) -> Nest:

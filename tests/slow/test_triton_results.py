@@ -101,6 +101,29 @@ def test_a_head_is_covered_by_two_pieces_where_that_saves_work(worker, head, pro
     assert worker.call(mismatches, dispatch, [knobs]) == []
 
 
+@pytest.mark.parametrize("head", [80, 128])
+def test_programs_may_share_out_the_columns_of_a_head(worker, head):
+    dispatch = triton_task(attention(40, keys=50).replace("x64x", f"x{head}x"))[0].representative
+    knobs = {"template": "attention", "block": (32, 32), "warps": 1, "columns": 32}
+    assert worker.call(mismatches, dispatch, [knobs]) == []
+
+
+def test_a_head_that_is_too_wide_for_one_program_has_tilings():
+    tilings = triton_task(attention().replace("x64x", "x512x"), "sm_80")[1].tilings
+    assert tilings and all("columns" in tiling for tiling in tilings)
+
+
+def test_one_vector_may_be_broadcast_along_two_axes(worker):
+    squares = generic(
+        "squares", "i", [("a", "24xf32", "i")], ("24xf32", "i"), "%y = arith.mulf %x0, %x0 : f32"
+    )
+    both = [("squares", "24xf32", "i"), ("squares", "24xf32", "j")]
+    table = generic("table", "ij", both, ("24x24xf32", "ij"), "%y = arith.subf %x0, %x1 : f32")
+    kind = "tensor<24x24xf32>"
+    region = f"flow.dispatch.region -> ({kind}) {{ {squares} {table} flow.return %table : {kind} }}"
+    assert differences(worker, main({"a": "24xf32"}, "24x24xf32", f"%result = {region}")) == []
+
+
 @pytest.mark.parametrize(("columns", "products"), [(32, 1), (64, 1), (96, 4), (128, 2)])
 def test_on_hopper_two_results_come_from_one_product_if_its_tile_is_whole(worker, columns, products):
     target, flags = for_chip("sm_90a")

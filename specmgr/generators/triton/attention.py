@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from specmgr.core import elements
 from specmgr.core.graph import Graph, InexpressibleError
-from specmgr.core.index import ZERO, Index
+from specmgr.core.index import ZERO, Index, unflattened, volume
 from specmgr.core.records import Knobs, tiles
 from specmgr.generators.gpu_model import BASE_REGISTERS
 from specmgr.generators.triton import dots, functions
@@ -20,12 +20,17 @@ from specmgr.search.space import Choices
 _QUERY, _KEY, _VALUE, _SCALE, _MASK = range(5)
 _LOG2_E = math.log2(math.e)
 _WIDEST_HEAD = 512
+# Programs may share out the columns of a wider result, whose sums would not fit in their registers.
+_SHARED_COLUMNS = 128
 # What the exponential and the rescaling cost for each score.
 _SOFTMAX_CYCLES = 0.1
 
 
 class Attention:
-    """`block` is a program's queries, and the keys of one step. Heads that share their keys may share a program."""
+    """`block` is a program's queries, and the keys of one step. Heads that share their keys may share a program.
+
+    With `columns`, a program computes only so many of the result's, and others repeat its scores for the rest.
+    """
 
     name = "attention"
     simplest: Knobs = {"block": (16, 16), "warps": 1}  # noqa: RUF012 (it is read-only)
@@ -56,18 +61,16 @@ class Attention:
     def write(self, knobs: Knobs) -> Kernel:
         writer, nest, (rows, length) = Writer(self._graph), self._nest, tiles(knobs, "block")
         batched, queries = self._groups(rows)
-        program, down = writer.program_id(), nest.size_of(queries).ceil_div(rows)
-        batch = writer.named(program // down, "batch")
-        m = writer.tile("m", program % down, rows, nest.size_of(queries), side=0)
+        columns, width = self._columns_of(knobs), nest.size_of(self._width)
+        counts = nest.size_of(batched), nest.size_of(queries).ceil_div(rows), width.ceil_div(columns)
+        batch, down, across = unflattened(program := writer.program_id(), counts)
+        batch, m = writer.named(batch, "batch"), writer.tile("m", down, rows, nest.size_of(queries), side=0)
         loops = loop_indices(batch, nest, batched) | loop_indices(m, nest, queries)
         query = [
             dots.factor(writer, writer.operand(nest, _QUERY, loops | loop_indices(h, nest, self._head)), m, h)
             for h in writer.pieces("h", ZERO, self._depth, nest.size_of(self._head), side=1)
         ]
-        outs = {
-            writer.fresh("out"): n
-            for n in writer.pieces("n", ZERO, self._columns, nest.size_of(self._width), side=1)
-        }
+        outs = {writer.fresh("out"): n for n in writer.pieces("n", across, columns, width, side=1)}
         first, *others = (
             writer.operand(nest, output, loops).constant for output in range(nest.inputs, len(nest.operands))
         )
@@ -87,43 +90,47 @@ class Attention:
             points.append(point := loops | loop_indices(n, nest, self._width))
             writer.provide(nest, point, [Value(name, "f32", varies | writer.varies(n)), *of_rows])
         writer.store(*(self._axes.stores_at(nest, point) for point in points))
-        return writer.kernel(nest.size_of(batched) * down)
+        return writer.kernel(volume(counts))
 
     def tilings(self, setting: Setting) -> Iterator[Knobs]:
         queries, keys = (setting.count_loops(self._nest, loops) for loops in (self._queries, self._keys))
         blocks = itertools.product(
             lengths(queries, dots.LEAST_SIDE, 256), lengths(keys, dots.LEAST_SIDE, 256)
         )
-        for block, warps in itertools.product(blocks, (1, 2, 4, 8)):
+        widths: list[Knobs] = [{}, *[{"columns": _SHARED_COLUMNS}] * (self._columns >= 2 * _SHARED_COLUMNS)]
+        for block, warps, width in itertools.product(blocks, (1, 2, 4, 8), widths):
             for stages in dots.stage_counts(self._graph.target, ceil_div(keys, block[1])):
-                yield {"block": block, "warps": warps, "stages": stages}
+                yield {"block": block, "warps": warps, "stages": stages, **width}
 
     def fine(self, setting: Setting, tiling: Knobs) -> Choices:
         return dots.vendor_knobs(setting, self.usage(setting, tiling).shared_bytes)
 
     def usage(self, setting: Setting, knobs: Knobs) -> Usage:
-        rows, length = tiles(knobs, "block")
+        (rows, length), columns = tiles(knobs, "block"), self._columns_of(knobs)
         batch, queries, keys = (
             setting.count_loops(self._nest, own) for own in (*self._groups(rows), self._keys)
         )
         target, element, threads = self._graph.target, self._element, setting.threads(knobs)
         warps, stages, steps = number(knobs, "warps"), number(knobs, "stages"), ceil_div(keys, length)
-        step_bytes = elements.size_bytes(element, length * (self._depth + self._columns))
+        step_bytes = elements.size_bytes(element, length * (self._depth + columns))
         # Triton gives each warp its own queries, so warps beyond one for every 16 repeat the others' work.
         busy_rows = max(rows, dots.LEAST_SIDE * warps)
-        multiplying = dots.cycles(target, element, warps, busy_rows, [length], self._depth + self._columns)
+        multiplying = dots.cycles(target, element, warps, busy_rows, [length], self._depth + columns)
         step_cycles = max(
             multiplying + busy_rows * length * _SOFTMAX_CYCLES, step_bytes / dots.CACHED_BYTES_PER_CYCLE
         )
         query_bytes = elements.size_bytes(element, rows * self._depth)
         return Usage(
-            workgroups=batch * ceil_div(queries, rows),
+            workgroups=batch * ceil_div(queries, rows) * ceil_div(self._columns, columns),
             threads=threads,
-            registers=BASE_REGISTERS + busy_rows * (self._columns + 1.5 * length + self._depth / 2) / threads,
+            registers=BASE_REGISTERS + busy_rows * (columns + 1.5 * length + self._depth / 2) / threads,
             shared_bytes=dots.buffer_count(target, warps, rows, stages) * step_bytes + query_bytes,
             steps=dots.waits(steps, stages),
             busy_cycles=steps * step_cycles,
         )
+
+    def _columns_of(self, knobs: Knobs) -> int:
+        return min(number(knobs, "columns", self._columns), self._columns)
 
     def _groups(self, rows: int) -> tuple[list[int], list[int]]:
         """Return the loops of the batch and of the queries. A tile spans heads only if one head cannot fill it."""

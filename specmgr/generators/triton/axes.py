@@ -15,13 +15,17 @@ class Axes:
     def __init__(self, whole: Graph) -> None:
         self._stores = whole.stores
         self._parents: dict[Hashable, Hashable] = {}
+        # A template computes these itself. Any other nest is evaluated wherever it is read.
+        placed = {store.value.nest for store in whole.stores if isinstance(store.value, graph.Result)}
         for nest in whole.nests:
             for operand, index_map in zip(nest.operands, nest.maps, strict=True):
-                for dimension, result in enumerate(index_map if isinstance(operand, graph.Result) else ()):
-                    if result.name:
-                        own = self.of_loop(nest, min(graph.dimensions_in([result])))
-                        if own != (other := self._of_dimension(operand, dimension)):
-                            self._parents[own] = other
+                if not isinstance(operand, graph.Result):
+                    continue
+                if operand.nest in placed or operand.nest.reductions:
+                    placed.add(nest)
+                elif len(index_map) < len(nest.sizes):
+                    continue  # One vector may be broadcast along two axes, as a square image's coordinates are.
+                self._join(nest, operand, index_map)
 
     def of_loop(self, nest: Nest, loop: int) -> Axis:
         return self._root((nest, loop))
@@ -55,6 +59,13 @@ class Axes:
     def loops_at(self, nest: Nest, point: Mapping[Axis, Index]) -> dict[int, Index]:
         """Return the indices of a nest's parallel loops at a point of the stores."""
         return {loop: point.get(self.of_loop(nest, loop), ZERO) for loop in nest.parallel}
+
+    def _join(self, nest: Nest, operand: graph.Result, index_map: Indices) -> None:
+        for dimension, result in enumerate(index_map):
+            if result.name:
+                own = self.of_loop(nest, min(graph.dimensions_in([result])))
+                if own != (other := self._of_dimension(operand, dimension)):
+                    self._parents[own] = other
 
     def _of_dimension(self, tensor: graph.Tensor, dimension: int) -> Axis:
         if not isinstance(tensor, graph.Result):

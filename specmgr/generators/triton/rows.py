@@ -10,10 +10,10 @@ from specmgr.core.graph import Graph, InexpressibleError, Store
 from specmgr.core.index import Index, unflattened, volume
 from specmgr.core.records import Knobs, tiles
 from specmgr.generators.gpu_model import BASE_REGISTERS, GLOBAL_BYTES_PER_CYCLE, SHARED_BYTES_PER_CYCLE
-from specmgr.generators.triton.axes import Axes, Axis
+from specmgr.generators.triton.axes import Axes, Axis, in_memory_order
 from specmgr.generators.triton.reductions import Reducer
 from specmgr.generators.triton.template import Setting, Usage, ceil_div, lengths, number
-from specmgr.generators.triton.traffic import term_bytes, waste
+from specmgr.generators.triton.traffic import term_bytes, waste, widest_operand
 from specmgr.generators.triton.writer import Kernel
 from specmgr.search.space import Choices
 
@@ -35,11 +35,22 @@ class Rows:
         self._nests = whole.reducing
         kept = [self._axes.of_loops(nest, nest.parallel) for nest in self._nests]
         by_store = {store: self._axes.of_store(store) for store in whole.stores}
-        if not kept or any(own.keys() != kept[0].keys() for own in kept):
+        # Every program may write a single element that is the same for all.
+        self._uniform = [
+            one for one, own in by_store.items() if not own and isinstance(one.value, graph.Splat)
+        ]
+        by_store = {store: own for store, own in by_store.items() if store not in self._uniform}
+        if not (kept and by_store) or any(own.keys() != kept[0].keys() for own in kept):
             raise InexpressibleError("its reductions are not all of the same rows")
         if not all(kept[0].keys() <= own.keys() for own in by_store.values()):
             raise InexpressibleError("its results do not all have the rows of its reductions")
-        self._rows = {axis: size for axis, size in by_store[whole.stores[0]].items() if axis in kept[0]}
+        first, widest = self._nests[0], max(by_store.values(), key=len)
+        # The rows are in the order of the largest tensor, which is the terms unless a result has columns.
+        if len(widest) == len(kept[0]) and first.loops_of(terms := widest_operand(first)) >= {
+            *first.parallel
+        }:
+            widest = self._axes.of_loops(first, in_memory_order(first, terms, first.parallel))
+        self._rows = {axis: size for axis, size in widest.items() if axis in kept[0]}
         self._stores: dict[tuple[tuple[Axis, Index], ...], list[Store]] = defaultdict(list)
         for store, own in by_store.items():
             self._stores[tuple(pair for pair in own.items() if pair[0] not in self._rows)].append(store)
@@ -53,6 +64,8 @@ class Rows:
         writer = reducer.writer
         row = writer.tile("row", writer.program_id(), rows, size, side=0)
         point = dict(zip(self._rows, unflattened(row, list(self._rows.values())), strict=True))
+        for store in self._uniform:
+            writer.store({store: self._axes.index(store, point)})
         for columns, stores in self._stores.items():
             if not columns:
                 writer.store({store: self._axes.index(store, point) for store in stores})
@@ -84,7 +97,8 @@ class Rows:
         fits_one_step = max(steps) == 1
         padding = sum(steps) * length / sum(passes)
         first = self._nests[0]
-        runs = dict.fromkeys(first.parallel[-1:], rows) | dict.fromkeys(first.reductions, length)
+        last = [loop for loop in first.parallel if self._axes.of_loop(first, loop) in list(self._rows)[-1:]]
+        runs = dict.fromkeys(last, rows) | dict.fromkeys(first.reductions, length)
         moved = setting.moved_bytes / programs * waste(first, runs, rows * length / threads)
         rereading = 1 if fits_one_step else math.sqrt(len(passes))
         combining = len(self._nests) * _SHUFFLE_CYCLES * number(knobs, "warps")

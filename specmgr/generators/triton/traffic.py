@@ -37,8 +37,12 @@ def term_bytes(nest: Nest) -> float:
     return sum(elements.bits(nest.operands[one].element) for one in varying) / 8
 
 
+def widest_operand(nest: Nest) -> int:
+    return max(range(len(nest.operands)), key=lambda operand: len(nest.loops_of(operand)))
+
+
 @functools.lru_cache(256)
 def _widest(nest: Nest) -> tuple[float, frozenset[int]]:
-    """Return the bytes of an element of the operand with the most loops, and the loops of its last dimension."""
-    widest = max(range(len(nest.operands)), key=lambda operand: len(nest.loops_of(operand)))
+    """Return the bytes of an element of the widest operand, and the loops of its last dimension."""
+    widest = widest_operand(nest)
     return elements.bits(nest.operands[widest].element) / 8, graph.dimensions_in(nest.maps[widest][-1:])

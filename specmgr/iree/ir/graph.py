@@ -66,7 +66,7 @@ class _Reader:
         self._function, self._ops = function, top_level_ops(function)
         self._scalars: dict[Any, Scalar] = {}
         self._tensors: dict[Any, Tensor] = {}
-        self._results: dict[Any, Sequence[graph.Result]] = {}
+        self._results: dict[Any, Sequence[graph.Tensor]] = {}
         self._sizes: dict[str, tuple[int, int]] = {}
         self._constants: list[str] = []
         self._uses_constants = False
@@ -261,7 +261,7 @@ class _Reader:
             return self._slice(op, self._tensor(op.operands[0]), static)
         raise InexpressibleError(f"it has a {op.name}")
 
-    def _nest(self, op: Any) -> Sequence[graph.Result]:
+    def _nest(self, op: Any) -> Sequence[graph.Tensor]:
         operands, block = tuple(map(self._tensor, op.operands)), op.regions[0].blocks[0]
         given, outputs = [own.value for own in indexing_maps(op)], max(len(op.results), 1)
         maps = tuple(tuple(_affine(result, own.n_dims) for result in own.results) for own in given)
@@ -273,8 +273,6 @@ class _Reader:
         loops, written = coordinates(given[0].n_dims), maps[-outputs:]
         if not all(set(own) <= set(loops) and len(set(own)) == len(own) for own in written):
             raise InexpressibleError("it writes through a map that is no permutation")
-        if op.name != ONLINE_ATTENTION and any(set(own) != set(written[0]) for own in written):
-            raise InexpressibleError("one of its ops has results with different loops")
         sizes, yielded = tuple(known[loop] for loop in loops), list(top_level_ops(op)[-1].operands)
         if op.name == ONLINE_ATTENTION:
             if yielded != list(block.arguments) or "use_exp2" in op_text(op):
@@ -283,6 +281,8 @@ class _Reader:
         for number, argument in enumerate(block.arguments):
             self._scalars[argument] = graph.Argument(_element(str(argument.type)), number)
         nest = graph.Nest("generic", sizes, operands, maps, outputs, tuple(map(self._scalar, yielded)))
+        if any(set(own) != set(written[0]) for own in written):
+            return graph_ops.with_uniform_result(nest)
         return (
             graph_ops.argmax(nest)
             if graph_ops.is_argmax(nest)
