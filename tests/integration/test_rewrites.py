@@ -29,7 +29,7 @@ SPEC = Source("a.rewrites.mlir", b"text")
         (models.grouped_attention(), {"join_projections", "gather_concat"}),
         (models.rolled(), {"gather_concat"}),
         (models.pooled(), {"read_through_pad"}),
-        (models.group_norm(), {"share_sum"}),
+        (models.group_norm(), {"share_sum", "sum_groups_in_parts", "normalize_image"}),
         (models.total(), {"reduce_in_steps"}),
     ],
     ids=lambda value: "" if isinstance(value, str) else min(value),

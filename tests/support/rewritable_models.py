@@ -177,10 +177,21 @@ def pooled(element="f32", size=1):
     )
 
 
-def group_norm(element="f16"):
+def group_norm(element="f16", shape=(2, 16, 4, 4), groups=4):
+    """The image is far from zero, so that a sum of squares about the wrong centre would show."""
     model = Model(element)
-    x = model.input(2, 16, 4, 4)
-    return model.text(model.op("group_norm", x.shape, x, 4, model.weight(16), model.weight(16), 0.001, False))
+    x = model.op("add.Scalar", shape, model.input(*shape), 3.0, 1)
+    weights = model.weight(shape[1]), model.weight(shape[1])
+    return model.text(model.op("group_norm", shape, x, groups, *weights, 0.001, False))
+
+
+def normed_convolutions(element="f16", batch=1):
+    model = Model(element)
+    x = model.input(batch, 32, 20, 18)
+    for _ in range(2):
+        x = model.op("conv2d", x.shape, x, model.weight(32, 32, 3, 3), None, [1, 1], [1, 1], [1, 1], 1)
+        x = model.op("group_norm", x.shape, x, 8, model.weight(32), model.weight(32), 0.001, False)
+    return model.text(x)
 
 
 def total(element="f32", name="max", rows=256):
@@ -206,6 +217,9 @@ REWRITABLE = {
     "pooled": pooled,
     "pooled unevenly": lambda element: pooled(element, 3),
     "group norm": lambda _: group_norm(),
+    "group norm of lines": lambda element: group_norm(element, (1, 12, 20, 18)),
+    "group norm of a signal": lambda element: group_norm(element, (2, 12, 300)),
+    "instance norm": lambda element: group_norm(element, (2, 6, 3, 10, 11), groups=6),
     "maximum": total,
     "sum": lambda _: total("f32", "sum"),
 }

@@ -9,7 +9,7 @@ from typing import Any
 
 from specmgr.iree.ir.mlir import ir, walk
 from specmgr.iree.release import ATTENTION
-from specmgr.iree.rewrites import concats, pads, projections, reductions, slices
+from specmgr.iree.rewrites import concats, group_norms, pads, projections, reductions, slices
 from specmgr.iree.rewrites.replacement import NotRewritableError, Replacement, Rewrite
 
 __all__ = ["KINDS", "Rewrite", "RewriteKind"]
@@ -95,6 +95,18 @@ KINDS: Sequence[RewriteKind] = (
         "A sum is rounded from the wider sum of the same terms, which the model computes anyway.",
         "linalg.generic",
         reductions.share_wider_sum,
+    ),
+    RewriteKind(
+        "sum_groups_in_parts",
+        "A group norm sums each line of its image first, since a row for each group would leave most of the GPU idle.",
+        "linalg.generic",
+        group_norms.sum_in_parts,
+    ),
+    RewriteKind(
+        "normalize_image",
+        "A group norm scales its image as it is, since a reshape would keep the channels from going last.",
+        "tensor.expand_shape",
+        group_norms.normalize_image,
     ),
     RewriteKind(
         "reduce_in_steps",
