@@ -1,5 +1,6 @@
 """The models of `models.py`, in PyTorch, with random weights. Nothing is downloaded."""
 
+import itertools
 from collections.abc import Callable
 
 import torch
@@ -76,18 +77,42 @@ class Llama(nn.Module):
         return self.head(self.norm(x)), *new
 
 
+class ResidualBlock(nn.Module):
+    """The block of Stable Diffusion's convolutions, with no embedding of the time."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.layers = nn.Sequential(
+            _normed_convolution(inputs, outputs), _normed_convolution(outputs, outputs)
+        )
+        self.shortcut = nn.Identity() if inputs == outputs else nn.Conv2d(inputs, outputs, 1)
+
+    def forward(self, image: Tensor) -> Tensor:
+        return self.shortcut(image) + self.layers(image)
+
+
+class PixelAttention(nn.Module):
+    """The middle of Stable Diffusion's autoencoder, whose one head is as wide as all of the channels."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.norm = nn.GroupNorm(32, width)
+        self.query, self.key, self.value, self.out = (nn.Linear(width, width) for _ in range(4))
+
+    def forward(self, image: Tensor) -> Tensor:
+        x = self.norm(image).flatten(2).mT
+        heads = (project(x).unsqueeze(1) for project in (self.query, self.key, self.value))
+        return image + self.out(functional.scaled_dot_product_attention(*heads).squeeze(1)).mT.reshape(
+            image.shape
+        )
+
+
 class DiffusionBlock(nn.Module):
     """A residual block and a transformer block at the second level of Stable Diffusion's U-Net."""
 
     def __init__(self, width: int = 640, text_width: int = 768) -> None:
         super().__init__()
-        self.residual = nn.Sequential(
-            *(
-                layer
-                for _ in range(2)
-                for layer in (nn.GroupNorm(32, width), nn.SiLU(), nn.Conv2d(width, width, 3, padding=1))
-            )
-        )
+        self.residual = ResidualBlock(width, width)
         self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(3))
         self.attentions = nn.ModuleList(
             nn.ModuleList(_linear(n, width) for n in (width, seen, seen, width))
@@ -96,7 +121,7 @@ class DiffusionBlock(nn.Module):
         self.up, self.down = nn.Linear(width, 8 * width), nn.Linear(4 * width, width)
 
     def forward(self, image: Tensor, text: Tensor) -> Tensor:
-        x = (image + self.residual(image)).flatten(2).mT
+        x = self.residual(image).flatten(2).mT
         for norm, (query, key, value, out), seen in zip(
             self.norms, self.attentions, (None, text), strict=False
         ):
@@ -106,6 +131,10 @@ class DiffusionBlock(nn.Module):
             x = x + out(_joined(functional.scaled_dot_product_attention(*heads)))
         hidden, gate = self.up(self.norms[2](x)).chunk(2, -1)
         return (x + self.down(hidden * functional.gelu(gate))).mT.reshape(image.shape)
+
+
+def _normed_convolution(inputs: int, outputs: int) -> nn.Module:
+    return nn.Sequential(nn.GroupNorm(32, inputs), nn.SiLU(), nn.Conv2d(inputs, outputs, 3, padding=1))
 
 
 def _linear(inputs: int, outputs: int) -> nn.Linear:
@@ -133,9 +162,9 @@ def _tokens(count: int) -> Tensor:
     return torch.randint(32000, (1, count))
 
 
-def _classifier(name: str) -> Example:
+def _classifier(name: str, **sizes: float) -> Example:
     """The library's default configs are those of ResNet-50, ViT-Base, ConvNeXt-Tiny, Swin-Tiny and so on."""
-    config = getattr(transformers, f"{name}Config")(num_labels=1000)
+    config = getattr(transformers, f"{name}Config")(num_labels=1000, **sizes)
     model = getattr(transformers, f"{name}ForImageClassification")(config)
     return Output(model, "logits"), (_random(8, 3, 224, 224),)
 
@@ -158,7 +187,7 @@ def _whisper_encoder() -> Example:
     return Output(transformers.WhisperModel(config).encoder, "last_hidden_state"), (_random(1, 80, 3000),)
 
 
-def _shipped(name: str, tokens: tuple[int, int], **sizes: int) -> Example:
+def _shipped(name: str, tokens: tuple[int, int], **sizes: object) -> Example:
     """A text model of the library with no head. Sizes that are not given are the library's defaults."""
     model = getattr(transformers, f"{name}Model")(getattr(transformers, f"{name}Config")(**sizes))
     return Output(model, "last_hidden_state"), (torch.randint(1000, tokens),)
@@ -176,6 +205,30 @@ def _t5_encoder() -> Example:
     return Output(model, "last_hidden_state"), (torch.randint(1000, (8, 256)),)
 
 
+def _vae_decoder() -> Example:
+    """The decoder of Stable Diffusion's autoencoder, for an image of 256x256."""
+    middle = ResidualBlock(512, 512), PixelAttention(512), ResidualBlock(512, 512)
+    layers = [nn.Conv2d(4, 512, 3, padding=1), *middle]
+    for inputs, width in itertools.pairwise((512, 512, 512, 256, 128)):
+        layers += (ResidualBlock(own, width) for own in (inputs, width, width))
+        layers += (nn.Upsample(scale_factor=2), nn.Conv2d(width, width, 3, padding=1)) if width > 128 else ()
+    return nn.Sequential(*layers, _normed_convolution(128, 3)), (_random(1, 4, 32, 32),)
+
+
+def _deberta() -> Example:
+    """Six of the layers of DeBERTa-v3-Base, whose attention has relative positions and so is not fused."""
+    positions = {"position_buckets": 256, "pos_att_type": ["p2c", "c2p"], "position_biased_input": False}
+    relative = {"relative_attention": True, "share_att_key": True, "norm_rel_ebd": "layer_norm", **positions}
+    sizes = {"hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12, "num_hidden_layers": 6}
+    return _shipped("DebertaV2", (4, 256), **sizes, **relative)
+
+
+def _depth_anything() -> Example:
+    """The library's default config is that of the small model."""
+    model = transformers.DepthAnythingForDepthEstimation(transformers.DepthAnythingConfig())
+    return Output(model, "predicted_depth"), (_random(1, 3, 518, 518),)
+
+
 ARCHITECTURES: dict[str, Callable[[], Example]] = {
     "resnet50_b8_f16": lambda: _classifier("ResNet"),
     "vit_base_b8_f16": lambda: _classifier("ViT"),
@@ -190,14 +243,26 @@ ARCHITECTURES: dict[str, Callable[[], Example]] = {
     "swin_tiny_b8_f16": lambda: _classifier("Swin"),
     "t5_small_encoder_b8_f16": _t5_encoder,
     "mobilenet_v2_b8_f16": lambda: _classifier("MobileNetV2"),
+    "efficientnet_b0_b8_f16": lambda: _classifier(
+        "EfficientNet", width_coefficient=1.0, depth_coefficient=1.0, hidden_dim=1280
+    ),
+    "vae_decoder_f16": _vae_decoder,
+    "deberta_b4_f16": _deberta,
+    "depth_anything_f16": _depth_anything,
 }
-CONVOLUTIONAL = ("resnet50_b8_f16", "convnext_tiny_b8_f16", "diffusion_block_f16", "mobilenet_v2_b8_f16")
+CONVOLUTIONAL = (
+    "resnet50_b8_f16",
+    "convnext_tiny_b8_f16",
+    "diffusion_block_f16",
+    "mobilenet_v2_b8_f16",
+    "efficientnet_b0_b8_f16",
+    "vae_decoder_f16",
+)
 """The others are transformers."""
 
 
 def build(name: str, device: str) -> Example:
     with torch.device(device):
         model, inputs = ARCHITECTURES[name]()
-    return model.to(torch.bfloat16 if name.endswith("_bf16") else torch.float16).eval().requires_grad_(
-        False
-    ), inputs
+    element = torch.bfloat16 if name.endswith("_bf16") else torch.float16
+    return model.to(element).eval().requires_grad_(False), inputs
