@@ -17,7 +17,7 @@ from specmgr.iree.ir.mlir import ANY_OP, file_position, reference, symbol_name, 
 from specmgr.iree.release import BUILT_IN_SPEC_FLAG, EMBEDDED_SPEC
 from specmgr.iree.spec_passes import built_in_spec, embedded_spec, run_with_only
 from specmgr.specs import guard
-from specmgr.specs.link import LinkedRule, Linker, call_of
+from specmgr.specs.link import LinkedRule, Linker
 from specmgr.specs.read import read_spec
 from specmgr.specs.spec import Rule, Spec
 from specmgr.specs.write import include
@@ -112,8 +112,7 @@ def match_each_rule(
     for index, rule in enumerate(linker.rules):
         source = rule.sources[0][1]
         if source.action is not None:
-            call = call_of(rule.matcher, source.matcher, "%arg0", "propagate")
-            probe = reference(linker.define_sequence("probe", [call], rule.handle, yields=True))
+            probe = reference(linker.define_probe(source.matcher))
             find = f"transform.collect_matching {probe} in %func : ({ANY_OP}) -> {rule.handle}"
             finds.append(f"%ops{index} = {find}")
             marks.append(f'transform.annotate %ops{index} "{_MARK}{index}" : {rule.handle}')

@@ -13,7 +13,7 @@ from specmgr.core.errors import CompileError, InputError, SpecmgrError, printabl
 from specmgr.core.files import Source
 from specmgr.iree.compiler import Compiler
 from specmgr.iree.configs import config_families
-from specmgr.iree.ir.mlir import ANY_OP, op_text, parse_sequence, reference
+from specmgr.iree.ir.mlir import ANY_OP, ir, op_text, parse_sequence, reference, top_level_ops
 from specmgr.iree.release import ENTRY, PREPROCESSING_ENTRY, RETURN_OPS
 from specmgr.specs import guard
 from specmgr.specs.read import read_spec
@@ -146,12 +146,25 @@ class Linker:
         for spec in specs:
             self._add(spec, leave_out)
 
-    def define_sequence(
-        self, name: str, body: Sequence[str], handle: str = ANY_OP, yields: bool = False
-    ) -> str:
-        """Add a sequence that reads one op, `%arg0`, and perhaps yields it. Return its name."""
-        results = [("%arg0", handle)] if yields else []
-        return self._define(name, sequence(_SELF, body, {"%arg0": handle}, results))
+    def define_sequence(self, name: str, body: Sequence[str], handle: str = ANY_OP) -> str:
+        """Add a sequence that reads one op, `%arg0`. Return its name."""
+        return self._define(name, sequence(_SELF, body, {"%arg0": handle}))
+
+    def define_probe(self, matcher: Symbol) -> str:
+        """Add a copy of a matcher that yields only the op that it is given. Return its name.
+
+        Including the matcher would be far slower, since MLIR then searches the whole spec for it at every op.
+        """
+        probe = self._clone(matcher)
+        block = probe.regions[0].blocks[0]
+        with probe.context, probe.location:
+            top_level_ops(probe)[-1].erase()
+            ir.Operation.create("transform.yield", operands=[block.arguments[0]], ip=ir.InsertionPoint(block))
+            types = [block.arguments[0].type]
+            probe.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(types, types))
+        if "res_attrs" in probe.attributes:
+            del probe.attributes["res_attrs"]
+        return self._define("probe", _printed(probe))
 
     def text(self, *, body: Sequence[str] | None = None, epilogue: Sequence[str] = ()) -> str:
         """Print the spec. `body` replaces the entry point's ops, and `epilogue` follows them, on `%func`."""
@@ -211,7 +224,7 @@ class Linker:
         if rule.action is None:
             # `foreach_match` does not visit the function itself, so a whole entry point runs from its `return`.
             parent = f"%0 = transform.get_parent_op %arg0 <isolated_from_above> : ({ANY_OP}) -> {handle}"
-            call = call_of(self._copy(rule.matcher), rule.matcher, "%0", "suppress")
+            call = _call_of(self._copy(rule.matcher), rule.matcher, "%0", "suppress")
             name, handle = f"{_own_name(rule.matcher)}_rule", ANY_OP
             action = self.define_sequence(f"run_{_own_name(rule.matcher)}", [parent, call])
             check = f"transform.match.operation_name %arg0 {json.dumps(RETURN_OPS)} : {ANY_OP}"
@@ -279,7 +292,7 @@ class Linker:
         return self._name_by_content[content]
 
 
-def call_of(name: str, callee: Symbol, operand: str, failures: str) -> str:
+def _call_of(name: str, callee: Symbol, operand: str, failures: str) -> str:
     """Return an op that calls a one-argument sequence by its linked name, spelt as MLIR would print it."""
     signature = callee.op.attributes["function_type"].value
     results = {0: "", 1: "%1 = "}.get(len(signature.results), f"%1:{len(signature.results)} = ")
