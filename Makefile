@@ -6,10 +6,10 @@ TORCH := torch==2.13.0 iree-turbine==3.9.0
 OLDEST_IREE := 3.13.0
 OLDEST_TRITON := 3.6.0
 OLDEST := .venv-oldest
-# These run on the oldest IREE, after the quick tests. They compile each kind of dispatch, and run each command.
+# The slow tests among these run on the oldest IREE, after the quick ones.
+# They compile each kind of dispatch, and run each command.
 OLDEST_TESTS := tests/slow/test_compile_matrix.py tests/slow/test_lit.py tests/slow/test_triton_code.py \
-  tests/integration/test_runs.py::test_the_cpu_runs_every_kind_with_real_and_synthetic_weights \
-  tests/integration/test_runs.py::test_names_from_the_model_stay_text_in_the_spec \
+  $(patsubst %,tests/integration/test_%.py,check released_builds rewrites runs spaces specialized) \
   tests/slow/test_tune.py::test_a_model_gets_a_spec_that_stock_iree_applies \
   tests/slow/test_pipeline.py::test_the_compiler_takes_every_option_of_the_table \
   tests/slow/test_pipeline.py::test_a_linear_layer_on_images_becomes_one_matmul_and_every_command_takes_the_result \
@@ -36,7 +36,7 @@ test-all: bytecode $(VENV)/installed-torch
 test-oldest: bytecode $(VENV)/installed-torch $(OLDEST)/installed
 	$(OLDEST)/bin/python tests/support/require_iree.py $(OLDEST_IREE)
 	$(OLDEST)/bin/python -m pytest -n auto --dist worksteal -m "not slow and not hardware and not rocm"
-	$(OLDEST)/bin/python -m pytest -n auto --dist worksteal $(OLDEST_TESTS)
+	$(OLDEST)/bin/python -m pytest -n auto --dist worksteal -m slow $(OLDEST_TESTS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

@@ -208,6 +208,7 @@ def test_two_matches_in_one_dispatch():
         assert found.severity == severity and "rows_1024" in found.message
 
 
+@pytest.mark.slow
 def test_a_config_that_does_not_compile_is_blamed_on_its_rule():
     too_big = rule("bad", 1024, 512).replace("[0, 0, 1]", "[0, 0, 16]")
     specs, model = sources(spec(rule("good", 512, 32), too_big)), Source(str(MODEL))
@@ -224,6 +225,7 @@ def test_the_examples_pass_strictly(cli):
     assert [len(found["matches"]) for found in report["rules"]] == [1, 1]
 
 
+@pytest.mark.slow
 def test_exit_codes(cli):
     warned = cli("check", CASES / "helper_a.mlir")
     assert "helper_a.mlir:10:3: warning: " in warned.stderr

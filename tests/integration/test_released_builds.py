@@ -23,6 +23,7 @@ def codes(result):
     return {finding.code for finding in result.findings} - {"compiler-mismatch"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("build", "kernels"), BUILDS.items())
 def test_every_rule_of_a_released_build_still_takes_effect(build, kernels):
     model = build.partition(".spec")[0] + ".mlir"
@@ -37,12 +38,14 @@ def test_check_says_when_iree_compile_would_not_find_a_moved_build_s_specs():
     assert codes(check(["0.2.0/deep.spec.flags"])) == {"moved-build"}
 
 
+@pytest.mark.slow
 def test_a_range_spec_is_read_like_any_other():
     ranges = "0.2.0/rows.spec.ranges.mlir"
     assert codes(check([ranges])) == set() and "ranges" in str(show([ranges]).rules[0].knobs)
     assert link([ranges, ranges]).rules == len(show([ranges]).rules)
 
 
+@pytest.mark.slow
 def test_diff_lists_the_options_that_differ(tmp_path, cli):
     old = tmp_path / "0.2.0/deep.spec.flags"
     old.with_name("deep.flags").write_text(old.read_text().replace("data-tiling=false", "data-tiling=true"))
@@ -50,6 +53,7 @@ def test_diff_lists_the_options_that_differ(tmp_path, cli):
     assert "--iree-opt-data-tiling" in cli("diff", old, old.with_name("deep.flags")).stdout
 
 
+@pytest.mark.slow
 def test_a_project_s_build_passes_a_strict_check_until_it_has_a_bad_flag(tmp_path, cli):
     for path in tmp_path.glob("0.2.0/rows.*"):
         here = path.read_text().replace("/srv/models/", "").replace("3.14.0rc20261115", COMPILER_VERSION)

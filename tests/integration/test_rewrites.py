@@ -92,6 +92,7 @@ def test_only_the_absence_of_the_spec_counts_as_other_options():
     assert option_differences(here, WITH_PASS.flags) == ["without a rewrite spec"]
 
 
+@pytest.mark.slow
 def test_commands_take_the_spec_itself(tmp_path):
     model = write(tmp_path, text := models.concatenated())
     spec = write(tmp_path, rewrite_spec(text), "spec.rewrites.mlir")
@@ -127,6 +128,7 @@ def rolled_in_place():
     return plain, "\n".join([head, reading, *body, writing, returning, end])
 
 
+@pytest.mark.slow
 def test_a_model_that_updates_an_argument_is_not_rewritten_even_by_an_older_spec(tmp_path):
     def names(text, flags=()):
         return [dispatch.name for dispatch in lowered(text, flags).dispatches]

@@ -27,6 +27,7 @@ from support.stored_runs import from_fixture
 from support.toys import replay_run
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not COMPILER_VERSION.startswith("3.14."), reason="the stored kernel is that of IREE 3.14")
 def test_the_keys_of_the_first_format_still_find_their_trials(run_tune, tmp_path, monkeypatch):
     with Store(from_fixture(tmp_path)) as store:
@@ -69,6 +70,7 @@ def test_the_kernel_of_these_tests_has_the_default_that_they_assume():
     assert threads(read(KERNEL).dispatches[0].default.text) == DEFAULT_THREADS
 
 
+@pytest.mark.slow
 def test_a_run_holds_two_lowerings_and_one_evaluator_builds_for_both(tmp_path):
     source, options = Source(str(write(tmp_path, matmul(32, 32, 65536)))), Options(target="gfx942", jobs=1)
     split = ("--iree-dispatch-creation-enable-split-reduction", "--iree-rocm-waves-per-eu=2")
@@ -83,6 +85,7 @@ def test_a_run_holds_two_lowerings_and_one_evaluator_builds_for_both(tmp_path):
     assert all(isinstance(artifact, Artifact) for artifact in built) and built[0] is not built[3]
 
 
+@pytest.mark.slow
 def test_guided_search_ends_near_the_best_of_a_recorded_space_and_ahead_of_random(tmp_path):
     name = "mm_4096x4096x4096_f16"
     header, results = read_recorded_space(ROOT / f"benchmarks/spaces/{name}.jsonl.gz")

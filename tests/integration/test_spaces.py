@@ -32,6 +32,7 @@ from support.models import (
 from support.spec_kit import MODEL, compiler
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("element", ["f16", "f8E4M3FNUZ"])
 def test_every_instruction_for_the_types_is_offered_and_compiles(element):
     [task] = tasks(contract(BATCHED, f"16x128x16x{element}", f"16x64x128x{element}", "16x16x64xf32"))
@@ -42,6 +43,7 @@ def test_every_instruction_for_the_types_is_offered_and_compiles(element):
     assert all(build_knobs(*found).code for found in smallest.values())
 
 
+@pytest.mark.slow
 def test_spaces_hold_the_shapes_of_config_that_they_promise():
     def tilings(name, target="gfx942"):
         return task_of(name, target).space.tilings

@@ -55,6 +55,7 @@ def test_each_kernel_is_a_dispatch_with_the_sizes_that_select_it():
     assert all(launch.workload[0] <= 16 for launch in small.launches)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["gfx942", "cpu"])
 def test_each_kernel_s_rule_takes_effect_on_it(target):
     for task in tasks(MODEL, target, sizes=SIZES):
@@ -65,6 +66,7 @@ def test_each_kernel_s_rule_takes_effect_on_it(target):
         assert target == "cpu" or {kernel.entry for kernel in artifact.kernels} == {task.representative.name}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["gfx942", "cpu"])
 def test_a_rule_for_the_kernel_that_takes_any_size_leaves_the_others_as_they_were(target, tmp_path):
     dispatches = read(MODEL, target, inputs=("64x32xf16",)).dispatches
@@ -144,11 +146,13 @@ def range_variants(run_tune, monkeypatch, model, target, sizes):
     return [one.status for one in result.pipeline.tried if "kernel-for-each-size" in one.options]
 
 
+@pytest.mark.slow
 def test_an_op_that_iree_would_crash_on_does_not_cost_the_others_their_ranges(run_tune, monkeypatch):
     sizes = ["8x32,8", "512x32,512"]
     assert range_variants(run_tune, monkeypatch, positions("?"), "sm_80", sizes) == ["distinct"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("element", "expected"), [("f16", ["distinct"]), ("f32", [])])
 def test_a_multiple_is_promised_only_where_the_chip_has_matrix_instructions(
     element, expected, run_tune, monkeypatch

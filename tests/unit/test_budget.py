@@ -99,7 +99,12 @@ def timed_run(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("budget_s", "more"),
-    [(60, {}), (200, {}), (60, {"model_s": 4}), (90, {"dispatches": 200, "compile_s": 0.05})],
+    [
+        (60, {}),
+        (200, {}),
+        (60, {"model_s": 4}),
+        pytest.param(90, {"dispatches": 200, "compile_s": 0.05}, marks=pytest.mark.slow),
+    ],
 )
 def test_a_run_ends_within_a_tenth_of_its_budget(timed_run, budget_s, more):
     result, elapsed_s, warned = timed_run(budget_s, **more)
