@@ -10,6 +10,20 @@ OLDEST := .venv-oldest
 # They compile each kind of dispatch, and run each command.
 OLDEST_TESTS := tests/slow/test_compile_matrix.py tests/slow/test_lit.py tests/slow/test_triton_code.py \
   $(patsubst %,tests/integration/test_%.py,check released_builds rewrites runs spaces specialized) \
+  tests/integration/test_upgrade.py::test_an_attention_rule_takes_effect_only_once_its_meaning_is_mended \
+  tests/integration/test_upgrade.py::test_dropping_the_only_rule_of_one_entry_point_keeps_the_others \
+  tests/integration/test_upgrade.py::test_named_matmuls_match_again \
+  tests/integration/test_upgrade.py::test_a_rule_is_proved_for_the_target_given \
+  tests/integration/test_upgrade.py::test_a_config_behind_an_alias_is_mended \
+  tests/integration/test_upgrade.py::test_bytecode_is_upgraded_as_text \
+  tests/integration/test_origins.py::test_the_summary_names_weights_and_only_counts_the_dispatches_of_load_time \
+  tests/integration/test_library.py::test_each_chip_gets_only_its_own_rules_from_one_library \
+  tests/integration/test_printed_commands.py::test_a_rule_for_a_gpu_leaves_alone_the_ops_that_iree_evaluates_as_constants \
+  tests/integration/test_onnx_models.py::test_a_file_is_imported_again_only_when_it_or_its_data_or_the_archive_changes \
+  tests/integration/test_export.py::test_the_best_winner_that_still_holds_is_exported_and_the_rest_is_named \
+  tests/integration/test_materialize.py::test_a_spec_that_breaks_the_build_points_to_check \
+  tests/integration/test_split_specs.py::test_linked_split_specs_split_each_op_by_the_first_rule_that_matches \
+  tests/integration/test_link.py::test_the_command_never_spoils_a_file \
   tests/slow/test_tune.py::test_a_model_gets_a_spec_that_stock_iree_applies \
   tests/slow/test_pipeline.py::test_the_compiler_takes_every_option_of_the_table \
   tests/slow/test_pipeline.py::test_a_linear_layer_on_images_becomes_one_matmul_and_every_command_takes_the_result \

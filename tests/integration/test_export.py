@@ -68,6 +68,7 @@ def threads_of(result):
     return [rule.knobs["workgroup_size"][0] for rule in show([result.spec]).rules]
 
 
+@pytest.mark.slow
 def test_the_best_winner_that_still_holds_is_exported_and_the_rest_is_named(db, export):
     small, large, dropped, wrong = (config_with(PLAIN, threads) for threads in (64, 128, 512, 1024))
     store_run(db, PLAIN, small, tuned_us=40.0)

@@ -76,6 +76,7 @@ def arches(compiler, names):
     return {chip.arch for chip in map(known_chip, names) if chip}
 
 
+@pytest.mark.slow
 def test_each_chip_gets_only_its_own_rules_from_one_library(link):
     library = link(SM_80, GFX950, MI300X, ANY_CHIP)
     shared = USER | {"rows_512_transposed": 32}

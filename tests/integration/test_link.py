@@ -254,6 +254,7 @@ def test_the_command_reads_standard_input_and_odd_paths(cli, tmp_path):
     assert tiles((tmp_path / "out.mlir").read_text()) == {"rows_512": 32, "rows_1024": 64} | USER
 
 
+@pytest.mark.slow
 def test_the_command_never_spoils_a_file(cli, tmp_path):
     kept = tmp_path / "kept.mlir"
     kept.write_bytes((EXAMPLES / "specs/up_projection.mlir").read_bytes())

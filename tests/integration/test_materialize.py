@@ -93,6 +93,7 @@ def test_the_spec_changes_the_vmfb(cli, tmp_path):
     assert b"rocm-hsaco-fb" in tuned and tuned != untuned
 
 
+@pytest.mark.slow
 def test_a_spec_that_breaks_the_build_points_to_check():
     with pytest.raises(SpecmgrError, match="specmgr check --model"):
         materialize(MODEL, [CASES / "helper_a.mlir"], target="sm_80", emit="vmfb")

@@ -241,6 +241,7 @@ def test_the_user_s_weights_come_before_the_model_s(tmp_path):
         assert result.basis.weights_by_file == counts and not result.warnings
 
 
+@pytest.mark.slow
 def test_a_file_is_imported_again_only_when_it_or_its_data_or_the_archive_changes(tmp_path):
     path = save(linear(), tmp_path / "m.onnx", external=True)
     first = open_model(path)

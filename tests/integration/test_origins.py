@@ -44,6 +44,7 @@ def test_a_weight_keeps_its_name_through_work_at_load_time_and_does_not_pass_to_
     ]
 
 
+@pytest.mark.slow
 def test_the_summary_names_weights_and_only_counts_the_dispatches_of_load_time(cli, tmp_path):
     summary = cli("tune", write(tmp_path, scaled_at_load_time()), "--target", "gfx942", "--dry-run").stdout
     assert "head.weight" in summary and "_initializer" not in summary

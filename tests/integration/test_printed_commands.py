@@ -86,6 +86,7 @@ def test_check_fails_a_flags_file_whose_spec_iree_ignores(target, flags, ignored
     assert errors == ["ignored-spec"] * ignored
 
 
+@pytest.mark.slow
 def test_a_rule_for_a_gpu_leaves_alone_the_ops_that_iree_evaluates_as_constants(tmp_path):
     weight, result = "tensor<128x128xf16>", "tensor<128x128xf32>"
     product = f"ins(LEFT, %w : {weight}, {weight}) outs(%zeros : {result}) -> {result}"

@@ -44,6 +44,7 @@ def test_ops_that_are_alike_count_once_and_those_with_a_split_or_a_dynamic_size_
     assert (op.lengths, op.rows, op.columns, op.count) == ((4096,), 64, 64, 2)
 
 
+@pytest.mark.slow
 def test_linked_split_specs_split_each_op_by_the_first_rule_that_matches(tmp_path):
     specs = [split_spec(tmp_path, *pair) for pair in ((LONG, 8), (LONGER, 32), (LONG, 4))]
     linked = write(tmp_path, link(specs).text, "linked.mlir")

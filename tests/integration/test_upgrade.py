@@ -110,6 +110,7 @@ def test_only_the_old_tokens_change(upgraded):
     assert tiles(link(result.text).text) == {"rows_512": 32} | USER
 
 
+@pytest.mark.slow
 def test_named_matmuls_match_again(upgraded):
     name = f'transform.match.operation_name %op ["linalg.%s"] : {OP}'
     by_name = spec(matcher("transposed", name.replace("%s", "matmul_transpose_b"), config(64)))
@@ -118,6 +119,7 @@ def test_named_matmuls_match_again(upgraded):
     assert tiles(result.text) == {"rows_512": 32, "rows_512_transposed": 64} | USER
 
 
+@pytest.mark.slow
 def test_a_config_behind_an_alias_is_mended(upgraded):
     text = (LIT / "subgroup-basis.mlir").read_text()
     [inline] = re.findall(r"#iree_gpu.lowering_config<\{.*?\}>", text, re.DOTALL)
@@ -128,6 +130,7 @@ def test_a_config_behind_an_alias_is_mended(upgraded):
     )
 
 
+@pytest.mark.slow
 def test_an_attention_rule_takes_effect_only_once_its_meaning_is_mended(upgraded):
     old, model = (LIT / "online-attention.mlir").read_text(), attention_model("2x4x256x64")
     worker, _ = compiler()
@@ -160,11 +163,13 @@ def test_a_spec_with_no_rule_left_is_never_written(upgraded, form):
     ]
 
 
+@pytest.mark.slow
 def test_dropping_the_only_rule_of_one_entry_point_keeps_the_others(upgraded):
     result = upgraded(spec(SCHEDULED, rule("good", 512, 32), form="several"), drop_dead=True)
     assert tiles(link(result.text).text) == {"rows_512": 32} | USER
 
 
+@pytest.mark.slow
 def test_a_rule_is_proved_for_the_target_given(upgraded):
     [found] = upgraded(OLD, target="gfx1100").specs[0].rules
     assert (found.status, found.reason) == ("retune", "gfx1100 has no instruction MFMA_F32_16x16x16_F16")
@@ -195,6 +200,7 @@ def _as_bytecode(compiler, text):
     return bytecode(compiler.parse(text))
 
 
+@pytest.mark.slow
 def test_bytecode_is_upgraded_as_text(upgraded):
     content = compiler()[0].call(_as_bytecode, (CASES / "dead_rule.mlir").read_text())
     assert tiles(link(upgraded(content).text).text) == {"rows_512": 32} | USER
