@@ -30,6 +30,8 @@ SPEC = Source("a.rewrites.mlir", b"text")
         (models.rolled(), {"gather_concat"}),
         (models.pooled(), {"read_through_pad"}),
         (models.group_norm(), {"share_sum", "sum_groups_in_parts", "normalize_image"}),
+        (models.grouped_convolution(groups=32), {"depthwise_channels_last"}),
+        (models.grouped_convolution(), {"grouped_channels_last"}),
         (models.total(), {"reduce_in_steps"}),
     ],
     ids=lambda value: "" if isinstance(value, str) else min(value),

@@ -8,7 +8,6 @@ import pytest
 
 from specmgr.core.records import DEFAULT, TRITON, Artifact
 from specmgr.generators.triton import why_inexpressible
-from specmgr.iree.pipeline_options import OPTIONS, USUAL_WITH_TRITON, flags_of
 from specmgr.specs.build import Build
 from specmgr.tuning.pipeline.forecast import forecasts_us
 from specmgr.tuning.pipeline.variants import Variant
@@ -16,8 +15,14 @@ from specmgr.tuning.plan import make_plan
 
 from support.interpreted import mismatches
 from support.models import compiled, compiler, read
-from support.rewritable_models import REWRITABLE, grouped_attention, normed_convolutions, total
-from support.rewrites import USUAL, lowered, rewriting, run_on_cpu
+from support.rewritable_models import (
+    REWRITABLE,
+    grouped_attention,
+    grouped_convolution,
+    normed_convolutions,
+    total,
+)
+from support.rewrites import CHANNELS_LAST, USUAL, lowered, rewriting, run_on_cpu
 from support.triton_models import for_chip
 
 
@@ -40,7 +45,9 @@ def test_a_rule_leaves_alone_a_model_in_which_its_patterns_do_not_share_their_in
     )
 
 
-@pytest.mark.parametrize("name", [name for name in REWRITABLE if not re.search("maximum|sum|norm", name)])
+@pytest.mark.parametrize(
+    "name", [name for name in REWRITABLE if not re.search("maximum|sum|norm|convolution", name)]
+)
 def test_there_are_fewer_launches(name, tmp_path):
     text = REWRITABLE[name]("f16")
     before, after = read(text, flags=USUAL), lowered(text, rewriting(tmp_path, text, USUAL))
@@ -49,13 +56,22 @@ def test_there_are_fewer_launches(name, tmp_path):
 
 @pytest.mark.parametrize("batch", [1, 2])
 def test_a_group_norm_between_convolutions_keeps_its_channels_last_and_makes_no_padded_copy(batch, tmp_path):
-    flags = flags_of([option for option in OPTIONS if option.name in USUAL_WITH_TRITON[2]])
     text = normed_convolutions(batch=batch)
-    called = [one for one in lowered(text, rewriting(tmp_path, text, flags)).dispatches if one.calls]
+    called = [one for one in lowered(text, rewriting(tmp_path, text, CHANNELS_LAST)).dispatches if one.calls]
     images = [one for one in called if math.prod(one.op.sizes) >= batch * 32 * 20 * 18]
     assert not any(map(why_inexpressible, called))
     # The first only transposes the input. Each layer then has its convolution, its sums and its scaling.
     assert sum(one.calls for one in images) == 1 + 2 * 3
+
+
+@pytest.mark.parametrize("groups", [4, 32])
+def test_the_forecast_prefers_the_channels_of_every_convolution_last(groups, tmp_path):
+    text = grouped_convolution("f16", groups)
+    lowerings = read(text, flags=CHANNELS_LAST), lowered(text, rewriting(tmp_path, text, CHANNELS_LAST))
+    before, after = variants = [Variant((), Build(), lowering.dispatches) for lowering in lowerings]
+    assert (
+        after.launches <= before.launches and forecasts_us(variants)[after] < forecasts_us(variants)[before]
+    )
 
 
 def test_the_forecast_prefers_two_steps_for_a_large_reduction_to_one_element(tmp_path):
@@ -71,7 +87,7 @@ def test_the_forecast_prefers_two_steps_for_a_large_reduction_to_one_element(tmp
 @pytest.mark.parametrize("target", ["gfx942", "sm_80"])
 @pytest.mark.parametrize("name", [name for name in REWRITABLE if name != "pooled unevenly"])
 def test_each_dispatch_compiles_by_itself_and_with_a_kernel_that_is_right(name, target, tmp_path, worker):
-    text, flags = REWRITABLE[name]("f16"), USUAL
+    text, flags = REWRITABLE[name]("f16"), CHANNELS_LAST if "convolution" in name else USUAL
     if target == "sm_80":
         flags += for_chip("sm_90a")[1]
     dispatches = [

@@ -194,6 +194,26 @@ def normed_convolutions(element="f16", batch=1):
     return model.text(x)
 
 
+def grouped_convolution(element="f32", groups=4, stride=1):
+    """It lies between two plain ones. With as many groups as channels, it is depthwise."""
+    model, same = Model(element), ([1, 1], [0, 0], [1, 1], 1)
+    x = model.input(2, 32, 10, 12)
+    x = model.op("conv2d", x.shape, x, model.weight(32, 32, 1, 1), None, *same)
+    shape, weights = (
+        (2, 32, 10 // stride, 12 // stride),
+        (model.weight(32, 32 // groups, 3, 3), model.weight(32)),
+    )
+    x = model.op("conv2d", shape, x, *weights, [stride] * 2, [1, 1], [1, 1], groups)
+    return model.text(model.op("conv2d", shape, x, model.weight(32, 32, 1, 1), None, *same))
+
+
+def plane_sums():
+    model = Model()
+    return model.text(
+        model.op("sum.dim_IntList", (2, 24, 1, 1), model.input(2, 24, 56, 60), [2, 3], True, None)
+    )
+
+
 def total(element="f32", name="max", rows=256):
     model = Model(element)
     return model.text(model.op(name, (), model.input(2, rows, 512), *[None] * (name == "sum")))
@@ -220,6 +240,9 @@ REWRITABLE = {
     "group norm of lines": lambda element: group_norm(element, (1, 12, 20, 18)),
     "group norm of a signal": lambda element: group_norm(element, (2, 12, 300)),
     "instance norm": lambda element: group_norm(element, (2, 6, 3, 10, 11), groups=6),
+    "depthwise convolution": lambda element: grouped_convolution(element, groups=32, stride=2),
+    "grouped convolution": grouped_convolution,
+    "sum of planes": lambda _: plane_sums(),
     "maximum": total,
     "sum": lambda _: total("f32", "sum"),
 }

@@ -19,7 +19,9 @@ from specmgr.specs.spec import Stage
 from support.models import compiler, write
 from support.runs import stock
 
-USUAL = flags_of([option for option in OPTIONS if option.name in USUAL_WITH_TRITON[0]])
+USUAL, CHANNELS_LAST = (
+    flags_of([one for one in OPTIONS if one.name in USUAL_WITH_TRITON[n]]) for n in (0, 2)
+)
 
 
 @functools.cache

@@ -9,7 +9,7 @@ from typing import Any
 
 from specmgr.iree.ir.mlir import ir, walk
 from specmgr.iree.release import ATTENTION
-from specmgr.iree.rewrites import concats, group_norms, pads, projections, reductions, slices
+from specmgr.iree.rewrites import concats, convolutions, group_norms, pads, projections, reductions, slices
 from specmgr.iree.rewrites.replacement import NotRewritableError, Replacement, Rewrite
 
 __all__ = ["KINDS", "Rewrite", "RewriteKind"]
@@ -109,8 +109,20 @@ KINDS: Sequence[RewriteKind] = (
         group_norms.normalize_image,
     ),
     RewriteKind(
+        "depthwise_channels_last",
+        "A depthwise convolution has its channels last, as the convolutions around it do.",
+        convolutions.DEPTHWISE,
+        convolutions.depthwise,
+    ),
+    RewriteKind(
+        "grouped_channels_last",
+        "A grouped convolution has its channels last, as the convolutions around it do.",
+        "tensor.collapse_shape",
+        convolutions.grouped,
+    ),
+    RewriteKind(
         "reduce_in_steps",
-        "A whole tensor is reduced in two steps, since one would run on a single workgroup.",
+        "A large tensor is reduced to a few elements in two steps, since one would run on a few workgroups.",
         "linalg.generic",
         reductions.in_two_steps,
     ),

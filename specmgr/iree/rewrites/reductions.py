@@ -4,7 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from specmgr.iree.ir.mlir import ir
+from specmgr.iree.ir.mlir import loops_of
+from specmgr.iree.ir.ops import indexing_maps
 from specmgr.iree.rewrites.dimensions import unary_step, unchanged
 from specmgr.iree.rewrites.generics import add_empty, add_generic, combiner_of, is_plain_sum, starts_at_zero
 from specmgr.iree.rewrites.replacement import (
@@ -15,6 +16,7 @@ from specmgr.iree.rewrites.replacement import (
     require,
     static_shape,
     users,
+    with_shape,
 )
 
 # The order of the terms does not matter to these, and nor does it matter how often the initial value is among them.
@@ -36,6 +38,8 @@ _IDEMPOTENT = {
 _SUMS = ("arith.addf", "arith.addi")
 # One workgroup reads fewer terms than this in the time that a second launch takes.
 _FEWEST_TERMS = 1 << 17
+# More results keep the GPU busy as they are, and so do shorter rows.
+_MOST_RESULTS, _SHORTEST_ROW = 1024, 2048
 _FEWEST_PARTS, _MOST_PARTS = 16, 1 << 13
 _LOOPS = ("indexing_maps", "iterator_types")
 
@@ -60,23 +64,27 @@ def share_wider_sum(narrow: Any, new: Replacement) -> Rewrite:
 
 
 def in_two_steps(op: Any, new: Replacement) -> Rewrite:
-    """Replace the reduction of a large tensor to one element, as in a test for infinities or a loss."""
+    """Replace the reduction of a large tensor to a few elements, as in a test for infinities or a global pool."""
     combiner = combiner_of(op)
     require(combiner in _IDEMPOTENT or (combiner in _SUMS and starts_at_zero(op)))
-    terms, result = op.operands[0], op.results[0]
-    shape, kind = static_shape(terms), result.type.element_type
-    require(math.prod(static_shape(result)) == 1 and math.prod(shape) >= _FEWEST_TERMS)
+    terms, result, kept = op.operands[0], op.results[0], loops_of(indexing_maps(op)[1].value)
+    shape, results, kind = static_shape(terms), math.prod(static_shape(result)), result.type.element_type
+    require(results <= _MOST_RESULTS and math.prod(shape) >= max(_FEWEST_TERMS, results * _SHORTEST_ROW))
     # The parts are whole dimensions, since a reshape would keep IREE from fusing the other readers of the terms.
-    outer = shape[: max(rank for rank in range(len(shape)) if math.prod(shape[:rank]) <= _MOST_PARTS)]
-    require(math.prod(outer) >= _FEWEST_PARTS)
-    step = f"%y = {combiner} %x0, %total : {kind}"
+    reduced = [loop for loop in range(len(shape)) if loop not in kept]
+    counts = [math.prod(shape[loop] for loop in reduced[:rank]) for rank in range(len(reduced))]
+    ranks = [rank for rank, count in enumerate(counts) if _FEWEST_PARTS <= count <= _MOST_PARTS]
+    require(ranks)
+    outer = [loop for loop in range(len(shape)) if loop not in reduced[ranks[-1] :]]
 
-    def reduced(value: Any, kept: Sequence[int | None], into: Any) -> Any:
-        whole = value, range(value.type.rank)
-        return add_generic(new, value.type.shape, step, [whole], kept, initial=_filled(new, op, into))
+    def step(value: Any, loops: Sequence[int | None], into: Any) -> Any:
+        body, whole = f"%y = {combiner} %x0, %total : {kind}", (value, range(value.type.rank))
+        return add_generic(new, value.type.shape, body, [whole], loops, initial=_filled(new, op, into))
 
-    parts = reduced(new.argument(terms), range(len(outer)), ir.RankedTensorType.get(outer, kind))
-    return new.instead_of(result, reduced(parts, [None] * result.type.rank, result.type))
+    parts = step(new.argument(terms), outer, with_shape(result, [shape[loop] for loop in outer]))
+    return new.instead_of(
+        result, step(parts, [None if one is None else outer.index(one) for one in kept], result.type)
+    )
 
 
 def _filled(new: Replacement, reduction: Any, kind: Any) -> Any:

@@ -11,7 +11,7 @@ from specmgr.generators.triton import why_inexpressible
 from specmgr.search.cost_model.roofline import SUBMISSION_US, USUAL_PEAKS
 from specmgr.tuning.pipeline.variants import Variant
 
-# A matmul or a convolution takes so many times as long with IREE's own kernel, or if it cannot load vectors.
+# A product or a repacking takes so many times as long with IREE's own kernel, and a product that loads no vectors.
 _WITHOUT_TRITON, _WITHOUT_VECTORS = 3, 2
 _VECTOR_LENGTH = 8
 # A reduction to one element runs on one workgroup, which reads so many times more slowly than the whole chip.
@@ -32,11 +32,10 @@ def _forecast_us(dispatch: Dispatch) -> float:
     time_us = USUAL_PEAKS.floor_us(dispatch.work)
     if dispatch.kind == "reduction" and all(dispatch.op.sizes[loop] == 1 for loop in dispatch.op.parallel):
         return time_us + (time_us - USUAL_PEAKS.latency_us) * _ON_ONE_WORKGROUP
-    if not dispatch.work.matmul_flops:
-        return time_us
-    if why_inexpressible(dispatch):
+    multiplies = dispatch.work.matmul_flops or dispatch.kind == "convolution"
+    if (multiplies or dispatch.kind == "other") and why_inexpressible(dispatch):
         return _WITHOUT_TRITON * time_us
-    return time_us if _loads_vectors(dispatch.op) else _WITHOUT_VECTORS * time_us
+    return _WITHOUT_VECTORS * time_us if multiplies and not _loads_vectors(dispatch.op) else time_us
 
 
 def _loads_vectors(op: Op) -> bool:
