@@ -162,11 +162,11 @@ def _tokens(count: int) -> Tensor:
     return torch.randint(32000, (1, count))
 
 
-def _classifier(name: str, **sizes: float) -> Example:
+def _classifier(name: str, side: int = 224) -> Example:
     """The library's default configs are those of ResNet-50, ViT-Base, ConvNeXt-Tiny, Swin-Tiny and so on."""
-    config = getattr(transformers, f"{name}Config")(num_labels=1000, **sizes)
+    config = getattr(transformers, f"{name}Config")(num_labels=1000)
     model = getattr(transformers, f"{name}ForImageClassification")(config)
-    return Output(model, "logits"), (_random(8, 3, 224, 224),)
+    return Output(model, "logits"), (_random(8, 3, side, side),)
 
 
 def resnet18() -> Example:
@@ -187,7 +187,7 @@ def _whisper_encoder() -> Example:
     return Output(transformers.WhisperModel(config).encoder, "last_hidden_state"), (_random(1, 80, 3000),)
 
 
-def _shipped(name: str, tokens: tuple[int, int], **sizes: object) -> Example:
+def _shipped(name: str, tokens: tuple[int, int], **sizes: int) -> Example:
     """A text model of the library with no head. Sizes that are not given are the library's defaults."""
     model = getattr(transformers, f"{name}Model")(getattr(transformers, f"{name}Config")(**sizes))
     return Output(model, "last_hidden_state"), (torch.randint(1000, tokens),)
@@ -215,14 +215,6 @@ def _vae_decoder() -> Example:
     return nn.Sequential(*layers, _normed_convolution(128, 3)), (_random(1, 4, 32, 32),)
 
 
-def _deberta() -> Example:
-    """Six of the layers of DeBERTa-v3-Base, whose attention has relative positions and so is not fused."""
-    positions = {"position_buckets": 256, "pos_att_type": ["p2c", "c2p"], "position_biased_input": False}
-    relative = {"relative_attention": True, "share_att_key": True, "norm_rel_ebd": "layer_norm", **positions}
-    sizes = {"hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12, "num_hidden_layers": 6}
-    return _shipped("DebertaV2", (4, 256), **sizes, **relative)
-
-
 def _depth_anything() -> Example:
     """The library's default config is that of the small model."""
     model = transformers.DepthAnythingForDepthEstimation(transformers.DepthAnythingConfig())
@@ -243,11 +235,9 @@ ARCHITECTURES: dict[str, Callable[[], Example]] = {
     "swin_tiny_b8_f16": lambda: _classifier("Swin"),
     "t5_small_encoder_b8_f16": _t5_encoder,
     "mobilenet_v2_b8_f16": lambda: _classifier("MobileNetV2"),
-    "efficientnet_b0_b8_f16": lambda: _classifier(
-        "EfficientNet", width_coefficient=1.0, depth_coefficient=1.0, hidden_dim=1280
-    ),
+    "regnet_b8_f16": lambda: _classifier("RegNet"),
+    "mobilevit_b8_f16": lambda: _classifier("MobileViT", side=256),
     "vae_decoder_f16": _vae_decoder,
-    "deberta_b4_f16": _deberta,
     "depth_anything_f16": _depth_anything,
 }
 CONVOLUTIONAL = (
@@ -255,7 +245,7 @@ CONVOLUTIONAL = (
     "convnext_tiny_b8_f16",
     "diffusion_block_f16",
     "mobilenet_v2_b8_f16",
-    "efficientnet_b0_b8_f16",
+    "regnet_b8_f16",
     "vae_decoder_f16",
 )
 """The others are transformers."""
