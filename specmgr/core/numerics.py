@@ -118,6 +118,7 @@ def tolerance(dispatches: Iterable[Dispatch]) -> float:
             narrow_sum = op.reductions and op.kind != "attention" and elements.bits(element) < 32
             factor = _NARROW_SUM_FACTOR if narrow_sum else 1
             found.append(factor * _TOLERANCES.get(element, _NARROW_FLOAT_TOLERANCE))
+            found += (_TOLERANCES.get(narrow, _NARROW_FLOAT_TOLERANCE) for narrow in op.rounds_to)
     return max(found)
 
 

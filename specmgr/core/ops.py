@@ -54,6 +54,8 @@ class Op:
     """The attributes that tell this op from others of its name and types, as an MLIR dictionary."""
     body: tuple[str, ...] = ()
     """The names of the ops inside it."""
+    rounds_to: tuple[str, ...] = ()
+    """The types to which those narrow floats, even if they then widen them again."""
     computation: str = ""
     """The body of a `linalg.generic` with its data flow, in a form that is equal for equal bodies."""
     strided: tuple[int, ...] = ()

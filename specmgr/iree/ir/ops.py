@@ -61,11 +61,15 @@ def root_index(ops: Sequence[Op]) -> int | None:
 
 def describe(op: Any, values: Interpreter | None = None) -> Op:
     """Describe any op. `values` gives the dynamic sizes, which are assumed without it."""
-    body = tuple(inner.name for inner in walk(op, inner_first=True)[:-1])
+    steps = walk(op, inner_first=True)[:-1]
+    body = tuple(step.name for step in steps)
+    rounds_to = tuple(shape_and_element(step.result.type)[1] for step in steps if step.name == "arith.truncf")
     maps, outputs = indexing_maps(op), max(len(op.results), 1)
     operands = tuple(map(_operand, op.operands, maps or itertools.repeat(None)))
     attributes = attribute_list((key, op.attributes[key]) for key in op.attributes if key not in _INCIDENTAL)
-    basic = Op(op.name, operands=operands, attributes=attributes, body=body, outputs=outputs)
+    basic = Op(
+        op.name, operands=operands, attributes=attributes, body=body, rounds_to=rounds_to, outputs=outputs
+    )
     if maps is None:
         return basic
     count = maps[0].value.n_dims
