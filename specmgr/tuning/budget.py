@@ -251,7 +251,9 @@ class Budget:
         checking_s, round_s = times.checking_s(states), times.round_s(states)
         if any(state.leaders() for state in states):
             self.need(checking_s + round_s, _TO_TUNE)
-        ample_s = 0 if self.deadline.interrupted else self._left_s - checking_s - self._model_race_s(states)
+        # The search has ended just as the usual pace stopped fitting, so that needs the slack.
+        ample_s = self._left_s + self._slack_s - checking_s - self._model_race_s(states)
+        ample_s = 0 if self.deadline.interrupted else ample_s
         pace = next(
             (own for own in policy.paces if times.confirming_s(states, own) <= ample_s), policy.paces[-1]
         )

@@ -1,4 +1,8 @@
-"""Compare every dispatch's default with the CPU, and not only those that seem wrong, without holding up the search."""
+"""Compare every dispatch's default with the CPU, and not only those that seem wrong, without holding up the search.
+
+The CPU can take a minute over a large convolution. Such a default is cleared by a generated kernel that agrees with it,
+since the two share no code generator.
+"""
 
 import functools
 import logging
@@ -7,6 +11,7 @@ from concurrent.futures import Future
 
 from specmgr.core.records import Dispatch
 from specmgr.core.worker import in_background
+from specmgr.generators import GENERATORS, replaces_code
 from specmgr.iree.quirks.miscompiles import is_miscompiled
 from specmgr.measure.context import TuneContext
 from specmgr.tuning.baseline import check_default
@@ -15,6 +20,9 @@ from specmgr.tuning.task import DefaultCheck, TaskState, identity
 
 _log = logging.getLogger(__name__)
 
+# From about this much work on, the CPU may take longer to run a dispatch than to compile it.
+_LARGE_FLOPS = 5e8
+
 
 class DispatchChecks:
     """Checks each kernel once, in the background. A task whose default fails goes to the scheduler for a repair."""
@@ -22,25 +30,35 @@ class DispatchChecks:
     def __init__(self, context: TuneContext, scheduler: Scheduler) -> None:
         self._context, self._scheduler = context, scheduler
         self._checks: dict[Hashable, Future[DefaultCheck]] = {}
+        self._awaiting_kernels: set[Hashable] = set()
 
     @property
     def is_idle(self) -> bool:
-        return all(check.done() for check in list(self._checks.values()))
+        return not self._awaiting_kernels and all(check.done() for check in list(self._checks.values()))
 
-    def start(self, dispatches: Sequence[Dispatch]) -> None:
+    def start(self, dispatches: Sequence[Dispatch], is_searching: bool = False) -> None:
+        """Start the checks that are missing. During the search, a large dispatch waits for its first kernel."""
         context = self._context
         for state, member in map(self._in_task, dispatches):
+            self._awaiting_kernels.discard(key := _key(member))
             if state:
-                is_taken_care_of = _settled(state) is not None or self._scheduler.in_doubt(state)
+                is_taken_care_of = _settled(state, member) is not None or self._scheduler.in_doubt(state)
             else:  # One that is known to be wrong gets its repair with no task, or ends the run.
                 is_taken_care_of = is_miscompiled(member, context.chip, member.default)
-            if context.can_run(member) and _key(member) not in self._checks and not is_taken_care_of:
+            if is_taken_care_of or not context.can_run(member):
+                continue
+            if started := self._checks.get(key):
+                if state and started.done() and started.result().fault and self._scheduler.checks:
+                    self._scheduler.checks.demanded.add(state)
+            elif is_searching and state and _awaits_kernel(state, member):
+                self._awaiting_kernels.add(key)
+            else:
                 check = functools.partial(check_default, context.evaluator, context.reference_of, [member])
-                self._checks[_key(member)] = in_background(check)
-                self._checks[_key(member)].add_done_callback(self._log_if_last)
+                self._checks[key] = in_background(check)
+                self._checks[key].add_done_callback(self._log_if_last)
 
     def _log_if_last(self, _: Future[DefaultCheck]) -> None:
-        if self.is_idle:
+        if all(check.done() for check in list(self._checks.values())):
             _log.info("%d defaults have been compared with the CPU", len(self._checks))
 
     def doubts(self, dispatches: Sequence[Dispatch]) -> list[tuple[Dispatch, DefaultCheck]]:
@@ -64,7 +82,7 @@ class DispatchChecks:
 
     def _check_of(self, dispatch: Dispatch) -> DefaultCheck:
         state, member = self._in_task(dispatch)
-        if state and member.launches and (check := _settled(state)):
+        if state and member.launches and (check := _settled(state, member)):
             return check
         started = self._checks.get(_key(member))
         return started.result() if started else DefaultCheck("it cannot be launched alone")
@@ -74,5 +92,19 @@ def _key(dispatch: Dispatch) -> Hashable:
     return identity(dispatch), dispatch.baseline.config
 
 
-def _settled(state: TaskState) -> DefaultCheck | None:
-    return state.check if state.check and not state.check.repair_is_untested else None
+def _settled(state: TaskState, member: Dispatch) -> DefaultCheck | None:
+    if state.check:
+        return None if state.check.repair_is_untested else state.check
+    trials = state.trials[member.id].values()
+    if _is_large(member) and any(replaces_code(trial.config) and trial.status == "ok" for trial in trials):
+        return DefaultCheck("the default agrees with a generated kernel", cleared=True)
+    return None
+
+
+def _awaits_kernel(state: TaskState, member: Dispatch) -> bool:
+    has_kernels = any(GENERATORS[name].replaces_code for name in state.task.spaces)
+    return _is_large(member) and has_kernels and state.task.searched and not state.task.baseline.is_repair
+
+
+def _is_large(dispatch: Dispatch) -> bool:
+    return sum(dispatch.work.matmul_flops.values()) >= _LARGE_FLOPS

@@ -54,7 +54,7 @@ class Policy:
     fewest_disagreeing: int = 3
     """A default is in doubt once so many candidates disagree with it, if those are half as many as agree."""
     most_repairs: int = 6
-    whole_on_cpu: float = 0.4
+    whole_on_cpu: float = 0.5
     """The CPU has this share of the budget to run a whole model as its reference."""
 
     # Confirming the winners.

@@ -72,7 +72,7 @@ class Proof:
     def start_dispatches(self, lowering: Lowering) -> None:
         """Start comparing the dispatches with the CPU, if the whole model will not show enough."""
         if self._needs_each_dispatch(lowering) or self._patience_s == 0:
-            self.dispatches.start(lowering.dispatches)
+            self.dispatches.start(lowering.dispatches, is_searching=True)
 
     def wait_for_quiet(self) -> None:
         """Let the reference end before anything is timed, where it would take cores or power from the device."""
