@@ -20,7 +20,7 @@ from specmgr.core.calls import BUFFERS, GET, READ, SET, WAIT, Call, Input, Reque
 from specmgr.core.errors import DeviceError, one_line
 from specmgr.core.records import Backend
 from specmgr.core.worker import usable_cores
-from specmgr.devices import rocm
+from specmgr.devices import cuda_memory, rocm
 from specmgr.devices.base import PIECE_BYTES, Bytes, Run
 from specmgr.devices.model_data import input_pattern
 from specmgr.iree.vmfb import open_module
@@ -233,7 +233,8 @@ def _device(backend: Backend, ordinal: int) -> Any:
     with runtime_errors():
         if not 0 <= ordinal < len(devices := driver.query_available_devices()):
             raise DeviceError(f"there is no {backend} device {ordinal}")
-        device = driver.create_device(devices[ordinal], allocators=["caching"] if is_cached else None)
+        allocators = [cuda_memory.CACHING_ALLOCATOR] if is_cached else None
+        device = driver.create_device(devices[ordinal], allocators=allocators)
     # A buffer does not keep its device alive, and crashes if it is freed later. A user's tensor may hold one until
     # the interpreter has all but ended, so the device is never freed.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(device))
@@ -270,6 +271,7 @@ class Runtime:
         self._backend = backend
         self._instance = rt.VmInstance()
         self._modules: list[Any] = []
+        self._rounds_sizes = False
         self.tameness = 0
         """Of the inputs that it makes. See `model_data`."""
 
@@ -291,8 +293,19 @@ class Runtime:
         gpu = None if self._backend == "cpu" else self.device
         with runtime_errors():
             module = open_module(self._instance, vmfb)
-            model = Model(module, rt.VmContext(self._instance, [*self._modules, module]), gpu)
+            if self._backend == "cuda" and cuda_memory.sizes_can_vary(vmfb, module):
+                model = self._load_rounding(vmfb)
+            else:
+                model = Model(module, rt.VmContext(self._instance, [*self._modules, module]), gpu)
         return replace(model, reset=self._snapshot(model)) if can_reset else model
+
+    def _load_rounding(self, vmfb: bytes | memoryview) -> Model:
+        """Load a model so that its calls and their uploads ask CUDA's cache for only a few sizes."""
+        module = open_module(self._instance, cuda_memory.with_own_allocation(vmfb))
+        allocation = cuda_memory.Allocation(self.device.allocator)
+        context = rt.VmContext(self._instance, [*self._modules, allocation.module(), module])
+        allocation.rounds = self._rounds_sizes = True
+        return Model(module, context, self.device)
 
     def bind(self, models: Sequence[Model], request: Request) -> list[list[BoundCall]]:
         """Return, for each call and each model, how to make that call from the state that the earlier ones leave.
@@ -339,7 +352,9 @@ class Runtime:
         return found
 
     def upload(self, data: Bytes) -> Any:
-        """Return a buffer that holds a copy of some bytes."""
+        """Return a buffer that starts with a copy of some bytes."""
+        if self._rounds_sizes:
+            data = np.concatenate([data, np.empty(cuda_memory.rounded(data.size) - data.size, np.uint8)])
         memory, usage = rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT
         with runtime_errors():
             return self.device.allocator.allocate_buffer_copy(memory, usage, self.device, data)

@@ -63,6 +63,7 @@ CUresult cuStreamSynchronize(CUstream s) { return CUDA_SUCCESS; }
 CUresult cuLaunchHostFunc(CUstream s, CUhostFn function, void *data) { function(data); return CUDA_SUCCESS; }
 
 // As CUDA does, this refuses to free what is not allocated.
+long allocation_count, allocated_bytes, refused_frees;  // Tests read these totals.
 static void *allocations;
 static pthread_mutex_t allocating = PTHREAD_MUTEX_INITIALIZER;
 static int by_address(const void *a, const void *b) { return (a > b) - (a < b); }
@@ -71,6 +72,8 @@ CUresult cuMemAlloc(CUdeviceptr *out, size_t size) {
   *out = (CUdeviceptr)calloc(1, size);
   pthread_mutex_lock(&allocating);
   tsearch((void *)*out, &allocations, by_address);
+  allocation_count++;
+  allocated_bytes += size;
   pthread_mutex_unlock(&allocating);
   return CUDA_SUCCESS;
 }
@@ -80,6 +83,7 @@ CUresult cuMemHostAlloc(void **out, size_t size, unsigned flags) { return cuMemA
 CUresult cuMemFree(CUdeviceptr address) {
   pthread_mutex_lock(&allocating);
   void *found = tdelete((void *)address, &allocations, by_address);
+  refused_frees += !found;
   pthread_mutex_unlock(&allocating);
   if (found) free((void *)address);
   return found ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
