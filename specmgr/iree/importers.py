@@ -173,9 +173,10 @@ def import_fx(
             for output in program.graph_signature.output_specs:
                 if output.kind.name == "BUFFER_MUTATION":
                     variables.store(output.target, hooks.graph.resolve_node_value(nodes[output.arg.name]))
+    own_lowerings = {"aten.index_copy": _scatter_rows, "aten.alias_copy": _keep_copy}
     for op in walk(module := importer.module.operation):
-        if op.name.startswith("torch.") and _framework_name(op) == "aten.index_copy":
-            _scatter_rows(op)
+        if op.name.startswith("torch.") and (lower := own_lowerings.get(_framework_name(op))):
+            lower(op)
     return module, variables.keys
 
 
@@ -214,15 +215,30 @@ class _Globals:
         symbol = name if is_state else f"{SCOPE}.{self.keys[name]}"
         while not is_state and symbol in self._state:
             symbol += "$"
+        initial = ir.Attribute.parse(f"{value} : {kind}")
+        is_copied = is_state and not isinstance(initial, ir.DenseElementsAttr)
         with ir.InsertionPoint.at_block_begin(self._module.body):
             util.GlobalOp(
                 symbol,
                 ir.TypeAttr.get(kind),
                 sym_visibility="private",
                 is_mutable=is_state,
-                initial_value=ir.Attribute.parse(f"{value} : {kind}"),
+                initial_value=None if is_copied else initial,
             )
+            if is_copied:
+                _start_with_copy(symbol, initial, kind)
         return self._symbols.setdefault(name, symbol)
+
+
+def _start_with_copy(symbol: str, parameter: Any, kind: Any) -> None:
+    """Initialize a global. On the CPU, IREE would update the parameter itself, whose file is mapped read-only."""
+    from iree.compiler.dialects import util
+
+    initializer = util.InitializerOp(ir.TypeAttr.get(ir.FunctionType.get([], [])))
+    with ir.InsertionPoint(initializer.body.blocks.append()):
+        copy = _value("flow.tensor.clone", kind, _value("flow.tensor.constant", kind, value=parameter))
+        util.GlobalStoreOp(copy, symbol)
+        util.ReturnOp([])
 
 
 def is_uniform(tensor: Any) -> bool:
@@ -241,14 +257,14 @@ def _first_element(tensor: Any) -> str:
 
 
 def _from_builtin(value: Any, kind: Any) -> Any:
-    return ir.Operation.create("torch_c.from_builtin_tensor", [kind], [value]).result
+    return _value("torch_c.from_builtin_tensor", kind, value)
 
 
 def _to_builtin(value: Any) -> Any:
     found = re.fullmatch(r"!torch\.vtensor<\[(.*)\],(?:[su](?=i))?(.*)>", str(value.type))
     assert found, value.type
     kind = ir.Type.parse(f"tensor<{'x'.join([*filter(None, found[1].split(',')), found[2]])}>")
-    return ir.Operation.create("torch_c.to_builtin_tensor", [kind], [value]).result
+    return _value("torch_c.to_builtin_tensor", kind, value)
 
 
 def _scatter_rows(op: Any) -> None:
@@ -267,6 +283,41 @@ def _scatter_rows(op: Any) -> None:
             ir.Operation.create("iree_linalg_ext.yield", [], [block.arguments[0]])
         op.result.replace_all_uses_with(_from_builtin(scatter.result, op.result.type))
     op.erase()
+
+
+def _keep_copy(op: Any) -> None:
+    """Replace an `alias_copy` by a copy that is made before all later work, and that IREE cannot drop or fuse.
+
+    It drops even its own `flow.tensor.clone`, so this selects the source by a condition which it cannot see to be true.
+    """
+    source, kind = op.operands[0], op.result.type
+    with ir.InsertionPoint(op), op.location:
+        true = ir.Attribute.parse("dense<true> : tensor<i1>")
+        condition = _hidden(
+            _value("torch.vtensor.literal", ir.Type.parse("!torch.vtensor<[],i1>"), value=true)
+        )
+        options = [_value("torch.constant.none", ir.Type.parse("!torch.none"))] * 5
+        zeros = _value("torch.aten.zeros_like", kind, source, *options)
+        op.result.replace_all_uses_with(
+            _hidden(_value("torch.aten.where.self", kind, condition, source, zeros))
+        )
+    op.erase()
+
+
+def _hidden(value: Any) -> Any:
+    """Return a PyTorch tensor through an op that IREE's optimizations do not look past, except for its sizes."""
+    from iree.compiler.dialects import arith, tensor
+
+    kind = (builtin := _to_builtin(value)).type
+    axes = filter(kind.is_dynamic_dim, range(kind.rank))
+    sizes = [tensor.dim(builtin, arith.constant(ir.IndexType.get(), axis)) for axis in axes]
+    hidden = _value("util.optimization_barrier", kind, builtin)
+    return _from_builtin(_value("flow.tensor.tie_shape", kind, hidden, *sizes), value.type)
+
+
+def _value(name: str, kind: Any, *operands: Any, **attributes: Any) -> Any:
+    """Add an op, and return its one result."""
+    return ir.Operation.create(name, [kind], list(operands), attributes).result
 
 
 def with_arguments_in_place(compiler: Compiler, module: Any) -> Any:
@@ -295,7 +346,7 @@ def _narrow_constant(graph: Any, tensor: Any) -> Any:
     kind = ir.RankedTensorType.get(list(tensor.shape), ir.Type.parse(element))
     value = ir.Attribute.parse(f'dense<"0x{tensor_bytes(tensor).tobytes().hex()}"> : {kind}')
     result = graph._cc.tensor_to_vtensor_type(tensor)
-    return ir.Operation.create("torch.vtensor.literal", [result], attributes={"value": value}).result
+    return _value("torch.vtensor.literal", result, value=value)
 
 
 def tensor_bytes(tensor: Any) -> Any:

@@ -8,7 +8,7 @@ import subprocess
 import numpy as np
 import pytest
 
-from specmgr.api import InputError, Options, Timing, tune
+from specmgr.api import InputError, Options, Timing, load, tune
 from specmgr.core.calls import Call, Input, Slot
 from specmgr.iree.compiler import Compiler
 from specmgr.model.importers import UnusableModelError
@@ -310,3 +310,97 @@ def test_what_cannot_be_shared_is_refused(torch, convert):
     ]:
         with pytest.raises(InputError, match=message):
             open_model(programs)
+
+
+OVERWRITES = {
+    "flip": "cache.copy_(cache.flip(1))",
+    "transpose": "cache.add_(cache.transpose(1, 2).clone())",
+    "shift": "cache[:, 1:] = cache[:, :-1].clone()",
+    "shift of whole rows": "cache[1:] = cache[:-1].clone()",
+    "reorder": "cache.index_copy_(0, order, cache.clone())",
+    "read before": "before = cache.flip(1); cache.add_(1); result = before * 2 + cache",
+    "old value returned": "result = cache.clone(); cache[:, order] = 1.0",
+    "old rows returned": "result = cache[2].clone(); cache[:, order] += 1.0",
+    "temporary": "result = cache.sin(); result[:, 1:] = result[:, :-1].clone(); cache.neg_()",
+}
+
+
+def updating(torch, statements, state=None):
+    """Return a module that runs some statements on `cache`, which is its state, or else its last argument."""
+
+    class Update(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("cache", state)
+
+        def forward(self, order, cache=None):
+            names = {"order": order, "cache": self.cache if cache is None else cache}
+            exec(statements, names)
+            return names.get("result", names["cache"] * 2)
+
+    return Update()
+
+
+@pytest.mark.parametrize("is_state", [False, True])
+@pytest.mark.parametrize("name", OVERWRITES)
+def test_an_update_does_not_overwrite_what_it_has_yet_to_read(torch, convert, name, is_state):
+    cache, order = torch.randn(4, 64, 64), torch.tensor([2, 0, 3, 1])
+    module, given = (
+        updating(torch, OVERWRITES[name], cache if is_state else None),
+        [] if is_state else [cache],
+    )
+    loaded = Loaded(convert(torch.export.export(module, (order, *given))))
+
+    on_device = [loaded.upload(one) for one in given]
+    for _ in range(2):
+        result = loaded["main"](order.numpy(), *on_device).to_host()
+        np.testing.assert_allclose(result, module(order, *given), atol=1e-4)
+    for actual, expected in zip(on_device, given, strict=True):
+        np.testing.assert_allclose(actual.to_host(), expected, atol=1e-4)
+
+
+def test_the_copies_take_dynamic_sizes_and_integers(torch, convert):
+    statements = (
+        "order.copy_(order.flip(0)); cache[1:] = cache[:-1].clone(); result = cache + order.sum().int()"
+    )
+    module, sizes = updating(torch, statements, torch.arange(512)), [{0: torch.export.Dim("count", max=512)}]
+    loaded = Loaded(convert(torch.export.export(module, (torch.randn(64),), dynamic_shapes=sizes)))
+
+    for order in torch.arange(100.0), torch.arange(300.0):
+        on_device = loaded.upload(order)
+        np.testing.assert_array_equal(loaded["main"](on_device).to_host(), module(order))
+        np.testing.assert_array_equal(on_device.to_host(), order)
+
+
+@pytest.mark.parametrize("name", ["flip", "shift"])
+def test_iree_still_overwrites_it_without_the_copies(torch, convert, monkeypatch, name):
+    """Once this fails, `torch_overwrites` can go."""
+    monkeypatch.setattr("specmgr.model.importers.torch.copy_overwritten", lambda program: None)
+    with pytest.raises(AssertionError, match="Not equal"):
+        test_an_update_does_not_overwrite_what_it_has_yet_to_read(torch, convert, name, is_state=False)
+
+
+@pytest.mark.parametrize(
+    "statements",
+    [
+        "cache[:, order] = 1.0",
+        "cache[order, order] = 1.0",
+        "cache[1, :, 4:8] = order",
+        "cache[:, 4:8] += 1",
+        "scores = cache[0] @ cache[0]; cache[1, order] = scores[:4] @ scores",
+    ],
+)
+def test_a_usual_update_gets_no_copy(torch, convert, statements):
+    inputs = torch.tensor([2, 0, 3, 1]), torch.randn(4, 64, 64)
+    assert (
+        "optimization_barrier" not in convert(torch.export.export(updating(torch, statements), inputs)).mlir
+    )
+
+
+def test_state_that_starts_from_a_file_is_updated_on_the_cpu(torch, tmp_path):
+    module, order = updating(torch, "cache[:, order] = 1.0", torch.randn(4, 64, 64)), torch.tensor([2, 0])
+    files = {"output": tmp_path / "spec.mlir", "db": tmp_path / "trials.db"}
+    options = Options(target="cpu", jobs=1, trials=1, timing=Timing(warmup_ms=1, rep_ms=5), **files)
+    result = tune(torch.export.export(module, (order,)), options)
+
+    torch.testing.assert_close(load(result)(order), module(order))
