@@ -110,9 +110,13 @@ def transposition():
 """
 
 
-def attention(rows=128, masked=False, keys=128):
+def attention(rows=128, masked=False, keys=128, head=64):
     results = ["b, m, k1", "b, k2, k1", "b, k2, n", "", *["b, m, k2"] * masked, "b, m, n"]
-    query, key, mask = f"tensor<4x{rows}x64xf16>", f"tensor<4x{keys}x64xf16>", f"tensor<4x{rows}x{keys}xf16>"
+    query, key, mask = (
+        f"tensor<4x{rows}x{head}xf16>",
+        f"tensor<4x{keys}x{head}xf16>",
+        f"tensor<4x{rows}x{keys}xf16>",
+    )
     return f"""func.func @main(%q: {query}, %k: {key}, %v: {key}, %mask: {mask}) -> {query} {{
   %one = arith.constant 1 : index
   %rows = tensor.dim %q, %one : {query}

@@ -1,16 +1,20 @@
-"""Rewrite a module's work on 16-bit floats, so that the CPU's result can serve as a reference.
+"""Rewrite a module, so that the CPU's result can serve as a reference.
 
 The CPU adds one term after another, and a sum in f16 stops growing once it is 2,048 times a term. A GPU adds in a tree.
-So here the sums accumulate in f32.
+So here the sums accumulate in f32. The rest works around faults of IREE's back end for the CPU.
 """
 
 from typing import Any
 
 from iree.compiler.dialects import arith, linalg
 
+from specmgr.core.records import Knobs
 from specmgr.iree.compiler import Compiler
 from specmgr.iree.ir.mlir import find_ops, ir, producer_name, shape_and_element, top_level_ops
-from specmgr.iree.release import CPU_STACK_FLAG
+from specmgr.iree.ir.ops import describe
+from specmgr.iree.knobs import cpu_config
+from specmgr.iree.quirks.miscompiles import is_head_split_on_cpu
+from specmgr.iree.release import ATTENTION, CPU_STACK_FLAG, ONLINE_ATTENTION
 
 REFERENCE_STACK = f"{CPU_STACK_FLAG}=131072"
 """Ops that were fused for a GPU may need more than the CPU's usual 32 KiB of stack."""
@@ -20,6 +24,7 @@ _NAMED_SUMS = [
     f"linalg.{name}"
     for name in ("softmax", "reduce", "dot", "matvec", "vecmat", "batch_matvec", "batch_vecmat")
 ]
+_ATTENTION_COLUMNS = 64
 _NARROW = ("f16", "bf16")
 _EXTREMES = {"arith.maxnumf": arith.CmpFPredicate.OGT, "arith.minnumf": arith.CmpFPredicate.OLT}
 _TO_GENERIC_OPS = """module attributes {transform.with_named_sequence} {
@@ -43,6 +48,23 @@ def make_reference(compiler: Compiler, module: Any) -> None:
     for op in find_ops(module, *_EXTREMES):
         if shape_and_element(op.result.type)[1] == "f16":
             _replace_with_select(op)
+
+
+def keep_heads_whole(module: Any) -> None:
+    """Give a right config to each attention whose own would be wrong. IREE must have formed the dispatches."""
+    for attention in find_ops(module, ATTENTION, ONLINE_ATTENTION):
+        if is_head_split_on_cpu(op := describe(attention)):
+            loops, columns = range(len(op.sizes)), dict.fromkeys(op.roles["n"][-1:], _ATTENTION_COLUMNS)
+            tile = tuple(columns.get(loop, int(loop in op.parallel)) for loop in loops)
+            knobs: Knobs = {
+                "pipeline": "LinalgExtTileAndVectorize",
+                "distribution": tile,
+                "vector_common_parallel": tile,
+                "vector_reduction": tuple(int(loop in op.roles["k2"]) for loop in loops),
+            }
+            attention.attributes["compilation_info"] = ir.Attribute.parse(
+                cpu_config(knobs).text, module.context
+            )
 
 
 def _generalize_sums(compiler: Compiler, module: Any) -> None:

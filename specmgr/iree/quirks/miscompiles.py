@@ -1,4 +1,4 @@
-"""The configs of IREE's own choosing that are known to give wrong results on NVIDIA."""
+"""The configs of IREE's own choosing that are known to give wrong results, on NVIDIA and on the CPU."""
 
 from dataclasses import replace
 
@@ -6,14 +6,37 @@ from specmgr.core.ops import Op
 from specmgr.core.records import Config, Dispatch, tiles
 from specmgr.iree.target import Chip
 
+_LONGEST_WHOLE_HEAD = 128
+
 
 def has_known_miscompiles(chip: Chip) -> bool:
-    return chip.backend == "cuda"
+    return chip.backend in ("cuda", "cpu")
 
 
 def is_miscompiled(dispatch: Dispatch, chip: Chip, config: Config) -> bool:
+    if chip.backend == "cpu":
+        return _splits_heads(dispatch, config)
     wrong = _misplaces_results(dispatch, chip, config) or _reads_garbage(dispatch, config)
     return wrong and has_known_miscompiles(chip)
+
+
+def _splits_heads(dispatch: Dispatch, config: Config) -> bool:
+    """Whether the config has the fault that `is_head_split_on_cpu` describes."""
+    if dispatch.kind != "attention":
+        return False
+    op, steps = dispatch.op, dict(enumerate(tiles(config.knobs, "vector_reduction")))
+    return any(
+        steps.get(loop) and (op.dynamic[loop] or steps[loop] < op.sizes[loop]) for loop in op.roles["k1"]
+    )
+
+
+def is_head_split_on_cpu(op: Op) -> bool:
+    """Whether an op is an attention whose heads IREE's own config for the CPU takes in several steps.
+
+    Each step then goes through the softmax as if its part of a query's product with a key were the whole score.
+    That is wrong for every type, with or without a mask.
+    """
+    return any(op.dynamic[loop] or op.sizes[loop] > _LONGEST_WHOLE_HEAD for loop in op.roles.get("k1", ()))
 
 
 def _misplaces_results(dispatch: Dispatch, chip: Chip, config: Config) -> bool:

@@ -11,7 +11,7 @@ from specmgr.devices.runtime import Runtime
 from specmgr.iree.compiler import Compiler
 from specmgr.iree.configs import strip_config
 from specmgr.iree.ir import state
-from specmgr.iree.ir.as_reference import make_reference
+from specmgr.iree.ir.as_reference import keep_heads_whole, make_reference
 from specmgr.iree.ir.mlir import find_ops
 from specmgr.measure.reference.job import NoReferenceError, ReferenceJob
 from specmgr.model.open import parse_model
@@ -53,5 +53,6 @@ def compiled(compiler: Compiler, module: Any, as_reference: bool = False) -> byt
         make_reference(compiler, module)
     defined = state.lower_to_flow(compiler, module)
     state.lower_from_flow(compiler, module, defined)
+    keep_heads_whole(module)
     compiler.run(module, "executable-sources")
     return compiler.vmfb(module)
