@@ -221,6 +221,30 @@ def _depth_anything() -> Example:
     return Output(model, "predicted_depth"), (_random(1, 3, 518, 518),)
 
 
+def _wav2vec2() -> Example:
+    """The library's default config is that of the base model. Each input is five seconds of speech."""
+    return Output(transformers.Wav2Vec2Model(transformers.Wav2Vec2Config()), "last_hidden_state"), (
+        _random(2, 80000),
+    )
+
+
+def _pythia() -> Example:
+    """Eight of the layers of Pythia 410M."""
+    sizes = {
+        "hidden_size": 1024,
+        "intermediate_size": 4096,
+        "num_attention_heads": 16,
+        "num_hidden_layers": 8,
+    }
+    return _shipped("GPTNeoX", (2, 512), **sizes)
+
+
+def _segformer() -> Example:
+    """The library's default config is that of SegFormer-B0."""
+    model = transformers.SegformerForSemanticSegmentation(transformers.SegformerConfig(num_labels=150))
+    return Output(model, "logits"), (_random(4, 3, 512, 512),)
+
+
 ARCHITECTURES: dict[str, Callable[[], Example]] = {
     "resnet50_b8_f16": lambda: _classifier("ResNet"),
     "vit_base_b8_f16": lambda: _classifier("ViT"),
@@ -239,6 +263,9 @@ ARCHITECTURES: dict[str, Callable[[], Example]] = {
     "mobilevit_b8_f16": lambda: _classifier("MobileViT", side=256),
     "vae_decoder_f16": _vae_decoder,
     "depth_anything_f16": _depth_anything,
+    "wav2vec2_base_b2_f16": _wav2vec2,
+    "pythia_b2_f16": _pythia,
+    "segformer_b0_b4_f16": _segformer,
 }
 CONVOLUTIONAL = (
     "resnet50_b8_f16",
