@@ -138,8 +138,8 @@ def wrong_default_warnings(
     mended = {member.id for task in repaired for member in task.members}
     if wrong := [d for d in dispatches if is_miscompiled(d, chip, d.default) and d.id not in mended]:
         yield (
-            f"IREE's own config for {first_and_count(wrong)} is of a kind that gives WRONG RESULTS on NVIDIA, and "
-            "this run has not repaired it. Tune it on a GPU, which writes a rule that is right"
+            f"IREE's own config for {first_and_count(wrong)} is of a kind that gives WRONG RESULTS, and "
+            "this run has not repaired it. Tune it on the device, which writes a rule that is right"
         )
 
 

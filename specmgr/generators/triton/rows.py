@@ -51,6 +51,10 @@ class Rows:
         }:
             widest = self._axes.of_loops(first, in_memory_order(first, terms, first.parallel))
         self._rows = {axis: size for axis, size in widest.items() if axis in kept[0]}
+        last = list(self._rows)[-1:]
+        self._row_loops = [loop for loop in first.parallel if self._axes.of_loop(first, loop) in last]
+        """The loop of the first nest that a program's rows run along, if it has one."""
+        self._has_window = any(len(graph.dimensions_in([result])) > 1 for result in first.maps[0])
         self._stores: dict[tuple[tuple[Axis, Index], ...], list[Store]] = defaultdict(list)
         for store, own in by_store.items():
             self._stores[tuple(pair for pair in own.items() if pair[0] not in self._rows)].append(store)
@@ -97,14 +101,13 @@ class Rows:
         fits_one_step = max(steps) == 1
         padding = sum(steps) * length / sum(passes)
         first = self._nests[0]
-        last = [loop for loop in first.parallel if self._axes.of_loop(first, loop) in list(self._rows)[-1:]]
-        runs = dict.fromkeys(last, rows) | dict.fromkeys(first.reductions, length)
+        runs = dict.fromkeys(self._row_loops, rows) | dict.fromkeys(first.reductions, length)
         moved = setting.moved_bytes / programs * waste(first, runs, rows * length / threads)
         rereading = 1 if fits_one_step else math.sqrt(len(passes))
         combining = len(self._nests) * _SHUFFLE_CYCLES * number(knobs, "warps")
         # Even what comes from the cache is read again for each row, as a matrix is by each of several vectors.
         cached = sum(map(term_bytes, self._nests)) * rows * max(steps) * length / SHARED_BYTES_PER_CYCLE
-        if any(len(graph.dimensions_in([result])) > 1 for result in first.maps[0]):
+        if self._has_window:
             cached *= _WINDOW_SLOWDOWN
         return Usage(
             workgroups=programs,
