@@ -9,7 +9,7 @@ import logging
 from collections.abc import Hashable, Sequence
 from concurrent.futures import Future
 
-from specmgr.core.records import Dispatch
+from specmgr.core.records import Dispatch, Status
 from specmgr.core.worker import in_background
 from specmgr.generators import GENERATORS, replaces_code
 from specmgr.iree.quirks.miscompiles import is_miscompiled
@@ -38,24 +38,24 @@ class DispatchChecks:
 
     def start(self, dispatches: Sequence[Dispatch], is_searching: bool = False) -> None:
         """Start the checks that are missing. During the search, a large dispatch waits for its first kernel."""
-        context = self._context
+        context, scheduler = self._context, self._scheduler
         for state, member in map(self._in_task, dispatches):
-            self._awaiting_kernels.discard(key := _key(member))
+            self._awaiting_kernels.discard(identity(member))
             if state:
-                is_taken_care_of = _settled(state, member) is not None or self._scheduler.in_doubt(state)
+                is_taken_care_of = self._settled(state, member) is not None or scheduler.in_doubt(state)
             else:  # One that is known to be wrong gets its repair with no task, or ends the run.
                 is_taken_care_of = is_miscompiled(member, context.chip, member.default)
             if is_taken_care_of or not context.can_run(member):
                 continue
-            if started := self._checks.get(key):
-                if state and started.done() and started.result().fault and self._scheduler.checks:
-                    self._scheduler.checks.demanded.add(state)
+            if started := self._checks.get(_key(member)):
+                if state and started.done() and started.result().fault and scheduler.checks:
+                    scheduler.checks.demanded.add(state)
             elif is_searching and state and _awaits_kernel(state, member):
-                self._awaiting_kernels.add(key)
+                self._awaiting_kernels.add(identity(member))
             else:
                 check = functools.partial(check_default, context.evaluator, context.reference_of, [member])
-                self._checks[key] = in_background(check)
-                self._checks[key].add_done_callback(self._log_if_last)
+                self._checks[_key(member)] = in_background(check)
+                self._checks[_key(member)].add_done_callback(self._log_if_last)
 
     def _log_if_last(self, _: Future[DefaultCheck]) -> None:
         if all(check.done() for check in list(self._checks.values())):
@@ -82,28 +82,33 @@ class DispatchChecks:
 
     def _check_of(self, dispatch: Dispatch) -> DefaultCheck:
         state, member = self._in_task(dispatch)
-        if state and member.launches and (check := _settled(state, member)):
+        if state and member.launches and (check := self._settled(state, member)):
             return check
         started = self._checks.get(_key(member))
         return started.result() if started else DefaultCheck("it cannot be launched alone")
+
+    def _settled(self, state: TaskState, member: Dispatch) -> DefaultCheck | None:
+        """Once the CPU has been asked, its answer counts, and not that of a kernel."""
+        if state.check:
+            return None if state.check.repair_is_untested else state.check
+        if _is_large(member) and _key(member) not in self._checks and "ok" in _kernel_statuses(state, member):
+            return DefaultCheck("the default agrees with a generated kernel", cleared=True)
+        return None
 
 
 def _key(dispatch: Dispatch) -> Hashable:
     return identity(dispatch), dispatch.baseline.config
 
 
-def _settled(state: TaskState, member: Dispatch) -> DefaultCheck | None:
-    if state.check:
-        return None if state.check.repair_is_untested else state.check
-    trials = state.trials[member.id].values()
-    if _is_large(member) and any(replaces_code(trial.config) and trial.status == "ok" for trial in trials):
-        return DefaultCheck("the default agrees with a generated kernel", cleared=True)
-    return None
+def _kernel_statuses(state: TaskState, member: Dispatch) -> list[Status]:
+    return [trial.status for trial in state.trials[member.id].values() if replaces_code(trial.config)]
 
 
 def _awaits_kernel(state: TaskState, member: Dispatch) -> bool:
-    has_kernels = any(GENERATORS[name].replaces_code for name in state.task.spaces)
-    return _is_large(member) and has_kernels and state.task.searched and not state.task.baseline.is_repair
+    task = state.task
+    gets_kernels = task.searched and any(GENERATORS[name].replaces_code for name in task.spaces)
+    is_early = len(_kernel_statuses(state, member)) < state.policy.first_turn_trials
+    return _is_large(member) and gets_kernels and is_early and not task.baseline.is_repair
 
 
 def _is_large(dispatch: Dispatch) -> bool:

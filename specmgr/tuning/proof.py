@@ -85,7 +85,8 @@ class Proof:
         self.start_dispatches(tuned)
         has_reference = not self._running or self._running[1].done()
         if is_late := not has_reference and self._patience_s == 0:
-            self.dispatches.start(self._context.lower(repaired()[0]).lowering.dispatches)
+            untuned = self._context.lower(repaired()[0]).lowering
+            self.dispatches.start(untuned.dispatches, is_searching=True)
         is_all_done = (has_reference or is_late) and self.dispatches.is_idle
         return compiled.done() and (is_all_done or bool(compiled.result().fault))
 

@@ -7,7 +7,7 @@ import pytest
 from specmgr.core import numerics
 from specmgr.core.records import IREE, TRITON, Trial
 from specmgr.tuning.dispatch_checks import DispatchChecks
-from specmgr.tuning.task import TaskState
+from specmgr.tuning.task import DefaultCheck, TaskState
 
 from support.models import compiler, matmul, read
 from support.triton_models import scalar_model, triton_task
@@ -54,6 +54,27 @@ def test_any_other_default_meets_the_cpu(size, status):
     end_trial(state, TRITON, status)
     checks.start(state.task.members, is_searching=True)
     assert checks.doubts(state.task.members) and asked == [state.task.representative] and checks.is_idle
+
+
+@pytest.mark.triton
+def test_no_kernel_overrules_the_cpu():
+    checks, state, _ = checks_for(1024)
+    checks.start(state.task.members)
+    end_trial(state, TRITON, "ok")
+    assert checks.doubts(state.task.members)
+
+
+@pytest.mark.triton
+def test_a_default_that_has_been_repaired_is_no_longer_waited_for():
+    checks, state, _ = checks_for(1024)
+    checks.start(state.task.members, is_searching=True)
+    repair = state.task.space.config(state.task.space.likeliest)
+    state.task, state.check = (
+        state.task.with_baseline(repair, "it is wrong"),
+        DefaultCheck("it is wrong", repair),
+    )
+    checks.start(state.task.members, is_searching=True)
+    assert checks.is_idle
 
 
 def test_a_result_that_passes_through_a_narrower_type_gets_the_tolerance_of_that():
