@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from specmgr.core import elements
-from specmgr.core.ops import ARGMAX
+from specmgr.core.ops import ARGMAX, Op
 from specmgr.core.records import Dispatch, Indices, Tensor
 
 POISON = 0x7B
@@ -91,7 +91,12 @@ def can_check(indices: Indices, tensor: Tensor) -> bool:
 def picks_positions(dispatch: Dispatch) -> bool:
     """Whether it reduces to a position, as an argmax does. Of equal values, each config picks another."""
     reductions = (op for op in dispatch.ops if op.kind == "reduction")
-    return any(op.name == ARGMAX or {"linalg.index", "arith.select"} <= set(op.body) for op in reductions)
+    return any(op.name == ARGMAX or _selects_index(op) for op in reductions)
+
+
+def _selects_index(op: Op) -> bool:
+    has_integers = not all(elements.is_float(result.element) for result in op.operands[-op.outputs :])
+    return has_integers and {"linalg.index", "arith.select"} <= set(op.body)
 
 
 def untied_values(element: str, count: int, seed: int) -> NDArray[Any]:

@@ -101,10 +101,10 @@ def test_a_head_is_covered_by_two_pieces_where_that_saves_work(worker, head, pro
     assert worker.call(mismatches, dispatch, [knobs]) == []
 
 
-@pytest.mark.parametrize("head", [80, 128])
+@pytest.mark.parametrize("head", [288, 512])
 def test_programs_may_share_out_the_columns_of_a_head(worker, head):
     dispatch = triton_task(attention(40, keys=50).replace("x64x", f"x{head}x"))[0].representative
-    knobs = {"template": "attention", "block": (32, 32), "warps": 1, "columns": 32}
+    knobs = {"template": "attention", "block": (32, 32), "warps": 1, "columns": 128}
     assert worker.call(mismatches, dispatch, [knobs]) == []
 
 

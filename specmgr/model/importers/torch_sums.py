@@ -50,7 +50,7 @@ def _pool(op: Any, rank: int) -> _Decomposition:
     def decompose(image: Any, window: Sequence[int], *others: Any) -> Any:
         padding, divisor = others[1:2], others[4:]
         covers = all(isinstance(size, int) and size <= min(window) for size in image.shape[-rank:])
-        if covers and not any(pytree.tree_leaves((padding, divisor))):
+        if covers and image.is_floating_point() and not any(pytree.tree_leaves((padding, divisor))):
             return _mean_of_planes(image, rank)
         return _in_f32(op)(image, window, *others)
 
@@ -60,6 +60,7 @@ def _pool(op: Any, rank: int) -> _Decomposition:
 def _instance_norm(image: Any, weight: Any, bias: Any, mean: Any, variance: Any, *settings: Any) -> Any:
     """IREE crashes on this op if it has no weights."""
     by_input, momentum, eps, _ = settings
+    image = image.contiguous()  # Its result is so too, and later views may rely on that.
     if not by_input:
         return torch.batch_norm(image, weight, bias, mean, variance, False, momentum, eps, False)
     return torch.group_norm(image, image.shape[1], weight, bias, eps) if mean is None else NotImplemented
