@@ -34,7 +34,11 @@ class DispatchChecks:
 
     @property
     def is_idle(self) -> bool:
-        return not self._awaiting_kernels and all(check.done() for check in list(self._checks.values()))
+        return all(check.done() for check in list(self._checks.values()))
+
+    @property
+    def awaits_kernels(self) -> bool:
+        return bool(self._awaiting_kernels)
 
     def start(self, dispatches: Sequence[Dispatch], is_searching: bool = False) -> None:
         """Start the checks that are missing. During the search, a large dispatch waits for its first kernel."""
@@ -58,7 +62,7 @@ class DispatchChecks:
                 self._checks[_key(member)].add_done_callback(self._log_if_last)
 
     def _log_if_last(self, _: Future[DefaultCheck]) -> None:
-        if all(check.done() for check in list(self._checks.values())):
+        if self.is_idle:
             _log.info("%d defaults have been compared with the CPU", len(self._checks))
 
     def doubts(self, dispatches: Sequence[Dispatch]) -> list[tuple[Dispatch, DefaultCheck]]:
@@ -84,6 +88,10 @@ class DispatchChecks:
         state, member = self._in_task(dispatch)
         if state and member.launches and (check := self._settled(state, member)):
             return check
+        context = self._context
+        if not state and context.can_run(member) and is_miscompiled(member, context.chip, member.default):
+            # Having no task, it is only in the model that the tuned one is compared with, which will test its repair.
+            return DefaultCheck("it has a known repair", cleared=True)
         started = self._checks.get(_key(member))
         return started.result() if started else DefaultCheck("it cannot be launched alone")
 

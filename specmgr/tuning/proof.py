@@ -36,6 +36,7 @@ _log = logging.getLogger(__name__)
 Repaired = Callable[[], tuple[Build, Expected]]
 """Returns an untuned build with the repairs that have been found by now."""
 
+_TICK_S = 0.1
 _IF_UNCHECKED = (
     "If it needs real data, give --input and --parameters. `--allow unchecked` writes the spec all the same"
 )
@@ -88,7 +89,8 @@ class Proof:
             untuned = self._context.lower(repaired()[0]).lowering
             self.dispatches.start(untuned.dispatches, is_searching=True)
         is_all_done = (has_reference or is_late) and self.dispatches.is_idle
-        return compiled.done() and (is_all_done or bool(compiled.result().fault))
+        is_ready = compiled.done() and (is_all_done or bool(compiled.result().fault))
+        return is_ready and not self.dispatches.awaits_kernels
 
     def require(self, repaired: Repaired, tuned: Lowering, advice: str) -> None:
         """Raise an error unless the untuned model is right. `advice` is for one that does not compile.
@@ -162,7 +164,11 @@ class Proof:
         while self._running:
             name, computed = self._running
             concurrent.futures.wait([computed], self._patience_s)
-            # The CPU's whole model is waited for only if its dispatches, one by one, leave a doubt.
+            # The CPU's whole model is waited for only until its dispatches, one by one, leave no doubt.
+            if not computed.done():
+                self.dispatches.start(lowering.dispatches)
+            while not (computed.done() or self.dispatches.is_idle):
+                concurrent.futures.wait([computed], _TICK_S)
             if computed.done() or self.dispatches.doubts(lowering.dispatches):
                 problem = self._take(computed)
             else:

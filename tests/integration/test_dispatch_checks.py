@@ -9,6 +9,7 @@ from specmgr.core.records import IREE, TRITON, Trial
 from specmgr.tuning.dispatch_checks import DispatchChecks
 from specmgr.tuning.task import DefaultCheck, TaskState
 
+from support import special_models
 from support.models import compiler, matmul, read
 from support.triton_models import scalar_model, triton_task
 
@@ -41,10 +42,10 @@ def test_a_large_default_waits_for_a_kernel_that_agrees_with_it():
     checks, state, asked = checks_for(1024)
     end_trial(state, IREE, "ok")
     checks.start(state.task.members, is_searching=True)
-    assert not checks.is_idle
+    assert checks.awaits_kernels
     end_trial(state, TRITON, "ok")
     checks.start(state.task.members, is_searching=True)
-    assert checks.is_idle and not checks.doubts(state.task.members) and not asked
+    assert not checks.awaits_kernels and not checks.doubts(state.task.members) and not asked
 
 
 @pytest.mark.triton
@@ -53,7 +54,11 @@ def test_any_other_default_meets_the_cpu(size, status):
     checks, state, asked = checks_for(size)
     end_trial(state, TRITON, status)
     checks.start(state.task.members, is_searching=True)
-    assert checks.doubts(state.task.members) and asked == [state.task.representative] and checks.is_idle
+    assert (
+        checks.doubts(state.task.members)
+        and asked == [state.task.representative]
+        and not checks.awaits_kernels
+    )
 
 
 @pytest.mark.triton
@@ -74,7 +79,16 @@ def test_a_default_that_has_been_repaired_is_no_longer_waited_for():
         DefaultCheck("it is wrong", repair),
     )
     checks.start(state.task.members, is_searching=True)
-    assert checks.is_idle
+    assert not checks.awaits_kernels
+
+
+@pytest.mark.parametrize("can_run", [True, False])
+def test_a_known_repair_that_only_the_baseline_needs_is_left_to_the_race(can_run):
+    lowering = read(special_models.pointwise_convolution(), "sm_80")
+    dispatches = [one for one in lowering.dispatches if one.work.matmul_flops]
+    context = SimpleNamespace(chip=compiler("sm_80")[1], can_run=lambda _: can_run)
+    scheduler = SimpleNamespace(latest_like=lambda _: None, check_defaults=lambda _: None)
+    assert bool(DispatchChecks(context, scheduler).doubts(dispatches)) != can_run
 
 
 def test_a_result_that_passes_through_a_narrower_type_gets_the_tolerance_of_that():
