@@ -4,11 +4,11 @@
 // RUN: specmgr link %examples/specs/up_projection.mlir %examples/specs/down_projection.mlir -o %t.spec.mlir
 // RUN: iree-compile %s --iree-hal-target-device=hip --iree-rocm-target=gfx942 \
 // RUN:   --mlir-print-local-scope --mlir-disable-threading \
-// RUN:   --compile-to=executable-configurations --iree-codegen-tuning-spec-path=%t.spec.mlir \
+// RUN:   --compile-to=executable-configurations --mlir-disable-threading --iree-codegen-tuning-spec-path=%t.spec.mlir \
 // RUN:   | filecheck %s --check-prefixes=CHECK,ALONE
 // RUN: iree-compile %s --iree-hal-target-device=hip --iree-rocm-target=gfx942 \
 // RUN:   --mlir-print-local-scope --mlir-disable-threading \
-// RUN:   --compile-to=executable-configurations --iree-codegen-tuning-spec-path=%t.spec.mlir \
+// RUN:   --compile-to=executable-configurations --mlir-disable-threading --iree-codegen-tuning-spec-path=%t.spec.mlir \
 // RUN:   --iree-codegen-enable-default-tuning-specs | filecheck %s --check-prefixes=CHECK,BUILTIN
 
 #a = affine_map<(m, n, k) -> (m, k)>

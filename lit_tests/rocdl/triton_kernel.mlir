@@ -3,12 +3,12 @@
 // RUN: sed 's/ {compilation_info = #mine}//' %s > %t.plain.mlir
 // RUN: python %S/../Inputs/kernel_spec.py %t.plain.mlir gfx942 > %t.spec.mlir
 // RUN: iree-compile %s --iree-hal-target-device=hip --iree-rocm-target=gfx942 --mlir-print-local-scope \
-// RUN:   --iree-codegen-tuning-spec-path=%t.spec.mlir --compile-to=executable-configurations | filecheck %s
+// RUN:   --mlir-disable-threading --iree-codegen-tuning-spec-path=%t.spec.mlir --compile-to=executable-configurations | filecheck %s
 // RUN: iree-compile %s --iree-hal-target-device=hip --iree-rocm-target=gfx90a --mlir-print-local-scope \
-// RUN:   --iree-codegen-tuning-spec-path=%t.spec.mlir --compile-to=executable-configurations \
+// RUN:   --mlir-disable-threading --iree-codegen-tuning-spec-path=%t.spec.mlir --compile-to=executable-configurations \
 // RUN:   | filecheck %s --check-prefix=OTHER
 // RUN: iree-compile %s --iree-hal-target-device=hip --iree-rocm-target=gfx942 \
-// RUN:   --iree-codegen-tuning-spec-path=%t.spec.mlir -o %t.vmfb
+// RUN:   --mlir-disable-threading --iree-codegen-tuning-spec-path=%t.spec.mlir -o %t.vmfb
 // RUN: specmgr materialize %s --spec %t.spec.mlir --target gfx942 -o %t.out.mlir 2>&1 | filecheck %s --check-prefix=WHO
 
 // OTHER-NOT: iree_codegen.ukernel.generic
