@@ -263,8 +263,8 @@ _INSTALL_TRITON = (
     "`triton`, and run again"
 )
 _OTHER_SIZES = (
-    "Faster configs were refused, since they lose at a size that you did not give. State the model's bounds as you "
-    "export it, or add that size with --at"
+    "Faster configs were refused, since they lose at a size that you did not give. Give an --at for each of your "
+    "own sizes, and one with a small weight for that size, such as `--at 1x128 --at 1x1:0.01`"
 )
 _NOISY = "Timing noise hid a likely gain. Run again, on a quieter machine if you can"
 _MORE_TRIALS = "Run again with more --trials, and it goes on from the stored ones"

@@ -380,8 +380,8 @@ class Summary:
                 )
             elif race.slowdown:
                 reason = (
-                    f"its best config {race.slowdown}, another size that the model accepts; tune for that size too "
-                    "with --at, or use --pipeline and a long --budget, which can give each size its own config"
+                    f"its best config {race.slowdown}, another size that the model accepts; give an --at for each "
+                    f"of your own sizes and `--at {race.slowdown.at}:0.01` too, or use --pipeline and a long --budget"
                 )
             self._keep_default(key, final.rejected.get(race, reason))
 

@@ -101,7 +101,9 @@ def _check_release() -> DoctorCheck:
         warning = release_warning(runs=True)
     except InputError as error:
         return DoctorCheck("release", "error", reason(error))
-    return DoctorCheck("release", "warning" if warning else "ok", warning or "specmgr is tested with it")
+    return DoctorCheck(
+        "release", "warning" if warning else "ok", warning or "specmgr is tested with this release of IREE"
+    )
 
 
 def _check_compiler(_: object) -> DoctorCheck:
