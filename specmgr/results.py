@@ -360,7 +360,7 @@ def check_words(model: ModelResult, basis: CheckBasis | None) -> str:
         return f"NOT CHECKED, since {model.unchecked}"
     elif model.reference_matches and model.by_dispatch:
         whole = f", and {check_words(ModelResult(outputs_match=True), basis)}" if model.outputs_match else ""
-        return f"each dispatch matches {reference}{whole}"
+        return f"each dispatch matches {reference} or a second kernel{whole}"
     elif model.reference_matches:
         words = f"outputs match those of {reference}"
     elif model.outputs_match is None:
