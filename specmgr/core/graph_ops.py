@@ -97,13 +97,8 @@ def with_uniform_result(nest: Nest) -> list[Tensor]:
     read = (node.operand for one in kept for node in scalars_in(one) if isinstance(node, Argument))
     if len(kept) != 1 or not isinstance(last, Constant | Parameter) or len(nest.operands) - 1 in read:
         raise InexpressibleError("one of its ops has results with different loops")
-    uniform = Splat(last.element, nest.operands[-1].shape, last)
-    return [
-        *replace(
-            nest, operands=nest.operands[:-1], maps=nest.maps[:-1], outputs=1, yields=(*kept,)
-        ).results(),
-        uniform,
-    ]
+    rest = replace(nest, operands=nest.operands[:-1], maps=nest.maps[:-1], outputs=1, yields=nest.yields[:-1])
+    return [*rest.results(), Splat(last.element, nest.operands[-1].shape, last)]
 
 
 def with_wide_booleans(nest: Nest) -> Nest:

@@ -97,7 +97,9 @@ class Attention:
         blocks = itertools.product(
             lengths(queries, dots.LEAST_SIDE, 256), lengths(keys, dots.LEAST_SIDE, 256)
         )
-        widths: list[Knobs] = [{}, *[{"columns": _SHARED_COLUMNS}] * (self._columns >= 2 * _SHARED_COLUMNS)]
+        widths: list[Knobs] = [{}]
+        if self._columns >= 2 * _SHARED_COLUMNS:
+            widths.append({"columns": _SHARED_COLUMNS})
         for block, warps, width in itertools.product(blocks, (1, 2, 4, 8), widths):
             for stages in dots.stage_counts(self._graph.target, ceil_div(keys, block[1])):
                 yield {"block": block, "warps": warps, "stages": stages, **width}

@@ -1,4 +1,4 @@
-"""Find the ops of a model that IREE gives needless dispatches, and write equivalent ops that need fewer.
+"""Find the ops of a model that IREE gives needless or slow dispatches, and write equivalent ops that do better.
 
 Each file has one kind of rewrite. They work on a model at the phase `abi`, and only on tensors of static size.
 """

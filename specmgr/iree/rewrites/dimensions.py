@@ -75,13 +75,21 @@ def unchanged(new: Replacement, value: Any) -> Any:
     return new.argument(value)
 
 
+def only_step(op: Any) -> tuple[str, list[int | None]]:
+    """Return the name of the one op in a generic op's body, and which arguments it takes. Others give a blank."""
+    first, *rest = top_level_ops(op)
+    if len(rest) != 1 or list(rest[0].operands) != list(first.results):
+        return "", []
+    numbers = {argument: number for number, argument in enumerate(op.regions[0].blocks[0].arguments)}
+    return first.name, list(map(numbers.get, first.operands))
+
+
 def unary_step(op: Any) -> str | None:
     """Return the name of the op in the body, if a generic op only applies that to each element of its one input."""
     if op.name != "linalg.generic" or len(op.operands) != 2 or len(set(indexing_maps(op))) != 1:
         return None
-    first, *rest = top_level_ops(op)
-    is_alone = len(rest) == 1 and list(rest[0].operands) == list(first.results)
-    return first.name if is_alone and list(first.operands) == [op.regions[0].blocks[0].arguments[0]] else None
+    name, arguments = only_step(op)
+    return name if arguments == [0] else None
 
 
 def groups_of(reshape: Any) -> list[list[int]]:

@@ -4,8 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from specmgr.iree.ir.mlir import ir, loops_of, producer_name, top_level_ops
+from specmgr.iree.ir.mlir import ir, loops_of, producer_name
 from specmgr.iree.ir.ops import indexing_maps
+from specmgr.iree.rewrites.dimensions import only_step
 from specmgr.iree.rewrites.replacement import Replacement, producer, with_shape
 
 Operand = tuple[Any, Sequence[int | None]]
@@ -16,12 +17,8 @@ def combiner_of(op: Any) -> str:
     """Return the name of the one op in the body, if a generic op only combines terms into a filled result."""
     if op.name != "linalg.generic" or len(op.operands) != 2 or producer_name(op.operands[1]) != "linalg.fill":
         return ""
-    first, *rest = top_level_ops(op)
-    arguments, terms = set(op.regions[0].blocks[0].arguments), indexing_maps(op)[0].value
-    is_plain = (
-        len(rest) == 1 and set(first.operands) == arguments and list(rest[0].operands) == list(first.results)
-    )
-    return first.name if is_plain and loops_of(terms) == list(range(terms.n_dims)) else ""
+    (name, arguments), terms = only_step(op), indexing_maps(op)[0].value
+    return name if set(arguments) == {0, 1} and loops_of(terms) == list(range(terms.n_dims)) else ""
 
 
 def starts_at_zero(op: Any) -> bool:
@@ -75,6 +72,12 @@ def add_generic(
         {body}
         linalg.yield {"%y" if body else "%x0"} : {result} }} -> {initial.type}"""
     return new.add(text, *values, *tables, initial)
+
+
+def add_cast(new: Replacement, name: str, value: Any, element: Any) -> Any:
+    """Add an op that gives each element another type, with the op of that name."""
+    step = f"%y = {name} %x0 : {value.type.element_type} to {element}"
+    return add_generic(new, value.type.shape, step, [(value, range(value.type.rank))], element=element)
 
 
 def reshaped(new: Replacement, value: Any, shape: Sequence[int]) -> Any:

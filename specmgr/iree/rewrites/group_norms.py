@@ -7,10 +7,10 @@ import math
 from dataclasses import dataclass
 from typing import Any, Self
 
-from specmgr.iree.ir.mlir import ir, producer_name, top_level_ops
+from specmgr.iree.ir.mlir import ir, producer_name
 from specmgr.iree.ir.ops import indexing_maps
-from specmgr.iree.rewrites.dimensions import unary_step
-from specmgr.iree.rewrites.generics import Operand, add_generic, is_plain_sum, reshaped
+from specmgr.iree.rewrites.dimensions import only_step, unary_step
+from specmgr.iree.rewrites.generics import Operand, add_cast, add_generic, is_plain_sum, reshaped
 from specmgr.iree.rewrites.replacement import Replacement, Rewrite, producer, require, static_shape
 
 _RESHAPES = ("tensor.collapse_shape", "tensor.expand_shape")
@@ -37,10 +37,9 @@ class _Grouping:
         shape, row_shape = static_shape(image), static_shape(rows)
         require(len(row_shape) == 3 and len(shape) > 2 and shape != row_shape)
         require(shape[0] == row_shape[0] and shape[1] % row_shape[1] == 0)
-        image, wide = new.argument(image), rows.type.element_type
+        image = new.argument(image)
         if is_widened:
-            step = f"%y = arith.extf %x0 : {image.type.element_type} to {wide}"
-            image = add_generic(new, shape, step, [(image, range(len(shape)))], element=wide)
+            image = add_cast(new, "arith.extf", image, rows.type.element_type)
         return cls(new, image, row_shape[1])
 
     @property
@@ -132,17 +131,10 @@ def normalize_image(reshape: Any, new: Replacement) -> Rewrite:
 
 def _is_step(value: Any, name: str, second_map: str) -> bool:
     """Whether a value is one op of arithmetic on a tensor of rows, and on another tensor with the given map."""
-    if producer_name(value) != "linalg.generic" or _maps(op := producer(value)) != [
-        _WHOLE,
-        second_map,
-        _WHOLE,
-    ]:
+    if producer_name(value) != "linalg.generic":
         return False
-    step, *rest = top_level_ops(op)
-    is_alone = len(rest) == 1 and list(rest[0].operands) == list(step.results)
-    return (
-        is_alone and step.name == name and list(step.operands) == list(op.regions[0].blocks[0].arguments)[:2]
-    )
+    op = producer(value)
+    return _maps(op) == [_WHOLE, second_map, _WHOLE] and only_step(op) == (name, [0, 1])
 
 
 def _maps(op: Any) -> list[str]:

@@ -1,4 +1,4 @@
-"""Rewrite reductions that repeat the work of another, or that would leave all but one compute unit idle."""
+"""Rewrite reductions that repeat the work of another, or that would leave most compute units idle."""
 
 import math
 from collections.abc import Sequence
@@ -7,7 +7,14 @@ from typing import Any
 from specmgr.iree.ir.mlir import loops_of
 from specmgr.iree.ir.ops import indexing_maps
 from specmgr.iree.rewrites.dimensions import unary_step, unchanged
-from specmgr.iree.rewrites.generics import add_empty, add_generic, combiner_of, is_plain_sum, starts_at_zero
+from specmgr.iree.rewrites.generics import (
+    add_cast,
+    add_empty,
+    add_generic,
+    combiner_of,
+    is_plain_sum,
+    starts_at_zero,
+)
 from specmgr.iree.rewrites.replacement import (
     NotRewritableError,
     Replacement,
@@ -56,10 +63,7 @@ def share_wider_sum(narrow: Any, new: Replacement) -> Rewrite:
             require(all(wide.attributes[name] == narrow.attributes[name] for name in _LOOPS))
             extended = new.copy(extension, [new.argument(terms), add_empty(new, extension.results[0].type)])
             total = new.copy(wide, [extended, _filled(new, wide, wide.results[0].type)])
-            shape, element = static_shape(result), result.type.element_type
-            step = f"%y = arith.truncf %x0 : {total.type.element_type} to {element}"
-            rounded = add_generic(new, shape, step, [(total, range(len(shape)))], element=element)
-            return new.instead_of(result, rounded)
+            return new.instead_of(result, add_cast(new, "arith.truncf", total, result.type.element_type))
     raise NotRewritableError
 
 
