@@ -32,6 +32,7 @@ from specmgr.specs.build import Build
 from specmgr.specs.read import open_specs, stage_of
 from specmgr.specs.spec import Stage
 from specmgr.store import Store
+from specmgr.tuning.advice import uncovered_input_warnings
 from specmgr.tuning.output import check_outputs, output_path, store_path
 from specmgr.tuning.pipeline import tune_with_options
 from specmgr.tuning.plan import check_knobs
@@ -102,7 +103,9 @@ def _context(source: Source, options: Options) -> Iterator[TuneContext]:
 
 def _own_flags(run: Run) -> ChosenOptions:
     own = run.context.own
-    check_knobs(run.context.lower(own).lowering.dispatches, run.context.chip, run.options)
+    lowering = run.context.lower(own).lowering
+    check_knobs(lowering.dispatches, run.context.chip, run.options)
+    run.warnings += uncovered_input_warnings(lowering)
     return ChosenOptions(own, baseline=own)
 
 

@@ -39,6 +39,7 @@ from specmgr.model.requests import (
     label,
     open_call,
     read_calls,
+    uncovered_input,
     with_examples,
 )
 from specmgr.model.workload import Workload
@@ -88,6 +89,8 @@ class Lowering:
     """What its real runs have shown, which other lowerings of the same selection can reuse."""
     has_state: bool = False
     """Whether its calls may change its globals, so that its builds have functions that reset those."""
+    uncovered_input: str | None = None
+    """The size of `--input`, if there are sizes of `--at` and it is not among them."""
 
 
 def lower_model(
@@ -160,6 +163,7 @@ def lower_model(
         state_copies=tuple(runs.state_copies),
         traces=traces,
         has_state=has_state,
+        uncovered_input=uncovered_input(calls, runs.sizes) if selection.inputs and runs.sizes else None,
     )
 
 

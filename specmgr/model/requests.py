@@ -126,6 +126,15 @@ def bind_sizes(calls: Sequence[OpenCall], texts: Sequence[str]) -> list[Size]:
     return [replace(size, weight=size.weight / total) for size in sizes.values()]
 
 
+def uncovered_input(calls: Sequence[OpenCall], sizes: Sequence[Size]) -> str | None:
+    """Return the size that `--input` gives, as `--at` takes it, unless it is among `sizes`."""
+    try:
+        at = label(bind_request(calls), calls)
+    except InputError:  # Beside `--at`, the inputs need not make a whole call.
+        return None
+    return None if any(size.at == at for size in sizes) else at
+
+
 def label(request: Request, calls: Sequence[OpenCall], *, only_open: bool = True) -> str:
     """Spell the shapes of a request's dynamic arguments as `--at` takes them."""
     shapes = [

@@ -56,6 +56,14 @@ def common_failure(state: TaskState, has_winner: bool = False) -> str | None:
     return f"{some} {verb}{FAILURE_WORDS[status]}: {messages.most_common(1)[0][0]}"
 
 
+def uncovered_input_warnings(lowering: Lowering) -> Iterator[str]:
+    if at := lowering.uncovered_input:
+        yield (
+            f"the size of --input, {at}, is not tuned, since only the sizes of --at are. "
+            f"If you run the model at that size, add `--at {at}`"
+        )
+
+
 def assertions_split_the_run(lowering: Lowering) -> bool:
     return min(lowering.assertions, lowering.extra_submissions) >= _MANY_SUBMISSIONS
 

@@ -114,6 +114,20 @@ def test_dynamic_arguments_with_no_input_are_named():
     assert "assumed" in read(matmul("?", 64, 32), assume_sizes=True).warnings[0]
 
 
+@pytest.mark.parametrize(
+    ("inputs", "sizes", "uncovered"),
+    [
+        (["128x32xf16"], ["1x32"], "128x32xf16"),
+        (["128x32xf16"], ["128x32", "1x32:0.01"], None),
+        (["128x32xf16"], [], None),
+        (["128xf16"], ["1x32"], None),
+        ([], ["1x32"], None),
+    ],
+)
+def test_a_size_of_input_that_no_at_has_is_noted(inputs, sizes, uncovered):
+    assert read(matmul("?", 64, 32), inputs=inputs, sizes=sizes).uncovered_input == uncovered
+
+
 def test_several_functions_are_all_called_unless_one_is_chosen():
     text = matmul(name="first") + elementwise(name="second")
     assert [d.calls for d in read(text).dispatches] == [1, 1]

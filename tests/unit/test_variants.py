@@ -433,3 +433,15 @@ def test_a_short_run_on_the_cpu_races_whole_variants_and_tunes_only_the_winner(s
 def test_a_short_run_on_the_cpu_keeps_the_user_s_flags_if_the_likely_variant_is_bad(short_run, compiler):
     result = short_run(needs_both, lambda on: compiler if "data-tiling" in on else ReplayCompiler)
     assert chosen(result) == set() and round(result.model.tuned_us, -2) == 400
+
+
+@pytest.mark.parametrize("pipeline", [False, True])
+def test_a_size_of_input_that_is_not_tuned_is_named_before_any_trial(run, pipeline):
+    class Uncovered(ReplayCompiler):
+        def __init__(self, lowering, recording):
+            super().__init__(replace(lowering, uncovered_input="1x128xi64"), recording)
+
+    seen = []
+    result = run(needs_both, lambda on: Uncovered, {"on_progress": seen.append}, pipeline=pipeline)
+    [warning] = (warning for warning in result.warnings if "add `--at 1x128xi64`" in warning)
+    assert next(progress for progress in seen if warning in progress.warnings).trials == 0

@@ -23,6 +23,7 @@ from specmgr.results import OptionResult, PipelineResult, VariantResult, Variant
 from specmgr.specs.build import Build
 from specmgr.specs.read import stage_of
 from specmgr.specs.spec import Stage
+from specmgr.tuning.advice import uncovered_input_warnings
 from specmgr.tuning.pipeline.forecast import forecasts_us
 from specmgr.tuning.pipeline.halving import Halving
 from specmgr.tuning.pipeline.pool import KernelTimes, TaskPool
@@ -49,6 +50,7 @@ def tune_with_options(run: Run) -> Tuning:
     guessed = _lower_ahead(run)
     variants = Variants(run)
     moves, usual = _prepare(run, variants)
+    run.warnings += uncovered_input_warnings(run.context.lower(variants.first.build).lowering)
     for build in guessed - {variant.build for variant in variants.all}:
         run.context.release(build)
     tuning = None
