@@ -61,6 +61,8 @@ _OUTCOMES = {
     "not_run": ("was not tuned", "were not tuned"),
 }
 
+_VARIANT_WORDS = {"not_faster": "not faster", "not_reached": "not reached in time"}
+
 _Fact = tuple[str, str]
 """A label and its text."""
 
@@ -167,11 +169,32 @@ def _print_variants(pipeline: PipelineResult, timed: bool) -> None:
     if rows:
         print_table(header, rows, text_columns=1 if timed else 2)
         print()
+    for line in variant_lines(pipeline):
+        print(printable(line))
+    print()
+
+
+def variant_lines(pipeline: PipelineResult) -> Iterator[str]:
+    """Say which variants were dropped and why, and count them all by what became of them."""
+    failures = defaultdict(list)
     for one in pipeline.tried:
-        if one.status == "failed":
-            print(printable(f"With {_variant_name(one)}, the model failed: {one.reason}"))
-    counts = Counter(one.status.replace("_", " ") for one in pipeline.tried)
-    print(f"Variants: {', '.join(f'{count} {status}' for status, count in counts.items())}\n")
+        if one.status == "failed" and one.options:
+            failures[one.reason].append(_variant_name(one))
+        elif one.status == "failed":
+            yield f"With your own flags alone, the model failed: {one.reason}"
+        elif one.status == "not_faster" and one.reason:
+            yield f"{_variant_name(one)} led at first, but was slower in the last race, so it is not used."
+    if failures:
+        yield "These variants (sets of compiler options) failed and were dropped, which does not affect your build:"
+    for reason, names in failures.items():
+        yield from (f"  {name}" for name in names)
+        yield f"    {reason}"
+    counts = Counter(one.status for one in pipeline.tried if one.status != "chosen")
+    listed = ", ".join(f"{count} {_VARIANT_WORDS.get(status, status)}" for status, count in counts.items())
+    if chosen := next((one for one in pipeline.tried if one.status == "chosen"), None):
+        choice = "1 chosen" if chosen.options else "your own flags were kept"
+        listed = f"{choice}; of the others, {listed}" if listed else choice
+    yield f"Variants: {listed}"
 
 
 def _variant_name(variant: VariantResult) -> str:
@@ -357,8 +380,10 @@ def option_lines(pipeline: PipelineResult) -> list[str]:
     if pipeline.flags:
         return [f"Options: {' '.join(pipeline.flags)}"]
     if untried := sum(one.status == "not_reached" for one in pipeline.tried):
-        return [f"Options: none was chosen, and timing {counted(untried, 'variant')} needs a larger --budget"]
-    return ["Options: none was found that makes the model faster"]
+        return [
+            f"Options: none added to your flags; {counted(untried, 'variant')} went untimed for lack of --budget"
+        ]
+    return ["Options: none added to your flags, since none that was tried makes the model faster"]
 
 
 def _remaining_facts(result: TuneResult, remaining: Remaining) -> Iterator[_Fact]:

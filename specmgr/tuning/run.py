@@ -105,13 +105,13 @@ class ChosenOptions:
         )
         return ChosenOptions(self.build, self.build, replace(self.pipeline, tried=tuple(tried)))
 
-    def withdrawn(self, reason: str) -> "ChosenOptions":
-        """Go back to the user's own flags, since the chosen options failed the last check."""
+    def withdrawn(self, reason: str, *, failed: bool) -> "ChosenOptions":
+        """Go back to the user's own flags, since the chosen options `failed` the last check, or else were slower."""
         assert self.pipeline is not None
         tried = []
         for one in self.pipeline.tried:
             if one.status == "chosen":
-                tried.append(replace(one, status="failed", reason=reason))
+                tried.append(replace(one, status="failed" if failed else "not_faster", reason=reason))
             else:
                 tried.append(one if one.options else replace(one, status="chosen", reason=None))
         return ChosenOptions(self.baseline, self.baseline, PipelineResult(None, (), tuple(tried)))

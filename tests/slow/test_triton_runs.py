@@ -193,7 +193,7 @@ def test_options_that_were_not_timed_are_withdrawn_if_a_dispatch_fails(with_no_t
     result = with_no_time_to_compare(matmul(256, 64, 128, "f32").replace("@main", "@other"))
     assert result.elapsed_s < 200  # The candidates of the first search must not hold up the second.
     assert not result.pipeline.flags and result.dispatches[0].generator == "triton"
-    assert any("that were tried first are not used" in one and "no way" in one for one in result.warnings)
+    assert any(") are not used: " in one and "no way" in one for one in result.warnings)
 
 
 def test_options_stay_if_a_default_only_compiles_slowly(with_no_time_to_compare, monkeypatch):

@@ -13,6 +13,7 @@ from types import SimpleNamespace
 import pytest
 
 from specmgr.api import InputError, Options, tune
+from specmgr.cli.summary import variant_lines
 from specmgr.core.errors import LoweringError, SpecmgrError
 from specmgr.core.records import DEFAULT
 from specmgr.iree.pipeline_options import USUAL_WITH_TRITON, available_options
@@ -22,6 +23,7 @@ from specmgr.measure.replay import Recorded, ReplayCompiler, ReplayRunner
 from specmgr.specs.build import Build
 from specmgr.tuning.pipeline.variants import Moves
 
+from support import toy_variants
 from support.toy_variants import FLAGS, kernel, stand_in
 from support.toys import CHIP, WRONG
 
@@ -382,6 +384,30 @@ def test_a_leader_that_had_no_race_is_withdrawn_if_the_model_is_wrong_with_it(ru
     monkeypatch.setattr("specmgr.tuning.pipeline.halving.Halving._has_time_to_race", lambda *_: False)
     result = run(needs_both, lambda on: WrongAsAWhole if on else ReplayCompiler)
     assert not chosen(result) and result.model.outputs_match
+
+
+@pytest.mark.parametrize(("compiler", "status"), [(SlowAsAWhole, "not_faster"), (WrongAsAWhole, "failed")])
+def test_withdrawn_options_are_named_and_have_not_failed_if_they_only_lost(
+    run, monkeypatch, compiler, status
+):
+    monkeypatch.setattr("specmgr.tuning.pipeline.halving.Halving._has_time_to_race", lambda *_: False)
+    result = run(needs_both, lambda on: compiler if on else ReplayCompiler)
+    [leader] = (one for one in result.pipeline.tried if set(one.options) == {"im2col", "data-tiling"})
+    name, printed = " + ".join(leader.options), "\n".join(variant_lines(result.pipeline))
+    assert leader.status == status and f"({name}) are not used" in result.warnings[0]
+    assert (f"{name} led at first, but was slower" in printed) == (status == "not_faster")
+
+
+def test_a_variant_s_failure_names_its_dispatch_without_the_function(run, monkeypatch):
+    def recording(dispatch, config, real=toy_variants.recording):
+        return real(replace(dispatch, name=dispatch.name.removeprefix("main_dispatch_0")), config)
+
+    def dispatches(on):
+        crashing = kernel("crashing", 1)
+        return [replace(crashing, name=f"main_dispatch_0{crashing.name}") if on else kernel("plain", 400)]
+
+    monkeypatch.setattr(toy_variants, "recording", recording)
+    assert {reason.split()[0] for reason in failed(run(dispatches)).values()} == {"0crashing_1_0"}
 
 
 def test_with_no_time_limit_only_a_few_variants_are_built_if_all_fail_as_whole_models(run):

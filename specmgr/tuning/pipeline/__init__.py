@@ -59,7 +59,8 @@ def tune_with_options(run: Run) -> Tuning:
     tuning = tuning or tune_under(run, _choose(run, variants, moves, usual))
     if reason := tuning.why_options_lose:
         _abandon(run, tuning, reason)
-        tuning = tune_under(run, tuning.chosen.withdrawn(reason))
+        failed = bool(tuning.error or tuning.validation.unsound)
+        tuning = tune_under(run, tuning.chosen.withdrawn(reason, failed=failed))
     return tuning
 
 
@@ -176,7 +177,12 @@ def _earlier_options(run: Run, moves: Moves) -> list[OptionSet]:
 def _abandon(run: Run, tuning: Tuning, reason: str) -> None:
     """Get ready to tune under other options."""
     if tuning.chosen.build != run.context.own:
-        run.warn(f"the options that were tried first are not used: {reason}")
+        assert tuning.chosen.pipeline is not None
+        names = next(one.options for one in tuning.chosen.pipeline.tried if one.status == "chosen")
+        run.warn(
+            f"the compiler options that were tried first ({' + '.join(names)}) are not used: {reason}. "
+            "Tuning goes on without them"
+        )
     run.scheduler.finish(hurried=run.deadline.hurry.is_set())
     run.proof.try_again()
 

@@ -14,6 +14,7 @@ from specmgr.core.ops import Kind
 from specmgr.core.records import DEFAULT, Config, Dispatch, failure_phrase
 from specmgr.generators import replaces_code, why_untunable
 from specmgr.measure.protocols import Expected
+from specmgr.results import short_name
 from specmgr.search.cost_model.roofline import SUBMISSION_US, USUAL_TIME_OVER_FLOOR
 from specmgr.specs.build import Build
 from specmgr.store.neighbours import family
@@ -171,7 +172,9 @@ class TaskPool:
         trial = state.trials[pooled.id].get(DEFAULT) if state else self._untuned.failures.get(pooled.id)
         failed = trial and trial.status not in ("ok", "compiled")
         return (
-            f"{dispatch.name} {failure_phrase(trial.status)}: {trial.message}" if trial and failed else None
+            f"{short_name(dispatch.name)} {failure_phrase(trial.status)}: {trial.message}"
+            if trial and failed
+            else None
         )
 
     def _backlog(self) -> int:

@@ -18,6 +18,7 @@ from specmgr.iree.pipeline_options import OPTIONS, PipelineOption, flags_of
 from specmgr.iree.release import COMPILER_VERSION
 from specmgr.measure.context import TuneContext
 from specmgr.measure.protocols import ModelCompiler
+from specmgr.results import short_name
 from specmgr.specs.build import Build
 from specmgr.specs.preprocessing import emit_split_spec
 from specmgr.specs.spec import Stage
@@ -138,7 +139,7 @@ class Variants:
             return
         variant.dispatches, variant.extra_submissions = lowering.dispatches, lowering.extra_submissions
         if broken := next((dispatch for dispatch in variant.dispatches if dispatch.unconfigurable), None):
-            variant.failure = f"{broken.name}: {broken.skip_reason}"
+            variant.failure = f"{short_name(broken.name)}: {broken.skip_reason}"
             return
         calls = Counter[Hashable]()
         for dispatch in variant.called:
