@@ -11,8 +11,6 @@ from specmgr.core.errors import SpecmgrError, counted
 from specmgr.core.ops import Kind
 from specmgr.core.records import Status
 
-ADD_PIPELINE = "This run did not tune the compiler's options, which can gain more. Add --pipeline"
-
 ReferenceName = Literal["pytorch", "onnxruntime", "cpu"]
 REFERENCE_WORDS: Mapping[ReferenceName, str] = {
     "pytorch": "PyTorch",

@@ -18,7 +18,6 @@ from specmgr.core.errors import counted, printable
 from specmgr.core.records import FAILURE_WORDS, TRITON
 from specmgr.options import Options
 from specmgr.results import (
-    ADD_PIPELINE,
     DispatchResult,
     FunctionResult,
     ModelResult,
@@ -33,6 +32,7 @@ from specmgr.results import (
     short_names,
     time_shares,
 )
+from specmgr.tuning.advice import add_pipeline
 from specmgr.tuning.delivery import NO_BUILD_WORDS, Delivery, delivery_of
 from specmgr.tuning.plan import Skip
 
@@ -144,7 +144,7 @@ def print_summary(result: TuneResult, options: Options) -> None:
         print(f"\nTo run it:\n\n  {result.imported.run_command}")
     if result.remaining:
         print()
-        _print_facts(_remaining_facts(result, result.remaining))
+        _print_facts(_remaining_facts(result, result.remaining, options))
 
 
 def _print_variants(pipeline: PipelineResult, timed: bool) -> None:
@@ -386,7 +386,7 @@ def option_lines(pipeline: PipelineResult) -> list[str]:
     return ["Options: none added to your flags, since none that was tried makes the model faster"]
 
 
-def _remaining_facts(result: TuneResult, remaining: Remaining) -> Iterator[_Fact]:
+def _remaining_facts(result: TuneResult, remaining: Remaining, options: Options) -> Iterator[_Fact]:
     parts = [f"{remaining.tuned:.0%} in tuned dispatches", f"{remaining.untuned:.0%} in untuned ones"]
     parts.append(f"{remaining.skipped:.0%} in skipped ones")
     if remaining.outside_kernels:
@@ -408,5 +408,6 @@ def _remaining_facts(result: TuneResult, remaining: Remaining) -> Iterator[_Fact
             calls = f" in {d.calls} calls" if d.calls > 1 else ""
             yield "", f"{names[d.name]} takes {duration(d.total_us)}{calls}{off}"
     yield "Next", remaining.next_step
-    if not (result.pipeline or result.model.unchecked) and remaining.next_step != ADD_PIPELINE:
-        yield "Tip", ADD_PIPELINE
+    tip = add_pipeline(options)
+    if not (result.pipeline or result.model.unchecked) and remaining.next_step != tip:
+        yield "Tip", tip

@@ -17,10 +17,10 @@ from specmgr.iree.release import IM2COL_FLAG, SPLIT_REDUCTION_FLAG, STRIP_ASSERT
 from specmgr.iree.target import Chip
 from specmgr.model.extract import Lowering
 from specmgr.options import Options
-from specmgr.results import ADD_PIPELINE, DispatchResult, Remaining, time_shares, unfinished, unfinished_words
+from specmgr.results import DispatchResult, Remaining, time_shares, unfinished, unfinished_words
 from specmgr.search.cost_model.roofline import FAR_OFF, LARGE_SHARE
 from specmgr.tuning.plan import Skip
-from specmgr.tuning.run import Tuning, how_to_mend
+from specmgr.tuning.run import Run, Tuning, how_to_mend
 from specmgr.tuning.task import Task, TaskState, first_and_count
 
 FAIR_SEARCH_TRIALS = 24
@@ -275,12 +275,43 @@ _OTHER_SIZES = (
     "own sizes, and one with a small weight for that size, such as `--at 1x128 --at 1x1:0.01`"
 )
 _NOISY = "Timing noise hid a likely gain. Run again, on a quieter machine if you can"
-_MORE_TRIALS = "Run again with more --trials, and it goes on from the stored ones"
-_MORE_TIME = "Run again, or with a larger --budget, and it goes on from the stored trials"
+_MORE_TRIALS = "Run again with more --trials, which continues from the stored ones"
+_MORE_TIME = "Run again to continue from the stored trials, with a larger --budget if you can"
+# Choosing options takes about half of a run.
+_PIPELINE_BUDGET_FACTOR = 2
+_MORE_VARIANTS_BUDGET_FACTOR = 4
 
 
-def remaining(results: Mapping[str, DispatchResult], tuning: Tuning, options: Options) -> Remaining | None:
-    """Say where the tuned model's time goes, and what to try next. Return None if no dispatch was timed."""
+def add_pipeline(options: Options) -> str:
+    budget = _budget_option(_PIPELINE_BUDGET_FACTOR * options.time_limit_s)
+    flags = f"--pipeline {budget}" if budget else "--pipeline"
+    return f"Tuning the compiler's options too can gain more. Run again with `{flags}`"
+
+
+def comparing_budget_s(run: Run, tuning: Tuning) -> float:
+    """Return the least budget with which `--pipeline` compares the variants by their tuned kernels."""
+    if run.context.target.backend == "cpu":
+        s_per_dispatch = run.policy.cpu_comparing_s_per_dispatch
+    elif run.options.triton and triton.installed():
+        s_per_dispatch = run.policy.comparing_s_per_dispatch
+    else:
+        return 0
+    called = sum(bool(dispatch.calls) for dispatch in tuning.lowering.dispatches)
+    return called * s_per_dispatch / len(run.context.evaluator.builders) / run.policy.improving_end
+
+
+def _budget_option(budget_s: float) -> str | None:
+    """Spell a budget, rounded up to whole minutes. No option is needed for one with no limit."""
+    return f"--budget {math.ceil(budget_s / 60)}m" if budget_s < math.inf else None
+
+
+def remaining(
+    results: Mapping[str, DispatchResult], tuning: Tuning, options: Options, comparing_s: float = 0
+) -> Remaining | None:
+    """Say where the tuned model's time goes, and what to try next. Return None if no dispatch was timed.
+
+    `comparing_s` is the model's `comparing_budget_s`.
+    """
     if not (kernel_us := sum(result.total_us for result in results.values())):
         return None
     model_us = tuning.validation.delivered_us
@@ -290,7 +321,7 @@ def remaining(results: Mapping[str, DispatchResult], tuning: Tuning, options: Op
     def share(*outcomes: str) -> float:
         return sum(result.total_us for result in results.values() if result.outcome in outcomes) / total_us
 
-    steps = _steps(results, tuning, options, outside_us=total_us - kernel_us)
+    steps = _steps(results, tuning, options, outside_us=total_us - kernel_us, comparing_s=comparing_s)
     return Remaining(
         tuned=share("improved"),
         untuned=share("kept_default", "not_run"),
@@ -302,7 +333,11 @@ def remaining(results: Mapping[str, DispatchResult], tuning: Tuning, options: Op
 
 
 def _steps(
-    results: Mapping[str, DispatchResult], tuning: Tuning, options: Options, outside_us: float
+    results: Mapping[str, DispatchResult],
+    tuning: Tuning,
+    options: Options,
+    outside_us: float,
+    comparing_s: float,
 ) -> Iterator[tuple[float, str]]:
     """Yield what a user could do next, in the order in which to do it, each after the time that it concerns."""
     final, pipeline = tuning.validation, tuning.chosen.pipeline
@@ -347,12 +382,13 @@ def _steps(
     yield _above_floors_us(left) if all(one.time_us for one in left) else math.inf, finish
     if pipeline is None:
         # Other options can remove whole dispatches, so they may gain even where each is at its floor.
-        yield math.inf, ADD_PIPELINE
+        yield math.inf, add_pipeline(options)
         return
     above_all_us = _above_floors_us(results.values())
     if any(variant.status == "not_reached" for variant in pipeline.tried):
-        advice = "Timing more compiler options needs several times the --budget. Run again with that"
-        yield above_all_us + outside_us, advice
+        budget = _budget_option(max(_MORE_VARIANTS_BUDGET_FACTOR * options.time_limit_s, comparing_s))
+        again = f"Run again with `{budget}`" if budget else "Run again"
+        yield above_all_us + outside_us, f"There was no time to try all compiler options. {again}"
     yield from more_search(searched)
     if left:
         yield math.inf, finish

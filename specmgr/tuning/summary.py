@@ -76,6 +76,9 @@ def conclude(run: Run, tuning: Tuning) -> TuneResult:
     problem = str(error) if error else None
     if not (error or options.dry_run) and _every_default_failed(lowering.dispatches, tuning.states, final):
         problem = "every default config failed, so nothing could be tuned; each dispatch has its reason"
+    remaining = None
+    if context.device and not (final.beaten_by or error):
+        remaining = advice.remaining(summary.results, tuning, options, advice.comparing_budget_s(run, tuning))
     result = TuneResult(
         spec=_name(written.spec),
         command=written.command,
@@ -98,7 +101,7 @@ def conclude(run: Run, tuning: Tuning) -> TuneResult:
         functions=final.functions
         or tuple(FunctionResult(call.function, call.repeats) for call in lowering.named_calls),
         built=_built(run, final.vmfb, written) if final.vmfb and not problem else None,
-        remaining=None if final.beaten_by or error else advice.remaining(summary.results, tuning, options),
+        remaining=remaining,
         spec_unchanged=written.spec_unchanged,
         kept=_name(written.kept),
     )

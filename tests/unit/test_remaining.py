@@ -13,20 +13,21 @@ from specmgr.model.extract import Lowering
 from specmgr.options import Options
 from specmgr.results import DispatchResult, ModelResult, PipelineResult, VariantResult
 from specmgr.specs.build import Build
-from specmgr.tuning.advice import remaining
+from specmgr.tuning.advice import add_pipeline, comparing_budget_s, remaining
 from specmgr.tuning.plan import Plan
+from specmgr.tuning.policy import POLICY
 from specmgr.tuning.run import ChosenOptions, Tuning, how_to_mend
 from specmgr.tuning.validate import Validation
 
 from support.toys import DEFAULT_US, GRID, replay_run, toy_config, toy_dispatch, toy_recording, toy_task
 
 
-def next_step(results, final, pipeline=None):
+def next_step(results, final, pipeline=None, budget_s=None, comparing_s=0):
     compiler = SimpleNamespace(lowering=Lowering((), Path(), (), (), (), (), False, ()))
     tuning = Tuning(
         ChosenOptions(Build(), Build(), pipeline), compiler, Plan((), {}), None, (), None, validation=final
     )
-    return remaining(results, tuning, Options()).next_step
+    return remaining(results, tuning, Options(budget_s=budget_s), comparing_s).next_step
 
 
 def test_the_live_speedup_is_the_whole_model_s_and_ends_near_the_result(tmp_path):
@@ -137,3 +138,26 @@ def test_a_machine_whose_speed_changes_after_the_search_gets_a_warning(
     monkeypatch.setattr(ReplayRunner, "race", race)
     result = replay_run(tmp_path, [toy_task()])
     assert result.spec and any("speed varied" in warning for warning in result.warnings) == warns
+
+
+@pytest.mark.parametrize(("comparing_s", "budget"), [(0, "3m"), (700, "12m")])
+def test_the_budget_for_more_variants_is_spelt_out_and_is_enough_to_compare_them(comparing_s, budget):
+    results = {"a": DispatchResult("a", "contraction", 1, "improved", best_us=100, floor_us=20)}
+    pipeline = PipelineResult(None, (), (VariantResult(("--some-flag",), "not_reached"),))
+    step = next_step(results, Validation(), pipeline, budget_s=45, comparing_s=comparing_s)
+    assert step.endswith(f"Run again with `--budget {budget}`")
+
+
+@pytest.mark.parametrize(("backend", "budget_s"), [("cpu", 24), ("cuda", 0)])
+def test_the_budget_for_comparing_variants_follows_the_dispatches_and_the_builders(backend, budget_s):
+    context = SimpleNamespace(
+        target=SimpleNamespace(backend=backend), evaluator=SimpleNamespace(builders="ab")
+    )
+    run = SimpleNamespace(context=context, policy=POLICY, options=Options(triton=False))
+    lowering = SimpleNamespace(dispatches=[toy_dispatch(calls=calls) for calls in (0, 1, 2, 3)])
+    assert comparing_budget_s(run, SimpleNamespace(lowering=lowering)) == budget_s
+
+
+def test_the_advice_to_add_pipeline_has_a_budget_if_the_run_had_one():
+    assert add_pipeline(Options(budget_s=180)).endswith("`--pipeline --budget 6m`")
+    assert add_pipeline(Options(trials=8)).endswith("`--pipeline`")
