@@ -24,7 +24,7 @@ Status = Literal[
 ]
 FAILURE_WORDS: Mapping[Status, str] = {
     "spills": "rejected for spilling",
-    "regresses": "rejected as slower at another size",
+    "regresses": "rejected for being slower at some input size",
     "compile_error": "failed to compile",
     "compile_timeout": "took too long to compile",
     "wrong_result": "gave wrong results",

@@ -15,6 +15,7 @@ from specmgr.iree.compiler import Compiler
 from specmgr.iree.configs import config_families
 from specmgr.iree.ir.mlir import ANY_OP, ir, op_text, parse_sequence, reference, top_level_ops
 from specmgr.iree.release import ENTRY, PREPROCESSING_ENTRY, RETURN_OPS
+from specmgr.results import short_name
 from specmgr.specs import guard
 from specmgr.specs.read import read_spec
 from specmgr.specs.spec import HEADER_FIELDS, ORIGIN, Finding, Origin, Rule, Spec, Stage, Symbol, Walk
@@ -305,3 +306,11 @@ def _printed(op: Any) -> str:
 
 def _own_name(symbol: Symbol) -> str:
     return "entry" if symbol.name in (ENTRY, PREPROCESSING_ENTRY) else symbol.name
+
+
+def rule_words(name: RuleName) -> str:
+    """Name a rule in a message. One that is named after its dispatch goes by that dispatch's short name."""
+    file, symbol = name
+    if symbol.startswith("match_") and short_name(symbol) != symbol:
+        return f"the rule for {short_name(symbol)} in {file}"
+    return f"the rule @{symbol} of {file}"

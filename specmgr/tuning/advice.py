@@ -9,7 +9,7 @@ from rich import filesize
 from specmgr.core.calls import StateCopy
 from specmgr.core.errors import counted
 from specmgr.core.ops import Op
-from specmgr.core.records import DEFAULT, FAILURE_WORDS, REJECTIONS, Dispatch, Status
+from specmgr.core.records import DEFAULT, FAILURE_WORDS, Dispatch, Status
 from specmgr.core.stats import USUAL_NOISE
 from specmgr.generators import triton
 from specmgr.iree.quirks.miscompiles import is_miscompiled
@@ -52,8 +52,10 @@ def common_failure(state: TaskState, has_winner: bool = False) -> str | None:
     some = f"{messages.total()} of {among}"
     if status == "spills":
         return f"{some} were not timed, since they spill more than --max-spill allows"
-    verb = "were " if status in REJECTIONS else ""
-    return f"{some} {verb}{FAILURE_WORDS[status]}: {messages.most_common(1)[0][0]}"
+    [(message, _)] = messages.most_common(1)
+    if status == "regresses":
+        return f"{some} were rejected, since no input size may get slower; for example, one {message.removeprefix('it ')}"
+    return f"{some} {FAILURE_WORDS[status]}: {message}"
 
 
 def uncovered_input_warnings(lowering: Lowering) -> Iterator[str]:
@@ -271,8 +273,8 @@ _INSTALL_TRITON = (
     "`triton`, and run again"
 )
 _OTHER_SIZES = (
-    "Faster configs were refused, since they lose at a size that you did not give. Give an --at for each of your "
-    "own sizes, and one with a small weight for that size, such as `--at 1x128 --at 1x1:0.01`"
+    "Faster configs were rejected, since they are slower at an input size that you did not give. Give an --at for "
+    "each of your own sizes, and one with a small weight for that size, such as `--at 1x128 --at 1x1:0.01`"
 )
 _NOISY = "Timing noise hid a likely gain. Run again, on a quieter machine if you can"
 _MORE_TRIALS = "Run again with more --trials, which continues from the stored ones"

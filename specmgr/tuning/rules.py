@@ -17,7 +17,7 @@ from specmgr.iree.target import Chip
 from specmgr.measure.context import TuneContext
 from specmgr.measure.protocols import Expected
 from specmgr.specs.build import Build
-from specmgr.specs.link import RuleName
+from specmgr.specs.link import RuleName, rule_words
 from specmgr.specs.lint.static import options_field
 from specmgr.specs.spec import RuleNote
 from specmgr.tuning.confirm import Confirmation
@@ -83,9 +83,10 @@ class RuleSelection:
         repaired = {member.id for task in self.repaired for member in task.members}
         reasons: dict[RuleName, str | None] = {}
         for name in dict.fromkeys(old.name for old in self.existing.values()):
-            subject = f"the rule @{name[1]} of {name[0]} is left out"
             uses = {key: old for key, old in self.existing.items() if old.name == name}
             raced = [by_id.get(key) for key in uses]
+            fate = "is replaced" if all(found in winners for found in raced) else "is left out"
+            subject = f"{rule_words(name)} {fate}"
             beaten = [found.existing for found in raced if found and found.default_beats_existing]
             useless = all(found and (found.default_beats_existing or found in winners) for found in raced)
             failure = next((old.failure for old in beaten if old and old.failure), None)

@@ -27,6 +27,7 @@ from specmgr.results import (
     UnprovedError,
 )
 from specmgr.search.space import knob_values, spelt_values
+from specmgr.specs.link import rule_words
 from specmgr.specs.unchecked import with_unchecked
 from specmgr.tuning import advice
 from specmgr.tuning.confirm import Confirmation, finalists
@@ -170,7 +171,7 @@ def _save(run: Run, tuning: Tuning) -> Written:
         )
     elif written.kept and any(final.left_out.values()):
         written.warnings.append(
-            f"some rules were left out of {destination.spec}; if you need them, they are kept in {written.kept}"
+            f"{destination.spec} no longer has the earlier rules named above; if you need them, they are in {written.kept}"
         )
     return written
 
@@ -301,7 +302,7 @@ class Summary:
             if race := final.confirmations.get(state.task):
                 self._add_race(key, race, final, existing.get(key))
             elif (old := existing.get(key)) or has_finalist:
-                stays = f", so the rule @{old.name[1]} of {old.name[0]} stays" if old else ""
+                stays = f", so {rule_words(old.name)} stays" if old else ""
                 self._set(key, reason=f"the run ended before its best configs were confirmed{stays}")
                 if old:
                     self._set_config(key, old.candidate.config, kept_from=old.name[0])
@@ -360,8 +361,9 @@ class Summary:
             verdict = race.existing.against(race.default).verdict
             reason = f"nothing clearly beat the config from {old.name[0]}"
             if verdict == "slower":
-                rule = f"the rule @{old.name[1]} of {old.name[0]}"
-                reason = f"{rule} is slower than the default here, but stays for other dispatches"
+                reason = (
+                    f"{rule_words(old.name)} is slower than the default here, but stays for other dispatches"
+                )
             reason = final.rejected.get(race, reason)
             self._set(key, outcome="improved" if verdict == "faster" else "kept_default", reason=reason)
             self._set_config(key, old.candidate.config, best_us=race.existing.times_us.get(key))
@@ -383,8 +385,9 @@ class Summary:
                 )
             elif race.slowdown:
                 reason = (
-                    f"its best config {race.slowdown}, another size that the model accepts; give an --at for each "
-                    f"of your own sizes and `--at {race.slowdown.at}:0.01` too, or use --pipeline and a long --budget"
+                    f"the config that wins at your size {race.slowdown}, an input size that the model also accepts. To search for one "
+                    f"that suits both, give an --at for each of your sizes and `--at {race.slowdown.at}:0.01`, "
+                    "or add --pipeline"
                 )
             self._keep_default(key, final.rejected.get(race, reason))
 

@@ -690,8 +690,10 @@ def test_candidates_that_lose_at_another_size_do_not_read_as_the_winner(tuned, o
     run = tuned(matmul("?", 512, 256), *search, *sizes, rows="1", kernels="-128,slow")
     page, lost = open_page(run.html), run.result["dispatches"][0]["trials"]["regresses"]
     assert page.inner_text("#outcome") == "improved" and "is ready to use" in page.inner_text("#standing")
-    words = "rejected as slower at another size"
-    assert re.search(rf"{lost} of the \d+ candidates that lost were {words}", page.inner_text("#facts"))
+    words = "rejected for being slower at some input size"
+    assert re.search(
+        rf"{lost} of the \d+ candidates that lost were rejected, since", page.inner_text("#facts")
+    )
     assert all(f"{lost} {words}" in text for text in (run.summary, page.inner_text("#trials")))
     assert "regresses" not in run.summary + page.inner_text("body") and "failed" not in page.inner_text(
         "#list"

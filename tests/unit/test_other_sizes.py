@@ -138,7 +138,7 @@ def test_where_none_holds_up_the_default_stays_and_the_reason_says_what_to_do(tm
     assert all(
         part in dispatch.reason for part in ("3.00 times as long as the default at 1x8", "--at", "--pipeline")
     )
-    assert "lose at a size that you did not give" in result.remaining.next_step
+    assert "slower at an input size that you did not give" in result.remaining.next_step
 
 
 def test_a_config_far_behind_the_finalists_wins_if_it_holds_up_and_few_are_tried(tmp_path):
@@ -253,7 +253,7 @@ def test_an_existing_rule_that_loses_at_another_size_gives_way_to_a_slower_one_t
     (spec := tmp_path / "spec.mlir").write_text(toy_spec({"a": BEST}))
     result = replay_run(tmp_path, [toy_task(dynamic_dispatch())], recording, compiler=SpecReplayCompiler)
     assert toy_rules(spec.read_text())["a"] != BEST and result.model.tuned_us == 50
-    assert any("is left out: it takes 3.00 times as long as the default at 1x8" in w for w in result.warnings)
+    assert any("is replaced: it takes 3.00 times as long as the default at 1x8" in w for w in result.warnings)
 
 
 @pytest.mark.parametrize("is_repair", [True, False])

@@ -161,3 +161,14 @@ def test_the_budget_for_comparing_variants_follows_the_dispatches_and_the_builde
 def test_the_advice_to_add_pipeline_has_a_budget_if_the_run_had_one():
     assert add_pipeline(Options(budget_s=180)).endswith("`--pipeline --budget 6m`")
     assert add_pipeline(Options(trials=8)).endswith("`--pipeline`")
+
+
+def test_candidates_that_are_slower_at_a_size_are_told_why_that_counts(tmp_path):
+    def recording(dispatch, config):
+        slower = Failure("regresses", "it is clearly slower than the default at 1x1")
+        return toy_recording(dispatch, config) if config == DEFAULT else Recorded(failure=slower)
+
+    assert replay_run(tmp_path, [toy_task()], recording).dispatches[0].reason == (
+        "11 of 11 candidates were rejected, since no input size may get slower; "
+        "for example, one is clearly slower than the default at 1x1"
+    )

@@ -63,6 +63,8 @@ def test_a_winner_gets_a_rule_with_its_times_and_the_others_keep_their_default()
         ("theirs", 20, 50, None),  # Another model may need it.
         ("match_a", 20, 50, "replaced"),
         ("theirs", None, 150, "is left out: the default now beats it"),
+        ("theirs", 20, 150, "is replaced: the default now beats it"),
+        ("theirs", 20, WRONG_TRIAL, "is replaced: it gave wrong results"),
         ("theirs", None, WRONG_TRIAL, "is left out: it gave wrong results"),
     ],
 )
@@ -70,6 +72,12 @@ def test_an_existing_rule_goes_only_if_it_fails_or_is_of_no_more_use(name, new_u
     with selecting([raced(toy_task(), new_us, old_us)], {"a": name}) as selection:
         reasons = list(selection.left_out(selection.winners).values())
     assert reasons == {None: [], "replaced": [None]}.get(fate, [f"the rule @{name} of old.mlir {fate}"])
+
+
+def test_a_rule_that_is_named_after_its_dispatch_goes_by_the_short_name():
+    with selecting([raced(toy_task(), old_us=150)], {"a": "match_jit_async_dispatch_7_matmul"}) as selection:
+        [reason] = selection.left_out([]).values()
+    assert reason.startswith("the rule for 7_matmul in old.mlir is left out")
 
 
 def test_a_rule_that_is_slower_on_one_dispatch_stays_for_another():
