@@ -45,6 +45,8 @@ _PHASES = {
     "racing": "racing the finalists",
     "proving": "checking the whole model",
 }
+# A run checks the untuned model again in case the search has repaired it. The same label would look like a loop.
+_CHECKING_AGAIN = "preparing the final comparison"
 _LABEL_WIDTH = 8
 _MOST_LARGEST = 3
 # The table lists every dispatch that was improved, and this many of the largest others.
@@ -52,15 +54,13 @@ _MOST_UNIMPROVED_ROWS = 6
 _MOST_NAMES = 3
 _MOST_VARIANT_ROWS = 8
 
-# What became of one dispatch, and of several.
 _OUTCOMES = {
-    "improved": ("was improved", "were improved"),
-    "kept_default": ("kept the default", "kept the default"),
-    "kept_rule": ("kept an earlier rule", "kept earlier rules"),
-    "skipped": ("was skipped", "were skipped"),
-    "not_run": ("was not tuned", "were not tuned"),
+    "improved": "was improved",
+    "kept_default": "kept the default",
+    "kept_rule": "kept an earlier rule",
+    "skipped": "was skipped",
+    "not_run": "was not tuned",
 }
-
 _VARIANT_WORDS = {"not_faster": "not faster", "not_reached": "not reached in time"}
 
 _Fact = tuple[str, str]
@@ -77,6 +77,7 @@ class ProgressLine:
         self._console = console(stderr=True)
         self._status = Status("", console=self._console) if self._console.is_terminal else None
         self._logged_s = 0.0
+        self._has_checked = False
         self._said: set[str] = set()
 
     def __enter__(self) -> Self:
@@ -97,7 +98,11 @@ class ProgressLine:
             self._say_once(
                 "interrupted: checking and writing the best so far; Ctrl-C again quits, and keeps the trials"
             )
-        line = _PHASES[progress.phase]
+        if self.phase == "checking" and progress.phase != "checking":
+            self._has_checked = True
+        line = (
+            _CHECKING_AGAIN if self._has_checked and progress.phase == "checking" else _PHASES[progress.phase]
+        )
         if progress.phase != "reading":
             limit = f" of {self._limit_s:.0f}" if progress.elapsed_s <= self._limit_s < math.inf else ""
             estimate = progress.speedup if progress.phase != "proving" else None
@@ -293,9 +298,14 @@ def _print_reasons(dispatches: Sequence[DispatchResult]) -> None:
             listed = counted(len(own), "dispatch", "dispatches")
         else:
             listed = abridged(own, _MOST_NAMES)
-        one, several = _OUTCOMES[outcome]
-        verb = f"{one}:" if len(own) == 1 else f"{several}. In each case,"
-        print_wrapped(f"{listed} {verb} {reason}", indent=2)
+        subject = listed if len(own) == 1 else f"Each of {listed}"
+        print_wrapped(f"{subject} {_OUTCOMES[outcome]}: {reason}", indent=2)
+
+
+def with_short_names(text: str, dispatches: Sequence[DispatchResult]) -> str:
+    """Name dispatches as the table does. A longer word that holds a name, such as a rule's or a file's, stays."""
+    names = short_names([dispatch.name for dispatch in dispatches])
+    return re.sub(r"[\w$]+(?:[./-][\w$]+)*", lambda word: names.get(word[0], word[0]), text)
 
 
 def _print_facts(facts: Iterator[_Fact]) -> None:
@@ -331,21 +341,33 @@ def _run_facts(result: TuneResult, options: Options) -> Iterator[_Fact]:
     if reused:
         yield "", f"{reused} of these {counts.total()} came from earlier runs"
     if (search := result.search).effective != search.requested:
-        yield "Search", f"{search.effective}, since {search.requested} could not apply everywhere"
+        yield (
+            "Search",
+            f"{search.effective}, since --search {search.requested} could not be used for every dispatch",
+        )
     if options.compile_only:
         return
     if (model := result.model).speedup:
         change = f"{duration(model.baseline_us)} -> {duration(model.tuned_us)}"
         if len(result.sizes) > 1:
             change += " on the weighted mean"
-        old = f"; with the old rules, {duration(model.incumbent_us)}" if model.incumbent_us else ""
-        # Old rules that were clearly faster would have been kept, and the tuned time would then be theirs.
-        if 0 < (model.incumbent_us or 0) < 0.995 * (model.tuned_us or 0):
-            old += ", which is not clearly faster"
-        yield "Model", f"{change}, {_gain(model)}{old}"
+        yield "Model", f"{change}, {_gain(model)}"
+        if model.incumbent_us:
+            yield "", _earlier_time(model.incumbent_us, model.tuned_us or 0)
     else:
         yield "Model", "not timed" if model.reason == model.unchecked else f"not timed, since {model.reason}"
     yield "Check", check_words(model, result.basis)
+
+
+def _earlier_time(earlier_us: float, tuned_us: float) -> str:
+    words = f"with the earlier rules it took {duration(earlier_us)}"
+    # Sound rules that were clearly faster would have been kept, and the tuned time would then be theirs.
+    if earlier_us < 0.995 * tuned_us:
+        words += (
+            ", but that lead was within the noise, or they failed a check such as that of other input sizes. "
+            "To race the two, give `specmgr bench` a --spec for each"
+        )
+    return words
 
 
 def _file_lines(result: TuneResult) -> Iterator[str]:
@@ -355,9 +377,9 @@ def _file_lines(result: TuneResult) -> Iterator[str]:
     if result.spec_unchanged:
         yield f"This run found no better rule, so {result.spec} is unchanged."
     if result.kept:
-        yield f"What this run replaced is kept in {result.kept}."
+        yield f"The files that this run replaced are kept in {result.kept}."
     if result.spec and (kernels := sum(one.generator == TRITON for one in result.dispatches)):
-        yield f"The spec carries the code of {counted(kernels, 'Triton kernel')}, which stock IREE builds."
+        yield f"The spec carries the code of {counted(kernels, 'Triton kernel')}, so the build needs no Triton."
     if result.vmfb:
         yield f"The compiled module is {result.vmfb}{', with the spec applied' if result.spec else ''}."
     delivery = delivery_of(asdict(result))
@@ -399,7 +421,7 @@ def _remaining_facts(result: TuneResult, remaining: Remaining, options: Options)
         total = duration(result.model.kernel_us)
         yield (
             "",
-            f"timed one by one, the kernels add up to {total}, which is more than the model takes",
+            f"the kernels add up to {total}, more than the model takes, as is usual when each is timed alone",
         )
     names = short_names([dispatch.name for dispatch in result.dispatches])
     for d in sorted(result.dispatches, key=lambda dispatch: -dispatch.total_us)[:_MOST_LARGEST]:

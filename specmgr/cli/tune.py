@@ -132,7 +132,7 @@ def tune(
         logging.getLogger("specmgr").setLevel(logging.DEBUG)
     check_release(runs=not (compile_only or dry_run))
     from specmgr.bench import Timing
-    from specmgr.cli.summary import ProgressLine, print_summary
+    from specmgr.cli.summary import ProgressLine, print_summary, with_short_names
     from specmgr.commands.tune import tune, tune_commands
     from specmgr.options import Options
     from specmgr.results import Progress, UnprovedError
@@ -199,7 +199,8 @@ def tune(
             print_summary(result, options)
     finally:
         # These speak of what the summary shows, so they follow it.
-        warn(*(warning for warning in result.warnings if not progress.has_warned(warning)))
+        unsaid = (warning for warning in result.warnings if not progress.has_warned(warning))
+        warn(*(with_short_names(warning, result.dispatches) for warning in unsaid))
         if report_file:
             from specmgr.commands.report import report
 

@@ -51,7 +51,7 @@ def common_failure(state: TaskState, has_winner: bool = False) -> str | None:
     among = f"the {len(trials) - 1} candidates that lost" if has_winner else f"{len(trials)} candidates"
     some = f"{messages.total()} of {among}"
     if status == "spills":
-        return f"{some} were not timed, since they spill more than --max-spill allows"
+        return f"{some} were not timed, since they spill more registers to memory than --max-spill allows"
     [(message, _)] = messages.most_common(1)
     if status == "regresses":
         return f"{some} were rejected, since no input size may get slower; for example, one {message.removeprefix('it ')}"
@@ -79,7 +79,7 @@ def host_time_warnings(
     if outside > _MUCH_HOST_TIME and assertions_split_the_run(lowering):
         yield (
             f"{outside:.0%} of the model's time is outside its kernels, probably since it waits for the device at "
-            f"its {lowering.assertions} assertions. If you can do without those checks, end the command with "
+            f"its {lowering.assertions} assertions, which check shapes as it runs. If you can do without those checks, end the command with "
             f"`-- {STRIP_ASSERTIONS_FLAG}`"
         )
 
@@ -123,8 +123,8 @@ def unsteady_speed_warnings(
     if sum(share for share, _, _ in changes) > _UNSTEADY_SHARE:
         _, factor, name = max(changes)
         yield (
-            f"this machine's speed varied during the run, by a factor of {factor:.1f} on {name}. The speedups' "
-            "intervals allow for that, but other figures are rough and gains may have been missed; "
+            f"this machine's speed varied during the run, by a factor of {factor:.1f} on {name}. The range beside "
+            "the model's speedup allows for that, but other times are rough. To find any gains that it hid, "
             "run again on a quieter machine"
         )
 
@@ -175,8 +175,8 @@ def far_off_warnings(
                 inherent = dispatch.op.sizes and _of_op(dispatch, chip, has_mma=True)
                 cause = inherent or f"it was not tuned: {result.reason}"
             yield (
-                f"{dispatch.name} takes {share:.0%} of the kernels' time, and is {ratio:.0f} times off its floor "
-                f"({result.floor_us:.1f} us at the device's peak rates), probably since {cause}"
+                f"{dispatch.name} takes {share:.0%} of the kernels' time, and {ratio:.0f} times as long as its floor "
+                f"({result.floor_us:.1f} us, the least that this device could take), probably since {cause}"
             )
 
 
@@ -207,7 +207,9 @@ def _of_op(dispatch: Dispatch, chip: Chip, has_mma: bool) -> str | None:
     if op.kind == "other":
         return f"IREE runs each row of {op.name} on one thread, and a row has {length} elements"
     if length >= _LONG_REDUCTION and _independent_tiles(op, results) < chip.compute_units / 2:
-        advice = "" if op.kind == "attention" else f"; {SPLIT_REDUCTION_FLAG} may spread it"
+        advice = (
+            "" if op.kind == "attention" else f"; try `-- {SPLIT_REDUCTION_FLAG}` at the end of the command"
+        )
         return (
             f"its {results} results each reduce {length} values, which leaves most of the chip idle{advice}"
         )
@@ -232,13 +234,13 @@ def _of_layout(dispatch: Dispatch) -> str | None:
     if dispatch.indexed:
         return "it reads or writes through indices, so its accesses are scattered"
     if any(op.dynamic):
-        return "its sizes are dynamic, so IREE masks its loads; static or bounded sizes would help"
+        return "its sizes are dynamic, so IREE checks the bounds of its loads; export it with static or bounded sizes"
     if op.kind == "convolution" and op.roles["channel"] and op.extent("channel") < _FEW_CHANNELS:
         return f"it has only {op.extent('channel')} input channels, so its loads are narrow and scattered"
     if op.kind == "convolution" and set(op.operands[0].loops[-1]) & set(op.roles["image"]):
         return (
             "its channels come first, so IREE gathers the image one element at a time; "
-            f"{IM2COL_FLAG} or a channels-last model may help"
+            f"try a channels-last model, or `-- {IM2COL_FLAG}` at the end of the command"
         )
     odd = [size for size in op.sizes if size > 8 and size % 8]
     if op.kind in ("contraction", "attention") and odd:
@@ -257,20 +259,20 @@ _NOTHING = (
     "try a newer compiler"
 )
 _ONLY_OUTSIDE = (
-    "The kernels are near their floors, and no spec changes the time outside them, which goes to launches and "
-    "allocations. To go faster, give each call of the model more work, such as a larger batch"
+    "The kernels are nearly as fast as this device allows, and no spec changes the time outside them, which goes to "
+    "launches and allocations. To go faster, give each call of the model more work, such as a larger batch"
 )
 _STRIP_ASSERTIONS = (
-    "The model's assertions add time outside the kernels. If you can do without them, run again with "
-    f"`-- {STRIP_ASSERTIONS_FLAG}` at the end of the command"
+    "The model's assertions, which check shapes as it runs, add time outside the kernels. If you can do without "
+    f"them, run again with `-- {STRIP_ASSERTIONS_FLAG}` at the end of the command"
 )
 _CANNOT_TELL = (
     "This run cannot tell whether the model is faster. "
     "Run again, on a quieter machine or with a larger --budget"
 )
 _INSTALL_TRITON = (
-    "Triton is missing, and its kernels are often much faster than IREE's own. Install specmgr with its extra "
-    "`triton`, and run again"
+    "Triton is missing, and its kernels are often much faster than IREE's own. Run `pip install '.[triton]'` in "
+    "specmgr's clone, and tune again"
 )
 _OTHER_SIZES = (
     "Faster configs were rejected, since they are slower at an input size that you did not give. Give an --at for "
@@ -373,7 +375,10 @@ def _steps(
     yield above_us(refused), _OTHER_SIZES
     for status, option in _LIMITS.items():
         limited = (state for state in searched if commonest_failure(state) == status)
-        yield above_us(limited), f"{option} kept most candidates of a dispatch from being timed. Raise it"
+        yield (
+            above_us(limited),
+            f"{option} kept most candidates of a dispatch from being timed. Run again with a larger one",
+        )
     if assertions_split_the_run(tuning.lowering):
         yield outside_us, _STRIP_ASSERTIONS
     yield from more_search([s for s in searched if s.stats.asked + s.stats.since_gain < _SHORT_SEARCH_TRIALS])

@@ -76,7 +76,9 @@ def conclude(run: Run, tuning: Tuning) -> TuneResult:
     effective = "+".join(sorted(strategies, key=lambda name: (name != options.search, name)))
     problem = str(error) if error else None
     if not (error or options.dry_run) and _every_default_failed(lowering.dispatches, tuning.states, final):
-        problem = "every default config failed, so nothing could be tuned; each dispatch has its reason"
+        problem = (
+            "every default config failed, so nothing could be tuned; the summary has each dispatch's reason"
+        )
     remaining = None
     if context.device and not (final.beaten_by or error):
         remaining = advice.remaining(summary.results, tuning, options, advice.comparing_budget_s(run, tuning))
@@ -303,7 +305,9 @@ class Summary:
                 self._add_race(key, race, final, existing.get(key))
             elif (old := existing.get(key)) or has_finalist:
                 stays = f", so {rule_words(old.name)} stays" if old else ""
-                self._set(key, reason=f"the run ended before its best configs were confirmed{stays}")
+                self._set(
+                    key, reason=f"the run ended before its best configs were raced against the default{stays}"
+                )
                 if old:
                     self._set_config(key, old.candidate.config, kept_from=old.name[0])
             elif state.time_us(DEFAULT) and state.stats.ended > 1:

@@ -52,7 +52,7 @@ def test_the_cpu_runs_every_kind_with_real_and_synthetic_weights(run_tune, tmp_p
     text = mlp + convolution.replace("@main", "@convolve") + models.softmax().replace("@main", "@normalize")
     weights = [f"mlp={tmp_path / 'bias.irpa'}"]
     result = run_tune(text, "auto", trials=3, jobs=2, parameters=weights, compiler_flags=SLOW_DEFAULT)
-    of_timing = ("off its floor", "speed varied")  # These depend on what else the machine is doing.
+    of_timing = ("as long as its floor", "speed varied")  # These depend on what else the machine is doing.
     assert result.target == "cpu" and [w for w in result.warnings if not any(s in w for s in of_timing)] == []
     assert sorted(d.kind for d in result.dispatches) == [
         "contraction",
