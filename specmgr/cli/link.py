@@ -47,7 +47,8 @@ def link(
     chips = f" for {', '.join(result.chips)}" if result.chips else ""
     merged = f", and merged {counted(result.merged, 'duplicate')}" if result.merged else ""
     rules = counted(result.rules, "rule")
-    tell(printable(f"linked {rules}{chips} from {counted(len(specs), 'spec')}{merged}"))
+    into = f" into {output}" if output and str(output) != "-" else ""
+    tell(printable(f"linked {rules}{chips} from {counted(len(specs), 'spec')}{into}{merged}"))
     if output and output.is_file():
         try:
             tell(printable(f"apply it with: {compile_command(result.text, output)}"))

@@ -249,7 +249,7 @@ def test_the_command_reads_standard_input_and_odd_paths(cli, tmp_path):
     odd.write_bytes(case("helper_b").read())
     done = cli("link", "-", odd, "-o", "out.mlir", stdin=case("helper_a").read().decode())
     assert done.stderr.startswith(
-        "linked 2 rules from 2 specs\napply it with: iree-compile MODEL TARGET_FLAGS "
+        "linked 2 rules from 2 specs into out.mlir\napply it with: iree-compile MODEL TARGET_FLAGS "
     )
     assert tiles((tmp_path / "out.mlir").read_text()) == {"rows_512": 32, "rows_1024": 64} | USER
 
