@@ -54,7 +54,8 @@ def common_failure(state: TaskState, has_winner: bool = False) -> str | None:
         return f"{some} were not timed, since they spill more registers to memory than --max-spill allows"
     [(message, _)] = messages.most_common(1)
     if status == "regresses":
-        return f"{some} were rejected, since no input size may get slower; for example, one {message.removeprefix('it ')}"
+        example = message.removeprefix("it ")
+        return f"{some} were rejected, since no input size may get slower; for example, one {example}"
     return f"{some} {FAILURE_WORDS[status]}: {message}"
 
 
@@ -79,8 +80,8 @@ def host_time_warnings(
     if outside > _MUCH_HOST_TIME and assertions_split_the_run(lowering):
         yield (
             f"{outside:.0%} of the model's time is outside its kernels, probably since it waits for the device at "
-            f"its {lowering.assertions} assertions, which check shapes as it runs. If you can do without those checks, end the command with "
-            f"`-- {STRIP_ASSERTIONS_FLAG}`"
+            f"its {lowering.assertions} assertions, which check shapes as it runs. If you can do without those "
+            f"checks, end the command with `-- {STRIP_ASSERTIONS_FLAG}`"
         )
 
 
@@ -294,6 +295,8 @@ def add_pipeline(options: Options) -> str:
 
 def comparing_budget_s(run: Run, tuning: Tuning) -> float:
     """Return the least budget with which `--pipeline` compares the variants by their tuned kernels."""
+    if not run.context.device:
+        return 0
     if run.context.target.backend == "cpu":
         s_per_dispatch = run.policy.cpu_comparing_s_per_dispatch
     elif run.options.triton and triton.installed():

@@ -80,7 +80,7 @@ def conclude(run: Run, tuning: Tuning) -> TuneResult:
             "every default config failed, so nothing could be tuned; the summary has each dispatch's reason"
         )
     remaining = None
-    if context.device and not (final.beaten_by or error):
+    if not (final.beaten_by or error):
         remaining = advice.remaining(summary.results, tuning, options, advice.comparing_budget_s(run, tuning))
     result = TuneResult(
         spec=_name(written.spec),
@@ -173,7 +173,8 @@ def _save(run: Run, tuning: Tuning) -> Written:
         )
     elif written.kept and any(final.left_out.values()):
         written.warnings.append(
-            f"{destination.spec} no longer has the earlier rules named above; if you need them, they are in {written.kept}"
+            f"{destination.spec} no longer has the earlier rules named above; "
+            f"if you need them, they are in {written.kept}"
         )
     return written
 
@@ -389,9 +390,9 @@ class Summary:
                 )
             elif race.slowdown:
                 reason = (
-                    f"the config that wins at your size {race.slowdown}, an input size that the model also accepts. To search for one "
-                    f"that suits both, give an --at for each of your sizes and `--at {race.slowdown.at}:0.01`, "
-                    "or add --pipeline"
+                    f"the config that wins at your size {race.slowdown}, which the model also accepts. To search for "
+                    f"one that suits both, give an --at for each of your sizes and `--at {race.slowdown.at}:0.01`, "
+                    "or use --pipeline and a long --budget"
                 )
             self._keep_default(key, final.rejected.get(race, reason))
 

@@ -151,7 +151,7 @@ def test_the_budget_for_more_variants_is_spelt_out_and_is_enough_to_compare_them
 @pytest.mark.parametrize(("backend", "budget_s"), [("cpu", 24), ("cuda", 0)])
 def test_the_budget_for_comparing_variants_follows_the_dispatches_and_the_builders(backend, budget_s):
     context = SimpleNamespace(
-        target=SimpleNamespace(backend=backend), evaluator=SimpleNamespace(builders="ab")
+        device=True, target=SimpleNamespace(backend=backend), evaluator=SimpleNamespace(builders="ab")
     )
     run = SimpleNamespace(context=context, policy=POLICY, options=Options(triton=False))
     lowering = SimpleNamespace(dispatches=[toy_dispatch(calls=calls) for calls in (0, 1, 2, 3)])
