@@ -107,7 +107,11 @@ class ProgressLine:
             limit = f" of {self._limit_s:.0f}" if progress.elapsed_s <= self._limit_s < math.inf else ""
             estimate = progress.speedup if progress.phase != "proving" else None
             speedup = f", whole model about {estimate:.1f}x by quick timings" if estimate else ""
-            trials = f", {progress.trials} trials" if progress.phase not in ("choosing", "checking") else ""
+            trials = (
+                f", {counted(progress.trials, 'trial')}"
+                if progress.phase not in ("choosing", "checking")
+                else ""
+            )
             line += f": {progress.elapsed_s:.0f}{limit} s{trials}{speedup}"
         if self._status:
             self._status.update(Text(line))

@@ -125,7 +125,7 @@ def test_dynamic_arguments_with_no_input_are_named():
     ],
 )
 def test_a_size_of_input_that_no_at_has_is_noted(inputs, sizes, uncovered):
-    assert read(matmul("?", 64, 32), inputs=inputs, sizes=sizes).uncovered_input == uncovered
+    assert read(matmul("?", 64, 32), inputs=tuple(inputs), sizes=tuple(sizes)).uncovered_input == uncovered
 
 
 def test_several_functions_are_all_called_unless_one_is_chosen():
