@@ -11,12 +11,14 @@ from specmgr.core.records import DEFAULT, Artifact, Backend, Flags
 from specmgr.core.worker import Worker
 from specmgr.generators import GENERATORS, Generators
 from specmgr.generators.rules import Candidate, took_effect
-from specmgr.iree.code_objects import cpu_artifact, find_ptxas, gpu_artifact
+from specmgr.iree.code_objects import cpu_artifact, gpu_artifact
 from specmgr.iree.compiler import Compiler, allocator_environment, backend_flags
 from specmgr.iree.flags import DEVICE_FLAG, codegen_flags, spelled, with_flags
 from specmgr.iree.ir.executables import launched_export, launched_function
 from specmgr.iree.ir.mlir import symbol_name
 from specmgr.iree.ir.specializations import keep_only_kernel
+from specmgr.iree.ptx import find_ptxas
+from specmgr.iree.quirks.unrolling import refuse_endless_unrolling
 from specmgr.iree.release import ONE_THREAD_FLAG
 from specmgr.measure.protocols import BuildSettings, Built
 from specmgr.measure.records import Failure
@@ -130,6 +132,7 @@ def compile_candidate(
         raise CompileError([Diagnostic("error", "its rule did not take effect")])
     if backend == "cpu":
         return cpu_artifact(compiler, module, dispatch, verify)
+    refuse_endless_unrolling(dispatch, function)
     return gpu_artifact(compiler, module, dispatch, backend, arch, verify)
 
 

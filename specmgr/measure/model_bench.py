@@ -14,6 +14,7 @@ from specmgr.core.calls import Argument, Input, Request
 from specmgr.core.errors import LoweringError, SpecmgrError, one_line
 from specmgr.core.stats import Rounds
 from specmgr.core.worker import in_background
+from specmgr.iree.ptx import with_cubins
 from specmgr.measure.context import TuneContext
 from specmgr.measure.protocols import Expected
 from specmgr.measure.records import CompiledModel, Failure, ModelJob, ModelOutputs, ModelRace
@@ -54,6 +55,12 @@ class ModelBench:
             self._compiled[build] = in_background(work)
         return self._compiled[build]
 
+    def abort(self, build: Build) -> None:
+        """Stop a compilation that `compile_once` has started, and forget it. One that has ended stays."""
+        if build in self._compiled and not self._compiled[build].done():
+            del self._compiled[build]
+            self._context.lower(build).abort(_spec_text(build))
+
     @property
     def compiled_count(self) -> int:
         return sum(model.done() for model in list(self._compiled.values()))
@@ -84,6 +91,7 @@ class ModelBench:
         job = self._job(lowering, timed, time_s, checked)
         failed: dict[bytes, Failure] = {}
         may_drop_sizes = not (checked or first_is_tuned)
+        models = [replace(one, vmfb=one.vmfb and with_cubins(one.vmfb, one.cubins)) for one in models]
 
         def fault_of(model: CompiledModel) -> Failure | None:
             return failed.get(model.vmfb) if model.vmfb else Failure("compile_error", model.fault or "")
@@ -118,8 +126,8 @@ class ModelBench:
         try:
             compiler = self._context.lower(build)
         except LoweringError as error:
-            return CompiledModel(None, one_line(error), 0.0)
-        return compiler.build(build.spec.read().decode() if build.spec else None, expected, finish, limit_s)
+            return CompiledModel(None, one_line(error))
+        return compiler.build(_spec_text(build), expected, finish, limit_s)
 
     def _job(self, lowering: Lowering, timed: bool, time_s: float, checked: bool) -> ModelJob:
         has_repeats = any(call.repeats > 1 for request in lowering.requests for call in request)
@@ -178,6 +186,10 @@ class ModelBench:
                 f"the models cannot be raced together, although each runs: {again.crash.message}"
             )
         return again
+
+
+def _spec_text(build: Build) -> str | None:
+    return build.spec.read().decode() if build.spec else None
 
 
 def _first_crashed(race: ModelRace) -> Failure | None:

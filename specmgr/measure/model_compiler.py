@@ -10,7 +10,7 @@ import uuid
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar, TypeVarTuple
 
@@ -20,7 +20,6 @@ from specmgr.core.errors import CompileError, LoweringError, WorkerError, Worker
 from specmgr.core.files import Source, write_atomically
 from specmgr.core.records import DEFAULT, Dispatch, Flags
 from specmgr.core.worker import Worker, in_background
-from specmgr.generators import Generators
 from specmgr.generators.iree.heuristics import Heuristics, ask_heuristics
 from specmgr.generators.rules import ExistingRules, find_existing_rules, took_effect
 from specmgr.iree.compiler import Compiler
@@ -28,6 +27,8 @@ from specmgr.iree.configs import applied_config
 from specmgr.iree.flags import with_flags
 from specmgr.iree.ir.executables import launched_functions
 from specmgr.iree.ir.split_ops import SplittableOp, splittable_ops
+from specmgr.iree.ptx import assemble_model
+from specmgr.iree.quirks.unrolling import has_endless_default, refuse_endless_unrolling
 from specmgr.iree.release import NO_DIRECT_LOAD_FLAG
 from specmgr.iree.target import Chip
 from specmgr.measure.protocols import BuildSettings, Expected, ModelCompiler
@@ -62,6 +63,8 @@ class LocalModelCompiler:
     chip: Chip
     settings: BuildSettings
     _lock: threading.Lock = field(default_factory=threading.Lock)
+    _building: list[str | None] = field(default_factory=list)
+    """The spec of the build that is under way."""
 
     def start(self) -> None:
         if self._lock.acquire(blocking=False):  # Otherwise its worker is at work already.
@@ -73,17 +76,25 @@ class LocalModelCompiler:
     def build(
         self, spec: str | None, expected: Expected = (), finish: bool = True, timeout_s: float | None = None
     ) -> CompiledModel:
-        path, limit_s = self.lowering.path, timeout_s or _MODEL_TIMEOUTS * self.settings.timeout_s
+        settings, limit_s = self.settings, timeout_s or _MODEL_TIMEOUTS * self.settings.timeout_s
+        suspects = list(filter(has_endless_default, self.lowering.dispatches))
         with self._lock:
+            self._building = [spec]
             try:
-                arguments = (path, spec, expected, finish, self.settings.generators)
-                vmfb, fault = self.worker.call(_build, *arguments, timeout_s=limit_s)
+                arguments = (self.lowering.path, spec, expected, suspects, finish, settings)
+                model = self.worker.call(_build, *arguments, timeout_s=limit_s)
             except CompileError as error:
-                vmfb, fault = None, f"the model does not compile: {error.first}"
+                model = CompiledModel(None, f"the model does not compile: {error.first}")
             except WorkerError as error:
-                vmfb, fault = None, f"the compiler failed on the model: {one_line(error)}"
+                model = CompiledModel(None, f"the compiler failed on the model: {one_line(error)}")
+            finally:
+                self._building = []
             _log.info("the whole model took %.1f s to compile", self.worker.last_call_s)
-            return CompiledModel(vmfb, fault, self.worker.last_call_s)
+            return replace(model, elapsed_s=self.worker.last_call_s)
+
+    def abort(self, spec: str | None) -> None:
+        if spec in self._building:
+            self.worker.kill()
 
     def existing_rules(self, specs: Sequence[Source]) -> ExistingRules:
         return self._call(find_existing_rules, self.lowering.dispatches, specs, self.settings.generators)
@@ -153,19 +164,30 @@ def _rewrite_spec(compiler: Compiler, source: Source) -> str | None:
 
 
 def _build(
-    compiler: Compiler, path: Path, spec: str | None, expected: Expected, finish: bool, generators: Generators
-) -> tuple[bytes | None, str | None]:
+    compiler: Compiler,
+    path: Path,
+    spec: str | None,
+    expected: Expected,
+    suspects: Sequence[Dispatch],
+    finish: bool,
+    settings: BuildSettings,
+) -> CompiledModel:
+    """`suspects` are the dispatches that IREE would never finish compiling, unless the spec has a rule for them."""
     module = apply_spec(compiler, path.read_bytes(), spec)
     functions = launched_functions(module, (dispatch for dispatch, _ in expected))
     for (dispatch, config), function in zip(expected, functions, strict=True):
-        if config != DEFAULT and not took_effect(function, config, generators):
-            return None, f"its rule did not take effect on {dispatch.name}"
+        if config != DEFAULT and not took_effect(function, config, settings.generators):
+            return CompiledModel(None, f"its rule did not take effect on {dispatch.name}")
         if config == DEFAULT and applied_config(function) != dispatch.default:
-            return None, f"a rule also lands on {dispatch.name}, for which it was not checked"
+            return CompiledModel(None, f"a rule also lands on {dispatch.name}, for which it was not checked")
     if not finish:
-        return None, None
+        return CompiledModel(None, None)
+    for dispatch, function in zip(suspects, launched_functions(module, suspects), strict=True):
+        refuse_endless_unrolling(dispatch, function)
     compiler.run(module, "executable-configurations")
-    return compiler.vmfb(module), None
+    vmfb = compiler.vmfb(module)
+    is_for_cuda_device = settings.has_device and settings.backend == "cuda"
+    return CompiledModel(vmfb, None, cubins=assemble_model(vmfb, settings.arch) if is_for_cuda_device else {})
 
 
 # A variant may take this many times as long to lower as the user's own flags did, or as one candidate may compile.

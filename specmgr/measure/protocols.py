@@ -44,6 +44,8 @@ class BuildSettings:
     memory_limit_bytes: int | None = None
     """By default, a worker gets its core's share of the machine's memory."""
     generators: Generators = field(default_factory=lambda: dict(GENERATORS))
+    has_device: bool = False
+    """Whether the code will be run."""
 
 
 Built = Artifact | Failure
@@ -130,6 +132,9 @@ class ModelCompiler(Protocol):
         self, spec: str | None, expected: Expected = (), finish: bool = True, timeout_s: float | None = None
     ) -> CompiledModel:
         """Compile the whole model. Unless `finish` is set, stop once the `expected` configs have been checked."""
+
+    def abort(self, spec: str | None) -> None:
+        """End the `build` with this spec, if it is under way. That then returns a fault."""
 
     def existing_rules(self, specs: Sequence[Source]) -> ExistingRules: ...
 

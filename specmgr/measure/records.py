@@ -80,7 +80,9 @@ class CompiledModel:
     vmfb: bytes | None = field(repr=False)
     fault: str | None
     """Why it did not compile, or which dispatch did not get the config that it was meant to."""
-    elapsed_s: float
+    elapsed_s: float = 0.0
+    cubins: Mapping[bytes, bytes] = field(default_factory=dict, repr=False)
+    """Its PTX, assembled for the device that is to race it. The module that is delivered keeps the PTX."""
 
 
 MOST_TAMENESS = 3

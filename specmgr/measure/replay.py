@@ -195,7 +195,10 @@ class ReplayCompiler:
             found = self.recording(dispatch, configs.get(dispatch.id, DEFAULT))
             total_us += dispatch.mean_calls * sum(map(operator.mul, dispatch.weights, found.times_us))
             failure = failure or found.failure
-        return CompiledModel(pickle.dumps(Recorded([total_us], failure)), None, 0.0)
+        return CompiledModel(pickle.dumps(Recorded([total_us], failure)), None)
+
+    def abort(self, spec: str | None) -> None:
+        """Do nothing, since a build takes no time."""
 
     def existing_rules(self, specs: Sequence[Source]) -> ExistingRules:
         raise InputError("a replay has no compiler to read specs with")

@@ -29,8 +29,8 @@ from specmgr.core.records import (
 )
 from specmgr.core.stats import USUAL_NOISE
 from specmgr.generators import GENERATORS, version_of
-from specmgr.iree.code_objects import assembler_version
 from specmgr.iree.flags import codegen_flags, named_values
+from specmgr.iree.ptx import assembler_version
 from specmgr.iree.release import COMPILER_VERSION
 from specmgr.iree.target import Chip, Target
 from specmgr.options import Options, usual_run_limit_s

@@ -9,7 +9,7 @@ from iree.compiler.tools.binaries import find_tool
 from specmgr.core.errors import CompileError
 from specmgr.core.records import DEFAULT, Artifact, Kernel
 from specmgr.generators.rules import Candidate
-from specmgr.iree.code_objects import _assemble_ptx, find_ptxas
+from specmgr.iree.ptx import assemble_kernel, find_ptxas
 from specmgr.iree.target import Target
 from specmgr.measure.builder import LocalBuilder
 from specmgr.measure.protocols import BuildSettings
@@ -103,6 +103,6 @@ def test_a_kernel_whose_stack_cuda_would_refuse_does_not_compile():
   ld.param.u64 %p, [out]; ld.global.u64 %q, [%p];
   st.local.u32 [stack], 1; ld.local.u32 %v, [%q]; st.global.u32 [%p], %v;
 }"""
-    assert _assemble_ptx(ptx.replace(b"SIZE", b"4096"), "sm_80", Kernel("big"))[1].registers
+    assert assemble_kernel(ptx.replace(b"SIZE", b"4096"), "sm_80", Kernel("big"))[1].registers
     with pytest.raises(CompileError, match="each thread needs 600000 bytes of stack"):
-        _assemble_ptx(ptx.replace(b"SIZE", b"600000"), "sm_80", Kernel("big"))
+        assemble_kernel(ptx.replace(b"SIZE", b"600000"), "sm_80", Kernel("big"))

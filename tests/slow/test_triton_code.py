@@ -10,7 +10,7 @@ from specmgr.api import Options
 from specmgr.generators.triton import write_kernel
 from specmgr.generators.triton.compile import load_kernel, signature_of, triton_options
 from specmgr.iree import release
-from specmgr.iree.code_objects import find_ptxas
+from specmgr.iree.ptx import find_ptxas
 
 from support import indexed_models, special_models
 from support.models import compiled, matmul

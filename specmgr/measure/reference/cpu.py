@@ -54,5 +54,5 @@ def compiled(compiler: Compiler, module: Any, as_reference: bool = False) -> byt
     defined = state.lower_to_flow(compiler, module)
     state.lower_from_flow(compiler, module, defined)
     keep_heads_whole(module)
-    compiler.run(module, "executable-sources")
+    compiler.run(module, "executable-sources", verify=False)
     return compiler.vmfb(module)

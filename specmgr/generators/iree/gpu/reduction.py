@@ -12,6 +12,7 @@ from specmgr.generators.iree.gpu import elementwise
 from specmgr.generators.iree.gpu.elementwise import block_tilings
 from specmgr.generators.iree.tiles import divides, gpu_knobs, is_power_of_two, spread
 from specmgr.iree.knobs import gpu_config, gpu_lowering
+from specmgr.iree.quirks.unrolling import unrolled_elements
 from specmgr.iree.target import Chip
 from specmgr.search.space import Space, powers_of_two
 
@@ -20,6 +21,8 @@ _SUBGROUPS = (1, 2, 3, 4, 6, 8, 12, 16, 32)
 _MOST_PER_THREAD = 64
 _TINY_ROW = 64
 _LONGEST_UNROLLED_ROW = 256
+# With more, a kernel takes seconds to compile, and it spills.
+_MOST_UNROLLED = 1024
 
 
 def space(dispatch: Dispatch, chip: Chip) -> Space:
@@ -37,7 +40,9 @@ def space(dispatch: Dispatch, chip: Chip) -> Space:
         tilings += split_tilings(op, chip, rows=same_loops)
     along_rows = any(set(dim) & set(op.reductions) for dim in op.operands[0].loops[-1:])
     if not splits or (alone and (not along_rows or op.sizes[op.reductions[-1]] <= _TINY_ROW)):
-        tilings += block_tilings(op, chip)
+        tilings += (
+            one for one in block_tilings(op, chip) if unrolled_elements(dispatch, one) <= _MOST_UNROLLED
+        )
     return elementwise.space(op, chip, tilings, partial(_config, dispatch))
 
 
