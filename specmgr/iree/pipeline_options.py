@@ -1,5 +1,6 @@
 """The options of IREE's pass pipeline that `tune --pipeline` chooses among. To add one, add a row to `OPTIONS`."""
 
+import functools
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -277,11 +278,15 @@ def flags_of(options: Sequence[PipelineOption], fixed: Flags = ()) -> Flags:
     return (*flags, *(passes_flag(passes_in(fixed), *passes) if passes else ()))
 
 
-def flags_acting_on(dispatch: Dispatch) -> list[tuple[str, str]]:
+def flags_acting_on(dispatch: Dispatch) -> Sequence[tuple[str, str]]:
     """Return the flags of a dispatch's lowering that can change its code."""
     idle = (one for one in OPTIONS if one.changes_code_of and not one.changes_code_of(dispatch))
-    ignored = {flag for option in idle for flag in option.flags}
-    return codegen_flags([flag for flag in dispatch.flags if flag not in ignored])
+    return _codegen_flags_without(dispatch.flags, tuple(flag for option in idle for flag in option.flags))
+
+
+@functools.lru_cache(1024)  # The search asks for each dispatch at every step.
+def _codegen_flags_without(flags: Flags, ignored: Flags) -> Sequence[tuple[str, str]]:
+    return codegen_flags([flag for flag in flags if flag not in ignored])
 
 
 def option_differences(tuned: Flags, used: Flags) -> list[str]:

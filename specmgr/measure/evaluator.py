@@ -7,7 +7,7 @@ import queue
 import socket
 import statistics
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
@@ -157,6 +157,11 @@ class Evaluator:
             raise self._error
         return [job.built or Failure("compile_error", "it was cancelled") for job in jobs]
 
+    def build_defaults(self, dispatches: Iterable[Dispatch]) -> None:
+        """Start compiling some defaults, so that their trials need not wait for that."""
+        for dispatch in dispatches:
+            self._submit(_Job(Candidate(dispatch), build_only=True))
+
     def on_device(self, work: Callable[[Runner], _Result]) -> _Result:
         """Do something with a device to itself. If that device is lost, start again on another."""
         for slot in list(self._slots):
@@ -227,7 +232,10 @@ class Evaluator:
             if default is None or job not in self._open:
                 return  # It was cancelled, so a failure would be that of a compiler that we killed.
             known.default = default
-            built = job.built = job.built or default
+            if job.built is None:
+                job.built = default
+                job.compile_s = known.default_s = known.default_s or job.compile_s
+            built = job.built
             if job.build_only or isinstance(built, Failure):
                 return self._end(job, built if isinstance(built, Failure) else "compiled")
             if isinstance(default, Failure):
@@ -418,6 +426,8 @@ class _DispatchCode:
     """A dispatch's default, the first job with each of its codes so far, and the code of its fastest candidates."""
 
     default: Built | None = None
+    default_s: float = 0.0
+    """How long the default took to compile."""
     jobs: dict[str, _Job] = field(default_factory=dict)
     lock: threading.Lock = field(default_factory=threading.Lock)
     """Held while the default is built, so that it is built once."""

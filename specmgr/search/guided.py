@@ -63,6 +63,8 @@ class Guided(Strategy):
         self._closest_hint: Knobs | None = None
         """The latest winner of a dispatch with the same sizes, which no other hint displaces."""
         self._starts: list[Knobs] = []
+        self._unread: list[Trial] = []
+        """Describing a space is slow, and it may never be asked if another generator is far ahead."""
         self._rows: list[Rows] = []
         self._times_us: list[float] = []
         self._timed: list[tuple[float, _Point]] = []
@@ -100,6 +102,9 @@ class Guided(Strategy):
 
     def tell(self, trial: Trial) -> None:
         super().tell(trial)
+        self._unread.append(trial)
+
+    def _read(self, trial: Trial) -> None:
         knobs = self.space.default if trial.config == DEFAULT else trial.config.knobs
         if not knobs or not self.space.tilings or trial.status in ("duplicate", "compiled"):
             return
@@ -118,6 +123,8 @@ class Guided(Strategy):
     def propose(self) -> Iterator[Knobs]:
         if not self.space.tilings:
             return
+        while self._unread:
+            self._read(self._unread.pop(0))
         yield from map(self._knobs, self._hinted())
         if len(self._rows) < _TRIALS_BEFORE_LEARNING or not self._timed:
             yield from (self.space.tilings[index] for index in np.argsort(self._first_scores()))

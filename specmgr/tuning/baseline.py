@@ -8,7 +8,6 @@ from concurrent.futures import Future
 
 from specmgr.core.records import DEFAULT, Config, Dispatch, failure_phrase
 from specmgr.core.worker import in_background
-from specmgr.generators import replaces_code
 from specmgr.generators.iree import replacement_for
 from specmgr.generators.rules import Candidate, ExistingRules
 from specmgr.iree.quirks.miscompiles import is_miscompiled
@@ -103,10 +102,9 @@ class DefaultChecks:
         wrong = [
             c for c, trial in state.own_trials.items() if trial.status == "wrong_result" and c != DEFAULT
         ]
-        # All of IREE's configs may share a fault. A generated kernel comes last, since its rule is the narrowest.
+        # All of IREE's configs may share a fault, so each other generator's likeliest kernel comes last.
         others = (space.config(space.likeliest) for space in state.task.spaces.values())
-        repairs = dict.fromkeys([*suggested, *wrong[:most], *varied_configs(state), *others])
-        return sorted(repairs, key=replaces_code)
+        return list(dict.fromkeys([*suggested, *wrong[:most], *varied_configs(state), *others]))
 
     def _check(self, task: Task, repairs: Sequence[Config]) -> DefaultCheck:
         """A default of a kind that is known to be wrong is replaced even if the CPU cannot show its fault."""

@@ -40,8 +40,8 @@ _MODEL_START_S = 0.2
 _LEFT_TO_WAIT = 0.25
 # An estimate is announced once each builder has compiled about this many defaults.
 _SAMPLE_PER_BUILDER = 3
-# The CUDA driver assembles one dispatch's PTX after another as it loads a model, in this share of its compile time.
-_PTX_SHARE = 0.09
+# A whole model's PTX is read on one core before it is assembled, in this share of its dispatches' compile time.
+_PTX_SHARE = 0.02
 
 
 @dataclass
@@ -121,7 +121,7 @@ class StepTimes:
 
         others = max(models - 1 - finished, 0) * (1 if backend == "cpu" else _LEFT_TO_WAIT)
         building_s = compiling_s(tuned) + others * compiling_s(untuned)
-        assembling_s = _PTX_SHARE * (models - 1) * sum(tuned) if backend == "cuda" else 0
+        assembling_s = _PTX_SHARE * sum(tuned) if backend == "cuda" else 0
         runs = 2 if lowering.other_requests else 1
         return building_s + _MODEL_START_S + assembling_s + runs * self.round_s(states)
 

@@ -36,6 +36,8 @@ class Policy:
     """A generator's share of a task's trials goes by this power of its best speed."""
     compile_only_trials: int = 16
     """With nothing timed, a guided search has nothing to stop it, so it gets this many."""
+    defaults_ahead: int = 4
+    """Each builder compiles up to so many defaults while the search is being planned."""
     first_turn_every: int = 2
     first_turn_trials: int = 3
     """Every other batch is a small one for a task that has had no turn, however little that task matters."""
@@ -55,7 +57,7 @@ class Policy:
     """A default is in doubt once so many candidates disagree with it, if those are half as many as agree."""
     most_repairs: int = 6
     whole_on_cpu: float = 0.5
-    """The CPU has this share of the budget to run a whole model as its reference."""
+    """The CPU has this share of the budget, from when it starts, to run a whole model as its reference."""
 
     # Confirming the winners.
     paces: tuple[Pace, ...] = (Pace(3), Pace(2, 0.5), Pace(1, 0.2))

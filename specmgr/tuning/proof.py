@@ -5,10 +5,12 @@ Every later build is compared with that reference and with the untuned model, so
 
 import concurrent.futures
 import logging
+import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import replace
+from typing import Any
 
-from specmgr.core.deadline import Deadline
 from specmgr.core.records import Dispatch
 from specmgr.measure.context import TuneContext, check_basis
 from specmgr.measure.model_bench import ModelBench
@@ -37,6 +39,8 @@ Repaired = Callable[[], tuple[Build, Expected]]
 """Returns an untuned build with the repairs that have been found by now."""
 
 _TICK_S = 0.1
+# A model that takes longer to compile may have a default that never ends.
+_SLOW_COMPILE_S = 120.0
 _IF_UNCHECKED = (
     "If it needs real data, give --input and --parameters. `--allow unchecked` writes the spec all the same"
 )
@@ -50,12 +54,12 @@ class Proof:
         context: TuneContext,
         bench: ModelBench,
         scheduler: Scheduler,
-        whole_on_cpu: Deadline,
+        whole_on_cpu_s: float,
         allows_unchecked: bool,
     ) -> None:
-        """If the CPU has not run the whole model by `whole_on_cpu`, each dispatch is compared with it instead."""
+        """If the CPU needs over `whole_on_cpu_s` for the whole model, each dispatch is compared with it instead."""
         self._context, self.bench, self._scheduler = context, bench, scheduler
-        self._whole_on_cpu, self._allows_unchecked = whole_on_cpu, allows_unchecked
+        self._whole_on_cpu_s, self._allows_unchecked = whole_on_cpu_s, allows_unchecked
         self.dispatches = DispatchChecks(context, scheduler)
         self.warnings: list[str] = []
         self.found = ModelResult()
@@ -63,7 +67,9 @@ class Proof:
         self._before_giving_up: ModelResult | None = None
         self._untried = list(context.references.names) if context.references else []
         self._running: tuple[ReferenceName, Computed] | None = None
+        self._running_since_s = 0.0
         self._faults: dict[Build, Failure | None] = {}
+        self._latest: Build | None = None
 
     def start(self, lowering: Lowering) -> None:
         """Have the first reference compute the model's outputs in the background, unless it has begun."""
@@ -80,17 +86,29 @@ class Proof:
         if self._running and self._context.evaluator.pauses_builders:
             concurrent.futures.wait([self._running[1]], self._patience_s)
 
+    def compile(self, repaired: Repaired, after: Future[Any] | None = None) -> Future[CompiledModel]:
+        """Start compiling the untuned model, unless that has begun. A build that lacks a new repair is stopped."""
+        build, expected = repaired()
+        if self._latest and self._latest != build and self._latest.untuned == build.untuned:
+            self.bench.abort(self._latest)
+        self._latest = build
+        return self.bench.compile_once(build, expected, after)
+
     def advance(self, repaired: Repaired, tuned: Lowering) -> bool:
         """Start whatever `require` will need, and return whether all of that is done."""
-        compiled = self.bench.compile_once(*repaired())
+        compiled, build = self.compile(repaired), repaired()[0]
+        if compiled.done() and compiled.result().fault:
+            self._check(repaired)
+            return (
+                repaired()[0] == build
+            )  # With a repair, the search goes on while the model is compiled again.
         self.start_dispatches(tuned)
         has_reference = not self._running or self._running[1].done()
         if is_late := not has_reference and self._patience_s == 0:
             untuned = self._context.lower(repaired()[0]).lowering
             self.dispatches.start(untuned.dispatches, is_searching=True)
         is_all_done = (has_reference or is_late) and self.dispatches.is_idle
-        is_ready = compiled.done() and (is_all_done or bool(compiled.result().fault))
-        return is_ready and not self.dispatches.awaits_kernels
+        return compiled.done() and is_all_done and not self.dispatches.awaits_kernels
 
     def require(self, repaired: Repaired, tuned: Lowering, advice: str) -> None:
         """Raise an error unless the untuned model is right. `advice` is for one that does not compile.
@@ -134,29 +152,42 @@ class Proof:
     def baseline_fault(self, repaired: Repaired) -> Failure | None:
         """Check the build that others are compared with, and repair its defaults for as long as that helps."""
         while (build := repaired()[0]) not in self._faults:
-            model = self.bench.compile_once(*repaired()).result()
-            lowering = self._context.lower(build).lowering
-            if model.fault:
-                fault = self._compile_fault(model.fault, lowering.dispatches)
-            elif self._context.device:
-                self.await_reference(lowering)
-                fault = self._dispatch_fault(lowering) if self.found.by_dispatch else None
-                if repaired()[0] != build:  # The comparison of each dispatch has found a repair.
-                    continue
-                fault = fault or self._run_fault(model, lowering)
-            else:
-                fault = None
-            if fault and fault.status != "compile_error":
-                faulty = [
-                    dispatch for dispatch, check in self.dispatches.doubts(lowering.dispatches) if check.fault
-                ]
-                if faulty and fault.status == "crash":
-                    fault = replace(
-                        fault, message=f"{fault.message}. The likely cause is {_layer(faulty[0])}"
-                    )
-            _log.info("the untuned model: %s", fault.message if fault else "no fault")
-            self._faults[build] = fault
+            self._check(repaired)
         return self._faults[build]
+
+    def _check(self, repaired: Repaired) -> None:
+        """Note the fault of the build with the repairs so far, unless that is known. This may find more repairs."""
+        if (build := repaired()[0]) in self._faults:
+            return
+        lowering = self._context.lower(build).lowering
+        if (model := self._compiled(repaired, lowering)).fault:
+            fault = self._compile_fault(model.fault, lowering.dispatches)
+        elif self._context.device:
+            self.await_reference(lowering)
+            fault = self._dispatch_fault(lowering) if self.found.by_dispatch else None
+            if repaired()[0] != build:  # The comparison of each dispatch has found a repair.
+                return
+            fault = fault or self._run_fault(model, lowering)
+        else:
+            fault = None
+        if fault and fault.status != "compile_error":
+            faulty = [
+                dispatch for dispatch, check in self.dispatches.doubts(lowering.dispatches) if check.fault
+            ]
+            if faulty and fault.status == "crash":
+                fault = replace(fault, message=f"{fault.message}. The likely cause is {_layer(faulty[0])}")
+        _log.info("the untuned model: %s", fault.message if fault else "no fault")
+        self._faults[build] = fault
+
+    def _compiled(self, repaired: Repaired, lowering: Lowering) -> CompiledModel:
+        """Wait for the untuned model. If that is slow, and a default runs out of time on its own, give it up."""
+        compiled, build = self.compile(repaired), repaired()[0]
+        if not concurrent.futures.wait([compiled], _SLOW_COMPILE_S).done:
+            failing = failing_defaults(self._context.evaluator, self._scheduler, lowering.dispatches, "")
+            if any(failure.status == "compile_timeout" for _, failure in failing) and not compiled.done():
+                self.bench.abort(build)
+                return CompiledModel(None, "IREE did not finish compiling the model")
+        return compiled.result()
 
     def await_reference(self, lowering: Lowering) -> None:
         """Go through the references until one serves, and have the bench hold every build to it."""
@@ -191,12 +222,13 @@ class Proof:
         if self._context.references and self._untried:
             name = self._untried.pop(0)
             self._running = name, self._context.references.start(name, lowering)
+            self._running_since_s = time.monotonic()
 
     @property
     def _patience_s(self) -> float | None:
         """How much longer to wait for the reference. A framework has no limit, since nothing else is as good."""
         is_cpu = self._running and self._running[0] == "cpu"
-        return max(self._whole_on_cpu.limit_s - self._whole_on_cpu.elapsed_s, 0) if is_cpu else None
+        return max(self._running_since_s + self._whole_on_cpu_s - time.monotonic(), 0) if is_cpu else None
 
     def _take(self, computed: Computed) -> str | None:
         """Wait for a reference and use it, or else say why another has to take its place."""

@@ -31,11 +31,11 @@ from specmgr.tuning.budget import Budget, StepTimes
 from specmgr.tuning.confirm import Confirmation, Confirmer
 from specmgr.tuning.earlier import EarlierBuilds, OldSpecs, Rival
 from specmgr.tuning.output import Destination, store_path
-from specmgr.tuning.plan import Plan, make_plan, match_dispatches
+from specmgr.tuning.plan import Matched, Plan, make_plan, match_dispatches
 from specmgr.tuning.policy import POLICY, Policy
 from specmgr.tuning.proof import Proof, Repaired
 from specmgr.tuning.rules import RuleSelection, with_configs
-from specmgr.tuning.scheduler import Scheduler
+from specmgr.tuning.scheduler import Scheduler, usual_us
 from specmgr.tuning.task import Task, TaskState
 from specmgr.tuning.validate import Validation, Validator
 
@@ -61,7 +61,6 @@ class Run:
     warnings: list[str] = field(default_factory=list)
     """Those that a user should see before the run ends."""
     _known_repairs: dict[str, Config] = field(default_factory=dict)
-    """Of the dispatches that have no task."""
     _latest: Progress = field(default_factory=lambda: Progress("reading", 0.0))
 
     def report(self, phase: Phase, speedup: float | None = None) -> None:
@@ -77,7 +76,10 @@ class Run:
 
     def baseline_config(self, dispatch: Dispatch) -> Config:
         """Return the baseline that the run now has for a dispatch's kernel, in whichever lowering it found that."""
-        if found := self.scheduler.latest_like(dispatch):
+        # A task whose default is known to be wrong gets its repair only once that has been checked.
+        if (found := self.scheduler.latest_like(dispatch)) and (
+            found[1].baseline.is_repair or not self.context.device
+        ):
             return found[1].baseline.config
         if not is_miscompiled(dispatch, self.context.chip, dispatch.default):
             return DEFAULT
@@ -131,6 +133,8 @@ class Tuning:
     finished: Sequence[TaskState] = ()
     """Those whose search had nothing more to try."""
     validation: Validation = field(default_factory=Validation)
+    own_fault: str | None = None
+    """How the model fails under the user's own flags, until the chosen options have been shown to mend that."""
     error: UnprovedError | None = None
     """What ended the steps early."""
 
@@ -183,7 +187,7 @@ def open_run(
         )
         scheduler = Scheduler(context.evaluator, cache, log, options, checks, policy)
         bench = ModelBench(context)
-        whole_on_cpu = replace(deadline, limit_s=policy.whole_on_cpu * min(deadline.limit_s, USUAL_BUDGET_S))
+        whole_on_cpu_s = policy.whole_on_cpu * min(deadline.limit_s, USUAL_BUDGET_S)
         yield Run(
             context,
             options,
@@ -193,7 +197,7 @@ def open_run(
             log,
             scheduler,
             bench,
-            Proof(context, bench, scheduler, whole_on_cpu, UNCHECKED in options.allow),
+            Proof(context, bench, scheduler, whole_on_cpu_s, UNCHECKED in options.allow),
             destination,
             earlier,
             on_progress,
@@ -240,6 +244,8 @@ def _prepare(run: Run, chosen: ChosenOptions, plan: Plan | None) -> Tuning:
     compiler = context.lower(chosen.build)
     lowering = compiler.lowering
     refuse_embedded_spec(context, lowering)
+    if context.device and not (plan or context.evaluator.pauses_builders):
+        _compile_while_planning(run, chosen, lowering)
     plan = plan or make_plan(lowering.dispatches, context.chip, options)
     context.check_memory(member for task in plan.tasks for member in task.runnable)
     run.warnings += unused_file_warnings(lowering, context.parameter_keys)
@@ -247,7 +253,16 @@ def _prepare(run: Run, chosen: ChosenOptions, plan: Plan | None) -> Tuning:
     rivals = run.earlier.rivals(compiler) if context.device else []
     if plan.repairs:  # No race can show that a build lacks these.
         rivals = [rival for rival in rivals if not _unrepaired(context, rival.linked)]
-    return Tuning(chosen, compiler, plan, old, rivals, _baseline(run, chosen, plan))
+    return Tuning(chosen, compiler, plan, old, rivals, _baseline(run, chosen, plan.matched))
+
+
+def _compile_while_planning(run: Run, chosen: ChosenOptions, lowering: Lowering) -> None:
+    """Start on the largest defaults and on the baseline, since a large model's plan takes seconds on one core."""
+    evaluator = run.context.evaluator
+    largest = sorted(filter(run.context.can_run, lowering.dispatches), key=usual_us, reverse=True)
+    evaluator.build_defaults(largest[: run.policy.defaults_ahead * len(evaluator.builders)])
+    if chosen.baseline != chosen.build:
+        run.proof.compile(_baseline(run, chosen, {}))
 
 
 def _unrepaired(context: TuneContext, build: Build) -> list[Dispatch]:
@@ -337,6 +352,7 @@ def _search(run: Run, tuning: Tuning, confirmer: Confirmer, budget: Budget) -> N
                 not is_proved
                 and scheduler.has_sound_defaults()
                 and run.proof.advance(tuning.untuned, tuning.lowering)
+                and not _change_failing_baseline(run, tuning)
             ):
                 _prove(run, tuning)
                 is_proved = True
@@ -386,17 +402,23 @@ def _prove(run: Run, tuning: Tuning) -> None:
 
 
 def _require_proof(run: Run, tuning: Tuning) -> None:
-    """If the model fails under the user's own flags, the chosen options may still give a baseline."""
-    chosen = tuning.chosen
-    if fault := chosen.build != chosen.baseline and run.proof.baseline_fault(tuning.untuned):
-        tuning.chosen = chosen.as_own_baseline(fault.message)
-        tuning.untuned = _baseline(run, tuning.chosen, tuning.plan)
+    _change_failing_baseline(run, tuning)
     run.proof.require(tuning.untuned, tuning.lowering, how_to_mend(tuning.chosen.pipeline))
-    if fault:
+    if tuning.own_fault:
         run.warn(
             f"the model fails with your flags alone, but works with the chosen options, so build it with "
-            f"those. The failure was: {fault.message}"
+            f"those. The failure was: {tuning.own_fault}"
         )
+        tuning.own_fault = None
+
+
+def _change_failing_baseline(run: Run, tuning: Tuning) -> bool:
+    """If the model fails under the user's own flags, let the chosen options give the baseline, and return True."""
+    chosen = tuning.chosen
+    if fault := chosen.build != chosen.baseline and run.proof.baseline_fault(tuning.untuned):
+        tuning.chosen, tuning.own_fault = chosen.as_own_baseline(fault.message), fault.message
+        tuning.untuned = _baseline(run, tuning.chosen, tuning.plan.matched)
+    return bool(fault)
 
 
 def _confirm(run: Run, tuning: Tuning, confirmer: Confirmer, budget: Budget) -> list[Confirmation]:
@@ -440,9 +462,12 @@ def _validate(run: Run, tuning: Tuning, confirmations: Sequence[Confirmation], b
     return final
 
 
-def _baseline(run: Run, chosen: ChosenOptions, plan: Plan) -> Repaired:
-    """Return what gives the build that the tuned model is compared with, with the repairs found by then."""
-    context, build, matched = run.context, chosen.baseline, plan.matched
+def _baseline(run: Run, chosen: ChosenOptions, matched: Matched) -> Repaired:
+    """Return what gives the build that the tuned model is compared with, with the repairs found by then.
+
+    `matched` are the dispatches under the chosen options.
+    """
+    context, build = run.context, chosen.baseline
     if build != chosen.build:
         matched, _ = match_dispatches(context.lower(build).lowering.dispatches, context.chip)
 
@@ -457,7 +482,7 @@ def _baseline(run: Run, chosen: ChosenOptions, plan: Plan) -> Repaired:
 
 def _compile_ahead(run: Run, tuning: Tuning, after: Future[Any] | None = None) -> None:
     """Start compiling the builds that the tuned model will race."""
-    after = run.bench.compile_once(*tuning.untuned(), after)
+    after = run.proof.compile(tuning.untuned, after)
     for rival in tuning.rivals:
         after = run.bench.compile_once(rival.linked, after=after)
 

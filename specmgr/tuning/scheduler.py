@@ -61,8 +61,9 @@ def _capped_us(stats: TaskStats) -> float:
     return min(stats.best_us or 0, FAR_OFF * (stats.floor_us or math.inf))
 
 
-def _usual_us(candidate: Candidate) -> float:
-    return candidate.dispatch.mean_calls * USUAL_PEAKS.floor_us(candidate.dispatch.work)
+def usual_us(dispatch: Dispatch) -> float:
+    """Return a dispatch's least time in one run of the model, on a usual device."""
+    return dispatch.mean_calls * USUAL_PEAKS.floor_us(dispatch.work)
 
 
 class Scheduler:
@@ -236,7 +237,8 @@ class Scheduler:
     def _feed(self) -> None:
         evaluator, untuned, trusted = self._evaluator, self.untuned, self.trusted()
         # A task's search starts once its default has been timed, so those with the most work go first.
-        due = sorted((one for state in trusted for one in state.due()), key=_usual_us, reverse=True)
+        due = [candidate for state in trusted for candidate in state.due()]
+        due.sort(key=lambda candidate: usual_us(candidate.dispatch), reverse=True)
         for candidate in [*untuned.due(), *due]:
             evaluator.submit(candidate)
         self._hand_out_offers()

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from specmgr.specs.build import Build
-from specmgr.tuning.pipeline.forecast import forecasts_us
+from specmgr.tuning.pipeline.forecast import best_by_forecast
 from specmgr.tuning.pipeline.variants import Variant
 
 from support.models import convolution, read
@@ -19,11 +19,10 @@ def variant(text, **found):
 def test_the_same_work_takes_longer_with_channels_first_or_with_no_kernel():
     first, last, plain = variant(FIRST), variant(LAST), variant(LAST)
     plain.dispatches = tuple(replace(dispatch, graph="it has a rare op") for dispatch in plain.dispatches)
-    found = forecasts_us([first, last, plain])
-    assert first.called[0].work == last.called[0].work and found[last] < found[first] < found[plain]
+    assert first.called[0].work == last.called[0].work
+    assert best_by_forecast([plain, first, last]) is last and best_by_forecast([plain, first]) is first
 
 
-def test_submissions_count_and_a_variant_that_failed_has_no_forecast():
-    one, two, failed = variant(LAST), variant(LAST, extra_submissions=1), variant(LAST, failure="no way")
-    found = forecasts_us([one, two, failed, Variant((), Build())])
-    assert list(found) == [one, two] and found[one] < found[two]
+def test_submissions_count():
+    one, two = variant(LAST), variant(LAST, extra_submissions=1)
+    assert best_by_forecast([two, one]) is one and best_by_forecast([]) is None

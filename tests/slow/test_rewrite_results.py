@@ -9,7 +9,7 @@ import pytest
 from specmgr.core.records import DEFAULT, TRITON, Artifact
 from specmgr.generators.triton import why_inexpressible
 from specmgr.specs.build import Build
-from specmgr.tuning.pipeline.forecast import forecasts_us
+from specmgr.tuning.pipeline.forecast import best_by_forecast
 from specmgr.tuning.pipeline.variants import Variant
 from specmgr.tuning.plan import make_plan
 
@@ -69,18 +69,14 @@ def test_the_forecast_prefers_the_channels_of_every_convolution_last(groups, tmp
     text = grouped_convolution("f16", groups)
     lowerings = read(text, flags=CHANNELS_LAST), lowered(text, rewriting(tmp_path, text, CHANNELS_LAST))
     before, after = variants = [Variant((), Build(), lowering.dispatches) for lowering in lowerings]
-    assert (
-        after.launches <= before.launches and forecasts_us(variants)[after] < forecasts_us(variants)[before]
-    )
+    assert after.launches <= before.launches and best_by_forecast(variants) is after
 
 
 def test_the_forecast_prefers_two_steps_for_a_large_reduction_to_one_element(tmp_path):
     text = total("f16", rows=1024)
     lowerings = read(text, flags=USUAL), lowered(text, rewriting(tmp_path, text, USUAL))
     one, two = variants = [Variant((), Build(), lowering.dispatches) for lowering in lowerings]
-    assert (one.launches, two.launches) == (1, 2) and forecasts_us(variants)[two] < forecasts_us(variants)[
-        one
-    ]
+    assert (one.launches, two.launches) == (1, 2) and best_by_forecast(variants) is two
 
 
 @pytest.mark.triton

@@ -48,7 +48,7 @@ def validated(context, races):
     matched = {task.matcher: task.members for task in repaired}
     baseline = with_configs(context, context.own, matched, lambda member: member.baseline.config)
     selection = RuleSelection(context, context.own, races, (), {}, repaired)
-    proof = Proof(context, ModelBench(context), None, Deadline(), allows_unchecked=False)
+    proof = Proof(context, ModelBench(context), None, 0, allows_unchecked=False)
     return Validator(selection, proof, Budget(Deadline()), baseline).validate()
 
 

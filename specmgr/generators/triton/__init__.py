@@ -64,10 +64,15 @@ class TritonKernels:
         sizes = {name: known.get(place, ASSUMED_SIZES[0]) for name, (place, _) in whole.sizes.items()}
         setting, templates = Setting(whole, chip, sizes), templates_for(whole)
 
-        def usage(knobs: Knobs) -> Usage:
+        @functools.cache
+        def usage_of(settings: tuple[tuple[str, Knob], ...]) -> Usage:
             # A hint from another dispatch may be for a template that does not fit this one.
+            knobs = dict(settings)
             template = templates.get(str(knobs["template"]))
             return template.usage(setting, knobs) if template else _UNKNOWN_USAGE
+
+        def usage(knobs: Knobs) -> Usage:
+            return usage_of(tuple(knobs.items()))
 
         def fits(own: Usage) -> bool:
             registers = _MOST_REGISTER_PRESSURE * gpu_model.register_limit(chip, int(own.threads))

@@ -24,7 +24,7 @@ from specmgr.specs.build import Build
 from specmgr.specs.read import stage_of
 from specmgr.specs.spec import Stage
 from specmgr.tuning.advice import uncovered_input_warnings
-from specmgr.tuning.pipeline.forecast import forecasts_us
+from specmgr.tuning.pipeline.forecast import best_by_forecast
 from specmgr.tuning.pipeline.halving import Halving
 from specmgr.tuning.pipeline.pool import KernelTimes, TaskPool
 from specmgr.tuning.pipeline.specialize import Specializer, first_grouping, range_option
@@ -205,11 +205,10 @@ def _lower_usual(run: Run, variants: Variants, usual: Sequence[OptionSet]) -> No
 def _tune_by_forecast(run: Run, variants: Variants) -> Tuning | None:
     """Tune under the variant with the best forecast, or the next if that fails. The last check still races it."""
     for _ in range(run.policy.most_forecasts):
-        forecasts = forecasts_us(variants.all)
-        eligible = [variant for variant in forecasts if variants.common <= set(variant.options)]
-        if not (eligible := eligible or list(forecasts)):
+        lowered = [one for one in variants.all if one.dispatches is not None and not one.failure]
+        eligible = [variant for variant in lowered if variants.common <= set(variant.options)]
+        if not (chosen := best_by_forecast(eligible or lowered)):
             break
-        chosen = min(eligible, key=lambda variant: (forecasts[variant], len(variant.options)))
         _log.info("%s is chosen by its forecast, at %.1f s", chosen.name, run.deadline.elapsed_s)
         tuning = tune_under(run, _untimed_choice(run, variants, chosen))
         if run.deadline.interrupted or not (fault := _fault(run, tuning)):

@@ -3,7 +3,8 @@
 Those kernels come near their floors, so the sum of a variant's floors tells how fast it could get.
 """
 
-from collections.abc import Iterable
+import math
+from collections.abc import Callable, Iterable
 
 from specmgr.core.ops import Op
 from specmgr.core.records import Dispatch
@@ -18,24 +19,42 @@ _VECTOR_LENGTH = 8
 _ON_ONE_WORKGROUP = 30
 
 
-def forecasts_us(variants: Iterable[Variant]) -> dict[Variant, float]:
-    """Return the time that each variant could reach, if IREE has lowered it."""
-    return {
-        variant: SUBMISSION_US * variant.extra_submissions
-        + sum(dispatch.mean_calls * _forecast_us(dispatch) for dispatch in variant.called)
-        for variant in variants
-        if variant.dispatches is not None and not variant.failure
-    }
+def best_by_forecast(variants: Iterable[Variant]) -> Variant | None:
+    """Return the variant that could reach the shortest time, and of equal ones that with the fewest options.
+
+    Finding whether Triton can write a kernel is slow, so that is done only for the variants that could still win.
+    """
+    hopes_us = {variant: _total_us(variant, _hope_us) for variant in variants}
+    forecasts_us: dict[Variant, float] = {}
+    for variant in sorted(hopes_us, key=hopes_us.__getitem__):
+        if hopes_us[variant] <= min(forecasts_us.values(), default=math.inf):
+            forecasts_us[variant] = _total_us(variant, _forecast_us)
+    return min(forecasts_us, key=lambda variant: (forecasts_us[variant], len(variant.options)), default=None)
+
+
+def _total_us(variant: Variant, time_us: Callable[[Dispatch], float]) -> float:
+    kernels_us = sum(dispatch.mean_calls * time_us(dispatch) for dispatch in variant.called)
+    return SUBMISSION_US * variant.extra_submissions + kernels_us
 
 
 def _forecast_us(dispatch: Dispatch) -> float:
+    if (_multiplies(dispatch) or dispatch.kind == "other") and why_inexpressible(dispatch):
+        return max(_WITHOUT_TRITON * USUAL_PEAKS.floor_us(dispatch.work), _hope_us(dispatch))
+    return _hope_us(dispatch)
+
+
+def _hope_us(dispatch: Dispatch) -> float:
+    """Return a dispatch's time if Triton can write a kernel for it."""
     time_us = USUAL_PEAKS.floor_us(dispatch.work)
     if dispatch.kind == "reduction" and all(dispatch.op.sizes[loop] == 1 for loop in dispatch.op.parallel):
         return time_us + (time_us - USUAL_PEAKS.latency_us) * _ON_ONE_WORKGROUP
-    multiplies = dispatch.work.matmul_flops or dispatch.kind == "convolution"
-    if (multiplies or dispatch.kind == "other") and why_inexpressible(dispatch):
-        return _WITHOUT_TRITON * time_us
-    return _WITHOUT_VECTORS * time_us if multiplies and not _loads_vectors(dispatch.op) else time_us
+    return (
+        _WITHOUT_VECTORS * time_us if _multiplies(dispatch) and not _loads_vectors(dispatch.op) else time_us
+    )
+
+
+def _multiplies(dispatch: Dispatch) -> bool:
+    return bool(dispatch.work.matmul_flops) or dispatch.kind == "convolution"
 
 
 def _loads_vectors(op: Op) -> bool:
