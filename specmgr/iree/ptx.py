@@ -40,9 +40,8 @@ def assemble_model(vmfb: bytes, arch: str) -> dict[bytes, bytes]:
     """Return a cubin for each text of PTX in a compiled model. Its kernels are shared among all cores."""
     cubins = {}
     for ptx in _PTX.findall(vmfb):
-        with contextlib.suppress(
-            CompileError
-        ):  # It may be for another chip. If not, the driver says what is wrong.
+        # It may be for another chip. If not, the driver says what is wrong.
+        with contextlib.suppress(CompileError):
             cubins[ptx], _ = _assemble(ptx, arch, f"--split-compile={usable_cores()}")
     return cubins
 

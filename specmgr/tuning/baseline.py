@@ -83,8 +83,8 @@ class DefaultChecks:
         old = self.old_rules.get(task.representative.id)
         return old.candidate.config if old and old.is_repair and not task.baseline.is_repair else None
 
-    def poll(self, states: Iterable[TaskState], wait: bool = False) -> dict[TaskState, DefaultCheck]:
-        """Start checking those that are in doubt, and return the checks that have ended."""
+    def start(self, states: Iterable[TaskState]) -> list[TaskState]:
+        """Start checking those that are in doubt, and return them."""
         doubted = list(filter(self.in_doubt, states))
         failing = (state.task.representative for state in doubted if state not in self.demanded)
         self._failing_ops.update(dispatch.op.name for dispatch in failing if not dispatch.flags)
@@ -92,6 +92,11 @@ class DefaultChecks:
             self._running[state] = in_background(
                 functools.partial(self._check, state.task, self.possible_repairs(state))
             )
+        return doubted
+
+    def poll(self, states: Iterable[TaskState], wait: bool = False) -> dict[TaskState, DefaultCheck]:
+        """Start checking those that are in doubt, and return the checks that have ended."""
+        doubted = self.start(states)
         concurrent.futures.wait(self._running.values() if wait else ())
         return {state: self._running.pop(state).result() for state in doubted if self._running[state].done()}
 

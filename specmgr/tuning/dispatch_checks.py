@@ -11,7 +11,7 @@ from concurrent.futures import Future
 
 from specmgr.core.records import Dispatch, Status
 from specmgr.core.worker import in_background
-from specmgr.generators import GENERATORS, replaces_code
+from specmgr.generators import replaces_code
 from specmgr.iree.quirks.miscompiles import is_miscompiled
 from specmgr.measure.context import TuneContext
 from specmgr.tuning.baseline import check_default
@@ -113,10 +113,8 @@ def _kernel_statuses(state: TaskState, member: Dispatch) -> list[Status]:
 
 
 def _awaits_kernel(state: TaskState, member: Dispatch) -> bool:
-    task = state.task
-    gets_kernels = task.searched and any(GENERATORS[name].replaces_code for name in task.spaces)
     is_early = len(_kernel_statuses(state, member)) < state.policy.first_turn_trials
-    return _is_large(member) and gets_kernels and is_early and not task.baseline.is_repair
+    return _is_large(member) and state.task.gets_kernels and is_early and not state.task.baseline.is_repair
 
 
 def _is_large(dispatch: Dispatch) -> bool:

@@ -35,8 +35,8 @@ from specmgr.tuning.plan import Matched, Plan, make_plan, match_dispatches
 from specmgr.tuning.policy import POLICY, Policy
 from specmgr.tuning.proof import Proof, Repaired
 from specmgr.tuning.rules import RuleSelection, with_configs
-from specmgr.tuning.scheduler import Scheduler, usual_us
-from specmgr.tuning.task import Task, TaskState
+from specmgr.tuning.scheduler import Scheduler
+from specmgr.tuning.task import Task, TaskState, usual_floor_us
 from specmgr.tuning.validate import Validation, Validator
 
 _log = logging.getLogger(__name__)
@@ -259,7 +259,7 @@ def _prepare(run: Run, chosen: ChosenOptions, plan: Plan | None) -> Tuning:
 def _compile_while_planning(run: Run, chosen: ChosenOptions, lowering: Lowering) -> None:
     """Start on the largest defaults and on the baseline, since a large model's plan takes seconds on one core."""
     evaluator = run.context.evaluator
-    largest = sorted(filter(run.context.can_run, lowering.dispatches), key=usual_us, reverse=True)
+    largest = sorted(filter(run.context.can_run, lowering.dispatches), key=usual_floor_us, reverse=True)
     evaluator.build_defaults(largest[: run.policy.defaults_ahead * len(evaluator.builders)])
     if chosen.baseline != chosen.build:
         run.proof.compile(_baseline(run, chosen, {}))
@@ -391,6 +391,9 @@ def _prove_early(run: Run, tuning: Tuning, probes: Future[Any] | None) -> bool:
         # The search stands still while the untuned model is checked, so the worker for that starts now.
         run.context.evaluator.on_device(lambda runner: runner.prepare_models())
     _compile_ahead(run, tuning, after=probes)
+    # The tasks in doubt cannot be searched until the CPU has had them, so they go first.
+    if run.scheduler.checks:
+        run.scheduler.checks.start(run.scheduler.states)
     run.proof.start_dispatches(tuning.lowering)
     run.proof.wait_for_quiet()
     return False

@@ -21,13 +21,13 @@ from specmgr.measure.evaluator import Evaluator
 from specmgr.options import Options
 from specmgr.search import create_strategy
 from specmgr.search.cost_model.pretrained import Experience, learn_from
-from specmgr.search.cost_model.roofline import FAR_OFF, LARGE_SHARE, USUAL_PEAKS
+from specmgr.search.cost_model.roofline import FAR_OFF, LARGE_SHARE
 from specmgr.store.cache import TrialCache
 from specmgr.store.neighbours import family
 from specmgr.store.run_log import RunLog
 from specmgr.tuning.baseline import DefaultChecks
 from specmgr.tuning.policy import POLICY, Policy
-from specmgr.tuning.task import Task, TaskState, TaskStats, identity
+from specmgr.tuning.task import Task, TaskState, TaskStats, identity, usual_floor_us
 from specmgr.tuning.untuned import UntunedTimes
 
 _log = logging.getLogger(__name__)
@@ -59,11 +59,6 @@ def should_stop(stats: TaskStats, everyone: Sequence[TaskStats], policy: Policy 
 def _capped_us(stats: TaskStats) -> float:
     """Limit the time of a task that is far off its floor, so that it does not shorten the others' turns."""
     return min(stats.best_us or 0, FAR_OFF * (stats.floor_us or math.inf))
-
-
-def usual_us(dispatch: Dispatch) -> float:
-    """Return a dispatch's least time in one run of the model, on a usual device."""
-    return dispatch.mean_calls * USUAL_PEAKS.floor_us(dispatch.work)
 
 
 class Scheduler:
@@ -238,7 +233,7 @@ class Scheduler:
         evaluator, untuned, trusted = self._evaluator, self.untuned, self.trusted()
         # A task's search starts once its default has been timed, so those with the most work go first.
         due = [candidate for state in trusted for candidate in state.due()]
-        due.sort(key=lambda candidate: usual_us(candidate.dispatch), reverse=True)
+        due.sort(key=lambda candidate: usual_floor_us(candidate.dispatch), reverse=True)
         for candidate in [*untuned.due(), *due]:
             evaluator.submit(candidate)
         self._hand_out_offers()
@@ -271,12 +266,14 @@ class Scheduler:
         ready = [state for state in active if state.stats.ended] or active
         # A task with a very slow default would take every builder until its first candidates had shown their gain.
         ready = [state for state in ready if state.stats.ended > 1 or state.stats.asked <= 1] or ready
-        untried = [state for state in ready if first_turn and state.stats.asked <= 1]
+        # A generator's first kernel brings most of what it can give, so each task tries one before any is refined.
+        untried = [s for s in ready if s.lacks_a_kernel or (first_turn and s.stats.asked <= 1)]
         state = max(untried or ready, key=lambda state: priority(state.stats, policy))
         stops_early = all(strategy.stops_early for strategy in state.strategies.values())
         stopped = stops_early and should_stop(state.stats, [other.stats for other in self.states], policy)
         # A task's turns grow with its trials, so that all large tasks have a good kernel before one is refined.
         count = min(self._evaluator.batch_size, max(state.stats.asked, policy.first_turn_trials))
+        count = 1 if state.task.gets_kernels and state.stats.asked <= 1 else count
         name, gain_us = state.task.representative.name, priority(state.stats, policy)
         if batch := state.ask(count, searching=not stopped):
             _log.debug("%s gets %d trials, each expected to save %.3g us", name, len(batch), gain_us)

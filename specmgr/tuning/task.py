@@ -7,11 +7,12 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from specmgr.core.records import DEFAULT, HEURISTIC, IREE, Baseline, Config, Dispatch, Trial, failure_phrase
+from specmgr.generators import GENERATORS, replaces_code
 from specmgr.generators.base import TunedRule
 from specmgr.generators.rules import Candidate, emit_spec
 from specmgr.iree.pipeline_options import flags_acting_on
 from specmgr.measure.records import Failure
-from specmgr.search.cost_model.roofline import USUAL_TIME_OVER_FLOOR
+from specmgr.search.cost_model.roofline import USUAL_PEAKS, USUAL_TIME_OVER_FLOOR
 from specmgr.search.space import Space
 from specmgr.search.strategy import Strategy
 from specmgr.specs.matcher import Matcher
@@ -43,6 +44,13 @@ class Task:
     def space(self) -> Space:
         """The first generator's, which a repair is taken from."""
         return next(iter(self.spaces.values()))
+
+    @property
+    def gets_kernels(self) -> bool:
+        """Whether it is searched with a generator that writes whole kernels."""
+        return self.searched and any(
+            name in GENERATORS and GENERATORS[name].replaces_code for name in self.spaces
+        )
 
     @property
     def space_size(self) -> int:
@@ -266,6 +274,16 @@ class TaskState:
         ]
 
     @property
+    def lacks_a_kernel(self) -> bool:
+        """Whether it is due a first generated kernel, or a few more since none has run well yet."""
+        if not self.task.gets_kernels or self.stats.asked > self.policy.first_turn_trials:
+            return False
+        has_one = any(
+            replaces_code(trial.config) and trial.status == "ok" for trial in self.own_trials.values()
+        )
+        return self.stats.asked <= 1 or not (has_one or self.pending)
+
+    @property
     def is_wrong(self) -> bool:
         """Whether the default has failed its comparison with the CPU, and no repair was found."""
         return bool(self.check and self.check.fault and not self.check.repair)
@@ -327,8 +345,8 @@ class TaskState:
             guess_us *= self.likely_shares[generator]
         elif generator != IREE and DEFAULT in self._times_us:
             # The default shows what IREE's configs are like, and says nothing of a kernel that replaces IREE's.
-            usual_us = USUAL_TIME_OVER_FLOOR * (self.stats.floor_us or math.inf) / self._calls
-            guess_us = min(usual_us, *self._times_us.values())
+            floor_us = self.stats.floor_us or sum(map(usual_floor_us, self._called))
+            guess_us = min(USUAL_TIME_OVER_FLOOR * floor_us / self._calls, *self._times_us.values())
         failures = sum(trial.status not in ("ok", "compiled", "duplicate") for trial in own)
         return min((trial.median_us for trial in own if trial.median_us), default=guess_us * (1 + failures))
 
@@ -372,6 +390,11 @@ class TaskState:
         total_us = self._calls * min(self._times_us.values()) if self._times_us else None
         self.stats.update(total_us, self.policy.clear_gain)
         return trial.median_us is not None and trial.config != DEFAULT and trial.median_us < (best_us or 0)
+
+
+def usual_floor_us(dispatch: Dispatch) -> float:
+    """Return a dispatch's least time in one run of the model, on a usual device."""
+    return dispatch.mean_calls * USUAL_PEAKS.floor_us(dispatch.work)
 
 
 def first_and_count(dispatches: Sequence[Dispatch]) -> str:

@@ -126,11 +126,13 @@ CUresult cuModuleLoadData(CUmodule *out, const void *image) {
   size_t size = is_elf ? ((Elf64_Ehdr *)image)->e_shoff : strlen(image);
   *out = malloc(sizeof **out);
   (*out)->time_us = 20 >> !!memmem(image, size, "sm_90a", 6);
-  (*out)->sleeps = !is_elf;  // IREE's runtime loads PTX, and whole models are timed by the host's clock.
+  (*out)->sleeps = 0;
   return CUDA_SUCCESS;
 }
 CUresult cuModuleLoadDataEx(CUmodule *out, const void *image, unsigned count, CUjit_option *options, void **values) {
-  return cuModuleLoadData(out, image);
+  CUresult status = cuModuleLoadData(out, image);
+  if (!status) (*out)->sleeps = 1;  // Only IREE's runtime calls this, and whole models are timed by the host's clock.
+  return status;
 }
 CUresult cuModuleUnload(CUmodule module) { free(module); return CUDA_SUCCESS; }
 CUresult cuModuleGetFunction(CUfunction *out, CUmodule module, const char *name) {

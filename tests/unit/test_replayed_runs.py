@@ -13,7 +13,7 @@ import pytest
 from specmgr.commands.report import report
 from specmgr.core.records import DEFAULT
 from specmgr.measure.records import Failure
-from specmgr.measure.replay import Recorded, ReplayBuilder, ReplayRunner
+from specmgr.measure.replay import Recorded, ReplayBuilder, ReplayCompiler, ReplayRunner
 from specmgr.store import Store
 from specmgr.tuning.confirm import Confirmer
 
@@ -112,6 +112,32 @@ def test_a_default_that_crashes_the_model_is_repaired(tmp_path):
 
     result = replay_run(tmp_path, [toy_task()], recording)
     assert result.spec and not result.model.unchecked and "crashed" in result.dispatches[0].reason
+
+
+@pytest.mark.parametrize("is_found_by_search", [False, True])
+def test_a_default_that_never_compiles_is_repaired_and_its_model_is_not_waited_for(
+    tmp_path, monkeypatch, is_found_by_search
+):
+    aborted = threading.Event()
+
+    class Hanging(ReplayCompiler):
+        def build(self, spec, *arguments):
+            if spec is None:
+                assert aborted.wait(20)
+            return super().build(spec, *arguments)
+
+        def abort(self, spec):
+            assert spec is None
+            aborted.set()
+
+    def recording(dispatch, config):
+        failure = Failure("compile_error" if is_found_by_search else "compile_timeout", "no answer")
+        is_broken = config == DEFAULT and not dispatch.baseline.is_repair
+        return Recorded(failure=failure) if is_broken else toy_recording(dispatch, config)
+
+    monkeypatch.setattr("specmgr.tuning.proof._SLOW_COMPILE_S", 60 if is_found_by_search else 0.01)
+    result = replay_run(tmp_path, [toy_task()], recording, compiler=Hanging)
+    assert aborted.is_set() and result.spec and "no answer" in result.dispatches[0].reason
 
 
 def test_a_run_stores_its_ops_chip_winners_and_model_times(tmp_path):

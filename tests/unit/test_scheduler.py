@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 
-from specmgr.core.records import DEFAULT, HEURISTIC, IREE, Config, Trial
+from specmgr.core.records import DEFAULT, HEURISTIC, IREE, TRITON, Config, Trial
 from specmgr.measure.records import Failure
 from specmgr.measure.replay import Recorded
 from specmgr.options import Options
@@ -22,6 +22,7 @@ from specmgr.tuning.task import TaskState, TaskStats
 from support.stored_runs import begin_run
 from support.toys import (
     CHIP,
+    GRID,
     new_state,
     replay_context,
     toy_config,
@@ -224,6 +225,7 @@ def with_two_generators():
 )
 def test_a_generator_gets_trials_by_its_best_time_and_few_if_all_of_its_fail(other_us, least, most):
     state = with_two_generators()
+    state.stats.floor_us = 90.0
     state.tell(Trial("a", DEFAULT, "ok", 100.0))
     asked = []
     for _ in range(15):
@@ -258,3 +260,29 @@ def test_only_the_member_whose_default_fails_is_broken():
     state.resume(crashing, [Trial(crashing.id, DEFAULT, "crash")])
     state.resume(sound, [Trial(sound.id, DEFAULT, "ok", 1.0)])
     assert state.broken == [crashing]
+
+
+def test_every_task_tries_one_kernel_before_any_gets_more(schedule):
+    kernels = replace(toy_space(), config=lambda knobs: Config(repr(knobs), knobs, TRITON))
+    members = [toy_dispatch(f"layer{place}", calls=10**place) for place in range(4)]
+    order = []
+
+    def recording(dispatch, config):
+        order.extend([] if config == DEFAULT else [dispatch.name])
+        return toy_recording(dispatch, config)
+
+    schedule([replace(toy_task(one), spaces={TRITON: kernels}) for one in members], recording, total=16)
+    assert sorted(order[:4]) == [one.name for one in members] and order[4:7] == ["layer3"] * 3
+
+
+def test_a_space_is_not_described_until_it_is_asked_for_a_candidate():
+    estimated = []
+    space = replace(
+        toy_space(),
+        default=GRID[0],
+        estimate=lambda points: estimated.append(1) or toy_space().estimate(points),
+    )
+    strategy = create_strategy("guided", space, 0)
+    strategy.tell(Trial("a", DEFAULT, "ok", 100.0))
+    assert not estimated
+    assert strategy.ask(1) and estimated

@@ -1,7 +1,7 @@
 """The GPU configs that IREE would take minutes or hours to compile, since it unrolls a long row for each thread.
 
-TileAndFuse tiles a reduction's own loop, but not that loop in a fused op that follows, such as the scaling of a norm.
-IREE chooses it for rows whose length it cannot share among threads, as with the 15,999 samples of some audio.
+TileAndFuse tiles the loop of a dispatch's last reduction, but not that of one before it, such as a norm's mean or a
+softmax's maximum. IREE chooses it for rows whose length it cannot share among threads, as with some vocabularies.
 """
 
 import math
@@ -11,21 +11,20 @@ from specmgr.core.errors import CompileError, Diagnostic
 from specmgr.core.records import Dispatch, Knobs, tiles
 from specmgr.iree.configs import applied_config
 
-# Half as many take 16 s to compile, and the time grows faster than their square.
-_ENDLESS_ELEMENTS = 8192
+# Half as many take 20 s to compile, and the time grows faster than their square.
+_ENDLESS_ELEMENTS = 32768
 
 
 def unrolled_elements(dispatch: Dispatch, knobs: Knobs) -> int:
-    """Return how many elements of such an op each thread computes with no loop, or 0 if there is no such op."""
+    """Return how many elements of such a reduction each thread reads with no loop, or 0 if there is none."""
     if dispatch.root is None or dispatch.kind != "reduction" or knobs.get("pipeline") != "TileAndFuse":
         return 0
-    op, later = dispatch.op, dispatch.ops[dispatch.root + 1 :]
-    has_rows = any(not other.reductions and math.prod(other.sizes) == math.prod(op.sizes) for other in later)
-    if not has_rows or any(op.dynamic[loop] for loop in op.reductions):
-        return 0
-    return math.prod(filter(None, tiles(knobs, "thread"))) * math.prod(
-        op.sizes[loop] for loop in op.reductions
+    lengths = (
+        math.prod(op.sizes[loop] for loop in op.reductions)
+        for op in dispatch.ops[: dispatch.root]
+        if op.reductions and not any(op.dynamic[loop] for loop in op.reductions)
     )
+    return math.prod(filter(None, tiles(knobs, "thread"))) * max(lengths, default=0)
 
 
 def has_endless_default(dispatch: Dispatch) -> bool:
