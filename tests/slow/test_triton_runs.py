@@ -13,7 +13,6 @@ from specmgr.measure import reference
 from specmgr.measure.builder import LocalBuilder
 from specmgr.measure.model_compiler import Lowerings
 from specmgr.measure.records import Failure
-from specmgr.measure.runner import LocalRunner
 
 from support.models import SQUARE, matmul, matmul_then, square, write
 from support.paths import NO_TRITON
@@ -156,12 +155,10 @@ def test_a_kernel_is_the_repair_where_no_config_works(hip, run_tune, monkeypatch
     assert [rule.generator for rule in show([exported.spec]).rules] == ["triton"]
 
 
-def test_a_kernel_repairs_a_default_that_iree_would_unroll_for_hours(cuda, run_tune, tmp_path, monkeypatch):
-    monkeypatch.setattr(LocalRunner, "check_against", lambda *_: None)  # The double cannot compute a softmax.
-    monkeypatch.setattr(reference, "reference_names", lambda source, backend: [])
-    result = run_tune(long_softmax(50257), "auto", trials=1, allow=["unchecked"])
-    assert result.dispatches[0].generator == "triton" and "would unroll" in result.dispatches[0].reason
-    stock(*shlex.split(result.command), folder=tmp_path)
+def test_a_kernel_compiles_in_place_of_a_default_that_iree_would_unroll_for_hours(run_tune):
+    result = run_tune(long_softmax(50257), "sm_80", compile_only=True, trials=1)
+    assert "would unroll" in result.dispatches[0].reason
+    assert any("does not compile, but others do" in warning for warning in result.warnings)
 
 
 def test_a_run_without_triton_puts_no_wrong_config_ahead_of_a_kernel_that_repairs(

@@ -67,8 +67,9 @@ def row_reduction(combiner, element="f32", start="0.0", columns=70):
 
 def long_softmax(length):
     kind = f"8x{length}xf32"
-    op = f"%result = linalg.softmax dimension(1) ins(%a : tensor<{kind}>) outs(%empty : tensor<{kind}>) -> tensor<{kind}>"
-    return main({"a": kind}, kind, f"%empty = tensor.empty() : tensor<{kind}>", op)
+    op = f"""%empty = tensor.empty() : tensor<{kind}>
+  %result = linalg.softmax dimension(1) ins(%a : tensor<{kind}>) outs(%empty : tensor<{kind}>) -> tensor<{kind}>"""
+    return main({"a": kind}, kind, op)
 
 
 def masked_attention(test, rows=70, keys=70, element="f16", boolean=False):
