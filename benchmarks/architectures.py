@@ -162,9 +162,9 @@ def _tokens(count: int) -> Tensor:
     return torch.randint(32000, (1, count))
 
 
-def _classifier(name: str, side: int = 224) -> Example:
+def _classifier(name: str, side: int = 224, **sizes: object) -> Example:
     """The library's default configs are those of ResNet-50, ViT-Base, ConvNeXt-Tiny, Swin-Tiny and so on."""
-    config = getattr(transformers, f"{name}Config")(num_labels=1000)
+    config = getattr(transformers, f"{name}Config")(num_labels=1000, **sizes)
     model = getattr(transformers, f"{name}ForImageClassification")(config)
     return Output(model, "logits"), (_random(8, 3, side, side),)
 
@@ -187,7 +187,7 @@ def _whisper_encoder() -> Example:
     return Output(transformers.WhisperModel(config).encoder, "last_hidden_state"), (_random(1, 80, 3000),)
 
 
-def _shipped(name: str, tokens: tuple[int, int], **sizes: int) -> Example:
+def _shipped(name: str, tokens: tuple[int, int], **sizes: object) -> Example:
     """A text model of the library with no head. Sizes that are not given are the library's defaults."""
     model = getattr(transformers, f"{name}Model")(getattr(transformers, f"{name}Config")(**sizes))
     return Output(model, "last_hidden_state"), (torch.randint(1000, tokens),)
@@ -245,6 +245,19 @@ def _segformer() -> Example:
     return Output(model, "logits"), (_random(4, 3, 512, 512),)
 
 
+def _efficientnet() -> Example:
+    """The library's default config is that of B7, and this is B0."""
+    sizes = {"width_coefficient": 1.0, "depth_coefficient": 1.0, "hidden_dim": 1280}
+    return _classifier("EfficientNet", **sizes)
+
+
+def _deberta() -> Example:
+    """Six of the layers of DeBERTa-v3-Base, whose attention looks up relative positions."""
+    sizes = {"hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12, "num_hidden_layers": 6}
+    positions = {"relative_attention": True, "position_buckets": 256, "pos_att_type": ["p2c", "c2p"]}
+    return _shipped("DebertaV2", (4, 256), **sizes, **positions)
+
+
 ARCHITECTURES: dict[str, Callable[[], Example]] = {
     "resnet50_b8_f16": lambda: _classifier("ResNet"),
     "vit_base_b8_f16": lambda: _classifier("ViT"),
@@ -266,6 +279,9 @@ ARCHITECTURES: dict[str, Callable[[], Example]] = {
     "wav2vec2_base_b2_f16": _wav2vec2,
     "pythia_b2_f16": _pythia,
     "segformer_b0_b4_f16": _segformer,
+    "efficientnet_b0_b8_f16": _efficientnet,
+    "modernbert_b4_f16": lambda: _shipped("ModernBert", (4, 512), num_hidden_layers=9),
+    "deberta_v3_b4_f16": _deberta,
 }
 CONVOLUTIONAL = (
     "resnet50_b8_f16",
@@ -273,9 +289,12 @@ CONVOLUTIONAL = (
     "diffusion_block_f16",
     "mobilenet_v2_b8_f16",
     "regnet_b8_f16",
+    "efficientnet_b0_b8_f16",
     "vae_decoder_f16",
 )
 """The others are transformers."""
+NO_GRAPH = ("deberta_v3_b4_f16",)
+"""These copy from the host in each call, so PyTorch cannot capture them. They can be exported, but not raced."""
 
 
 def build(name: str, device: str) -> Example:

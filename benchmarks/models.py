@@ -13,7 +13,7 @@ from pathlib import Path
 from statistics import geometric_mean
 
 import torch
-from architectures import ARCHITECTURES, CONVOLUTIONAL, Example, build
+from architectures import ARCHITECTURES, CONVOLUTIONAL, NO_GRAPH, Example, build
 from common import scratch
 from kept_runs import tune
 from stock import Run, medians_us, stock_runs
@@ -108,7 +108,8 @@ def race(name: str, graph: Path, results: Sequence[dict], max_autotune: bool) ->
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=list(ARCHITECTURES), help=", ".join(ARCHITECTURES))
+    raced = [name for name in ARCHITECTURES if name not in NO_GRAPH]
+    parser.add_argument("models", nargs="*", default=raced, help=", ".join(ARCHITECTURES))
     parser.add_argument(
         "--budget", type=float, nargs="+", default=[60], help="seconds for each model; several are raced"
     )
