@@ -20,6 +20,7 @@ from specmgr.core.errors import CompileError, LoweringError, WorkerError, Worker
 from specmgr.core.files import Source, write_atomically
 from specmgr.core.records import DEFAULT, Dispatch, Flags
 from specmgr.core.worker import Worker, in_background
+from specmgr.generators import triton
 from specmgr.generators.iree.heuristics import Heuristics, ask_heuristics
 from specmgr.generators.rules import ExistingRules, find_existing_rules, took_effect
 from specmgr.iree.compiler import Compiler
@@ -77,7 +78,9 @@ class LocalModelCompiler:
         self, spec: str | None, expected: Expected = (), finish: bool = True, timeout_s: float | None = None
     ) -> CompiledModel:
         settings, limit_s = self.settings, timeout_s or _MODEL_TIMEOUTS * self.settings.timeout_s
-        suspects = list(filter(has_endless_default, self.lowering.dispatches))
+        # Only a Triton kernel can replace such a default. Without Triton, the model gets all the time that it takes.
+        endless = filter(has_endless_default, self.lowering.dispatches)
+        suspects = [dispatch for dispatch in endless if settings.with_triton and triton.installed()]
         with self._lock:
             self._building = [spec]
             try:

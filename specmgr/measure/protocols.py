@@ -46,6 +46,8 @@ class BuildSettings:
     generators: Generators = field(default_factory=lambda: dict(GENERATORS))
     has_device: bool = False
     """Whether the code will be run."""
+    with_triton: bool = False
+    """Whether the run may write Triton kernels, if Triton is installed."""
 
 
 Built = Artifact | Failure

@@ -303,8 +303,7 @@ def comparing_budget_s(run: Run, tuning: Tuning) -> float:
         s_per_dispatch = run.policy.comparing_s_per_dispatch
     else:
         return 0
-    called = sum(bool(dispatch.calls) for dispatch in tuning.lowering.dispatches)
-    return called * s_per_dispatch / len(run.context.evaluator.builders) / run.policy.improving_end
+    return run.budget_for_choosing_s(tuning.lowering.dispatches, s_per_dispatch)
 
 
 def _budget_option(budget_s: float) -> str | None:

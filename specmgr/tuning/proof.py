@@ -99,9 +99,8 @@ class Proof:
         compiled, build = self.compile(repaired), repaired()[0]
         if compiled.done() and compiled.result().fault:
             self._check(repaired)
-            return (
-                repaired()[0] == build
-            )  # With a repair, the search goes on while the model is compiled again.
+            # With a repair, the search goes on while the model is compiled again.
+            return repaired()[0] == build
         self.start_dispatches(tuned)
         has_reference = not self._running or self._running[1].done()
         if is_late := not has_reference and self._patience_s == 0:
@@ -160,7 +159,10 @@ class Proof:
         if (build := repaired()[0]) in self._faults:
             return
         lowering = self._context.lower(build).lowering
-        if (model := self._compiled(repaired, lowering)).fault:
+        self._repair_if_slow(self.compile(repaired), lowering)
+        if repaired()[0] != build:
+            return
+        if (model := self.compile(repaired).result()).fault:
             fault = self._compile_fault(model.fault, lowering.dispatches)
         elif self._context.device:
             self.await_reference(lowering)
@@ -179,15 +181,11 @@ class Proof:
         _log.info("the untuned model: %s", fault.message if fault else "no fault")
         self._faults[build] = fault
 
-    def _compiled(self, repaired: Repaired, lowering: Lowering) -> CompiledModel:
-        """Wait for the untuned model. If that is slow, and a default runs out of time on its own, give it up."""
-        compiled, build = self.compile(repaired), repaired()[0]
-        if not concurrent.futures.wait([compiled], _SLOW_COMPILE_S).done:
+    def _repair_if_slow(self, compiled: Future[CompiledModel], lowering: Lowering) -> None:
+        """If the model is slow to compile, try to repair each default that runs out of time on its own."""
+        if self._context.device and not concurrent.futures.wait([compiled], _SLOW_COMPILE_S).done:
             failing = failing_defaults(self._context.evaluator, self._scheduler, lowering.dispatches, "")
-            if any(failure.status == "compile_timeout" for _, failure in failing) and not compiled.done():
-                self.bench.abort(build)
-                return CompiledModel(None, "IREE did not finish compiling the model")
-        return compiled.result()
+            self.dispatches.doubts([one for one, failure in failing if failure.status == "compile_timeout"])
 
     def await_reference(self, lowering: Lowering) -> None:
         """Go through the references until one serves, and have the bench hold every build to it."""

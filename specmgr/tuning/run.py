@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -73,6 +73,11 @@ class Run:
     def warn(self, warning: str) -> None:
         self.warnings.append(warning)
         self.report(self._latest.phase, self._latest.speedup)
+
+    def budget_for_choosing_s(self, dispatches: Iterable[Dispatch], s_per_dispatch: float) -> float:
+        """Return the least budget whose time for choosing allows a step that takes a builder so long a dispatch."""
+        called = sum(bool(dispatch.calls) for dispatch in dispatches)
+        return called * s_per_dispatch / len(self.context.evaluator.builders) / self.policy.improving_end
 
     def baseline_config(self, dispatch: Dispatch) -> Config:
         """Return the baseline that the run now has for a dispatch's kernel, in whichever lowering it found that."""

@@ -1,30 +1,19 @@
 """A whole model's PTX is assembled ahead of its race, and the module that is delivered keeps the PTX."""
 
-import contextlib
 import re
 
 import pytest
 
-from specmgr.core.files import Source
 from specmgr.iree.ptx import PTX_START, assemble_model, with_cubins
-from specmgr.iree.target import Target, start_compiler
 from specmgr.iree.vmfb import read_module
-from specmgr.measure.model_compiler import Lowerings
-from specmgr.measure.protocols import BuildSettings
-from specmgr.model.extract import Selection
-from specmgr.specs.build import Build
 
-from support.models import matmul
+from support.models import matmul, whole_model
 
 
 @pytest.fixture(scope="module")
 def model():
-    target = Target.parse("sm_80")
-    settings = BuildSettings("cuda", target.flags_with(()), "sm_90", 30, has_device=True)
-    worker, chip = start_compiler(target)
-    source = Source("model.mlir", matmul(256, 256, 256).encode())
-    with contextlib.closing(Lowerings(source, chip, Selection(), settings, worker)) as lowerings:
-        return lowerings.lower(Build.of(settings.flags)).build(None)
+    with whole_model(matmul(256, 256, 256), "sm_90", has_device=True) as compiler:
+        return compiler.build(None)
 
 
 def test_the_module_that_races_has_a_cubin_in_the_place_of_its_ptx(model):

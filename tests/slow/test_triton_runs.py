@@ -14,7 +14,7 @@ from specmgr.measure.builder import LocalBuilder
 from specmgr.measure.model_compiler import Lowerings
 from specmgr.measure.records import Failure
 
-from support.models import SQUARE, matmul, matmul_then, square, write
+from support.models import SQUARE, matmul, matmul_then, square, whole_model, write
 from support.paths import NO_TRITON
 from support.rewritable_models import rolled
 from support.runs import KERNEL, configured, spec_with, stock
@@ -159,6 +159,12 @@ def test_a_kernel_compiles_in_place_of_a_default_that_iree_would_unroll_for_hour
     result = run_tune(long_softmax(50257), "sm_80", compile_only=True, trials=1)
     assert "would unroll" in result.dispatches[0].reason
     assert any("does not compile, but others do" in warning for warning in result.warnings)
+
+
+@pytest.mark.parametrize(("with_triton", "fault"), [(True, "would unroll"), (False, "no answer after 5 s")])
+def test_such_a_model_is_refused_only_where_a_kernel_can_repair_it(with_triton, fault):
+    with whole_model(long_softmax(50257), "sm_80", with_triton=with_triton) as compiler:
+        assert fault in compiler.build(None, timeout_s=5).fault
 
 
 def test_a_run_without_triton_puts_no_wrong_config_ahead_of_a_kernel_that_repairs(

@@ -1,5 +1,6 @@
 """Small models as text, and their dispatches."""
 
+import contextlib
 import functools
 import tempfile
 from pathlib import Path
@@ -7,9 +8,13 @@ from pathlib import Path
 from specmgr.core.files import Source
 from specmgr.core.records import DEFAULT
 from specmgr.generators.rules import Candidate
+from specmgr.iree.target import Target, start_compiler
 from specmgr.measure.builder import compile_candidate
+from specmgr.measure.model_compiler import Lowerings
+from specmgr.measure.protocols import BuildSettings
 from specmgr.model.extract import Selection, lower_model
 from specmgr.options import Options
+from specmgr.specs.build import Build
 from specmgr.tuning.plan import make_plan
 
 from support.spec_kit import compiler
@@ -165,6 +170,17 @@ def compiled(candidate, target="gfx942", flags=()):
 
 def default_artifact(dispatch, target="gfx942"):
     return compiled(Candidate(dispatch, DEFAULT), target)
+
+
+@contextlib.contextmanager
+def whole_model(text, arch, **settings):
+    """The compiler of a whole model, which is lowered for sm_80 and is to run on `arch`."""
+    target = Target.parse("sm_80")
+    settings = BuildSettings("cuda", target.flags_with(()), arch, 30, **settings)
+    worker, chip = start_compiler(target)
+    source = Source("model.mlir", text.encode())
+    with contextlib.closing(Lowerings(source, chip, Selection(), settings, worker)) as lowerings:
+        yield lowerings.lower(Build.of(settings.flags))
 
 
 SQUARE = "tensor<64x64xf32>"

@@ -120,9 +120,7 @@ def _prepare(run: Run, variants: Variants) -> tuple[Moves, list[OptionSet]]:
 
 
 def _has_time(run: Run, variants: Variants, s_per_dispatch: float) -> bool:
-    """Whether the time for choosing allows a step that takes a builder so long for each of the model's dispatches."""
-    needed_s = len(variants.own.called) * s_per_dispatch / len(run.context.evaluator.builders)
-    return needed_s <= run.policy.improving_end * run.deadline.limit_s
+    return run.budget_for_choosing_s(variants.own.called, s_per_dispatch) <= run.deadline.limit_s
 
 
 def _choose(run: Run, variants: Variants, moves: Moves, usual: Sequence[OptionSet]) -> ChosenOptions:
