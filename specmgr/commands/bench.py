@@ -202,7 +202,9 @@ def _bench_model(
         build.with_spec(compiler.link(None, [build.spec])) if build.spec else build for _, build in builds
     )
     models = [bench.compile_once(build).result() for build in (baseline, *linked)]
-    models += (CompiledModel(module.vmfb, None, 0.0) for module in modules)
+    if modules:  # The driver assembles their PTX, so it has to assemble that of the others too.
+        models = [replace(model, cubins={}) for model in models]
+    models += (CompiledModel(module.vmfb, None) for module in modules)
     race_once = functools.partial(bench.race, models, compiler.lowering)
     race = limit.race(race_once) if limit else race_once()
     if fault := race.faults[0]:

@@ -119,12 +119,7 @@ def open_context(
         # Builders and runners start now, so that they are ready by the time that the model has been lowered.
         flags, backend = target.flags_with(user_flags), target.backend
         building = BuildSettings(
-            backend,
-            flags,
-            (device or chip).arch,
-            options.compile_timeout_s,
-            has_device=runs,
-            with_triton=isinstance(options, Options) and options.triton,
+            backend, flags, (device or chip).arch, options.compile_timeout_s, has_device=runs
         )
         running = RunSettings(backend, options.timing, options.run_timeout_s)
         runners = executor.runners(running) if runs else []

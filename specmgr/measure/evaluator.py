@@ -37,6 +37,8 @@ class _Job:
 
     candidate: Candidate
     build_only: bool = False
+    is_awaited: bool = False
+    """Whether `build` is waiting for it."""
     built: Built | None = None
     default: Artifact | None = None
     compile_s: float = 0.0
@@ -137,9 +139,9 @@ class Evaluator:
     def cancel(self) -> None:
         """Give up on every submitted candidate that has not ended. What `build` is waiting for goes on."""
         with self._changed:
-            self._open = {job for job in self._open if job.build_only}
+            self._open = {job for job in self._open if job.is_awaited}
             # No builder can start another job while the lock is held, so none is aborted in a job that goes on.
-            for builder in [builder for builder, job in self._busy.items() if not job.build_only]:
+            for builder in [builder for builder, job in self._busy.items() if not job.is_awaited]:
                 builder.abort()
 
     def has_code(self, candidate: Candidate) -> bool:
@@ -148,7 +150,7 @@ class Evaluator:
 
     def build(self, candidates: Sequence[Candidate]) -> list[Built]:
         """Return the candidates' code. What the search has not kept is compiled in parallel, with the verifier on."""
-        jobs = [_Job(candidate, build_only=True, built=self._kept(candidate)) for candidate in candidates]
+        jobs = [_Job(one, build_only=True, is_awaited=True, built=self._kept(one)) for one in candidates]
         for job in (job for job in jobs if job.built is None):
             self._submit(job)
         with self._changed:

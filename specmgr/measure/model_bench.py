@@ -1,8 +1,10 @@
 """Compile builds of a whole model, compare their outputs, race them, and find what is to blame for a fault."""
 
 import concurrent.futures
+import functools
 import logging
 import math
+import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -12,9 +14,11 @@ from typing import Any, TypeVar
 from specmgr.core import agreement, numerics
 from specmgr.core.calls import Argument, Input, Request
 from specmgr.core.errors import LoweringError, SpecmgrError, one_line
+from specmgr.core.records import Dispatch
 from specmgr.core.stats import Rounds
 from specmgr.core.worker import in_background
 from specmgr.iree.ptx import with_cubins
+from specmgr.iree.quirks.unrolling import has_endless_default
 from specmgr.measure.context import TuneContext
 from specmgr.measure.protocols import Expected
 from specmgr.measure.records import CompiledModel, Failure, ModelJob, ModelOutputs, ModelRace
@@ -33,9 +37,13 @@ _LEAST_LIMIT_S, _SLOWEST = 120.0, 20
 class ModelBench:
     """The one place where whole models are compiled and run, for `tune`, `bench` and `db export`."""
 
-    def __init__(self, context: TuneContext) -> None:
-        self._context = context
+    def __init__(
+        self, context: TuneContext, gets_kernel: Callable[[Dispatch], bool] = lambda _: False
+    ) -> None:
+        """A default that IREE would unroll for minutes is waited for, unless a kernel can take its place."""
+        self._context, self._gets_kernel = context, gets_kernel
         self._compiled: dict[Build, Future[CompiledModel]] = {}
+        self._stops: dict[Build, threading.Event] = {}
         self._dropped: set[Request] = set()
         """The other sizes at which the untuned model crashes."""
         self.expected: ModelOutputs | None = None
@@ -47,19 +55,20 @@ class ModelBench:
     ) -> Future[CompiledModel]:
         """Compile a build that others will be compared with, once and in the background. `after` goes first."""
 
-        def work() -> CompiledModel:
+        def work(stop: threading.Event) -> CompiledModel:
             concurrent.futures.wait([after] if after else [])
-            return self._compile(build, expected, finish=True, limit_s=None)
+            return self._compile(build, expected, finish=True, limit_s=None, stop=stop)
 
         if build not in self._compiled:
-            self._compiled[build] = in_background(work)
+            self._stops[build] = threading.Event()
+            self._compiled[build] = in_background(functools.partial(work, self._stops[build]))
         return self._compiled[build]
 
     def abort(self, build: Build) -> None:
         """Stop a compilation that `compile_once` has started, and forget it. One that has ended stays."""
         if build in self._compiled and not self._compiled[build].done():
             del self._compiled[build]
-            self._context.lower(build).abort(_spec_text(build))
+            self._context.lower(build).abort(self._stops.pop(build))
 
     @property
     def compiled_count(self) -> int:
@@ -121,13 +130,20 @@ class ModelBench:
         return ModelRace(tuple(map(fault_of, models)))
 
     def _compile(
-        self, build: Build, expected: Expected, finish: bool, limit_s: float | None
+        self,
+        build: Build,
+        expected: Expected,
+        finish: bool,
+        limit_s: float | None,
+        stop: threading.Event | None = None,
     ) -> CompiledModel:
         try:
             compiler = self._context.lower(build)
         except LoweringError as error:
             return CompiledModel(None, one_line(error))
-        return compiler.build(_spec_text(build), expected, finish, limit_s)
+        spec = build.spec.read().decode() if build.spec else None
+        refused = [d for d in compiler.lowering.dispatches if has_endless_default(d) and self._gets_kernel(d)]
+        return compiler.build(spec, expected, finish, limit_s, refused, stop)
 
     def _job(self, lowering: Lowering, timed: bool, time_s: float, checked: bool) -> ModelJob:
         has_repeats = any(call.repeats > 1 for request in lowering.requests for call in request)
@@ -186,10 +202,6 @@ class ModelBench:
                 f"the models cannot be raced together, although each runs: {again.crash.message}"
             )
         return again
-
-
-def _spec_text(build: Build) -> str | None:
-    return build.spec.read().decode() if build.spec else None
 
 
 def _first_crashed(race: ModelRace) -> Failure | None:

@@ -20,7 +20,6 @@ from specmgr.core.errors import CompileError, LoweringError, WorkerError, Worker
 from specmgr.core.files import Source, write_atomically
 from specmgr.core.records import DEFAULT, Dispatch, Flags
 from specmgr.core.worker import Worker, in_background
-from specmgr.generators import triton
 from specmgr.generators.iree.heuristics import Heuristics, ask_heuristics
 from specmgr.generators.rules import ExistingRules, find_existing_rules, took_effect
 from specmgr.iree.compiler import Compiler
@@ -29,7 +28,7 @@ from specmgr.iree.flags import with_flags
 from specmgr.iree.ir.executables import launched_functions
 from specmgr.iree.ir.split_ops import SplittableOp, splittable_ops
 from specmgr.iree.ptx import assemble_model
-from specmgr.iree.quirks.unrolling import has_endless_default, refuse_endless_unrolling
+from specmgr.iree.quirks.unrolling import refuse_endless_unrolling
 from specmgr.iree.release import NO_DIRECT_LOAD_FLAG
 from specmgr.iree.target import Chip
 from specmgr.measure.protocols import BuildSettings, Expected, ModelCompiler
@@ -64,8 +63,8 @@ class LocalModelCompiler:
     chip: Chip
     settings: BuildSettings
     _lock: threading.Lock = field(default_factory=threading.Lock)
-    _building: list[str | None] = field(default_factory=list)
-    """The spec of the build that is under way."""
+    _stop: threading.Event | None = None
+    """That of the build that is under way."""
 
     def start(self) -> None:
         if self._lock.acquire(blocking=False):  # Otherwise its worker is at work already.
@@ -75,28 +74,34 @@ class LocalModelCompiler:
                 self._lock.release()
 
     def build(
-        self, spec: str | None, expected: Expected = (), finish: bool = True, timeout_s: float | None = None
+        self,
+        spec: str | None,
+        expected: Expected = (),
+        finish: bool = True,
+        timeout_s: float | None = None,
+        refused: Sequence[Dispatch] = (),
+        stop: threading.Event | None = None,
     ) -> CompiledModel:
-        settings, limit_s = self.settings, timeout_s or _MODEL_TIMEOUTS * self.settings.timeout_s
-        # Only a Triton kernel can replace such a default. Without Triton, the model gets all the time that it takes.
-        endless = filter(has_endless_default, self.lowering.dispatches)
-        suspects = [dispatch for dispatch in endless if settings.with_triton and triton.installed()]
+        arguments = (self.lowering.path, spec, expected, refused, finish, self.settings)
+        limit_s = timeout_s or _MODEL_TIMEOUTS * self.settings.timeout_s
         with self._lock:
-            self._building = [spec]
+            self._stop = stop
             try:
-                arguments = (self.lowering.path, spec, expected, suspects, finish, settings)
+                if stop and stop.is_set():
+                    return CompiledModel(None, "it was cancelled")
                 model = self.worker.call(_build, *arguments, timeout_s=limit_s)
             except CompileError as error:
                 model = CompiledModel(None, f"the model does not compile: {error.first}")
             except WorkerError as error:
                 model = CompiledModel(None, f"the compiler failed on the model: {one_line(error)}")
             finally:
-                self._building = []
+                self._stop = None
             _log.info("the whole model took %.1f s to compile", self.worker.last_call_s)
             return replace(model, elapsed_s=self.worker.last_call_s)
 
-    def abort(self, spec: str | None) -> None:
-        if spec in self._building:
+    def abort(self, stop: threading.Event) -> None:
+        stop.set()
+        if self._stop is stop:
             self.worker.kill()
 
     def existing_rules(self, specs: Sequence[Source]) -> ExistingRules:
@@ -171,11 +176,10 @@ def _build(
     path: Path,
     spec: str | None,
     expected: Expected,
-    suspects: Sequence[Dispatch],
+    refused: Sequence[Dispatch],
     finish: bool,
     settings: BuildSettings,
 ) -> CompiledModel:
-    """`suspects` are the dispatches that IREE would never finish compiling, unless the spec has a rule for them."""
     module = apply_spec(compiler, path.read_bytes(), spec)
     functions = launched_functions(module, (dispatch for dispatch, _ in expected))
     for (dispatch, config), function in zip(expected, functions, strict=True):
@@ -185,7 +189,7 @@ def _build(
             return CompiledModel(None, f"a rule also lands on {dispatch.name}, for which it was not checked")
     if not finish:
         return CompiledModel(None, None)
-    for dispatch, function in zip(suspects, launched_functions(module, suspects), strict=True):
+    for dispatch, function in zip(refused, launched_functions(module, refused), strict=True):
         refuse_endless_unrolling(dispatch, function)
     compiler.run(module, "executable-configurations")
     vmfb = compiler.vmfb(module)

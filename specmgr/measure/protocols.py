@@ -3,6 +3,7 @@
 Each has a version for this machine, for Ray or for replay. A builder or a runner raises `LostError` once it is gone.
 """
 
+import threading
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -46,8 +47,6 @@ class BuildSettings:
     generators: Generators = field(default_factory=lambda: dict(GENERATORS))
     has_device: bool = False
     """Whether the code will be run."""
-    with_triton: bool = False
-    """Whether the run may write Triton kernels, if Triton is installed."""
 
 
 Built = Artifact | Failure
@@ -131,12 +130,21 @@ class ModelCompiler(Protocol):
         """Start what `build` will need, without waiting for it."""
 
     def build(
-        self, spec: str | None, expected: Expected = (), finish: bool = True, timeout_s: float | None = None
+        self,
+        spec: str | None,
+        expected: Expected = (),
+        finish: bool = True,
+        timeout_s: float | None = None,
+        refused: Sequence[Dispatch] = (),
+        stop: threading.Event | None = None,
     ) -> CompiledModel:
-        """Compile the whole model. Unless `finish` is set, stop once the `expected` configs have been checked."""
+        """Compile the whole model. Unless `finish` is set, stop once the `expected` configs have been checked.
 
-    def abort(self, spec: str | None) -> None:
-        """End the `build` with this spec, if it is under way. That then returns a fault."""
+        It fails at once if the spec leaves one of the `refused` a default that would take minutes or hours.
+        """
+
+    def abort(self, stop: threading.Event) -> None:
+        """End the `build` that has this event, whether it is under way or waits for its turn. It returns a fault."""
 
     def existing_rules(self, specs: Sequence[Source]) -> ExistingRules: ...
 

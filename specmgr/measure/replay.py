@@ -6,6 +6,7 @@ import json
 import operator
 import pickle
 import sys
+import threading
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, field, replace
@@ -188,7 +189,13 @@ class ReplayCompiler:
         """Do nothing, since there is no process."""
 
     def build(
-        self, spec: str | None, expected: Expected = (), finish: bool = True, timeout_s: float | None = None
+        self,
+        spec: str | None,
+        expected: Expected = (),
+        finish: bool = True,
+        timeout_s: float | None = None,
+        refused: Sequence[Dispatch] = (),
+        stop: threading.Event | None = None,
     ) -> CompiledModel:
         configs, total_us, failure = {dispatch.id: config for dispatch, config in expected}, 0.0, None
         for dispatch in (dispatch for dispatch in self.lowering.dispatches if dispatch.calls):
@@ -197,7 +204,7 @@ class ReplayCompiler:
             failure = failure or found.failure
         return CompiledModel(pickle.dumps(Recorded([total_us], failure)), None)
 
-    def abort(self, spec: str | None) -> None:
+    def abort(self, stop: threading.Event) -> None:
         """Do nothing, since a build takes no time."""
 
     def existing_rules(self, specs: Sequence[Source]) -> ExistingRules:

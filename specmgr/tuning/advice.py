@@ -299,11 +299,12 @@ def comparing_budget_s(run: Run, tuning: Tuning) -> float:
         return 0
     if run.context.target.backend == "cpu":
         s_per_dispatch = run.policy.cpu_comparing_s_per_dispatch
-    elif run.options.triton and triton.installed():
+    elif run.uses_triton:
         s_per_dispatch = run.policy.comparing_s_per_dispatch
     else:
         return 0
-    return run.budget_for_choosing_s(tuning.lowering.dispatches, s_per_dispatch)
+    own = run.context.lower(tuning.chosen.baseline).lowering
+    return run.budget_for_choosing_s(own.dispatches, s_per_dispatch)
 
 
 def _budget_option(budget_s: float) -> str | None:

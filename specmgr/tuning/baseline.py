@@ -8,6 +8,7 @@ from concurrent.futures import Future
 
 from specmgr.core.records import DEFAULT, Config, Dispatch, failure_phrase
 from specmgr.core.worker import in_background
+from specmgr.generators import replaces_code
 from specmgr.generators.iree import replacement_for
 from specmgr.generators.rules import Candidate, ExistingRules
 from specmgr.iree.quirks.miscompiles import is_miscompiled
@@ -107,9 +108,10 @@ class DefaultChecks:
         wrong = [
             c for c, trial in state.own_trials.items() if trial.status == "wrong_result" and c != DEFAULT
         ]
-        # All of IREE's configs may share a fault, so each other generator's likeliest kernel comes last.
+        # All of IREE's configs may share a fault, so there are kernels too. They come last, as they fit one model only.
         others = (space.config(space.likeliest) for space in state.task.spaces.values())
-        return list(dict.fromkeys([*suggested, *wrong[:most], *varied_configs(state), *others]))
+        guesses = sorted([*wrong[:most], *varied_configs(state), *others], key=replaces_code)
+        return list(dict.fromkeys([*suggested, *guesses]))
 
     def _check(self, task: Task, repairs: Sequence[Config]) -> DefaultCheck:
         """A default of a kind that is known to be wrong is replaced even if the CPU cannot show its fault."""

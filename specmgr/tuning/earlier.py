@@ -78,6 +78,10 @@ class EarlierBuilds:
     def saved(self) -> list[Build]:
         return list(self._builds.values())
 
+    @property
+    def exist(self) -> bool:
+        return bool(self._builds or self._given)
+
     def old_specs(self, build: Build, compiler: ModelCompiler) -> OldSpecs:
         """Return the specs to start from under some options. The incumbent comes first, if it has the same."""
         given, path = self._given, self._destination and self._destination.spec

@@ -125,6 +125,12 @@ def plan_tasks(matched: Matched, chip: Chip, options: Options) -> Plan:
     return Plan(tuple(tasks), skipped, tuple(repairs))
 
 
+def gets_kernel(dispatch: Dispatch, chip: Chip, options: Options) -> bool:
+    """Whether a plan with these options would search for a generated kernel for a dispatch."""
+    matched, _ = match_dispatches([dispatch], chip)
+    return any(task.gets_kernels for task in plan_tasks(matched, chip, options).tasks)
+
+
 def _spaces(members: Sequence[Dispatch], chip: Chip, options: Options) -> dict[str, Space]:
     def is_willing(generator: Generator) -> bool:
         if not generator.replaces_code:

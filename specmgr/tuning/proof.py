@@ -70,6 +70,8 @@ class Proof:
         self._running_since_s = 0.0
         self._faults: dict[Build, Failure | None] = {}
         self._latest: Build | None = None
+        self._slow_at_s: float | None = None
+        """When the latest build will count as slow to compile, unless it has already."""
 
     def start(self, lowering: Lowering) -> None:
         """Have the first reference compute the model's outputs in the background, unless it has begun."""
@@ -89,9 +91,10 @@ class Proof:
     def compile(self, repaired: Repaired, after: Future[Any] | None = None) -> Future[CompiledModel]:
         """Start compiling the untuned model, unless that has begun. A build that lacks a new repair is stopped."""
         build, expected = repaired()
-        if self._latest and self._latest != build and self._latest.untuned == build.untuned:
-            self.bench.abort(self._latest)
-        self._latest = build
+        if build != self._latest:
+            if self._latest and self._latest.untuned == build.untuned:
+                self.bench.abort(self._latest)
+            self._latest, self._slow_at_s = build, time.monotonic() + _SLOW_COMPILE_S
         return self.bench.compile_once(build, expected, after)
 
     def advance(self, repaired: Repaired, tuned: Lowering) -> bool:
@@ -101,6 +104,7 @@ class Proof:
             self._check(repaired)
             # With a repair, the search goes on while the model is compiled again.
             return repaired()[0] == build
+        self._repair_if_slow(repaired, wait=False)
         self.start_dispatches(tuned)
         has_reference = not self._running or self._running[1].done()
         if is_late := not has_reference and self._patience_s == 0:
@@ -159,7 +163,7 @@ class Proof:
         if (build := repaired()[0]) in self._faults:
             return
         lowering = self._context.lower(build).lowering
-        self._repair_if_slow(self.compile(repaired), lowering)
+        self._repair_if_slow(repaired, wait=True)
         if repaired()[0] != build:
             return
         if (model := self.compile(repaired).result()).fault:
@@ -181,10 +185,15 @@ class Proof:
         _log.info("the untuned model: %s", fault.message if fault else "no fault")
         self._faults[build] = fault
 
-    def _repair_if_slow(self, compiled: Future[CompiledModel], lowering: Lowering) -> None:
+    def _repair_if_slow(self, repaired: Repaired, wait: bool) -> None:
         """If the model is slow to compile, try to repair each default that runs out of time on its own."""
-        if self._context.device and not concurrent.futures.wait([compiled], _SLOW_COMPILE_S).done:
-            failing = failing_defaults(self._context.evaluator, self._scheduler, lowering.dispatches, "")
+        compiled = self.compile(repaired)
+        if not self._context.device or self._slow_at_s is None:
+            return
+        concurrent.futures.wait([compiled], max(self._slow_at_s - time.monotonic(), 0) if wait else 0)
+        if not compiled.done() and (wait or time.monotonic() >= self._slow_at_s):
+            self._slow_at_s, dispatches = None, self._context.lower(repaired()[0]).lowering.dispatches
+            failing = failing_defaults(self._context.evaluator, self._scheduler, dispatches, "")
             self.dispatches.doubts([one for one, failure in failing if failure.status == "compile_timeout"])
 
     def await_reference(self, lowering: Lowering) -> None:

@@ -13,6 +13,7 @@ from specmgr.core.deadline import Deadline
 from specmgr.core.errors import InputError
 from specmgr.core.files import Source
 from specmgr.core.records import DEFAULT, IREE, Config, Dispatch
+from specmgr.generators import triton
 from specmgr.generators.iree import build_space, replacement_for
 from specmgr.iree.quirks.miscompiles import is_miscompiled
 from specmgr.measure.context import TuneContext, unused_file_warnings
@@ -31,7 +32,7 @@ from specmgr.tuning.budget import Budget, StepTimes
 from specmgr.tuning.confirm import Confirmation, Confirmer
 from specmgr.tuning.earlier import EarlierBuilds, OldSpecs, Rival
 from specmgr.tuning.output import Destination, store_path
-from specmgr.tuning.plan import Matched, Plan, make_plan, match_dispatches
+from specmgr.tuning.plan import Matched, Plan, gets_kernel, make_plan, match_dispatches
 from specmgr.tuning.policy import POLICY, Policy
 from specmgr.tuning.proof import Proof, Repaired
 from specmgr.tuning.rules import RuleSelection, with_configs
@@ -62,6 +63,10 @@ class Run:
     """Those that a user should see before the run ends."""
     _known_repairs: dict[str, Config] = field(default_factory=dict)
     _latest: Progress = field(default_factory=lambda: Progress("reading", 0.0))
+
+    @property
+    def uses_triton(self) -> bool:
+        return bool(self.options.triton and self.context.target.backend != "cpu" and triton.installed())
 
     def report(self, phase: Phase, speedup: float | None = None) -> None:
         elapsed_s, trials, warnings = self.deadline.elapsed_s, self.scheduler.ended, tuple(self.warnings)
@@ -191,7 +196,7 @@ def open_run(
             DefaultChecks(context.evaluator, context.reference_of, context.chip) if context.device else None
         )
         scheduler = Scheduler(context.evaluator, cache, log, options, checks, policy)
-        bench = ModelBench(context)
+        bench = ModelBench(context, lambda dispatch: gets_kernel(dispatch, context.chip, options))
         whole_on_cpu_s = policy.whole_on_cpu * min(deadline.limit_s, USUAL_BUDGET_S)
         yield Run(
             context,
@@ -266,7 +271,8 @@ def _compile_while_planning(run: Run, chosen: ChosenOptions, lowering: Lowering)
     evaluator = run.context.evaluator
     largest = sorted(filter(run.context.can_run, lowering.dispatches), key=usual_floor_us, reverse=True)
     evaluator.build_defaults(largest[: run.policy.defaults_ahead * len(evaluator.builders)])
-    if chosen.baseline != chosen.build:
+    # The baseline's compiler has yet to read any earlier builds, and the search would wait for that.
+    if chosen.baseline != chosen.build and not run.earlier.exist:
         run.proof.compile(_baseline(run, chosen, {}))
 
 
@@ -353,14 +359,8 @@ def _search(run: Run, tuning: Tuning, confirmer: Confirmer, budget: Budget) -> N
         is_proved = _prove_early(run, tuning, probes)
         run.report("searching")
         while budget.allows_search(scheduler.states):
-            if (
-                not is_proved
-                and scheduler.has_sound_defaults()
-                and run.proof.advance(tuning.untuned, tuning.lowering)
-                and not _change_failing_baseline(run, tuning)
-            ):
-                _prove(run, tuning)
-                is_proved = True
+            if not is_proved and scheduler.has_sound_defaults():
+                is_proved = _prove_if_ready(run, tuning)
             _refuse_failing_options(run, tuning)
             _refuse_lost_repairs(run)
             # The legacy timer goes by the host's clock, which busy compilers would disturb.
@@ -402,6 +402,17 @@ def _prove_early(run: Run, tuning: Tuning, probes: Future[Any] | None) -> bool:
     run.proof.start_dispatches(tuning.lowering)
     run.proof.wait_for_quiet()
     return False
+
+
+def _prove_if_ready(run: Run, tuning: Tuning) -> bool:
+    """Prove the untuned model if that needs no more compiling, and return whether it is done."""
+    if not run.proof.advance(tuning.untuned, tuning.lowering):
+        return False
+    run.report("checking")
+    if _change_failing_baseline(run, tuning):
+        return False
+    _require_proof(run, tuning)
+    return True
 
 
 def _prove(run: Run, tuning: Tuning) -> None:

@@ -1,12 +1,14 @@
 """Under TileAndFuse, IREE unrolls the rows of a reduction that another follows, so long ones are never compiled."""
 
+import threading
+
 import pytest
 
 from specmgr.core.errors import CompileError
 from specmgr.generators.iree import build_space
 from specmgr.generators.rules import Candidate
 
-from support.models import compiled, compiler, read
+from support.models import compiled, compiler, read, whole_model
 from support.triton_models import long_softmax, row_reduction
 
 
@@ -30,3 +32,9 @@ def test_a_long_row_s_default_fails_at_once_and_none_of_its_kind_is_offered():
 
 def test_a_lone_reduction_of_a_long_row_is_compiled():
     assert compiled(Candidate(only_dispatch(row_reduction("addf", columns=50257))), "sm_80").code
+
+
+def test_a_build_that_is_stopped_before_its_turn_never_starts():
+    with whole_model(long_softmax(50257), "sm_80") as whole:
+        whole.abort(stop := threading.Event())
+        assert whole.build(None, timeout_s=20, stop=stop).fault == "it was cancelled"

@@ -1,18 +1,23 @@
 """Whole runs with both generators, on the doubles. Only Triton's kernels may have the fastest workgroup size."""
 
+import concurrent.futures
 import json
 import shlex
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
-from specmgr.api import UnprovedError, check, db_export, diff, link, report, show, upgrade
+from specmgr.api import Options, UnprovedError, check, db_export, diff, link, report, show, upgrade
 from specmgr.iree.flags import passes_flag
 from specmgr.measure import reference
 from specmgr.measure.builder import LocalBuilder
+from specmgr.measure.model_bench import ModelBench
 from specmgr.measure.model_compiler import Lowerings
 from specmgr.measure.records import Failure
+from specmgr.specs.build import Build
+from specmgr.tuning.plan import gets_kernel
 
 from support.models import SQUARE, matmul, matmul_then, square, whole_model, write
 from support.paths import NO_TRITON
@@ -161,10 +166,23 @@ def test_a_kernel_compiles_in_place_of_a_default_that_iree_would_unroll_for_hour
     assert any("does not compile, but others do" in warning for warning in result.warnings)
 
 
-@pytest.mark.parametrize(("with_triton", "fault"), [(True, "would unroll"), (False, "no answer after 5 s")])
-def test_such_a_model_is_refused_only_where_a_kernel_can_repair_it(with_triton, fault):
-    with whole_model(long_softmax(50257), "sm_80", with_triton=with_triton) as compiler:
-        assert fault in compiler.build(None, timeout_s=5).fault
+@pytest.mark.parametrize(
+    ("options", "is_refused"),
+    [
+        ({}, True),
+        ({"triton": False}, False),
+        ({"only": ["contraction"]}, False),
+        ({"knobs": ["warps=3"]}, False),
+    ],
+)
+def test_such_a_model_is_refused_only_where_a_kernel_can_repair_it(options, is_refused):
+    with whole_model(long_softmax(50257), "sm_80") as compiler:
+        context = SimpleNamespace(lower=lambda build: compiler)
+        bench = ModelBench(context, lambda one: gets_kernel(one, compiler.chip, Options(**options)))
+        compiled = bench.compile_once(Build())
+        concurrent.futures.wait([compiled], 60 if is_refused else 3)
+        bench.abort(Build())
+        assert ("would unroll" in compiled.result(60).fault) == is_refused
 
 
 def test_a_run_without_triton_puts_no_wrong_config_ahead_of_a_kernel_that_repairs(

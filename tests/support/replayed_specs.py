@@ -22,7 +22,7 @@ def toy_spec(configs, target=CHIP.arch):
 
 
 class SpecReplayCompiler(ReplayCompiler):
-    def build(self, spec, expected=(), finish=True, timeout_s=None):
+    def build(self, spec, *_):
         configs = toy_rules(spec or "")
         return super().build(spec, [(d, configs.get(d.name, DEFAULT)) for d in self.lowering.dispatches])
 

@@ -9,6 +9,7 @@ import pytest
 
 from specmgr.core.errors import LostError
 from specmgr.core.records import DEFAULT, Resources
+from specmgr.generators.rules import Candidate
 from specmgr.measure.evaluator import AdaptiveQueue, Evaluator
 from specmgr.measure.replay import Recorded, ReplayBuilder, ReplayRunner
 
@@ -69,6 +70,24 @@ def test_a_candidate_that_was_cancelled_as_it_ran_is_no_duplicate_of_itself():
         cancelled.set()
         evaluator.submit(candidate)
         assert [(trial.status, trial.median_us) for trial in evaluator.completed(60)] == [("ok", 10)]
+
+
+def test_defaults_that_are_built_ahead_can_be_cancelled():
+    started, cancelled, built = threading.Event(), threading.Event(), []
+
+    def recording(dispatch, config):
+        built.append(dispatch.name)
+        started.set()
+        assert cancelled.wait(60)
+        return toy_recording(dispatch, config)
+
+    with contextlib.closing(Evaluator([ReplayBuilder(recording)], [])) as evaluator:
+        evaluator.build_defaults(map(toy_dispatch, "abc"))
+        assert started.wait(60)
+        evaluator.cancel()
+        cancelled.set()
+        evaluator.build([Candidate(toy_dispatch("d"))])
+    assert built == ["a", "d"]
 
 
 def test_a_trial_is_the_weighted_time_of_its_launches():

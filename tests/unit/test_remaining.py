@@ -16,7 +16,7 @@ from specmgr.specs.build import Build
 from specmgr.tuning.advice import add_pipeline, comparing_budget_s, remaining
 from specmgr.tuning.plan import Plan
 from specmgr.tuning.policy import POLICY
-from specmgr.tuning.run import ChosenOptions, Tuning, how_to_mend
+from specmgr.tuning.run import ChosenOptions, Run, Tuning, how_to_mend
 from specmgr.tuning.validate import Validation
 
 from support.toys import DEFAULT_US, GRID, replay_run, toy_config, toy_dispatch, toy_recording, toy_task
@@ -150,12 +150,16 @@ def test_the_budget_for_more_variants_is_spelt_out_and_is_enough_to_compare_them
 
 @pytest.mark.parametrize(("backend", "budget_s"), [("cpu", 24), ("cuda", 0)])
 def test_the_budget_for_comparing_variants_follows_the_dispatches_and_the_builders(backend, budget_s):
+    own = SimpleNamespace(dispatches=[toy_dispatch(calls=calls) for calls in (0, 1, 2, 3)])
     context = SimpleNamespace(
-        device=True, target=SimpleNamespace(backend=backend), evaluator=SimpleNamespace(builders="ab")
+        device=True,
+        target=SimpleNamespace(backend=backend),
+        evaluator=SimpleNamespace(builders="ab"),
+        lower={"own flags": SimpleNamespace(lowering=own)}.get,
     )
-    run = SimpleNamespace(context=context, policy=POLICY, options=Options(triton=False))
-    lowering = SimpleNamespace(dispatches=[toy_dispatch(calls=calls) for calls in (0, 1, 2, 3)])
-    assert comparing_budget_s(run, SimpleNamespace(lowering=lowering)) == budget_s
+    run = Run(context, Options(triton=False), POLICY, *[None] * 9)
+    tuning = SimpleNamespace(chosen=ChosenOptions("fewer dispatches", baseline="own flags"))
+    assert comparing_budget_s(run, tuning) == budget_s
 
 
 def test_the_advice_to_add_pipeline_has_a_budget_if_the_run_had_one():

@@ -114,9 +114,11 @@ def test_a_default_that_crashes_the_model_is_repaired(tmp_path):
     assert result.spec and not result.model.unchecked and "crashed" in result.dispatches[0].reason
 
 
-@pytest.mark.parametrize("is_found_by_search", [False, True])
+@pytest.mark.parametrize(
+    ("status", "slow_s"), [("compile_error", 60), ("compile_timeout", 0.01), ("compile_timeout", 0)]
+)
 def test_a_default_that_never_compiles_is_repaired_and_its_model_is_not_waited_for(
-    tmp_path, monkeypatch, is_found_by_search
+    tmp_path, monkeypatch, status, slow_s
 ):
     aborted = threading.Event()
 
@@ -126,18 +128,19 @@ def test_a_default_that_never_compiles_is_repaired_and_its_model_is_not_waited_f
                 assert aborted.wait(20)
             return super().build(spec, *arguments)
 
-        def abort(self, spec):
-            assert spec is None
+        def abort(self, stop):
             aborted.set()
 
     def recording(dispatch, config):
-        failure = Failure("compile_error" if is_found_by_search else "compile_timeout", "no answer")
+        failure = Failure(status, "no answer")
         is_broken = config == DEFAULT and not dispatch.baseline.is_repair
         return Recorded(failure=failure) if is_broken else toy_recording(dispatch, config)
 
-    monkeypatch.setattr("specmgr.tuning.proof._SLOW_COMPILE_S", 60 if is_found_by_search else 0.01)
+    monkeypatch.setattr("specmgr.tuning.proof._SLOW_COMPILE_S", slow_s)
     result = replay_run(tmp_path, [toy_task()], recording, compiler=Hanging)
     assert aborted.is_set() and result.spec and "no answer" in result.dispatches[0].reason
+    if not slow_s:  # The repair came in time for a search to start from it.
+        assert result.dispatches[0].trials.get("ok", 0) > 1
 
 
 def test_a_run_stores_its_ops_chip_winners_and_model_times(tmp_path):

@@ -212,6 +212,13 @@ def test_a_default_that_disagrees_with_itself_is_suspect(status, suspect):
     assert checks.in_doubt(state) == suspect and DEFAULT not in checks.possible_repairs(state)
 
 
+def test_a_kernel_is_the_last_repair_to_be_tried_although_it_disagreed_first():
+    state, kernel = new_state(toy_task()), Config("kernel", {}, TRITON)
+    state.resume(state.task.representative, [Trial("a", c, "wrong_result") for c in (kernel, toy_config(8))])
+    first, *_, last = DefaultChecks(None, None, CHIP).possible_repairs(state)
+    assert (first, last) == (toy_config(8), kernel)
+
+
 def with_two_generators():
     other = replace(toy_space(), config=lambda knobs: Config(repr(knobs), knobs, "other"))
     task = replace(toy_task(), spaces={IREE: toy_space(), "other": other})

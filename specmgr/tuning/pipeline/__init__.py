@@ -9,7 +9,6 @@ from specmgr.core.graph import Graph
 from specmgr.core.ops import Kind
 from specmgr.core.records import Flags
 from specmgr.core.stats import KERNEL_MARGIN
-from specmgr.generators import triton
 from specmgr.generators.gpu_model import compute_units
 from specmgr.iree.pipeline_options import (
     USUAL_ON_THE_CPU,
@@ -64,13 +63,9 @@ def tune_with_options(run: Run) -> Tuning:
     return tuning
 
 
-def _uses_triton(run: Run) -> bool:
-    return bool(run.options.triton and run.context.target.backend != "cpu" and triton.installed())
-
-
 def _moves(run: Run, kinds: Collection[Kind] | None) -> Moves:
     available = available_options(run.context.target.backend, kinds, run.context.flags, run.options.allow)
-    usable = (option for option in available if not option.for_triton or _uses_triton(run))
+    usable = (option for option in available if not option.for_triton or run.uses_triton)
     return Moves([option for option in usable if not option.rewrites or _can_rewrite(run)])
 
 
@@ -86,7 +81,7 @@ def _lower_ahead(run: Run) -> set[Build]:
     Which they are depends on the model's dispatches, so here they are guessed.
     """
     context = run.context
-    if not (context.device and _uses_triton(run) and (preview := context.preview())):
+    if not (context.device and run.uses_triton and (preview := context.preview())):
         return set()
     is_hopper = context.device.arch == "sm_90" and context.chip.arch != "sm_90a"
     common = frozenset([hopper_option(preview.target_attribute)] if is_hopper else [])
@@ -113,7 +108,7 @@ def _prepare(run: Run, variants: Variants) -> tuple[Moves, list[OptionSet]]:
     run.proof.wait_for_quiet()
     if context.device:  # Some options crash IREE on the probes, so those are made under the first flags.
         run.scheduler.untuned.probe(compiler)
-    usual = moves.usual(USUAL_WITH_TRITON) if _uses_triton(run) and context.device else []
+    usual = moves.usual(USUAL_WITH_TRITON) if run.uses_triton and context.device else []
     if usual:
         _lower_usual(run, variants, usual)
     return moves, usual
