@@ -239,6 +239,7 @@ class Remaining:
     """Where the model's time goes after tuning, in shares that add up to 1, and what to try next."""
 
     tuned: float
+    """The share of the dispatches that have a rule, from this run or an earlier one."""
     untuned: float
     """The share of the dispatches that could have been tuned, but keep their default."""
     skipped: float

@@ -190,7 +190,7 @@ def variant_lines(pipeline: PipelineResult) -> Iterator[str]:
         if one.status == "failed" and one.options:
             failures[one.reason].append(_variant_name(one))
         elif one.status == "failed":
-            yield f"With your own flags alone, the model failed: {one.reason}"
+            yield f"With no added options, the model failed: {one.reason}"
         elif one.status == "not_faster" and one.reason:
             yield f"{_variant_name(one)} led at first, but was slower in the last race, so it is not used."
     if failures:
@@ -201,8 +201,8 @@ def variant_lines(pipeline: PipelineResult) -> Iterator[str]:
     counts = Counter(one.status for one in pipeline.tried if one.status != "chosen")
     listed = ", ".join(f"{count} {_VARIANT_WORDS.get(status, status)}" for status, count in counts.items())
     if chosen := next((one for one in pipeline.tried if one.status == "chosen"), None):
-        choice = "1 chosen" if chosen.options else "your own flags were kept"
-        listed = f"{choice}; of the others, {listed}" if listed else choice
+        choice = "1 chosen" if chosen.options else "none chosen"
+        listed = f"{choice}; {listed}" if listed else choice
     yield f"Variants: {listed}"
 
 
@@ -395,7 +395,7 @@ def _file_lines(result: TuneResult) -> Iterator[str]:
         yield "The earlier build stays, with its own options. For a spec without them, use another -o. To build:"
     if result.pipeline and result.pipeline.file:
         yield from option_lines(result.pipeline)
-        only_own = "" if delivery is Delivery.FLAGS_FILE else ", which has only your own flags"
+        only_own = "" if delivery is Delivery.FLAGS_FILE else ", which adds nothing"
         yield f"The flags file is {result.pipeline.file}{only_own}. To build:"
 
 
@@ -406,10 +406,8 @@ def option_lines(pipeline: PipelineResult) -> list[str]:
     if pipeline.flags:
         return [f"Options: {' '.join(pipeline.flags)}"]
     if untried := sum(one.status == "not_reached" for one in pipeline.tried):
-        return [
-            f"Options: none added to your flags; {counted(untried, 'variant')} went untimed for lack of --budget"
-        ]
-    return ["Options: none added to your flags, since none that was tried makes the model faster"]
+        return [f"Options: none added; {counted(untried, 'variant')} went untimed for lack of --budget"]
+    return ["Options: none added, since none that was tried makes the model faster"]
 
 
 def _remaining_facts(result: TuneResult, remaining: Remaining, options: Options) -> Iterator[_Fact]:

@@ -326,7 +326,8 @@ def remaining(
     total_us = max(model_us or 0, kernel_us)
 
     def share(*outcomes: str) -> float:
-        return sum(result.total_us for result in results.values() if result.outcome in outcomes) / total_us
+        own = (one for one in results.values() if ("improved" if one.kept_from else one.outcome) in outcomes)
+        return sum(one.total_us for one in own) / total_us
 
     steps = _steps(results, tuning, options, outside_us=total_us - kernel_us, comparing_s=comparing_s)
     return Remaining(

@@ -41,7 +41,7 @@ def test_both_give_the_same_cause_where_there_is_no_spec(capsys, changes, cause,
     summary, page = both_accounts(capsys, **changes)
     words = f"No spec was written, since {cause}"
     assert words in summary and words in f"{page.headline}. {page.text}" and page.tone == tone
-    assert ("m.flags, which has only your own flags" in summary) == ("pipeline" in changes)
+    assert ("m.flags, which adds nothing" in summary) == ("pipeline" in changes)
 
 
 @pytest.mark.parametrize(

@@ -38,12 +38,12 @@ def test_failed_variants_are_said_to_be_harmless_and_share_their_reason():
         "  a",
         "  a + b",
         "    out of stack",
-        "Variants: your own flags were kept; of the others, 2 failed, 1 not reached in time",
+        "Variants: none chosen; 2 failed, 1 not reached in time",
     ]
 
 
 def test_a_failure_under_the_user_s_own_flags_is_not_said_to_be_harmless():
     assert lines(((), "failed", "out of stack"), (("a",), "chosen", None)) == [
-        "With your own flags alone, the model failed: out of stack",
-        "Variants: 1 chosen; of the others, 1 failed",
+        "With no added options, the model failed: out of stack",
+        "Variants: 1 chosen; 1 failed",
     ]

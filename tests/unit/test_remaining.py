@@ -22,12 +22,16 @@ from specmgr.tuning.validate import Validation
 from support.toys import DEFAULT_US, GRID, replay_run, toy_config, toy_dispatch, toy_recording, toy_task
 
 
-def next_step(results, final, pipeline=None, budget_s=None, comparing_s=0):
+def left_by(results, final, pipeline=None, budget_s=None, comparing_s=0):
     compiler = SimpleNamespace(lowering=Lowering((), Path(), (), (), (), (), False, ()))
     tuning = Tuning(
         ChosenOptions(Build(), Build(), pipeline), compiler, Plan((), {}), None, (), None, validation=final
     )
-    return remaining(results, tuning, Options(budget_s=budget_s), comparing_s).next_step
+    return remaining(results, tuning, Options(budget_s=budget_s), comparing_s)
+
+
+def next_step(*arguments, **keywords):
+    return left_by(*arguments, **keywords).next_step
 
 
 def test_the_live_speedup_is_the_whole_model_s_and_ends_near_the_result(tmp_path):
@@ -49,6 +53,16 @@ def test_the_shares_are_those_of_the_tuned_model(tmp_path):
     left, times_us = result.remaining, [2 * result.dispatches[0].best_us, DEFAULT_US, 3 * DEFAULT_US, 0]
     shares = [left.tuned, left.untuned, left.skipped, left.outside_kernels]
     assert shares == pytest.approx([time_us / sum(times_us) for time_us in times_us])
+
+
+@pytest.mark.parametrize("outcome", ["kept_default", "not_run"])
+def test_a_dispatch_that_keeps_an_earlier_rule_is_tuned_however_its_race_ended(outcome):
+    results = {
+        "a": DispatchResult("a", "contraction", 3, outcome, baseline_us=100, kept_from="old.mlir"),
+        "b": DispatchResult("b", "contraction", 1, outcome, baseline_us=100),
+    }
+    left = left_by(results, Validation())
+    assert (left.tuned, left.untuned) == (0.75, 0.25)
 
 
 def test_a_search_that_its_trials_cut_short_is_told_to_take_more(tmp_path):

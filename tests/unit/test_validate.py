@@ -97,7 +97,7 @@ def test_a_model_that_gets_slower_gets_no_spec_but_its_repairs():
 
 def test_a_model_that_does_not_compile_untuned_gets_its_rules_only_if_the_user_allows_it(tmp_path):
     class Unfinished(ReplayCompiler):
-        def build(self, spec, expected=(), finish=True, timeout_s=None):
+        def build(self, spec, expected, finish, *_):
             return CompiledModel(None, "the model does not compile" if finish else None, 0.0)
 
     with pytest.raises(SpecmgrError, match="does not compile"):
