@@ -461,7 +461,8 @@ def test_one_trial_gets_no_chart_and_the_missing_model_time_gets_a_reason(tuned,
 
 
 def test_winners_that_change_the_model_s_outputs_are_reported_as_that(tuned, open_page):
-    run = tuned(matmul(512, 512, 256), "--trials", "4", "--knob", "threads=64", kernels="64,model-wrong")
+    all_wrong = ("--trials", "4", "--no-triton", "--knob", "threads=64")
+    run = tuned(matmul(512, 512, 256), *all_wrong, kernels="64,model-wrong")
     assert run.result["model"]["outputs_match"] is False and run.result["spec"] is None
     page = open_page(run.html)
     for text in (run.summary, page.inner_text("#check")):
