@@ -1,4 +1,5 @@
 import functools
+import os
 import subprocess
 import sys
 from dataclasses import replace
@@ -15,6 +16,8 @@ from specmgr.tuning.run import open_run
 from support.doubles import build_library
 from support.models import write
 from support.paths import NO_REFERENCE, NO_TRITON, ROOT
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Some tests import ONNX Runtime themselves.
 
 
 def pytest_collection_modifyitems(items):

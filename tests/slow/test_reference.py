@@ -88,6 +88,12 @@ def test_a_fault_in_one_default_is_found_and_repaired(hip, run, tmp_path, name):
     assert "MISCOMPILES" in result.dispatches[0].reason and "keep this rule" in Path(result.spec).read_text()
 
 
+def test_onnx_runtime_keeps_no_telemetry_of_a_model(run, tmp_path, monkeypatch):
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
+    assert run(matmul_in("onnxruntime", tmp_path)).model.reference == "onnxruntime"
+    assert [folder.name for folder in (tmp_path / "cache").iterdir()] == ["specmgr"]
+
+
 def test_each_dispatch_is_compared_where_the_whole_model_is_too_slow_on_the_cpu(
     hip, run, tmp_path, monkeypatch, policy
 ):

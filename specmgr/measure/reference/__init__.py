@@ -36,6 +36,8 @@ _FRAMEWORKS: dict[str, ReferenceName] = {"torch": "pytorch", "onnx": "onnxruntim
 # These flags say what a model means. Any other could be the cause of a fault, so the reference does without it.
 _READING_FLAGS = ("--iree-input-", "--iree-parameter-import")
 _TIMEOUT_S = 1800.0
+# Otherwise ONNX Runtime reports on each model to its makers. Its own function for this comes too late to stop all of it.
+_NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1"}
 
 
 def reference_names(source: Source, backend: Backend) -> list[ReferenceName]:
@@ -90,8 +92,9 @@ class References:
 
     def _worker(self) -> Worker[Compiler]:
         room = psutil.virtual_memory().available // 2
-        self._workers.append(Worker(Compiler, cpu_flags(self._flags), memory_limit_bytes=room))
-        return self._workers[-1]
+        worker = Worker(Compiler, cpu_flags(self._flags), memory_limit_bytes=room, environment=_NO_TELEMETRY)
+        self._workers.append(worker)
+        return worker
 
     def _job(self, lowering: Lowering) -> ReferenceJob:
         return ReferenceJob(
