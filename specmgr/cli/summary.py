@@ -201,7 +201,7 @@ def variant_lines(pipeline: PipelineResult) -> Iterator[str]:
     counts = Counter(one.status for one in pipeline.tried if one.status != "chosen")
     listed = ", ".join(f"{count} {_VARIANT_WORDS.get(status, status)}" for status, count in counts.items())
     if chosen := next((one for one in pipeline.tried if one.status == "chosen"), None):
-        choice = "1 chosen" if chosen.options else "none chosen"
+        choice = "1 chosen" if chosen.options else "the one with no added options was kept"
         listed = f"{choice}; {listed}" if listed else choice
     yield f"Variants: {listed}"
 
@@ -407,11 +407,14 @@ def option_lines(pipeline: PipelineResult) -> list[str]:
         return [f"Options: {' '.join(pipeline.flags)}"]
     if untried := sum(one.status == "not_reached" for one in pipeline.tried):
         return [f"Options: none added; {counted(untried, 'variant')} went untimed for lack of --budget"]
-    return ["Options: none added, since none that was tried makes the model faster"]
+    return ["Options: none added, since none that was tried makes the model clearly faster"]
 
 
 def _remaining_facts(result: TuneResult, remaining: Remaining, options: Options) -> Iterator[_Fact]:
-    parts = [f"{remaining.tuned:.0%} in tuned dispatches", f"{remaining.untuned:.0%} in untuned ones"]
+    parts = [
+        f"{remaining.tuned:.0%} in tuned dispatches",
+        f"{remaining.untuned:.0%} in ones with their default",
+    ]
     parts.append(f"{remaining.skipped:.0%} in skipped ones")
     if remaining.outside_kernels:
         parts.append(f"{remaining.outside_kernels:.0%} outside kernels")

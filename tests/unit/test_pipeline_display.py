@@ -38,7 +38,7 @@ def test_failed_variants_are_said_to_be_harmless_and_share_their_reason():
         "  a",
         "  a + b",
         "    out of stack",
-        "Variants: none chosen; 2 failed, 1 not reached in time",
+        "Variants: the one with no added options was kept; 2 failed, 1 not reached in time",
     ]
 
 

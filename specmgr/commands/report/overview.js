@@ -86,7 +86,7 @@ function showLeft() {
   const untimed = left.untimed_dispatches;
   const parts = [
     [left.tuned, "in tuned dispatches", "tuned"],
-    [left.untuned, "in untuned ones", "default"],
+    [left.untuned, "in ones with their default", "default"],
     [left.skipped, "in skipped ones", "spill"],
     ...(left.outside_kernels ? [[left.outside_kernels, "outside kernels", "line"]] : []),
   ];
