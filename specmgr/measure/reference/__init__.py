@@ -36,7 +36,7 @@ _FRAMEWORKS: dict[str, ReferenceName] = {"torch": "pytorch", "onnx": "onnxruntim
 # These flags say what a model means. Any other could be the cause of a fault, so the reference does without it.
 _READING_FLAGS = ("--iree-input-", "--iree-parameter-import")
 _TIMEOUT_S = 1800.0
-# Otherwise ONNX Runtime reports on each model to its makers. Its own function for this comes too late to stop all of it.
+# Otherwise ONNX Runtime reports on each model to its makers. Its function for this misses the first events.
 _NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1"}
 
 
