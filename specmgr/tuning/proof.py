@@ -68,6 +68,7 @@ class Proof:
         self._untried = list(context.references.names) if context.references else []
         self._running: tuple[ReferenceName, Computed] | None = None
         self._running_since_s = 0.0
+        self._framework_error: str | None = None
         self._faults: dict[Build, Failure | None] = {}
         self._latest: Build | None = None
         self._slow_at_s: float | None = None
@@ -180,7 +181,11 @@ class Proof:
             faulty = [
                 dispatch for dispatch, check in self.dispatches.doubts(lowering.dispatches) if check.fault
             ]
-            if faulty and fault.status == "crash":
+            if (
+                self._framework_error and fault.status == "crash"
+            ):  # It may name an input that is out of range.
+                fault = replace(fault, message=f"{fault.message}, and {self._framework_error}")
+            elif faulty and fault.status == "crash":
                 fault = replace(fault, message=f"{fault.message}. The likely cause is {_layer(faulty[0])}")
         _log.info("the untuned model: %s", fault.message if fault else "no fault")
         self._faults[build] = fault
@@ -242,6 +247,8 @@ class Proof:
         try:
             outputs = computed.result()
         except NoReferenceError as error:
+            if self._running and self._running[0] != "cpu":
+                self._framework_error = str(error)
             return str(error)
         if outputs is Weakness.UNSTABLE:
             return str(outputs)

@@ -386,11 +386,11 @@ class Summary:
             elif race.untimed:
                 reason = (
                     f"a config was faster, but the run ended before it was timed at {race.untimed.at}, another "
-                    "size that the model accepts; run again, or with a larger --budget"
+                    "size that the model's shapes allow; run again, or with a larger --budget"
                 )
             elif race.slowdown:
                 reason = (
-                    f"the config that wins at your size {race.slowdown}, which the model also accepts. To search for "
+                    f"the config that wins at your size {race.slowdown}, which the model's shapes allow. To search for "
                     f"one that suits both, give an --at for each of your sizes and `--at {race.slowdown.at}:0.01`, "
                     "or use --pipeline and a long --budget"
                 )

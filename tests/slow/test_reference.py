@@ -6,6 +6,7 @@ from concurrent.futures import Future
 from pathlib import Path
 
 import iree.runtime as rt
+import numpy as np
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
@@ -199,6 +200,23 @@ def test_outputs_that_are_finite_only_on_tamer_inputs_are_compared_on_those(run,
     nodes = [helper.make_node("Log", ["x"], ["h"]), helper.make_node("MatMul", ["h", "w"], ["y"])]
     result = run(save(graph_model(nodes, {"w": values(16, 16)}, rows=4), tmp_path / "model.onnx"))
     assert result.basis.tamed and result.model.reference_matches
+
+
+def test_a_crash_at_a_size_that_the_framework_refuses_is_given_the_framework_s_reason(
+    run, tmp_path, monkeypatch
+):
+    nodes = [
+        helper.make_node("Shape", ["x"], ["rows"], end=1),
+        helper.make_node("Slice", ["table", "zero", "rows", "zero"], ["positions"]),
+        helper.make_node("Add", ["x", "positions"], ["y"], name="embed"),
+    ]
+    model = graph_model(nodes, {"table": values(8, 16), "zero": np.array([0])})
+    crashed = ModelRace((Failure("crash", "it failed to run"),))
+    monkeypatch.setattr("specmgr.measure.runner.race_in_worker", lambda *_: crashed)
+    with pytest.raises(
+        UnprovedError, match=r"it failed to run, and ONNX Runtime cannot run the model.*embed"
+    ):
+        run(save(model, tmp_path / "model.onnx"), inputs=["12x16xf32"])
 
 
 def test_a_spec_that_was_allowed_unchecked_is_marked_until_a_run_has_checked_it(hip, run_tune, monkeypatch):
