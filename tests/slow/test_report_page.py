@@ -582,9 +582,12 @@ def test_the_trials_of_another_version_of_a_generator_are_left_out(with_triton, 
     first = after_an_upgrade.result["dispatches"][0]
     page = open_page(after_an_upgrade.html, fragment=f"#{first['name']}")
     assert any(trial["generator"] == "triton" for trial in with_triton.trials)
-    assert {trial["generator"] for trial in after_an_upgrade.trials if trial["run"] == 1} == {"iree"}
+    # Whether IREE's configs got one of so few trials depends on the order in which those ended.
+    valid = [one["config"] for one in with_triton.trials if one["generator"] == "iree" and not one["default"]]
+    assert sorted(trial["config"] for trial in after_an_upgrade.trials if trial["run"] == 1) == sorted(valid)
     count = sum(sum(dispatch["trials"].values()) for dispatch in after_an_upgrade.result["dispatches"])
-    assert page.inner_text("#trials b") == str(count) and "reused" in page.inner_text("#trials")
+    assert page.inner_text("#trials b") == str(count)
+    assert ("reused" in page.inner_text("#trials")) == bool(valid)
     older = {trial["config"] for trial in with_triton.trials_of(first) if trial["generator"] == "triton"}
     assert configs_behind_the_dots(page, "progress") & older == {first["config"]}
 
