@@ -414,8 +414,8 @@ def _remaining_facts(result: TuneResult, remaining: Remaining, options: Options)
     parts = [
         f"{remaining.tuned:.0%} in tuned dispatches",
         f"{remaining.untuned:.0%} in ones with their default",
+        f"{remaining.skipped:.0%} in skipped ones",
     ]
-    parts.append(f"{remaining.skipped:.0%} in skipped ones")
     if remaining.outside_kernels:
         parts.append(f"{remaining.outside_kernels:.0%} outside kernels")
     if remaining.untimed_dispatches:

@@ -1,7 +1,6 @@
 """Compile builds of a whole model, compare their outputs, race them, and find what is to blame for a fault."""
 
 import concurrent.futures
-import functools
 import logging
 import math
 import threading
@@ -55,13 +54,13 @@ class ModelBench:
     ) -> Future[CompiledModel]:
         """Compile a build that others will be compared with, once and in the background. `after` goes first."""
 
-        def work(stop: threading.Event) -> CompiledModel:
+        def work() -> CompiledModel:
             concurrent.futures.wait([after] if after else [])
             return self._compile(build, expected, finish=True, limit_s=None, stop=stop)
 
         if build not in self._compiled:
-            self._stops[build] = threading.Event()
-            self._compiled[build] = in_background(functools.partial(work, self._stops[build]))
+            stop = self._stops[build] = threading.Event()
+            self._compiled[build] = in_background(work)
         return self._compiled[build]
 
     def abort(self, build: Build) -> None:

@@ -181,22 +181,24 @@ class Proof:
             faulty = [
                 dispatch for dispatch, check in self.dispatches.doubts(lowering.dispatches) if check.fault
             ]
-            if (
-                self._framework_error and fault.status == "crash"
-            ):  # It may name an input that is out of range.
-                fault = replace(fault, message=f"{fault.message}, and {self._framework_error}")
-            elif faulty and fault.status == "crash":
-                fault = replace(fault, message=f"{fault.message}. The likely cause is {_layer(faulty[0])}")
+            if fault.status == "crash":
+                fault = replace(fault, message=fault.message + self._cause_of_crash(faulty))
         _log.info("the untuned model: %s", fault.message if fault else "no fault")
         self._faults[build] = fault
+
+    def _cause_of_crash(self, faulty: Sequence[Dispatch]) -> str:
+        """The framework's error comes first, since it may name an input that is out of range."""
+        if self._framework_error:
+            return f", and {self._framework_error}"
+        return f". The likely cause is {_layer(faulty[0])}" if faulty else ""
 
     def _repair_if_slow(self, repaired: Repaired, wait: bool) -> None:
         """If the model is slow to compile, try to repair each default that runs out of time on its own."""
         compiled = self.compile(repaired)
         if not self._context.device or self._slow_at_s is None:
             return
-        concurrent.futures.wait([compiled], max(self._slow_at_s - time.monotonic(), 0) if wait else 0)
-        if not compiled.done() and (wait or time.monotonic() >= self._slow_at_s):
+        left_s = max(self._slow_at_s - time.monotonic(), 0)
+        if (wait or not left_s) and not concurrent.futures.wait([compiled], left_s).done:
             self._slow_at_s, dispatches = None, self._context.lower(repaired()[0]).lowering.dispatches
             failing = failing_defaults(self._context.evaluator, self._scheduler, dispatches, "")
             self.dispatches.doubts([one for one, failure in failing if failure.status == "compile_timeout"])
