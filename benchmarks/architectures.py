@@ -258,6 +258,23 @@ def _deberta() -> Example:
     return _shipped("DebertaV2", (4, 256), **sizes, **positions)
 
 
+def _gemma3() -> Example:
+    """Six of the layers of Gemma 3 1B, five of which attend to a sliding window."""
+    sizes = {"hidden_size": 1152, "intermediate_size": 6912, "num_hidden_layers": 6, "vocab_size": 32000}
+    attention = {"num_attention_heads": 4, "num_key_value_heads": 1, "sliding_window": 512}
+    return _shipped("Gemma3Text", (1, 1024), **sizes, **attention)
+
+
+def _cvt() -> Example:
+    """The library's default config is that of CvT-13, whose attention projects by depthwise convolutions."""
+    return _classifier("Cvt")
+
+
+def _hifigan() -> Example:
+    """SpeechT5's vocoder, with dilated and transposed convolutions. The input is four seconds of speech."""
+    return transformers.SpeechT5HifiGan(transformers.SpeechT5HifiGanConfig()), (_random(1, 256, 80),)
+
+
 ARCHITECTURES: dict[str, Callable[[], Example]] = {
     "resnet50_b8_f16": lambda: _classifier("ResNet"),
     "vit_base_b8_f16": lambda: _classifier("ViT"),
@@ -282,6 +299,9 @@ ARCHITECTURES: dict[str, Callable[[], Example]] = {
     "efficientnet_b0_b8_f16": _efficientnet,
     "modernbert_b4_f16": lambda: _shipped("ModernBert", (4, 512), num_hidden_layers=9),
     "deberta_v3_b4_f16": _deberta,
+    "gemma3_prefill1024_bf16": _gemma3,
+    "cvt_b8_f16": _cvt,
+    "hifigan_f16": _hifigan,
 }
 CONVOLUTIONAL = (
     "resnet50_b8_f16",
@@ -291,6 +311,7 @@ CONVOLUTIONAL = (
     "regnet_b8_f16",
     "efficientnet_b0_b8_f16",
     "vae_decoder_f16",
+    "hifigan_f16",
 )
 """The others are transformers."""
 NO_GRAPH = ("deberta_v3_b4_f16",)

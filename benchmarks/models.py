@@ -78,14 +78,20 @@ def kernels_us(run: Run) -> float:
     return sum(one.device_time_total for one in on_gpu) / PROFILED_CALLS
 
 
-def race(name: str, graph: Path, results: Sequence[dict], max_autotune: bool) -> tuple[Run, list[float]]:
+def outside_kernels(run: Run, call_us: float) -> str:
+    outside_us = call_us - kernels_us(run)
+    return f"{outside_us:.0f} us ({outside_us / call_us:.0%})"
+
+
+def race(name: str, graph: Path, results: Sequence[dict], max_autotune: bool) -> list[tuple[Run, float]]:
     """Time what each run handed over, and PyTorch, in one race.
 
-    Return the first run's model, and the runs' times followed by `torch.compile`'s. The untuned time is the run's own.
+    Return each run's model with its time, and then `torch.compile`'s. The untuned time is the run's own.
     """
     runs = stock_runs(graph, results[0]["target"], [result["command"] for result in results])
     modes = [None, "default", *[MAX_AUTOTUNE] * max_autotune]
-    all_us = medians_us([*runs, *(pytorch_run(name, mode) for mode in modes)])
+    peers = [pytorch_run(name, mode) for mode in modes]
+    all_us = medians_us([*runs, *peers])
     times_us, (eager_us, compiled_us, *autotuned_us) = all_us[: len(runs)], all_us[len(runs) :]
     for result, tuned_us in zip(results, times_us, strict=True):
         label, untuned_us = result["label"], result["model"]["baseline_us"]
@@ -103,7 +109,7 @@ def race(name: str, graph: Path, results: Sequence[dict], max_autotune: bool) ->
             print(f"  warning: {warning}", flush=True)
     for own_us in autotuned_us:
         print(f"  max-autotune: {own_us / 1000:.3f}, and tuned/max-autotune is {times_us[0] / own_us:.2f}")
-    return runs[0], [*times_us, compiled_us]
+    return [*zip(runs, times_us, strict=True), (peers[1], compiled_us)]
 
 
 def main() -> None:
@@ -139,15 +145,16 @@ def main() -> None:
         ratios = "tuned/PyTorch  tuned/compiled  tuned/floor"
         print(f"{'model':49}  untuned    tuned  PyTorch compiled  {ratios}  seconds")
         ways = {"with": [True], "without": [False], "both": [True, False]}[options.triton]
-        kept, tuned, times = options.results or folder, {}, {}
+        kept, races = options.results or folder, {}
         for name, path in graphs.items():
             results = [
                 tune(path, budget, kept, options.pipeline, way) for budget in options.budget for way in ways
             ]
-            tuned[name], times[name] = race(name, path, results, options.max_autotune)
-    for name, run in tuned.items():  # This comes last, since the profiler leaves launches slower.
-        outside_us = times[name][0] - kernels_us(run)
-        print(f"{name}: {outside_us:.0f} us, or {outside_us / times[name][0]:.0%}, is outside the kernels")
+            races[name] = race(name, path, results, options.max_autotune)
+    for name, own in races.items():  # This comes last, since the profiler leaves launches slower.
+        tuned, compiled = outside_kernels(*own[0]), outside_kernels(*own[-1])
+        print(f"{name}: outside the kernels are {tuned} of a tuned call, and {compiled} of torch.compile's")
+    times = {name: [call_us for _, call_us in own] for name, own in races.items()}
     print(
         f"Geometric mean over torch.compile's time: {geometric_mean(own[0] / own[-1] for own in times.values()):.2f}"
     )
