@@ -122,6 +122,11 @@ class ExpectedOutput:
         """Whether a match would say anything. A list of zeros is what an argmax makes of NaNs."""
         return self._has_settled_size and (self.sample.count == 1 or bool(self.sample.values.any()))
 
+    @property
+    def largest_noise(self) -> float:
+        """The largest relative error that rounding has caused in one element."""
+        return float(self._noise.max()) if self._has_settled_size and not self._are_labels else 0.0
+
     def mismatch(self, actual: Sample, error: float) -> str | None:
         """Describe how an output differs by more than rounding can explain, in a build whose `roundoff` is `error`."""
         wanted = self.sample
@@ -151,6 +156,11 @@ class ExpectedOutput:
         values = self.sample.values
         return values.dtype.kind == "b" or (values.dtype.kind in "iu" and values.itemsize > 1)
 
+    @property
+    def _noise(self) -> NDArray[np.float64]:
+        errors = self._errors(self.jittered)
+        return np.where(np.isfinite(errors), errors, 0)
+
     def _errors(self, actual: Sample) -> NDArray[np.float64]:
         """Return each element's error, relative to its own size plus the output's typical size."""
         wanted = self.sample.values
@@ -174,7 +184,7 @@ class ExpectedOutput:
 
     def _tolerances(self, error: float) -> tuple[float, float]:
         """Return the most that the errors' root mean square may be, and the most that one error may be."""
-        noise = self._errors(self.jittered)
+        noise = self._noise
         factor = _NOISE_FACTOR * (1 + _FEW_VALUES / noise.size)
         if self._are_labels:
             # Where nearly all are 0, as in a sparse mask, few are near enough to another value to flip.
@@ -182,7 +192,6 @@ class ExpectedOutput:
             return math.sqrt(factor * noise.mean() + may_flip if error else 0), 1.0
         # An option may have made the build compute in a narrower type than the model has.
         factor *= max(error / self.roundoff, 1) if self.roundoff else 1
-        noise = np.where(np.isfinite(noise), noise, 0)
         least = max(_ROUNDINGS * error, _LEAST_TOLERANCE if error else 0)
         mean = factor * _mean_size(noise) + least
         return mean, max(

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from specmgr.bench import Timing, interleave
 from specmgr.core import stats
+from specmgr.core.agreement import ExpectedOutput
 from specmgr.core.calls import Request, Slot
 from specmgr.core.errors import DeviceError, WorkerError
 from specmgr.core.records import Backend
@@ -37,6 +38,8 @@ RACE_TIME_FACTOR = 5
 # A model may be off by this many times the tolerance of one dispatch, up to the share below.
 _ERROR_GROWTH = 10
 _MOST_TOLERANCE = 0.1
+# Where rounding moves the baseline's own outputs further, an element may be off by this many times that.
+_NOISE_FACTOR = 2
 
 
 class ModelWorker:
@@ -48,6 +51,7 @@ class ModelWorker:
         self._runtime = Runtime(backend, ordinal)
         self._models: list[Model] = []
         self._baseline: ModelJob | None = None
+        self._place = backend, ordinal
 
     def load_baseline(self, job: ModelJob) -> str | None:
         """Forget the contestants, and say how the baseline's outputs differ from the reference's, if they do."""
@@ -78,6 +82,7 @@ class ModelWorker:
         from specmgr.devices.model_data import weight_indexes
 
         runtime = self._runtime
+        self._noisy: Mapping[Request, Mapping[Slot, ExpectedOutput]] | None = None
         self._requests, self._weights, runtime.tameness = job.requests, job.weights, job.tameness
         runtime.provide_weights(weight_indexes(job.parameters, job.parameter_files, job.tameness))
         self._models = [runtime.load(job.modules[0])]
@@ -93,7 +98,6 @@ class ModelWorker:
     def add(self, module: bytes) -> str | None:
         """Load a contestant, and say how its outputs differ from the reference's or the baseline's, if they do."""
         self._models.append(self._runtime.load(module))
-        tolerance = min(self._job.tolerance * _ERROR_GROWTH, max(self._job.tolerance, _MOST_TOLERANCE))
         for request, expected in self._expected.items():
             outputs = self._runtime.outputs(self._models[-1], request)
             if difference := self._against_reference(request, outputs):
@@ -101,9 +105,34 @@ class ModelWorker:
             if difference := _other_result_count(outputs, expected):
                 return f"in number: {difference}"
             for slot in _in_both(outputs, expected):
-                if difference := outputs[slot].mismatch(expected[slot], tolerance):
+                if difference := self._against_baseline(request, slot, outputs[slot]):
                     return f"in {slot}, {difference}"
         return None
+
+    def _against_baseline(self, request: Request, slot: Slot, output: "Output") -> str | None:
+        """Compare every element. A deep model in 16 bits can exceed any fixed tolerance by its rounding alone."""
+        job, expected = self._job, self._expected[request][slot]
+        tolerance = min(job.tolerance * _ERROR_GROWTH, max(job.tolerance, _MOST_TOLERANCE))
+        if not (difference := output.mismatch(expected, tolerance)):
+            return None
+        own = self._baseline_noise().get(request, {}).get(slot)
+        if own and own.is_sound and not own.mismatch(output.sample(), job.roundoff):
+            return output.mismatch(expected, max(tolerance, _NOISE_FACTOR * own.largest_noise))
+        return difference
+
+    def _baseline_noise(self) -> Mapping[Request, Mapping[Slot, ExpectedOutput]]:
+        """Measure how far rounding moves the baseline's outputs. This loads it twice more, so it is done on demand."""
+        from specmgr.devices.model_data import read_weights
+        from specmgr.measure.reference.job import run_twice
+        from specmgr.measure.reference.module import CompiledReference
+
+        if self._noisy is None:
+            job = self._job
+            weights = read_weights(job.parameters, job.parameter_files, job.tameness)
+            self._noisy = run_twice(
+                CompiledReference(job.modules[0], weights, *self._place), job, job.tameness
+            )
+        return self._noisy
 
     def _against_reference(self, request: Request, outputs: Mapping[Slot, "Output"]) -> str | None:
         reference = self._job.expected

@@ -42,3 +42,39 @@ def test_a_size_that_the_baseline_refuses_is_passed_over_unless_it_leaves_the_de
     assert load({}, error, {}) is None
     with pytest.raises(DeviceError):
         load({}, error, error)
+
+
+def sine(*factors, spoiled=-1):
+    """The sine of a large multiple of the input, which magnifies its rounding. One element can be `spoiled`."""
+    products = "".join(
+        f"%c{n} = arith.constant {factor} : f32\n%x{n + 1} = arith.mulf %x{n}, %c{n} : f32\n"
+        for n, factor in enumerate(factors)
+    )
+    text = f"""func.func @main(%in: tensor<600000xf32>) -> tensor<600000xf32> {{
+      %out = linalg.map ins(%in : tensor<600000xf32>) outs(%in : tensor<600000xf32>) (%x0: f32, %old: f32) {{
+        {products}
+        %sine = math.sin %x{len(factors)} : f32
+        %place = linalg.index 0 : index
+        %spoiled = arith.constant {spoiled} : index
+        %is_spoiled = arith.cmpi eq, %place, %spoiled : index
+        %error = arith.constant 0.05 : f32
+        %wrong = arith.addf %sine, %error : f32
+        %result = arith.select %is_spoiled, %wrong, %sine : f32
+        linalg.yield %result : f32
+      }}
+      return %out : tensor<600000xf32>
+    }}"""
+    command = [find_tool("iree-compile"), "-", *Target.parse("cpu").flags]
+    return subprocess.check_output(command, input=text.encode())
+
+
+def test_a_contestant_may_differ_from_the_baseline_by_what_rounding_does_to_that_model_and_no_more():
+    worker, request = ModelWorker("cpu", 0), (Call("main", (Input("f32", (600000,)),)),)
+    job = ModelJob((sine(21000.0),), (request,), (), (), (), tolerance=1e-5, roundoff=2**-24)
+    worker.load_baseline(job)
+    assert worker.add(sine(21000.0)) is None and worker._noisy is None
+
+    assert worker.add(sine(3000.0, 7.0)) is None and worker._noisy
+    assert "in result 0 of @main" in worker.add(sine(21000.05))
+    # The sample has only every third element.
+    assert "element 7 is" in worker.add(sine(3000.0, 7.0, spoiled=7))

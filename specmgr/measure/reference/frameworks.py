@@ -16,8 +16,9 @@ from specmgr.core.calls import SCOPE, Call, Parameter
 from specmgr.devices.base import Bytes
 from specmgr.devices.model_data import parameter_keys, read_weights, with_values
 from specmgr.iree.compiler import Compiler
-from specmgr.measure.reference.cpu import CpuModel, compiled
+from specmgr.measure.reference.cpu import compiled
 from specmgr.measure.reference.job import ReferenceJob, ReferenceModel, run_twice
+from specmgr.measure.reference.module import CompiledReference
 from specmgr.model.importers import ImportedModel
 
 # The model is compiled once more with so many of its layers' results as outputs.
@@ -67,7 +68,7 @@ def first_wrong_layer(compiler: Compiler, job: ReferenceJob, tameness: int) -> s
         Parameter(SCOPE, key, "", ()): np.frombuffer(data, np.uint8)
         for key, data in conversion.weights.items()
     }
-    on_cpu = CpuModel(compiled(compiler, compiler.parse(conversion.mlir)), weights)
+    on_cpu = CompiledReference(compiled(compiler, compiler.parse(conversion.mlir)), weights)
     actual = on_cpu.run((with_values(call, tameness),))
     for name, slot in zip(names, (slot for slot in expected if slot.kind == "result"), strict=True):
         if difference := expected[slot].mismatch(actual[slot], job.roundoff):

@@ -10,7 +10,7 @@ from specmgr.core.calls import Call, Parameter, Request, Slot
 from specmgr.core.errors import SpecmgrError
 from specmgr.core.files import Source
 from specmgr.core.records import Flags
-from specmgr.measure.records import MOST_TAMENESS, ModelOutputs, Weakness, telling
+from specmgr.measure.records import MOST_TAMENESS, ModelJob, ModelOutputs, Weakness, telling
 from specmgr.results import ReferenceName
 
 
@@ -58,7 +58,7 @@ def compute(
 
 
 def run_twice(
-    model: ReferenceModel, job: ReferenceJob, tameness: int
+    model: ReferenceModel, job: ReferenceJob | ModelJob, tameness: int
 ) -> dict[Request, Mapping[Slot, ExpectedOutput]]:
     from specmgr.devices.model_data import with_values
 
