@@ -10,6 +10,7 @@ from specmgr.core.errors import InputError, printable
 from specmgr.core.records import TRITON, Dispatch
 from specmgr.generators import GENERATORS, why_untunable
 from specmgr.generators.base import Generator
+from specmgr.generators.triton import template_names
 from specmgr.iree.quirks.miscompiles import is_miscompiled
 from specmgr.iree.target import Chip
 from specmgr.options import Options
@@ -74,9 +75,8 @@ def match_dispatches(dispatches: Sequence[Dispatch], chip: Chip) -> tuple[Matche
     # Nor will it if only some of its dispatches transpose the result, since those need other tiles.
     transposing = {Matcher.for_op(d.op) for d in dispatches if _transposes_result(d)}
     ambiguous |= transposing & {Matcher.for_op(d.op) for d in dispatches if not _transposes_result(d)}
-    # Nor if only some of them have a graph, since all members of a task need the same generators.
-    graphless = {Matcher.for_op(d.op) for d in dispatches if isinstance(d.graph, str)}
-    ambiguous |= graphless & {Matcher.for_op(d.op) for d in dispatches if not isinstance(d.graph, str)}
+    # Nor if different templates fit them, since a kernel that wins has to be written for all members of a task.
+    ambiguous |= _with_unlike_templates(dispatches)
     skipped: dict[str, str] = {}
     matched: dict[Matcher, list[Dispatch]] = defaultdict(list)
     for dispatch in dispatches:
@@ -143,6 +143,15 @@ def _spaces(members: Sequence[Dispatch], chip: Chip, options: Options) -> dict[s
         one.name: one.space(members[0], chip, options.flush_denormals) for one in filter(is_willing, allowed)
     }
     return {name: space for name, space in spaces.items() if space.tilings}
+
+
+def _with_unlike_templates(dispatches: Sequence[Dispatch]) -> set[Matcher | None]:
+    """Finding the templates is slow, so a dispatch that has its matcher to itself is passed over."""
+    sharing: dict[Matcher | None, list[Dispatch]] = defaultdict(list)
+    for dispatch in dispatches:
+        sharing[Matcher.for_op(dispatch.op)].append(dispatch)
+    shared = {matcher: members for matcher, members in sharing.items() if matcher and len(members) > 1}
+    return {matcher for matcher, members in shared.items() if len(set(map(template_names, members))) > 1}
 
 
 def _transposes_result(dispatch: Dispatch) -> bool:

@@ -18,7 +18,16 @@ from support import indexed_models, special_models
 from support.models import CHAIN, compiled, matmul, matmul_then, read, tasks, write
 from support.runs import stock
 from support.spec_kit import compiler, link
-from support.triton_models import MODELS, generic, kernels_given, likeliest, main, scalar_model, triton_task
+from support.triton_models import (
+    MODELS,
+    generic,
+    kernels_given,
+    likeliest,
+    main,
+    scalar_model,
+    shared_values,
+    triton_task,
+)
 
 pytestmark = pytest.mark.triton
 
@@ -69,6 +78,12 @@ def test_dispatches_that_share_a_config_each_get_a_kernel_with_their_own_epilogu
     assert len(task.members) == spec.count("// def kernel(") == 2 and applies(spec, text) == [True, True]
     assert "total * c" in spec and "total + c" in spec
     assert "total * c" in link(spec).text
+
+
+def test_dispatches_share_a_task_only_if_the_same_templates_fit_them():
+    assert len(tasks(shared_values(3) + shared_values(2, "other"))) == 1
+    apart = tasks(shared_values(3) + shared_values(200, "other"))
+    assert [task.spaces[TRITON].likeliest["template"] == "matmul" for task in apart] == [True, False]
 
 
 def test_a_kernel_that_repairs_a_default_has_a_config_behind_it():

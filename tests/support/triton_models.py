@@ -141,6 +141,19 @@ def accumulating_matmul():
     return main({"a": "40x24xf16", "b": "24x36xf16", "c": "40x36xf32"}, "40x36xf32", ops)
 
 
+def shared_values(heads=3, name="main"):
+    """A projection whose result each head gets a copy of."""
+    product = f"""{zeros("init", "40x24xf32")}
+  %sum = linalg.matmul ins(%a, %b : tensor<40x48xf16>, tensor<48x24xf16>)
+      outs(%init : tensor<40x24xf32>) -> tensor<40x24xf32>"""
+    out, narrow = f"{heads}x24x40xf16", "%y = arith.truncf %x0 : f32 to f16"
+    copies = generic("result", "hnm", [("sum", "40x24xf32", "mn")], (out, "hnm"), narrow)
+    kind = f"tensor<{out}>"
+    region = f"%all = flow.dispatch.region -> ({kind}) {{ {product} {copies} flow.return %result : {kind} }}"
+    text = main({"a": "40x48xf16", "b": "48x24xf16"}, out, region)
+    return text.replace("\nreturn %result", "\nreturn %all").replace("@main", f"@{name}")
+
+
 def split(text, op, *sizes):
     return text.replace(
         op, f"{op} {{iree_linalg_ext.split_reduction = [{', '.join(f'{n} : index' for n in sizes)}]}}"
@@ -160,6 +173,7 @@ MODELS = {
     "sliced": (sliced_matmul(), ()),
     "gather": (gather(), ()),
     "accumulating": (accumulating_matmul(), ()),
+    "shared values": (shared_values(), ()),
     "pool": (convolution("pooling_nhwc_max", "2x9x9x12xf32", "3x3xf32", "2x4x4x12xf32", 2), ()),
     "split": (split(matmul(20, 24, 256), "linalg.matmul", 64), ()),
     "split unevenly": (split(matmul(40, 24, 200), "linalg.matmul", 64), ()),

@@ -185,6 +185,10 @@ def _few_rows_blocks(dispatch: Dispatch, setting: Setting) -> Mapping[int, Seque
     return few_rows.blocks_by_warps(rows, setting) if setting.count([matmul.rows]) > matmul.few_rows else {}
 
 
+def template_names(dispatch: Dispatch) -> frozenset[str]:
+    return frozenset(templates_for(dispatch.graph) if isinstance(dispatch.graph, Graph) else ())
+
+
 def templates_for(whole: Graph) -> Mapping[str, Template]:
     return _templates(whole)[0]
 

@@ -56,7 +56,6 @@ class Attention:
             raise InexpressibleError(f"its attention is in {' and '.join(sorted(types | sums))}")
         if {*self._keys, *self._head} != set(nest.reductions) or set(self._width) & (query | key):
             raise InexpressibleError("its attention has loops with no usual role")
-        self._axes.require_stores_along(self._axes.of_loops(nest, nest.parallel))
 
     def write(self, knobs: Knobs) -> Kernel:
         writer, nest, (rows, length) = Writer(self._graph), self._nest, tiles(knobs, "block")
@@ -89,7 +88,7 @@ class Attention:
         for name, n in outs.items():
             points.append(point := loops | loop_indices(n, nest, self._width))
             writer.provide(nest, point, [Value(name, "f32", varies | writer.varies(n)), *of_rows])
-        writer.store(*(self._axes.stores_at(nest, point) for point in points))
+        writer.store(*(one for point in points for one in self._axes.stores_at(nest, point)))
         return writer.kernel(volume(counts))
 
     def tilings(self, setting: Setting) -> Iterator[Knobs]:

@@ -1,12 +1,16 @@
 """Find which loops of a graph's nests, and which dimensions of its stores, run along the same axis."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+import itertools
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 
 from specmgr.core import graph
 from specmgr.core.graph import Graph, Indices, InexpressibleError, Nest, Store
-from specmgr.core.index import ONE, ZERO, Index, unflattened
+from specmgr.core.index import ONE, ZERO, Index, unflattened, volume
 
 Axis = Hashable
+
+# Each copy of a result is a store of its own in the kernel.
+_MOST_COPIES = 128
 
 
 class Axes:
@@ -46,15 +50,24 @@ class Axes:
             point.get(self._of_dimension(store.value, d), ZERO) for d in range(len(store.value.shape))
         )
 
-    def require_stores_along(self, axes: Iterable[Axis]) -> None:
-        wanted = set(axes)
-        if any(self.of_store(store).keys() != wanted for store in self._stores):
-            raise InexpressibleError("its results have different shapes")
+    def stores_at(self, nest: Nest, loops: Mapping[int, Index]) -> Iterator[dict[Store, Indices]]:
+        """Yield each store's indices at a point of a nest's parallel loops.
 
-    def stores_at(self, nest: Nest, loops: Mapping[int, Index]) -> dict[Store, Indices]:
-        """Return each store's index at a point of a nest's parallel loops."""
+        A store has several if it repeats the nest's result along other axes, as for heads that share their values.
+        """
         point = {self.of_loop(nest, loop): loops[loop] for loop in nest.parallel}
-        return {store: self.index(store, point) for store in self._stores}
+        for store in self._stores:
+            sizes = self.of_store(store)
+            others = {axis: size for axis, size in sizes.items() if axis not in point}
+            copies = volume(others.values()).constant
+            if not (
+                copies
+                and copies <= _MOST_COPIES
+                and self.of_loops(nest, nest.parallel).keys() <= sizes.keys()
+            ):
+                raise InexpressibleError("its results have different shapes")
+            for copy in itertools.product(*(range(size.constant or 0) for size in others.values())):
+                yield {store: self.index(store, point | dict(zip(others, map(Index.of, copy), strict=True)))}
 
     def loops_at(self, nest: Nest, point: Mapping[Axis, Index]) -> dict[int, Index]:
         """Return the indices of a nest's parallel loops at a point of the stores."""

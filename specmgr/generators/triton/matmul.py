@@ -63,7 +63,6 @@ class Matmul:
         self._k = in_memory_order(nest, 0, (loop for loop in nest.reductions if nest.sizes[loop] != ONE))
         if ONE in map(nest.size_of, (self._m, self._n, self._k)):
             raise InexpressibleError("it is no product of matrices")
-        self._axes.require_stores_along(self._axes.of_loops(nest, parallel))
         self._counted: tuple[Setting | None, list[int]] = None, []
         self._can_join = whole.target.has_wgmma and nest.outputs > 1
         try:
@@ -205,7 +204,7 @@ class Matmul:
         for n in pieces:
             varies = writer.varies(batch, m, n, tile)
             self._provide(writer, points[n], [Value(totals[n, own], self._wide, varies) for own in outputs])
-        writer.store(*(self._axes.stores_at(nest, points[n]) for n in pieces))
+        writer.store(*(one for n in pieces for one in self._axes.stores_at(nest, points[n])))
         writer.load_vectors_early()
 
     def _multiply(

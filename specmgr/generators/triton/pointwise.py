@@ -33,7 +33,8 @@ class Pointwise:
     def __init__(self, whole: Graph) -> None:
         self._graph, self._axes = whole, Axes(whole)
         self._sizes = self._axes.of_store(whole.stores[0])
-        self._axes.require_stores_along(self._sizes)
+        if any(self._axes.of_store(store).keys() != self._sizes.keys() for store in whole.stores):
+            raise InexpressibleError("its results have different shapes")
         self._nests = whole.reducing
         for nest in self._nests:
             if self._axes.of_loops(nest, nest.parallel).keys() != self._sizes.keys():
