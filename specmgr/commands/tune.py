@@ -36,7 +36,8 @@ from specmgr.tuning.advice import uncovered_input_warnings
 from specmgr.tuning.output import check_outputs, output_path, store_path
 from specmgr.tuning.pipeline import tune_with_options
 from specmgr.tuning.plan import check_knobs
-from specmgr.tuning.run import ChosenOptions, Run, open_run, tune_under
+from specmgr.tuning.run import ChosenOptions, Run, open_run
+from specmgr.tuning.steps import tune_under
 from specmgr.tuning.summary import conclude
 
 

@@ -9,7 +9,7 @@ from rich import filesize
 from specmgr.core.calls import StateCopy
 from specmgr.core.errors import counted
 from specmgr.core.ops import Op
-from specmgr.core.records import DEFAULT, FAILURE_WORDS, Dispatch, Status
+from specmgr.core.records import DEFAULT, FAILURE_WORDS, IREE, Dispatch, Status
 from specmgr.core.stats import USUAL_NOISE
 from specmgr.generators import triton
 from specmgr.iree.quirks.miscompiles import is_miscompiled
@@ -154,24 +154,20 @@ def wrong_default_warnings(
         )
 
 
-def far_off_warnings(
-    results: Mapping[str, DispatchResult],
-    dispatches: Sequence[Dispatch],
-    states: Sequence[TaskState],
-    chip: Chip,
-) -> Iterator[str]:
+def far_off_warnings(results: Mapping[str, DispatchResult], tuning: Tuning, chip: Chip) -> Iterator[str]:
     """Warn of each dispatch that holds much of the tuned model's time, and is far off its floor."""
-    shares = time_shares(results.values())
-    searched = {member.id: state for state in states if not state.failure for member in state.task.members}
-    for dispatch in dispatches:
+    shares, dropped = time_shares(results.values()), {race.task for race in tuning.validation.rejected}
+    searched = {one.id: state for state in tuning.states if not state.failure for one in state.task.members}
+    for dispatch in tuning.lowering.dispatches:
         result, share = results[dispatch.id], shares.get(dispatch.name, 0)
         if not (result.floor_us and result.time_us and share > LARGE_SHARE):
             continue
         if (ratio := result.time_us / result.floor_us) > FAR_OFF:
-            if dispatch.id in searched and result.reason and _loses_at_other_sizes(searched[dispatch.id]):
+            state = searched.get(dispatch.id)
+            if state and result.reason and (state.task in dropped or _loses_at_other_sizes(state)):
                 cause = result.reason
-            elif dispatch.id in searched:
-                cause = _of_search(searched[dispatch.id], dispatch, chip)
+            elif state:
+                cause = _of_search(state, dispatch, chip, result, has_options=bool(tuning.chosen.pipeline))
             else:
                 inherent = dispatch.op.sizes and _of_op(dispatch, chip, has_mma=True)
                 cause = inherent or f"it was not tuned: {result.reason}"
@@ -185,19 +181,20 @@ def _loses_at_other_sizes(state: TaskState) -> bool:
     return any(trial.status == "regresses" for trial in state.own_trials.values())
 
 
-def _of_search(state: TaskState, dispatch: Dispatch, chip: Chip) -> str:
-    tried, space = state.stats.ended - 1, state.task.space
-    if failure := common_failure(state):
-        return failure
-    if cause := _of_op(dispatch, chip, any(knobs.keys() & {"mma_kind", "qk_mma"} for knobs in space.tilings)):
+def _of_search(
+    state: TaskState, dispatch: Dispatch, chip: Chip, result: DispatchResult, has_options: bool
+) -> str:
+    """What holds IREE's own kernels back is no cause where a generated one has won."""
+    tried, space, is_own = state.stats.ended - 1, state.task.space, result.generator in (None, IREE)
+    has_mma = any(knobs.keys() & {"mma_kind", "qk_mma"} for knobs in space.tilings)
+    if cause := is_own and (common_failure(state) or _of_op(dispatch, chip, has_mma)):
         return cause
     if tried < min(FAIR_SEARCH_TRIALS, len(space.tilings)):
         count = max(tried, 0)
         return f"only {count} of its configs were tried; give the run a larger --budget or more --trials"
-    return _of_layout(dispatch) or (
-        f"IREE generates slow code for this {dispatch.kind} under all {tried} configs that were tried; "
-        "other compiler options may help, so try --pipeline"
-    )
+    hint = "" if has_options else "; other compiler options may help, so try --pipeline"
+    cause = _of_layout(dispatch) if is_own else None
+    return cause or f"none of the {tried} configs that were tried suits it{hint}"
 
 
 def _of_op(dispatch: Dispatch, chip: Chip, has_mma: bool) -> str | None:

@@ -66,7 +66,7 @@ def conclude(run: Run, tuning: Tuning) -> TuneResult:
         warnings += advice.state_copy_warnings(lowering)
     if context.device and not error:
         warnings += [*untuned.warnings, *advice.unsteady_speed_warnings(summary.results, tuning.states)]
-        warnings += advice.far_off_warnings(summary.results, lowering.dispatches, tuning.states, context.chip)
+        warnings += advice.far_off_warnings(summary.results, tuning, context.chip)
         warnings += advice.host_time_warnings(lowering, summary.results.values(), final.delivered_us)
     if final.spec and tuning.old.sources and written.spec and not run.deadline.hurry.is_set():
         warnings += (

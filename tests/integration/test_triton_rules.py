@@ -8,7 +8,7 @@ import pytest
 from specmgr.core.errors import CompileError
 from specmgr.core.records import IREE, TRITON
 from specmgr.generators.rules import emit_spec
-from specmgr.generators.triton import why_inexpressible, write_kernel
+from specmgr.generators.triton import template_names, why_inexpressible, write_kernel
 from specmgr.generators.triton.bitcode import with_old_floats
 from specmgr.iree.target import Target
 from specmgr.options import Options
@@ -83,7 +83,7 @@ def test_dispatches_that_share_a_config_each_get_a_kernel_with_their_own_epilogu
 def test_dispatches_share_a_task_only_if_the_same_templates_fit_them():
     assert len(tasks(shared_values(3) + shared_values(2, "other"))) == 1
     apart = tasks(shared_values(3) + shared_values(200, "other"))
-    assert [task.spaces[TRITON].likeliest["template"] == "matmul" for task in apart] == [True, False]
+    assert ["matmul" in template_names(task.representative) for task in apart] == [True, False]
 
 
 def test_a_kernel_that_repairs_a_default_has_a_config_behind_it():

@@ -22,7 +22,8 @@ from specmgr.search import create_strategy
 from specmgr.search.space import Estimate, Space
 from specmgr.specs.matcher import Matcher
 from specmgr.tuning.plan import Plan
-from specmgr.tuning.run import ChosenOptions, open_run, tune_under
+from specmgr.tuning.run import ChosenOptions, open_run
+from specmgr.tuning.steps import tune_under
 from specmgr.tuning.summary import conclude
 from specmgr.tuning.task import Task, TaskState
 

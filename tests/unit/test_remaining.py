@@ -3,23 +3,35 @@
 import threading
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
-from specmgr.core.records import DEFAULT
+from specmgr.core.records import DEFAULT, TRITON
 from specmgr.measure.records import Failure, Race, RaceEntry
 from specmgr.measure.replay import Recorded, ReplayRunner
 from specmgr.model.extract import Lowering
 from specmgr.options import Options
 from specmgr.results import DispatchResult, ModelResult, PipelineResult, VariantResult
 from specmgr.specs.build import Build
-from specmgr.tuning.advice import add_pipeline, comparing_budget_s, remaining
+from specmgr.tuning.advice import add_pipeline, comparing_budget_s, far_off_warnings, remaining
+from specmgr.tuning.confirm import Confirmation
 from specmgr.tuning.plan import Plan
 from specmgr.tuning.policy import POLICY
 from specmgr.tuning.run import ChosenOptions, Run, Tuning, how_to_mend
 from specmgr.tuning.validate import Validation
 
-from support.toys import DEFAULT_US, GRID, replay_run, toy_config, toy_dispatch, toy_recording, toy_task
+from support.toys import (
+    CHIP,
+    DEFAULT_US,
+    GRID,
+    replay_run,
+    searched_state,
+    toy_config,
+    toy_dispatch,
+    toy_recording,
+    toy_task,
+)
 
 
 def left_by(results, final, pipeline=None, budget_s=None, comparing_s=0):
@@ -190,3 +202,22 @@ def test_candidates_that_are_slower_at_a_size_are_told_why_that_counts(tmp_path)
         "11 of 11 candidates were rejected, since no input size may get slower; "
         "for example, one is clearly slower than the default at 1x1"
     )
+
+
+def why_far_off(pipeline=None, is_dropped=False, **fields):
+    task = toy_task(dispatch := toy_dispatch(indexed=True))
+    state = searched_state(task, *map(task.space.config, GRID[:30]))
+    rejected = {mock.Mock(Confirmation, task=task): "it broke the model"} if is_dropped else {}
+    compiler = SimpleNamespace(lowering=SimpleNamespace(dispatches=[dispatch]))
+    chosen, final = ChosenOptions(Build(), Build(), pipeline), Validation(rejected=rejected)
+    tuning = Tuning(chosen, compiler, None, None, (), None, [state], validation=final)
+    result = DispatchResult("a", "contraction", 1, "kept_default", baseline_us=100, floor_us=1, **fields)
+    [warning] = far_off_warnings({dispatch.id: result}, tuning, CHIP)
+    return warning.partition("probably since ")[2]
+
+
+def test_a_slow_dispatch_is_not_blamed_on_what_the_run_has_ruled_out():
+    assert why_far_off(reason="it broke the model", is_dropped=True) == "it broke the model"
+    assert why_far_off(generator=TRITON) != why_far_off()
+    assert why_far_off(generator=TRITON).endswith("try --pipeline")
+    assert why_far_off(PipelineResult(None, (), ()), generator=TRITON).endswith("suits it")

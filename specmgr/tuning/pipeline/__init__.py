@@ -30,7 +30,9 @@ from specmgr.tuning.pipeline.specialize import Specializer, first_grouping, rang
 from specmgr.tuning.pipeline.variants import Moves, OptionSet, Variant, Variants, split_options, variant_with
 from specmgr.tuning.pipeline.whole_models import WholeModels
 from specmgr.tuning.plan import check_knobs
-from specmgr.tuning.run import ChosenOptions, Run, Tuning, refuse_embedded_spec, tune_under
+from specmgr.tuning.refusals import refuse_embedded_spec
+from specmgr.tuning.run import ChosenOptions, Run, Tuning
+from specmgr.tuning.steps import tune_under
 from specmgr.tuning.task import identity
 
 _log = logging.getLogger(__name__)
