@@ -275,6 +275,18 @@ def _hifigan() -> Example:
     return transformers.SpeechT5HifiGan(transformers.SpeechT5HifiGanConfig()), (_random(1, 256, 80),)
 
 
+def _bart() -> Example:
+    """BART-Base, with its encoder and its decoder."""
+    sizes = {"layers": 6, "attention_heads": 12, "ffn_dim": 3072}
+    halves = {f"{half}_{name}": size for half in ("encoder", "decoder") for name, size in sizes.items()}
+    return _shipped("Bart", (4, 256), d_model=768, use_cache=False, **halves)
+
+
+def _phi3() -> Example:
+    """Four of the layers of Phi-3 Mini, which are the library's default config."""
+    return _shipped("Phi3", (1, 512), num_hidden_layers=4)
+
+
 ARCHITECTURES: dict[str, Callable[[], Example]] = {
     "resnet50_b8_f16": lambda: _classifier("ResNet"),
     "vit_base_b8_f16": lambda: _classifier("ViT"),
@@ -302,6 +314,9 @@ ARCHITECTURES: dict[str, Callable[[], Example]] = {
     "gemma3_prefill1024_bf16": _gemma3,
     "cvt_b8_f16": _cvt,
     "hifigan_f16": _hifigan,
+    "bart_base_b4_f16": _bart,
+    "phi3_prefill512_bf16": _phi3,
+    "levit_b8_f16": lambda: _classifier("Levit"),
 }
 CONVOLUTIONAL = (
     "resnet50_b8_f16",

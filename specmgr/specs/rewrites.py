@@ -4,8 +4,8 @@ Each rule matches all the ops that it replaces, with their sizes. It is therefor
 """
 
 import logging
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from specmgr.core.errors import CompileError
 from specmgr.iree.compiler import Compiler
@@ -13,6 +13,7 @@ from specmgr.iree.ir.mlir import ANY_OP, find_ops, ir
 from specmgr.iree.release import COMPILER_VERSION, DAG_MATCH
 from specmgr.iree.rewrites import KINDS, Rewrite, RewriteKind
 from specmgr.iree.rewrites.pads import has_gathered_pads
+from specmgr.iree.rewrites.replacement import OuterConstant
 from specmgr.specs.spec import Stage
 from specmgr.specs.write import comment, foreach_match, include, print_spec, sequence
 
@@ -22,11 +23,18 @@ _log = logging.getLogger(__name__)
 _UPDATE = "hal.tensor.alias"
 _VALUE, _COUNT = "!transform.any_value", "!transform.param<i64>"
 _OP_TO_OP = f"({ANY_OP}) -> {ANY_OP}"
+_DAG_TYPES = f"({ANY_OP}) -> ({_VALUE}, {_VALUE})"
 # What a matcher hands to its action: the function's arguments, the values to replace, and the op to call it after.
 _FOUND = {"%inputs": _VALUE, "%outputs": _VALUE, "%last": ANY_OP}
 
-# A step is one walk of the model, with its definitions and the names of its matchers and actions.
-_Step = tuple[list[str], list[tuple[str, str]]]
+
+class _Step(NamedTuple):
+    """One walk of the model."""
+
+    definitions: list[str]
+    rules: list[tuple[str, str]]
+    """The names of its matchers and actions."""
+    inlines: bool = True
 
 
 def write_rewrite_spec(compiler: Compiler, module: Any, kinds: Sequence[RewriteKind] = KINDS) -> str | None:
@@ -54,19 +62,27 @@ def _apply(compiler: Compiler, module: Any, kind: RewriteKind) -> Iterator[_Step
         compiler.run_transform(module, _print([step := _lowering_of_pads()]))
         yield step
     if rewrites := kind.find(module):
-        compiler.run_transform(module, _print([step := _step(kind, rewrites)]))
-        yield step
+        patterns = (pattern for rewrite in rewrites for pattern in rewrite.patterns)
+        constants = dict.fromkeys(constant for pattern in patterns for constant in pattern.constants)
+        steps = [_sinking(kind, constants)] if constants else []
+        steps.append(_step(kind, rewrites))
+        compiler.run_transform(module, _print(steps))
+        yield from steps
 
 
 def _print(steps: Sequence[_Step]) -> str:
     """Print a spec. After each walk, the inliner puts the replacements in place and drops the ops that they replace."""
     entry, model = [], "%func"
-    for number, (_, rules) in enumerate(steps):
-        entry.append(foreach_match(f"%walked{number}", model, rules))
-        model = f"%inlined{number}"
-        entry.append(f'{model} = transform.apply_registered_pass "inline" to %walked{number} : {_OP_TO_OP}')
+    for number, step in enumerate(steps):
+        entry.append(foreach_match(f"%walked{number}", model, step.rules))
+        model = f"%walked{number}"
+        if step.inlines:
+            entry.append(
+                f'%inlined{number} = transform.apply_registered_pass "inline" to {model} : {_OP_TO_OP}'
+            )
+            model = f"%inlined{number}"
     entry.append(f"transform.yield {model} : {ANY_OP}")
-    definitions = (definition for own, _ in steps for definition in own)
+    definitions = (definition for step in steps for definition in step.definitions)
     return print_spec(
         Stage.REWRITES.annotation, {"compiler": COMPILER_VERSION}, definitions, entry, Stage.REWRITES
     )
@@ -79,7 +95,7 @@ def _step(kind: RewriteKind, rewrites: Sequence[Rewrite]) -> _Step:
         function = f"{comment(kind.purpose)}\nutil.func private @{name}{rewrite.function}"
         definitions += [function, _finder(name, rewrite), _matcher(name, kind.anchor), _action(name)]
         rules.append((f"match_{name}", f"call_{name}"))
-    return definitions, rules
+    return _Step(definitions, rules)
 
 
 def _matcher(name: str, anchor: str) -> str:
@@ -104,8 +120,7 @@ def _finder(name: str, rewrite: Rewrite) -> str:
             )
             root = f"%op{part}_{depth}"
         roots.append(root)
-        types = f"({ANY_OP}) -> ({_VALUE}, {_VALUE})"
-        body.append(f"%ins{part}, %outs{part} = {DAG_MATCH} {root} {{\n{pattern.example}\n}} : {types}")
+        body.append(f"%ins{part}, %outs{part} = {DAG_MATCH} {root} {{\n{pattern.example}\n}} : {_DAG_TYPES}")
         inputs = [f"%in{part}_{number}" for number in range(len(pattern.arguments))]
         types = f"({_VALUE}) -> ({', '.join([_VALUE] * len(inputs))})"
         body.append(f"{', '.join(inputs)} = transform.split_handle %ins{part} : {types}")
@@ -162,4 +177,33 @@ def _lowering_of_pads() -> _Step:
         f"%insertion = transform.structured.rewrite_in_destination_passing_style %pad : {_OP_TO_OP}",
     ]
     matcher = sequence("match_gathered_pad", checks, {"%op": ANY_OP}, [("%op", ANY_OP)])
-    return [matcher, sequence("lower_pad", lowering, {"%op": ANY_OP})], [("match_gathered_pad", "lower_pad")]
+    action = sequence("lower_pad", lowering, {"%op": ANY_OP})
+    return _Step([matcher, action], [("match_gathered_pad", "lower_pad")])
+
+
+def _sinking(kind: RewriteKind, constants: Iterable[OuterConstant]) -> _Step:
+    """Copy constants into the bodies that read them. The inliner would take them out again."""
+    step = _Step([], [], inlines=False)
+    for number, constant in enumerate(constants):
+        # `get_producer_of_operand` would do, but each time that it fails it numbers all of the function's values.
+        finding = [
+            f'transform.match.operation_name %op ["{constant.reader}"] : {ANY_OP}',
+            f"%parent = transform.get_parent_op %op : {_OP_TO_OP}",
+            f"%value = transform.get_operand %op[{constant.operand}] : ({ANY_OP}) -> {_VALUE}",
+            f"%constant = transform.get_defining_op %value : ({_VALUE}) -> {ANY_OP}",
+        ]
+        checks = [
+            f'transform.match.operation_name %parent ["linalg.generic"] : {ANY_OP}',
+            f"%ins, %outs = {DAG_MATCH} %constant {{\n%0 = arith.constant {constant.value}\n}} : {_DAG_TYPES}",
+            f"%scope = transform.get_parent_op %constant : {_OP_TO_OP}",
+            f'transform.match.operation_name %scope ["util.func", "func.func"] : {ANY_OP}',
+        ]
+        copying = (
+            "%copy, %same = transform.structured.fuse_into_containing_op %constant into %parent "
+            f": ({ANY_OP}, {ANY_OP}) -> ({ANY_OP}, {ANY_OP})"
+        )
+        matcher, action = (f"{verb}_constant_{number}_of_{kind.name}" for verb in ("match", "sink"))
+        step.definitions.append(sequence(matcher, [*finding, *checks], {"%op": ANY_OP}, [("%op", ANY_OP)]))
+        step.definitions.append(sequence(action, [*finding, copying], {"%op": ANY_OP}))
+        step.rules.append((matcher, action))
+    return step

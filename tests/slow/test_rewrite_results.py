@@ -20,6 +20,7 @@ from support.rewritable_models import (
     grouped_attention,
     grouped_convolution,
     normed_convolutions,
+    spelt_attention,
     total,
 )
 from support.rewrites import CHANNELS_LAST, USUAL, lowered, rewriting, run_on_cpu
@@ -43,6 +44,11 @@ def test_a_rule_leaves_alone_a_model_in_which_its_patterns_do_not_share_their_in
     assert_same_results(
         tmp_path, grouped_attention(own_angles=True), rewriting(tmp_path, grouped_attention())
     )
+
+
+def test_a_rule_leaves_alone_a_model_that_has_another_constant_in_a_body(tmp_path):
+    flags = rewriting(tmp_path, spelt_attention("mul", scale=0.25))
+    assert_same_results(tmp_path, spelt_attention("mul", scale=0.5), flags)
 
 
 @pytest.mark.parametrize(

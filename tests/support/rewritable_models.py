@@ -140,6 +140,48 @@ def grouped_attention(
     return model.text(model.attention(query, *seen), *[key, value] * returns_heads)
 
 
+def normed_attention(element="f32", key_heads=2):
+    """The queries and the keys each have a norm of their own before they are rotated."""
+    model = Model(element)
+    x, angles = model.input(1, 32, 128), [model.input(32, 32) for _ in range(2)]
+
+    def heads(count, has_norm=True):
+        split = model.view(model.linear(x, 32 * count), *(shape := (1, 32, count, 32)))
+        if has_norm:
+            rows, squares = (1, 32, count, 1), model.op("pow.Tensor_Scalar", shape, split, 2)
+            mean = model.op(
+                "add.Scalar", rows, model.op("mean.dim", rows, squares, [3], True, None), 0.001, 1
+            )
+            split = model.op("mul.Tensor", shape, split, model.op("rsqrt", rows, mean))
+            split = model.op(
+                "mul.Tensor", shape, split, model.op("add.Scalar", (32,), model.weight(32), 1.0, 1)
+            )
+        return model.op("transpose.int", (1, count, 32, 32), split, 1, 2)
+
+    query, key, value = heads(4), heads(key_heads), heads(key_heads, has_norm=False)
+    return model.text(model.attention(model.rotated(query, *angles), model.rotated(key, *angles), value))
+
+
+def spelt_attention(*steps, element="f16", scale=0.3, axis=3, returns_weights=False):
+    """An attention of matmuls and a softmax, with some `steps` between."""
+    model, shape = Model(element), (2, 3, 20, 20)
+    query, key, value = (model.input(2, 3, 20, 32) for _ in "qkv")
+    scores = model.op("matmul", shape, query, model.op("transpose.int", (2, 3, 32, 20), key, 2, 3))
+    for step in steps:
+        if step in ("mul", "div"):
+            scores = model.op(f"{step}.Scalar", shape, scores, scale if step == "mul" else 1 / scale)
+        elif step == "bias":
+            scores = model.op("add.Tensor", shape, model.input(1, 3, 1, 20), scores, 1)
+        elif step in ("hide rows", "hide keys"):
+            thin = (2, 1, 20, 1) if step == "hide rows" else (2, 1, 1, 20)
+            hidden = model.op("gt.Scalar", thin, model.input(*thin), 1.0, element="i1")
+            scores = model.op("masked_fill.Scalar", shape, scores, hidden, -60000.0)
+        else:
+            scores = model.op(step, shape, scores)
+    weights = model.op("_softmax", shape, scores, axis, False)
+    return model.text(model.op("matmul", query.shape, weights, value), *[weights] * returns_weights)
+
+
 def partly_rotated(element="f32"):
     model = Model(element)
     x, angles = model.input(2, 3, 10, 64), [model.input(10, 16) for _ in range(2)]
@@ -229,6 +271,11 @@ REWRITABLE = {
     "batched decode": lambda element: grouped_attention(
         element, batch=2, length=1, cached=63, returns_heads=False
     ),
+    "queries and keys with gains": normed_attention,
+    "one key head with a gain": lambda element: normed_attention(element, key_heads=1),
+    "spelt attention": lambda _: spelt_attention("mul"),
+    "spelt attention with a bias": lambda _: spelt_attention("bias", "div", "bias"),
+    "spelt attention with a mask": lambda _: spelt_attention("mul", "hide keys", "bias", "hide rows"),
     "partly rotated": partly_rotated,
     "rolled": rolled,
     "merged patches": merged_patches,

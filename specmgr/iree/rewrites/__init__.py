@@ -9,7 +9,16 @@ from typing import Any
 
 from specmgr.iree.ir.mlir import ir, walk
 from specmgr.iree.release import ATTENTION
-from specmgr.iree.rewrites import concats, convolutions, group_norms, pads, projections, reductions, slices
+from specmgr.iree.rewrites import (
+    attention,
+    concats,
+    convolutions,
+    group_norms,
+    pads,
+    projections,
+    reductions,
+    slices,
+)
 from specmgr.iree.rewrites.replacement import NotRewritableError, Replacement, Rewrite
 
 __all__ = ["KINDS", "Rewrite", "RewriteKind"]
@@ -53,6 +62,12 @@ def _is_in_dispatch(op: Any) -> bool:
 
 
 KINDS: Sequence[RewriteKind] = (
+    RewriteKind(
+        "fuse_attention",
+        "One op does the two matmuls and the softmax of an attention, so that its scores are never stored.",
+        "linalg.generic",
+        attention.fuse,
+    ),
     RewriteKind(
         "join_projections",
         "One matmul computes the queries, keys and values, and one op rotates the queries and keys.",

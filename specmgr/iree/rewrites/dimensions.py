@@ -104,3 +104,10 @@ def is_weight(value: Any) -> bool:
     while scope.name != "builtin.module":
         scope = scope.parent
     return "is_mutable" not in ir.SymbolTable(scope)[load.attributes["global"].value].attributes
+
+
+def follows_from_weights(value: Any) -> bool:
+    """Whether a value is a constant, or is computed from constants by generic ops alone."""
+    if producer_name(value) == "linalg.generic":
+        return all(map(follows_from_weights, value.owner.operands))
+    return producer_name(value) == "tensor.empty" or is_weight(value)

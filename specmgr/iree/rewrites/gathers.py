@@ -9,11 +9,11 @@ from specmgr.iree.ir.mlir import ir, loops_of, producer_name, top_level_ops
 from specmgr.iree.ir.ops import indexing_maps
 from specmgr.iree.rewrites.replacement import (
     Replacement,
+    outer_uses,
     producer,
     require,
     static_shape,
     users,
-    uses_outer_values,
     with_shape,
 )
 
@@ -214,7 +214,7 @@ def _is_plain_elementwise(op: Any) -> bool:
         )
         and all(isinstance(operand.type, ir.RankedTensorType) for operand in op.operands)
         and all(step.name.startswith(("arith.", "math.")) and len(step.results) == 1 for step in steps)
-        and not (users(total) or uses_outer_values(op))
+        and not (users(total) or outer_uses(op))
     )
 
 

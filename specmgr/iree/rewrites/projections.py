@@ -8,15 +8,18 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from specmgr.iree.ir.mlir import producer_name, top_level_ops
+from specmgr.iree.ir.mlir import ir, producer_name, top_level_ops
+from specmgr.iree.ir.ops import indexing_maps
 from specmgr.iree.rewrites.dimensions import (
     MATMULS,
     SIZE_ATTRIBUTES,
+    follows_from_weights,
     is_weight,
     operand_dimensions,
     resized_copy,
     unchanged,
 )
+from specmgr.iree.rewrites.generics import add_generic
 from specmgr.iree.rewrites.replacement import (
     NotRewritableError,
     Path,
@@ -33,6 +36,7 @@ from specmgr.iree.rewrites.slices import FEWEST_FUSED_ROWS, require_no_other_rea
 _Values = tuple[Any, ...]
 # A projection is looked for this many ops before the attention.
 _LONGEST_PATH = 24
+_MAPS = "indexing_maps"
 
 
 def join(attention: Any, new: Replacement) -> Rewrite:
@@ -51,7 +55,8 @@ def join(attention: Any, new: Replacement) -> Rewrite:
     if two != three[:2] and math.prod(static_shape(two[0])[:own]) == 1:
         joiner.known[three[:2], dimension] = new.slice(whole, dimension, 0, sum(sizes[:2]))
         parts = _parts(new, joiner.joined(two, own), own, [static_shape(one)[own] for one in two])
-        results = dict(zip((*two, three[2]), (*parts, results[three[2]]), strict=True))
+        values = _carried(new, three[2], results[three[2]], _latest(list(map(producer, two))), paths[2])
+        results = dict([*zip(two, parts, strict=True), values])
     ops = [producer(value) for value in results]
     last = _latest(ops)
     for value, matmul in zip(results, matmuls, strict=True):
@@ -61,6 +66,16 @@ def join(attention: Any, new: Replacement) -> Rewrite:
         (own[producer(old)], old, part) for own, (old, part) in zip(paths, results.items(), strict=True)
     ]
     return new.instead_of_all(replaced, ops.index(last))
+
+
+def _carried(
+    new: Replacement, old: Any, part: Any, last: Any, ancestors: Mapping[Any, Path]
+) -> tuple[Any, Any]:
+    """Take in the ops that read a value before the replacement can be called, and return the value after those."""
+    while len(readers := users(old)) == 1 and (op := readers[0]) in ancestors and _comes_before(op, last):
+        part = new.copy(op, [part if one == old else unchanged(new, one) for one in op.operands])
+        old = op.results[0]
+    return old, part
 
 
 class _Joiner:
@@ -82,23 +97,75 @@ class _Joiner:
         require(len({value.type.element_type for value in values}) == 1)
         require(len(set(values)) > 1 or producer_name(values[0]) in ("tensor.empty", "linalg.fill"))
         if all(map(is_weight, values)):
-            kind = with_shape(values[0], [*shapes[0][:dimension], size, *shapes[0][dimension:]])
-            names = ", ".join(f"%in{number}" for number in range(len(values)))
-            types = ", ".join(str(value.type) for value in values)
-            text = f"%0 = tensor.concat dim({dimension}) {names} : ({types}) -> {kind}"
-            return new.add(text, *map(new.argument, values))
-        ops, operands = list(map(producer, values)), []
-        require(len({(_form(op), *operand_dimensions(op, dimension)) for op in ops}) == 1)
+            return _concatenated(new, list(map(new.argument, values)), dimension)
+        ops, operands, stacked = list(map(producer, values)), [], []
+        require(all(_is_alike(op, ops[0], dimension) for op in ops[1:]))
         for number, own in enumerate(operand_dimensions(ops[0], dimension)):
             siblings = tuple(op.operands[number] for op in ops)
-            require(own is not None or len(set(siblings)) == 1)
-            operands.append(unchanged(new, siblings[0]) if own is None else self.joined(siblings, own))
-        return resized_copy(new, ops[0], operands, dimension, size)
+            if own is not None:
+                operands.append(self.joined(siblings, own))
+            elif len(set(siblings)) == 1:
+                operands.append(unchanged(new, siblings[0]))
+            else:
+                require(ops[0].name == "linalg.generic" and all(map(follows_from_weights, siblings)))
+                operands.append(self._stacked(siblings, [static_shape(one)[dimension] for one in values]))
+                stacked.append(number)
+        result = resized_copy(new, ops[0], operands, dimension, size)
+        if stacked:
+            _index_first_by(result.owner, stacked, dimension)
+        return result
+
+    def _stacked(self, weights: _Values, counts: Sequence[int]) -> Any:
+        """Repeat each weight for each of its heads, as where the queries and the keys have a norm of their own."""
+        require(len({weight.type for weight in weights}) == 1)
+        shape, new = static_shape(weights[0]), self._new
+        copies = [
+            add_generic(new, [count, *shape], "", [(new.argument(weight), range(1, 1 + len(shape)))])
+            for weight, count in zip(weights, counts, strict=True)
+        ]
+        return _concatenated(new, copies, 0)
+
+
+def _concatenated(new: Replacement, values: Sequence[Any], dimension: int) -> Any:
+    shape = static_shape(values[0])
+    shape[dimension] = sum(static_shape(value)[dimension] for value in values)
+    names = ", ".join(f"%in{number}" for number in range(len(values)))
+    types = ", ".join(str(value.type) for value in values)
+    text = f"%0 = tensor.concat dim({dimension}) {names} : ({types}) -> {with_shape(values[0], shape)}"
+    return new.add(text, *values)
+
+
+def _index_first_by(op: Any, operands: Sequence[int], dimension: int) -> None:
+    """Give some operands of a generic op a first index, which is that of one dimension of its result."""
+    maps = [own.value for own in indexing_maps(op)]
+    for number in operands:
+        maps[number] = ir.AffineMap.get(
+            maps[-1].n_dims, 0, [maps[-1].results[dimension], *maps[number].results]
+        )
+    op.attributes[_MAPS] = ir.ArrayAttr.get(list(map(ir.AffineMapAttr.get, maps)))
+
+
+def _is_alike(op: Any, first: Any, dimension: int) -> bool:
+    """Whether an op computes as another does. With a single head, it may have the index 0 where that has a loop."""
+    if _form(op) != _form(first):
+        return False
+    if op.name != "linalg.generic":
+        return operand_dimensions(op, dimension) == operand_dimensions(first, dimension)
+    is_single = static_shape(op.results[0])[dimension] == 1
+    same = {str(list(indexing_maps(op))[-1].value.results[dimension]): "0"} if is_single else {}
+    own, others = (
+        [[same.get(str(index), str(index)) for index in one.value.results] for one in indexing_maps(each)]
+        for each in (op, first)
+    )
+    return own == others
 
 
 def _form(op: Any) -> tuple[Any, ...]:
-    """Return all that says what an op computes, but for its operands and its sizes."""
-    ignored = (SIZE_ATTRIBUTES.get(op.name), "linalg.memoized_indexing_maps")
+    """Return all that says what an op computes, but for its operands, its sizes and a generic op's maps."""
+    ignored = (
+        _MAPS if op.name == "linalg.generic" else SIZE_ATTRIBUTES.get(op.name),
+        "linalg.memoized_indexing_maps",
+    )
     attributes = tuple((name, op.attributes[name]) for name in op.attributes if name not in ignored)
     if not len(op.regions):
         return op.name, attributes

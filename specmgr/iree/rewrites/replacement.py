@@ -18,6 +18,16 @@ class NotRewritableError(Exception):
 
 
 @dataclass(frozen=True)
+class OuterConstant:
+    """A constant that an op in a body reads from outside that."""
+
+    reader: str
+    """The name of that op."""
+    operand: int
+    value: str
+
+
+@dataclass(frozen=True)
 class Pattern:
     """The ops that compute one of the values which a rewrite replaces."""
 
@@ -27,6 +37,8 @@ class Pattern:
     """The body of a DAG matcher for them."""
     arguments: tuple[int, ...]
     """For each input of the example, which argument of the function it is."""
+    constants: tuple[OuterConstant, ...]
+    """The example has these inside its bodies, so it matches only once the model has too."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +86,10 @@ def ops_between(root: Any, inputs: Collection[Any]) -> list[Any]:
     found: dict[Any, None] = {}
 
     def visit(value: Any) -> None:
-        if value not in inputs and (op := producer(value)) not in found:
+        if value in inputs:
+            return
+        require(isinstance(value, ir.OpResult))
+        if (op := value.owner.operation) not in found:
             for operand in op.operands:
                 visit(operand)
             found[op] = None
@@ -106,14 +121,14 @@ class Replacement:
         return self._arguments[value]
 
     def copy(self, op: Any, operands: Iterable[Any], kind: Any = None) -> Any:
-        """Add a copy of an op, with other operands and perhaps another type, and return its result."""
-        require(len(op.results) == 1 and not uses_outer_values(op))
+        """Add a copy of an op, with other operands and perhaps another type, and return its first result."""
         # What the model itself says of an op's tiles is for the op as it is.
         require(not any(name in op.attributes for name in (SPLIT_SIZES, *CONFIG_ANNOTATIONS)))
         operands = list(operands)
         copy = op.clone(ip=ir.InsertionPoint(self._block))
         for number, operand in enumerate(operands):
             copy.operands[number] = operand
+        _sink_constants(copy)
         copy.results[0].set_type(kind or op.results[0].type)
         return copy.results[0]
 
@@ -167,12 +182,18 @@ class Replacement:
         try:
             for op in ops_between(root, self.inputs):
                 operands = (copies[one] if one in copies else example.argument(one) for one in op.operands)
-                copies[op.results[0]] = example.copy(op, operands)
+                copies |= zip(op.results, example.copy(op, operands).owner.results, strict=True)
             head, *ops, _, _ = example._text([]).splitlines()
         finally:
             example.close()
         numbers = tuple(self._arguments[value].arg_number for value in example.inputs)
-        return Pattern(path, "\n".join([f"^bb0{head.removesuffix(' {')}:", *ops]), numbers)
+        text = "\n".join([f"^bb0{head.removesuffix(' {')}:", *ops])
+        constants = (
+            OuterConstant(reader.name, place, str(producer(reader.operands[place]).attributes["value"]))
+            for op in ops_between(root, self.inputs)
+            for reader, place in outer_uses(op)
+        )
+        return Pattern(path, text, numbers, tuple(constants))
 
     def _text(self, results: Sequence[Any]) -> str:
         ir.Operation.create("util.return", operands=list(results), ip=ir.InsertionPoint(self._block))
@@ -185,9 +206,18 @@ class Replacement:
         return op_text(self._function).partition(f"@{_NAME}")[2].rstrip()
 
 
-def uses_outer_values(op: Any) -> bool:
-    """Whether an op's body reads a value from outside. No DAG matcher can match such an op."""
+def outer_uses(op: Any) -> list[tuple[Any, int]]:
+    """Return each op in an op's body that reads a value from outside, and which of its operands that is."""
     inner = walk(op)[1:]
     own = {result for one in inner for result in one.results}
     own.update(value for region in op.regions for block in region for value in block.arguments)
-    return any(operand not in own for one in inner for operand in one.operands)
+    return [(one, place) for one in inner for place, value in enumerate(one.operands) if value not in own]
+
+
+def _sink_constants(op: Any) -> None:
+    """Copy each outer constant to just before its reader, as a spec does, since no DAG matcher looks outside a body."""
+    uses = outer_uses(op)
+    require(len(dict(uses)) == len(uses))
+    for reader, place in uses:
+        constant = producer(reader.operands[place], "arith.constant")
+        reader.operands[place] = constant.clone(ip=ir.InsertionPoint(reader)).results[0]
