@@ -276,7 +276,7 @@ def _hifigan() -> Example:
 
 
 def _bart() -> Example:
-    """BART-Base, with its encoder and its decoder."""
+    """BART-Base, with its encoder and its decoder. In f16 it branches on its data, so it cannot be exported."""
     sizes = {"layers": 6, "attention_heads": 12, "ffn_dim": 3072}
     halves = {f"{half}_{name}": size for half in ("encoder", "decoder") for name, size in sizes.items()}
     return _shipped("Bart", (4, 256), d_model=768, use_cache=False, **halves)
@@ -314,7 +314,7 @@ ARCHITECTURES: dict[str, Callable[[], Example]] = {
     "gemma3_prefill1024_bf16": _gemma3,
     "cvt_b8_f16": _cvt,
     "hifigan_f16": _hifigan,
-    "bart_base_b4_f16": _bart,
+    "bart_base_b4_bf16": _bart,
     "phi3_prefill512_bf16": _phi3,
     "levit_b8_f16": lambda: _classifier("Levit"),
 }

@@ -1,5 +1,6 @@
 """Each kind of kernel compiles for each chip, and IREE makes of it what Triton's own back end would."""
 
+import math
 import re
 import subprocess
 from collections import Counter
@@ -7,15 +8,19 @@ from collections import Counter
 import pytest
 
 from specmgr.api import Options
+from specmgr.core.records import TRITON
 from specmgr.generators.triton import write_kernel
 from specmgr.generators.triton.compile import load_kernel, signature_of, triton_options
 from specmgr.iree import release
 from specmgr.iree.ptx import find_ptxas
+from specmgr.tuning.plan import make_plan
 
 from support import indexed_models, special_models
 from support.models import compiled, matmul
+from support.rewritable_models import spelt_attention
+from support.rewrites import USUAL, lowered, rewriting
 from support.spec_kit import compiler
-from support.triton_models import MODELS, for_chip, likeliest, triton_task
+from support.triton_models import MODELS, for_chip, likeliest, scalar_model, triton_task
 
 pytestmark = pytest.mark.triton
 
@@ -156,6 +161,33 @@ def test_ptxas_lets_the_products_of_a_sum_that_is_rounded_overlap(tmp_path):
     command = [find_ptxas(), "-arch=sm_90a", "-v", ptx, "-o", tmp_path / "cubin"]
     assert "wgmma" in ptx.read_text()
     assert "serialized" not in subprocess.run(command, capture_output=True, text=True, check=True).stderr
+
+
+def test_ptxas_is_told_not_to_unroll_the_loop_of_a_matmul_for_hopper(tmp_path):
+    knobs = {"template": "matmul", "block": (128, 256, 32), "warps": 8, "stages": 4}
+    assert '.pragma "nounroll"' in hopper_ptx(matmul(256, 256, 1024), (), knobs, tmp_path).read_text()
+
+
+@pytest.mark.parametrize(("element", "is_fused"), [("f16", True), ("f32", False)])
+def test_a_product_and_a_sum_are_fused_only_where_the_result_has_16_bits(tmp_path, element, is_fused):
+    body = "%t = arith.mulf %x0, %x1 : f32\n%u = arith.addf %t, %x0 : f32\n"
+    body += "%y = arith.truncf %u : f32 to f16" if is_fused else "%y = math.absf %u : f32"
+    ptx = hopper_ptx(scalar_model(body, output=element), (), {}, tmp_path).read_text()
+    assert ("fma.rn.f32" in ptx) == is_fused
+
+
+def test_the_largest_tiling_of_an_attention_has_room_for_its_bias(tmp_path):
+    text = spelt_attention("mul", "whole bias", length=512)
+    target, flags = for_chip("sm_90a")
+    dispatches = lowered(text, flags := rewriting(tmp_path, text, (*USUAL, *flags)), target).dispatches
+    [task] = (
+        one
+        for one in make_plan(dispatches, compiler(target)[1]).tasks
+        if one.representative.kind == "attention"
+    )
+    space = task.spaces[TRITON]
+    largest = max(space.tilings, key=lambda own: math.prod(own["block"]) * own["stages"])
+    assert compiled(task.candidate(task.representative, space.config(largest)), target, flags).kernels
 
 
 def test_the_weights_of_a_joined_product_are_copied_in_whole_vectors(tmp_path):

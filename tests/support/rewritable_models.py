@@ -162,18 +162,19 @@ def normed_attention(element="f32", key_heads=2):
     return model.text(model.attention(model.rotated(query, *angles), model.rotated(key, *angles), value))
 
 
-def spelt_attention(*steps, element="f16", scale=0.3, axis=3, returns_weights=False):
+def spelt_attention(*steps, element="f16", scale=0.3, axis=3, returns_weights=False, length=20):
     """An attention of matmuls and a softmax, with some `steps` between."""
-    model, shape = Model(element), (2, 3, 20, 20)
-    query, key, value = (model.input(2, 3, 20, 32) for _ in "qkv")
-    scores = model.op("matmul", shape, query, model.op("transpose.int", (2, 3, 32, 20), key, 2, 3))
+    model, shape = Model(element), (2, 3, length, length)
+    query, key, value = (model.input(2, 3, length, 32) for _ in "qkv")
+    scores = model.op("matmul", shape, query, model.op("transpose.int", (2, 3, 32, length), key, 2, 3))
     for step in steps:
         if step in ("mul", "div"):
             scores = model.op(f"{step}.Scalar", shape, scores, scale if step == "mul" else 1 / scale)
-        elif step == "bias":
-            scores = model.op("add.Tensor", shape, model.input(1, 3, 1, 20), scores, 1)
+        elif step in ("bias", "whole bias"):
+            bias = model.input(1, 3, 1 if step == "bias" else length, length)
+            scores = model.op("add.Tensor", shape, bias, scores, 1)
         elif step in ("hide rows", "hide keys"):
-            thin = (2, 1, 20, 1) if step == "hide rows" else (2, 1, 1, 20)
+            thin = (2, 1, length, 1) if step == "hide rows" else (2, 1, 1, length)
             hidden = model.op("gt.Scalar", thin, model.input(*thin), 1.0, element="i1")
             scores = model.op("masked_fill.Scalar", shape, scores, hidden, -60000.0)
         else:

@@ -1,5 +1,6 @@
 """The template for attention. It goes through the keys in blocks, and rescales its sums as the largest score grows."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -114,6 +115,7 @@ class Attention:
         target, element, threads = self._graph.target, self._element, setting.threads(knobs)
         warps, stages, steps = number(knobs, "warps"), number(knobs, "stages"), ceil_div(keys, length)
         step_bytes = elements.size_bytes(element, length * (self._depth + columns))
+        step_bytes += rows * length * self._mask_bits // 8
         # Triton gives each warp its own queries, so warps beyond one for every 16 repeat the others' work.
         busy_rows = max(rows, dots.LEAST_SIDE * warps)
         multiplying = dots.cycles(target, element, warps, busy_rows, [length], self._depth + columns)
@@ -129,6 +131,17 @@ class Attention:
             steps=dots.waits(steps, stages),
             busy_cycles=steps * step_cycles,
         )
+
+    @functools.cached_property
+    def _mask_bits(self) -> int:
+        """How much is read for each score. It goes through shared memory, as the keys do."""
+        writer, nest, loops = Writer(self._graph), self._nest, dict[int, Index]()
+        if nest.inputs <= _MASK:
+            return 0
+        loops |= loop_indices(writer.tile("m", ZERO, 2, nest.size_of(self._queries), 0), nest, self._queries)
+        loops |= loop_indices(writer.tile("key", ZERO, 2, nest.size_of(self._keys), 1), nest, self._keys)
+        writer.operand(nest, _MASK, loops)
+        return sum(elements.bits(one.element) for one in writer.loads if writer.shape(one.varies) == [2, 2])
 
     def _columns_of(self, knobs: Knobs) -> int:
         return min(number(knobs, "columns", self._columns), self._columns)

@@ -10,9 +10,11 @@ import numpy as np
 
 from specmgr.core import elements
 from specmgr.core.graph import Graph
+from specmgr.generators.triton.scalars import keeps_16_bits
 from specmgr.generators.triton.writer import ENTRY
 
 _SHARED_MEMORY = re.compile(r"external [\w ]*addrspace\(3\) global \[0 x i8\]")
+_ROLLED = "!1000000"
 _FLOAT_TYPES = {"half": "f16", "bfloat": "bf16", "float": "f32", "double": "f64"}
 _STRING_TYPE_OR_FLOAT = re.compile(
     rf'"[^"]*"|(?<![\w.%@])(?:(?P<type>{"|".join(_FLOAT_TYPES)})\b|f0x(?P<bits>[0-9A-F]+)'
@@ -32,6 +34,10 @@ def bitcode(whole: Graph, symbol: str, text: str, shared_bytes: int) -> bytes:
         text, found = _SHARED_MEMORY.subn(f"internal addrspace(3) global [{shared_bytes} x i8] undef", text)
         if shared_bytes and found != 1:
             raise ValueError("its shared memory is declared in a way that specmgr does not know")
+    if "wgmma.mma_async" in text:
+        text = _with_rolled_loops(text)
+    if keeps_16_bits(whole):
+        text = _with_fused_products(text)
     # It is left to IREE to verify this, since llvmlite does not know the newest intrinsics.
     module = llvm.parse_assembly(with_old_floats(text) + _wrapper(whole, symbol), llvm.create_context())
     return bytes(module.as_bitcode())
@@ -55,6 +61,17 @@ def with_old_floats(text: str) -> str:
         return f"0x{struct.pack('>d', float(value)).hex().upper()}"
 
     return _STRING_TYPE_OR_FLOAT.sub(respelt, text)
+
+
+def _with_rolled_loops(text: str) -> str:
+    """Keep ptxas from unrolling the loop over K. With a long epilogue, that takes it ten seconds and not a tenth."""
+    marked = re.sub(r"^ *br [^!\n]*$", rf"\g<0>, !llvm.loop {_ROLLED}", text, flags=re.MULTILINE)
+    return f'{marked}\n{_ROLLED} = distinct !{{{_ROLLED}, !{{!"llvm.loop.unroll.disable"}}}}\n'
+
+
+def _with_fused_products(text: str) -> str:
+    """Let a product and a sum in f32 be one instruction. Triton asks that of its own code generator, and not in the IR."""
+    return re.sub(r"= (fadd|fsub|fmul) (?=(<\d+ x )?float\b)", r"= \1 contract ", text)
 
 
 def _kept_attributes(group: re.Match[str]) -> str:

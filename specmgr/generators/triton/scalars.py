@@ -70,7 +70,7 @@ def apply(source: Source, op: Apply, inputs: Sequence[Value], whole: Graph) -> V
         form = " * ".join(["{0}"] * int(inputs[1].constant or 0))
     elif name == "divf" and whole.rounds_to_integers:
         form = "tl.div_rn({}, {})"
-    elif name in _QUICK and _keeps_16_bits(whole):
+    elif name in _QUICK and keeps_16_bits(whole):
         form = functions.define(source, f"quick_{name}", whole.target) + "({})"
     elif (name := "powf" if name == "fpowi" else name) in _DEFINED:
         form = f"{functions.define(source, name, whole.target)}({', '.join('{}' for _ in inputs)})"
@@ -107,7 +107,7 @@ def cast(value: Value, element: str) -> Value:
     return Value(text, element, value.varies, limit=limit, zero_unless=value.zero_unless, narrow=narrow)
 
 
-def _keeps_16_bits(whole: Graph) -> bool:
+def keeps_16_bits(whole: Graph) -> bool:
     """Whether all results are rounded so much that the last bits of an f32 do not matter."""
     return not whole.rounds_to_integers and all(
         store.value.element in ("f16", "bf16") for store in whole.stores

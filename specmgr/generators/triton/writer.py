@@ -178,9 +178,11 @@ class Writer(Source):
 
     def load_vectors_early(self) -> None:
         """Load each row or column, such as a bias, before the last loop, so that its latency passes during that."""
-        self.move_before_loop(
-            one for one in self._values.values() if one.load and 1 in self.shape(one.varies)
-        )
+        self.move_before_loop(one for one in self.loads if 1 in self.shape(one.varies))
+
+    @property
+    def loads(self) -> set[Value]:
+        return {value for value in self._values.values() if value.load}
 
     def tiles_of(self, value: Value) -> frozenset[str]:
         return frozenset(name for name in value.varies if self.shape([name]))
