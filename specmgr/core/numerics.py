@@ -27,8 +27,8 @@ _NARROW_FLOAT_TOLERANCE = 0.15
 _NARROW_SUM_FACTOR = 4
 # This many of the elements that exceed the tolerance are judged again, by the typical size in their block of 32.
 _MOST_OUTLIERS, _BLOCK = 256, 32
-# A block's typical size counts up to this many times the tensor's, so that a mask's huge values hide no fault.
-_LARGEST_BLOCK_FACTOR = 64
+# A size counts up to this many times the tensor's typical one, so that a mask's huge values hide no fault.
+_LARGEST_FACTOR = 64
 _UNTIED_SPANS = ((2**-10, 1), (1.25, 200))
 _LONGEST_UNTIED = 1_048_573
 # Made-up indices repeat after this many, which select more than any cache holds.
@@ -152,7 +152,7 @@ def mismatch(
             for index in np.flatnonzero(errors > allowed * sizes)[:_MOST_OUTLIERS]:
                 first = places[index] // _BLOCK * _BLOCK
                 in_block = _typical_size(expected.view(kind)[first : first + _BLOCK])
-                sizes[index] = abs(wanted[index]) + min(in_block, _LARGEST_BLOCK_FACTOR * typical)
+                sizes[index] = abs(wanted[index]) + min(in_block, _LARGEST_FACTOR * typical)
             close = errors <= allowed * sizes
             wrong = ~((close & np.isfinite(wanted)) | (np.isnan(got) & np.isnan(wanted)))
         else:
@@ -168,10 +168,17 @@ def mismatch(
 
 
 def _typical_size(values: NDArray[Any]) -> float:
-    """Go by the median, since a mask's huge values would swamp a mean. Zeros, as a ReLU leaves, say nothing."""
+    """Go by the median, since a mask's huge values would swamp a mean. Zeros, as a ReLU leaves, say nothing.
+
+    After a leaky ReLU, the median is among the values that were scaled down. So the others count if they are not huge.
+    """
     sizes = np.abs(_widen(values[values != np.full(values.itemsize, POISON, np.uint8).view(values.dtype)]))
     sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
-    return float(np.median(sizes)) * 1.5 if sizes.size else 0.0
+    if not sizes.size:
+        return 0.0
+    usual = 1.5 * float(np.median(sizes))
+    ratios = sizes[sizes / _LARGEST_FACTOR <= usual] / usual
+    return usual * max(math.sqrt(np.square(ratios).mean()), 1)
 
 
 def _widen(values: NDArray[Any]) -> NDArray[Any]:

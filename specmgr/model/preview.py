@@ -17,7 +17,7 @@ _CONVOLUTION = re.compile(r"conv(?!er)|pool", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Preview:
-    """It only serves to start work early, so a wrong guess costs time and changes no result."""
+    """It only serves to start work early, so a wrong guess costs time, or adds an option that does nothing."""
 
     kinds: frozenset[Kind]
     """The kinds of dispatch that the model may have."""

@@ -231,6 +231,8 @@ class Budget:
                     _TO_TUNE,
                 )
             self._reserve_s, self._estimated_s = confirming_s + checking_s + self._model_race_s(states), now_s
+            if not times.bench.compiled_count:
+                self._reserve_s = min(self._reserve_s, policy.most_early_reserve * self._asked_s)
         searching_s = max(owed_s, self._left_s - self._reserve_s)
         self._search_is_ending |= self._search_began_s is not None and searching_s < _LAST_SEARCH_S
         if searching_s <= 0:

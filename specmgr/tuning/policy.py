@@ -80,6 +80,11 @@ class Policy:
     least_search_after_choosing: float = 0.03
     least_confirming: float = 0.15
     """These steps get so much, however long the others take."""
+    most_early_reserve: float = 0.3
+    """The search leaves no more for the later steps while those would only wait for the untuned model to compile.
+
+    Until then every core is taken twice over, so the compile times that the estimates go by are far too long.
+    """
     longest_model_race: float = 0.4
     slack: float = 0.04
     """A run may go over its limit by so much before it drops any work, or says that it needs longer."""

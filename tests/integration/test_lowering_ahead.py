@@ -1,4 +1,4 @@
-"""Variants are lowered early on a guess at the model, and a wrong guess or a failure there changes no result."""
+"""Variants are lowered early on a guess at the model, and a failure there changes no result."""
 
 import contextlib
 

@@ -138,13 +138,33 @@ def test_a_budget_that_is_too_short_gets_an_early_warning_whose_time_holds(timed
     assert result.spec and at_s < 10 and 20 < elapsed_s <= 1.1 * named_s and warning in result.warnings
 
 
+def step_times(confirming_s, compiled_count=1):
+    steps = dict.fromkeys(["checking_s", "defaults_s", "round_s", "model_race_s"], lambda states: 0.0)
+    bench = SimpleNamespace(compiled_count=compiled_count)
+    return SimpleNamespace(
+        **steps, bench=bench, can_estimate=lambda states: True, confirming_s=lambda *_: confirming_s
+    )
+
+
+@pytest.mark.parametrize(("compiled_count", "end_s"), [(0, 42), (1, 30)])
+def test_a_large_estimate_ends_the_search_only_once_the_untuned_model_has_compiled(
+    monkeypatch, compiled_count, end_s
+):
+    clock = [0]
+    monkeypatch.setattr("specmgr.core.deadline.time", SimpleNamespace(monotonic=lambda: clock[0]))
+    budget = Budget(Deadline(60, 0.0), step_times(30.0, compiled_count))
+    states = [searched_state(toy_task(), toy_config(32))]
+    while budget.allows_search(states):
+        clock[0] += 1
+    assert clock[0] == end_s
+
+
 def test_tasks_with_short_races_are_confirmed_in_the_search_s_last_seconds(monkeypatch):
     clock = [0.0]
     monkeypatch.setattr("specmgr.core.deadline.time", SimpleNamespace(monotonic=lambda: clock[0]))
     quick, slow = (searched_state(toy_task(), toy_config(32)) for _ in range(2))
     slow.own_trials[DEFAULT] = replace(slow.own_trials[DEFAULT], median_us=1e6)
-    steps = dict.fromkeys(["checking_s", "defaults_s", "round_s", "model_race_s"], lambda states: 0.0)
-    times = SimpleNamespace(**steps, can_estimate=lambda states: True, confirming_s=lambda *_: 5.0)
+    times = step_times(confirming_s=5.0)
     budget = Budget(Deadline(30, 0.0), times)
 
     def at(now_s):

@@ -54,6 +54,13 @@ def test_inputs_vary_and_indices_stay_in_range():
     assert len({*first, *second}) > 1990
 
 
+def test_a_leaky_relu_s_small_values_do_not_tighten_the_comparison():
+    expected = np.where(VALUES > 0.1, VALUES - 0.1, 0.01 * (VALUES - 0.1))
+    near_the_kink = (VALUES > 0.1) & (VALUES < 0.2)
+    assert differ(expected + 0.001 * near_the_kink, expected, "f16", 0.01) is None
+    assert differ(expected + 0.02 * near_the_kink, expected, "f16", 0.01)
+
+
 def test_a_relu_s_zeros_do_not_tighten_the_comparison():
     expected = np.maximum(np.linspace(-4, 4.01, 4001), 0).astype(np.float16)
     actual = expected.copy()

@@ -70,7 +70,7 @@ def _with_rolled_loops(text: str) -> str:
 
 
 def _with_fused_products(text: str) -> str:
-    """Let a product and a sum in f32 be one instruction. Triton asks that of its own code generator, and not in the IR."""
+    """Let a product and a sum in f32 be one instruction. Triton leaves that to its code generator."""
     return re.sub(r"= (fadd|fsub|fmul) (?=(<\d+ x )?float\b)", r"= \1 contract ", text)
 
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence, Set
 
 from specmgr.core.errors import InputError
 from specmgr.core.graph import Graph
@@ -48,9 +48,9 @@ _FOR_THE_CHIP = "it lets Triton's kernels use this chip's own matrix instruction
 
 def tune_with_options(run: Run) -> Tuning:
     """Choose options and tune under them. If they fail the last check, tune under the user's own flags."""
-    guessed = _lower_ahead(run)
+    guessed_kinds, guessed = _lower_ahead(run)
     variants = Variants(run)
-    moves, usual = _prepare(run, variants)
+    moves, usual = _prepare(run, variants, guessed_kinds)
     run.warnings += uncovered_input_warnings(run.context.lower(variants.first.build).lowering)
     for build in guessed - {variant.build for variant in variants.all}:
         run.context.release(build)
@@ -77,26 +77,26 @@ def _can_rewrite(run: Run) -> bool:
     return (given is None or stage_of(given) is Stage.REWRITES) and run.context.rewrite_spec() is not None
 
 
-def _lower_ahead(run: Run) -> set[Build]:
-    """Start lowering the usual variants beside the user's own flags, if there are cores to spare, and return them.
+def _lower_ahead(run: Run) -> tuple[Set[Kind], Set[Build]]:
+    """Start lowering the usual variants beside the user's own flags, if there are cores to spare.
 
-    Which they are depends on the model's dispatches, so here they are guessed.
+    Which they are depends on the kinds of the model's dispatches. Return a guess at those, and the variants.
     """
     context = run.context
     if not (context.device and run.uses_triton and (preview := context.preview())):
-        return set()
+        return set(), set()
     is_hopper = context.device.arch == "sm_90" and context.chip.arch != "sm_90a"
     common = frozenset([hopper_option(preview.target_attribute)] if is_hopper else [])
     sets = {common | one for one in (frozenset(), *_moves(run, preview.kinds).usual(USUAL_WITH_TRITON))}
     builds = {variant_with(context, options).build for options in sets if options}
     if len(builds) >= context.lowerings_at_once():
-        return set()
+        return set(), set()
     for build in builds:
         context.lower_ahead(build)
-    return builds
+    return preview.kinds, builds
 
 
-def _prepare(run: Run, variants: Variants) -> tuple[Moves, list[OptionSet]]:
+def _prepare(run: Run, variants: Variants, guessed_kinds: Set[Kind]) -> tuple[Moves, list[OptionSet]]:
     """Return the options that are open to this model and, with Triton on a device, the sets that usually win."""
     context = run.context
     kinds = None if variants.own.dispatches is None else {dispatch.kind for dispatch in variants.own.called}
@@ -110,9 +110,11 @@ def _prepare(run: Run, variants: Variants) -> tuple[Moves, list[OptionSet]]:
     run.proof.wait_for_quiet()
     if context.device:  # Some options crash IREE on the probes, so those are made under the first flags.
         run.scheduler.untuned.probe(compiler)
-    usual = moves.usual(USUAL_WITH_TRITON) if run.uses_triton and context.device else []
-    if usual:
-        _lower_usual(run, variants, usual)
+    if not (run.uses_triton and context.device):
+        return moves, []
+    # An option for a kind that the model lacks does nothing, and a variant that has it may be lowered already.
+    usual = _moves(run, kinds and kinds | guessed_kinds).usual(USUAL_WITH_TRITON)
+    _lower_usual(run, variants, usual)
     return moves, usual
 
 
