@@ -261,7 +261,12 @@ def _deberta() -> Example:
 def _gemma3() -> Example:
     """Six of the layers of Gemma 3 1B, five of which attend to a sliding window."""
     sizes = {"hidden_size": 1152, "intermediate_size": 6912, "num_hidden_layers": 6, "vocab_size": 32000}
-    attention = {"num_attention_heads": 4, "num_key_value_heads": 1, "sliding_window": 512}
+    attention = {
+        "num_attention_heads": 4,
+        "num_key_value_heads": 1,
+        "sliding_window": 512,
+        "use_cache": False,
+    }
     return _shipped("Gemma3Text", (1, 1024), **sizes, **attention)
 
 

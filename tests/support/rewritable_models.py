@@ -173,6 +173,10 @@ def spelt_attention(*steps, element="f16", scale=0.3, axis=3, returns_weights=Fa
         elif step in ("bias", "whole bias"):
             bias = model.input(1, 3, 1 if step == "bias" else length, length)
             scores = model.op("add.Tensor", shape, bias, scores, 1)
+        elif step == "pad":  # Where this meets a hidden row, their sum is minus infinity.
+            padded = model.op("gt.Scalar", (2, 1, 1, length), model.input(2, 1, 1, length), 0.5, element="i1")
+            low = model.op("masked_fill.Scalar", padded.shape, model.input(*padded.shape), padded, -60000.0)
+            scores = model.op("add.Tensor", shape, scores, low, 1)
         elif step in ("hide rows", "hide keys"):
             thin = (2, 1, length, 1) if step == "hide rows" else (2, 1, 1, length)
             hidden = model.op("gt.Scalar", thin, model.input(*thin), 1.0, element="i1")
@@ -277,6 +281,7 @@ REWRITABLE = {
     "spelt attention": lambda _: spelt_attention("mul"),
     "spelt attention with a bias": lambda _: spelt_attention("bias", "div", "bias"),
     "spelt attention with a mask": lambda _: spelt_attention("mul", "hide keys", "bias", "hide rows"),
+    "spelt attention with two masks": lambda _: spelt_attention("mul", "hide rows", "pad"),
     "partly rotated": partly_rotated,
     "rolled": rolled,
     "merged patches": merged_patches,

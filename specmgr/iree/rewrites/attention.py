@@ -31,9 +31,10 @@ _RESHAPES = ("tensor.collapse_shape", "tensor.expand_shape")
 _CASTS = ("arith.extf", "arith.truncf")
 # Outside these bounds, and in f32, the fused kernel may be the slower.
 _ELEMENTS, _FEWEST_QUERIES, _WIDEST_HEAD = ("f16", "bf16"), 16, 256
-# A bias below this swallows a score in any type, so a row that has only such biases gets equal weights. The mask then
-# has the second number, which does the same in f32, and which stays finite when it is multiplied by log2(e).
-_SWALLOWS, _MASKED = -3e4, -1e30
+# In each type, a bias below this swallows a score, so a row that has only such biases gets equal weights.
+_SWALLOWS = {"f16": -3e4, "bf16": -3e4, "f32": -5e8}
+# The mask then has this, which does the same in f32, and which stays finite when it is multiplied by log2(e).
+_MASKED = -1e30
 # The loops are the batch, the queries, the result's columns, the head and the keys.
 _MAPS = {
     "query": "b, m, h",
@@ -154,7 +155,7 @@ def _readings(op: Any) -> Iterator[_Step]:
     for side, other in ((-2, numbers[-1]), (-1, numbers[-2])):
         if (place := places[side]) is None or places.count(place) > 1 or not _is_whole(op, place):
             continue
-        if step.name == "arith.addf" or (step.name == "arith.select" and other and other < _SWALLOWS):
+        if step.name == "arith.addf" or (step.name == "arith.select" and other and other < _swallowing(op)):
             yield _Step(op, place, adds_bias=True)
         elif other and other > 0 and step.name == "arith.mulf":
             yield _Step(op, place, other)
@@ -174,6 +175,10 @@ def _number(value: Any) -> float | None:
     return constant.value if isinstance(constant, ir.FloatAttr) else None
 
 
+def _swallowing(op: Any) -> float:
+    return _SWALLOWS[str(op.results[0].type.element_type)]
+
+
 def _mask(new: Replacement, steps: Sequence[_Step]) -> Any:
     """Compute what some steps make of scores that are all zero."""
     kind = steps[0].op.operands[steps[0].place].type
@@ -183,14 +188,17 @@ def _mask(new: Replacement, steps: Sequence[_Step]) -> Any:
         bias = new.copy(
             step.op, [bias if place == step.place else _given(new, one) for place, one in operands]
         )
-    element = bias.type.element_type
+    element, limit = bias.type.element_type, _swallowing([step.op for step in steps if step.adds_bias][-1])
     wide, widening = (
         ("%x0", "") if str(element) == "f32" else ("%wide", f"%wide = arith.extf %x0 : {element} to f32")
     )
     body = f"""{widening}
-        %limit = arith.constant {_SWALLOWS:.1e} : f32
+        %limit = arith.constant {limit:.1e} : f32
         %masked = arith.constant {_MASKED:.1e} : f32
-        %is_masked = arith.cmpf olt, {wide}, %limit : f32
+        %minus_infinity = arith.constant 0xFF800000 : f32
+        %is_low = arith.cmpf olt, {wide}, %limit : f32
+        %is_finite = arith.cmpf ogt, {wide}, %minus_infinity : f32
+        %is_masked = arith.andi %is_low, %is_finite : i1
         %y = arith.select %is_masked, %masked, {wide} : f32"""
     return add_generic(new, bias.type.shape, body, [(bias, range(bias.type.rank))], element=ir.F32Type.get())
 
