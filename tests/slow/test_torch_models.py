@@ -137,6 +137,37 @@ def test_long_sums_of_16_bit_floats_are_as_exact_as_in_pytorch(torch, tmp_path, 
         np.testing.assert_allclose(ours, theirs, atol=0.02 * theirs.abs().max().item())
 
 
+def test_a_query_that_sees_no_key_gets_what_pytorch_gives_it(torch, tmp_path):
+    """The example has no padding, so no check of the model would show the difference."""
+
+    class Padded(torch.nn.Module):
+        def forward(self, x, kept):
+            seen = torch.ones(8, 8, dtype=torch.bool).tril() & (kept[:, None, None] > 0)
+            biases = (torch.where(seen, 0.0, low) for low in (-torch.inf, torch.finfo(x.dtype).min))
+            return [
+                torch.nn.functional.scaled_dot_product_attention(x, x, x, mask) for mask in (seen, *biases)
+            ]
+
+    module, x, kept = Padded(), torch.randn(2, 2, 8, 16), torch.ones(2, 8)
+    model = open_model(module, (x, kept), [{0: torch.export.Dim("batch", max=16)}] * 2)
+    kept[0, :3] = 0
+    actual = run_imported(model, tmp_path, x.numpy(), kept.numpy(), results=3)
+    for ours, theirs in zip(actual, module(x, kept), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-4)
+
+
+def test_a_mask_that_follows_only_from_sizes_needs_no_guard(torch):
+    class Causal(torch.nn.Module):
+        def forward(self, x):
+            places = torch.arange(x.shape[2])
+            return torch.nn.functional.scaled_dot_product_attention(
+                x, x, x, (places[:, None] >= places)[None, None]
+            )
+
+    text = open_model(Causal(), torch.randn(1, 2, 8, 16), [{2: torch.export.Dim("length", max=64)}]).read()
+    assert b"aten.scaled_dot_product_attention" in text and b"aten.any" not in text
+
+
 def test_a_small_bf16_weight_compiles_for_the_cpu(torch, tmp_path):
     class Rotary(torch.nn.Module):
         def __init__(self):

@@ -25,6 +25,7 @@ from specmgr.iree.importers import (
 from specmgr.model.importers import Conversion, ExampleInput, brief, unsupported
 from specmgr.model.importers.pt2 import load_programs
 from specmgr.model.importers.torch_attention import group_queries
+from specmgr.model.importers.torch_masks import guard_hidden_queries
 from specmgr.model.importers.torch_overwrites import copy_overwritten
 from specmgr.model.importers.torch_sharing import held_tensors, make_buffers, share
 from specmgr.model.importers.torch_signature import leave_out_constants, read_signature
@@ -61,6 +62,7 @@ def convert(compiler: Compiler, path: Path, trusted: bool) -> Conversion:
         functional = {function: program.run_decompositions(table) for function, program in programs.items()}
         for program in functional.values():
             update_stacks(program)
+            guard_hidden_queries(program)
             group_queries(program)
             copy_overwritten(program)
             leave_out_constants(program)
