@@ -13,7 +13,7 @@ from typing import Any
 from specmgr.iree.ir.mlir import ir, loops_of, producer_name, top_level_ops
 from specmgr.iree.ir.ops import indexing_maps
 from specmgr.iree.release import ATTENTION
-from specmgr.iree.rewrites.dimensions import only_step, unary_step
+from specmgr.iree.rewrites.dimensions import RESHAPES, is_whole, only_step, unary_step
 from specmgr.iree.rewrites.generics import add_empty, add_generic, is_plain_sum, reshaped
 from specmgr.iree.rewrites.replacement import (
     NotRewritableError,
@@ -27,7 +27,6 @@ from specmgr.iree.rewrites.replacement import (
 from specmgr.iree.rewrites.slices import require_no_other_readers
 
 _MATMUL = "linalg.batch_matmul"
-_RESHAPES = ("tensor.collapse_shape", "tensor.expand_shape")
 _CASTS = ("arith.extf", "arith.truncf")
 # Outside these bounds, and in f32, the fused kernel may be the slower.
 _ELEMENTS, _FEWEST_QUERIES, _WIDEST_HEAD = ("f16", "bf16"), 16, 256
@@ -106,13 +105,8 @@ def _softmax_input(weights: Any) -> Any:
 def _by_row(op: Any, name: str) -> tuple[Any, Any]:
     """Return the operands of an op that combines each element of a tensor with one number for each row."""
     require(op.name == "linalg.generic" and only_step(op) == (name, [0, 1]))
-    require(_is_whole(op, 0) and _has_rows(op, 1) and _is_whole(op, -1))
+    require(is_whole(op, 0) and _has_rows(op, 1) and is_whole(op, -1))
     return op.operands[0], op.operands[1]
-
-
-def _is_whole(op: Any, operand: int) -> bool:
-    own = list(indexing_maps(op))[operand].value
-    return loops_of(own) == list(range(own.n_dims))
 
 
 def _has_rows(op: Any, operand: int) -> bool:
@@ -122,7 +116,7 @@ def _has_rows(op: Any, operand: int) -> bool:
 
 def _only_recasts(op: Any) -> bool:
     """Whether an op only changes the type of some matrices, or how their batch is shaped."""
-    if op.name in _RESHAPES:
+    if op.name in RESHAPES:
         return static_shape(op.operands[0])[-2:] == static_shape(op.results[0])[-2:]
     return unary_step(op) in _CASTS
 
@@ -144,7 +138,7 @@ def _readings(op: Any) -> Iterator[_Step]:
     if _only_recasts(op):
         yield _Step(op)
         return
-    require(op.name == "linalg.generic" and _is_whole(op, -1))
+    require(op.name == "linalg.generic" and is_whole(op, -1))
     step, inputs = producer(top_level_ops(op)[-1].operands[0]), list(op.regions[0].blocks[0].arguments)[:-1]
     places = [inputs.index(one) if one in inputs else None for one in step.operands]
     numbers = [
@@ -153,7 +147,7 @@ def _readings(op: Any) -> Iterator[_Step]:
     require(len(places) > 1 and (None, None) not in zip(places, numbers, strict=True))
     # The values that a select chooses from are its last two operands.
     for side, other in ((-2, numbers[-1]), (-1, numbers[-2])):
-        if (place := places[side]) is None or places.count(place) > 1 or not _is_whole(op, place):
+        if (place := places[side]) is None or places.count(place) > 1 or not is_whole(op, place):
             continue
         if step.name == "arith.addf" or (step.name == "arith.select" and other and other < _swallowing(op)):
             yield _Step(op, place, adds_bias=True)

@@ -16,6 +16,7 @@ from specmgr.iree.rewrites.replacement import (
 )
 
 MATMULS = ("linalg.matmul", "linalg.batch_matmul")
+RESHAPES = ("tensor.collapse_shape", "tensor.expand_shape")
 SIZE_ATTRIBUTES = {"tensor.expand_shape": "static_output_shape", "tensor.extract_slice": "static_sizes"}
 """The attribute in which an op repeats the sizes of its result."""
 
@@ -73,6 +74,12 @@ def unchanged(new: Replacement, value: Any) -> Any:
     if producer_name(value) == "arith.constant" and not isinstance(value.type, ir.ShapedType):
         return new.copy(producer(value), ())
     return new.argument(value)
+
+
+def is_whole(op: Any, operand: int) -> bool:
+    """Whether an operand's dimensions are all of its op's loops, in their order."""
+    own = list(indexing_maps(op))[operand].value
+    return loops_of(own) == list(range(own.n_dims))
 
 
 def only_step(op: Any) -> tuple[str, list[int | None]]:

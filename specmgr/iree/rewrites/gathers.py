@@ -7,6 +7,7 @@ from typing import Any
 
 from specmgr.iree.ir.mlir import ir, loops_of, producer_name, top_level_ops
 from specmgr.iree.ir.ops import indexing_maps
+from specmgr.iree.rewrites.dimensions import is_whole
 from specmgr.iree.rewrites.replacement import (
     Replacement,
     outer_uses,
@@ -208,7 +209,7 @@ def _is_plain_elementwise(op: Any) -> bool:
     steps = top_level_ops(op)[:-1]
     return (
         len(op.results) == 1
-        and loops_of(maps[-1]) == list(range(maps[-1].n_dims))
+        and is_whole(op, -1)
         and all(
             isinstance(index, ir.AffineDimExpr) or str(index) == "0" for own in maps for index in own.results
         )

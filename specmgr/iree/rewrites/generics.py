@@ -4,9 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from specmgr.iree.ir.mlir import ir, loops_of, producer_name
-from specmgr.iree.ir.ops import indexing_maps
-from specmgr.iree.rewrites.dimensions import only_step
+from specmgr.iree.ir.mlir import ir, producer_name
+from specmgr.iree.rewrites.dimensions import is_whole, only_step
 from specmgr.iree.rewrites.replacement import Replacement, producer, with_shape
 
 Operand = tuple[Any, Sequence[int | None]]
@@ -17,8 +16,8 @@ def combiner_of(op: Any) -> str:
     """Return the name of the one op in the body, if a generic op only combines terms into a filled result."""
     if op.name != "linalg.generic" or len(op.operands) != 2 or producer_name(op.operands[1]) != "linalg.fill":
         return ""
-    (name, arguments), terms = only_step(op), indexing_maps(op)[0].value
-    return name if set(arguments) == {0, 1} and loops_of(terms) == list(range(terms.n_dims)) else ""
+    name, arguments = only_step(op)
+    return name if set(arguments) == {0, 1} and is_whole(op, 0) else ""
 
 
 def starts_at_zero(op: Any) -> bool:

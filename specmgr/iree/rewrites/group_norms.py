@@ -9,11 +9,10 @@ from typing import Any, Self
 
 from specmgr.iree.ir.mlir import ir, producer_name
 from specmgr.iree.ir.ops import indexing_maps
-from specmgr.iree.rewrites.dimensions import only_step, unary_step
+from specmgr.iree.rewrites.dimensions import RESHAPES, only_step, unary_step
 from specmgr.iree.rewrites.generics import Operand, add_cast, add_generic, is_plain_sum, reshaped
 from specmgr.iree.rewrites.replacement import Replacement, Rewrite, producer, require, static_shape
 
-_RESHAPES = ("tensor.collapse_shape", "tensor.expand_shape")
 _WHOLE, _ROWS = "(d0, d1, d2) -> (d0, d1, d2)", "(d0, d1, d2) -> (d0, d1, 0)"
 # A channel is summed line by line, unless all of it has at most this many elements.
 _LONGEST_PART = 256
@@ -32,8 +31,8 @@ class _Grouping:
         """Find the image that a tensor with a row for each group is made from, perhaps in a wider type."""
         is_widened = unary_step(producer(rows)) == "arith.extf"
         image = producer(rows).operands[0] if is_widened else rows
-        for _ in _RESHAPES:
-            image = producer(image).operands[0] if producer_name(image) in _RESHAPES else image
+        for _ in RESHAPES:
+            image = producer(image).operands[0] if producer_name(image) in RESHAPES else image
         shape, row_shape = static_shape(image), static_shape(rows)
         require(len(row_shape) == 3 and len(shape) > 2 and shape != row_shape)
         require(shape[0] == row_shape[0] and shape[1] % row_shape[1] == 0)
@@ -107,7 +106,7 @@ def _squares(grouping: _Grouping, centre: Any) -> Any:
 def normalize_image(reshape: Any, new: Replacement) -> Rewrite:
     """Replace the centring and the scaling of each group's row, given the reshape that makes an image of those."""
     scaled, result = reshape.operands[0], reshape.results[0]
-    scaled = producer(scaled).operands[0] if producer_name(scaled) in _RESHAPES else scaled
+    scaled = producer(scaled).operands[0] if producer_name(scaled) in RESHAPES else scaled
     require(_is_step(scaled, "arith.mulf", _ROWS))
     centred, scale, _ = producer(scaled).operands
     require(_is_step(centred, "arith.subf", _ROWS))

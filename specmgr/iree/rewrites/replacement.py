@@ -179,8 +179,9 @@ class Replacement:
 
     def _pattern(self, path: Path, root: Any) -> Pattern:
         example, copies = Replacement(), dict[Any, Any]()
+        matched = ops_between(root, self.inputs)
         try:
-            for op in ops_between(root, self.inputs):
+            for op in matched:
                 operands = (copies[one] if one in copies else example.argument(one) for one in op.operands)
                 copies |= zip(op.results, example.copy(op, operands).owner.results, strict=True)
             head, *ops, _, _ = example._text([]).splitlines()
@@ -190,7 +191,7 @@ class Replacement:
         text = "\n".join([f"^bb0{head.removesuffix(' {')}:", *ops])
         constants = (
             OuterConstant(reader.name, place, str(producer(reader.operands[place]).attributes["value"]))
-            for op in ops_between(root, self.inputs)
+            for op in matched
             for reader, place in outer_uses(op)
         )
         return Pattern(path, text, numbers, tuple(constants))
