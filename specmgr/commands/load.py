@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -17,7 +18,7 @@ from specmgr.model.inputs import read_parameter_files
 from specmgr.results import BuiltModule, TuneResult
 
 if TYPE_CHECKING:  # IREE's runtime takes a second to import, and the other commands need it only in workers.
-    from specmgr.devices.runtime import Model
+    from specmgr.devices.runtime import Model, Runtime
     from specmgr.devices.tensors import Exchange
 
 
@@ -26,7 +27,7 @@ class LoadedFunction:
 
     def __init__(self, name: str, model: "Model", exchange: "Exchange", lock: threading.Lock) -> None:
         self.__name__ = name
-        self._start = model.starter(name)
+        self._start = exchange.runtime.caller(model, name)
         self._exchange = exchange
         self._lock = lock
         stated = model.module.lookup_function(name).reflection.get(SIGNATURE)
@@ -107,7 +108,6 @@ def load(
     `device` is the number of a GPU, or its name or `torch.device`, such as `cuda:1`.
     """
     from specmgr.devices.model_data import index_parameters
-    from specmgr.devices.runtime import Runtime
     from specmgr.devices.tensors import Exchange
 
     if isinstance(model, TuneResult):
@@ -115,11 +115,11 @@ def load(
     else:
         name, built = os.fspath(model), BuiltModule(Source.open(model).read())
     vmfb = aligned_copy(built.vmfb)
-    targets = read_module(name, vmfb).targets
-    backend: Backend = targets[0][0] if targets else "cpu"
+    module = read_module(name, vmfb)
+    backend: Backend = module.targets[0][0] if module.targets else "cpu"
     ordinal = _ordinal(device, backend)
     files = [*_given_files(parameters), *_unchanged_files(built, bool(parameters))]
-    runtime = Runtime(backend, ordinal)
+    runtime = _runtime(vmfb, sorted(module.functions), backend, ordinal)
     runtime.provide_weights(index_parameters(files))
     try:
         loaded = runtime.load(vmfb, can_reset=False)
@@ -133,6 +133,16 @@ def load(
     return LoadedModel(
         {name: LoadedFunction(name, loaded, Exchange(runtime, backend, ordinal), lock) for name in names}
     )
+
+
+def _runtime(vmfb: memoryview, functions: Sequence[str], backend: Backend, ordinal: int) -> "Runtime":
+    from specmgr.devices.runtime import Runtime
+
+    if backend == "cuda" and sys.platform == "linux":  # Only there is cuda-bindings installed with us.
+        from specmgr.devices.cuda_replay import runtime_for
+
+        return runtime_for(vmfb, functions, ordinal)
+    return Runtime(backend, ordinal)
 
 
 def built_module(result: TuneResult) -> BuiltModule:

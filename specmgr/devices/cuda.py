@@ -10,7 +10,7 @@ from specmgr.core.records import DeviceInfo, Kernel
 from specmgr.devices.base import PIECE_BYTES, load_library
 from specmgr.devices.gpu import GpuDevice, call, staging_slots, usable_memory
 
-_CUDA_LIBRARY = "libcuda.so.1"
+CUDA_LIBRARY = "libcuda.so.1"
 # cuda-bindings 13 needs a driver for CUDA 13, and so does the code that ptxas 13 assembles.
 _OLDEST_CUDA, _OLDEST_DRIVER = 13, "580.65.06"
 # CUDA reports only the L2. Zeroing this much evicts it on every chip so far, and is what Triton zeroes.
@@ -26,9 +26,9 @@ def list_devices() -> list[DeviceInfo]:
 def runtime_version() -> str:
     """Return the newest CUDA that the driver supports. cuda-bindings cannot ask a driver that is too old for it."""
     number = ctypes.c_int()
-    if load_library(_CUDA_LIBRARY).cuDriverGetVersion(ctypes.byref(number)):
+    if load_library(CUDA_LIBRARY).cuDriverGetVersion(ctypes.byref(number)):
         cure = "take its folder out of LD_LIBRARY_PATH"
-        raise LibraryError(f"{_CUDA_LIBRARY} is the CUDA toolkit's stub; {cure}")
+        raise LibraryError(f"{CUDA_LIBRARY} is the CUDA toolkit's stub; {cure}")
     version = f"CUDA {number.value // 1000}.{number.value % 1000 // 10}"
     if number.value // 1000 < _OLDEST_CUDA:
         cure = f"install driver {_OLDEST_DRIVER} or later"

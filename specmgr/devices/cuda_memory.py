@@ -6,6 +6,7 @@ sizes that vary are rounded, or each new one would add a buffer for good.
 """
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 import iree.runtime as rt
@@ -19,7 +20,6 @@ CACHING_ALLOCATOR = "caching:" + ",".join(f"{heap}=*;*;{_MOST_IDLE_BUFFERS}" for
 _READS_SIZE = re.compile(rb"hal\.(buffer_view\.dim|buffer\.load)\0")
 # The bindings give a function's calling convention only in its `repr`.
 _TAKES_NO_NUMBER = re.compile(r"\(0[rv]*_")
-_ALLOCATE, _CONVENTION = "device.queue.alloca", "0rIrrIiiII_r"
 _OWN_MODULE = "mem"
 """It replaces `hal` in a compiled module, so it has to be as long."""
 
@@ -36,11 +36,6 @@ def sizes_can_vary(vmfb: bytes | memoryview, module: Any) -> bool:
     return bool(_READS_SIZE.search(vmfb)) or not all(_TAKES_NO_NUMBER.search(repr(one)) for one in functions)
 
 
-def with_own_allocation(vmfb: bytes | memoryview) -> bytes:
-    """Make a compiled module take its memory from `Allocation`."""
-    return bytes(vmfb).replace(f"hal.{_ALLOCATE}\0".encode(), f"{_OWN_MODULE}.{_ALLOCATE}\0".encode(), 1)
-
-
 class Allocation:
     """Gives one model its memory as IREE's driver for CUDA does, but can round the sizes."""
 
@@ -48,17 +43,32 @@ class Allocation:
         self._allocator = allocator
         self.rounds = False
         """Set this once the model is loaded, so that its weights take no more than they need."""
+        self.functions: dict[str, tuple[str, Callable[..., Any]]] = {
+            "device.queue.alloca": ("0rIrrIiiII_r", Allocation._allocate_in_order)
+        }
+        """The functions of `hal` that it replaces, each with its calling convention and its method."""
+
+    def redirected(self, vmfb: bytes | memoryview) -> bytes:
+        """Make a compiled module call `module` for these functions."""
+        found = bytes(vmfb)
+        for name in self.functions:
+            found = found.replace(f"hal.{name}\0".encode(), f"{_OWN_MODULE}.{name}\0".encode(), 1)
+        return found
 
     def module(self) -> Any:
         interface = rt.PyModuleInterface(_OWN_MODULE, lambda _: self)
-        interface.export(_ALLOCATE, _CONVENTION, Allocation._allocate)
+        for name, (convention, method) in self.functions.items():
+            interface.export(name, convention, method)
         return interface.create()
 
-    def _allocate(self, *arguments: Any) -> Any:
+    def allocate(self, memory: int, usage: int, size: int) -> Any:
+        return self._allocator.allocate_buffer(memory, usage, rounded(size) if self.rounds else size)
+
+    def _allocate_in_order(self, *arguments: Any) -> Any:
         _device, _queues, ready, done, _pool, memory, usage, size, _flags = arguments
         if fence := ready.deref(rt.HalFence, optional=True):
             fence.wait()
-        buffer = self._allocator.allocate_buffer(memory, usage, rounded(size) if self.rounds else size)
+        buffer = self.allocate(memory, usage, size)
         if fence := done.deref(rt.HalFence, optional=True):
             fence.signal()
         return buffer.ref

@@ -97,7 +97,7 @@ class GpuDevice:
                 self._prepare(function, kernel)
             except DeviceError as error:
                 raise explained(error) from error
-            arguments, enqueue = _KernelArguments(buffers, launch.constants), self._function("LaunchKernel")
+            arguments, enqueue = KernelArguments(buffers, launch.constants), self._function("LaunchKernel")
             geometry = (function, *kernel.grid, *kernel.block, kernel.dynamic_shared_bytes, self._stream)
             yield run
         finally:
@@ -116,7 +116,7 @@ class GpuDevice:
         call(self._function("StreamSynchronize"), self._stream)
 
 
-class _KernelArguments:
+class KernelArguments:
     """A `kernelParams` array: binding pointers in layout order, then 32-bit push constants.
 
     Built once, this makes a launch cost a few microseconds. The bindings' own conversions cost ten
@@ -124,8 +124,8 @@ class _KernelArguments:
     """
 
     def __init__(self, buffers: Sequence[int], constants: Sequence[int]) -> None:
-        self._values = [*map(ctypes.c_uint64, buffers), *map(ctypes.c_uint32, constants)]
-        self._pointers = (ctypes.c_void_p * len(self._values))(*map(ctypes.addressof, self._values))
+        self.values = [*map(ctypes.c_uint64, buffers), *map(ctypes.c_uint32, constants)]
+        self._pointers = (ctypes.c_void_p * len(self.values))(*map(ctypes.addressof, self.values))
         self.address = ctypes.addressof(self._pointers)
 
 

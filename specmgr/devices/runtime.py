@@ -6,10 +6,10 @@ import functools
 import math
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import iree.runtime as rt
 import numpy as np
@@ -50,8 +50,23 @@ _POLL_S = 0.002
 # IREE launches kernels from one thread and waits for them in another, and polling must take a core from neither.
 _CORES_TO_POLL = 4
 
-Start = Callable[[Any], tuple[Any, Callable[[], None]]]
+
+class Argument(NamedTuple):
+    """A user's value, on the device if it is a tensor."""
+
+    form: Hashable
+    """All that a function's host code can see of it: a tensor's shape and type, or a number."""
+    span: tuple[int, int] | None
+    """Where its memory starts and ends, unless only IREE knows that."""
+    value: Callable[[], Any]
+    """Returns its buffer view or its number. Making the view of PyTorch's tensor takes several microseconds."""
+
+
+Wait = Callable[[], None]
+Start = Callable[[Any], tuple[Any, Wait]]
 """Takes a call's arguments, and returns its results with a function that waits until they have their values."""
+Caller = Callable[[Sequence[Argument]], tuple[Sequence[Any], Wait]]
+"""The same, for a user's arguments. Its results are buffer views and numbers."""
 
 RUNTIME_ERRORS = (RuntimeError, ValueError, IndexError)
 """The built-in exceptions that IREE's runtime raises."""
@@ -170,7 +185,7 @@ class Model:
             except RUNTIME_ERRORS as error:
                 raise device_error(error) from error
 
-        def start(arguments: Any) -> tuple[Any, Callable[[], None]]:
+        def start(arguments: Any) -> tuple[Any, Wait]:
             done = None
             try:
                 if twin:  # A semaphore that has failed stays so, and therefore each call has its own.
@@ -225,8 +240,8 @@ def open_driver(backend: Backend) -> Any:
         return rt.get_driver("local-task" if backend == "cpu" else backend)
 
 
-@functools.cache
-def _device(backend: Backend, ordinal: int) -> Any:
+def new_device(backend: Backend, ordinal: int) -> tuple[Any, Any]:
+    """Return a driver and its device, which last as long as the process."""
     # With its own pool, CUDA's driver sleeps until each call has ended, and cannot export a result.
     is_cached = backend == "cuda"
     driver = _without_pool(backend) if is_cached else open_driver(backend)
@@ -239,7 +254,10 @@ def _device(backend: Backend, ordinal: int) -> Any:
     # the interpreter has all but ended, so the device is never freed.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(device))
     rt._binding.disable_leak_checker()
-    return device
+    return driver, device
+
+
+_shared_device = functools.cache(new_device)
 
 
 def _without_pool(backend: Backend) -> Any:
@@ -266,11 +284,13 @@ def element_of(view: Any) -> str:
 class Runtime:
     """Loads compiled models on one device, and calls them."""
 
-    def __init__(self, backend: Backend, ordinal: int) -> None:
-        self.device = _device(backend, ordinal)
+    def __init__(self, backend: Backend, ordinal: int, device: Any = None) -> None:
+        self.device = device or _shared_device(backend, ordinal)[1]
         self._backend = backend
         self._instance = rt.VmInstance()
         self._modules: list[Any] = []
+        self._allocation: cuda_memory.Allocation | None = None
+        """Gives a model its memory, even if its sizes cannot vary."""
         self._rounds_sizes = False
         self.tameness = 0
         """Of the inputs that it makes. See `model_data`."""
@@ -293,19 +313,31 @@ class Runtime:
         gpu = None if self._backend == "cpu" else self.device
         with runtime_errors():
             module = open_module(self._instance, vmfb)
-            if self._backend == "cuda" and cuda_memory.sizes_can_vary(vmfb, module):
-                model = self._load_rounding(vmfb)
+            varies = self._backend == "cuda" and cuda_memory.sizes_can_vary(vmfb, module)
+            if varies or self._allocation:
+                model = self._load_allocating(vmfb, varies)
             else:
                 model = Model(module, rt.VmContext(self._instance, [*self._modules, module]), gpu)
         return replace(model, reset=self._snapshot(model)) if can_reset else model
 
-    def _load_rounding(self, vmfb: bytes | memoryview) -> Model:
-        """Load a model so that its calls and their uploads ask CUDA's cache for only a few sizes."""
-        module = open_module(self._instance, cuda_memory.with_own_allocation(vmfb))
-        allocation = cuda_memory.Allocation(self.device.allocator)
+    def _load_allocating(self, vmfb: bytes | memoryview, rounds: bool) -> Model:
+        """Load a model that gets its memory from us. With `rounds`, its calls and their uploads ask for few sizes."""
+        allocation = self._allocation or cuda_memory.Allocation(self.device.allocator)
+        module = open_module(self._instance, allocation.redirected(vmfb))
         context = rt.VmContext(self._instance, [*self._modules, allocation.module(), module])
-        allocation.rounds = self._rounds_sizes = True
+        allocation.rounds = self._rounds_sizes = rounds
         return Model(module, context, self.device)
+
+    def caller(self, model: Model, name: str) -> Caller:
+        """Return the fastest way to call a function with a user's arguments."""
+        start = model.starter(name)
+
+        def call(arguments: Sequence[Argument]) -> tuple[Sequence[Any], Wait]:
+            results, wait = start(_listed([one.value() for one in arguments]))
+            found = map(results.get_variant, range(len(results)))
+            return [one.deref(rt.HalBufferView) if isinstance(one, rt.VmRef) else one for one in found], wait
+
+        return call
 
     def bind(self, models: Sequence[Model], request: Request) -> list[list[BoundCall]]:
         """Return, for each call and each model, how to make that call from the state that the earlier ones leave.

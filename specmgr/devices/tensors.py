@@ -14,7 +14,7 @@ import numpy as np
 from specmgr.core import elements
 from specmgr.core.errors import InputError
 from specmgr.core.records import Backend
-from specmgr.devices.runtime import Runtime, Start, element_of, hal_type
+from specmgr.devices.runtime import Argument, Caller, Runtime, element_of, hal_type
 
 # IREE's kernels may assume that each of their buffers starts at a multiple of this.
 _ALIGNMENT = 64
@@ -30,12 +30,12 @@ _Addresses = tuple[int, int]
 
 @dataclass(frozen=True, slots=True)
 class _Weight:
-    """A `torch.nn.Parameter` as it was in an earlier call, and the buffer view that was made of it then."""
+    """A `torch.nn.Parameter` as it was in an earlier call, and the argument that was made of it then."""
 
     tensor: Any
     shape: Any
     addresses: _Addresses
-    view: Any
+    argument: Argument
 
     def is_still(self, value: Any) -> bool:
         """Whether a value is this weight, and has been neither moved nor reshaped since."""
@@ -70,7 +70,7 @@ class Exchange:
     """Calls functions on one device with a user's values, and returns their results as values of the same kind."""
 
     def __init__(self, runtime: Runtime, backend: Backend, ordinal: int) -> None:
-        self._runtime, self._device, self._ordinal = runtime, runtime.device, ordinal
+        self.runtime, self._device, self._ordinal = runtime, runtime.device, ordinal
         self._allocates_at_once = backend == "cuda"
         """Whether results have their addresses before a call has ended, and so can be wrapped meanwhile."""
         self._is_gpu, self._dlpack_device = backend != "cpu", _DLPACK_DEVICES[backend]
@@ -80,35 +80,34 @@ class Exchange:
 
     def call(
         self,
-        start: Start,
+        start: Caller,
         values: Sequence[Any],
         updated: Collection[int] | None,
         result_types: Sequence[str],
         structured: Callable[[Sequence[Any]], Any],
     ) -> Any:
         """`updated` has the positions of the arguments that change, or is None if any may. A type may be blank."""
-        torch, arguments, write_backs = sys.modules.get("torch"), rt.VmVariantList(len(values)), []
+        torch, arguments, write_backs = sys.modules.get("torch"), [], []
         home, taken = None, []
         for position, value in enumerate(values):
             if (weight := self._weights.get(position)) and weight.is_still(value):
                 home = value if home is None or self._is_gpu else home
                 taken.append(weight.addresses)
-                arguments.push_ref(weight.view)
+                arguments.append(weight.argument)
                 continue
             taken.append(_addresses(value))
             if torch and isinstance(value, torch.Tensor):
                 home = value if home is None or value.is_cuda else home
-                view, write_back = self._from_tensor(torch, value, position)
+                argument, write_back = self._from_tensor(torch, value, taken[-1], position)
             elif isinstance(value, np.ndarray | np.generic):
-                view, write_back = self._from_array(np.asarray(value))
+                argument, write_back = self._from_array(np.asarray(value))
             elif isinstance(value, int | float):
-                (arguments.push_int if isinstance(value, int) else arguments.push_float)(value)
-                continue
+                argument, write_back = _from_number(value), None
             else:
                 raise InputError(
                     f"it takes tensors, arrays and numbers, but was given a {type(value).__name__}"
                 )
-            arguments.push_ref(view)
+            arguments.append(argument)
             if write_back and (updated is None or position in updated):
                 write_backs.append(write_back)
         if updated:
@@ -121,7 +120,7 @@ class Exchange:
             if not (self._allocates_at_once and home is not None and self._is_here(home)):
                 wait()
             types = itertools.chain(result_types, itertools.repeat(""))
-            found = [self._result(results.get_variant(n), next(types), home) for n in range(len(results))]
+            found = [self._result(result, next(types), home) for result in results]
             if home is not None:  # IREE drops a clone, so a result may be an argument or another result.
                 for index, result in enumerate(found):
                     if _overlaps(own := _addresses(result), taken):
@@ -134,11 +133,10 @@ class Exchange:
             for write_back in write_backs:
                 write_back()
 
-    def _result(self, result: Any, element: str, home: Any) -> Any:
+    def _result(self, view: Any, element: str, home: Any) -> Any:
         """`home` is one of the tensors that were given, whose device the results get."""
-        if not isinstance(result, rt.VmRef):
-            return bool(result) if element == "i1" else result
-        view = result.deref(rt.HalBufferView)
+        if not isinstance(view, rt.HalBufferView):
+            return bool(view) if element == "i1" else view
         if home is None:
             return self._to_array(view, element or element_of(view))
         tensor = self._to_tensor(view, element or element_of(view))
@@ -149,32 +147,39 @@ class Exchange:
             tensor.is_cuda and tensor.get_device() == self._ordinal if self._is_gpu else tensor.is_cpu
         )
 
-    def _from_tensor(self, torch: Any, tensor: Any, position: int) -> tuple[Any, _WriteBack | None]:
-        """Return a buffer view of a PyTorch tensor, or else of a copy of it."""
+    def _from_tensor(
+        self, torch: Any, tensor: Any, addresses: _Addresses, position: int
+    ) -> tuple[Argument, _WriteBack | None]:
+        """Pass a PyTorch tensor, or else a copy of it."""
         is_plain = tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
-        if is_plain and self._is_here(tensor) and not tensor.data_ptr() % _ALIGNMENT:
+        form = (tensor.shape, tensor.dtype)
+        if is_plain and self._is_here(tensor) and not addresses[0] % _ALIGNMENT:
+            if type(tensor) is not torch.nn.Parameter:
+                return Argument(form, addresses, functools.partial(self._view, tensor)), None
             view = self._view(tensor)
-            if type(tensor) is torch.nn.Parameter:
-                self._weights[position] = _Weight(tensor, tensor.shape, _addresses(tensor), view)
-            return view, None
+            argument = Argument(form, addresses, lambda: view)
+            self._weights[position] = _Weight(tensor, tensor.shape, addresses, argument)
+            return argument, None
         copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=self._torch_device).copy_(tensor.detach())
-        can_write = 0 not in tensor.stride()
-        return self._view(copy), functools.partial(tensor.detach().copy_, copy) if can_write else None
+        write_back = functools.partial(tensor.detach().copy_, copy) if 0 not in tensor.stride() else None
+        return Argument(form, _addresses(copy), functools.partial(self._view, copy)), write_back
 
-    def _from_array(self, array: Any) -> tuple[Any, _WriteBack | None]:
-        """Return a buffer view of a copy of a NumPy array."""
+    def _from_array(self, array: Any) -> tuple[Argument, _WriteBack | None]:
+        """Pass a copy of a NumPy array."""
         if (element := _elements_by_name().get(array.dtype.name)) is None:
             raise InputError(f"its elements are {array.dtype}, which IREE does not take")
         raw = np.ravel(array.astype(array.dtype.newbyteorder("="), copy=False)).view(np.uint8)
-        view = rt.HalBufferView(self._runtime.upload(raw), list(array.shape), hal_type(element))
+        view = rt.HalBufferView(self.runtime.upload(raw), list(array.shape), hal_type(element))
 
         def write_back() -> None:
             array[...] = self._to_array(view, element)
 
-        return view, write_back if array.flags.writeable else None
+        return Argument(
+            (array.shape, element), None, lambda: view
+        ), write_back if array.flags.writeable else None
 
     def _to_array(self, view: Any, element: str) -> Any:
-        return self._runtime.download(view).view(_numpy_type(element)).reshape(view.shape)
+        return self.runtime.download(view).view(_numpy_type(element)).reshape(view.shape)
 
     def _to_tensor(self, view: Any, element: str) -> Any:
         """Return a tensor on this device that shares a result's memory."""
@@ -200,6 +205,12 @@ class Exchange:
         element = _elements_by_name()[str(tensor.dtype).removeprefix("torch.")]
         raw = tensor.detach().view(torch.int8) if tensor.numel() else tensor.new_empty(1, dtype=torch.int8)
         return rt.HalBufferView(self._view(raw).get_buffer(), list(tensor.shape), hal_type(element))
+
+
+def _from_number(number: float) -> Argument:
+    """Its text is its form, since 0, 0.0 and -0.0 are equal as numbers."""
+    plain = int(number) if isinstance(number, int) else float(number)
+    return Argument(repr(plain), (0, 0), lambda: plain)
 
 
 def _addresses(value: Any) -> _Addresses:

@@ -5,6 +5,7 @@
 //
 //   DOUBLE_CUDA     the driver's version, as 1000 * major + 10 * minor
 //   DOUBLE_SM       the compute capability, 86 or 90
+//   DOUBLE_AT_ONCE  if set, a whole model's kernels take no time by the host's clock
 #define _GNU_SOURCE
 #include <cuda.h>
 #include <dlfcn.h>
@@ -16,9 +17,11 @@
 
 #include "host_matmul.h"
 
+enum { MOST_PARAMETERS = 64 };
+
 struct CUevent_st { double time_us; };
-struct CUmod_st { int time_us, sleeps; };
-struct CUfunc_st { char name[256]; int shared_bytes; struct CUmod_st module; };
+struct CUmod_st { int time_us, sleeps; char *ptx; };
+struct CUfunc_st { char name[256]; int shared_bytes, count, sizes[MOST_PARAMETERS]; struct CUmod_st module; };
 
 static double clock_us;
 
@@ -100,6 +103,12 @@ CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char byte, size_t size, CUstre
   clock_us += size < 1 << 21 ? 0 : 1000;
   return CUDA_SUCCESS;
 }
+static CUresult fill(CUdeviceptr to, unsigned value, size_t width, size_t count) {
+  for (size_t index = 0; index < count; index++) memcpy((char *)to + index * width, &value, width);
+  return CUDA_SUCCESS;
+}
+CUresult cuMemsetD16Async(CUdeviceptr to, unsigned short value, size_t n, CUstream s) { return fill(to, value, 2, n); }
+CUresult cuMemsetD32Async(CUdeviceptr to, unsigned value, size_t n, CUstream s) { return fill(to, value, 4, n); }
 CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream s) {
   memmove((void *)to, (void *)from, size);
   return CUDA_SUCCESS;
@@ -127,6 +136,7 @@ CUresult cuModuleLoadData(CUmodule *out, const void *image) {
   *out = malloc(sizeof **out);
   (*out)->time_us = 20 >> !!memmem(image, size, "sm_90a", 6);
   (*out)->sleeps = 0;
+  (*out)->ptx = strdup(is_elf ? "" : image);
   return CUDA_SUCCESS;
 }
 CUresult cuModuleLoadDataEx(CUmodule *out, const void *image, unsigned count, CUjit_option *options, void **values) {
@@ -134,12 +144,22 @@ CUresult cuModuleLoadDataEx(CUmodule *out, const void *image, unsigned count, CU
   if (!status) (*out)->sleeps = 1;  // Only IREE's runtime calls this, and whole models are timed by the host's clock.
   return status;
 }
-CUresult cuModuleUnload(CUmodule module) { free(module); return CUDA_SUCCESS; }
+CUresult cuModuleUnload(CUmodule module) { free(module->ptx); free(module); return CUDA_SUCCESS; }
 CUresult cuModuleGetFunction(CUfunction *out, CUmodule module, const char *name) {
   *out = calloc(1, sizeof **out);
   snprintf((*out)->name, sizeof (*out)->name, "%s", name);
   (*out)->shared_bytes = 48 << 10;
   (*out)->module = *module;
+  char head[300];
+  snprintf(head, sizeof head, ".entry %s(", name);
+  const char *at = strstr(module->ptx, head), *end = at ? strchr(at, ')') : NULL;
+  while (at && (at = strstr(at + 1, ".param .")) && at < end && (*out)->count < MOST_PARAMETERS)
+    (*out)->sizes[(*out)->count++] = atoi(at + strlen(".param .u")) / 8;
+  return CUDA_SUCCESS;
+}
+CUresult cuFuncGetParamInfo(CUfunction f, size_t index, size_t *offset, size_t *size) {
+  if (index >= f->count) return CUDA_ERROR_INVALID_VALUE;
+  *size = f->sizes[index];
   return CUDA_SUCCESS;
 }
 CUresult cuFuncSetAttribute(CUfunction f, CUfunction_attribute attribute, int value) {
@@ -152,8 +172,81 @@ CUresult cuLaunchKernel(CUfunction f, unsigned gx, unsigned gy, unsigned gz, uns
   int time_us = f->module.time_us >> (bx * by * bz == 64);
   clock_us += time_us;
   // A busy machine wakes a process several milliseconds late, which must not decide a race.
-  if (f->module.sleeps) usleep(4000 * time_us);
+  if (f->module.sleeps && !getenv("DOUBLE_AT_ONCE")) usleep(4000 * time_us);
   return shared <= f->shared_bytes && multiply(f->name, arguments) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+// A graph is a chain, which runs in the order that its nodes were added. It is also its own executable.
+//
+//   DOUBLE_REFUSE   the name of a function below that fails
+struct CUgraphNode_st {
+  CUgraphNodeType type;
+  union { CUDA_KERNEL_NODE_PARAMS kernel; CUDA_MEMSET_NODE_PARAMS fill; CUDA_MEMCPY3D copy; };
+  uint64_t values[MOST_PARAMETERS];
+  CUgraphNode next;
+};
+struct CUgraph_st { CUgraphNode first, last; };
+long graph_count, graph_launches, node_updates;  // Tests read these totals.
+
+#define MAY_REFUSE if (getenv("DOUBLE_REFUSE") && strstr(__func__, getenv("DOUBLE_REFUSE"))) return CUDA_ERROR_INVALID_VALUE
+
+CUresult cuGraphCreate(CUgraph *out, unsigned flags) { *out = calloc(1, sizeof **out); graph_count++; return CUDA_SUCCESS; }
+CUresult cuGraphDestroy(CUgraph graph) { graph_count--; return CUDA_SUCCESS; }
+CUresult cuGraphInstantiateWithFlags(CUgraphExec *out, CUgraph graph, unsigned long long flags) {
+  MAY_REFUSE;
+  *out = (CUgraphExec)graph;
+  return CUDA_SUCCESS;
+}
+static CUresult append(CUgraphNode *out, CUgraph graph, const CUgraphNode *after, size_t count, CUgraphNodeType type) {
+  if (graph->last && !(count == 1 && *after == graph->last)) return CUDA_ERROR_INVALID_VALUE;
+  *out = calloc(1, sizeof **out);
+  (*out)->type = type;
+  graph->last = *(graph->last ? &graph->last->next : &graph->first) = *out;
+  return CUDA_SUCCESS;
+}
+static CUresult set_kernel(CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS *own) {
+  node->kernel = *own;
+  for (int at = 0; at < own->func->count; at++) memcpy(&node->values[at], own->kernelParams[at], own->func->sizes[at]);
+  return CUDA_SUCCESS;
+}
+CUresult cuGraphAddKernelNode(CUgraphNode *out, CUgraph graph, const CUgraphNode *after, size_t count, const CUDA_KERNEL_NODE_PARAMS *own) {
+  return append(out, graph, after, count, CU_GRAPH_NODE_TYPE_KERNEL) ?: set_kernel(*out, own);
+}
+CUresult cuGraphAddMemsetNode(CUgraphNode *out, CUgraph graph, const CUgraphNode *after, size_t count, const CUDA_MEMSET_NODE_PARAMS *own, CUcontext c) {
+  return append(out, graph, after, count, CU_GRAPH_NODE_TYPE_MEMSET) ?: ((*out)->fill = *own, CUDA_SUCCESS);
+}
+CUresult cuGraphAddMemcpyNode(CUgraphNode *out, CUgraph graph, const CUgraphNode *after, size_t count, const CUDA_MEMCPY3D *own, CUcontext c) {
+  return append(out, graph, after, count, CU_GRAPH_NODE_TYPE_MEMCPY) ?: ((*out)->copy = *own, CUDA_SUCCESS);
+}
+CUresult cuGraphExecKernelNodeSetParams(CUgraphExec graph, CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS *own) {
+  MAY_REFUSE;
+  node_updates++;
+  return set_kernel(node, own);
+}
+CUresult cuGraphExecMemsetNodeSetParams(CUgraphExec graph, CUgraphNode node, const CUDA_MEMSET_NODE_PARAMS *own, CUcontext c) {
+  node_updates++;
+  node->fill = *own;
+  return CUDA_SUCCESS;
+}
+CUresult cuGraphExecMemcpyNodeSetParams(CUgraphExec graph, CUgraphNode node, const CUDA_MEMCPY3D *own, CUcontext c) {
+  node_updates++;
+  node->copy = *own;
+  return CUDA_SUCCESS;
+}
+static CUresult run_node(CUgraphNode node, CUstream s) {
+  if (node->type == CU_GRAPH_NODE_TYPE_MEMSET) return fill(node->fill.dst, node->fill.value, node->fill.elementSize, node->fill.width);
+  if (node->type == CU_GRAPH_NODE_TYPE_MEMCPY) return cuMemcpyAsync(node->copy.dstDevice, node->copy.srcDevice, node->copy.WidthInBytes, s);
+  void *arguments[MOST_PARAMETERS];
+  for (int at = 0; at < MOST_PARAMETERS; at++) arguments[at] = &node->values[at];
+  CUDA_KERNEL_NODE_PARAMS *k = &node->kernel;
+  return cuLaunchKernel(k->func, k->gridDimX, k->gridDimY, k->gridDimZ, k->blockDimX, k->blockDimY, k->blockDimZ, k->sharedMemBytes, s, arguments, NULL);
+}
+CUresult cuGraphLaunch(CUgraphExec graph, CUstream s) {
+  MAY_REFUSE;
+  graph_launches++;
+  CUresult status = CUDA_SUCCESS;
+  for (CUgraphNode node = ((CUgraph)graph)->first; node && !status; node = node->next) status = run_node(node, s);
+  return status;
 }
 
 static CUresult succeed(void) { return CUDA_SUCCESS; }

@@ -1,25 +1,7 @@
 """What a loaded model asks of CUDA's allocator, as doubles/cuda_double.c counts it."""
 
-import subprocess
-import sys
-
 import pytest
 
-from specmgr.iree.target import Target
-
-from support.models import write
-from support.runs import stock
-
-PREAMBLE = """
-import ctypes
-import numpy as np
-from specmgr.api import load
-
-def total(name):
-    return ctypes.c_long.in_dll(ctypes.CDLL("libcuda.so.1"), name).value
-
-model = load("model.vmfb")
-"""
 FILL = """func.func @main(%count: index) -> tensor<?xi8> {
   %seven = arith.constant 7 : i8
   %y = flow.tensor.splat %seven : tensor<?xi8>{%count}
@@ -39,16 +21,6 @@ def twice(size):
     }}"""
 
 
-@pytest.fixture
-def run(cuda, tmp_path):
-    def run(text, script):
-        flags = Target.parse("sm_80").flags
-        stock("iree-compile", write(tmp_path, text), *flags, "-o", tmp_path / "model.vmfb")
-        subprocess.run([sys.executable, "-c", PREAMBLE + script], cwd=tmp_path, check=True)
-
-    return run
-
-
 @pytest.mark.parametrize(
     ("text", "argument", "expected"),
     [
@@ -58,7 +30,7 @@ def run(cuda, tmp_path):
     ],
     ids=["shape", "number", "data"],
 )
-def test_ever_new_sizes_free_nothing_twice_and_reuse_the_memory(run, text, argument, expected):
+def test_ever_new_sizes_free_nothing_twice_and_reuse_the_memory(on_cuda, text, argument, expected):
     script = f"""
 model({argument.replace("size", "1")})
 at_first = total("allocated_bytes")
@@ -67,10 +39,10 @@ for size in range(100_000, 400_000, 1000):
 assert total("refused_frees") == 0
 assert total("allocated_bytes") - at_first < 40 * size
 """
-    run(text, script)
+    on_cuda(text, script)
 
 
-def test_results_that_are_kept_and_then_dropped_are_not_freed_twice(run):
+def test_results_that_are_kept_and_then_dropped_are_not_freed_twice(on_cuda):
     script = """
 from specmgr.devices.runtime import Runtime
 runtime = Runtime("cuda", 0)
@@ -78,11 +50,11 @@ kept = [runtime.upload(np.zeros(64, np.uint8)) for _ in range(1000)]
 del kept
 assert total("refused_frees") == 0
 """
-    run(twice(64), script)
+    on_cuda(twice(64), script)
 
 
 @pytest.mark.parametrize("size", [100_000, "?"])
-def test_a_steady_call_allocates_nothing(run, size):
+def test_a_steady_call_allocates_nothing(on_cuda, size):
     script = """
 for _ in range(20):
     model(np.ones(100_000, np.int8))
@@ -92,10 +64,10 @@ for _ in range(100):
 # IREE's own thread may let go of a buffer only after the next call has asked for one.
 assert total("allocation_count") - before < 5
 """
-    run(twice(size), script)
+    on_cuda(twice(size), script)
 
 
-def test_iree_still_frees_a_cached_buffer_twice(run):
+def test_iree_still_frees_a_cached_buffer_twice(on_cuda):
     """Once this fails, the cache can have a limit of its own, and `cuda_memory` can go."""
     script = """
 from specmgr.devices.runtime import Runtime
@@ -104,4 +76,4 @@ runtime.upload(np.zeros(64, np.uint8))
 runtime.device.allocator.trim()
 assert total("refused_frees")
 """
-    run(twice(64), script)
+    on_cuda(twice(64), script)
