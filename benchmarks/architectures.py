@@ -292,6 +292,17 @@ def _phi3() -> Example:
     return _shipped("Phi3", (1, 512), num_hidden_layers=4)
 
 
+def _olmo2() -> Example:
+    """Four of the layers of OLMo 2 1B."""
+    sizes = {
+        "hidden_size": 2048,
+        "intermediate_size": 8192,
+        "num_attention_heads": 16,
+        "num_hidden_layers": 4,
+    }
+    return _shipped("Olmo2", (1, 512), **sizes, use_cache=False)
+
+
 ARCHITECTURES: dict[str, Callable[[], Example]] = {
     "resnet50_b8_f16": lambda: _classifier("ResNet"),
     "vit_base_b8_f16": lambda: _classifier("ViT"),
@@ -322,6 +333,9 @@ ARCHITECTURES: dict[str, Callable[[], Example]] = {
     "bart_base_b4_bf16": _bart,
     "phi3_prefill512_bf16": _phi3,
     "levit_b8_f16": lambda: _classifier("Levit"),
+    "opt_125m_b2_f16": lambda: _shipped("OPT", (2, 512), use_cache=False),
+    "pvt_v2_b0_b8_f16": lambda: _classifier("PvtV2"),
+    "olmo2_prefill512_bf16": _olmo2,
 }
 CONVOLUTIONAL = (
     "resnet50_b8_f16",

@@ -1,7 +1,8 @@
 """Export whole models from PyTorch, tune each with no compiler flags, and race it against PyTorch.
 
 PyTorch runs as a CUDA graph, both as it is and after `torch.compile`. Stock `iree-compile` builds the tuned model, with
-the command that `tune` printed, and it is called as `load` calls it. Both sides reuse their inputs and poll.
+the command that `tune` printed. It is called through `load` on PyTorch's tensors, and also in IREE's own runtime.
+All of them reuse their inputs, and poll for the end of each call.
 The time outside the kernels is the rest of a call, once the profiler's durations of its kernels are taken off.
 Exporting needs PyTorch and transformers, and no GPU. The race needs an NVIDIA GPU.
 """
@@ -14,16 +15,16 @@ from statistics import geometric_mean
 
 import torch
 from architectures import ARCHITECTURES, CONVOLUTIONAL, NO_GRAPH, Example, build
-from common import scratch
+from common import read, scratch
 from kept_runs import tune
-from stock import Run, medians_us, stock_runs
+from stock import Run, loaded_runs, medians_us, runtime_runs, stock_builds
 
 from specmgr.model.importers import import_object
 from specmgr.results import DispatchResult, time_shares
 from specmgr.search.cost_model.roofline import LARGE_SHARE
 
 MAX_AUTOTUNE = "max-autotune-no-cudagraphs"
-PROFILED_CALLS = 10
+WARM_CALLS, PROFILED_CALLS = 200, 20
 
 
 def export(example: Example, path: Path) -> None:
@@ -68,12 +69,15 @@ def farthest_off(result: dict) -> float:
 
 
 def kernels_us(run: Run) -> float:
-    """Return how long the GPU's kernels and copies take in one call."""
+    """Return how long the GPU's kernels and copies take in one call, at the clocks that a steady load leaves it."""
     with torch.profiler.profile(
-        activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True
+        activities=[torch.profiler.ProfilerActivity.CUDA],
+        schedule=torch.profiler.schedule(wait=0, warmup=WARM_CALLS, active=PROFILED_CALLS, repeat=1),
+        acc_events=True,
     ) as profile:
-        for _ in range(PROFILED_CALLS):
+        for _ in range(WARM_CALLS + PROFILED_CALLS):
             run()
+            profile.step()
     on_gpu = (one for one in profile.events() if one.device_type == torch.autograd.DeviceType.CUDA)
     return sum(one.device_time_total for one in on_gpu) / PROFILED_CALLS
 
@@ -83,22 +87,37 @@ def outside_kernels(run: Run, call_us: float) -> str:
     return f"{outside_us:.0f} us ({outside_us / call_us:.0%})"
 
 
+def require_same_replays(run: Run) -> None:
+    """IREE makes the first call, and the later ones are replayed, each into new memory."""
+    first, *later = (run() for _ in range(5))
+    for results in later:
+        torch.testing.assert_close(results, first, rtol=0, atol=0, equal_nan=True)
+
+
 def race(name: str, graph: Path, results: Sequence[dict], max_autotune: bool) -> list[tuple[Run, float]]:
     """Time what each run handed over, and PyTorch, in one race.
 
     Return each run's model with its time, and then `torch.compile`'s. The untuned time is the run's own.
     """
-    runs = stock_runs(graph, results[0]["target"], [result["command"] for result in results])
+    target = results[0]["target"]
+    modules = stock_builds(graph, target, [result["command"] for result in results])
+    lowering = read(graph, target)[0]
+    runs = loaded_runs(lowering, modules, build(name, "cuda")[1])
+    for run in runs:
+        require_same_replays(run)
     modes = [None, "default", *[MAX_AUTOTUNE] * max_autotune]
     peers = [pytorch_run(name, mode) for mode in modes]
-    all_us = medians_us([*runs, *peers])
-    times_us, (eager_us, compiled_us, *autotuned_us) = all_us[: len(runs)], all_us[len(runs) :]
-    for result, tuned_us in zip(results, times_us, strict=True):
+    all_us = iter(medians_us([*runs, *runtime_runs(lowering, target, modules), *peers]))
+    times_us, in_iree_us = ([next(all_us) for _ in results] for _ in range(2))
+    eager_us, compiled_us, *autotuned_us = all_us
+    for result, tuned_us, own_us in zip(results, times_us, in_iree_us, strict=True):
         label, untuned_us = result["label"], result["model"]["baseline_us"]
         if untuned_us is None:
             print(f"{label:49} has no spec that was checked on the whole model")
         else:
-            times = "".join(f"{us / 1000:9.3f}" for us in (untuned_us, tuned_us, eager_us, compiled_us))
+            times = "".join(
+                f"{us / 1000:9.3f}" for us in (untuned_us, own_us, tuned_us, eager_us, compiled_us)
+            )
             ratios = (
                 f"{tuned_us / eager_us:14.2f} {tuned_us / compiled_us:15.2f} {farthest_off(result):12.1f}"
             )
@@ -143,7 +162,7 @@ def main() -> None:
             return
         print(f"On {torch.cuda.get_device_name()} with PyTorch {torch.__version__}, in milliseconds")
         ratios = "tuned/PyTorch  tuned/compiled  tuned/floor"
-        print(f"{'model':49}  untuned    tuned  PyTorch compiled  {ratios}  seconds")
+        print(f"{'model':49}  untuned  in IREE    tuned  PyTorch compiled  {ratios}  seconds")
         ways = {"with": [True], "without": [False], "both": [True, False]}[options.triton]
         kept, races = options.results or folder, {}
         for name, path in graphs.items():
