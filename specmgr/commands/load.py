@@ -18,7 +18,7 @@ from specmgr.model.inputs import read_parameter_files
 from specmgr.results import BuiltModule, TuneResult
 
 if TYPE_CHECKING:  # IREE's runtime takes a second to import, and the other commands need it only in workers.
-    from specmgr.devices.runtime import Model, Runtime
+    from specmgr.devices.runtime import Model
     from specmgr.devices.tensors import Exchange
 
 
@@ -101,13 +101,16 @@ def load(
     *,
     parameters: StrPath | Sequence[StrPath] | None = None,
     device: object = None,
+    graphs: bool = True,
 ) -> LoadedModel:
     """Load what `tune` returned, or a compiled module, to be called with PyTorch's tensors or NumPy's arrays.
 
     `parameters` are files of weights, each as `FILE` or `SCOPE=FILE`. They go before those of a result.
     `device` is the number of a GPU, or its name or `torch.device`, such as `cuda:1`.
+    Without `graphs`, no call is replayed as a CUDA graph.
     """
     from specmgr.devices.model_data import index_parameters
+    from specmgr.devices.runtime import Runtime
     from specmgr.devices.tensors import Exchange
 
     if isinstance(model, TuneResult):
@@ -119,7 +122,14 @@ def load(
     backend: Backend = module.targets[0][0] if module.targets else "cpu"
     ordinal = _ordinal(device, backend)
     files = [*_given_files(parameters), *_unchanged_files(built, bool(parameters))]
-    runtime = _runtime(vmfb, sorted(module.functions), backend, ordinal)
+    runtime = None
+    if (
+        graphs and backend == "cuda" and sys.platform == "linux"
+    ):  # Only there is cuda-bindings installed with us.
+        from specmgr.devices.cuda_replay import replaying_runtime
+
+        runtime = replaying_runtime(vmfb, sorted(module.functions), ordinal)
+    runtime = runtime or Runtime(backend, ordinal)
     runtime.provide_weights(index_parameters(files))
     try:
         loaded = runtime.load(vmfb, can_reset=False)
@@ -133,16 +143,6 @@ def load(
     return LoadedModel(
         {name: LoadedFunction(name, loaded, Exchange(runtime, backend, ordinal), lock) for name in names}
     )
-
-
-def _runtime(vmfb: memoryview, functions: Sequence[str], backend: Backend, ordinal: int) -> "Runtime":
-    from specmgr.devices.runtime import Runtime
-
-    if backend == "cuda" and sys.platform == "linux":  # Only there is cuda-bindings installed with us.
-        from specmgr.devices.cuda_replay import runtime_for
-
-        return runtime_for(vmfb, functions, ordinal)
-    return Runtime(backend, ordinal)
 
 
 def built_module(result: TuneResult) -> BuiltModule:

@@ -25,9 +25,14 @@ and `BUFFERS` returns the memory that calls may write."""
 _RUNTIME_FUNCTIONS = ("__init", "__deinit")
 
 
+def twin_name(function: str) -> str:
+    """Name the asynchronous twin that an imported function has."""
+    return f"{function}$async"
+
+
 def user_functions(public: Sequence[str]) -> list[str]:
     """Leave out of a module's public functions the asynchronous twins that imported ones have, IREE's own and ours."""
-    others = {*_RUNTIME_FUNCTIONS, *(f"{name}$async" for name in public)}
+    others = {*_RUNTIME_FUNCTIONS, *map(twin_name, public)}
     return [name for name in public if name not in others and not name.startswith(OWN_FUNCTIONS)]
 
 

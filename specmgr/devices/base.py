@@ -14,6 +14,8 @@ from specmgr.core.records import DeviceInfo, Kernel, Launch
 
 Bytes = NDArray[np.uint8]
 Run = Callable[[], None]
+Span = tuple[int, int]
+"""Where some memory starts and ends."""
 
 PIECE_BYTES = 4 << 20
 """The most that is ever copied to or from a device at once, so that host memory stays flat."""

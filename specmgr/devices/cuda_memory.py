@@ -11,6 +11,8 @@ from typing import Any
 
 import iree.runtime as rt
 
+from specmgr.iree.vmfb import aligned_copy
+
 _MOST_IDLE_BUFFERS = 1 << 24
 """The pages of such a list take memory only once they are used."""
 _HEAPS = ("device_local", "*;mapping", "host_local", "host_cached")
@@ -48,12 +50,9 @@ class Allocation:
         }
         """The functions of `hal` that it replaces, each with its calling convention and its method."""
 
-    def redirected(self, vmfb: bytes | memoryview) -> bytes:
-        """Make a compiled module call `module` for these functions."""
-        found = bytes(vmfb)
-        for name in self.functions:
-            found = found.replace(f"hal.{name}\0".encode(), f"{_OWN_MODULE}.{name}\0".encode(), 1)
-        return found
+    def redirected(self, vmfb: bytes | memoryview) -> memoryview:
+        """Return a copy of a compiled module that calls `module` for these functions."""
+        return aligned_copy(vmfb, [(f"hal.{name}", f"{_OWN_MODULE}.{name}") for name in self.functions])
 
     def module(self) -> Any:
         interface = rt.PyModuleInterface(_OWN_MODULE, lambda _: self)

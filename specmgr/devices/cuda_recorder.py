@@ -7,22 +7,18 @@ capture with an error. But each of IREE's drivers calls CUDA through a table of 
 import contextlib
 import ctypes
 import functools
-import itertools
 from collections.abc import Callable, Iterator
 from ctypes import c_size_t, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
 from pathlib import Path
 from typing import Any
 
-from cuda.bindings import driver as cu
-
 from specmgr.core.errors import DeviceError
-from specmgr.devices.base import load_library
-from specmgr.devices.cuda import CUDA_LIBRARY
-from specmgr.devices.cuda_graph import CopyNode, FillNode, KernelNode, Node
+from specmgr.devices.cuda_graph import CopyNode, FillNode, KernelNode, Node, library
 
 # IREE asks CUDA for the functions of this version, and has them within so many words of its driver's start.
 _API_VERSION, _DRIVER_WORDS = 11030, 96
 _WORD = ctypes.sizeof(c_void_p)
+_INVALID_VALUE = 1
 _MOST_NODES = 20_000
 """A loop on the host may launch any number of kernels, and each takes some 30 us to record."""
 
@@ -43,8 +39,11 @@ class Recorder:
             watched[f"cuMemsetD{8 * width}Async"] = (fill, [c_uint64, kind, c_size_t, c_void_p])
         self._entries = []
         for name, (describe, types) in watched.items():
-            entry, prototype = _entry(driver, name), ctypes.CFUNCTYPE(ctypes.c_int, *types)
-            watcher = prototype(functools.partial(self._forward, prototype(entry.value or 0), describe))
+            entry = _entry(driver, name)
+            original = ctypes.PYFUNCTYPE(ctypes.c_int, *types)(entry.value)
+            watcher = ctypes.CFUNCTYPE(ctypes.c_int, *types)(
+                functools.partial(self._forward, original, describe)
+            )
             self._entries.append((entry, entry.value, watcher))
 
     @contextlib.contextmanager
@@ -53,7 +52,7 @@ class Recorder:
         self._nodes, self._calls, self._parameters = [], 0, {}
         try:
             for entry, _, watcher in self._entries:
-                entry.value = ctypes.cast(watcher, c_void_p).value
+                entry.value = ctypes.cast(watcher, c_void_p).value or 0
             yield self._nodes
         finally:
             for entry, original, _ in self._entries:
@@ -94,30 +93,28 @@ def _fill(width: int, address: int, value: int, count: int, _stream: int) -> Nod
 def _parameter_sizes(function: int) -> list[int]:
     """CUDA tells how many there are only by refusing the index after the last."""
     sizes: list[int] = []
-    for index in itertools.count():
-        status, _offset, size = cu.cuFuncGetParamInfo(function, index)
-        if status != cu.CUresult.CUDA_SUCCESS:
-            break
-        sizes.append(size)
-    if not sizes or status != cu.CUresult.CUDA_ERROR_INVALID_VALUE:
-        raise DeviceError(f"cuFuncGetParamInfo failed with {status.name}")
+    offset, size = c_size_t(), c_size_t()
+    describe = functools.partial(library().cuFuncGetParamInfo, c_void_p(function))
+    while not (status := describe(c_size_t(len(sizes)), ctypes.byref(offset), ctypes.byref(size))):
+        sizes.append(size.value)
+    if not sizes or status != _INVALID_VALUE:
+        raise DeviceError(f"cuFuncGetParamInfo failed with {status}")
     return sizes
 
 
-def _entry(driver: Any, name: str) -> c_void_p:
+def _entry(driver: Any, name: str) -> c_uint64:
     """Find where a driver keeps the address of one of CUDA's functions.
 
     The last word of the Python object points to the driver. That is read as a file, so a wrong guess cannot crash.
     """
     function = c_uint64()
-    load_library(CUDA_LIBRARY).cuGetProcAddress(
-        name.encode(), ctypes.byref(function), _API_VERSION, c_uint64()
-    )
+    if library().cuGetProcAddress(name.encode(), ctypes.byref(function), _API_VERSION, c_uint64()):
+        raise DeviceError(f"CUDA has no {name}")
     start = c_uint64.from_address(id(driver) + type(driver).__basicsize__ - _WORD).value
     try:
         with Path("/proc/self/mem").open("rb", buffering=0) as memory:
             memory.seek(start)
             words = memoryview(memory.read(_DRIVER_WORDS * _WORD)).cast("Q").tolist()
-        return c_void_p.from_address(start + words.index(function.value or -1) * _WORD)
+        return c_uint64.from_address(start + words.index(function.value) * _WORD)
     except (OSError, ValueError) as error:
         raise DeviceError(f"IREE's driver has no entry for {name}") from error

@@ -6,139 +6,86 @@ recorded, and later calls start them all at once, with the addresses of their ow
 """
 
 import collections
-import ctypes
 import logging
-import threading
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import iree.runtime as rt
 
-from specmgr.core.calls import user_functions
+from specmgr.core.calls import twin_name, user_functions
 from specmgr.core.errors import DeviceError
-from specmgr.devices import cuda
-from specmgr.devices.cuda_graph import Graph, Node, Span, Spans, Stream
-from specmgr.devices.cuda_memory import Allocation
-from specmgr.devices.cuda_recorder import Recorder
-from specmgr.devices.runtime import Argument, Caller, Model, Runtime, Wait, new_device, runtime_errors
-from specmgr.iree.bytecode import read_host_code
+from specmgr.devices.base import Span
+from specmgr.devices.cuda_graph import Graph, Node, Spans
+from specmgr.devices.cuda_sharing import MemoryRequest, RecordingAllocation, SharedGpu, shared_gpu
+from specmgr.devices.runtime import Caller, DeviceValue, Model, Runtime, Wait
+from specmgr.iree.bytecode import HostCode, read_host_code
 
 _log = logging.getLogger(__name__)
 
 _MOST_GRAPHS = 64
-"""Of one function. A recording costs as much as some twenty replays gain, so each further one needs one more call."""
-_MOST_COUNTED = 4096
-_DLPACK_CUDA = 2
-
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
+"""Of one function."""
+_MOST_COUNTED_FORMS = 4096
 
 
-class _Device:
-    """One of IREE's devices. A recording has all that it does, so it serves one model at a time."""
-
-    def __init__(self, ordinal: int) -> None:
-        driver, self.hal = new_device("cuda", ordinal)
-        self.recorder, self.stream, self._ordinal = Recorder(driver), Stream(ordinal), ordinal
-
-    def address(self, buffer: Any) -> int:
-        """The bindings tell this only through DLPack, whose tensors start with the address of their data."""
-        view = rt.HalBufferView(buffer, [0], rt.HalElementType.INT_8)
-        capsule = self.hal.create_dlpack_capsule(view, _DLPACK_CUDA, self._ordinal)
-        return ctypes.c_uint64.from_address(_capsule_pointer(capsule, b"dltensor")).value
-
-
-_idle_devices: dict[int, list[_Device]] = collections.defaultdict(list)
-"""By GPU, those whose models are gone. They keep their memory, which the next model can use."""
-_choosing_device = threading.Lock()
-
-
-@dataclass(frozen=True)
-class _Request:
-    """What a call asks of the allocator."""
-
-    memory: int
-    usage: int
-    size: int
-
-
-class _Observed(Allocation):
-    """Notes the memory that a call gets, and the fences that it makes if its work can go on after it has returned."""
-
-    def __init__(self, device: _Device, leaves_work: bool) -> None:
-        super().__init__(device.hal.allocator)
-        self._device = device
-        self.allocated: dict[Span, _Request] | None = None
-        self.fences: list[Any] = []
-        if leaves_work:
-            self.functions["fence.create"] = ("0rI_r", _Observed._create_fence)
-
-    def allocate(self, memory: int, usage: int, size: int) -> Any:
-        buffer = super().allocate(memory, usage, size)
-        if self.allocated is not None:
-            start, size = self._device.address(buffer), buffer.byte_length()
-            self.allocated[start, start + size] = _Request(memory, usage, size)
-        return buffer
-
-    def _create_fence(self, *_: Any) -> Any:
-        self.fences.append(rt.HalFence.create_at(self._device.hal.create_semaphore(0), 1))
-        return self.fences[-1].ref
-
-    def wait(self) -> None:
-        with runtime_errors():
-            while self.fences:
-                self.fences.pop().wait()
+def replaying_runtime(vmfb: bytes | memoryview, public: Sequence[str], ordinal: int) -> Runtime | None:
+    """Return a runtime for a module with these public functions, unless none of their calls can be replayed."""
+    called = {name: twin_name(name) if twin_name(name) in public else name for name in user_functions(public)}
+    try:
+        host_code = read_host_code(vmfb, called.values())
+        for name, obstacle in host_code.obstacles.items():
+            _log.info("@%s is not replayed as a CUDA graph, since %s", name, obstacle)
+        if len(host_code.obstacles) < len(called):
+            return ReplayingRuntime(shared_gpu(ordinal), host_code)
+    except (DeviceError, OSError) as error:
+        _log.info("no call is replayed as a CUDA graph, since %s", error)
+    return None
 
 
 class ReplayingRuntime(Runtime):
-    """A runtime for one model, whose host code repeats."""
+    """A runtime for one model. A recording has all that one of IREE's devices does, so the model has its own."""
 
-    def __init__(self, ordinal: int, leaves_work: bool) -> None:
-        with _choosing_device:
-            self.own = idle.pop() if (idle := _idle_devices[ordinal]) else _Device(ordinal)
-        weakref.finalize(self, idle.append, self.own)
-        super().__init__("cuda", ordinal, self.own.hal)
-        self.observed = self._allocation = _Observed(self.own, leaves_work)
-        self._scratch: dict[tuple[_Request, int], Any] = {}
+    def __init__(self, gpu: SharedGpu, host_code: HostCode) -> None:
+        device, self.recorder = borrowed = gpu.lend_device()
+        weakref.finalize(self, gpu.idle_devices.append, borrowed)
+        super().__init__("cuda", gpu.ordinal, device)
+        self.gpu, self._obstacles = gpu, host_code.obstacles
+        self.allocation = RecordingAllocation(gpu, device, host_code.leaves_work)
+
+    def _allocation(self, sizes_vary: bool) -> RecordingAllocation:
+        return self.allocation
 
     def caller(self, model: Model, name: str) -> Caller:
-        self.observed.wait()
-        return _Function(self, name, super().caller(model, name), model.context).start
+        self.allocation.wait()
+        in_iree = super().caller(model, name)
 
-    def allocate(self, request: _Request) -> Any:
-        with runtime_errors():
-            return self.device.allocator.allocate_buffer(request.memory, request.usage, request.size)
+        def in_iree_to_the_end(arguments: Sequence[DeviceValue]) -> tuple[Sequence[Any], Wait]:
+            self.allocation.fences.clear()  # Those of a call that failed may never be reached.
+            results, wait = in_iree(arguments)
 
-    def scratch(self, requests: Sequence[_Request]) -> list[int]:
-        """Return the addresses of memory that is needed only during a call. All of the model's graphs share it."""
-        keys = [(request, requests[:place].count(request)) for place, request in enumerate(requests)]
-        self._scratch |= {key: self.allocate(key[0]) for key in keys if key not in self._scratch}
-        return [self.own.address(self._scratch[key]) for key in keys]
+            def wait_for_all() -> None:
+                try:
+                    wait()
+                except KeyboardInterrupt:
+                    self.allocation.wait()
+                    raise
+                self.allocation.wait()
 
-    def part(self, context: Any, buffer: Any, offset: int, size: int) -> Any:
+            return results, wait_for_all
+
+        if name in self._obstacles or twin_name(name) in self._obstacles:
+            return in_iree_to_the_end
+        return _Function(self, name, in_iree_to_the_end, model.context).start
+
+    def subspan(self, context: Any, buffer: Any, offset: int, size: int) -> Any:
         """Return a part of a buffer. The bindings cannot make one, but the module that compiled code calls can."""
-        given, results = rt.VmVariantList(3), rt.VmVariantList(1)
+        given, results, (*_, hal) = rt.VmVariantList(3), rt.VmVariantList(1), self._modules
         given.push_ref(buffer)
         given.push_int(offset)
         given.push_int(size)
-        context.invoke(self._modules[-1].lookup_function("buffer.subspan"), given, results)
+        context.invoke(hal.lookup_function("buffer.subspan"), given, results)
         return results.get_as_object(0, rt.HalBuffer)
-
-
-def runtime_for(vmfb: bytes | memoryview, functions: Sequence[str], ordinal: int) -> Runtime:
-    """Return a runtime for a module with these public functions: one that replays their calls, if that is possible."""
-    called = [f"{name}$async" if f"{name}$async" in functions else name for name in user_functions(functions)]
-    try:
-        cuda.runtime_version()
-        if not (host_code := read_host_code(vmfb, called)).repeats:
-            raise DeviceError("its host code reads or keeps data")
-        return ReplayingRuntime(ordinal, host_code.leaves_work)
-    except (DeviceError, OSError) as error:
-        _log.info("the model's calls are not replayed as CUDA graphs, since %s", error)
-        return Runtime("cuda", ordinal)
 
 
 class _Function:
@@ -150,51 +97,39 @@ class _Function:
         """By the form of a call. None stands for one that cannot be replayed."""
         self._counts: collections.Counter[Hashable] = collections.Counter()
 
-    def start(self, arguments: Sequence[Argument]) -> tuple[Sequence[Any], Wait]:
-        spans = [one.span or self._span(one.value()) for one in arguments]
+    def start(self, arguments: Sequence[DeviceValue]) -> tuple[Sequence[Any], Wait]:
+        gpu = self._runtime.gpu
+        spans = [one.span or gpu.span(one.value()) for one in arguments]
         starts = [start for start, _ in spans]
-        form = (*[one.form for one in arguments], _ties(starts))
+        form = (*[one.form for one in arguments], _aliases(starts))
         if replay := self._replays.get(form):
             try:
-                return replay.start(starts), self._runtime.own.stream.wait
+                return replay.start(starts), gpu.stream.wait
             except DeviceError as error:
                 self._give_up(form, error)
+            except KeyboardInterrupt:  # The device may be writing to memory that is about to be freed.
+                gpu.stream.wait()
+                raise
         elif self._is_due(form) and not Spans(spans).are_ambiguous:
             return self._record(form, arguments, spans), lambda: None
-        return self._start_in_iree(arguments)
-
-    def _span(self, view: Any) -> Span:
-        start = self._runtime.own.address(view.get_buffer()) if view.byte_length else 0
-        return start, start + view.byte_length
+        return self._in_iree(arguments)
 
     def _is_due(self, form: Hashable) -> bool:
+        """A recording costs as much as some thirty replays gain, so each further one waits for one more call."""
         if form in self._replays or len(self._replays) >= _MOST_GRAPHS:
             return False
-        if len(self._counts) >= _MOST_COUNTED:
+        if len(self._counts) >= _MOST_COUNTED_FORMS:
             self._counts.clear()
         self._counts[form] += 1
         return self._counts[form] >= 2 + len(self._replays)
 
-    def _start_in_iree(self, arguments: Sequence[Argument]) -> tuple[Sequence[Any], Wait]:
-        observed = self._runtime.observed
-        observed.fences.clear()  # Those of a call that failed may never be reached.
-        results, wait = self._in_iree(arguments)
-
-        def wait_for_all() -> None:
-            wait()
-            observed.wait()
-
-        return results, wait_for_all
-
-    def _record(self, form: Hashable, arguments: Sequence[Argument], spans: Sequence[Span]) -> Sequence[Any]:
+    def _record(
+        self, form: Hashable, arguments: Sequence[DeviceValue], spans: Sequence[Span]
+    ) -> Sequence[Any]:
         runtime = self._runtime
-        allocated = runtime.observed.allocated = {}
-        try:
-            with runtime.own.recorder.recording() as nodes:
-                results, wait = self._start_in_iree(arguments)
-                wait()
-        finally:
-            runtime.observed.allocated = None
+        with runtime.allocation.recording() as allocated, runtime.recorder.recording() as nodes:
+            results, wait = self._in_iree(arguments)
+            wait()
         try:
             self._replays[form] = _Replay(runtime, self._context, nodes, spans, allocated, results)
             _log.info("a call of @%s is recorded as a CUDA graph of %d nodes", self._name, len(nodes))
@@ -207,7 +142,7 @@ class _Function:
         self._replays[form] = None
 
 
-def _ties(starts: list[int]) -> tuple[int, ...]:
+def _aliases(starts: list[int]) -> tuple[int, ...]:
     """Say which arguments start together. A recording cannot tell which of those a kernel was given."""
     if len(set(starts)) == len(starts):
         return ()
@@ -235,18 +170,17 @@ class _Replay:
         context: Any,
         nodes: Sequence[Node],
         arguments: Sequence[Span],
-        allocated: dict[Span, _Request],
+        allocated: Mapping[Span, MemoryRequest],
         results: Sequence[Any],
     ) -> None:
         if not nodes:
             raise DeviceError("its work could not be recorded")
-        self._runtime, self._context = runtime, context
+        self._runtime, self._context, gpu = runtime, context, runtime.gpu
         spans = list(allocated)
         returned: dict[Span, int] = {}
 
         def described(view: Any) -> _Result:
-            found = view.byte_length and Spans(spans).find(runtime.own.address(view.get_buffer()))
-            if not found:
+            if (found := Spans(spans).find(gpu.span(view)[0])) is None:
                 raise DeviceError("it returns an argument or an empty tensor")
             number = returned.setdefault(spans[found[0]], len(returned))
             return _Result(number, found[1], view.byte_length, view.shape, view.element_type)
@@ -254,17 +188,17 @@ class _Replay:
         self._results = [described(one) if isinstance(one, rt.HalBufferView) else one for one in results]
         self._returned = [allocated[span] for span in returned]
         scratch = [span for span in spans if span not in returned]
-        self._scratch = runtime.scratch([allocated[span] for span in scratch])
-        self._graph = Graph(runtime.own.stream, nodes, [*arguments, *returned, *scratch])
+        self._scratch = gpu.scratch([allocated[span] for span in scratch])
+        self._graph = Graph(gpu.stream, nodes, [*arguments, *returned, *scratch])
 
     def start(self, arguments: list[int]) -> Sequence[Any]:
-        runtime = self._runtime
-        buffers = list(map(runtime.allocate, self._returned))
-        self._graph.launch([*arguments, *map(runtime.own.address, buffers), *self._scratch])
+        gpu = self._runtime.gpu
+        buffers = list(map(gpu.allocate, self._returned))
+        self._graph.launch([*arguments, *map(gpu.address, buffers), *self._scratch])
         return [self._view(one, buffers) if isinstance(one, _Result) else one for one in self._results]
 
     def _view(self, result: _Result, buffers: Sequence[Any]) -> Any:
         buffer = buffers[result.buffer]
         if result.offset:
-            buffer = self._runtime.part(self._context, buffer, result.offset, result.size)
+            buffer = self._runtime.subspan(self._context, buffer, result.offset, result.size)
         return rt.HalBufferView(buffer, result.shape, result.element)

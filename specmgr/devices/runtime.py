@@ -16,12 +16,12 @@ import numpy as np
 
 from specmgr.core import elements, numerics
 from specmgr.core.agreement import FLIPPED_INTEGERS, Sample, stride
-from specmgr.core.calls import BUFFERS, GET, READ, SET, WAIT, Call, Input, Request, Slot
+from specmgr.core.calls import BUFFERS, GET, READ, SET, WAIT, Call, Input, Request, Slot, twin_name
 from specmgr.core.errors import DeviceError, one_line
 from specmgr.core.records import Backend
 from specmgr.core.worker import usable_cores
 from specmgr.devices import cuda_memory, rocm
-from specmgr.devices.base import PIECE_BYTES, Bytes, Run
+from specmgr.devices.base import PIECE_BYTES, Bytes, Run, Span
 from specmgr.devices.model_data import input_pattern
 from specmgr.iree.vmfb import open_module
 
@@ -51,13 +51,13 @@ _POLL_S = 0.002
 _CORES_TO_POLL = 4
 
 
-class Argument(NamedTuple):
+class DeviceValue(NamedTuple):
     """A user's value, on the device if it is a tensor."""
 
     form: Hashable
     """All that a function's host code can see of it: a tensor's shape and type, or a number."""
-    span: tuple[int, int] | None
-    """Where its memory starts and ends, unless only IREE knows that."""
+    span: Span | None
+    """None if only IREE knows where its memory is."""
     value: Callable[[], Any]
     """Returns its buffer view or its number. Making the view of PyTorch's tensor takes several microseconds."""
 
@@ -65,7 +65,7 @@ class Argument(NamedTuple):
 Wait = Callable[[], None]
 Start = Callable[[Any], tuple[Any, Wait]]
 """Takes a call's arguments, and returns its results with a function that waits until they have their values."""
-Caller = Callable[[Sequence[Argument]], tuple[Sequence[Any], Wait]]
+Caller = Callable[[Sequence[DeviceValue]], tuple[Sequence[Any], Wait]]
 """The same, for a user's arguments. Its results are buffer views and numbers."""
 
 RUNTIME_ERRORS = (RuntimeError, ValueError, IndexError)
@@ -213,7 +213,7 @@ class Model:
 
     def _twin(self, name: str) -> Any:
         """Only an imported function has one."""
-        return self.gpu and self.module.lookup_function(f"{name}$async")
+        return self.gpu and self.module.lookup_function(twin_name(name))
 
 
 def _listed(values: Sequence[Any]) -> Any:
@@ -257,7 +257,7 @@ def new_device(backend: Backend, ordinal: int) -> tuple[Any, Any]:
     return driver, device
 
 
-_shared_device = functools.cache(new_device)
+shared_device = functools.cache(new_device)
 
 
 def _without_pool(backend: Backend) -> Any:
@@ -285,12 +285,10 @@ class Runtime:
     """Loads compiled models on one device, and calls them."""
 
     def __init__(self, backend: Backend, ordinal: int, device: Any = None) -> None:
-        self.device = device or _shared_device(backend, ordinal)[1]
+        self.device = device or shared_device(backend, ordinal)[1]
         self._backend = backend
         self._instance = rt.VmInstance()
         self._modules: list[Any] = []
-        self._allocation: cuda_memory.Allocation | None = None
-        """Gives a model its memory, even if its sizes cannot vary."""
         self._rounds_sizes = False
         self.tameness = 0
         """Of the inputs that it makes. See `model_data`."""
@@ -310,29 +308,28 @@ class Runtime:
 
     def load(self, vmfb: bytes | memoryview, can_reset: bool = True) -> Model:
         """Load a model. One that `can_reset` keeps a copy of its initial state."""
-        gpu = None if self._backend == "cpu" else self.device
         with runtime_errors():
             module = open_module(self._instance, vmfb)
             varies = self._backend == "cuda" and cuda_memory.sizes_can_vary(vmfb, module)
-            if varies or self._allocation:
-                model = self._load_allocating(vmfb, varies)
-            else:
-                model = Model(module, rt.VmContext(self._instance, [*self._modules, module]), gpu)
+            modules = self._modules
+            if allocation := self._allocation(varies):
+                module = open_module(self._instance, allocation.redirected(vmfb))
+                modules = [*modules, allocation.module()]
+            context = rt.VmContext(self._instance, [*modules, module])
+        if allocation and varies:  # Its calls and their uploads then ask CUDA's cache for only a few sizes.
+            allocation.rounds = self._rounds_sizes = True
+        model = Model(module, context, None if self._backend == "cpu" else self.device)
         return replace(model, reset=self._snapshot(model)) if can_reset else model
 
-    def _load_allocating(self, vmfb: bytes | memoryview, rounds: bool) -> Model:
-        """Load a model that gets its memory from us. With `rounds`, its calls and their uploads ask for few sizes."""
-        allocation = self._allocation or cuda_memory.Allocation(self.device.allocator)
-        module = open_module(self._instance, allocation.redirected(vmfb))
-        context = rt.VmContext(self._instance, [*self._modules, allocation.module(), module])
-        allocation.rounds = self._rounds_sizes = rounds
-        return Model(module, context, self.device)
+    def _allocation(self, sizes_vary: bool) -> cuda_memory.Allocation | None:
+        """Return what gives a model its memory, or None to leave that to IREE."""
+        return cuda_memory.Allocation(self.device.allocator) if sizes_vary else None
 
     def caller(self, model: Model, name: str) -> Caller:
         """Return the fastest way to call a function with a user's arguments."""
         start = model.starter(name)
 
-        def call(arguments: Sequence[Argument]) -> tuple[Sequence[Any], Wait]:
+        def call(arguments: Sequence[DeviceValue]) -> tuple[Sequence[Any], Wait]:
             results, wait = start(_listed([one.value() for one in arguments]))
             found = map(results.get_variant, range(len(results)))
             return [one.deref(rt.HalBufferView) if isinstance(one, rt.VmRef) else one for one in found], wait

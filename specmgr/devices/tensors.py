@@ -14,7 +14,8 @@ import numpy as np
 from specmgr.core import elements
 from specmgr.core.errors import InputError
 from specmgr.core.records import Backend
-from specmgr.devices.runtime import Argument, Caller, Runtime, element_of, hal_type
+from specmgr.devices.base import Span
+from specmgr.devices.runtime import Caller, DeviceValue, Runtime, element_of, hal_type
 
 # IREE's kernels may assume that each of their buffers starts at a multiple of this.
 _ALIGNMENT = 64
@@ -24,8 +25,6 @@ _INTEGERS = tuple(f"{sign}{bits}" for sign in ("i", "ui") for bits in (8, 16, 32
 
 _WriteBack = Callable[[], object]
 """Copies what a call has left in the copy of an argument to the argument itself."""
-_Addresses = tuple[int, int]
-"""Where some memory starts and ends."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,8 +33,8 @@ class _Weight:
 
     tensor: Any
     shape: Any
-    addresses: _Addresses
-    argument: Argument
+    addresses: Span
+    argument: DeviceValue
 
     def is_still(self, value: Any) -> bool:
         """Whether a value is this weight, and has been neither moved nor reshaped since."""
@@ -148,23 +147,23 @@ class Exchange:
         )
 
     def _from_tensor(
-        self, torch: Any, tensor: Any, addresses: _Addresses, position: int
-    ) -> tuple[Argument, _WriteBack | None]:
+        self, torch: Any, tensor: Any, addresses: Span, position: int
+    ) -> tuple[DeviceValue, _WriteBack | None]:
         """Pass a PyTorch tensor, or else a copy of it."""
         is_plain = tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
         form = (tensor.shape, tensor.dtype)
         if is_plain and self._is_here(tensor) and not addresses[0] % _ALIGNMENT:
             if type(tensor) is not torch.nn.Parameter:
-                return Argument(form, addresses, functools.partial(self._view, tensor)), None
+                return DeviceValue(form, addresses, functools.partial(self._view, tensor)), None
             view = self._view(tensor)
-            argument = Argument(form, addresses, lambda: view)
+            argument = DeviceValue(form, addresses, lambda: view)
             self._weights[position] = _Weight(tensor, tensor.shape, addresses, argument)
             return argument, None
         copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=self._torch_device).copy_(tensor.detach())
         write_back = functools.partial(tensor.detach().copy_, copy) if 0 not in tensor.stride() else None
-        return Argument(form, _addresses(copy), functools.partial(self._view, copy)), write_back
+        return DeviceValue(form, _addresses(copy), functools.partial(self._view, copy)), write_back
 
-    def _from_array(self, array: Any) -> tuple[Argument, _WriteBack | None]:
+    def _from_array(self, array: Any) -> tuple[DeviceValue, _WriteBack | None]:
         """Pass a copy of a NumPy array."""
         if (element := _elements_by_name().get(array.dtype.name)) is None:
             raise InputError(f"its elements are {array.dtype}, which IREE does not take")
@@ -174,9 +173,8 @@ class Exchange:
         def write_back() -> None:
             array[...] = self._to_array(view, element)
 
-        return Argument(
-            (array.shape, element), None, lambda: view
-        ), write_back if array.flags.writeable else None
+        argument = DeviceValue((array.shape, element), None, lambda: view)
+        return argument, write_back if array.flags.writeable else None
 
     def _to_array(self, view: Any, element: str) -> Any:
         return self.runtime.download(view).view(_numpy_type(element)).reshape(view.shape)
@@ -207,13 +205,13 @@ class Exchange:
         return rt.HalBufferView(self._view(raw).get_buffer(), list(tensor.shape), hal_type(element))
 
 
-def _from_number(number: float) -> Argument:
+def _from_number(number: float) -> DeviceValue:
     """Its text is its form, since 0, 0.0 and -0.0 are equal as numbers."""
     plain = int(number) if isinstance(number, int) else float(number)
-    return Argument(repr(plain), (0, 0), lambda: plain)
+    return DeviceValue(repr(plain), (0, 0), lambda: plain)
 
 
-def _addresses(value: Any) -> _Addresses:
+def _addresses(value: Any) -> Span:
     """Return where the memory of a tensor or an array starts and ends. A number has none."""
     if isinstance(value, np.ndarray):
         return np.lib.array_utils.byte_bounds(value)
@@ -227,12 +225,12 @@ def _addresses(value: Any) -> _Addresses:
     return memory.data_ptr(), memory.data_ptr() + size
 
 
-def _overlaps(own: _Addresses, others: Sequence[_Addresses]) -> bool:
+def _overlaps(own: Span, others: Sequence[Span]) -> bool:
     start, end = own
     return start < end and any(start < other_end and other_start < end for other_start, other_end in others)
 
 
-def _require_own_memory(ranges: list[_Addresses], updated: Collection[int]) -> None:
+def _require_own_memory(ranges: list[Span], updated: Collection[int]) -> None:
     """IREE takes it that an argument which it updates overlaps no other."""
     for position in updated:
         if _overlaps(ranges[position], ranges[:position] + ranges[position + 1 :]):

@@ -1,10 +1,10 @@
-"""Find out from a compiled module's bytecode whether each of its calls gives the device the same work."""
+"""Find out from a compiled module's bytecode which functions give the device the same work in each call."""
 
 import re
 import struct
 import subprocess
 import tempfile
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +14,8 @@ _DISASSEMBLER = Path(*_runtime_libs.__path__, "iree-dump-module")
 _FUNCTION = re.compile(r"^vm\.func @(.*?)\((.*?)^}", re.MULTILINE | re.DOTALL)
 _CALLEE = re.compile(r"vm\.call\S* @([^\s(]+)")
 _FENCE_STORE = re.compile(r"vm\.global\.store.* : !hal\.fence$", re.MULTILINE)
-_HOST_MEMORY = re.compile(r"vm\.(global\.store|list\.|buffer\.)")
+# These may change what any function does later. A callee of the module's own is not followed.
+_CHANGES_HOST = re.compile(r"vm\.(global\.store|list\.|buffer\.|call\S* @(?!hal\.))[^\s(]*")
 # These describe buffers, or have the device work on them. None moves data between the host and the device.
 _PLAIN_CALLEE = re.compile(
     r"""hal\.(
@@ -36,26 +37,37 @@ _SEGMENT_ALIGNMENT = 64
 class HostCode:
     """What some functions of a module do on the host."""
 
-    repeats: bool
-    """Their work depends only on their arguments' shapes and numbers, and they change nothing but device memory."""
+    obstacles: Mapping[str, str]
+    """What keeps a function's work from depending only on its arguments' shapes and numbers. The others are absent."""
     leaves_work: bool
     """They keep a fence for the next call, so an update of their state may go on after they have returned."""
 
 
 def read_host_code(vmfb: bytes | memoryview, functions: Collection[str]) -> HostCode:
-    """Whatever this does not recognize is taken not to repeat."""
+    """Whatever this does not recognize is an obstacle."""
     with tempfile.NamedTemporaryFile() as file:
         Path(file.name).write_bytes(_without_constants(vmfb))
         command = [str(_DISASSEMBLER), "--output=disassembly", file.name]
         listing = subprocess.run(
             command, capture_output=True, text=True, errors="replace", check=False
         ).stdout
-    found = [(name, body) for name, body in _FUNCTION.findall(listing) if name in functions]
-    code, fences = _FENCE_STORE.subn("", "".join(body for _, body in found))
-    callees = set(_CALLEE.findall(code))
-    is_read = bool(callees) and len(dict(found)) == len(functions)
-    is_plain = all(map(_PLAIN_CALLEE.fullmatch, callees)) and not _HOST_MEMORY.search(code)
-    return HostCode(repeats=is_read and is_plain, leaves_work=bool(fences))
+    bodies = dict.fromkeys(functions, "")
+    for name, body in _FUNCTION.findall(listing):
+        if name in bodies:  # The listing may give a private function the name of a public one.
+            bodies[name] += body
+    code, fences = _FENCE_STORE.subn("", "".join(bodies.values()))
+    if not all(bodies.values()):
+        obstacles = dict.fromkeys(functions, "its bytecode could not be read")
+    elif change := _CHANGES_HOST.search(code):
+        obstacles = dict.fromkeys(functions, f"the module's host code has {change[0]}")
+    else:
+        obstacles = {
+            name: f"its host code calls {callee}"
+            for name, body in bodies.items()
+            for callee in _CALLEE.findall(body)
+            if not _PLAIN_CALLEE.fullmatch(callee)
+        }
+    return HostCode(obstacles, leaves_work=bool(fences))
 
 
 def _without_constants(vmfb: bytes | memoryview) -> bytes:

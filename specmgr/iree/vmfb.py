@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,12 +25,18 @@ class ModuleInfo:
     """The back end and the chip of each, where the module names them. The CPU's chip is `cpu`."""
 
 
-def aligned_copy(vmfb: bytes) -> memoryview:
-    """Copy a module to the start of a page, from where it can be opened many times with no further copy."""
+def aligned_copy(vmfb: bytes | memoryview, renamed: Iterable[tuple[str, str]] = ()) -> memoryview:
+    """Copy a module to the start of a page, from where it can be opened many times with no further copy.
+
+    `renamed` has the old and the new names of imports, which must be equally long.
+    """
     memory = bytearray(len(vmfb) + mmap.PAGESIZE)
     start = -ctypes.addressof(ctypes.c_char.from_buffer(memory)) % mmap.PAGESIZE
     copy = memoryview(memory)[start : start + len(vmfb)]
     copy[:] = vmfb
+    for old, new in renamed:
+        if (place := memory.find(f"{old}\0".encode())) >= 0:
+            memory[place : place + len(old)] = new.encode()
     return copy.toreadonly()
 
 

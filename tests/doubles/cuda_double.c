@@ -60,6 +60,8 @@ CUresult cuDeviceGetAttribute(int *out, CUdevice_attribute attribute, CUdevice d
 }
 CUresult cuDevicePrimaryCtxRetain(CUcontext *out, CUdevice device) { *out = (CUcontext)&clock_us; return CUDA_SUCCESS; }
 CUresult cuCtxSetCurrent(CUcontext context) { return CUDA_SUCCESS; }
+CUresult cuCtxPushCurrent(CUcontext context) { return CUDA_SUCCESS; }
+CUresult cuCtxPopCurrent(CUcontext *out) { return CUDA_SUCCESS; }
 CUresult cuStreamCreate(CUstream *out, unsigned flags) { *out = malloc(1); return CUDA_SUCCESS; }
 CUresult cuStreamDestroy(CUstream s) { free(s); return CUDA_SUCCESS; }
 CUresult cuStreamSynchronize(CUstream s) { return CUDA_SUCCESS; }

@@ -38,14 +38,14 @@ JOIN = """func.func @main(%x: tensor<?xi8>, %y: tensor<?xi8>) -> tensor<?xi8> {
 # Calls `main` on parts of the device's memory, and leaves its result there, as a user of PyTorch would.
 ON_DEVICE = """
 import iree.runtime as rt
-from specmgr.devices.runtime import Argument
+from specmgr.devices.runtime import DeviceValue
 
 runtime = model.main._exchange.runtime
 
 def placed(values):
     buffer = runtime.upload(np.int8(values).view(np.uint8))
-    start, view = runtime.own.address(buffer), rt.HalBufferView(buffer, [len(values)], rt.HalElementType.INT_8)
-    return Argument(len(values), (start, start + len(values)), lambda: view)
+    start, view = runtime.gpu.address(buffer), rt.HalBufferView(buffer, [len(values)], rt.HalElementType.INT_8)
+    return DeviceValue(len(values), (start, start + len(values)), lambda: view)
 
 def called(*arguments):
     [result], wait = model.main._start(arguments)
@@ -237,3 +237,43 @@ assert later[:2] == (threads, graphs)
 assert later[2] - size < 1 << 16
 """
     on_cuda(CHAIN, script)
+
+
+def test_models_share_scratch_memory_of_one_size(on_cuda):
+    wide, tall = "tensor<1024x16xf32>", "tensor<16x1024xf32>"
+    text = f"""func.func @main(%x: {wide}, %y: {tall}) -> {wide} {{
+      %zero = arith.constant dense<0.0> : tensor<1024x1024xf32>
+      %large = linalg.matmul ins(%x, %y : {wide}, {tall}) outs(%zero : tensor<1024x1024xf32>) -> tensor<1024x1024xf32>
+      %none = arith.constant dense<0.0> : {wide}
+      %z = linalg.matmul ins(%large, %x : tensor<1024x1024xf32>, {wide}) outs(%none : {wide}) -> {wide}
+      return %z : {wide}
+    }}"""
+    script = """
+x = np.ones((1024, 16), np.float32)
+models = [load("model.vmfb") for _ in range(8)]
+for one in models:  # Each has its own memory for arguments and for reading results.
+    one(x, x.T)
+before = total("allocated_bytes")
+for one in models * 3:
+    assert (one(x, x.T) == 16 * 1024).all()
+assert total("graph_launches") == 16
+assert total("allocated_bytes") - before < 3 * (4 << 20)
+"""
+    on_cuda(text, script)
+
+
+def test_a_function_that_reads_a_tensor_leaves_the_others_their_graphs(on_cuda):
+    script = """
+for n in range(4):
+    assert model.peek(np.int32(n)).tolist() == [n, n]
+    assert model.main(np.int8([n]), np.int8([1])).tolist() == [n, 1]
+assert total("graph_launches") == 2
+"""
+    on_cuda(JOIN + READS.replace("@main", "@peek"), script)
+
+
+def test_graphs_can_be_turned_off(on_cuda):
+    on_cuda(
+        CHAIN,
+        'model = load("model.vmfb", graphs=False)' + CALLS_OF_CHAIN + 'assert total("graph_count") == 0',
+    )
