@@ -15,7 +15,7 @@ import torch
 import transformers
 from common import scratch
 from kept_runs import tune
-from models import graph_run
+from models import graph_run, require_same_replays
 from stock import Run, medians_us, stock_build
 from torch.export.pt2_archive._package import package_pt2
 from transformers.integrations.executorch import TorchExportableModuleWithStaticCache
@@ -96,6 +96,7 @@ def pytorch_run(step: Step, device: str) -> tuple[Run, np.ndarray]:
 
 def race(result: dict, step: Step, device: str) -> None:
     (tuned, logits), (compiled, expected) = tuned_run(result, device), pytorch_run(step, device)
+    require_same_replays(tuned)
     tuned_us, compiled_us = medians_us([tuned, compiled])
     error = np.linalg.norm(logits - expected) / np.linalg.norm(expected)
     print(
