@@ -7,8 +7,9 @@ OLDEST_IREE := 3.13.0
 OLDEST_TRITON := 3.6.0
 OLDEST := .venv-oldest
 # The slow tests among these run on the oldest IREE, after the quick ones.
-# They compile each kind of dispatch, and run each command.
+# They compile each kind of dispatch, run each command, and record the runtime's launches.
 OLDEST_TESTS := tests/slow/test_compile_matrix.py tests/slow/test_lit.py tests/slow/test_triton_code.py \
+  tests/slow/test_cuda_replay.py \
   $(patsubst %,tests/integration/test_%.py,check released_builds rewrites runs spaces specialized) \
   tests/integration/test_upgrade.py::test_an_attention_rule_takes_effect_only_once_its_meaning_is_mended \
   tests/integration/test_upgrade.py::test_dropping_the_only_rule_of_one_entry_point_keeps_the_others \

@@ -123,9 +123,7 @@ def load(
     ordinal = _ordinal(device, backend)
     files = [*_given_files(parameters), *_unchanged_files(built, bool(parameters))]
     runtime = None
-    if (
-        graphs and backend == "cuda" and sys.platform == "linux"
-    ):  # Only there is cuda-bindings installed with us.
+    if graphs and backend == "cuda" and sys.platform == "linux":  # cuda-bindings is installed only there.
         from specmgr.devices.cuda_replay import replaying_runtime
 
         runtime = replaying_runtime(vmfb, sorted(module.functions), ordinal)

@@ -20,7 +20,7 @@ _API_VERSION, _DRIVER_WORDS = 11030, 96
 _WORD = ctypes.sizeof(c_void_p)
 _INVALID_VALUE = 1
 _MOST_NODES = 20_000
-"""A loop on the host may launch any number of kernels, and each takes some 30 us to record."""
+"""A loop on the host may launch any number of kernels, and each takes some 80 us to record."""
 
 
 class Recorder:
