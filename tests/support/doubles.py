@@ -2,11 +2,11 @@
 
 import subprocess
 import sys
-import sysconfig
 from pathlib import Path
 
 SOURCES = Path(__file__).parents[1] / "doubles"
-CUDA_HEADERS = Path(sysconfig.get_path("purelib"), "nvidia/cu13/include")
+# The environment of the oldest IREE has them in another folder of its path.
+CUDA_HEADERS = list(filter(Path.is_dir, (Path(folder, "nvidia/cu13/include") for folder in sys.path)))
 
 
 def build_library(source, library, *options):
@@ -16,7 +16,7 @@ def build_library(source, library, *options):
         "-shared",
         "-fPIC",
         "-O3",
-        f"-I{CUDA_HEADERS}",
+        *(f"-I{folder}" for folder in CUDA_HEADERS),
         SOURCES / source,
         "-o",
         library,
