@@ -17,6 +17,7 @@ Run = Callable[[], None]
 Span = tuple[int, int]
 """Where some memory starts and ends."""
 
+DLPACK_DEVICES = {"cpu": 1, "cuda": 2, "hip": 10}
 PIECE_BYTES = 4 << 20
 """The most that is ever copied to or from a device at once, so that host memory stays flat."""
 

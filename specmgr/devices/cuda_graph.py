@@ -83,13 +83,8 @@ class CopyNode(Node):
     def __init__(self, target: int, source: int, size: int) -> None:
         super().__init__(copy := cu.CUDA_MEMCPY3D(), [target, source])
         copy.srcMemoryType = copy.dstMemoryType = cu.CUmemorytype.CU_MEMORYTYPE_UNIFIED
-        copy.dstDevice, copy.srcDevice, copy.WidthInBytes, copy.Height, copy.Depth = (
-            target,
-            source,
-            size,
-            1,
-            1,
-        )
+        copy.dstDevice, copy.srcDevice = target, source
+        copy.WidthInBytes, copy.Height, copy.Depth = size, 1, 1
 
     def move(self, position: int, address: int) -> None:
         setattr(self.parameters, ("dstDevice", "srcDevice")[position], address)

@@ -6,6 +6,7 @@ recorded, and later calls start them all at once, with the addresses of their ow
 """
 
 import collections
+import functools
 import logging
 import weakref
 from collections.abc import Hashable, Mapping, Sequence
@@ -31,9 +32,9 @@ _MOST_COUNTED_FORMS = 4096
 
 def replaying_runtime(vmfb: bytes | memoryview, public: Sequence[str], ordinal: int) -> Runtime | None:
     """Return a runtime for a module with these public functions, unless none of their calls can be replayed."""
-    called = {name: twin_name(name) if twin_name(name) in public else name for name in user_functions(public)}
+    called = [twin_name(name) if twin_name(name) in public else name for name in user_functions(public)]
     try:
-        host_code = read_host_code(vmfb, called.values())
+        host_code = read_host_code(vmfb, called)
         for name, obstacle in host_code.obstacles.items():
             _log.info("@%s is not replayed as a CUDA graph, since %s", name, obstacle)
         if len(host_code.obstacles) < len(called):
@@ -80,12 +81,17 @@ class ReplayingRuntime(Runtime):
 
     def subspan(self, context: Any, buffer: Any, offset: int, size: int) -> Any:
         """Return a part of a buffer. The bindings cannot make one, but the module that compiled code calls can."""
-        given, results, (*_, hal) = rt.VmVariantList(3), rt.VmVariantList(1), self._modules
+        given, results = rt.VmVariantList(3), rt.VmVariantList(1)
         given.push_ref(buffer)
         given.push_int(offset)
         given.push_int(size)
-        context.invoke(hal.lookup_function("buffer.subspan"), given, results)
+        context.invoke(self._subspan, given, results)
         return results.get_as_object(0, rt.HalBuffer)
+
+    @functools.cached_property
+    def _subspan(self) -> Any:
+        *_, hal = self._modules
+        return hal.lookup_function("buffer.subspan")
 
 
 class _Function:
@@ -177,10 +183,11 @@ class _Replay:
             raise DeviceError("its work could not be recorded")
         self._runtime, self._context, gpu = runtime, context, runtime.gpu
         spans = list(allocated)
+        index = Spans(spans)
         returned: dict[Span, int] = {}
 
         def described(view: Any) -> _Result:
-            if (found := Spans(spans).find(gpu.span(view)[0])) is None:
+            if (found := index.find(gpu.span(view)[0])) is None:
                 raise DeviceError("it returns an argument or an empty tensor")
             number = returned.setdefault(spans[found[0]], len(returned))
             return _Result(number, found[1], view.byte_length, view.shape, view.element_type)

@@ -10,13 +10,11 @@ from typing import Any, NamedTuple
 import iree.runtime as rt
 
 from specmgr.devices import cuda
-from specmgr.devices.base import Span
+from specmgr.devices.base import DLPACK_DEVICES, Span
 from specmgr.devices.cuda_graph import Stream
 from specmgr.devices.cuda_memory import Allocation
 from specmgr.devices.cuda_recorder import Recorder
 from specmgr.devices.runtime import RUNTIME_ERRORS, device_error, new_device, runtime_errors, shared_device
-
-_DLPACK_CUDA = 2
 
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -61,14 +59,14 @@ class SharedGpu:
         """Return the addresses of memory that is needed only during a call. The stream runs one graph at a time."""
         keys = [(request, requests[:place].count(request)) for place, request in enumerate(requests)]
         for key in keys:
-            if key not in self._scratch:
+            if key not in self._scratch:  # Another thread may add it meanwhile, and its buffer has to stay.
                 self._scratch.setdefault(key, self.allocate(key[0]))
         return [self.address(self._scratch[key]) for key in keys]
 
     def address(self, buffer: Any) -> int:
         """The bindings tell this only through DLPack, whose tensors start with the address of their data."""
         view = rt.HalBufferView(buffer, [0], rt.HalElementType.INT_8)
-        capsule = self._device.create_dlpack_capsule(view, _DLPACK_CUDA, self.ordinal)
+        capsule = self._device.create_dlpack_capsule(view, DLPACK_DEVICES["cuda"], self.ordinal)
         return ctypes.c_uint64.from_address(_capsule_pointer(capsule, b"dltensor")).value
 
     def span(self, view: Any) -> Span:

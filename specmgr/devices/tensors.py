@@ -14,12 +14,11 @@ import numpy as np
 from specmgr.core import elements
 from specmgr.core.errors import InputError
 from specmgr.core.records import Backend
-from specmgr.devices.base import Span
+from specmgr.devices.base import DLPACK_DEVICES, Span
 from specmgr.devices.runtime import Caller, DeviceValue, Runtime, element_of, hal_type
 
 # IREE's kernels may assume that each of their buffers starts at a multiple of this.
 _ALIGNMENT = 64
-_DLPACK_DEVICES = {"cpu": 1, "cuda": 2, "hip": 10}
 _FLOATS = ("f16", "f32", "f64", "bf16", "f8E4M3FN", "f8E4M3FNUZ", "f8E5M2", "f8E5M2FNUZ", "f8E8M0FNU")
 _INTEGERS = tuple(f"{sign}{bits}" for sign in ("i", "ui") for bits in (8, 16, 32, 64))
 
@@ -72,7 +71,7 @@ class Exchange:
         self.runtime, self._device, self._ordinal = runtime, runtime.device, ordinal
         self._allocates_at_once = backend == "cuda"
         """Whether results have their addresses before a call has ended, and so can be wrapped meanwhile."""
-        self._is_gpu, self._dlpack_device = backend != "cpu", _DLPACK_DEVICES[backend]
+        self._is_gpu, self._dlpack_device = backend != "cpu", DLPACK_DEVICES[backend]
         self._torch_stream = TorchStream(ordinal)
         self._weights: dict[int, _Weight] = {}
         """The last weight at each position. A graph of `torch.compile` gets hundreds of them in every call."""
