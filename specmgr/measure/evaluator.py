@@ -226,11 +226,13 @@ class Evaluator:
         candidate, known = job.candidate, self._code.setdefault(job.candidate.dispatch.key, _DispatchCode())
         if candidate.config != DEFAULT:
             job.built = self._build(builder, job, candidate, final=job.build_only)
+            if job.is_awaited and isinstance(job.built, Artifact) and not isinstance(candidate.rule, str):
+                known.asked_for[candidate.config] = job.built, job.compile_s
         # The first job of a dispatch also builds the default, which the others are compared with.
         with known.lock:
             default = known.default
             if default is None and job in self._open:
-                default = self._build(builder, job, Candidate(candidate.dispatch), final=True)
+                default = self._build_default(builder, job)
             if default is None or job not in self._open:
                 return  # It was cancelled, so a failure would be that of a compiler that we killed.
             known.default = default
@@ -252,6 +254,16 @@ class Evaluator:
         if built.resources.spills_beyond(default.resources, self._max_spill_bytes):
             return self._end(job, "spills")
         return self._to_run.put(job) if self._runs else self._end(job)
+
+    def _build_default(self, builder: Builder, job: _Job) -> Built:
+        """A repair was compiled when it was checked, and its task's search should not wait for that again."""
+        dispatch = job.candidate.dispatch
+        unrepaired = self._code.get(dispatch.id)
+        if unrepaired and (found := unrepaired.asked_for.get(dispatch.baseline.config)):
+            built, elapsed_s = found
+            job.compile_s = job.compile_s or elapsed_s
+            return built
+        return self._build(builder, job, Candidate(dispatch), final=True)
 
     def _is_duplicate(self, job: _Job, by_digest: dict[str, _Job], digest: str) -> bool:
         """Have a job end as the duplicate of an earlier one with its code, unless that one was cancelled."""
@@ -431,6 +443,8 @@ class _DispatchCode:
     default_s: float = 0.0
     """How long the default took to compile."""
     jobs: dict[str, _Job] = field(default_factory=dict)
+    asked_for: dict[Config, tuple[Artifact, float]] = field(default_factory=dict)
+    """What `build` has compiled, and how long that took."""
     lock: threading.Lock = field(default_factory=threading.Lock)
     """Held while the default is built, so that it is built once."""
     _fastest: dict[Config, tuple[float, Artifact]] = field(default_factory=dict)

@@ -90,6 +90,22 @@ def test_defaults_that_are_built_ahead_can_be_cancelled():
     assert built == ["a", "d"]
 
 
+@pytest.mark.parametrize("was_checked", [True, False])
+def test_a_repair_that_was_compiled_for_its_check_is_not_compiled_again_as_the_baseline(was_checked):
+    task, repair, built = toy_task(), toy_config(4), []
+
+    class Builder(ReplayBuilder):
+        def build(self, candidate, final):
+            built.append(config := candidate.config if candidate.rule else candidate.dispatch.baseline.config)
+            return super().build(replace(candidate, config=config), final)[0], 2.5
+
+    with contextlib.closing(Evaluator([Builder(toy_recording)], [ReplayRunner()])) as evaluator:
+        evaluator.build([task.candidate(task.representative, repair if was_checked else toy_config(8))])
+        evaluator.submit(Candidate(task.with_baseline(repair, "it is wrong").representative))
+        [trial] = evaluator.completed(60)
+    assert (trial.config, trial.median_us, trial.compile_s, built.count(repair)) == (DEFAULT, 13, 2.5, 1)
+
+
 def test_a_trial_is_the_weighted_time_of_its_launches():
     [trial], _ = evaluate([toy_config(8)], lambda *_: Recorded([10, 50]), toy_dispatch(weights=(0.75, 0.25)))
     assert (trial.median_us, trial.samples) == (20, 2)
