@@ -23,6 +23,7 @@ from support.triton_models import (
     main,
     masked_attention,
     padded_convolution,
+    padded_pool,
     random_model,
     row_reduction,
     scalar_model,
@@ -163,6 +164,13 @@ WINDOWS = {
     "pool": convolution("pooling_nhwc_max", "2x9x13x12xf32", "3x3xf32", "2x4x6x12xf32", stride=2),
     "padded": padded_convolution().replace("x32x", "x4x"),
 }
+
+
+@pytest.mark.parametrize(("kind", "element"), [("max", "f16"), ("sum", "f32")])
+def test_a_pool_with_its_padding_fused_runs_on_the_cpu_too(worker, kind, element):
+    dispatch = triton_task(padded_pool(kind, element, 60), flags=PADDING)[0].representative
+    assert {"tensor.pad"} < {op.name for op in dispatch.ops} and dispatch.kind == "convolution"
+    assert worker.call(mismatches, dispatch, [{"template": "pointwise", "block": (256,)}]) == []
 
 
 @pytest.mark.parametrize("name", WINDOWS)

@@ -15,7 +15,7 @@ from specmgr.generators.rules import Candidate
 from specmgr.generators.triton import write_kernel
 from specmgr.generators.triton.compile import load_kernel
 from specmgr.iree.compiler import Compiler
-from specmgr.iree.ir.as_reference import keep_heads_whole
+from specmgr.iree.ir.as_reference import mend_configs
 from specmgr.iree.ir.executables import interpret, retarget
 from specmgr.iree.ir.graph import SUBSPAN
 from specmgr.iree.ir.mlir import find_ops, operand_group
@@ -39,7 +39,7 @@ def mismatches(compiler, dispatch, points, edit=None, values=None):
 
     `values` has, by element type, what the inputs of that type hold. Only the first launch is run with those.
     """
-    keep_heads_whole(module := compiler.parse(dispatch.module))
+    mend_configs(module := compiler.parse(dispatch.module))
     on_cpu = replace(dispatch, module=retarget(compiler, module))
     artifact = compile_candidate(compiler, Candidate(on_cpu, DEFAULT), "cpu", "", verify=False)
     found = []

@@ -118,6 +118,23 @@ def padded_convolution():
     return main({"a": image, "b": weights}, out, ops)
 
 
+def padded_pool(kind, element, side):
+    """A strided pool of an f16 image, which is widened first if `element` is f32."""
+    image, padded, out = (f"1x2x{n}x{n}x{element}" for n in (side, side + 2, side // 2))
+    body = "%y = arith.extf %x0 : f16 to f32"
+    widened = generic("wide", "nchw", [("a", f"1x2x{side}x{side}xf16", "nchw")], (image, "nchw"), body)
+    ops = f"""%zero = arith.constant 0.0 : {element}
+  %padded = tensor.pad {"%a" if element == "f16" else "%wide"} low[0, 0, 1, 1] high[0, 0, 1, 1] {{
+  ^bb0(%n: index, %c: index, %h: index, %w: index):
+    tensor.yield %zero : {element}
+  }} : tensor<{image}> to tensor<{padded}>
+  {zeros("init", out)}
+  %window = tensor.empty() : tensor<3x3x{element}>
+  %result = linalg.pooling_nchw_{kind} {{strides = dense<2> : vector<2xi64>}}
+      ins(%padded, %window : tensor<{padded}>, tensor<3x3x{element}>) outs(%init : tensor<{out}>) -> tensor<{out}>"""
+    return main({"a": f"1x2x{side}x{side}xf16"}, out, *([] if element == "f16" else [widened]), ops)
+
+
 def sliced_matmul():
     """Its left operand is a slice whose rows are neither contiguous nor aligned."""
     ops = f"""%slice = tensor.extract_slice %a[1, 3] [20, 40] [1, 1] : tensor<30x50xf16> to tensor<20x40xf16>

@@ -11,7 +11,7 @@ from specmgr.core.worker import Worker
 from specmgr.devices import open_device
 from specmgr.generators.rules import Candidate
 from specmgr.iree.compiler import Compiler
-from specmgr.iree.ir.as_reference import REFERENCE_STACK, keep_heads_whole, make_reference
+from specmgr.iree.ir.as_reference import REFERENCE_STACK, make_reference, mend_configs
 from specmgr.iree.ir.executables import retarget
 from specmgr.iree.release import GENERIC_CPU_FLAG, ONE_THREAD_FLAG
 from specmgr.iree.target import Target
@@ -57,7 +57,7 @@ def cpu_references(backend: Backend, count: int, timeout_s: float) -> Iterator[R
 def _compute(compiler: Compiler, dispatch: Dispatch) -> DispatchOutputs:
     module = compiler.parse(dispatch.module)
     make_reference(compiler, module)
-    keep_heads_whole(module)
+    mend_configs(module)
     on_cpu = replace(dispatch, module=retarget(compiler, module))
     artifact = compile_candidate(compiler, Candidate(on_cpu, DEFAULT), "cpu", "", verify=False)
     with (
