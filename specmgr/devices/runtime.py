@@ -5,6 +5,7 @@ import ctypes
 import functools
 import math
 import os
+import re
 import time
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -72,7 +73,18 @@ RUNTIME_ERRORS = (RuntimeError, ValueError, IndexError)
 """The built-in exceptions that IREE's runtime raises."""
 
 
-def device_error(error: Exception) -> DeviceError:
+# IREE passes on an exception of `cuda_memory.Allocation` only as text, with its traceback first.
+_FROM_PYTHON = re.compile(
+    r"from Python module: Traceback.*\n(?: .*\n)*(\w+): (.*?)(?:; while calling|$)", re.MULTILINE
+)
+
+
+def device_error(error: Exception) -> DeviceError | KeyboardInterrupt:
+    """Return what to raise in place of one of `RUNTIME_ERRORS`."""
+    if inner := _FROM_PYTHON.search(str(error)):
+        if inner[1] == KeyboardInterrupt.__name__:
+            return KeyboardInterrupt()
+        return DeviceError(inner[2])
     return DeviceError(one_line(error)[:600])
 
 

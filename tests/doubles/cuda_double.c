@@ -31,7 +31,9 @@ static int most_shared_bytes(void) { return (setting("DOUBLE_SM", 90) == 86 ? 99
 
 CUresult cuDriverGetVersion(int *out) { *out = setting("DOUBLE_CUDA", 13000); return CUDA_SUCCESS; }
 CUresult cuGetErrorName(CUresult error, const char **out) {
-  *out = error == CUDA_ERROR_NO_DEVICE ? "CUDA_ERROR_NO_DEVICE" : "CUDA_ERROR_INVALID_VALUE";
+  *out = error == CUDA_ERROR_NO_DEVICE       ? "CUDA_ERROR_NO_DEVICE"
+         : error == CUDA_ERROR_OUT_OF_MEMORY ? "CUDA_ERROR_OUT_OF_MEMORY"
+                                             : "CUDA_ERROR_INVALID_VALUE";
   return CUDA_SUCCESS;
 }
 CUresult cuGetErrorString(CUresult error, const char **out) { return cuGetErrorName(error, out); }
@@ -74,7 +76,7 @@ static pthread_mutex_t allocating = PTHREAD_MUTEX_INITIALIZER;
 static int by_address(const void *a, const void *b) { return (a > b) - (a < b); }
 
 CUresult cuMemAlloc(CUdeviceptr *out, size_t size) {
-  *out = (CUdeviceptr)calloc(1, size);
+  if (!(*out = (CUdeviceptr)calloc(1, size))) return CUDA_ERROR_OUT_OF_MEMORY;
   pthread_mutex_lock(&allocating);
   tsearch((void *)*out, &allocations, by_address);
   allocation_count++;

@@ -42,6 +42,19 @@ assert total("allocated_bytes") - at_first < 40 * size
     on_cuda(text, script)
 
 
+@pytest.mark.parametrize("graphs", [True, False])
+def test_a_call_that_runs_out_of_memory_says_so_and_the_next_one_works(on_cuda, graphs):
+    script = f"""
+from specmgr.api import SpecmgrError
+model = load("model.vmfb", graphs={graphs})
+with np.testing.assert_raises_regex(SpecmgrError, "^cannot call @main: [^/]*CUDA_ERROR_OUT_OF_MEMORY$"):
+    model(1 << 50)
+for _ in range(4):
+    assert model(3).tolist() == [7] * 3
+"""
+    on_cuda(FILL, script)
+
+
 def test_results_that_are_kept_and_then_dropped_are_not_freed_twice(on_cuda):
     script = """
 from specmgr.devices.runtime import Runtime

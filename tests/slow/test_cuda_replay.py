@@ -272,6 +272,23 @@ assert total("graph_launches") == 2
     on_cuda(JOIN + READS.replace("@main", "@peek"), script)
 
 
+@pytest.mark.parametrize("earlier_calls", [0, 1, 2], ids=["in IREE", "recorded", "replayed"])
+def test_ctrl_c_as_a_call_allocates_is_a_keyboard_interrupt_and_later_calls_are_right(on_cuda, earlier_calls):
+    script = f"""
+import signal
+from unittest import mock
+from specmgr.devices.cuda_sharing import RecordingAllocation, SharedGpu
+
+x = np.ones((16, 16), np.float32)
+for _ in range({earlier_calls}):
+    model(x, x)
+interrupt = mock.Mock(side_effect=lambda *_: signal.raise_signal(signal.SIGINT))
+with mock.patch.object(RecordingAllocation, "allocate", interrupt), mock.patch.object(SharedGpu, "allocate", interrupt):
+    np.testing.assert_raises(KeyboardInterrupt, model, x, x)
+"""
+    on_cuda(CHAIN, script + CALLS_OF_CHAIN + 'assert total("graph_launches") >= 7')
+
+
 def test_graphs_can_be_turned_off(on_cuda):
     on_cuda(
         CHAIN,
