@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from specmgr.core.signature import DynamicSize
-from specmgr.iree.ir.mlir import ir, producer_name, symbol_name, top_level_ops
+from specmgr.iree.ir.mlir import find_ops, ir, producer_name, symbol_name, top_level_ops
 
 # These give the same tensor another type, as for an argument that is updated in place.
 _CASTS = ("torch.copy.to_vtensor", "torch.tensor_static_info_cast", "torch_c.from_builtin_tensor")
@@ -22,11 +22,12 @@ def bound_sizes(module: Any) -> dict[str, list[DynamicSize]]:
 
 
 def _sizes(function: Any) -> Iterator[DynamicSize]:
-    for op in (op for op in top_level_ops(function) if op.name == "torch.bind_symbolic_shape"):
+    """`top_level_ops` would be slow, since the bindings search for the torch dialect's module at each of its ops."""
+    for op in find_ops(function, "torch.bind_symbolic_shape"):
         tensor, *symbols = op.operands
         while producer_name(tensor) in _CASTS:
             tensor = tensor.owner.operands[0]
-        if isinstance(tensor, ir.BlockArgument):
+        if isinstance(tensor, ir.BlockArgument) and tensor.owner == function.regions[0].blocks[0]:
             for axis, length in enumerate(op.attributes["shape_expressions"].value.results):
                 if size := _size(tensor.arg_number, axis, length, symbols):
                     yield size
