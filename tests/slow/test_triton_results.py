@@ -162,15 +162,23 @@ WINDOWS = {
         "depthwise_conv_2d_nhwc_hwc", "1x7x10x8xf32", "3x3x8xf32", "1x3x6x8xf32", dilation=2
     ),
     "pool": convolution("pooling_nhwc_max", "2x9x13x12xf32", "3x3xf32", "2x4x6x12xf32", stride=2),
-    "padded": padded_convolution().replace("x32x", "x4x"),
+    "padded": padded_convolution(4),
 }
 
 
-@pytest.mark.parametrize(("kind", "element"), [("max", "f16"), ("sum", "f32")])
-def test_a_pool_with_its_padding_fused_runs_on_the_cpu_too(worker, kind, element):
-    dispatch = triton_task(padded_pool(kind, element, 60), flags=PADDING)[0].representative
-    assert {"tensor.pad"} < {op.name for op in dispatch.ops} and dispatch.kind == "convolution"
-    assert worker.call(mismatches, dispatch, [{"template": "pointwise", "block": (256,)}]) == []
+@pytest.mark.parametrize(
+    ("text", "knobs"),
+    [
+        (padded_pool("max", "f16", 60), {"template": "pointwise", "block": (256,)}),
+        (padded_pool("sum", "f32", 60), {"template": "pointwise", "block": (256,)}),
+        (padded_convolution(26, "fhwc"), {"template": "matmul", "block": (64, 32, 32)}),
+    ],
+    ids=["pool", "widened pool", "convolution"],
+)
+def test_a_window_that_iree_cannot_vectorize_with_its_padding_runs_on_the_cpu_too(worker, text, knobs):
+    dispatch = triton_task(text, flags=(*PADDING, "--iree-opt-generalize-matmul"))[0].representative
+    assert "tensor.pad" in [op.name for op in dispatch.ops]
+    assert worker.call(mismatches, dispatch, [knobs]) == []
 
 
 @pytest.mark.parametrize("name", WINDOWS)

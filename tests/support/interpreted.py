@@ -7,21 +7,17 @@ from dataclasses import replace
 import numpy as np
 
 from specmgr.core import elements, numerics
-from specmgr.core.records import DEFAULT
 from specmgr.core.worker import Worker
 from specmgr.devices import open_device
 from specmgr.devices.base import host_bytes
-from specmgr.generators.rules import Candidate
 from specmgr.generators.triton import write_kernel
 from specmgr.generators.triton.compile import load_kernel
 from specmgr.iree.compiler import Compiler
-from specmgr.iree.ir.as_reference import mend_configs
-from specmgr.iree.ir.executables import interpret, retarget
+from specmgr.iree.ir.executables import interpret
 from specmgr.iree.ir.graph import SUBSPAN
 from specmgr.iree.ir.mlir import find_ops, operand_group
 from specmgr.measure.buffers import Buffers
-from specmgr.measure.builder import compile_candidate
-from specmgr.measure.reference.dispatches import cpu_flags
+from specmgr.measure.reference.dispatches import cpu_code, cpu_flags
 
 TORCH_TYPES = {
     **{"f32": "float32", "f16": "float16", "bf16": "bfloat16", "f8E5M2": "float8_e5m2"},
@@ -39,9 +35,7 @@ def mismatches(compiler, dispatch, points, edit=None, values=None):
 
     `values` has, by element type, what the inputs of that type hold. Only the first launch is run with those.
     """
-    mend_configs(module := compiler.parse(dispatch.module))
-    on_cpu = replace(dispatch, module=retarget(compiler, module))
-    artifact = compile_candidate(compiler, Candidate(on_cpu, DEFAULT), "cpu", "", verify=False)
+    artifact = cpu_code(compiler, dispatch, compiler.parse(dispatch.module))
     found = []
     for index in range(1 if values else len(dispatch.launches) - dispatch.extremes):
         with (

@@ -105,15 +105,19 @@ def masked_attention(test, rows=70, keys=70, element="f16", boolean=False):
 CAUSAL = "%seen = arith.cmpi sge, %row, %key : index"
 
 
-def padded_convolution():
-    image, padded, weights, out = "2x7x9x32xf16", "2x9x11x32xf16", "3x3x32x20xf16", "2x7x9x20xf32"
+def padded_convolution(channels=32, layout="hwcf"):
+    image, padded = f"2x7x9x{channels}xf16", f"2x9x11x{channels}xf16"
+    weights, out = (
+        {"hwcf": f"3x3x{channels}x20xf16", "fhwc": f"20x3x3x{channels}xf16"}[layout],
+        "2x7x9x20xf32",
+    )
     ops = f"""%zero = arith.constant 0.0 : f16
   %padded = tensor.pad %a low[0, 1, 1, 0] high[0, 1, 1, 0] {{
   ^bb0(%n: index, %h: index, %w: index, %c: index):
     tensor.yield %zero : f16
   }} : tensor<{image}> to tensor<{padded}>
   {zeros("init", out)}
-  %result = linalg.conv_2d_nhwc_hwcf ins(%padded, %b : tensor<{padded}>, tensor<{weights}>)
+  %result = linalg.conv_2d_nhwc_{layout} ins(%padded, %b : tensor<{padded}>, tensor<{weights}>)
       outs(%init : tensor<{out}>) -> tensor<{out}>"""
     return main({"a": image, "b": weights}, out, ops)
 

@@ -8,7 +8,6 @@ from typing import Any
 
 from iree.compiler.dialects import arith, linalg
 
-from specmgr.core.ops import Op
 from specmgr.core.records import Knobs
 from specmgr.iree.compiler import Compiler
 from specmgr.iree.ir.mlir import find_ops, ir, producer_name, shape_and_element, top_level_ops
@@ -51,42 +50,40 @@ def make_reference(compiler: Compiler, module: Any) -> None:
             _replace_with_select(op)
 
 
-def mend_configs(module: Any) -> None:
-    """Configure the ops whose own configs are wrong, or do not compile. IREE must have formed the dispatches."""
+def keep_heads_whole(module: Any) -> None:
+    """Give a right config to each attention whose own would be wrong. IREE must have formed the dispatches."""
     for attention in find_ops(module, ATTENTION, ONLINE_ATTENTION):
         if is_head_split_on_cpu(op := describe(attention)):
-            _configure(attention, _whole_heads(op))
-    for pad in find_ops(module, "tensor.pad"):
-        for reader in (use.owner.operation for use in pad.result.uses):
-            if (op := describe(reader)).kind == "convolution" and not op.as_matmul:
-                _configure(reader, _plain_windows(op, producer_name(pad.operands[0]) == "linalg.generic"))
+            loops, columns = range(len(op.sizes)), dict.fromkeys(op.roles["n"][-1:], _ATTENTION_COLUMNS)
+            tile = tuple(columns.get(loop, int(loop in op.parallel)) for loop in loops)
+            knobs: Knobs = {
+                "pipeline": "LinalgExtTileAndVectorize",
+                "distribution": tile,
+                "vector_common_parallel": tile,
+                "vector_reduction": tuple(int(loop in op.roles["k2"]) for loop in loops),
+            }
+            _configure(attention, knobs)
+
+
+def use_scalar_windows(module: Any) -> bool:
+    """Keep IREE from vectorizing a pool or a convolution whose padding is fused. Return whether there is one.
+
+    It fails on those if a vector does not divide its loop. Without vectors they take three times as long.
+    """
+    pads = find_ops(module, "tensor.pad")
+    readers = ((pad, use.owner.operation) for pad in pads for use in pad.result.uses)
+    windows = [(pad, reader) for pad, reader in readers if describe(reader).kind == "convolution"]
+    for pad, reader in windows:
+        op, is_widened = describe(reader), producer_name(pad.operands[0]) == "linalg.generic"
+        # What is computed before the padding goes on the stack, so its tile must have a fixed size.
+        whole = (*op.reductions, *(op.roles["image"] if is_widened else ()))
+        tile = tuple(int(loop not in whole) for loop in range(len(op.sizes)))
+        _configure(reader, {"pipeline": "Default", "distribution": tile})
+    return bool(windows)
 
 
 def _configure(op: Any, knobs: Knobs) -> None:
     op.attributes["compilation_info"] = ir.Attribute.parse(cpu_config(knobs).text, op.context)
-
-
-def _whole_heads(op: Op) -> Knobs:
-    loops, columns = range(len(op.sizes)), dict.fromkeys(op.roles["n"][-1:], _ATTENTION_COLUMNS)
-    tile = tuple(columns.get(loop, int(loop in op.parallel)) for loop in loops)
-    return {
-        "pipeline": "LinalgExtTileAndVectorize",
-        "distribution": tile,
-        "vector_common_parallel": tile,
-        "vector_reduction": tuple(int(loop in op.roles["k2"]) for loop in loops),
-    }
-
-
-def _plain_windows(op: Op, is_widened: bool) -> Knobs:
-    """IREE cannot vectorize most pools whose padding was fused for a GPU, so each result is computed on its own.
-
-    An input that is widened before it is padded needs a tile of a fixed size, so that goes by whole images.
-    """
-    whole = (*op.reductions, *(op.roles["image"] if is_widened else ()))
-    return {
-        "pipeline": "Default",
-        "distribution": tuple(int(loop not in whole) for loop in range(len(op.sizes))),
-    }
 
 
 def _generalize_sums(compiler: Compiler, module: Any) -> None:

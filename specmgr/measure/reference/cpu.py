@@ -7,7 +7,7 @@ from specmgr.devices.model_data import read_weights
 from specmgr.iree.compiler import Compiler
 from specmgr.iree.configs import strip_config
 from specmgr.iree.ir import state
-from specmgr.iree.ir.as_reference import make_reference, mend_configs
+from specmgr.iree.ir.as_reference import keep_heads_whole, make_reference
 from specmgr.iree.ir.mlir import find_ops
 from specmgr.measure.reference.job import NoReferenceError, ReferenceJob
 from specmgr.measure.reference.module import CompiledReference
@@ -30,6 +30,6 @@ def compiled(compiler: Compiler, module: Any, as_reference: bool = False) -> byt
         make_reference(compiler, module)
     defined = state.lower_to_flow(compiler, module)
     state.lower_from_flow(compiler, module, defined)
-    mend_configs(module)
+    keep_heads_whole(module)
     compiler.run(module, "executable-sources", verify=False)
     return compiler.vmfb(module)

@@ -4,14 +4,15 @@ import contextlib
 import queue
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from specmgr.core.errors import CompileError, DeviceError, WorkerError, one_line
-from specmgr.core.records import DEFAULT, Backend, Dispatch, Flags
+from specmgr.core.records import DEFAULT, Artifact, Backend, Dispatch, Flags
 from specmgr.core.worker import Worker
 from specmgr.devices import open_device
 from specmgr.generators.rules import Candidate
 from specmgr.iree.compiler import Compiler
-from specmgr.iree.ir.as_reference import REFERENCE_STACK, make_reference, mend_configs
+from specmgr.iree.ir.as_reference import REFERENCE_STACK, keep_heads_whole, make_reference, use_scalar_windows
 from specmgr.iree.ir.executables import retarget
 from specmgr.iree.release import GENERIC_CPU_FLAG, ONE_THREAD_FLAG
 from specmgr.iree.target import Target
@@ -54,12 +55,26 @@ def cpu_references(backend: Backend, count: int, timeout_s: float) -> Iterator[R
         yield compute
 
 
+def cpu_code(compiler: Compiler, dispatch: Dispatch, module: Any) -> Artifact:
+    """Compile a dispatch's module, which was made for any target, for the CPU."""
+
+    def compiled() -> Artifact:
+        on_cpu = replace(dispatch, module=retarget(compiler, module))
+        return compile_candidate(compiler, Candidate(on_cpu, DEFAULT), "cpu", "", verify=False)
+
+    keep_heads_whole(module)
+    try:
+        return compiled()
+    except CompileError:
+        if not use_scalar_windows(module):
+            raise
+        return compiled()
+
+
 def _compute(compiler: Compiler, dispatch: Dispatch) -> DispatchOutputs:
     module = compiler.parse(dispatch.module)
     make_reference(compiler, module)
-    mend_configs(module)
-    on_cpu = replace(dispatch, module=retarget(compiler, module))
-    artifact = compile_candidate(compiler, Candidate(on_cpu, DEFAULT), "cpu", "", verify=False)
+    artifact = cpu_code(compiler, dispatch, module)
     with (
         contextlib.closing(open_device("cpu", 0, flushes=False)) as device,
         contextlib.closing(Buffers(device, dispatch)) as buffers,
