@@ -33,6 +33,9 @@ from specmgr.model.importers.torch_sums import SUMS
 from specmgr.model.importers.torch_updates import UPDATES, update_stacks
 
 _EXPORTABLE = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
+# PyTorch's forms of batch norm decompose into each other, and it fails if only some of them do.
+# IREE's own decomposition of a grid makes the op that reads it fail, so that error would blame the wrong op.
+_ALWAYS_DECOMPOSED = ("aten._native_batch_norm_legit", "aten.meshgrid")
 
 
 def save_program(model: Any, example_inputs: Any, dynamic_shapes: Any, path: Path) -> None:
@@ -53,8 +56,7 @@ def convert(compiler: Compiler, path: Path, trusted: bool) -> Conversion:
     held = {function: held_tensors(program) for function, program in programs.items()}
     available = {**decomposition_table, **torch.export.default_decompositions().materialize()}
     by_name = {str(op).removesuffix(".default"): op for op in available}
-    # PyTorch's forms of batch norm decompose into each other, and it fails if only some of them do.
-    decomposed = {name for name in by_name if name.startswith("aten._native_batch_norm_legit")}
+    decomposed = {name for name in by_name if name.startswith(_ALWAYS_DECOMPOSED)}
     for program in programs.values():
         make_buffers(program)
     while True:
