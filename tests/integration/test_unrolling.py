@@ -1,15 +1,17 @@
 """Under TileAndFuse, IREE unrolls the rows of a reduction that another follows, so long ones are never compiled."""
 
 import threading
+from dataclasses import replace
 
 import pytest
 
 from specmgr.core.errors import CompileError
 from specmgr.generators.iree import build_space
 from specmgr.generators.rules import Candidate
+from specmgr.iree.quirks.unrolling import has_endless_default
 
 from support.models import compiled, compiler, read, whole_model
-from support.triton_models import long_softmax, row_reduction
+from support.triton_models import FUSING, long_softmax, row_reduction
 
 
 def only_dispatch(model):
@@ -28,6 +30,13 @@ def test_a_long_row_s_default_fails_at_once_and_none_of_its_kind_is_offered():
         compiled(Candidate(long), "sm_80")
     chip = compiler("sm_80")[1]
     assert build_space(short, chip).tilings and not build_space(long, chip).tilings
+
+
+def test_a_shorter_row_is_refused_only_under_options_that_the_run_has_added():
+    dispatch = only_dispatch(long_softmax(6399))
+    assert not has_endless_default(dispatch)
+    with pytest.raises(CompileError, match="IREE would unroll 6399 elements"):
+        compiled(Candidate(replace(dispatch, flags=FUSING)), "sm_80")
 
 
 def test_a_lone_reduction_of_a_long_row_is_compiled():

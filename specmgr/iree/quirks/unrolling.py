@@ -13,6 +13,8 @@ from specmgr.iree.configs import applied_config
 
 # Half as many take 20 s to compile, and the time grows faster than their square.
 _ENDLESS_ELEMENTS = 32768
+# Under options that a run has added, a default is only where the search starts. More would take much of a minute's run.
+_MOST_UNDER_OPTIONS = 4096
 
 
 def unrolled_elements(dispatch: Dispatch, knobs: Knobs) -> int:
@@ -28,12 +30,13 @@ def unrolled_elements(dispatch: Dispatch, knobs: Knobs) -> int:
 
 
 def has_endless_default(dispatch: Dispatch) -> bool:
-    return unrolled_elements(dispatch, dispatch.default.knobs) > _ENDLESS_ELEMENTS
+    most = _MOST_UNDER_OPTIONS if dispatch.flags else _ENDLESS_ELEMENTS
+    return unrolled_elements(dispatch, dispatch.default.knobs) > most
 
 
 def refuse_endless_unrolling(dispatch: Dispatch, function: Any) -> None:
     """Fail at once if a dispatch's configured function still has a default that would never compile."""
     if has_endless_default(dispatch) and applied_config(function) == dispatch.default:
         count = unrolled_elements(dispatch, dispatch.default.knobs)
-        problem = f"IREE would unroll {count} elements for each thread, which takes it minutes or hours"
+        problem = f"IREE would unroll {count} elements for each thread, which can take it minutes or hours"
         raise CompileError([Diagnostic("error", problem)])
