@@ -3,6 +3,8 @@
 Each importer needs its framework's package, so it is imported only when it is used.
 """
 
+import ctypes
+import math
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -173,7 +175,11 @@ def import_fx(
             for output in program.graph_signature.output_specs:
                 if output.kind.name == "BUFFER_MUTATION":
                     variables.store(output.target, hooks.graph.resolve_node_value(nodes[output.arg.name]))
-    own_lowerings = {"aten.index_copy": _scatter_rows, "aten.alias_copy": _keep_copy}
+    own_lowerings = {
+        "aten.index_copy": _scatter_rows,
+        "aten.alias_copy": _keep_copy,
+        "constant.float": _round_scalar,
+    }
     for op in walk(module := importer.module.operation):
         if op.name.startswith("torch.") and (lower := own_lowerings.get(_framework_name(op))):
             lower(op)
@@ -283,6 +289,20 @@ def _scatter_rows(op: Any) -> None:
             ir.Operation.create("iree_linalg_ext.yield", [], [block.arguments[0]])
         op.result.replace_all_uses_with(_from_builtin(scatter.result, op.result.type))
     op.erase()
+
+
+def _round_scalar(op: Any) -> None:
+    """Round an operand of arithmetic in f32 to the nearest. IREE rounds towards zero, so `floor(3 * (1 / 3))` is 0.
+
+    Other ops may compute a size from their scalar, as a resize does, and that has to be done in f64.
+    """
+    readers = [use.owner.operation for use in op.result.uses]
+    is_arithmetic = all(reader.name.endswith((".Scalar", ".Tensor")) for reader in readers)
+    is_f64 = any("f64" in str(own.type) for reader in readers for own in (*reader.operands, *reader.results))
+    rounded = ctypes.c_float(op.attributes["value"].value).value
+    if is_arithmetic and not is_f64 and math.isfinite(rounded):
+        with op.context, op.location:
+            op.attributes["value"] = ir.FloatAttr.get_f64(rounded)
 
 
 def _keep_copy(op: Any) -> None:

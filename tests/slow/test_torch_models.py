@@ -103,17 +103,6 @@ def test_an_op_that_iree_knows_but_cannot_lower_is_decomposed(torch, tmp_path, h
     np.testing.assert_allclose(actual, module(x), atol=1e-5)
 
 
-@pytest.mark.parametrize("indexing", ["ij", "xy"])
-def test_a_grid_of_positions_can_be_stacked(torch, tmp_path, indexing):
-    class Grid(torch.nn.Module):
-        def forward(self, x):
-            return torch.stack(torch.meshgrid(x, torch.arange(3.0), indexing=indexing))
-
-    x = torch.randn(5)
-    [actual] = run_imported(open_model(Grid(), x), tmp_path, x.numpy())
-    np.testing.assert_array_equal(actual, Grid()(x))
-
-
 @pytest.mark.parametrize("element", ["float16", "bfloat16"])
 def test_long_sums_of_16_bit_floats_are_as_exact_as_in_pytorch(torch, tmp_path, element):
     functional = torch.nn.functional

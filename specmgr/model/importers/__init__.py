@@ -31,7 +31,7 @@ FRONT_ENDS = {".onnx": "onnx", ".pt2": "torch"}
 """The front end for each suffix of a file. Each name is that of a package, of an extra, and of a module here."""
 
 _MLIR, _ARCHIVE, _MANIFEST = "model.mlir", "model.irpa", "manifest.json"
-_FORMAT = 4
+_FORMAT = 5
 """Raise this when the manifest or the imported code changes, so that older imports in the cache are not read."""
 _LONGEST_REASON = 300
 

@@ -25,6 +25,7 @@ from specmgr.iree.importers import (
 from specmgr.model.importers import Conversion, ExampleInput, brief, unsupported
 from specmgr.model.importers.pt2 import load_programs
 from specmgr.model.importers.torch_attention import group_queries
+from specmgr.model.importers.torch_gaps import GAPS, LAST_RESORTS
 from specmgr.model.importers.torch_masks import guard_hidden_queries
 from specmgr.model.importers.torch_overwrites import copy_overwritten
 from specmgr.model.importers.torch_sharing import held_tensors, make_buffers, share
@@ -33,9 +34,12 @@ from specmgr.model.importers.torch_sums import SUMS
 from specmgr.model.importers.torch_updates import UPDATES, update_stacks
 
 _EXPORTABLE = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
-# PyTorch's forms of batch norm decompose into each other, and it fails if only some of them do.
-# IREE's own decomposition of a grid makes the op that reads it fail, so that error would blame the wrong op.
-_ALWAYS_DECOMPOSED = ("aten._native_batch_norm_legit", "aten.meshgrid")
+_ALWAYS_DECOMPOSED = (
+    # PyTorch's forms of batch norm decompose into each other, and it fails if only some of them do.
+    "aten._native_batch_norm_legit",
+    # IREE takes these, but then gives wrong results, fails as it compiles them, or blames another op.
+    *("aten.grid_sampler", "aten.reflection_pad", "aten.meshgrid"),
+)
 
 
 def save_program(model: Any, example_inputs: Any, dynamic_shapes: Any, path: Path) -> None:
@@ -54,13 +58,13 @@ def convert(compiler: Compiler, path: Path, trusted: bool) -> Conversion:
     programs = load_programs(path, trusted)
     examples = {function: tuple(_examples(program)) for function, program in programs.items()}
     held = {function: held_tensors(program) for function, program in programs.items()}
-    available = {**decomposition_table, **torch.export.default_decompositions().materialize()}
+    available = {**decomposition_table, **torch.export.default_decompositions().materialize(), **LAST_RESORTS}
     by_name = {str(op).removesuffix(".default"): op for op in available}
     decomposed = {name for name in by_name if name.startswith(_ALWAYS_DECOMPOSED)}
     for program in programs.values():
         make_buffers(program)
     while True:
-        table = UPDATES | SUMS | {by_name[op]: available[by_name[op]] for op in decomposed}
+        table = UPDATES | SUMS | GAPS | {by_name[op]: available[by_name[op]] for op in decomposed}
         functional = {function: program.run_decompositions(table) for function, program in programs.items()}
         for program in functional.values():
             update_stacks(program)
