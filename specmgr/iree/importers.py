@@ -3,7 +3,9 @@
 Each importer needs its framework's package, so it is imported only when it is used.
 """
 
+import contextlib
 import ctypes
+import functools
 import math
 import re
 from collections.abc import Collection, Mapping
@@ -133,6 +135,8 @@ def import_fx(
     """
     from iree.compiler.extras.fx_importer import ContextCache, FxImporter, FxImporterHooks
 
+    _allow_any_sizes()
+
     class Hooks(FxImporterHooks):  # type: ignore[misc]
         function = ""
         graph: Any = None
@@ -184,6 +188,20 @@ def import_fx(
         if op.name.startswith("torch.") and (lower := own_lowerings.get(_framework_name(op))):
             lower(op)
     return module, variables.keys
+
+
+@functools.cache
+def _allow_any_sizes() -> None:
+    """Have IREE's importer state no bounds for a size that is not affine, such as a stride's quotient, and not fail."""
+    from iree.compiler.extras.fx_importer import GraphNodeImporter
+
+    bind = GraphNodeImporter._create_bind_symbolic_shape_ops
+
+    def bind_if_affine(*arguments: Any) -> None:
+        with contextlib.suppress(NotImplementedError):
+            bind(*arguments)
+
+    GraphNodeImporter._create_bind_symbolic_shape_ops = bind_if_affine
 
 
 class _Globals:

@@ -21,6 +21,14 @@ model = load("model.vmfb")
 """
 
 
+@pytest.fixture
+def torch():
+    """Importing PyTorch takes seconds, which collecting the quick tests should not."""
+    module = pytest.importorskip("torch", reason="`make test-all` installs PyTorch")
+    module.manual_seed(0)
+    return module
+
+
 @pytest.fixture(scope="module")
 def worker():
     """A process that runs kernels in Triton's interpreter."""

@@ -60,9 +60,7 @@ def others(torch, functional):
 
 @pytest.mark.parametrize("is_dynamic", [False, True], ids=["static", "dynamic"])
 @pytest.mark.parametrize("kind", [pads, resizes, samples, grouped_convolutions, others])
-def test_the_imported_ops_compute_what_pytorch_does(tmp_path, kind, is_dynamic):
-    torch = pytest.importorskip("torch", reason="`make test-all` installs PyTorch")
-    torch.manual_seed(0)
+def test_the_imported_ops_compute_what_pytorch_does(torch, tmp_path, kind, is_dynamic):
     ops = kind(torch, torch.nn.functional)
 
     class Ops(torch.nn.ModuleList):
@@ -76,3 +74,17 @@ def test_the_imported_ops_compute_what_pytorch_does(tmp_path, kind, is_dynamic):
     actual = run_imported(model, tmp_path, x.numpy(), results=len(ops))
     for own, expected in zip(actual, module(x), strict=True):
         np.testing.assert_allclose(own, expected, atol=1e-4)
+
+
+def test_an_image_of_any_size_can_be_shrunk_by_strides_and_brought_back(torch, tmp_path):
+    nn = torch.nn
+
+    class Hourglass(nn.Sequential):
+        def forward(self, x):
+            return nn.functional.interpolate(super().forward(x), x.shape[2:], mode="bilinear")
+
+    layers = nn.Conv2d(3, 4, 3, 2, 1), nn.PReLU(4), nn.Conv2d(4, 4, 4, padding="same"), nn.MaxPool2d(3, 2, 1)
+    module, size = Hourglass(*layers).requires_grad_(False), torch.export.Dim.DYNAMIC
+    model = open_model(module, torch.randn(1, 3, 32, 40), [{2: size, 3: size}])
+    x = torch.randn(1, 3, 37, 22)
+    np.testing.assert_allclose(*run_imported(model, tmp_path, x.numpy()), module(x), atol=1e-4)

@@ -19,14 +19,6 @@ from support.paths import ROOT, TOOLS
 from support.spec_kit import CASES
 
 
-@pytest.fixture
-def torch():
-    """Importing PyTorch takes seconds, which collecting the quick tests should not."""
-    module = pytest.importorskip("torch", reason="`make test-all` installs PyTorch")
-    module.manual_seed(0)
-    return module
-
-
 def brief(tmp_path, **more):
     timing = Timing(warmup_ms=1, rep_ms=5)
     return Options(target="cpu", jobs=1, trials=2, timing=timing, db=tmp_path / "trials.db", **more)

@@ -21,13 +21,6 @@ LENGTH = 512
 
 
 @pytest.fixture
-def torch():
-    module = pytest.importorskip("torch", reason="`make test-all` installs PyTorch")
-    module.manual_seed(0)
-    return module
-
-
-@pytest.fixture
 def convert(torch, tmp_path):
     """Import programs in this process, which spares each test the start of a worker."""
     from specmgr.model.importers import torch as front_end

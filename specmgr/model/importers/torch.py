@@ -25,7 +25,7 @@ from specmgr.iree.importers import (
 from specmgr.model.importers import Conversion, ExampleInput, brief, unsupported
 from specmgr.model.importers.pt2 import load_programs
 from specmgr.model.importers.torch_attention import group_queries
-from specmgr.model.importers.torch_gaps import GAPS, LAST_RESORTS
+from specmgr.model.importers.torch_gaps import GAPS, LAST_RESORTS, convert_sizes_by_products
 from specmgr.model.importers.torch_masks import guard_hidden_queries
 from specmgr.model.importers.torch_overwrites import copy_overwritten
 from specmgr.model.importers.torch_sharing import held_tensors, make_buffers, share
@@ -39,6 +39,8 @@ _ALWAYS_DECOMPOSED = (
     "aten._native_batch_norm_legit",
     # IREE takes these, but then gives wrong results, fails as it compiles them, or blames another op.
     *("aten.grid_sampler", "aten.reflection_pad", "aten.meshgrid"),
+    # It gets the sizes of these wrong if they are dynamic.
+    *("aten.prelu", "aten.conv1d.padding", "aten.conv2d.padding", "aten.conv3d.padding"),
 )
 
 
@@ -72,6 +74,7 @@ def convert(compiler: Compiler, path: Path, trusted: bool) -> Conversion:
             group_queries(program)
             copy_overwritten(program)
             leave_out_constants(program)
+            convert_sizes_by_products(program)
         signatures = (program.graph_signature for program in functional.values())
         state = {name for signature in signatures for name in signature.buffers_to_mutate.values()}
         shared = share(held, state)

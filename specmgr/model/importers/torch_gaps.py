@@ -1,5 +1,6 @@
 """Decompose the ops that IREE gets wrong or cannot import, where PyTorch has no decomposition that IREE takes."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -105,7 +106,7 @@ def _antialiased(kernel: Callable[[Any], Any]) -> Callable[..., Any]:
             old, new = (
                 torch.arange(count, dtype=wide, device=image.device) + 0.5 for count in (length, size)
             )
-            weights = kernel((old[:, None] - new * step).abs() / torch.sym_max(step, 1.0))
+            weights = kernel((old[:, None] - new * step).abs() / torch.full_like(new, step).clamp(min=1))
             result = result.mT @ (weights / weights.sum(0))
         return result.to(image.dtype)
 
@@ -126,6 +127,12 @@ def _by_one_index(tensor: Any, indices: Sequence[Any]) -> Any:
         index, length = indices[axis].long(), tensor.shape[axis]
         place = place * length + torch.where(index < 0, index + length, index)
     return aten.index(tensor.flatten(axes[0], axes[-1]), [*indices[: axes[0]], place])
+
+
+def convert_sizes_by_products(program: Any) -> None:
+    """IREE's importer cannot convert a dynamic size to a float, but it can multiply one by 1.0."""
+    for node in program.graph.find_nodes(op="call_function", target=torch.sym_float):
+        node.target, node.args = operator.mul, (*node.args, 1.0)
 
 
 GAPS = {
