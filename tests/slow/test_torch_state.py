@@ -310,6 +310,7 @@ OVERWRITES = {
     "transpose": "cache.add_(cache.transpose(1, 2).clone())",
     "shift": "cache[:, 1:] = cache[:, :-1].clone()",
     "shift of whole rows": "cache[1:] = cache[:-1].clone()",
+    "fill": "cache[:, 1:] = cache[1, 2, 3].clone() + 1",
     "reorder": "cache.index_copy_(0, order, cache.clone())",
     "read before": "before = cache.flip(1); cache.add_(1); result = before * 2 + cache",
     "old value returned": "result = cache.clone(); cache[:, order] = 1.0",
@@ -380,6 +381,7 @@ def test_iree_still_overwrites_it_without_the_copies(torch, convert, monkeypatch
         "cache[order, order] = 1.0",
         "cache[1, :, 4:8] = order",
         "cache[:, 4:8] += 1",
+        "cache[0, 1:] = 5.0",
         "scores = cache[0] @ cache[0]; cache[1, order] = scores[:4] @ scores",
     ],
 )

@@ -122,8 +122,9 @@ def _is_update(node: Any) -> bool:
 
 
 def _operands(node: Any) -> list[Any]:
-    """Return the nodes whose elements a node reads. A size is not among them, nor is the target of a `copy`."""
-    given = node.args[1:2] if node.target == aten.copy.default else node.all_input_nodes
+    """Return the nodes whose elements a node reads. A size is not among them, nor is what it overwrites."""
+    is_overwrite = node.target in (aten.copy.default, aten.fill.Tensor)
+    given = node.args[1:2] if is_overwrite else node.all_input_nodes
     return [one for one in given if isinstance(one.meta.get("val"), torch.Tensor | tuple | list)]
 
 
