@@ -88,3 +88,11 @@ def test_an_image_of_any_size_can_be_shrunk_by_strides_and_brought_back(torch, t
     model = open_model(module, torch.randn(1, 3, 32, 40), [{2: size, 3: size}])
     x = torch.randn(1, 3, 37, 22)
     np.testing.assert_allclose(*run_imported(model, tmp_path, x.numpy()), module(x), atol=1e-4)
+
+
+def test_heads_can_be_merged_along_with_a_dynamic_batch_and_length(torch, tmp_path):
+    module = torch.nn.TransformerEncoderLayer(48, 3, 64, batch_first=True).requires_grad_(False).eval()
+    size = torch.export.Dim.DYNAMIC
+    model = open_model(module, torch.randn(2, 7, 48), [{0: size, 1: size}])
+    x = torch.randn(3, 5, 48)
+    np.testing.assert_allclose(*run_imported(model, tmp_path, x.numpy()), module(x), atol=1e-4)

@@ -25,11 +25,12 @@ from specmgr.iree.importers import (
 from specmgr.model.importers import Conversion, ExampleInput, brief, unsupported
 from specmgr.model.importers.pt2 import load_programs
 from specmgr.model.importers.torch_attention import group_queries
-from specmgr.model.importers.torch_gaps import GAPS, LAST_RESORTS, convert_sizes_by_products
+from specmgr.model.importers.torch_gaps import GAPS, LAST_RESORTS
 from specmgr.model.importers.torch_masks import guard_hidden_queries
 from specmgr.model.importers.torch_overwrites import copy_overwritten
 from specmgr.model.importers.torch_sharing import held_tensors, make_buffers, share
 from specmgr.model.importers.torch_signature import leave_out_constants, read_signature
+from specmgr.model.importers.torch_sizes import respell_dynamic_sizes
 from specmgr.model.importers.torch_sums import SUMS
 from specmgr.model.importers.torch_updates import UPDATES, update_stacks
 
@@ -74,7 +75,7 @@ def convert(compiler: Compiler, path: Path, trusted: bool) -> Conversion:
             group_queries(program)
             copy_overwritten(program)
             leave_out_constants(program)
-            convert_sizes_by_products(program)
+            respell_dynamic_sizes(program)
         signatures = (program.graph_signature for program in functional.values())
         state = {name for signature in signatures for name in signature.buffers_to_mutate.values()}
         shared = share(held, state)

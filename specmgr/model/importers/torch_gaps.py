@@ -1,6 +1,5 @@
 """Decompose the ops that IREE gets wrong or cannot import, where PyTorch has no decomposition that IREE takes."""
 
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -127,12 +126,6 @@ def _by_one_index(tensor: Any, indices: Sequence[Any]) -> Any:
         index, length = indices[axis].long(), tensor.shape[axis]
         place = place * length + torch.where(index < 0, index + length, index)
     return aten.index(tensor.flatten(axes[0], axes[-1]), [*indices[: axes[0]], place])
-
-
-def convert_sizes_by_products(program: Any) -> None:
-    """IREE's importer cannot convert a dynamic size to a float, but it can multiply one by 1.0."""
-    for node in program.graph.find_nodes(op="call_function", target=torch.sym_float):
-        node.target, node.args = operator.mul, (*node.args, 1.0)
 
 
 GAPS = {
