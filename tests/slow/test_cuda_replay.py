@@ -282,6 +282,8 @@ from specmgr.devices.cuda_sharing import RecordingAllocation, SharedGpu
 x = np.ones((16, 16), np.float32)
 for _ in range({earlier_calls}):
     model(x, x)
+# A process that was started in the background would inherit an ignored SIGINT.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 interrupt = mock.Mock(side_effect=lambda *_: signal.raise_signal(signal.SIGINT))
 with mock.patch.object(RecordingAllocation, "allocate", interrupt), mock.patch.object(SharedGpu, "allocate", interrupt):
     np.testing.assert_raises(KeyboardInterrupt, model, x, x)
