@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import json
 import os
 import re
@@ -63,10 +62,8 @@ def tuned(rocm_double, tmp_path_factory):
         files = ("-" if piped else model.name, "--db", db.name, "--report", "report.html")
         command = [sys.executable, "-m", "specmgr", "tune", *files, *BRIEF, *arguments]
         streams, earlier = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE), len(stored(db))
-        # A process that was started in the background would inherit an ignored SIGINT.
-        restore = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
         with subprocess.Popen(
-            command, cwd=folder, env=os.environ | settings, text=True, preexec_fn=restore, **streams
+            command, cwd=folder, env=os.environ | settings, text=True, **streams
         ) as process:
             if stop_with:
                 has_trials = wait_for(lambda: len(stored(db)) >= earlier + 4)
